@@ -48,3 +48,8 @@ foreach(library moebit moebit_static)
   add_library(moebit::${library} ALIAS ${library})
 endforeach()
 set_target_properties(moebit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+if(MOEBIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,30 @@
+find_path(CMOCKA_INCLUDE_DIR cmocka.h)
+find_library(CMOCKA_LIBRARY cmocka)
+find_path(MPFR_INCLUDE_DIR mpfr.h)
+find_library(MPFR_LIBRARY mpfr)
+find_library(GMP_LIBRARY gmp)
+if(NOT (CMOCKA_INCLUDE_DIR AND CMOCKA_LIBRARY AND MPFR_INCLUDE_DIR AND MPFR_LIBRARY AND GMP_LIBRARY))
+  message(STATUS "moebit: no tests, since cmocka or MPFR is missing (libcmocka-dev, libmpfr-dev)")
+  return()
+endif()
+
+# moebit_add_test(NAME SOURCES file... [LIBRARIES target...] [ARGS argument...])
+#
+# Builds the cmocka program test_NAME against the static core and registers it as NAME. It runs in
+# its build folder, with MOEBIT_TEST_DIR defined as the path of tests/. Exit status 77 is a skip.
+function(moebit_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES;ARGS")
+  add_executable(test_${name} ${test_SOURCES})
+  target_include_directories(test_${name} SYSTEM PRIVATE ${CMOCKA_INCLUDE_DIR})
+  target_compile_definitions(test_${name} PRIVATE MOEBIT_TEST_DIR="${PROJECT_SOURCE_DIR}/tests")
+  target_link_libraries(test_${name} PRIVATE
+    ${test_LIBRARIES} moebit_static moebit_options ${CMOCKA_LIBRARY} m)
+  add_test(NAME ${name} COMMAND test_${name} ${test_ARGS})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+endfunction()
+
+foreach(part support oracle core checkpoint cpu tools)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
