@@ -49,6 +49,10 @@ foreach(library moebit moebit_static)
 endforeach()
 set_target_properties(moebit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
+if(MOEBIT_TOOLS)
+  include(cli/tools.cmake)
+endif()
+
 if(MOEBIT_TESTS)
   enable_testing()
   add_subdirectory(tests)

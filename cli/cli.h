@@ -1,0 +1,100 @@
+/* What a command is made of. Each is one cli_command, listed in main.c. */
+#ifndef MOEBIT_CLI_H
+#define MOEBIT_CLI_H
+
+#include "io/error.h"
+#include "moebit/moebit.h"
+
+#include <jansson.h>
+
+typedef enum cli_exit {
+    CLI_FINE,
+    CLI_CHECK_FAILED,
+    CLI_BAD_INPUT,
+    CLI_UNSUPPORTED,
+    CLI_UNDECIDED,
+} cli_exit;
+
+typedef struct cli_flag {
+    const char *name;  /* without the dashes; "output" is also -o */
+    const char *value; /* its value's name in the help, or NULL for a switch */
+    const char *help;
+} cli_flag;
+
+typedef struct cli_given {
+    const char *name;
+    const char *value; /* "" for a switch */
+} cli_given;
+
+/* A parsed command line. */
+typedef struct cli_args {
+    const char **operands;
+    int operand_count;
+    cli_given *flags; /* in the order given */
+    int flag_count;
+    moebit_context_config config; /* from --backend, --threads and --isa */
+    bool json;
+} cli_args;
+
+typedef struct cli_command {
+    const char *name;
+    const char *synopsis; /* "CASE -o OUT" */
+    const char *summary;
+    int min_operands;
+    int max_operands;
+    const cli_flag *flags; /* beyond the common ones; ends with {0}. "output" is required */
+    cli_exit (*run)(const cli_args *args);
+} cli_command;
+
+extern const cli_command cli_run_command, cli_check_command, cli_gen_command, cli_import_command,
+    cli_bench_command, cli_selftest_command, cli_info_command;
+
+/* args.c. A flag that is given twice has its last value. */
+
+moebit_status cli_parse(const cli_command *command, int count, char **words, cli_args *args,
+                        moebit_error *error);
+void cli_free_args(cli_args *args);
+extern const cli_flag cli_common_flags[];
+
+bool cli_has(const cli_args *args, const char *name);
+const char *cli_text(const cli_args *args, const char *name, const char *fallback);
+
+/* These leave their results as they are if the flag is not given. */
+moebit_status cli_integer(const cli_args *args, const char *name, int64_t min, int64_t max,
+                          int64_t *value, moebit_error *error);
+moebit_status cli_integers(const cli_args *args, const char *name, int64_t min, int64_t max,
+                           int64_t *values, int capacity, int *count, moebit_error *error);
+moebit_status cli_choice(const cli_args *args, const char *name, const char *enumeration,
+                         int *value, moebit_error *error);
+
+/* settings.c. `context` is what `--numerics native` refers to. */
+
+moebit_status cli_open_context(const cli_args *args, moebit_context **context, moebit_error *error);
+
+/* --numerics and --set, where only numerics can be set. */
+moebit_status cli_numerics(const cli_args *args, const moebit_context *context,
+                           moebit_numerics *numerics, moebit_error *error);
+
+/* --numerics and --set as keys of a case, which must have its `op`. */
+moebit_status cli_override(const cli_args *args, const moebit_context *context, moebit_file *file,
+                           moebit_error *error);
+
+/* Writes the file named by -o. */
+moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_error *error);
+
+/* print.c. Control characters and bytes that are not UTF-8 are escaped, so that text from a file
+ * stays text. Each call prints one line. */
+
+void cli_print(const char *format, ...) MOEBIT_FORMAT_STRING(1); /* to stdout */
+void cli_note(const char *format, ...) MOEBIT_FORMAT_STRING(1);  /* to stderr, after "moebit: " */
+
+/* Notes the error, unless `status` is MOEBIT_OK, and gives the exit status that it calls for. */
+cli_exit cli_finish(moebit_status status, const moebit_error *error);
+
+/* A JSON string from any bytes; null from NULL. */
+json_t *cli_json_text(const char *text);
+
+/* Prints and releases `value`. NULL stands for a failed allocation. */
+moebit_status cli_print_json(json_t *value, moebit_error *error);
+
+#endif

@@ -1,0 +1,14 @@
+/* JSON from files that nobody has vouched for. */
+#ifndef MOEBIT_IO_JSON_H
+#define MOEBIT_IO_JSON_H
+
+#include "io/error.h"
+
+#include <jansson.h>
+
+/* Parses one object, within MOEBIT_MAX_JSON_VALUES and MOEBIT_MAX_JSON_DEPTH, which bound the
+ * memory it takes. `flags` are Jansson's. The caller releases `*object`. */
+moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, json_t **object,
+                                moebit_error *error);
+
+#endif

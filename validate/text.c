@@ -1,0 +1,179 @@
+#include "validate/text.h"
+
+#include <errno.h>
+#include <fenv.h>
+#include <inttypes.h>
+#include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BLANKS " \t\r\n"
+#define LONGEST_KEY 48
+
+static int lower(char c)
+{
+    return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c;
+}
+
+static const char *skip_blanks(const char *text)
+{
+    return text + strspn(text, BLANKS);
+}
+
+bool moebit_same_word(const char *a, const char *b)
+{
+    for (a = skip_blanks(a), b = skip_blanks(b); *a && lower(*a) == lower(*b); a++)
+        b++;
+    return !*skip_blanks(a) && !*skip_blanks(b);
+}
+
+int moebit_find_word(const char *const *words, const char *word)
+{
+    for (int i = 0; words[i]; i++)
+        if (*words[i] && moebit_same_word(words[i], word))
+            return i;
+    return -1;
+}
+
+static int least(int a, int b)
+{
+    return a < b ? a : b;
+}
+
+bool moebit_looks_like(const char *word, const char *known)
+{
+    size_t rows = strlen(word);
+    size_t cols = strlen(known);
+    if (rows > LONGEST_KEY || cols > LONGEST_KEY)
+        return false;
+    /* Edit distance, in which two exchanged neighbours count once. */
+    int distance[LONGEST_KEY + 1][LONGEST_KEY + 1];
+    for (size_t i = 0; i <= rows; i++) {
+        for (size_t j = 0; j <= cols; j++) {
+            int best = (int)(i + j);
+            if (i && j)
+                best = least(distance[i - 1][j - 1] + (lower(word[i - 1]) != known[j - 1]),
+                             least(distance[i - 1][j], distance[i][j - 1]) + 1);
+            if (i > 1 && j > 1 && word[i - 1] == known[j - 2] && word[i - 2] == known[j - 1])
+                best = least(best, distance[i - 2][j - 2] + 1);
+            distance[i][j] = best;
+        }
+    }
+    return distance[rows][cols] <= (cols > 2) + (cols > 7);
+}
+
+void moebit_list_append(char *list, size_t size, const char *word)
+{
+    size_t length = strlen(list);
+    snprintf(list + length, size - length, "%s%s", length ? ", " : "", word);
+}
+
+int moebit_parse_integers(const char *text, int64_t min, int64_t max, int64_t *values, int capacity)
+{
+    for (int count = 0; count < capacity;) {
+        char *end = NULL;
+        errno = 0;
+        long long value = strtoll(text, &end, 10);
+        if (end == text || errno == ERANGE || value < min || value > max)
+            return 0;
+        values[count++] = value;
+        text = skip_blanks(end);
+        if (*text != ',')
+            return *text ? 0 : count;
+        text++;
+    }
+    return 0;
+}
+
+moebit_status moebit_parse_integer(const char *what, const char *text, int64_t min, int64_t max,
+                                   int64_t *value, moebit_error *error)
+{
+    if (moebit_parse_integers(text, min, max, value, 1) == 1)
+        return MOEBIT_OK;
+    return moebit_error_set(error, MOEBIT_INVALID,
+                            "%s (\"%.60s\") is not a whole number from %" PRId64 " to %" PRId64,
+                            what, text, min, max);
+}
+
+/* The C library converts numbers by the caller's locale and rounding mode. */
+typedef struct conventions {
+    locale_t plain;
+    locale_t locale;
+    fenv_t environment;
+} conventions;
+
+static conventions use_plain_conventions(void)
+{
+    conventions saved = {.plain = newlocale(LC_ALL_MASK, "C", (locale_t)0)};
+    saved.locale = uselocale(saved.plain);
+    fegetenv(&saved.environment);
+    fesetenv(FE_DFL_ENV);
+    return saved;
+}
+
+static void restore_conventions(const conventions *saved)
+{
+    fesetenv(&saved->environment);
+    uselocale(saved->locale);
+    if (saved->plain)
+        freelocale(saved->plain);
+}
+
+moebit_status moebit_parse_float(const char *what, const char *text, float *value,
+                                 moebit_error *error)
+{
+    conventions saved = use_plain_conventions();
+    char *end = NULL;
+    errno = 0;
+    *value = strtof(text, &end);
+    bool overflowed = errno == ERANGE && isinf(*value);
+    restore_conventions(&saved);
+
+    const char *fault = NULL;
+    if (strchr(text, ','))
+        fault = "has a comma; write a decimal point and no thousands separator";
+    else if (end == text || *skip_blanks(end) || isnan(*value))
+        fault = "is not a number";
+    else if (overflowed)
+        fault = "is too large for fp32";
+    return fault ? moebit_error_set(error, MOEBIT_INVALID, "%s (\"%.60s\") %s", what, text, fault)
+                 : MOEBIT_OK;
+}
+
+const char *moebit_float_text(float value, char text[MOEBIT_FLOAT_TEXT_SIZE])
+{
+    conventions saved = use_plain_conventions();
+    for (int digits = 6; digits <= 9; digits++) {
+        snprintf(text, MOEBIT_FLOAT_TEXT_SIZE, "%.*g", digits, (double)value);
+        if (strtof(text, NULL) == value)
+            break;
+    }
+    restore_conventions(&saved);
+    return text;
+}
+
+moebit_status moebit_parse_word(const char *what, const char *text, const char *const *words,
+                                int *value, moebit_error *error)
+{
+    *value = moebit_find_word(words, text);
+    if (*value >= 0)
+        return MOEBIT_OK;
+    char list[512] = "";
+    for (int i = 0; words[i]; i++)
+        if (*words[i])
+            moebit_list_append(list, sizeof list, words[i]);
+    return moebit_error_set(error, MOEBIT_INVALID, "%s (\"%.60s\") is not one of %s", what, text,
+                            list);
+}
+
+moebit_status moebit_parse_flag(const char *what, const char *text, bool *value,
+                                moebit_error *error)
+{
+    static const char *const words[] = {"0", "1", "false", "true", NULL};
+    int index = 0;
+    MOEBIT_PROPAGATE(moebit_parse_word(what, text, words, &index, error));
+    *value = index % 2;
+    return MOEBIT_OK;
+}
