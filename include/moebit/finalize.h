@@ -12,8 +12,8 @@
 typedef enum moebit_finalize_variant {
     /* One rank; then routed_scale, shared_output, residual and norm_variant, each if given. */
     MOEBIT_FINALIZE_TRTLLM,
-    MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE, /* the same sum */
-    MOEBIT_FINALIZE_CUTEDSL_ATOMIC,    /* what `combine` = atomic makes of the two above */
+    MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE, /* the same sum, whatever `combine` says */
+    MOEBIT_FINALIZE_CUTEDSL_ATOMIC,    /* what `combine` = atomic makes of trtllm */
     /* R ranks, a residual, and the norm of the result. */
     MOEBIT_FINALIZE_TRTLLM_ALLREDUCE,
     MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE,
@@ -39,11 +39,11 @@ typedef struct moebit_finalize_args {
     float residual_scale; /* likewise */
     bool weight_before_norm;
 
-    moebit_tensor rows;    /* float [P, >= H] or [R, P, >= H]; unnamed rows are never read */
-    moebit_tensor row_map; /* I32 [T, K] or [R, T, K]; an entry outside [0, P) is skipped */
-    moebit_tensor weights; /* optional: float [T, K] */
-    moebit_tensor arrival; /* optional, atomic: I32 [T, K]; terms are added by rising value.
-                            * Without it, `atomic_order` = expert means by rising row */
+    moebit_tensor rows;          /* float [P, >= H] or [R, P, >= H]; unnamed rows are never read */
+    moebit_tensor row_map;       /* I32 [T, K] or [R, T, K]; an entry outside [0, P) is skipped */
+    moebit_tensor weights;       /* optional: float [T, K] */
+    moebit_tensor arrival;       /* optional, atomic: I32 [T, K]; terms are added by rising value.
+                                  * Without it, `atomic_order` = expert means by rising row */
     moebit_tensor shared_output; /* optional: float [T, H] or [R, T, H] */
     moebit_tensor residual;      /* float [T, H] */
     moebit_tensor norm_weight;   /* optional: float [H] */

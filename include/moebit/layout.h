@@ -85,7 +85,7 @@ typedef struct moebit_permute_args {
 
     moebit_tensor expert_offsets; /* out: I32 [num_experts + 1]; the last is the rows in use */
     moebit_tensor row_map;        /* out: I32 [T, K], each route's row or -1 */
-    moebit_tensor row_tokens; /* optional out: I32 [moebit_permuted_rows()], a token or -1 */
+    moebit_tensor row_tokens;     /* optional out: I32 [moebit_permuted_rows()], a token or -1 */
 } moebit_permute_args;
 
 MOEBIT_API void moebit_permute_defaults(moebit_permute_args *args, size_t size);
@@ -109,8 +109,8 @@ MOEBIT_API moebit_status moebit_permute_rows(moebit_context *context,
                                              const moebit_permute_rows_args *args);
 
 typedef enum moebit_tile_rule {
-    MOEBIT_TILE_RULE_FLASHINFER, /* calculate_tile_tokens_dim; vLLM's is this with limit 64 */
-    MOEBIT_TILE_RULE_LAUNCHER,   /* TRT-LLM-gen untuned, on the ladder 8, 16, ... limit */
+    MOEBIT_TILE_RULE_FLASHINFER,   /* calculate_tile_tokens_dim; vLLM's is this with limit 64 */
+    MOEBIT_TILE_RULE_LAUNCHER,     /* TRT-LLM-gen untuned, on the ladder 8, 16, ... limit */
     MOEBIT_TILE_RULE_LAUNCHER_192, /* the same on a ladder that also has 192 */
 } moebit_tile_rule;
 

@@ -29,7 +29,8 @@ typedef enum moebit_router_weight_on_input {
 
 typedef struct moebit_moe_args {
     size_t size;
-    const moebit_numerics *numerics; /* for every stage; those of `route` and `finalize` are unread */
+    const moebit_numerics
+        *numerics; /* for every stage; those of `route` and `finalize` are unread */
     const moebit_weights *weights;
 
     /* Routing: `route`, or ids and weights, or packed words. The layer supplies the route's shared
@@ -39,7 +40,7 @@ typedef struct moebit_moe_args {
     moebit_tensor topk_weights; /* float [T, K] */
     moebit_tensor topk_packed;  /* I32 [T, K] */
     moebit_tensor expert_map;   /* optional: I32 [E], each id's index in the weights or -1 */
-    int32_t num_experts;         /* E over all ranks; default that of the logits, map or weights */
+    int32_t num_experts;        /* E over all ranks; default that of the logits, map or weights */
     int32_t local_expert_offset; /* without a map: the id of the weights' first expert */
     moebit_router_weight_on_input router_weight_on_input;
     bool apply_routed_scale_to_output; /* route with factor 1 and scale the routed sum instead */
@@ -52,16 +53,19 @@ typedef struct moebit_moe_args {
     moebit_tensor y; /* out: float [T, H]; may be x; optional if `finalize` has an output */
 
     /* The stages to run, by default all. The intermediates of the stage before the first are
-     * inputs, so MOEBIT_STAGE_GEMM1 takes tokens that are quantized already. Routing always runs. */
+     * inputs, so MOEBIT_STAGE_GEMM1 takes tokens that are quantized already. Routing always runs.
+     */
     moebit_stage first_stage;
     moebit_stage last_stage;
 
     int32_t chunk_tokens; /* tokens computed at a time; changes no bit; default 0, the backend's */
-    int32_t tile_tokens_dim; /* if not 0, `gemm2` has the rows of moebit_permute, padding unwritten */
+    int32_t
+        tile_tokens_dim; /* if not 0, `gemm2` has the rows of moebit_permute, padding unwritten */
     moebit_scale_layout x_scale_layout; /* of x_scale as an input; default linear */
 
     /* Intermediates, each optional. Rows of routes that are not local are zero. With raw scale
-     * folding, gemm1 is in units of the sums and activation in units of the intermediate's scale. */
+     * folding, gemm1 is in units of the sums and activation in units of the intermediate's scale.
+     */
     moebit_tensor topk_ids_out;     /* I32 [T, K + S], no row stride */
     moebit_tensor topk_weights_out; /* F32 [T, K + S], no row stride */
     moebit_tensor row_map;          /* I32 [T, K + S], no row stride: each route's row in gemm2 */

@@ -211,7 +211,7 @@ typedef struct moebit_numerics {
 
     /* Quantizers. */
     moebit_recipe recipe;
-    moebit_recipe requantize_recipe; /* between the GEMMs; follows `recipe` if only that is set */
+    moebit_recipe requantize_recipe;  /* between the GEMMs; follows `recipe` if only that is set */
     moebit_error_metric error_metric; /* this and the next three: 4-over-6 */
     moebit_error_domain error_domain;
     moebit_error_sum error_sum;

@@ -35,13 +35,13 @@ typedef enum moebit_scoring {
 typedef struct moebit_route_args {
     size_t size;
     const moebit_numerics *numerics;
-    moebit_routing_method method; /* default renormalize */
-    int32_t top_k;                /* required */
-    int32_t n_group;              /* deepseek_v3, grouped_topk; default 1 */
-    int32_t topk_group;           /* likewise */
-    int32_t num_shared_experts;   /* S more slots with ids E, E + 1, ... and weight 1 */
-    float routed_scaling_factor;  /* deepseek_v3, minimax2, grouped_topk; default 1 */
-    moebit_scoring scoring;       /* grouped_topk */
+    moebit_routing_method method;  /* default renormalize */
+    int32_t top_k;                 /* required */
+    int32_t n_group;               /* deepseek_v3, grouped_topk; default 1 */
+    int32_t topk_group;            /* likewise */
+    int32_t num_shared_experts;    /* S more slots with ids E, E + 1, ... and weight 1 */
+    float routed_scaling_factor;   /* deepseek_v3, minimax2, grouped_topk; default 1 */
+    moebit_scoring scoring;        /* grouped_topk */
     moebit_precision logits_dtype; /* with a gate; default F32 */
     bool renormalize;              /* grouped_topk, sigmoid_renorm; default true */
 

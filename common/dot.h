@@ -1,0 +1,10 @@
+/* Choosing the instruction that a pair of formats runs on. */
+#ifndef MOEBIT_COMMON_DOT_H
+#define MOEBIT_COMMON_DOT_H
+
+#include "common/context.h"
+
+moebit_dot_plan moebit_plan_dot(const moebit_numerics *numerics, moebit_format a, moebit_format b,
+                                int64_t depth);
+
+#endif

@@ -1,0 +1,27 @@
+/* Finalize as a step of the layer. */
+#ifndef MOEBIT_COMMON_FINALIZE_H
+#define MOEBIT_COMMON_FINALIZE_H
+
+#include "common/check.h"
+
+typedef struct moebit_finalize_plan {
+    moebit_finalize_args args;
+    moebit_numerics numerics;
+    int64_t tokens, hidden;
+    int32_t ranks, slots;
+    moebit_dtype rounding;
+
+    /* What only the layer has; see moebit_finalize_job. */
+    int32_t shared_slots;
+    const float *bias;
+    moebit_routes routes;
+} moebit_finalize_plan;
+
+/* Takes the plan's arguments, numerics and extents. Checks all but rows, row_map and weights, and
+ * settles the variants and the rounding. */
+bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan);
+
+/* A moebit_composition of a moebit_finalize_plan. */
+void moebit_finalize_compose(moebit_context *context, const void *plan);
+
+#endif

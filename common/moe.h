@@ -1,0 +1,29 @@
+/* A checked call of the layer. */
+#ifndef MOEBIT_COMMON_MOE_H
+#define MOEBIT_COMMON_MOE_H
+
+#include "common/finalize.h"
+#include "common/route.h"
+#include "common/weights.h"
+#include "moebit/moe.h"
+
+typedef struct moebit_moe_plan {
+    moebit_moe_args args;
+    moebit_numerics numerics;
+    int64_t tokens;
+    int32_t top_k, slots; /* without and with the shared experts */
+    int32_t num_experts;
+    int32_t x_rows_per_token;      /* of the quantized tokens */
+    moebit_route_plan route;       /* if args.route */
+    moebit_finalize_plan finalize; /* if that stage runs */
+} moebit_moe_plan;
+
+static inline bool moebit_moe_runs(const moebit_moe_plan *plan, moebit_stage stage)
+{
+    return stage >= plan->args.first_stage && stage <= plan->args.last_stage;
+}
+
+/* Takes plan->args and fills in the rest. */
+bool moebit_moe_check(moebit_context *context, moebit_moe_plan *plan);
+
+#endif

@@ -1,0 +1,130 @@
+/* The activations between the two GEMMs. */
+#ifndef MOEBIT_NUMERICS_ACTIVATION_H
+#define MOEBIT_NUMERICS_ACTIVATION_H
+
+#include "common/numerics/approx.h"
+#include "common/numerics/elementary.h"
+#include "moebit/weights.h"
+
+typedef struct moebit_activation_rule {
+    moebit_activation kind;
+    moebit_activation_form form;
+    moebit_sigmoid sigmoid;
+    moebit_tanh tanh;
+} moebit_activation_rule;
+
+/* One expert's constants. The three scales are 1 unless scales are folded raw, where gate and up
+ * arrive in units of the sums and h leaves in units of the intermediate's global scale. */
+typedef struct moebit_activation_terms {
+    float gate_limit; /* infinity for none */
+    float up_limit;
+    float gate_scale; /* after the clamp */
+    float up_scale;   /* after the clamp and beta */
+    float out_scale;
+    float alpha;
+    float beta;
+    float situ_beta;
+    float situ_linear_beta; /* 0 for none */
+} moebit_activation_terms;
+
+MOEBIT_INLINE float moebit_sigmoid_from_tanh(float half_tanh)
+{
+    return fmaf(half_tanh, 0.5f, 0.5f);
+}
+
+MOEBIT_INLINE float moebit_logistic(moebit_sigmoid sigmoid, float z)
+{
+    if (sigmoid == MOEBIT_SIGMOID_EXACT)
+        return 1 / (1 + moebit_exp(-z));
+    if (sigmoid == MOEBIT_SIGMOID_TANH_APPROX)
+        return moebit_sigmoid_from_tanh(moebit_tanh_approx(0.5f * z));
+    return moebit_rcp_approx(1 + moebit_exp_approx(-z));
+}
+
+MOEBIT_INLINE float moebit_rule_tanh(const moebit_activation_rule *rule, float z)
+{
+    if (rule->tanh == MOEBIT_TANH_SIGMOID)
+        return 2 * moebit_logistic(rule->sigmoid, 2 * z) - 1;
+    return rule->tanh == MOEBIT_TANH_EXACT ? moebit_tanh_exact(z) : moebit_tanh_approx(z);
+}
+
+/* CUTLASS clamps with fminf, which turns a NaN into the limit. */
+MOEBIT_INLINE float moebit_clamp_above(const moebit_activation_rule *rule, float x, float limit)
+{
+    const bool drops_nan = rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS && limit <= FLT_MAX;
+    return x > limit || (drops_nan && isnan(x)) ? limit : x;
+}
+
+MOEBIT_INLINE float moebit_clamp(const moebit_activation_rule *rule, float x, float limit)
+{
+    x = moebit_clamp_above(rule, x, limit);
+    return x < -limit ? -limit : x;
+}
+
+/* g * sigmoid(alpha g) */
+MOEBIT_INLINE float moebit_swish(const moebit_activation_rule *rule, float g, float alpha)
+{
+    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
+        return moebit_rcp_approx(1 + moebit_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
+    return g * moebit_logistic(rule->sigmoid, g * alpha);
+}
+
+/* tanh(x / cap); the kernels multiply by a rounded reciprocal. */
+MOEBIT_INLINE float moebit_capped_tanh(const moebit_activation_rule *rule, float x, float cap)
+{
+    return moebit_rule_tanh(rule,
+                            rule->form == MOEBIT_ACTIVATION_FORM_PLAIN ? x / cap : x * (1 / cap));
+}
+
+MOEBIT_INLINE float moebit_situ(const moebit_activation_rule *rule,
+                                const moebit_activation_terms *terms, float g, float u)
+{
+    const float capped = moebit_capped_tanh(rule, g, terms->situ_beta);
+    const float sigmoid = moebit_logistic(rule->sigmoid, g);
+    const float gate = rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS
+                           ? (capped * sigmoid) * terms->situ_beta
+                           : (terms->situ_beta * capped) * sigmoid;
+    const float cap = terms->situ_linear_beta;
+    return gate * (cap != 0 ? cap * moebit_capped_tanh(rule, u, cap) : u);
+}
+
+/* For relu2 the one input is `g`. */
+MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
+                                    const moebit_activation_terms *terms, float g, float u)
+{
+    const bool clamps_later = rule->kind == MOEBIT_ACTIVATION_SWIGLU_STEP;
+    g = (clamps_later ? g : moebit_clamp_above(rule, g, terms->gate_limit)) * terms->gate_scale;
+    u = moebit_clamp(rule, u, terms->up_limit);
+    /* Even a beta of zero shows: it turns -0 into +0. */
+    if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
+        (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
+        u += terms->beta;
+    u *= terms->up_scale;
+
+    float h;
+    switch (rule->kind) {
+    case MOEBIT_ACTIVATION_SWIGLU_STEP:
+        h = moebit_clamp_above(rule, moebit_swish(rule, g, 1), terms->gate_limit) * u;
+        break;
+    case MOEBIT_ACTIVATION_GELU:
+        h = ((0.5f * g) * (1 + moebit_erf(g * 0x1.6a09e6p-1f))) * u;
+        break;
+    case MOEBIT_ACTIVATION_GELU_TANH: {
+        const float inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
+        h = ((0.5f * g) * (1 + moebit_rule_tanh(rule, inner))) * u;
+        break;
+    }
+    case MOEBIT_ACTIVATION_RELU2:
+        h = -moebit_clamp_above(rule, -g, 0);
+        h *= h;
+        break;
+    case MOEBIT_ACTIVATION_SITU:
+        h = moebit_situ(rule, terms, g, u);
+        break;
+    default:
+        h = moebit_swish(rule, g, terms->alpha) * u;
+    }
+    return h * terms->out_scale;
+}
+
+#endif

@@ -1,0 +1,134 @@
+/* The GPU's approximate instructions as integer models, which match an H100 on every input tried.
+ * Only sm_90 is known to agree with them, so other GPUs run the models too. */
+#ifndef MOEBIT_NUMERICS_APPROX_H
+#define MOEBIT_NUMERICS_APPROX_H
+
+#include "common/numerics/formats.h"
+
+#define MOEBIT_LOG2_E 0x1.715476p+0f
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#define MOEBIT_APPROX_IN_HARDWARE
+#endif
+
+#include "common/numerics/approx_tables.h"
+
+/* t * t >> 17 for a 16-bit t, without the partial products below bit 17. */
+MOEBIT_INLINE int64_t moebit_truncated_square(uint32_t t)
+{
+    uint32_t sum = 0;
+    for (int i = 9; i < 16; i++) {
+        const uint32_t below = t & ((1u << i) - 1);
+        const uint32_t products = (1u << (2 * i - 17)) + (below >> (16 - i));
+        sum += (t >> i & 1) * products;
+    }
+    return sum;
+}
+
+MOEBIT_INLINE int64_t moebit_interpolate(const moebit_quadratic *row, uint32_t t)
+{
+    return row->constant + row->linear * (int64_t)t + row->square * moebit_truncated_square(t >> 1);
+}
+
+/* r * 2^exponent for an r of at most 24 significant bits, with subnormals flushed. */
+MOEBIT_INLINE float moebit_scale_result(int64_t r, int exponent)
+{
+    const double value = (double)r * moebit_pow2_double(exponent);
+    if (value >= 0x1p128)
+        return moebit_inf();
+    return value < 0x1p-126 ? 0.0f : (float)value;
+}
+
+MOEBIT_INLINE float moebit_rcp_approx(float x)
+{
+#ifdef MOEBIT_APPROX_IN_HARDWARE
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    const int field = moebit_exponent_field(x);
+    if (isnan(x))
+        return moebit_nan();
+    if (field == 0 || field == 0xFF)
+        return moebit_with_sign(field == 0 ? moebit_inf() : 0.0f, moebit_sign_of(x));
+    const moebit_quadratic *row = &moebit_rcp_table[moebit_bits(x) >> 16 & 0x7F];
+    const uint32_t t = moebit_bits(x) & 0xFFFF;
+    const int64_t sum = (row->constant << 13) + 2023 - row->linear * (int64_t)t +
+                        row->square * moebit_truncated_square(t);
+    return moebit_with_sign(moebit_scale_result(sum >> 15, -24 - (field - 127)), moebit_sign_of(x));
+#endif
+}
+
+MOEBIT_INLINE float moebit_rsqrt_approx(float x)
+{
+#ifdef MOEBIT_APPROX_IN_HARDWARE
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    const int field = moebit_exponent_field(x);
+    if (field == 0)
+        return moebit_with_sign(moebit_inf(), moebit_sign_of(x));
+    if (!(x > 0))
+        return moebit_nan();
+    if (field == 0xFF)
+        return 0;
+    const uint32_t fraction = moebit_bits(x) & 0x7FFFFF;
+    const int odd = (field + 1) & 1;
+    const moebit_quadratic *row = &moebit_rsqrt_table[64 * odd + (int)(fraction >> 17)];
+    const int64_t r =
+        fraction == 0 && !odd ? 1 << 24 : moebit_interpolate(row, fraction & 0x1FFFF) >> 17;
+    return moebit_scale_result(r, -24 - (field - 127 - odd) / 2);
+#endif
+}
+
+MOEBIT_INLINE float moebit_ex2_approx(float x)
+{
+#ifdef MOEBIT_APPROX_IN_HARDWARE
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    if (isnan(x))
+        return moebit_nan();
+    if (fabsf(x) >= 256)
+        return x > 0 ? moebit_inf() : 0.0f;
+    const uint32_t fixed = (uint32_t)(fabsf(x) * 0x1p23f);
+    uint32_t fraction = fixed & 0x7FFFFF;
+    int whole = (int)(fixed >> 23);
+    if (x < 0) { /* the hardware negates a fraction by inverting its bits */
+        whole = fraction == 0 ? -whole : -whole - 1;
+        fraction = fraction == 0 ? 0 : fraction ^ 0x7FFFFF;
+    }
+    const int64_t r = moebit_interpolate(&moebit_ex2_table[fraction >> 17], fraction & 0x1FFFF);
+    return moebit_scale_result(r >> 17, whole - 23);
+#endif
+}
+
+MOEBIT_INLINE float moebit_tanh_approx(float x)
+{
+#ifdef MOEBIT_APPROX_IN_HARDWARE
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    const int exponent = moebit_exponent_field(x) - 127;
+    if (isnan(x))
+        return moebit_nan();
+    if (exponent < -8)
+        return x;
+    if (exponent > 2)
+        return moebit_with_sign(1, moebit_sign_of(x));
+    const uint32_t i = (moebit_bits(x) & 0x7FFFFF) >> moebit_tanh_dropped_bits[exponent + 8];
+    const moebit_quadratic *row =
+        &moebit_tanh_table[moebit_tanh_first_row[exponent + 8] + (i >> 17)];
+    const double value = (double)moebit_interpolate(row, i & 0x1FFFF) *
+                         moebit_pow2_double((exponent < 0 ? exponent : 0) - 41);
+    const double cut = moebit_double(moebit_double_bits(value) >> 29 << 29);
+    return moebit_with_sign((float)cut, moebit_sign_of(x));
+#endif
+}
+
+/* __expf */
+MOEBIT_INLINE float moebit_exp_approx(float x)
+{
+    return moebit_ex2_approx(x * MOEBIT_LOG2_E);
+}
+
+#endif

@@ -1,0 +1,99 @@
+/* A whole dot product: steps chained along K, promoted and split as its plan says. */
+#ifndef MOEBIT_NUMERICS_DOT_H
+#define MOEBIT_NUMERICS_DOT_H
+
+#include "common/numerics/exact_sum.h"
+#include "common/numerics/mma.h"
+#include "moebit/numerics.h"
+
+#define MOEBIT_DOT_SPAN 64      /* elements fed at a time: a multiple of every model's step */
+#define MOEBIT_DOT_INTERVAL 128 /* between promotions, and the block of fp8_block */
+
+/* What an operand's elements are turned into before the instruction sees them. */
+typedef enum moebit_reading {
+    MOEBIT_READ_NATIVE,
+    MOEBIT_READ_GROUPED, /* the FP4 instructions, which align on the block scales alone */
+    MOEBIT_READ_AS_BF16, /* no instruction for the pair: element times scale, rounded to BF16 */
+    MOEBIT_READ_AS_FP16, /* the lowered FP8 step */
+} moebit_reading;
+
+typedef struct moebit_dot_plan {
+    moebit_accumulate accumulate;
+    moebit_mma_model model; /* unless exact */
+    moebit_reading reading;
+    bool promoted;
+    int64_t depth; /* K */
+    int64_t slice; /* elements in a chain of split-K; at least K if there is no split */
+} moebit_dot_plan;
+
+typedef struct moebit_dot_sum {
+    float chain;
+    float intervals;
+    float slices;
+    moebit_exact_sum exact; /* stands in for `chain` */
+} moebit_dot_sum;
+
+MOEBIT_INLINE void moebit_dot_restart_chain(moebit_dot_sum *sum, float c)
+{
+    sum->chain = c;
+    moebit_exact_start(&sum->exact, c);
+}
+
+MOEBIT_INLINE void moebit_dot_start(const moebit_dot_plan *plan, moebit_dot_sum *sum, float c)
+{
+    sum->intervals = c;
+    sum->slices = c;
+    moebit_dot_restart_chain(sum, plan->promoted ? 0.0f : c);
+}
+
+MOEBIT_INLINE void moebit_dot_extend_chain(const moebit_dot_plan *plan, moebit_dot_sum *sum,
+                                           const moebit_factor *a, const moebit_factor *b,
+                                           int count)
+{
+    if (plan->accumulate == MOEBIT_ACCUMULATE_EXACT) {
+        double head = sum->exact.head;
+        for (int k = 0; k < count; k++)
+            head = moebit_exact_add_to(&sum->exact, head, a[k].value * b[k].value);
+        sum->exact.head = head;
+        return;
+    }
+    for (int k = 0; k < count; k += plan->model.products) {
+        const int step = (int)moebit_least(plan->model.products, count - k);
+        sum->chain = plan->reading == MOEBIT_READ_AS_FP16
+                         ? moebit_mma_lowered_step(&plan->model, a + k, b + k, step, sum->chain)
+                         : moebit_mma_step(&plan->model, a + k, b + k, step, sum->chain);
+    }
+}
+
+MOEBIT_INLINE float moebit_dot_end_chain(const moebit_dot_plan *plan, moebit_dot_sum *sum)
+{
+    const float chain =
+        plan->accumulate == MOEBIT_ACCUMULATE_EXACT ? moebit_exact_round(&sum->exact) : sum->chain;
+    moebit_dot_restart_chain(sum, 0);
+    return chain;
+}
+
+/* Feeds the span that starts at element `first`; spans come in order. `scale` is the product of
+ * the two fp32 scales of fp8_block there, else 1. */
+MOEBIT_INLINE void moebit_dot_feed(const moebit_dot_plan *plan, moebit_dot_sum *sum,
+                                   const moebit_factor *a, const moebit_factor *b, int64_t first,
+                                   float scale)
+{
+    const int64_t end = moebit_least(first + MOEBIT_DOT_SPAN, plan->depth);
+    const bool last = end == plan->depth;
+    moebit_dot_extend_chain(plan, sum, a, b, (int)(end - first));
+    if (plan->promoted && (last || end % MOEBIT_DOT_INTERVAL == 0))
+        sum->intervals = fmaf(scale, moebit_dot_end_chain(plan, sum), sum->intervals);
+    if (last || (end >= plan->slice && end % plan->slice == 0)) {
+        const float slice = plan->promoted ? sum->intervals : moebit_dot_end_chain(plan, sum);
+        sum->slices = end <= plan->slice ? slice : sum->slices + slice;
+        sum->intervals = 0;
+    }
+}
+
+MOEBIT_INLINE float moebit_dot_result(const moebit_dot_sum *sum)
+{
+    return moebit_canonical(sum->slices);
+}
+
+#endif

@@ -1,0 +1,197 @@
+/* The sum over a token's slots and over the ranks, one column at a time. */
+#ifndef MOEBIT_STAGES_FINALIZE_H
+#define MOEBIT_STAGES_FINALIZE_H
+
+#include "common/stages/experts.h"
+#include "common/stages/norm.h"
+#include "moebit/finalize.h"
+
+typedef struct moebit_finalize_job {
+    int64_t rows, cols; /* tokens and hidden size */
+    int32_t ranks, slots;
+    int32_t routed_slots; /* the slots after these are shared experts that are summed apart */
+    moebit_finalize_variant variant; /* never cutedsl_two_stage, which is trtllm */
+    moebit_atomic_order atomic_order;
+    moebit_rank_sum rank_sum;
+    moebit_dtype rounding;
+    float routed_scale;
+    bool flush;
+
+    moebit_view expert_rows; /* [ranks * rank_rows, >= cols] */
+    int64_t rank_rows;
+    moebit_view row_map; /* [ranks * rows, slots] */
+    moebit_view weights; /* optional */
+    moebit_view arrival; /* optional: overrides atomic_order */
+    moebit_view shared;  /* optional: [ranks * rows, cols] */
+
+    /* A bias that is added to the rounded rows, by the experts of `routes`. */
+    const float *bias;
+    moebit_routes routes;
+
+    /* expert_norm: how a row is normalised, and the rstd of each rank's routes. */
+    moebit_norm_job norm;
+    const float *rstd;
+
+    moebit_view y;
+    moebit_view wide; /* optional F32: the sum as cutedsl_allreduce gives it to the residual */
+} moebit_finalize_job;
+
+typedef struct moebit_finalize_term {
+    bool live;
+    float value, weight;
+} moebit_finalize_term;
+
+MOEBIT_INLINE moebit_finalize_term moebit_finalize_read(const moebit_finalize_job *job,
+                                                        int32_t rank, int64_t token, int32_t slot,
+                                                        int64_t col)
+{
+    moebit_finalize_term term = {false, 0, 1};
+    const int64_t row = moebit_load_index(job->row_map, rank * job->rows + token, slot);
+    if (row < 0 || row >= job->rank_rows)
+        return term;
+    term.live = true;
+    term.value = moebit_load(job->expert_rows, rank * job->rank_rows + row, col);
+    if (moebit_has(job->weights))
+        term.weight = moebit_load(job->weights, token, slot);
+    if (job->bias) {
+        const int32_t expert = job->routes.experts[token * job->slots + slot];
+        const moebit_expert_terms *terms = &job->routes.terms[expert];
+        /* Only a bias that came folded is not in real units. */
+        const float to_real = terms->down.bias_divisor == 1 ? terms->down_scale : 1.0f;
+        term.value =
+            moebit_add(job->flush, term.value, job->bias[expert * job->cols + col] * to_real);
+    }
+    if (job->variant == MOEBIT_FINALIZE_EXPERT_NORM)
+        term.value = moebit_norm_value(&job->norm, term.value, moebit_norm_gain(&job->norm, col),
+                                       job->rstd[(rank * job->rows + token) * job->slots + slot]);
+    return term;
+}
+
+MOEBIT_INLINE float moebit_finalize_round(const moebit_finalize_job *job, float x)
+{
+    return moebit_round_to(job->rounding, x);
+}
+
+/* Terms arrive by rising value of this, which is distinct for each slot. */
+MOEBIT_INLINE int64_t moebit_arrival_time(const moebit_finalize_job *job, int64_t token,
+                                          int32_t slot)
+{
+    int64_t key = 0;
+    if (moebit_has(job->arrival))
+        key = moebit_load_index(job->arrival, token, slot);
+    else if (job->atomic_order == MOEBIT_ATOMIC_ORDER_SLOT_REVERSED)
+        key = -slot;
+    else if (job->atomic_order == MOEBIT_ATOMIC_ORDER_EXPERT)
+        key = job->routes.experts ? job->routes.experts[token * job->slots + slot]
+                                  : moebit_load_index(job->row_map, token, slot);
+    return key * job->slots + slot;
+}
+
+MOEBIT_INLINE float moebit_finalize_atomic(const moebit_finalize_job *job, int64_t token,
+                                           int64_t col, int32_t first, int32_t end)
+{
+    float sum = 0;
+    int64_t now = INT64_MIN;
+    for (int32_t done = first; done < end; done++) {
+        int64_t next_time = INT64_MAX;
+        int32_t next = first;
+        for (int32_t slot = first; slot < end; slot++) {
+            const int64_t time = moebit_arrival_time(job, token, slot);
+            if (time > now && time < next_time) {
+                next_time = time;
+                next = slot;
+            }
+        }
+        now = next_time;
+        const moebit_finalize_term term = moebit_finalize_read(job, 0, token, next, col);
+        if (term.live)
+            sum = moebit_finalize_round(job,
+                                        sum + moebit_finalize_round(job, term.weight * term.value));
+    }
+    return sum;
+}
+
+/* Slots [first, end) of one rank, before the rounding that ends the sum. */
+MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_t rank,
+                                          int64_t token, int64_t col, int32_t first, int32_t end)
+{
+    if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC)
+        return moebit_finalize_atomic(job, token, col, first, end);
+    const bool flush = job->flush;
+    float sum = 0;
+    bool started = false;
+    for (int32_t slot = first; slot < end; slot++) {
+        const moebit_finalize_term term = moebit_finalize_read(job, rank, token, slot, col);
+        if (!term.live)
+            continue;
+        if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE) {
+            const float product =
+                moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight));
+            sum = moebit_finalize_round(job, moebit_add(flush, sum, product));
+        } else if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
+            if (job->rank_sum != MOEBIT_RANK_SUM_SWITCH || term.weight != 0)
+                sum = moebit_fma(flush, term.value, term.weight * job->routed_scale, sum);
+        } else if (job->variant == MOEBIT_FINALIZE_BOUNDARY && !started) {
+            sum = moebit_mul(flush, term.value, term.weight); /* keeps a -0 */
+        } else {
+            sum = moebit_fma(flush, term.value, term.weight, sum);
+        }
+        started = true;
+    }
+    return sum;
+}
+
+/* One rank's rounded sum, scaled, with its shared experts. */
+MOEBIT_INLINE float moebit_finalize_partial(const moebit_finalize_job *job, int32_t rank,
+                                            int64_t token, int64_t col)
+{
+    const bool flush = job->flush;
+    float sum = moebit_finalize_slots(job, rank, token, col, 0, job->routed_slots);
+    if (job->variant != MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
+        sum = moebit_finalize_round(job, sum);
+        if (job->routed_scale != 1)
+            sum = moebit_finalize_round(job, moebit_mul(flush, sum, job->routed_scale));
+    }
+    if (job->routed_slots < job->slots) {
+        moebit_finalize_job unscaled = *job;
+        unscaled.routed_scale = 1;
+        const float shared =
+            moebit_finalize_slots(&unscaled, rank, token, col, job->routed_slots, job->slots);
+        sum =
+            moebit_finalize_round(job, moebit_add(flush, sum, moebit_finalize_round(job, shared)));
+    }
+    if (moebit_has(job->shared))
+        sum = moebit_add(flush, sum, moebit_load(job->shared, rank * job->rows + token, col));
+    return moebit_finalize_round(job, sum);
+}
+
+MOEBIT_HOST_INLINE bool moebit_finalize_has_ranks(moebit_finalize_variant variant)
+{
+    return variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE ||
+           variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE || variant == MOEBIT_FINALIZE_EXPERT_NORM;
+}
+
+MOEBIT_INLINE void moebit_finalize_at(const moebit_finalize_job *job, int64_t token, int64_t col)
+{
+    const bool cutedsl = job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE;
+    const bool two_lanes = cutedsl && job->rank_sum == MOEBIT_RANK_SUM_TWO_LANES;
+    /* Ranks start from +0, as a partial of -0 travels as +0; a lone sum keeps its sign. */
+    float sum = moebit_finalize_has_ranks(job->variant) ? 0.0f : -0.0f;
+    float odd_sum = 0;
+    for (int32_t rank = 0; rank < job->ranks; rank++) {
+        const float partial = moebit_finalize_partial(job, rank, token, col);
+        if (two_lanes && rank % 2 == 1)
+            odd_sum += partial;
+        else if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE)
+            sum = moebit_finalize_round(job, moebit_add(job->flush, sum, partial));
+        else
+            sum += partial;
+    }
+    if (two_lanes)
+        sum += odd_sum;
+    moebit_store(job->y, token, col, sum);
+    if (moebit_has(job->wide))
+        moebit_store(job->wide, token, col, sum);
+}
+
+#endif

@@ -1,0 +1,46 @@
+/* The grouped GEMM: each row of `a` with the matrix of its expert, into unscaled fp32 sums. */
+#ifndef MOEBIT_STAGES_GEMM_H
+#define MOEBIT_STAGES_GEMM_H
+
+#include "common/stages/operand.h"
+
+/* A stack of matrices, either plain or in the layout of the backend that packed them. */
+typedef struct moebit_matrices {
+    int64_t experts, rows, cols;
+    bool gated;           /* rows are gate rows, then as many up rows */
+    moebit_operand plain; /* experts * rows rows; only its format is set if they are packed */
+    void *packed;
+} moebit_matrices;
+
+typedef struct moebit_gemm_job {
+    moebit_dot_plan plan;
+    moebit_operand a;
+    moebit_matrices b;
+    int64_t routes; /* rows of d */
+
+    /* Expert e computes the routes order[offsets[e]] to order[offsets[e + 1] - 1], and the other
+     * rows of d are not written. Both are NULL for one expert that computes every route. */
+    const int32_t *offsets;
+    const int32_t *order;
+    int32_t routes_per_row; /* route r reads row r / routes_per_row of a */
+
+    /* The next two need a plain b and one expert. */
+    bool paired; /* route r meets row r of b only, and d has one column */
+    const float *c;
+    int64_t c_stride;
+
+    float *d;
+    int64_t d_stride;
+} moebit_gemm_job;
+
+MOEBIT_INLINE int64_t moebit_gemm_offset(const moebit_gemm_job *job, int64_t expert)
+{
+    return job->offsets ? job->offsets[expert] : expert * job->routes;
+}
+
+MOEBIT_INLINE int64_t moebit_gemm_route(const moebit_gemm_job *job, int64_t position)
+{
+    return job->order ? job->order[position] : position;
+}
+
+#endif

@@ -1,0 +1,103 @@
+/* Routing results as the rest of the layer wants them: unpacked, local, and with shared slots. */
+#ifndef MOEBIT_STAGES_SLOTS_H
+#define MOEBIT_STAGES_SLOTS_H
+
+#include "common/numerics/typed.h"
+
+typedef struct moebit_pack_topk_job {
+    int64_t rows, cols;
+    bool inverse;
+    moebit_view ids, weights, packed;
+} moebit_pack_topk_job;
+
+MOEBIT_INLINE int32_t moebit_packed_id(int32_t word)
+{
+    return (int32_t)(((uint32_t)word >> 16) ^ 0x8000) - 0x8000;
+}
+
+MOEBIT_INLINE float moebit_packed_weight(int32_t word)
+{
+    return moebit_bf16_decode((uint16_t)word);
+}
+
+MOEBIT_INLINE void moebit_pack_topk_at(const moebit_pack_topk_job *job, int64_t token, int64_t slot)
+{
+    const int64_t at = token * job->weights.stride + slot;
+    uint16_t *weight_bits = job->weights.dtype == MOEBIT_DTYPE_BF16
+                                ? (uint16_t *)job->weights.data + at
+                                : NULL; /* a copy keeps the bits of a NaN */
+    if (!job->inverse) {
+        const uint32_t id = (uint32_t)moebit_load_index(job->ids, token, slot);
+        const uint32_t weight =
+            weight_bits ? *weight_bits : moebit_bf16_encode(moebit_load(job->weights, token, slot));
+        ((uint32_t *)job->packed.data)[token * job->packed.stride + slot] = id << 16 | weight;
+        return;
+    }
+    const int32_t word = (int32_t)moebit_load_index(job->packed, token, slot);
+    moebit_store_index(job->ids, token, slot, moebit_packed_id(word));
+    if (weight_bits)
+        *weight_bits = (uint16_t)word;
+    else if (job->weights.dtype == MOEBIT_DTYPE_F32)
+        ((float *)job->weights.data)[at] = moebit_packed_weight(word);
+    else
+        moebit_store(job->weights, token, slot, moebit_packed_weight(word));
+}
+
+/* Rows are tokens and columns slots. The outputs have an entry per route. */
+typedef struct moebit_slots_job {
+    int64_t rows, cols;
+    int32_t top_k;
+    moebit_view ids, weights; /* [rows, top_k]; may be the outputs */
+    moebit_view packed;       /* instead of the two */
+
+    int32_t num_experts;
+    int32_t local_offset;
+    int32_t local_experts; /* the routed ones; shared experts follow them */
+    const int32_t *expert_map;
+
+    int32_t *route_ids;     /* optional */
+    float *route_weights;   /* optional */
+    int32_t *route_experts; /* the index in the weights, or -1 */
+    int32_t *route_rows;    /* optional: first_row plus the route's own index, or -1 */
+    int64_t first_row;
+} moebit_slots_job;
+
+MOEBIT_INLINE int32_t moebit_local_expert(const moebit_slots_job *job, int64_t id)
+{
+    if (id < 0 || id >= job->num_experts)
+        return -1;
+    const int64_t local = job->expert_map ? job->expert_map[id] : id - job->local_offset;
+    return local >= 0 && local < job->local_experts ? (int32_t)local : -1;
+}
+
+/* Records one route and returns its expert. */
+MOEBIT_INLINE int32_t moebit_slots_put(const moebit_slots_job *job, int64_t token, int64_t slot,
+                                       int64_t id, float weight)
+{
+    const int64_t route = token * job->cols + slot;
+    const int32_t expert = slot < job->top_k ? moebit_local_expert(job, id)
+                                             : job->local_experts + (int32_t)slot - job->top_k;
+    job->route_experts[route] = expert;
+    if (job->route_ids)
+        job->route_ids[route] = id >= INT32_MIN && id <= INT32_MAX ? (int32_t)id : -1;
+    if (job->route_weights)
+        job->route_weights[route] = weight;
+    if (job->route_rows)
+        job->route_rows[route] = expert < 0 ? -1 : (int32_t)(job->first_row + route);
+    return expert;
+}
+
+MOEBIT_INLINE void moebit_slots_at(const moebit_slots_job *job, int64_t token, int64_t slot)
+{
+    if (slot >= job->top_k) {
+        moebit_slots_put(job, token, slot, job->num_experts + slot - job->top_k, 1);
+    } else if (moebit_has(job->packed)) {
+        const int32_t word = (int32_t)moebit_load_index(job->packed, token, slot);
+        moebit_slots_put(job, token, slot, moebit_packed_id(word), moebit_packed_weight(word));
+    } else {
+        moebit_slots_put(job, token, slot, moebit_load_index(job->ids, token, slot),
+                         moebit_load(job->weights, token, slot));
+    }
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Prepared weights, and the steps that make them. */
+#ifndef MOEBIT_COMMON_WEIGHTS_H
+#define MOEBIT_COMMON_WEIGHTS_H
+
+#include "common/arrange.h"
+
+struct moebit_weights {
+    moebit_context_config owner; /* decides the packed layout and where the memory is */
+    moebit_format act_format;
+    moebit_activation activation;
+    bool per_token_scale;
+    int32_t experts, shared_experts; /* the first counts the second */
+    int64_t hidden, intermediate;
+
+    moebit_matrices w13, w2;
+    float *w13_bias, *w2_bias; /* optional */
+    moebit_expert_terms *real_terms, *raw_terms;
+
+    void *memory; /* holds everything above */
+    size_t bytes;
+};
+
+/* The caller's tensors, which may hold more experts than are kept. */
+typedef struct moebit_weights_source {
+    const moebit_weights_args *args;
+    int32_t experts, kept;
+} moebit_weights_source;
+
+static inline int32_t moebit_kept_expert(const moebit_weights_source *source, int32_t index)
+{
+    return source->args->keep ? source->args->keep[index] : index;
+}
+
+/* A checked float tensor, wherever it lies, as a dense host array for the caller to free(). */
+float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor);
+
+/* Fills one entry of each array for every expert that is kept. */
+bool moebit_fold_terms(moebit_context *context, const moebit_weights_source *source,
+                       moebit_expert_terms *real, moebit_expert_terms *raw);
+
+#endif

@@ -1,0 +1,26 @@
+#include "ref/ref.h"
+
+#include <stdio.h>
+
+#define REF_CHUNK_TOKENS 1024
+
+static void open_ref(moebit_context *context)
+{
+    context->config.threads = 1;
+    context->config.isa = MOEBIT_ISA_C;
+    (void)snprintf(context->description, sizeof context->description, "portable C reference");
+}
+
+void moebit_ref_backend(moebit_backend_table *table)
+{
+    *table = (moebit_backend_table){
+        .open = open_ref,
+        .chunk_tokens = REF_CHUNK_TOKENS,
+        .route = moebit_ref_route,
+        .permute = moebit_ref_permute,
+        .gemm = moebit_ref_gemm,
+        .norm = moebit_ref_norm,
+    };
+    moebit_ref_memory(table);
+    moebit_ref_elementwise(table);
+}

@@ -1,0 +1,34 @@
+/* The reference backend: one obvious loop nest per stage. The cpu backend starts from its table
+ * and shares out the row functions below among threads. */
+#ifndef MOEBIT_REF_REF_H
+#define MOEBIT_REF_REF_H
+
+#include "common/context.h"
+
+void moebit_ref_memory(moebit_backend_table *table);
+void moebit_ref_elementwise(moebit_backend_table *table);
+void moebit_ref_route(moebit_context *context, const moebit_route_job *job);
+void moebit_ref_permute(moebit_context *context, const moebit_permute_job *job);
+void moebit_ref_gemm(moebit_context *context, const moebit_gemm_job *job);
+void moebit_ref_norm(moebit_context *context, const moebit_norm_job *job);
+
+/* `scratch` holds moebit_route_scratch() floats. */
+void moebit_ref_route_token(const moebit_route_job *job, int64_t token, float *scratch);
+void moebit_ref_norm_row(const moebit_norm_job *job, int64_t row);
+
+/* Adds 32 lanes as a warp does, by offsets 16, 8, ... 1 or the other way round. */
+static inline float moebit_ref_butterfly(float lanes[MOEBIT_WARP], bool near_first)
+{
+    if (near_first) {
+        for (int offset = 1; offset < MOEBIT_WARP; offset *= 2)
+            for (int lane = 0; lane < MOEBIT_WARP; lane += 2 * offset)
+                lanes[lane] += lanes[lane + offset];
+    } else {
+        for (int offset = MOEBIT_WARP / 2; offset > 0; offset /= 2)
+            for (int lane = 0; lane < offset; lane++)
+                lanes[lane] += lanes[lane + offset];
+    }
+    return lanes[0];
+}
+
+#endif
