@@ -1,7 +1,12 @@
 add_executable(moebit_cli
   args.c
+  check.c
+  gen.c
+  info.c
   main.c
-  print.c)
+  print.c
+  run.c
+  settings.c)
 target_link_libraries(moebit_cli PRIVATE moebit_tools_options moebit_tools_static)
 set_target_properties(moebit_cli PROPERTIES
   OUTPUT_NAME moebit RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -79,6 +79,8 @@ moebit_status cli_numerics(const cli_args *args, const moebit_context *context,
 moebit_status cli_override(const cli_args *args, const moebit_context *context, moebit_file *file,
                            moebit_error *error);
 
+void cli_warn_of_misspellings(const moebit_file *file, const char *path);
+
 /* Writes the file named by -o. */
 moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_error *error);
 
@@ -87,6 +89,14 @@ moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_err
 
 void cli_print(const char *format, ...) MOEBIT_FORMAT_STRING(1); /* to stdout */
 void cli_note(const char *format, ...) MOEBIT_FORMAT_STRING(1);  /* to stderr, after "moebit: " */
+
+/* Names `path` in the message, unless `status` is MOEBIT_OK. */
+static inline moebit_status cli_about(const char *path, moebit_status status, moebit_error *error)
+{
+    if (status != MOEBIT_OK)
+        moebit_error_prefix(error, path);
+    return status;
+}
 
 /* Notes the error, unless `status` is MOEBIT_OK, and gives the exit status that it calls for. */
 cli_exit cli_finish(moebit_status status, const moebit_error *error);

@@ -5,6 +5,10 @@
 #include <string.h>
 
 static const cli_command *const commands[] = {
+    &cli_run_command,
+    &cli_check_command,
+    &cli_gen_command,
+    &cli_info_command,
     NULL,
 };
 

@@ -264,21 +264,6 @@ moebit_status moebit_file_view(const moebit_file *file, const char *name, moebit
     return MOEBIT_OK;
 }
 
-moebit_status moebit_file_merge(moebit_file *to, moebit_file *from, moebit_error *error)
-{
-    if (json_object_update(to->metadata, from->metadata) != 0)
-        return moebit_error_memory(error);
-    for (size_t i = 0; i < from->count; i++) {
-        node *tensor = from->nodes[i];
-        if (!tensor)
-            continue;
-        MOEBIT_PROPAGATE(insert(to, &tensor->entry, tensor->owned, error));
-        tensor->owned = NULL;
-        moebit_file_remove(from, tensor->name);
-    }
-    return MOEBIT_OK;
-}
-
 moebit_status moebit_file_alias(const moebit_file *file, moebit_file **alias, moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_file_create(alias, error));

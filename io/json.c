@@ -51,3 +51,15 @@ moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, js
     *object = parsed;
     return MOEBIT_OK;
 }
+
+json_t *moebit_shape_json(const moebit_entry *entry)
+{
+    json_t *shape = json_array();
+    for (int axis = 0; axis < entry->rank; axis++) {
+        if (json_array_append_new(shape, json_integer(entry->shape[axis])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return shape;
+}

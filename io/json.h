@@ -1,4 +1,4 @@
-/* JSON from files that nobody has vouched for. */
+/* Reading JSON within limits, and writing it. */
 #ifndef MOEBIT_IO_JSON_H
 #define MOEBIT_IO_JSON_H
 
@@ -10,5 +10,8 @@
  * memory it takes. `flags` are Jansson's. The caller releases `*object`. */
 moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, json_t **object,
                                 moebit_error *error);
+
+/* NULL if memory runs out. */
+json_t *moebit_shape_json(const moebit_entry *entry);
 
 #endif

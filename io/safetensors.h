@@ -28,9 +28,6 @@ const char *moebit_shape_text(int rank, const int64_t *shape, char text[MOEBIT_S
 /* Adds or replaces an entry, which may be another file's. Its data is not copied. */
 moebit_status moebit_file_link(moebit_file *file, const moebit_entry *entry, moebit_error *error);
 
-/* Moves every tensor and key of `from` into `to`. `from` must have no mapping of its own. */
-moebit_status moebit_file_merge(moebit_file *to, moebit_file *from, moebit_error *error);
-
 /* A new file with the same keys and tensors, which it borrows from `file`. */
 moebit_status moebit_file_alias(const moebit_file *file, moebit_file **alias, moebit_error *error);
 

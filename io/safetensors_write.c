@@ -1,7 +1,7 @@
+#include "io/json.h"
 #include "io/output.h"
 #include "io/safetensors.h"
 
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,15 +18,9 @@ static int compare_entries(const void *left, const void *right)
 
 static json_t *entry_json(const moebit_entry *entry, size_t begin)
 {
-    json_t *shape = json_array();
-    for (int axis = 0; axis < entry->rank; axis++) {
-        if (json_array_append_new(shape, json_integer(entry->shape[axis])) != 0) {
-            json_decref(shape);
-            return NULL;
-        }
-    }
-    return json_pack("{s:s, s:o, s:[I, I]}", "dtype", entry->type, "shape", shape, "data_offsets",
-                     (json_int_t)begin, (json_int_t)begin + (json_int_t)entry->bytes);
+    return json_pack("{s:s, s:o, s:[I, I]}", "dtype", entry->type, "shape",
+                     moebit_shape_json(entry), "data_offsets", (json_int_t)begin,
+                     (json_int_t)begin + (json_int_t)entry->bytes);
 }
 
 static bool add_metadata(json_t *header, const moebit_file *file)

@@ -1,4 +1,35 @@
 add_library(moebit_validate OBJECT
+  case.c
+  case_keys.c
+  check.c
+  compare.c
+  elements.c
+  fill.c
+  fill_quantized.c
+  job.c
+  keys.c
+  maker.c
+  ops/dequantize.c
+  ops/dot.c
+  ops/evaluate.c
+  ops/finalize.c
+  ops/moe.c
+  ops/moe_fields.c
+  ops/moe_make.c
+  ops/moe_make_weights.c
+  ops/moe_used.c
+  ops/moe_weights.c
+  ops/norm.c
+  ops/pack_topk.c
+  ops/permute.c
+  ops/permute_rows.c
+  ops/quantize.c
+  ops/route.c
+  ops/swizzle.c
+  ops/tile.c
+  ops/weights_layout.c
+  registry.c
   shapes.c
+  staging.c
   text.c)
 target_link_libraries(moebit_validate PRIVATE moebit_tools_options)

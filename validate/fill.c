@@ -1,0 +1,252 @@
+#include "validate/maker.h"
+
+#include "validate/staging.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define NORMAL_REACH 5.0f
+#define OUTLIER_GAIN 50.0f
+#define OUTLIER_PERIOD 61
+#define RUN 16
+#define FAVOUR 12.0f /* added to a logit, this beats any normal value */
+
+moebit_random moebit_tensor_stream(const moebit_maker *maker, const char *name)
+{
+    uint64_t stream = 0;
+    while (*name)
+        stream = stream * 257 + (unsigned char)*name++;
+    return moebit_random_seeded(maker->seed, stream);
+}
+
+moebit_tensor moebit_make_zeros(moebit_maker *maker, const char *name, moebit_tensor like)
+{
+    if (moebit_maker_ok(maker) && moebit_present(&like))
+        maker->status = moebit_file_add(maker->file, name, &like, maker->error);
+    return moebit_maker_ok(maker) && moebit_present(&like)
+               ? like
+               : moebit_tensor_2d(NULL, MOEBIT_DTYPE_NONE, 0, 0);
+}
+
+void moebit_make_noise(moebit_maker *maker, const char *name, moebit_tensor like)
+{
+    moebit_tensor tensor = moebit_make_zeros(maker, name, like);
+    moebit_random random = moebit_tensor_stream(maker, name);
+    size_t bytes = moebit_count_bytes(&tensor);
+    for (size_t at = 0; at < bytes; at += sizeof(uint64_t)) {
+        uint64_t bits = moebit_random_bits(&random);
+        memcpy((char *)tensor.data + at, &bits,
+               bytes - at < sizeof bits ? bytes - at : sizeof bits);
+    }
+}
+
+float moebit_data_reach(const moebit_maker *maker)
+{
+    if (maker->data == MOEBIT_DATA_CANCELLING)
+        return ldexpf(NORMAL_REACH, maker->binades);
+    return maker->data == MOEBIT_DATA_OUTLIERS ? NORMAL_REACH * OUTLIER_GAIN : NORMAL_REACH;
+}
+
+/* Of each 128 columns, 0-31 are large and cancel within runs of 16, and 64-95 between runs. */
+static float cancelling(const float *values, int64_t col, float value, float sign, int binades)
+{
+    int64_t place = col % 128;
+    if (place % 64 >= 2 * RUN)
+        return value;
+    int64_t distance = place < 64 ? RUN / 2 : RUN;
+    return place & distance ? sign * values[col - distance] : ldexpf(value, binades);
+}
+
+void moebit_fill_ordinary(const moebit_maker *maker, moebit_random *random, float *values,
+                          int64_t cols, float deviation)
+{
+    float gain = 1;
+    for (int64_t col = 0; col < cols; col++) {
+        if (maker->data == MOEBIT_DATA_SPREAD && col % RUN == 0)
+            gain = ldexpf(1, -(int)moebit_random_between(random, 0, 2 * maker->binades));
+        if (maker->data == MOEBIT_DATA_OUTLIERS)
+            gain = col % OUTLIER_PERIOD == 7 ? OUTLIER_GAIN : 1;
+        float value = moebit_random_normal(random) * gain * fabsf(deviation);
+        if (maker->data == MOEBIT_DATA_CANCELLING)
+            value = cancelling(values, col, value, copysignf(1, deviation), maker->binades);
+        values[col] = value;
+    }
+}
+
+/* The magnitudes of a type: zero, two subnormals, the least normal, the largest, Inf and NaN. */
+enum {
+    FINITE_SPECIALS = 5,
+    SPECIALS = 7
+};
+static const uint32_t specials[][SPECIALS] = {
+    [MOEBIT_DTYPE_F32] = {0, 1, 0x7fffff, 0x800000, 0x7f7fffff, 0x7f800000, 0x7fc00001},
+    [MOEBIT_DTYPE_BF16] = {0, 1, 0x7f, 0x80, 0x7f7f, 0x7f80, 0x7fc1},
+    [MOEBIT_DTYPE_F16] = {0, 1, 0x3ff, 0x400, 0x7bff, 0x7c00, 0x7e01},
+    [MOEBIT_DTYPE_E4M3] = {0, 1, 0x7, 0x8, 0x7e, 0x7f, 0x7f},
+    [MOEBIT_DTYPE_E5M2] = {0, 1, 0x3, 0x4, 0x7b, 0x7c, 0x7e},
+    [MOEBIT_DTYPE_U8] = {0, 1, 0x7, 0x8, 0x7e, 0x7f, 0x7f}, /* the E4M3 and E8M0 edges alike */
+};
+
+/* Puts special values in a few places: alone, for a block or for a whole row. Most rows stay
+ * clean, since a result that is all NaN would hide every other fault. */
+void moebit_sprinkle(const moebit_maker *maker, moebit_random *random, const moebit_tensor *tensor)
+{
+    int64_t rows = moebit_tensor_rows(tensor);
+    int64_t cols = moebit_tensor_cols(tensor);
+    if (maker->data < MOEBIT_DATA_EXTREME || rows * cols == 0)
+        return;
+    int kinds = maker->data == MOEBIT_DATA_NONFINITE ? SPECIALS : FINITE_SPECIALS;
+    uint64_t sign = (uint64_t)1 << (8 * moebit_dtype_size(tensor->dtype) - 1);
+    for (int64_t left = moebit_random_between(random, 0, 4); left > 0; left--) {
+        const int64_t lengths[] = {1, 1, 2 * RUN, cols};
+        int64_t length = lengths[moebit_random_between(random, 0, 3)];
+        int64_t row = moebit_random_between(random, 0, rows - 1);
+        int64_t first = moebit_random_between(random, 0, cols - 1) / length * length;
+        int64_t kind = moebit_random_between(random, 0, kinds - 1);
+        if (kinds == SPECIALS && moebit_random_one_in(random, 2))
+            kind = moebit_random_between(random, FINITE_SPECIALS, SPECIALS - 1);
+        for (int64_t col = first; col < first + length && col < cols; col++)
+            moebit_element_put(tensor, row * cols + col,
+                               specials[tensor->dtype][kind] |
+                                   (moebit_random_one_in(random, 2) ? sign : 0));
+    }
+}
+
+typedef enum style {
+    AROUND,
+    VALUES,
+    LOGITS
+} style;
+
+typedef struct row_recipe {
+    style style;
+    float center;
+    float size;
+} row_recipe;
+
+static void fill_row(const moebit_maker *maker, moebit_random *random, const row_recipe *recipe,
+                     float *values, int64_t cols)
+{
+    if (recipe->style == AROUND) {
+        for (int64_t col = 0; col < cols; col++)
+            values[col] = recipe->center + recipe->size * (2 * moebit_random_uniform(random) - 1);
+        return;
+    }
+    /* Rows near either end of fp32's range. */
+    int exponent = 0;
+    if (maker->data == MOEBIT_DATA_EXTREME && moebit_random_one_in(random, 3))
+        exponent = (int)moebit_random_between(random, -140, 120);
+    moebit_fill_ordinary(maker, random, values, cols, ldexpf(recipe->size, exponent));
+    if (recipe->style != LOGITS)
+        return;
+    if (maker->routes == MOEBIT_ROUTES_ONE_EXPERT)
+        values[maker->seed % (uint64_t)cols] = FAVOUR * moebit_data_reach(maker);
+    for (int64_t col = 1; col < cols && maker->routes == MOEBIT_ROUTES_EMPTY_EXPERTS; col += 2)
+        values[col] = -FAVOUR * moebit_data_reach(maker);
+}
+
+static void store_row(moebit_maker *maker, const float *values, const moebit_tensor *tensor,
+                      int64_t row)
+{
+    int64_t cols = moebit_tensor_cols(tensor);
+    char *to = (char *)tensor->data + (size_t)(row * cols) * moebit_dtype_size(tensor->dtype);
+    if (tensor->dtype == MOEBIT_DTYPE_F32) {
+        memcpy(to, values, (size_t)cols * sizeof *values);
+        return;
+    }
+    moebit_quantize_args args;
+    moebit_quantize_defaults(&args, sizeof args);
+    args.format = tensor->dtype == MOEBIT_DTYPE_BF16 ? MOEBIT_FORMAT_BF16 : MOEBIT_FORMAT_FP16;
+    args.x = moebit_tensor_2d(values, MOEBIT_DTYPE_F32, 1, cols);
+    args.data = moebit_tensor_2d(to, tensor->dtype, 1, cols);
+    maker->status = moebit_context_status(maker->converter,
+                                          moebit_quantize(maker->converter, &args), maker->error);
+}
+
+static void make_floats(moebit_maker *maker, const char *name, moebit_tensor like,
+                        row_recipe recipe)
+{
+    moebit_tensor tensor = moebit_make_zeros(maker, name, like);
+    int64_t cols = moebit_tensor_cols(&tensor);
+    if (moebit_count_elements(&tensor) == 0)
+        return;
+    float *values = calloc((size_t)cols, sizeof *values);
+    if (!values) {
+        maker->status = moebit_error_memory(maker->error);
+        return;
+    }
+    moebit_random random = moebit_tensor_stream(maker, name);
+    for (int64_t row = 0; row < moebit_tensor_rows(&tensor) && moebit_maker_ok(maker); row++) {
+        fill_row(maker, &random, &recipe, values, cols);
+        store_row(maker, values, &tensor, row);
+    }
+    free(values);
+    if (recipe.style != AROUND) {
+        moebit_sprinkle(maker, &random, &tensor);
+        maker->has_data = true;
+    }
+}
+
+void moebit_make_around(moebit_maker *maker, const char *name, moebit_tensor like, float center,
+                        float radius)
+{
+    make_floats(maker, name, like, (row_recipe){AROUND, center, radius});
+}
+
+void moebit_make_values(moebit_maker *maker, const char *name, moebit_tensor like, float deviation)
+{
+    make_floats(maker, name, like, (row_recipe){VALUES, 0, deviation});
+}
+
+void moebit_make_logits(moebit_maker *maker, const char *name, moebit_tensor like)
+{
+    make_floats(maker, name, like, (row_recipe){LOGITS, 0, 1});
+    maker->possible_routes = MOEBIT_BIT(MOEBIT_ROUTES_INVALID_IDS) - 1;
+}
+
+static bool holds(const moebit_tensor *ids, int64_t first, int64_t end, int64_t id)
+{
+    while (first < end && moebit_element_value(ids, first) != (double)id)
+        first++;
+    return first < end;
+}
+
+void moebit_make_ids(moebit_maker *maker, const char *name, moebit_tensor like, int64_t experts)
+{
+    moebit_tensor ids = moebit_make_zeros(maker, name, like);
+    moebit_random random = moebit_tensor_stream(maker, name);
+    int64_t slots = moebit_tensor_cols(&ids);
+    int64_t range = maker->routes == MOEBIT_ROUTES_EMPTY_EXPERTS ? experts / 2 : experts;
+    range = range < slots ? slots : range;
+    for (int64_t route = 0; route < moebit_count_elements(&ids); route++) {
+        int64_t id = moebit_random_between(&random, 0, range - 1);
+        while (holds(&ids, route - route % slots, route, id))
+            id = (id + 1) % range;
+        if (maker->routes == MOEBIT_ROUTES_ONE_EXPERT)
+            id = (int64_t)(maker->seed % (uint64_t)range);
+        if (maker->routes == MOEBIT_ROUTES_INVALID_IDS && moebit_random_one_in(&random, 3))
+            id = -1;
+        moebit_element_put(&ids, route, (uint64_t)id);
+    }
+    maker->possible_routes = MOEBIT_BIT(MOEBIT_ROUTES_COUNT) - 1;
+}
+
+void moebit_make_row_map(moebit_maker *maker, const char *name, moebit_tensor like, int64_t rows)
+{
+    moebit_tensor map = moebit_make_zeros(maker, name, like);
+    moebit_random random = moebit_tensor_stream(maker, name);
+    int64_t routes = map.shape[map.rank - 2] * map.shape[map.rank - 1];
+    for (int64_t first = 0; first < moebit_count_elements(&map); first += routes) {
+        int32_t *places = (int32_t *)map.data + first;
+        for (int64_t route = 0; route < routes; route++) {
+            int64_t other = moebit_random_between(&random, 0, route);
+            places[route] = places[other];
+            places[other] = (int32_t)(route * rows / routes);
+        }
+        for (int64_t route = 0; route < routes; route++)
+            if (maker->routes == MOEBIT_ROUTES_INVALID_IDS && moebit_random_one_in(&random, 3))
+                places[route] = -1;
+    }
+    maker->possible_routes = MOEBIT_BIT(MOEBIT_ROUTES_INVALID_IDS);
+}

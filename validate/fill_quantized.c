@@ -1,0 +1,145 @@
+/* Quantized tensors of any size at the speed of a copy: a pool of short pieces is quantized for
+ * real, and rows are put together from pieces chosen at random. */
+#include "validate/maker.h"
+
+#include "validate/staging.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PIECE 128 /* elements; a multiple of every block */
+#define MAX_PIECES 8192
+#define MAX_EXPLORING_PIECES 64
+#define NVFP4_RANGE 2688.0f
+
+typedef struct pool {
+    moebit_tensor values;
+    moebit_tensor data;
+    moebit_tensor scale;
+    float decode_scale;
+} pool;
+
+static bool allocate(moebit_tensor *tensor)
+{
+    tensor->data = calloc(moebit_count_bytes(tensor) + 1, 1);
+    return tensor->data != NULL;
+}
+
+static void quantize_pool(moebit_maker *maker, const moebit_quantized_request *request,
+                          moebit_random *random, pool *pieces)
+{
+    float *values = pieces->values.data;
+    float amax = 0;
+    for (int64_t first = 0; first < moebit_count_elements(&pieces->values); first += PIECE) {
+        moebit_fill_ordinary(maker, random, values + first, PIECE, request->deviation);
+        for (int64_t i = first; i < first + PIECE; i++)
+            amax = fmaxf(amax, fabsf(values[i]));
+    }
+    moebit_quantize_args args;
+    moebit_quantize_defaults(&args, sizeof args);
+    args.format = request->format;
+    args.x = pieces->values;
+    args.data = pieces->data;
+    args.scale = pieces->scale;
+    if (request->format == MOEBIT_FORMAT_NVFP4) {
+        pieces->decode_scale = amax / NVFP4_RANGE;
+        args.global_decode_scale = moebit_tensor_1d(&pieces->decode_scale, MOEBIT_DTYPE_F32, 1);
+    }
+    maker->status = moebit_context_status(maker->converter,
+                                          moebit_quantize(maker->converter, &args), maker->error);
+    if (request->format == MOEBIT_FORMAT_FP8_TENSOR)
+        memcpy(&pieces->decode_scale, pieces->scale.data, sizeof pieces->decode_scale);
+}
+
+/* Copies one row of `from` to the `place`th such stretch of a row of `to`, as far as it fits. */
+static void paste(const moebit_tensor *to, int64_t row, int64_t place, const moebit_tensor *from,
+                  int64_t piece)
+{
+    int64_t size = (int64_t)moebit_dtype_size(to->dtype);
+    int64_t cols = to->shape[to->rank - 1];
+    int64_t length = from->shape[from->rank - 1];
+    int64_t left = cols - place * length;
+    if (left > 0)
+        memcpy((char *)to->data + (row * cols + place * length) * size,
+               (const char *)from->data + piece * length * size,
+               (size_t)((left < length ? left : length) * size));
+}
+
+static void assemble(moebit_random *random, const pool *pieces, int64_t cols,
+                     const moebit_tensor *data, const moebit_tensor *scale)
+{
+    int64_t rows = moebit_tensor_rows(data);
+    int64_t scale_rows = moebit_present(scale) ? moebit_tensor_rows(scale) : 0;
+    bool one_scale = pieces->scale.rank == 1;
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t place = 0; place * PIECE < cols; place++) {
+            int64_t piece = moebit_random_between(random, 0, pieces->data.shape[0] - 1);
+            paste(data, row, place, &pieces->data, piece);
+            if (row < scale_rows)
+                paste(scale, row, place, &pieces->scale, one_scale ? 0 : piece);
+        }
+    }
+}
+
+/* `linear` is the file's tensor of that name, which this replaces. */
+static void swizzle(moebit_maker *maker, const moebit_quantized_request *request,
+                    const moebit_tensor *linear)
+{
+    moebit_swizzle_args args;
+    moebit_swizzle_defaults(&args, sizeof args);
+    args.scale_layout = request->scale_layout;
+    args.linear = *linear;
+    if (!allocate(&args.linear)) {
+        maker->status = moebit_error_memory(maker->error);
+        return;
+    }
+    memcpy(args.linear.data, linear->data, moebit_count_bytes(linear));
+    args.swizzled = moebit_make_zeros(maker, request->scale_name,
+                                      moebit_swizzled_shape(request->scale_layout, *linear));
+    if (moebit_maker_ok(maker))
+        maker->status = moebit_context_status(
+            maker->converter, moebit_swizzle(maker->converter, &args), maker->error);
+    free(args.linear.data);
+}
+
+static void make_from_pool(moebit_maker *maker, const moebit_quantized_request *request,
+                           pool *pieces)
+{
+    moebit_random random = moebit_tensor_stream(maker, request->name);
+    quantize_pool(maker, request, &random, pieces);
+    moebit_tensor scale = {0};
+    if (request->scale_name)
+        scale = moebit_scale_shape(request->format, request->plain, request->block_rows);
+    scale = moebit_make_zeros(maker, request->scale_name, scale);
+    moebit_tensor data =
+        moebit_make_zeros(maker, request->name, moebit_data_shape(request->format, request->plain));
+    if (!moebit_maker_ok(maker))
+        return;
+    assemble(&random, pieces, moebit_tensor_cols(&request->plain), &data, &scale);
+    moebit_sprinkle(maker, &random, &data);
+    moebit_sprinkle(maker, &random, &scale);
+    maker->has_data |= moebit_count_elements(&data) > 0;
+    if (request->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR && scale.dtype == MOEBIT_DTYPE_U8)
+        swizzle(maker, request, &scale);
+}
+
+float moebit_make_quantized(moebit_maker *maker, const moebit_quantized_request *request)
+{
+    int64_t count = moebit_tensor_rows(&request->plain) + 8;
+    int64_t most = maker->exploring ? MAX_EXPLORING_PIECES : MAX_PIECES;
+    pool pieces = {.decode_scale = 1};
+    pieces.values = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, count < most ? count : most, PIECE);
+    pieces.data = moebit_data_shape(request->format, pieces.values);
+    pieces.scale = moebit_scale_shape(request->format, pieces.values, 1);
+    bool allocated = allocate(&pieces.values) && allocate(&pieces.data) &&
+                     (!moebit_present(&pieces.scale) || allocate(&pieces.scale));
+    if (moebit_maker_ok(maker) && !allocated)
+        maker->status = moebit_error_memory(maker->error);
+    if (moebit_maker_ok(maker))
+        make_from_pool(maker, request, &pieces);
+    free(pieces.values.data);
+    free(pieces.data.data);
+    free(pieces.scale.data);
+    return pieces.decode_scale;
+}

@@ -1,0 +1,83 @@
+#include "validate/ops/ops.h"
+
+typedef struct arguments {
+    moebit_dequantize_args call;
+    moebit_dtype out_dtype;
+} arguments;
+
+static const moebit_field fields[] = {
+    {MOEBIT_CHOICE("format", call.format, "format"), .flags = MOEBIT_REQUIRED,
+     .only = ~MOEBIT_FORMAT_BIT(NONE)},
+    {MOEBIT_CHOICE("scale_layout", call.scale_layout, "scale_layout")},
+    {MOEBIT_INTEGER("block_rows", call.block_rows), .samples = "128"},
+    {MOEBIT_OUT_DTYPE(out_dtype)},
+    {MOEBIT_INPUT("x", call.data), .flags = MOEBIT_REQUIRED},
+    {MOEBIT_INPUT("x_scale", call.scale), .flags = MOEBIT_BYTES | MOEBIT_AS_F32 | MOEBIT_ON_HOST},
+    {MOEBIT_INPUT("global_scale", call.global_scale), .flags = MOEBIT_AS_F32},
+    {MOEBIT_INPUT("global_decode_scale", call.global_decode_scale), .flags = MOEBIT_AS_F32},
+    {MOEBIT_INPUT("token_scale", call.token_scale), .flags = MOEBIT_AS_F32},
+    {MOEBIT_OUTPUT("y")},
+    {0},
+};
+
+static void defaults(void *given)
+{
+    arguments *args = given;
+    moebit_dequantize_defaults(&args->call, sizeof args->call);
+    args->out_dtype = MOEBIT_DTYPE_F32;
+}
+
+static void run(moebit_job *job, void *given)
+{
+    arguments *args = given;
+    moebit_dequantize_args *call = &args->call;
+    moebit_tensor y = moebit_matrix_like(&call->data, args->out_dtype);
+    y.shape[1] *= moebit_format_describe(call->format)->packing;
+    call->y = moebit_job_output(job, "out.y", y, 0);
+    moebit_job_stage(job, "x_scale", &call->scale, moebit_layout_flags(call->scale_layout));
+    MOEBIT_JOB_CALL(job, moebit_dequantize, call);
+}
+
+static void make(moebit_maker *maker, void *given)
+{
+    moebit_dequantize_args *call = &((arguments *)given)->call;
+    const moebit_format_traits *traits = moebit_format_describe(call->format);
+    if (maker->exploring && traits->scale_dtype != MOEBIT_DTYPE_U8)
+        call->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
+    if (maker->exploring && call->format != MOEBIT_FORMAT_FP8_BLOCK)
+        call->block_rows = 1;
+    if (moebit_draw_one_in(maker, 8, false))
+        maker->tokens = moebit_draw(maker, 120, 140, 0);
+    int64_t step = call->format == MOEBIT_FORMAT_FP8_BLOCK ? 1 : traits->block;
+    int64_t cols = moebit_draw_width(maker, step, 300, maker->shape.hidden);
+    moebit_quantized_request request = {
+        .name = "x",
+        .scale_name = "x_scale",
+        .format = call->format,
+        .plain = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, maker->tokens, cols),
+        .block_rows = call->block_rows,
+        .scale_layout = call->scale_layout,
+        .deviation = 1};
+    float decode = moebit_make_quantized(maker, &request);
+    if (call->format != MOEBIT_FORMAT_NVFP4)
+        return;
+    moebit_tensor scales = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1);
+    int64_t form = moebit_draw(maker, 0, 3, 0);
+    if (form == 0)
+        moebit_make_around(maker, "global_decode_scale", scales, decode, 0);
+    if (form == 1)
+        moebit_make_around(maker, "global_scale", scales, 1 / decode, 0);
+    scales.shape[0] = maker->tokens;
+    if (form == 2)
+        moebit_make_around(maker, "token_scale", scales, decode, decode / 2);
+}
+
+const moebit_operation moebit_dequantize_operation = {
+    .name = "dequantize",
+    .arguments_size = sizeof(arguments),
+    .groups = {{fields, 0}},
+    .rounds = 250,
+    .defaults = defaults,
+    .run = run,
+    .make = make,
+};

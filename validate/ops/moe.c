@@ -1,0 +1,185 @@
+#include "validate/ops/moe.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* [T, K], from whichever form the routing has. */
+static moebit_tensor routed_slots(moebit_job *job, const moebit_layer_arguments *layer)
+{
+    const moebit_moe_args *call = &layer->call;
+    const moebit_route_args *route = &layer->route;
+    int forms = moebit_present(&route->logits) + moebit_present(&route->gate_weight) +
+                moebit_present(&call->topk_ids) + moebit_present(&call->topk_packed);
+    if (forms != 1)
+        moebit_job_refuse(job,
+                          "routing needs exactly one of the tensors logits, gate_weight, topk_ids "
+                          "and topk_packed, and the case has %d",
+                          forms);
+    if (moebit_layer_routes(layer)) {
+        moebit_check_router_keys(job, route);
+        const moebit_tensor *source = moebit_present(&route->x) ? &route->x : &call->x;
+        if (moebit_present(&route->logits))
+            source = &route->logits;
+        return moebit_tensor_2d(NULL, MOEBIT_DTYPE_I32, moebit_tensor_rows(source), route->top_k);
+    }
+    bool packed = moebit_present(&call->topk_packed);
+    moebit_tensor slots =
+        moebit_matrix_like(packed ? &call->topk_packed : &call->topk_ids, MOEBIT_DTYPE_I32);
+    if (moebit_file_get(job->file, "top_k") && route->top_k != slots.shape[1])
+        moebit_job_refuse(job, "top_k (%d) is not the %" PRId64 " columns of %s", route->top_k,
+                          slots.shape[1], packed ? "topk_packed" : "topk_ids");
+    return slots;
+}
+
+/* Tokens that are quantized already are the input of GEMM1. */
+static void place_tokens(moebit_job *job, moebit_moe_args *call)
+{
+    bool quantized = moebit_present(&call->x_scale) ||
+                     (moebit_present(&call->x) && !moebit_is_float(call->x.dtype));
+    if (quantized && !moebit_file_get(job->file, "first_stage"))
+        call->first_stage = MOEBIT_STAGE_GEMM1;
+    if (call->first_stage == MOEBIT_STAGE_GEMM1) {
+        call->x_data = call->x;
+        call->x = (moebit_tensor){0};
+    }
+    /* CuteDSL passes linear scales as [T, C, 1]. */
+    if (call->x_scale.rank == 3 && call->x_scale.shape[2] == 1)
+        call->x_scale.rank = 2;
+    moebit_job_stage(job, "x_scale", &call->x_scale, moebit_layout_flags(call->x_scale_layout));
+}
+
+/* The last stage's outputs are the result, and the earlier ones are intermediates. */
+static void ask(moebit_job *job, const moebit_moe_args *call, moebit_stage stage, const char *name,
+                moebit_tensor *member, moebit_tensor like)
+{
+    unsigned flags = stage == call->last_stage ? 0 : MOEBIT_OPTIONAL;
+    if (stage == MOEBIT_STAGE_GEMM2 && call->tile_tokens_dim)
+        flags |= MOEBIT_PARTIAL;
+    if (stage >= call->first_stage && stage <= call->last_stage)
+        *member = moebit_job_output(job, name, like, flags);
+}
+
+typedef struct quantized_output {
+    const char *name;
+    moebit_tensor *member;
+} quantized_output;
+
+/* `outputs` are the data, the block scales and the per-token scales. */
+static void ask_quantized(moebit_job *job, const moebit_layer_arguments *layer, moebit_stage stage,
+                          moebit_tensor plain, const quantized_output outputs[3])
+{
+    moebit_format format = layer->weights.act_format;
+    moebit_tensor like[3] = {moebit_data_shape(format, plain)};
+    if (moebit_format_describe(format)->block)
+        like[1] = moebit_scale_shape(format, plain, 1);
+    if (layer->weights.per_token_scale)
+        like[2] = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, plain.shape[0]);
+    for (int i = 0; i < 3; i++)
+        ask(job, &layer->call, stage, outputs[i].name, outputs[i].member, like[i]);
+}
+
+static moebit_tensor floats(int64_t rows, int64_t cols)
+{
+    return moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, rows, cols);
+}
+
+static void ask_stages(moebit_job *job, moebit_layer_arguments *layer, moebit_tensor slots)
+{
+    moebit_moe_args *call = &layer->call;
+    const moebit_weights_args *weights = &layer->weights;
+    int64_t tokens = slots.shape[0];
+    int64_t hidden = weights->w2.shape[1];
+    int64_t intermediate = weights->w2.shape[2] * moebit_format_describe(weights->format)->packing;
+    slots.shape[1] += weights->num_shared_experts;
+    int64_t routes = moebit_count_elements(&slots);
+
+    /* With the rows of GEMM2, the weights and the map make the unfinalized triple. */
+    unsigned triple = call->last_stage == MOEBIT_STAGE_GEMM2 ? 0 : MOEBIT_OPTIONAL;
+    call->topk_ids_out = moebit_job_output(job, "out.topk_ids", slots, MOEBIT_OPTIONAL);
+    call->topk_weights_out =
+        moebit_job_output(job, "out.topk_weights", floats(tokens, slots.shape[1]), triple);
+    call->row_map = moebit_job_output(job, "out.expanded_idx_to_permuted_idx", slots,
+                                      call->tile_tokens_dim ? 0 : triple);
+
+    bool row_per_route = call->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_X;
+    ask_quantized(job, layer, MOEBIT_STAGE_QUANTIZE,
+                  floats(row_per_route ? routes : tokens, hidden),
+                  (quantized_output[]){{"out.x", &call->x_data},
+                                       {"out.x_scale", &call->x_scale},
+                                       {"out.x_token_scale", &call->x_token_scale}});
+    ask(job, call, MOEBIT_STAGE_GEMM1, "out.gemm1", &call->gemm1,
+        floats(routes, weights->w13.shape[1]));
+    ask(job, call, MOEBIT_STAGE_ACTIVATION, "out.activation", &call->activation,
+        floats(routes, intermediate));
+    ask_quantized(job, layer, MOEBIT_STAGE_REQUANTIZE, floats(routes, intermediate),
+                  (quantized_output[]){{"out.h", &call->h},
+                                       {"out.h_scale", &call->h_scale},
+                                       {"out.h_token_scale", &call->h_token_scale}});
+    if (call->tile_tokens_dim && moebit_job_ok(job)) {
+        int64_t experts = weights->keep ? weights->keep_count : weights->w13.shape[0];
+        routes = moebit_permuted_rows(routes, (int32_t)experts, call->tile_tokens_dim);
+    }
+    ask(job, call, MOEBIT_STAGE_GEMM2, "out.gemm2", &call->gemm2,
+        moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, routes, hidden));
+}
+
+static void ask_result(moebit_job *job, moebit_layer_arguments *layer, int64_t tokens)
+{
+    moebit_moe_args *call = &layer->call;
+    if (call->last_stage != MOEBIT_STAGE_FINALIZE)
+        return;
+    moebit_tensor rows =
+        moebit_tensor_2d(NULL, layer->out_dtype, tokens, layer->weights.w2.shape[1]);
+    call->y = moebit_job_output(job, "out.y", rows, 0);
+    moebit_finalizer_outputs(job, &layer->finalize, rows);
+    moebit_finalize_args plain = {0};
+    moebit_finalize_defaults(&plain, sizeof plain);
+    if (memcmp(&plain, &layer->finalize, sizeof plain) != 0)
+        call->finalize = &layer->finalize;
+}
+
+/* Everything but the outputs. Gives [T, K]. */
+static moebit_tensor connect(moebit_job *job, moebit_layer_arguments *layer)
+{
+    moebit_moe_args *call = &layer->call;
+    moebit_weights_args *weights = &layer->weights;
+    moebit_tensor slots = routed_slots(job, layer);
+    call->numerics = layer->route.numerics = job->numerics;
+    weights->num_shared_experts = layer->route.num_shared_experts;
+    layer->route.num_shared_experts = 0;
+    if (moebit_layer_routes(layer)) {
+        call->route = &layer->route;
+    } else if (call->apply_routed_scale_to_output) {
+        /* Given weights lack the factor, and there is no route to carry it. */
+        layer->finalize.routed_scale *= layer->route.routed_scaling_factor;
+        call->apply_routed_scale_to_output = false;
+    }
+    if (weights->block_bytes) {
+        moebit_unblock_shape(&weights->w13);
+        moebit_unblock_shape(&weights->w2);
+    }
+    moebit_job_has_rank(job, "w13", &weights->w13, 3, 3);
+    moebit_job_has_rank(job, "w2", &weights->w2, 3, 3);
+    place_tokens(job, call);
+    return slots;
+}
+
+void moebit_run_layer(moebit_job *job, void *arguments)
+{
+    moebit_layer_arguments *layer = arguments;
+    moebit_tensor slots = connect(job, layer);
+    if (moebit_job_ok(job) && job->options->used_experts_only)
+        moebit_keep_used_experts(job, layer, slots);
+    moebit_weights *weights = moebit_prepare_experts(job, layer);
+    if (!weights)
+        return;
+    layer->call.weights = weights;
+    moebit_job_stage(job, "expert_map", &layer->call.expert_map, 0);
+    ask_stages(job, layer, slots);
+    ask_result(job, layer, slots.shape[0]);
+    MOEBIT_JOB_CALL(job, moebit_moe, &layer->call);
+    if (moebit_job_ok(job))
+        job->status =
+            moebit_context_status(job->context, moebit_synchronize(job->context), job->error);
+    moebit_weights_destroy(job->context, weights);
+}

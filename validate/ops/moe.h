@@ -1,0 +1,42 @@
+/* The layer's entry in the registry, which takes several files. */
+#ifndef MOEBIT_VALIDATE_OPS_MOE_H
+#define MOEBIT_VALIDATE_OPS_MOE_H
+
+#include "validate/ops/ops.h"
+
+typedef struct moebit_layer_arguments {
+    moebit_moe_args call;
+    moebit_weights_args weights;
+    moebit_route_args route;
+    moebit_finalize_args finalize;
+    moebit_weight_layout w13_layout;  /* another name of weights.layout */
+    moebit_scale_layout scale_layout; /* of the weights' scales in a checkpoint's row order */
+    moebit_dtype out_dtype;
+    moebit_tensor keep;
+} moebit_layer_arguments;
+
+/* moe_fields.c */
+extern const moebit_field moebit_expert_fields[];
+
+/* moe.c */
+void moebit_run_layer(moebit_job *job, void *arguments);
+
+static inline bool moebit_layer_routes(const moebit_layer_arguments *layer)
+{
+    return moebit_present(&layer->route.logits) || moebit_present(&layer->route.gate_weight);
+}
+
+/* moe_weights.c. Gives NULL if the job fails. */
+moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *layer);
+
+/* moe_used.c. Narrows the weights to the experts that the tokens reach, without changing a bit of
+ * the result. Where that cannot be promised it does nothing. `slots` is [T, K]. */
+void moebit_keep_used_experts(moebit_job *job, moebit_layer_arguments *layer, moebit_tensor slots);
+
+/* moe_make.c */
+void moebit_make_layer(moebit_maker *maker, void *arguments);
+
+/* moe_make_weights.c. Draws the sizes and adds the weights and every scale. */
+void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int64_t experts);
+
+#endif

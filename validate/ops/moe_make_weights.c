@@ -1,0 +1,181 @@
+#include "validate/ops/moe.h"
+
+#include <math.h>
+
+#define FP8_TILE 128
+#define INTERMEDIATE_REACH 24.0f /* of silu(g) * u for standard normal g and u */
+
+/* A layer's decode scales in checkpoint terms, each 1 where the format has none. */
+typedef struct layer_scales {
+    float w13;
+    float w2;
+    float x;
+    float h;
+    int64_t experts;
+    bool global; /* the weights have a global scale */
+    bool input;  /* the activations have a static one */
+} layer_scales;
+
+static bool has_global_scale(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
+}
+
+/* One entry for each expert and half, or a single one if `experts` is 0. */
+static void make_scale(moebit_maker *maker, const char *name, int64_t experts, int64_t halves,
+                       float value)
+{
+    moebit_tensor like = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, experts ? experts : 1);
+    if (experts && halves == 2)
+        like = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, experts, 2);
+    if (moebit_draw_one_in(maker, 10, false))
+        like.dtype = MOEBIT_DTYPE_BF16;
+    moebit_make_around(maker, name, like, value, maker->exploring ? value / 4 : 0);
+}
+
+static void make_checkpoint_scales(moebit_maker *maker, const moebit_weights_args *weights,
+                                   layer_scales scales)
+{
+    if (weights->scale_terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS) {
+        scales.w13 = 1 / scales.w13;
+        scales.w2 = 1 / scales.w2;
+        scales.x = 1 / scales.x;
+        scales.h = 1 / scales.h;
+    }
+    int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 && maker->exploring
+                         ? 1
+                         : moebit_draw(maker, 1, 2, 2);
+    int64_t calibrated =
+        moebit_draw_one_in(maker, 2, moebit_key_given(maker, "input_scales")) ? scales.experts : 0;
+    if (scales.global) {
+        make_scale(maker, "w13_global_scale", scales.experts, halves, scales.w13);
+        make_scale(maker, "w2_global_scale", scales.experts, 1, scales.w2);
+    }
+    if (scales.input) {
+        make_scale(maker, "w13_input_scale", calibrated, halves, scales.x);
+        make_scale(maker, "w2_input_scale", calibrated, 1, scales.h);
+    }
+}
+
+static void make_folded_scales(moebit_maker *maker, const moebit_weights_args *weights,
+                               layer_scales scales)
+{
+    float gemm1 = scales.x * scales.w13;
+    float gemm2 = scales.h * scales.w2;
+    if (scales.input)
+        make_scale(maker, "fc1_input_scale", 0, 1, 1 / scales.x);
+    if (weights->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM) {
+        bool up_is_scaled = weights->activation == MOEBIT_ACTIVATION_SITU ||
+                            weights->activation == MOEBIT_ACTIVATION_RELU2;
+        make_scale(maker, "output1_scale_gate_scalar", scales.experts, 1, gemm1);
+        make_scale(maker, "output1_scale_scalar", scales.experts, 1,
+                   (up_is_scaled ? 1 : gemm1) / scales.h);
+        make_scale(maker, "output2_scale_scalar", scales.experts, 1, gemm2);
+        return;
+    }
+    make_scale(maker, "w1_alpha", scales.experts, moebit_draw(maker, 1, 2, 1), gemm1);
+    make_scale(maker, "w2_alpha", scales.experts, 1, gemm2);
+    if (scales.input)
+        make_scale(maker, "fc2_input_scale", scales.experts, 1, 1 / scales.h);
+}
+
+/* `unit` is what the constant is divided by in the case's terms. */
+static void make_constant(moebit_maker *maker, const char *name, moebit_parameter *constant,
+                          bool applies, float absent, float unit, int64_t experts)
+{
+    if (!maker->exploring || constant->value == absent)
+        return;
+    constant->value = applies ? constant->value / unit : absent;
+    if (applies && moebit_draw_one_in(maker, 2, false))
+        make_scale(maker, name, experts, 1, constant->value);
+}
+
+static void make_constants(moebit_maker *maker, moebit_weights_args *weights, float unit,
+                           int64_t experts)
+{
+    bool oai = weights->activation == MOEBIT_ACTIVATION_SWIGLU_OAI;
+    bool situ = weights->activation == MOEBIT_ACTIVATION_SITU;
+    bool clamps = situ || weights->activation <= MOEBIT_ACTIVATION_SWIGLU_STEP;
+    if (situ && weights->situ_beta.value == 0)
+        weights->situ_beta.value = 4;
+    make_constant(maker, "swiglu_alpha", &weights->swiglu_alpha, oai, 1, 1, experts);
+    make_constant(maker, "swiglu_beta", &weights->swiglu_beta, oai, 0, unit, experts);
+    make_constant(maker, "swiglu_limit", &weights->swiglu_limit, clamps, INFINITY, unit, experts);
+    make_constant(maker, "situ_beta", &weights->situ_beta, situ, 0, 1, experts);
+    make_constant(maker, "situ_linear_beta", &weights->situ_linear_beta, situ, 0, 1, experts);
+}
+
+static void make_bias(moebit_maker *maker, const char *name, const moebit_tensor *plain, bool usual,
+                      float unit)
+{
+    moebit_dtype dtype =
+        unit == 1 ? moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16) : MOEBIT_DTYPE_F32;
+    if (moebit_draw_one_in(maker, 3, usual))
+        moebit_make_around(maker, name,
+                           moebit_tensor_2d(NULL, dtype, plain->shape[0], plain->shape[1]), 0,
+                           0.5f / unit);
+}
+
+static void draw_widths(moebit_maker *maker, moebit_layer_arguments *layer,
+                        moebit_weight_layout layout)
+{
+    moebit_weights_args *weights = &layer->weights;
+    int64_t step = moebit_fit_weight_layout(maker, layout, weights->format,
+                                            &weights->epilogue_tile_m, &weights->block_bytes);
+    int64_t block = moebit_format_describe(weights->act_format)->block;
+    step = block > step ? block : step;
+    int64_t most = moebit_draw_one_in(maker, 16, false) ? 288 : 80;
+    maker->shape.hidden = (int32_t)moebit_draw_width(maker, step, most, maker->shape.hidden);
+    maker->shape.intermediate =
+        (int32_t)moebit_draw_width(maker, step, most, maker->shape.intermediate);
+}
+
+void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int64_t experts)
+{
+    moebit_weights_args *weights = &layer->weights;
+    moebit_weight_layout layout = weights->layout ? weights->layout : layer->w13_layout;
+    draw_widths(maker, layer, layout);
+    int64_t hidden = maker->shape.hidden;
+    int64_t intermediate = maker->shape.intermediate;
+    int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 ? 1 : 2;
+    moebit_tensor w13 =
+        moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, halves * intermediate, hidden);
+    moebit_tensor w2 = moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, hidden, intermediate);
+
+    bool blocks = moebit_format_describe(weights->format)->block;
+    layer_scales scales = {.x = 1, .h = 1, .experts = experts};
+    scales.global = has_global_scale(weights->format);
+    scales.input = has_global_scale(weights->act_format) && !weights->per_token_scale;
+    moebit_quantized_request request = {.name = "w13",
+                                        .scale_name = blocks ? "w13_scale" : NULL,
+                                        .format = weights->format,
+                                        .plain = w13,
+                                        .block_rows = FP8_TILE,
+                                        .scale_layout = moebit_weight_scale_layout(layout),
+                                        .deviation = -1 / sqrtf((float)hidden)};
+    if (request.scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR)
+        request.scale_layout = layer->scale_layout;
+    scales.w13 = moebit_make_quantized(maker, &request);
+    request.name = "w2";
+    request.scale_name = blocks ? "w2_scale" : NULL;
+    request.plain = w2;
+    request.deviation = 1 / sqrtf((float)intermediate);
+    scales.w2 = moebit_make_quantized(maker, &request);
+
+    if (scales.input) {
+        float range = weights->act_format == MOEBIT_FORMAT_NVFP4 ? 2688 : 448;
+        scales.x = moebit_data_reach(maker) / range;
+        /* Outliers meet in GEMM1, and the activation squares them. */
+        scales.h = INTERMEDIATE_REACH / range * (maker->data == MOEBIT_DATA_OUTLIERS ? 1e6f : 1);
+    }
+    if (weights->scale_terms <= MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS)
+        make_checkpoint_scales(maker, weights, scales);
+    else if (scales.global || scales.input)
+        make_folded_scales(maker, weights, scales);
+
+    bool divided = weights->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM;
+    bool biased = weights->activation == MOEBIT_ACTIVATION_SWIGLU_OAI;
+    make_bias(maker, "w13_bias", &w13, biased, divided ? scales.x * scales.w13 : 1);
+    make_bias(maker, "w2_bias", &w2, biased, divided ? scales.h * scales.w2 : 1);
+    make_constants(maker, weights, divided ? scales.x * scales.w13 : 1, experts);
+}

@@ -1,0 +1,139 @@
+#include "validate/ops/moe.h"
+
+#define PACKED_ID_SHIFT 16
+
+/* The ids of all routes, in host memory. */
+static moebit_tensor routed_ids(moebit_job *job, const moebit_layer_arguments *layer,
+                                moebit_tensor slots)
+{
+    moebit_tensor ids = {0};
+    if (!moebit_layer_routes(layer)) {
+        const char *name = moebit_present(&layer->call.topk_ids) ? "topk_ids" : "topk_packed";
+        job->status = moebit_file_view(job->file, name, &ids, job->error);
+        return ids;
+    }
+    moebit_route_args route = layer->route;
+    if (moebit_present(&route.gate_weight) && !moebit_present(&route.x))
+        route.x = layer->call.x;
+    ids = moebit_job_host_tensor(job, "routed ids", slots);
+    route.topk_ids = moebit_job_scratch(job, "topk_ids_out", slots);
+    slots.dtype = MOEBIT_DTYPE_F32;
+    route.topk_weights = moebit_job_scratch(job, "topk_weights_out", slots);
+    MOEBIT_JOB_CALL(job, moebit_route, &route);
+    if (moebit_count_elements(&slots) > 0)
+        MOEBIT_JOB_CALL(job, moebit_copy, ids.data, route.topk_ids.data, moebit_count_bytes(&ids));
+    return ids;
+}
+
+/* The layer takes the widest input scale among the experts that are kept, so it is handed only the
+ * widest among all. False if the tensor is one that the library had better judge whole. */
+static bool narrow_to_widest(moebit_tensor *scales, const moebit_weights_args *weights)
+{
+    int64_t count = moebit_count_elements(scales);
+    if (!moebit_present(scales) || count == 1 || weights->input_scales != MOEBIT_INPUT_SCALES_MAX)
+        return true;
+    if (!moebit_is_float(scales->dtype) || count == 0 || scales->shape[0] != weights->w13.shape[0])
+        return false;
+    bool encodes = weights->scale_terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS;
+    int64_t widest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double value = moebit_element_value(scales, i);
+        double best = moebit_element_value(scales, widest);
+        if (!(value >= 0))
+            return false;
+        if (encodes ? value < best : value > best)
+            widest = i;
+    }
+    *scales = moebit_tensor_1d(
+        (char *)scales->data + (size_t)widest * moebit_dtype_size(scales->dtype), scales->dtype, 1);
+    return true;
+}
+
+static int64_t count_experts(const moebit_layer_arguments *layer, int64_t local)
+{
+    if (layer->call.num_experts)
+        return layer->call.num_experts;
+    if (moebit_present(&layer->route.logits))
+        return moebit_tensor_cols(&layer->route.logits);
+    if (moebit_present(&layer->route.gate_weight))
+        return moebit_tensor_rows(&layer->route.gate_weight);
+    return moebit_present(&layer->call.expert_map) ? layer->call.expert_map.shape[0]
+                                                   : layer->call.local_expert_offset + local;
+}
+
+/* Each id's index in the whole weights, or -1. False if the case's placement is not sound. */
+static bool place_experts(const moebit_moe_args *call, int64_t local, const moebit_tensor *map)
+{
+    const moebit_tensor *given = &call->expert_map;
+    int64_t experts = map->shape[0];
+    if (moebit_present(given) ? given->dtype != MOEBIT_DTYPE_I32 || given->rank != 1 ||
+                                    given->shape[0] != experts || call->local_expert_offset
+                              : call->local_expert_offset + local > experts)
+        return false;
+    int32_t *places = map->data;
+    for (int64_t id = 0; id < experts; id++) {
+        int64_t place =
+            moebit_present(given) ? ((int32_t *)given->data)[id] : id - call->local_expert_offset;
+        places[id] = place >= 0 && place < local ? (int32_t)place : -1;
+    }
+    return true;
+}
+
+/* Sets `used` to 1 for the experts that are reached. Whether there is any. */
+static bool mark_used(const moebit_tensor *ids, bool packed, const moebit_tensor *map,
+                      int32_t *used)
+{
+    bool any = false;
+    for (int64_t route = 0; route < moebit_count_elements(ids); route++) {
+        double id = packed ? (int16_t)(moebit_element_bits(ids, route) >> PACKED_ID_SHIFT)
+                           : moebit_element_value(ids, route);
+        int32_t place =
+            id >= 0 && id < (double)map->shape[0] ? ((int32_t *)map->data)[(int64_t)id] : -1;
+        if (place >= 0)
+            used[place] = any = true;
+    }
+    return any;
+}
+
+static moebit_tensor host_indices(moebit_job *job, const char *name, int64_t count)
+{
+    return moebit_job_host_tensor(job, name, moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, count));
+}
+
+void moebit_keep_used_experts(moebit_job *job, moebit_layer_arguments *layer, moebit_tensor slots)
+{
+    moebit_weights_args narrowed = layer->weights;
+    int64_t total = narrowed.w13.shape[0];
+    int64_t local = total - narrowed.num_shared_experts;
+    int64_t experts = count_experts(layer, local);
+    if (moebit_present(&layer->keep) || layer->call.tile_tokens_dim || local < 1 ||
+        total > MOEBIT_MAX_EXPERTS || experts > MOEBIT_MAX_EXPERTS ||
+        !narrow_to_widest(&narrowed.w13_input_scale, &narrowed) ||
+        !narrow_to_widest(&narrowed.w2_input_scale, &narrowed))
+        return;
+    moebit_tensor ids = routed_ids(job, layer, slots);
+    moebit_tensor map = host_indices(job, "narrowed expert_map", experts);
+    moebit_tensor keep = host_indices(job, "kept experts", total);
+    int32_t *renamed = host_indices(job, "renamed experts", total).data;
+    if (!moebit_job_ok(job) || !moebit_is_index(ids.dtype) ||
+        !place_experts(&layer->call, local, &map))
+        return;
+
+    /* The experts keep their order, on which an atomic sum depends. */
+    int32_t count = 0;
+    bool any = mark_used(&ids, moebit_present(&layer->call.topk_packed), &map, renamed);
+    for (int32_t place = 0; place < total; place++) {
+        bool kept = renamed[place] || place >= local || (place == 0 && !any);
+        if (kept)
+            ((int32_t *)keep.data)[count] = place;
+        renamed[place] = kept ? count++ : -1;
+    }
+    for (int32_t *place = map.data; place < (int32_t *)map.data + experts; place++)
+        *place = *place < 0 ? -1 : renamed[*place];
+
+    layer->keep = moebit_tensor_1d(keep.data, keep.dtype, count);
+    layer->weights = narrowed;
+    layer->call.expert_map = map;
+    layer->call.num_experts = (int32_t)experts;
+    layer->call.local_expert_offset = 0;
+}

@@ -1,0 +1,98 @@
+#include "validate/ops/ops.h"
+
+typedef moebit_norm_args arguments;
+
+static const moebit_field fields[] = {
+    {MOEBIT_CHOICE("variant", variant, "norm_variant"), .flags = MOEBIT_REQUIRED,
+     .only = ~MOEBIT_BIT(MOEBIT_NORM_NONE)},
+    {MOEBIT_REAL("eps", eps), .flags = MOEBIT_REQUIRED, .samples = "1e-6 1e-5 0"},
+    {MOEBIT_REAL("gain_center", gain_center), .samples = "1 0.33333334"},
+    {MOEBIT_CHOICE("residual_rounding", residual_rounding, "order"), .only = MOEBIT_ORDERS},
+    {MOEBIT_CHOICE("format", format, "format"),
+     .only = MOEBIT_FORMAT_BIT(NONE) | MOEBIT_FORMAT_BIT(NVFP4) | MOEBIT_FORMAT_BIT(MXFP4) |
+             MOEBIT_FORMAT_BIT(MXFP8)},
+    {MOEBIT_CHOICE("scale_layout", scale_layout, "scale_layout")},
+    {MOEBIT_FLAG("weight_before_norm", weight_before_norm)},
+    {MOEBIT_INPUT("x", x), .flags = MOEBIT_REQUIRED | MOEBIT_PER_TOKEN},
+    {MOEBIT_INPUT("weight", weight)},
+    {MOEBIT_INPUT("residual", residual), .flags = MOEBIT_PER_TOKEN},
+    {MOEBIT_INPUT("global_scale", global_scale), .flags = MOEBIT_AS_F32},
+    {MOEBIT_OUTPUT("residual")},
+    {MOEBIT_OUTPUT("y")},
+    {MOEBIT_OUTPUT("y_scale")},
+    {0},
+};
+
+static void defaults(void *args)
+{
+    moebit_norm_defaults(args, sizeof(arguments));
+}
+
+static void run(moebit_job *job, void *given)
+{
+    arguments *args = given;
+    args->numerics = job->numerics;
+    moebit_tensor plain = moebit_matrix_like(&args->x, args->x.dtype);
+    if (moebit_present(&args->residual))
+        args->residual_out = moebit_job_output(job, "out.residual", plain, 0);
+    if (args->format == MOEBIT_FORMAT_NONE) {
+        args->y = moebit_job_output(job, "out.y", plain, 0);
+    } else {
+        moebit_tensor scale = moebit_scale_shape(args->format, plain, 1);
+        args->y = moebit_job_output(job, "out.y", moebit_data_shape(args->format, plain), 0);
+        args->y_scale =
+            moebit_job_output(job, "out.y_scale", moebit_swizzled_shape(args->scale_layout, scale),
+                              moebit_layout_flags(args->scale_layout));
+    }
+    MOEBIT_JOB_CALL(job, moebit_norm, args);
+}
+
+static void fit(moebit_maker *maker, arguments *args)
+{
+    if (args->variant == MOEBIT_NORM_WEIGHT_FIRST && args->format == MOEBIT_FORMAT_NONE)
+        args->format = MOEBIT_FORMAT_NVFP4;
+    if (!maker->exploring)
+        return;
+    if (args->variant != MOEBIT_NORM_SINGLE_ROUNDING) {
+        args->gain_center = 0;
+        args->weight_before_norm = false;
+    }
+    if (args->format == MOEBIT_FORMAT_NONE)
+        args->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
+    moebit_fit_recipe(maker, &maker->settings.numerics.recipe, args->format);
+}
+
+static void make(moebit_maker *maker, void *given)
+{
+    arguments *args = given;
+    fit(maker, args);
+    /* The trees of the sum of squares change shape with the width, up to 16384. */
+    int64_t most = moebit_draw_one_in(maker, 12, false) ? 18000 : 400;
+    int64_t step = moebit_format_describe(args->format)->block;
+    if (step == 0 && moebit_draw_one_in(maker, 2, false))
+        step = 8;
+    int64_t cols = moebit_draw_width(maker, step, most, maker->shape.hidden);
+    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
+    moebit_tensor plain = moebit_tensor_2d(NULL, dtype, maker->tokens, cols);
+    moebit_make_values(maker, "x", plain, 1);
+    if (moebit_draw_one_in(maker, 2, moebit_key_given(maker, "residual_rounding")))
+        moebit_make_values(maker, "residual", plain, 2);
+    moebit_tensor weight = moebit_tensor_1d(NULL, moebit_draw_float_type(maker, dtype), cols);
+    if (!moebit_draw_one_in(maker, 4, false))
+        moebit_make_around(maker, "weight", weight, 1 - args->gain_center, 0.3f);
+    if (args->format == MOEBIT_FORMAT_NVFP4 && !moebit_draw_one_in(maker, 4, false))
+        moebit_make_around(maker, "global_scale", moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1),
+                           2688 / 7.5f, 0);
+}
+
+const moebit_operation moebit_norm_operation = {
+    .name = "norm",
+    .arguments_size = sizeof(arguments),
+    .groups = {{fields, 0}},
+    .numerics = MOEBIT_READS_NORM | MOEBIT_READS_QUANTIZER,
+    .recipe_key = "format",
+    .rounds = 700,
+    .defaults = defaults,
+    .run = run,
+    .make = make,
+};
