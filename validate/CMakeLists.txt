@@ -29,6 +29,10 @@ add_library(moebit_validate OBJECT
   ops/tile.c
   ops/weights_layout.c
   registry.c
+  selftest/checksums.c
+  selftest/coverage.c
+  selftest/crosscheck.c
+  selftest/suites.c
   shapes.c
   staging.c
   text.c)

@@ -66,10 +66,7 @@ void moebit_fit_recipe(moebit_maker *maker, moebit_recipe *recipe, moebit_format
 {
     if (!maker->exploring || !*recipe || moebit_recipe_applies(*recipe, format))
         return;
-    uint32_t recipes = 0;
-    for (int value = 1; moebit_choices("recipe")[value]; value++)
-        recipes |= moebit_recipe_applies((moebit_recipe)value, format) ? MOEBIT_BIT(value) : 0;
-    *recipe = (moebit_recipe)draw_value(maker, recipes);
+    *recipe = (moebit_recipe)draw_value(maker, moebit_recipes_of(format));
 }
 
 static void draw_sample(moebit_maker *maker, const moebit_field *key)

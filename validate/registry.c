@@ -122,6 +122,14 @@ uint32_t moebit_field_values(const moebit_field *field)
     return field->only ? values & field->only : values;
 }
 
+uint32_t moebit_recipes_of(moebit_format format)
+{
+    uint32_t recipes = 0;
+    for (int value = 1; moebit_choices("recipe")[value]; value++)
+        recipes |= moebit_recipe_applies((moebit_recipe)value, format) ? MOEBIT_BIT(value) : 0;
+    return recipes;
+}
+
 static const struct {
     unsigned part;
     const char *keys[11];

@@ -140,6 +140,9 @@ bool moebit_is_output_name(const char *name);
 /* A bit for each value that a choice or flag can take. */
 uint32_t moebit_field_values(const moebit_field *field);
 
+/* A bit for each recipe that the format has. */
+uint32_t moebit_recipes_of(moebit_format format);
+
 /* Whether the operation reads this field of moebit_numerics. */
 bool moebit_reads_numerics(const moebit_operation *operation, const char *key);
 

@@ -53,8 +53,9 @@ static void ask(moebit_job *job, const moebit_moe_args *call, moebit_stage stage
                 moebit_tensor *member, moebit_tensor like)
 {
     unsigned flags = stage == call->last_stage ? 0 : MOEBIT_OPTIONAL;
-    if (stage == MOEBIT_STAGE_GEMM2 && call->tile_tokens_dim)
-        flags |= MOEBIT_PARTIAL;
+    /* The map comes only with the rows that it points to. */
+    if (stage == MOEBIT_STAGE_GEMM2 && moebit_present(&call->row_map))
+        flags = call->tile_tokens_dim ? MOEBIT_PARTIAL : 0;
     if (stage >= call->first_stage && stage <= call->last_stage)
         *member = moebit_job_output(job, name, like, flags);
 }
@@ -98,8 +99,11 @@ static void ask_stages(moebit_job *job, moebit_layer_arguments *layer, moebit_te
     call->topk_ids_out = moebit_job_output(job, "out.topk_ids", slots, MOEBIT_OPTIONAL);
     call->topk_weights_out =
         moebit_job_output(job, "out.topk_weights", floats(tokens, slots.shape[1]), triple);
-    call->row_map = moebit_job_output(job, "out.expanded_idx_to_permuted_idx", slots,
-                                      call->tile_tokens_dim ? 0 : triple);
+    if (call->last_stage < MOEBIT_STAGE_GEMM2)
+        call->tile_tokens_dim = 0;
+    else
+        call->row_map = moebit_job_output(job, "out.expanded_idx_to_permuted_idx", slots,
+                                          call->tile_tokens_dim ? 0 : triple);
 
     bool row_per_route = call->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_X;
     ask_quantized(job, layer, MOEBIT_STAGE_QUANTIZE,

@@ -117,9 +117,11 @@ static void arrange_gemm(moebit_job *job, const arguments *args, int gemm, bool 
         moebit_tensor *to = inverse ? plain[part] : arranged[part];
         moebit_tensor like =
             inverse ? plain_shape(&call, part, inputs) : arranged_shape(&call, part, inputs[part]);
-        *to = moebit_job_output(job, output_names[gemm][part], like, inverse ? 0 : MOEBIT_DENSE);
+        unsigned plain_flags = part == BIAS ? MOEBIT_DENSE : 0;
+        *to = moebit_job_output(job, output_names[gemm][part], like,
+                                inverse ? plain_flags : MOEBIT_DENSE);
         *from = inputs[part];
-        moebit_job_stage(job, input_name(gemm, part), from, inverse ? MOEBIT_DENSE : 0);
+        moebit_job_stage(job, input_name(gemm, part), from, inverse ? MOEBIT_DENSE : plain_flags);
     }
     MOEBIT_JOB_CALL(job, moebit_arrange, &call);
 }

@@ -1,0 +1,146 @@
+/* Proof that a sweep has had everything that the registry offers. */
+#include "validate/selftest/selftest.h"
+
+#include "validate/text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    NO_TOKENS,
+    STRIDES,
+    ODD_SIZE,
+    FIRST_DATA,
+    FIRST_ROUTES = FIRST_DATA + MOEBIT_DATA_COUNT,
+    TRAIT_COUNT = FIRST_ROUTES + MOEBIT_ROUTES_COUNT,
+};
+
+static const char *trait_name(int trait)
+{
+    static const char *const general[] = {"no tokens", "row strides", "an odd size"};
+    static const char *const routes[] = {"even routing", "empty experts",
+                                         "all tokens on one expert", "id -1"};
+    if (trait >= FIRST_ROUTES)
+        return routes[trait - FIRST_ROUTES];
+    return trait >= FIRST_DATA ? moebit_data_names[trait - FIRST_DATA] : general[trait];
+}
+
+static void cover_traits(moebit_coverage *coverage, const moebit_round *round)
+{
+    const moebit_maker *maker = &round->maker;
+    uint32_t all_data = MOEBIT_BIT(MOEBIT_DATA_COUNT) - 1;
+    uint32_t possible = MOEBIT_BIT(STRIDES) | (uint32_t)maker->has_width << ODD_SIZE |
+                        (maker->has_data ? all_data << FIRST_DATA : 0) |
+                        maker->possible_routes << FIRST_ROUTES;
+    uint32_t had = (uint32_t)round->strided << STRIDES | (uint32_t)maker->has_odd_size << ODD_SIZE |
+                   MOEBIT_BIT(FIRST_DATA + maker->data) | MOEBIT_BIT(FIRST_ROUTES + maker->routes);
+    coverage->possible_traits |= possible;
+    coverage->traits |= had & possible;
+}
+
+static bool has_values(const moebit_field *field)
+{
+    return field->type == MOEBIT_FIELD_CHOICE || field->type == MOEBIT_FIELD_FLAG;
+}
+
+static void cover_settings(moebit_coverage *coverage, const moebit_settings *settings,
+                           const moebit_file *file, const moebit_file *results)
+{
+    for (int i = 0; i < settings->fields.count; i++) {
+        const moebit_field *field = &settings->fields.at[i];
+        if (has_values(field))
+            coverage->fields[i] |= MOEBIT_BIT(moebit_key_get(field, settings->arguments));
+        else if (moebit_is_key(field))
+            coverage->fields[i] |= moebit_file_get(file, field->name) != NULL;
+        else
+            coverage->fields[i] |=
+                moebit_file_find(field->type == MOEBIT_FIELD_INPUT ? file : results, field->name) !=
+                NULL;
+    }
+    coverage->presets |= MOEBIT_BIT(settings->numerics.preset);
+    const char *key = NULL;
+    for (int i = 0; i < MOEBIT_MAX_NUMERICS_KEYS && (key = moebit_numerics_key(i)); i++) {
+        int value = moebit_numerics_get(&settings->numerics, key);
+        coverage->numerics[i] |= MOEBIT_BIT(moebit_choices(key) ? value : value > 1);
+    }
+}
+
+moebit_status moebit_cover(moebit_coverage *coverage, const moebit_round *round,
+                           const moebit_file *results, moebit_error *error)
+{
+    /* Without tokens nothing is computed, so such a round counts for nothing else. */
+    if (round->maker.tokens == 0) {
+        coverage->traits |= MOEBIT_BIT(NO_TOKENS);
+        return MOEBIT_OK;
+    }
+    cover_traits(coverage, round);
+    moebit_settings settings;
+    moebit_status status = moebit_settings_read(round->maker.file, &settings, error);
+    if (status == MOEBIT_OK)
+        cover_settings(coverage, &settings, round->maker.file, results);
+    moebit_settings_release(&settings);
+    return status;
+}
+
+static void require(moebit_gaps *gaps, bool had, const char *name, const char *value)
+{
+    gaps->items++;
+    if (had)
+        return;
+    char item[96];
+    snprintf(item, sizeof item, "%s%s%s", name, value ? "=" : "", value ? value : "");
+    moebit_list_append(gaps->list, sizeof gaps->list, item);
+    gaps->missing++;
+}
+
+static void require_values(moebit_gaps *gaps, const moebit_field *key, uint32_t had)
+{
+    uint32_t values = moebit_field_values(key);
+    for (int value = 0; value < 32; value++)
+        if (values & MOEBIT_BIT(value))
+            require(gaps, had & MOEBIT_BIT(value), key->name,
+                    key->enumeration ? moebit_choice_name(key->enumeration, value)
+                                     : (value ? "1" : "0"));
+}
+
+/* Those that apply to some format of the operation. */
+static uint32_t possible_recipes(const moebit_field *format_key)
+{
+    uint32_t formats = moebit_field_values(format_key);
+    uint32_t recipes = MOEBIT_BIT(0);
+    for (int format = 0; format < 32; format++)
+        if (formats & MOEBIT_BIT(format))
+            recipes |= moebit_recipes_of((moebit_format)format);
+    return recipes;
+}
+
+moebit_gaps moebit_find_gaps(const moebit_coverage *coverage, const moebit_operation *operation)
+{
+    moebit_gaps gaps = {0};
+    moebit_fields fields;
+    moebit_list_fields(operation, &fields);
+    for (int i = 0; i < fields.count; i++) {
+        if (has_values(&fields.at[i]))
+            require_values(&gaps, &fields.at[i], coverage->fields[i]);
+        else
+            require(&gaps, coverage->fields[i], fields.at[i].name, NULL);
+    }
+    moebit_field key = {.name = MOEBIT_PRESET_KEY, .enumeration = "preset"};
+    if (operation->numerics)
+        require_values(&gaps, &key, coverage->presets);
+    for (int i = 0; i < MOEBIT_MAX_NUMERICS_KEYS && moebit_numerics_key(i); i++) {
+        key = (moebit_field){.name = moebit_numerics_key(i), .enumeration = moebit_numerics_key(i)};
+        if (!moebit_reads_numerics(operation, key.name))
+            continue;
+        if (strstr(key.name, "recipe"))
+            key.only = possible_recipes(moebit_find_key(&fields, operation->recipe_key));
+        if (moebit_choices(key.name))
+            require_values(&gaps, &key, coverage->numerics[i]);
+        else
+            require(&gaps, coverage->numerics[i] & MOEBIT_BIT(true), key.name, NULL);
+    }
+    for (int trait = 0; trait < TRAIT_COUNT; trait++)
+        if (trait == NO_TOKENS || (coverage->possible_traits & MOEBIT_BIT(trait)))
+            require(&gaps, coverage->traits & MOEBIT_BIT(trait), trait_name(trait), NULL);
+    return gaps;
+}
