@@ -8,7 +8,6 @@ static const cli_command *const commands[] = {
     &cli_run_command,
     &cli_check_command,
     &cli_gen_command,
-    &cli_bench_command,
     &cli_selftest_command,
     &cli_info_command,
     NULL,
