@@ -27,4 +27,5 @@ endforeach()
 set_target_properties(moebit_tools PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
+add_subdirectory(bench)
 add_subdirectory(cli)

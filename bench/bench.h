@@ -1,0 +1,60 @@
+/* Times operations through the public API, beside a floor and a library baseline. */
+#ifndef MOEBIT_BENCH_H
+#define MOEBIT_BENCH_H
+
+#include "validate/shapes.h"
+
+#include "moebit/moebit.h"
+
+typedef enum bench_operation {
+    BENCH_MOE,
+    BENCH_QUANTIZE,
+    BENCH_NORM_QUANTIZE,
+    BENCH_FINALIZE_NORM,
+    BENCH_DOT,
+} bench_operation;
+
+typedef struct bench_options {
+    bench_operation operation;
+    moebit_shape shape; /* with the format of the weights */
+    moebit_format act_format;
+    moebit_numerics numerics;
+    int64_t most_tokens;
+    int32_t rounds;          /* 0 for as many as fit a short time */
+    bool outliers;           /* one channel in 256 is 50 times as large */
+    bool skewed;             /* every token picks expert 0, and low ids are favoured */
+    bool baselines;          /* measure the floor and the baseline too */
+    const char *blas_kernel; /* OpenBLAS's name for it; NULL for the processor's best */
+    void (*notice)(const char *text);
+} bench_options;
+
+/* What was not measured is 0. */
+typedef struct bench_row {
+    int64_t tokens;
+    double us;
+    double floor_us;
+    const char *baseline; /* NULL if there is none */
+    double baseline_us;
+    const char *blas_kernel;     /* the one that OpenBLAS ran, or NULL */
+    double multiply_adds;        /* of the GEMMs, or else 0 */
+    double elements;             /* tokens times hidden size */
+    double bytes_per_us;         /* the memory bandwidth behind the floor */
+    double multiply_adds_per_us; /* cuBLAS's rate behind the floor */
+
+    const char *checked_against; /* a backend's name */
+    int64_t checked_tokens;
+    int64_t wrong_token; /* the first whose bits differ, or -1 */
+} bench_row;
+
+typedef struct bench_session bench_session;
+
+/* Makes the inputs. `context`, `options` and `error` must outlive the session, which the caller
+ * closes even after a failure. */
+moebit_status bench_open(moebit_context *context, const bench_options *options,
+                         bench_session **session, moebit_error *error);
+
+moebit_status bench_measure(bench_session *session, int64_t tokens, bench_row *row);
+
+void bench_close(bench_session *session);
+
+#endif

@@ -1,0 +1,152 @@
+/* The whole layer, from BF16 tokens and random logits to BF16 output. */
+#include "bench/session.h"
+
+#include "common/numerics/recipe.h"
+
+#define ROW_SHIFT 37 /* between one expert's rows and the next one's */
+
+/* The rows of `one`, once for each expert and each time rotated further. */
+static moebit_tensor rotated_copies(bench_session *session, moebit_tensor one)
+{
+    if (one.dtype == MOEBIT_DTYPE_NONE)
+        return one;
+    const int64_t experts = session->options->shape.experts, bytes = bench_bytes(&one);
+    uint8_t *all = bench_alloc(session, session->host, experts * bytes);
+    for (int64_t expert = 0; expert < experts && bench_ok(session); expert++) {
+        const size_t cut = (size_t)(expert * ROW_SHIFT % one.shape[0] * bench_row_bytes(&one));
+        const size_t rest = (size_t)bytes - cut;
+        memcpy(all + expert * bytes, (const uint8_t *)one.data + cut, rest);
+        memcpy(all + expert * bytes + rest, one.data, cut);
+    }
+    return moebit_tensor_3d(all, one.dtype, experts, one.shape[0], one.shape[1]);
+}
+
+static bench_matrix make_experts(bench_session *session, int64_t rows, int64_t cols)
+{
+    const float deviation = 1 / sqrtf((float)cols);
+    bench_matrix matrix =
+        bench_quantized(session, bench_gaussian(session, rows, cols, deviation, false),
+                        session->options->shape.format, 5 * deviation, MOEBIT_FP8_BLOCK);
+    matrix.data = rotated_copies(session, matrix.data);
+    matrix.scale = rotated_copies(session, matrix.scale);
+    return matrix;
+}
+
+static void make_logits(bench_session *session)
+{
+    const bench_options *options = session->options;
+    const int64_t experts = options->shape.experts;
+    session->logits.data =
+        bench_tensor(session, session->host, MOEBIT_DTYPE_F32, options->most_tokens, experts);
+    float *logits = session->logits.data.data;
+    for (int64_t i = 0; i < options->most_tokens * experts && bench_ok(session); i++) {
+        const float favour = options->skewed ? 10.0f / (float)(1 + i % experts) : 0;
+        logits[i] = moebit_random_normal(&session->random) + favour;
+    }
+}
+
+static void make(bench_session *session)
+{
+    const moebit_shape *shape = &session->options->shape;
+    session->w13 = make_experts(session, 2 * (int64_t)shape->intermediate, shape->hidden);
+    session->w2 = make_experts(session, shape->hidden, shape->intermediate);
+    session->x.data = bench_tokens(session, shape->hidden);
+    make_logits(session);
+}
+
+static moebit_tensor global_scale(moebit_format format, const float *value)
+{
+    const bool has_one = format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
+    return has_one ? moebit_tensor_1d(value, MOEBIT_DTYPE_F32, 1) : (moebit_tensor){0};
+}
+
+static void prepare(bench_session *session, bench_side *side)
+{
+    const bench_options *options = session->options;
+    /* The intermediate is about a product of two sums, which outliers make 3.3 times as large. */
+    const float h_amax = options->outliers ? 220 : 20;
+    const float x_decode = bench_decode_scale(options->act_format, bench_token_amax(session));
+    const float h_decode = bench_decode_scale(options->act_format, h_amax);
+
+    moebit_weights_args args;
+    moebit_weights_defaults(&args, sizeof args);
+    args.format = options->shape.format;
+    args.act_format = options->act_format;
+    args.w13 = session->w13.data;
+    args.w13_scale = session->w13.scale;
+    args.w2 = session->w2.data;
+    args.w2_scale = session->w2.scale;
+    args.w13_global_scale = global_scale(args.format, &session->w13.decode);
+    args.w2_global_scale = global_scale(args.format, &session->w2.decode);
+    args.w13_input_scale = global_scale(args.act_format, &x_decode);
+    args.w2_input_scale = global_scale(args.act_format, &h_decode);
+    bench_check(session, side->context,
+                moebit_weights_create(side->context, &args, &side->weights));
+    if (side == &session->timed)
+        bench_widen_weights(session);
+}
+
+static void bind(bench_session *session, bench_side *side)
+{
+    const bench_options *options = session->options;
+    moebit_route_defaults(&side->route, sizeof side->route);
+    side->route.top_k = options->shape.top_k;
+    side->route.logits = bench_upload_tokens(session, side, session->logits.data);
+
+    moebit_moe_args *args = &side->args.moe;
+    moebit_moe_defaults(args, sizeof *args);
+    args->numerics = &options->numerics;
+    args->weights = side->weights;
+    args->route = &side->route;
+    args->x = bench_upload_tokens(session, side, session->x.data);
+    args->y = side->outputs[0] = bench_tensor(session, side->context, MOEBIT_DTYPE_BF16,
+                                              side->tokens, options->shape.hidden);
+    if (bench_ok(session))
+        bench_check(session, side->context, moebit_moe_reserve(side->context, args));
+}
+
+static moebit_status call(const bench_side *side)
+{
+    return moebit_moe(side->context, &side->args.moe);
+}
+
+/* How many routes each expert has; NULL after a failure. */
+static int32_t *count_routes(bench_session *session, int64_t tokens)
+{
+    const moebit_shape *shape = &session->options->shape;
+    moebit_route_args args;
+    moebit_route_defaults(&args, sizeof args);
+    args.top_k = shape->top_k;
+    args.logits = session->logits.data;
+    args.logits.shape[0] = tokens;
+    args.topk_ids = bench_tensor(session, session->host, MOEBIT_DTYPE_I32, tokens, shape->top_k);
+    args.topk_weights =
+        bench_tensor(session, session->host, MOEBIT_DTYPE_F32, tokens, shape->top_k);
+    const size_t bytes = (size_t)shape->experts * sizeof(int32_t);
+    int32_t *counts = bench_alloc(session, session->host, (int64_t)bytes);
+    if (bench_ok(session))
+        bench_check(session, session->host, moebit_route(session->host, &args));
+    if (!bench_ok(session))
+        return NULL;
+    memset(counts, 0, bytes);
+    for (int64_t route = 0; route < tokens * shape->top_k; route++)
+        counts[((const int32_t *)args.topk_ids.data)[route]]++;
+    return counts;
+}
+
+static void weigh(bench_session *session, const bench_side *side, bench_yardstick *yardstick)
+{
+    const moebit_shape *shape = &session->options->shape;
+    const int32_t *counts = count_routes(session, side->tokens);
+    if (!counts)
+        return;
+    const int64_t all_bytes = bench_bytes(&session->w13.data) + bench_bytes(&session->w13.scale) +
+                              bench_bytes(&session->w2.data) + bench_bytes(&session->w2.scale);
+    for (int32_t expert = 0; expert < shape->experts; expert++)
+        yardstick->bytes += counts[expert] > 0 ? (double)all_bytes / shape->experts : 0;
+    yardstick->multiply_adds =
+        3.0 * (double)side->tokens * shape->top_k * shape->hidden * shape->intermediate;
+    bench_layer_baseline(session, counts, yardstick);
+}
+
+const bench_workload bench_moe = {make, prepare, bind, call, weigh};
