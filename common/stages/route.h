@@ -97,7 +97,8 @@ MOEBIT_INLINE float moebit_route_logit(const moebit_route_job *job, int64_t toke
 
 MOEBIT_INLINE float moebit_route_divide(const moebit_route_job *job, float a, float b)
 {
-    return job->division == MOEBIT_ACCURACY_APPROX ? a * moebit_rcp_approx(b) : a / b;
+    return job->division == MOEBIT_ACCURACY_APPROX ? moebit_mul_ftz(a, moebit_rcp_approx(b))
+                                                   : a / b;
 }
 
 MOEBIT_INLINE float moebit_route_exp(const moebit_route_job *job, float logit, float largest)
