@@ -1,0 +1,188 @@
+/* The layer against the oracle, stage by stage: formats, activations, options and presets. */
+#include "tests/oracle/oracle.h"
+#include "tests/support/layer.h"
+#include "tests/support/samples.h"
+
+#include <math.h>
+#include <stdio.h>
+
+/* The library gets `numerics`, and the oracle the same choices spelt out. */
+static void assert_preset(layer l, const char *numerics, const char *spelt_out)
+{
+    const moebit_weights_args *w = &l.weights;
+    describe("%s x %s%s, %s, %s", moebit_choice_name("format", (int)w->format),
+             moebit_choice_name("format", (int)w->act_format),
+             w->per_token_scale ? " per token" : "",
+             moebit_choice_name("activation", (int)w->activation), numerics);
+    layer want = with_layer_outputs(l, spelt_out);
+    oracle_moe(&want.weights, &want.moe);
+    assert_same_layer(run_layer(l, numerics), want);
+
+    /* A backend may take another path when no intermediate is asked for. */
+    l.moe.numerics = numerics_of(numerics);
+    l.moe.y = new_like(want.moe.y);
+    run_in_place(&l);
+    assert_same("y alone", l.moe.y, want.moe.y);
+}
+
+static void assert_matches_oracle(layer l, const char *numerics)
+{
+    assert_preset(l, numerics, numerics);
+}
+
+static layer nvfp4_layer(moebit_activation activation)
+{
+    return with_tokens(new_layer(format_pairs[0], activation), 3);
+}
+
+TEST(every_format_pair_matches_the_oracle)
+{
+    for (int pair = 0; pair < FORMAT_PAIRS; pair++) {
+        layer l = new_layer(format_pairs[pair], (moebit_activation)(pair % 7));
+        assert_matches_oracle(l, "");
+        l.weights.w13_bias = l.weights.w2_bias = ABSENT;
+        l.moe.x = sample(new_like(l.moe.x), SAMPLE_SPREAD);
+        assert_matches_oracle(l, "accumulate=sm89 split_k=2");
+    }
+}
+
+TEST(every_activation_matches_the_oracle_in_every_form)
+{
+    static const char *const forms[] = {
+        "",
+        "activation_form=cutedsl sigmoid=ex2_rcp tanh=sigmoid",
+        "activation_form=cutlass sigmoid=ex2_rcp tanh=sigmoid",
+        "sigmoid=ex2_div tanh=approx",
+        "sigmoid=tanh_approx tanh=approx",
+    };
+    for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
+        layer l = nvfp4_layer(activation);
+        set(l.weights.w13_bias, 1, 5, NAN);
+        set(l.weights.w13_bias, 1, cols_of(l.weights.w13_bias) - 1, NAN);
+        set(l.moe.topk_ids, 0, 0, 1);
+        for (int i = 0; i < COUNT(forms); i++) {
+            char numerics[128];
+            snprintf(numerics, sizeof numerics, "recipe=flashinfer %s", forms[i]);
+            assert_matches_oracle(l, numerics);
+        }
+    }
+}
+
+static moebit_tensor one_per_expert(float least, float most)
+{
+    return uniform(new_vector(MOEBIT_DTYPE_F32, LAYER_EXPERTS), least, most);
+}
+
+TEST(activation_constants_may_differ_by_expert)
+{
+    layer l = nvfp4_layer(MOEBIT_ACTIVATION_SWIGLU_OAI);
+    l.weights.swiglu_alpha.per_expert = one_per_expert(1, 2);
+    l.weights.swiglu_beta.per_expert = one_per_expert(-1, 1);
+    l.weights.swiglu_limit.per_expert = one_per_expert(0.5f, 2);
+    assert_matches_oracle(l, "");
+
+    l = nvfp4_layer(MOEBIT_ACTIVATION_SITU);
+    l.weights.situ_beta.per_expert = one_per_expert(1, 4);
+    l.weights.situ_linear_beta.per_expert = one_per_expert(1, 25);
+    l.weights.swiglu_limit.value = 1;
+    assert_matches_oracle(l, "");
+    l.weights.situ_linear_beta = (moebit_parameter){0};
+    assert_matches_oracle(l, "");
+
+    l = nvfp4_layer(MOEBIT_ACTIVATION_SILU);
+    l.weights.swiglu_limit.value = 1;
+    assert_matches_oracle(l, "");
+}
+
+TEST(every_rounding_option_matches_the_oracle)
+{
+    static const char *const options[] = {
+        "gemm1_out=bf16",
+        "gemm1_out=fp8_block",
+        "intermediate=bf16",
+        "bias2=after",
+        "combine=atomic",
+        "combine=atomic atomic_order=slot",
+        "combine=atomic atomic_order=slot_reversed bias2=after",
+        "recipe=vllm_ref requantize_recipe=flashinfer",
+        "recipe=flashinfer_ieee_4over6 scale_max=256",
+    };
+    for (int per_token = 0; per_token < 2; per_token++) {
+        layer l = new_layer(format_pairs[per_token], MOEBIT_ACTIVATION_SILU);
+        for (int i = 0; i < COUNT(options); i++)
+            assert_matches_oracle(l, options[i]);
+    }
+}
+
+TEST(shared_experts_offsets_and_weights_on_the_input_match_the_oracle)
+{
+    const int pairs[] = {0, 1, 6};
+    for (int i = 0; i < 9; i++) {
+        layer l = with_tokens(new_layer(format_pairs[pairs[i / 3]], MOEBIT_ACTIVATION_SILU), 3);
+        l.weights.num_shared_experts = 1 + i % 2;
+        l.moe.local_expert_offset = 1;
+        l.moe.router_weight_on_input = (moebit_router_weight_on_input)(i % 3);
+        assert_matches_oracle(l, i % 2 ? "combine=atomic" : "");
+    }
+}
+
+#define GPU "sigmoid=ex2_rcp tanh=sigmoid activation_form=cutedsl "
+
+static const char *quantizers_of(const format_pair *pair, bool cutedsl)
+{
+    if (pair->activations == MOEBIT_FORMAT_MXFP8)
+        return cutedsl ? "recipe=flashinfer requantize_recipe=rceil" : "recipe=flashinfer";
+    if (pair->activations != MOEBIT_FORMAT_NVFP4 || (cutedsl && pair->per_token_scale))
+        return "recipe=vllm";
+    return cutedsl ? "recipe=flashinfer requantize_recipe=cutedsl" : "recipe=flashinfer";
+}
+
+TEST(presets_make_the_documented_choices)
+{
+    static const struct {
+        const char *name, *choices;
+    } presets[] = {
+        {"hopper", GPU "accumulate=sm90 promotion=128"},
+        {"blackwell", GPU "accumulate=sm100"},
+        {"cutedsl", GPU "accumulate=sm100 combine=atomic"},
+        {"cutlass", GPU "accumulate=sm100 activation_form=cutlass gemm1_out=bf16 bias2=after"},
+    };
+    for (int i = 0; i < COUNT(presets) * FORMAT_PAIRS; i++) {
+        const format_pair *pair = &format_pairs[i / 4];
+        moebit_activation activation = (moebit_activation)(i % 7);
+        bool cutlass = i % 4 == 3;
+        char choices[256];
+        snprintf(choices, sizeof choices, "%s %s %s %s", presets[i % 4].choices,
+                 quantizers_of(pair, i % 4 == 2),
+                 cutlass && pair->activations != MOEBIT_FORMAT_FP8_TENSOR ? "intermediate=bf16"
+                                                                          : "",
+                 cutlass && activation == MOEBIT_ACTIVATION_GELU_TANH ? "tanh=approx" : "");
+        layer l = with_tokens(new_layer(*pair, activation), 3);
+        l.moe.x = sample(l.moe.x, i % 3 ? SAMPLE_TIES : SAMPLE_SPREAD);
+        assert_preset(l, presets[i % 4].name, choices);
+    }
+}
+
+/* Without global scales, its raw folding changes nothing. */
+TEST(trtllm_rounds_fp8_block_twice)
+{
+    assert_preset(new_layer(format_pairs[7], MOEBIT_ACTIVATION_SWIGLU_OAI), "trtllm",
+                  "accumulate=sm100 gemm1_out=fp8_block sigmoid=ex2_div activation_form=cutlass "
+                  "recipe=vllm requantize_recipe=trtllm");
+    assert_preset(new_layer(format_pairs[2], MOEBIT_ACTIVATION_SWIGLU_OAI), "trtllm",
+                  "accumulate=sm100 sigmoid=ex2_div recipe=flashinfer");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_format_pair_matches_the_oracle),
+        cmocka_unit_test(every_activation_matches_the_oracle_in_every_form),
+        cmocka_unit_test(activation_constants_may_differ_by_expert),
+        cmocka_unit_test(every_rounding_option_matches_the_oracle),
+        cmocka_unit_test(shared_experts_offsets_and_weights_on_the_input_match_the_oracle),
+        cmocka_unit_test(presets_make_the_documented_choices),
+        cmocka_unit_test(trtllm_rounds_fp8_block_twice),
+    };
+    return RUN_ON_HOST_BACKENDS(tests);
+}

@@ -1,0 +1,156 @@
+/* RMSNorm: variants, summation trees and fused quantizers against the oracle. */
+#include "tests/oracle/oracle.h"
+#include "tests/support/calls.h"
+#include "tests/support/samples.h"
+
+#include <math.h>
+
+static moebit_norm_args norm_for(moebit_tensor x, const char *numerics)
+{
+    moebit_norm_args args;
+    moebit_norm_defaults(&args, sizeof args);
+    args.numerics = numerics_of(numerics);
+    args.x = x;
+    args.y = new_like(x);
+    return args;
+}
+
+static moebit_norm_args normed(moebit_norm_args args)
+{
+    args.y = new_like(args.y);
+    args.y_scale = new_like(args.y_scale);
+    args.residual_out = new_like(args.residual_out);
+    assert_ok(moebit_norm(context, &args));
+    return args;
+}
+
+static void assert_matches_oracle(moebit_norm_args args)
+{
+    oracle_norm(&args);
+    moebit_norm_args got = normed(args);
+    assert_same("residual_out", got.residual_out, args.residual_out);
+    assert_same("y", got.y, args.y);
+}
+
+static void add_random_options(moebit_norm_args *args)
+{
+    if (random_between(0, 3))
+        args->weight = normal(new_vector(args->x.dtype, cols_of(args->x)), 1);
+    if (random_between(0, 1)) {
+        args->residual = normal(new_like(args->x), 1);
+        args->residual_out = new_like(args->x);
+        args->residual_rounding = MOEBIT_ORDER_BEFORE + random_between(0, 1);
+    }
+    if (args->variant == MOEBIT_NORM_SINGLE_ROUNDING) {
+        args->gain_center = random_between(0, 1) ? 1.0f / 3 : 0;
+        args->weight_before_norm = !args->format && random_between(0, 1);
+    }
+}
+
+TEST(every_variant_matches_the_oracle)
+{
+    for (int i = 0; i < 180; i++) {
+        describe("draw %d", i);
+        moebit_dtype dtype = MOEBIT_DTYPE_F32 + random_between(0, 2);
+        moebit_tensor x =
+            sample(new_matrix(dtype, 4, random_between(1, 300)), (sample_kind)(i % SAMPLE_KINDS));
+        moebit_norm_args args = norm_for(x, i % 2 ? "rsqrt=approx" : "");
+        args.variant = MOEBIT_NORM_SINGLE_ROUNDING + i % 3;
+        args.eps = i % 4 ? 1e-5f : 0;
+        add_random_options(&args);
+        assert_matches_oracle(args);
+    }
+}
+
+/* In fp32, since a tree moves too few 16-bit results. */
+TEST(each_tree_adds_in_its_own_order)
+{
+    const int widths[] = {7, 64, 66, 128, 132, 2880, 3072, 3080, 6144, 7168, 16384, 16392};
+    for (int w = 0; w < COUNT(widths); w++) {
+        moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 6, widths[w]), 1);
+        for (moebit_norm_tree tree = 1; tree <= MOEBIT_NORM_TREE_BOUNDARY_4; tree++) {
+            describe("%s, H = %d", moebit_choice_name("norm_tree", (int)tree), widths[w]);
+            moebit_norm_args args = norm_for(x, "");
+            moebit_numerics *numerics = new_numerics(MOEBIT_PRESET_EXACT);
+            numerics->norm_tree = tree;
+            args.numerics = numerics;
+            assert_matches_oracle(args);
+        }
+    }
+}
+
+static void assert_row(const char *numerics, float eps, const float *x, const float *y)
+{
+    moebit_norm_args args = norm_for(matrix_of(MOEBIT_DTYPE_BF16, 1, 4, x), numerics);
+    args.eps = eps;
+    assert_same("y", normed(args).y, matrix_of(MOEBIT_DTYPE_BF16, 1, 4, y));
+}
+
+TEST(edge_rows_follow_from_the_formula)
+{
+    assert_row("", 0, VALUES(4, 0, -0.0f, 0), VALUES(2, 0, -0.0f, 0));
+    assert_row("", 1e-6f, VALUES(0, 0, 0, 0), VALUES(0, 0, 0, 0));
+    assert_row("", 0, VALUES(0, 0, 0, 0), VALUES(NAN, NAN, NAN, NAN));
+    assert_row("", 1e-6f, VALUES(1, NAN, 2, 3), VALUES(NAN, NAN, NAN, NAN));
+    assert_row("", 1e-6f, VALUES(1, INFINITY, -2, 3), VALUES(0, NAN, -0.0f, 0));
+    assert_row("", 1e-6f, VALUES(2e19f, 1, 1, 1), VALUES(0, 0, 0, 0));
+    assert_row("", 0, VALUES(2, 0x1p-130f, 0, 0), VALUES(2, 0x1p-130f, 0, 0));
+    assert_row("subnormals=flush", 0, VALUES(2, -0x1p-130f, 0, 0), VALUES(2, -0.0f, 0, 0));
+}
+
+static void check_fused(moebit_norm_variant variant, moebit_format format, const char *recipe)
+{
+    describe("variant %d, %s", variant, moebit_choice_name("format", (int)format));
+    moebit_norm_args args =
+        norm_for(sample(new_matrix(MOEBIT_DTYPE_BF16, 9, 96), SAMPLE_SPREAD), "");
+    args.variant = variant, args.format = format;
+    add_random_options(&args);
+    if (variant == MOEBIT_NORM_WEIGHT_FIRST)
+        args.y = new_matrix(MOEBIT_DTYPE_F32, 9, 96);
+    oracle_norm(&args);
+    moebit_quantize_args want = quantize_args_for(format, args.y, recipe);
+    if (format == MOEBIT_FORMAT_NVFP4)
+        args.global_scale = want.global_scale = scalar_of(2688 / 4.375f);
+    oracle_quantize(&want);
+
+    args.scale_layout = (moebit_scale_layout)random_between(0, 2);
+    args.y = want.data, args.y_scale = swizzled(want.scale, args.scale_layout);
+    moebit_norm_args got = normed(args);
+    assert_same("y_scale", got.y_scale, args.y_scale);
+    assert_same("y", got.y, args.y);
+    assert_same("residual_out", got.residual_out, args.residual_out);
+}
+
+TEST(a_fused_quantizer_reads_the_value_that_its_kernel_reads)
+{
+    for (int i = 0; i < 8; i++) {
+        check_fused(MOEBIT_NORM_SINGLE_ROUNDING, MOEBIT_FORMAT_NVFP4, "recipe=vllm_norm");
+        check_fused(MOEBIT_NORM_WEIGHT_FIRST, MOEBIT_FORMAT_NVFP4, "recipe=flashinfer_norm");
+        check_fused(MOEBIT_NORM_WEIGHT_FIRST, MOEBIT_FORMAT_MXFP4, "recipe=flashinfer_norm");
+        check_fused(MOEBIT_NORM_SINGLE_ROUNDING, MOEBIT_FORMAT_MXFP8, "");
+    }
+}
+
+TEST(outputs_may_be_the_inputs)
+{
+    moebit_norm_args args = norm_for(normal(new_matrix(MOEBIT_DTYPE_BF16, 5, 777), 1), "hopper");
+    args.residual = args.residual_out = normal(new_like(args.x), 1);
+    moebit_norm_args want = normed(args);
+    args.y = args.x = strided(args.x);
+    args.residual_out = args.residual = strided(args.residual);
+    assert_ok(moebit_norm(context, &args));
+    assert_same("y", args.y, want.y);
+    assert_same("residual_out", args.residual_out, want.residual_out);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_variant_matches_the_oracle),
+        cmocka_unit_test(each_tree_adds_in_its_own_order),
+        cmocka_unit_test(edge_rows_follow_from_the_formula),
+        cmocka_unit_test(a_fused_quantizer_reads_the_value_that_its_kernel_reads),
+        cmocka_unit_test(outputs_may_be_the_inputs),
+    };
+    return RUN_ON_HOST_BACKENDS(tests);
+}

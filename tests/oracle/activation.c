@@ -1,0 +1,79 @@
+/* The activations, in each kernel's order of operations. */
+#include "tests/oracle/oracle.h"
+
+#include <math.h>
+
+static float sigmoid(const moebit_numerics *n, float z)
+{
+    if (n->sigmoid == MOEBIT_SIGMOID_TANH_APPROX)
+        return fmaf(oracle_function(MOEBIT_FUNCTION_TANH_APPROX, 0.5f * z), 0.5f, 0.5f);
+    if (n->sigmoid > MOEBIT_SIGMOID_EXACT)
+        return rcp_approx(1 + exp_approx(-z));
+    return 1 / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -z));
+}
+
+static float th(const moebit_numerics *n, float z)
+{
+    if (n->tanh == MOEBIT_TANH_SIGMOID)
+        return 2 * sigmoid(n, 2 * z) - 1;
+    return oracle_function(
+        n->tanh == MOEBIT_TANH_APPROX ? MOEBIT_FUNCTION_TANH_APPROX : MOEBIT_FUNCTION_TANH, z);
+}
+
+static float swish(const moebit_numerics *n, float g, float alpha)
+{
+    if (n->activation_form != MOEBIT_ACTIVATION_FORM_CUTEDSL ||
+        n->sigmoid != MOEBIT_SIGMOID_EX2_RCP)
+        return g * sigmoid(n, g * alpha);
+    float k = -(alpha * float_of(0x3fb8aa3b));
+    return rcp_approx(1 + oracle_function(MOEBIT_FUNCTION_EX2_APPROX, g * k)) * g;
+}
+
+static float situ(const moebit_numerics *n, float g, float u, float b, float c)
+{
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL)
+        return (c != 0 ? c * th(n, u * (1 / c)) : u) * ((b * th(n, g * (1 / b))) * sigmoid(n, g));
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTLASS)
+        return ((th(n, g * (1 / b)) * sigmoid(n, g)) * b) * (c != 0 ? th(n, u * (1 / c)) * c : u);
+    return ((b * th(n, g / b)) * sigmoid(n, g)) * (c != 0 ? c * th(n, u / c) : u);
+}
+
+static float at_most(const moebit_numerics *n, float x, float limit)
+{
+    bool drops_nan = n->activation_form == MOEBIT_ACTIVATION_FORM_CUTLASS && isfinite(limit);
+    return isnan(x) && !drops_nan ? x : fminf(x, limit);
+}
+
+static float value_for(moebit_parameter parameter, int expert)
+{
+    return parameter.per_expert.dtype ? get(parameter.per_expert, 0, expert) : parameter.value;
+}
+
+float oracle_activation(const moebit_numerics *numerics, const moebit_weights_args *weights,
+                        int expert, float gate, float up)
+{
+    const moebit_numerics *n = numerics;
+    float limit = value_for(weights->swiglu_limit, expert), g = gate;
+    float clamped_g = at_most(n, gate, limit),
+          clamped_u = -at_most(n, -at_most(n, up, limit), limit);
+    switch (weights->activation) {
+    case MOEBIT_ACTIVATION_SILU:
+        return swish(n, clamped_g, 1) * clamped_u;
+    case MOEBIT_ACTIVATION_SWIGLU_OAI:
+        return swish(n, clamped_g, value_for(weights->swiglu_alpha, expert)) *
+               (clamped_u + value_for(weights->swiglu_beta, expert));
+    case MOEBIT_ACTIVATION_SWIGLU_STEP:
+        return at_most(n, swish(n, g, 1), limit) * clamped_u;
+    case MOEBIT_ACTIVATION_GELU:
+        return ((0.5f * g) * (1 + oracle_function(MOEBIT_FUNCTION_ERF, g * sqrtf(0.5f)))) * up;
+    case MOEBIT_ACTIVATION_GELU_TANH:
+        return up *
+               ((0.5f * g) * (1 + th(n, 0.7978845608028654f * (g + ((0.044715f * g) * g) * g))));
+    case MOEBIT_ACTIVATION_RELU2:
+        g = at_most(n, -g, 0);
+        return g * g;
+    default:
+        return situ(n, clamped_g, clamped_u, value_for(weights->situ_beta, expert),
+                    value_for(weights->situ_linear_beta, expert));
+    }
+}

@@ -1,0 +1,186 @@
+/* The layer, one route at a time, from the oracle's other operations. */
+#include "tests/oracle/oracle.h"
+#include "tests/support/calls.h"
+
+typedef struct route {
+    const moebit_weights_args *w;
+    const moebit_moe_args *m;
+    int64_t token, index;
+    int expert;
+    float weight;
+} route;
+
+/* One row of quantized activations, inside the caller's tensors. */
+typedef struct quantized_row {
+    moebit_tensor data, scale, token_scale;
+} quantized_row;
+
+static float or_one(moebit_tensor tensor, int64_t row, int64_t col)
+{
+    return tensor.dtype ? get(tensor, row, col) : 1;
+}
+
+static void copy_values(moebit_tensor to, moebit_tensor from)
+{
+    for (int64_t col = 0; col < cols_of(from); col++)
+        set(to, 0, col, get(from, 0, col));
+}
+
+static void quantize_row(const route *r, moebit_tensor x, bool intermediate, quantized_row to)
+{
+    if (r->w->act_format == MOEBIT_FORMAT_BF16) {
+        copy_values(to.data, x);
+        return;
+    }
+    moebit_numerics numerics = *r->m->numerics;
+    if (intermediate && numerics.requantize_recipe)
+        numerics.recipe = numerics.requantize_recipe;
+    moebit_quantize_args args = quantize_args_for(r->w->act_format, x, "");
+    args.numerics = &numerics;
+    args.data = to.data;
+    args.scale = to.scale.dtype ? to.scale : args.scale;
+    args.token_scale = to.token_scale;
+    args.global_decode_scale = intermediate ? r->w->w2_input_scale : r->w->w13_input_scale;
+    /* Only the intermediate's constant follows `scale_max`. */
+    bool narrow = numerics.scale_max == MOEBIT_SCALE_MAX_256 && intermediate;
+    if (r->w->per_token_scale)
+        args.per_token_base = narrow ? 1.0f / 1536 : 1.0f / 2688;
+    oracle_quantize(&args);
+}
+
+static moebit_format element_format(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_FP8_TENSOR ? MOEBIT_FORMAT_E4M3 : format;
+}
+
+static void multiply(const route *r, quantized_row a, moebit_tensor b, moebit_tensor b_scale,
+                     moebit_tensor sums)
+{
+    moebit_dot_args args;
+    moebit_dot_defaults(&args, sizeof args);
+    args.numerics = r->m->numerics;
+    args.a_format = element_format(r->w->act_format), args.a = a.data, args.a_scale = a.scale;
+    args.b_format = element_format(r->w->format);
+    args.b = slice(b, r->expert, 1), args.b_scale = slice(b_scale, r->expert, 1);
+    args.d = sums;
+    oracle_dot(&args);
+}
+
+static void pass_through_fp8_block(moebit_tensor values)
+{
+    moebit_quantize_args args = quantize_args_for(MOEBIT_FORMAT_FP8_BLOCK, values, "recipe=trtllm");
+    oracle_quantize(&args);
+    for (int64_t col = 0; col < cols_of(values); col++)
+        set(values, 0, col, get(args.data, 0, col) * get(args.scale, 0, col / 128));
+}
+
+static void first_half(const route *r, quantized_row x)
+{
+    const moebit_weights_args *w = r->w;
+    const moebit_numerics *n = r->m->numerics;
+    moebit_tensor sums = slice(r->m->gemm1, r->index, 1), h = slice(r->m->activation, r->index, 1);
+    int64_t width = cols_of(h);
+    multiply(r, x, w->w13, w->w13_scale, sums);
+    for (int64_t col = 0; col < cols_of(sums); col++) {
+        float scale =
+            or_one(w->w13_input_scale, 0, 0) * or_one(w->w13_global_scale, r->expert, col / width);
+        scale *= or_one(x.token_scale, 0, 0);
+        if (r->m->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR)
+            scale *= round_to(&BF16, r->weight);
+        float value = get(sums, 0, col) * scale;
+        value += w->w13_bias.dtype ? get(w->w13_bias, r->expert, col) : -0.0f;
+        set(sums, 0, col, n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 ? round_to(&BF16, value) : value);
+    }
+    if (n->gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK)
+        pass_through_fp8_block(sums);
+    for (int64_t col = 0; col < width; col++) {
+        float value = oracle_activation(n, w, r->expert, get(sums, 0, col),
+                                        get(sums, 0, cols_of(sums) - width + col));
+        bool narrow = w->per_token_scale || n->intermediate == MOEBIT_PRECISION_BF16;
+        set(h, 0, col, narrow ? round_to(&BF16, value) : value);
+    }
+}
+
+/* Also writes the row that finalize adds to `term`. */
+static void second_half(const route *r, float weight, moebit_tensor term)
+{
+    const moebit_weights_args *w = r->w;
+    const moebit_moe_args *m = r->m;
+    const moebit_numerics *n = m->numerics;
+    quantized_row h = {slice(m->h, r->index, 1), slice(m->h_scale, r->index, 1),
+                       slice(m->h_token_scale, r->index, 1)};
+    quantize_row(r, slice(m->activation, r->index, 1), true, h);
+    multiply(r, h, w->w2, w->w2_scale, term);
+    float alpha = or_one(w->w2_input_scale, 0, 0) * or_one(w->w2_global_scale, 0, r->expert);
+    bool bias_later = n->bias2 == MOEBIT_ORDER_AFTER && n->combine != MOEBIT_COMBINE_ATOMIC;
+    for (int64_t col = 0; col < cols_of(term); col++) {
+        float bias = w->w2_bias.dtype ? weight * get(w->w2_bias, r->expert, col) : -0.0f;
+        float value = get(term, 0, col) * (alpha * (weight * or_one(h.token_scale, 0, 0)));
+        set(m->gemm2, r->index, col, bias_later ? value : value + bias);
+        set(term, 0, col, get(m->gemm2, r->index, col) + (bias_later ? bias : -0.0f));
+    }
+}
+
+static quantized_row quantize_input(const route *r)
+{
+    const moebit_moe_args *m = r->m;
+    bool weighted = m->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_X;
+    int64_t row = weighted ? r->index : r->token;
+    quantized_row to = {slice(m->x_data, row, 1), slice(m->x_scale, row, 1),
+                        slice(m->x_token_scale, row, 1)};
+    moebit_tensor x =
+        converted(slice(m->x, r->token, 1), weighted ? MOEBIT_DTYPE_BF16 : m->x.dtype);
+    for (int64_t col = 0; weighted && col < cols_of(x); col++)
+        set(x, 0, col, get(m->x, r->token, col) * round_to(&BF16, r->weight));
+    if (r->expert >= 0 || !weighted)
+        quantize_row(r, x, false, to);
+    return to;
+}
+
+static route route_at(const moebit_weights_args *w, const moebit_moe_args *m, int64_t token,
+                      int slot)
+{
+    int top_k = (int)cols_of(m->topk_ids), routed = (int)w->w13.shape[0] - w->num_shared_experts;
+    route r = {w, m, token, token * (top_k + w->num_shared_experts) + slot, routed + slot - top_k,
+               1};
+    if (slot < top_k) {
+        r.expert = (int)get(m->topk_ids, token, slot) - m->local_expert_offset;
+        r.expert = r.expert < routed ? r.expert : -1;
+        r.weight = get(m->topk_weights, token, slot);
+    }
+    return r;
+}
+
+void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
+{
+    const moebit_tensor zeroed[] = {args->x_data,  args->x_scale,       args->x_token_scale,
+                                    args->gemm1,   args->activation,    args->h,
+                                    args->h_scale, args->h_token_scale, args->gemm2};
+    for (int i = 0; i < COUNT(zeroed); i++)
+        fill(zeroed[i], 0);
+    int slots = (int)cols_of(args->topk_ids) + weights->num_shared_experts;
+    bool atomic = args->numerics->combine == MOEBIT_COMBINE_ATOMIC;
+    moebit_finalize_args sum;
+    moebit_finalize_defaults(&sum, sizeof sum);
+    sum.numerics = args->numerics, sum.y = args->y;
+    sum.rows = new_matrix(MOEBIT_DTYPE_F32, rows_of(args->gemm2), cols_of(args->y));
+    sum.row_map = new_matrix(MOEBIT_DTYPE_I32, rows_of(args->y), slots);
+    sum.weights = new_matrix(MOEBIT_DTYPE_F32, rows_of(args->y), slots);
+    if (args->numerics->atomic_order <= MOEBIT_ATOMIC_ORDER_EXPERT)
+        sum.arrival = new_like(sum.row_map);
+
+    for (int64_t i = 0; i < rows_of(sum.rows); i++) {
+        route r = route_at(weights, args, i / slots, (int)(i % slots));
+        float weight = args->router_weight_on_input ? 1 : r.weight;
+        set(sum.row_map, 0, i, r.expert < 0 ? -1 : (float)i);
+        set(sum.weights, 0, i, atomic ? 1 : weight);
+        if (sum.arrival.dtype)
+            set(sum.arrival, 0, i, (float)r.expert);
+        quantized_row x = quantize_input(&r);
+        if (r.expert < 0)
+            continue;
+        first_half(&r, x);
+        second_half(&r, atomic ? weight : 1, slice(sum.rows, i, 1));
+    }
+    oracle_finalize(&sum);
+}

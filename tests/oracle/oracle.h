@@ -1,0 +1,39 @@
+/* A second implementation of the operations, written from their definitions. It shares no code
+ * with the library and checks no argument. Each function takes the library's own arguments and
+ * fills the same outputs. It knows no preset: an option that is 0 has the value of `exact`. */
+#ifndef TESTS_ORACLE_ORACLE_H
+#define TESTS_ORACLE_ORACLE_H
+
+#include "tests/support/tensors.h"
+
+/* By MPFR. The four approximate instructions are the exception: they are tables, so they come
+ * from the library, and CRCs recorded on an H100 vouch for them. */
+float oracle_function(moebit_function function, float x);
+
+float rcp_approx(float x);
+float exp_approx(float x);
+
+/* The first lane after v[i] += v[i ^ m] for m = 16 ... 1, or from 1 up. Overwrites the lanes. */
+float butterfly(float lanes[32], bool rising);
+
+void oracle_quantize(const moebit_quantize_args *args);
+void oracle_dot(const moebit_dot_args *args);
+void oracle_route(const moebit_route_args *args); /* from logits */
+void oracle_norm(const moebit_norm_args *args);
+void oracle_finalize(const moebit_finalize_args *args);
+
+/* From given ids and weights, on gate_up weights in checkpoint terms with one input scale each.
+ * Every intermediate is required. */
+void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args);
+
+float oracle_activation(const moebit_numerics *numerics, const moebit_weights_args *weights,
+                        int expert, float gate, float up);
+
+/* An element without its scales, and the scale of its block if scales are linear. */
+float oracle_element(moebit_format format, moebit_tensor data, int64_t row, int64_t col);
+float oracle_block_scale(moebit_format format, moebit_tensor scale, int64_t row, int64_t col);
+
+/* rsqrt(mean of squares + eps). */
+float oracle_rstd(const moebit_numerics *numerics, const float *values, int64_t count, float eps);
+
+#endif
