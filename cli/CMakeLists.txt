@@ -1,7 +1,9 @@
 add_executable(moebit_cli
   args.c
+  bench.c
   check.c
   gen.c
+  import.c
   info.c
   main.c
   print.c
@@ -9,6 +11,6 @@ add_executable(moebit_cli
   selftest.c
   selftest_report.c
   settings.c)
-target_link_libraries(moebit_cli PRIVATE moebit_tools_options moebit_tools_static)
+target_link_libraries(moebit_cli PRIVATE moebit_tools_options moebit_bench moebit_tools_static)
 set_target_properties(moebit_cli PROPERTIES
   OUTPUT_NAME moebit RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,4 +1,10 @@
 add_library(moebit_io OBJECT
+  checkpoint.c
+  checkpoint_import.c
+  checkpoint_layer.c
+  checkpoint_model.c
+  checkpoint_names.c
+  checkpoint_weights.c
   error.c
   file.c
   json.c
