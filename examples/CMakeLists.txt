@@ -1,0 +1,12 @@
+add_executable(example_layer layer.c)
+target_link_libraries(example_layer PRIVATE moebit moebit_options)
+set_target_properties(example_layer PROPERTIES OUTPUT_NAME layer)
+add_test(NAME example_layer COMMAND example_layer)
+set_tests_properties(example_layer PROPERTIES PASS_REGULAR_EXPRESSION "^y\\[0\\] = 147456\n$")
+
+if(MOEBIT_TOOLS)
+  add_executable(example_demo demo.c)
+  target_link_libraries(example_demo PRIVATE moebit_tools_static moebit_options)
+  set_target_properties(example_demo PROPERTIES OUTPUT_NAME demo)
+  add_test(NAME example_demo COMMAND example_demo tiny)
+endif()
