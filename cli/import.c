@@ -2,6 +2,7 @@
 #include "cli/cli.h"
 
 #include "io/checkpoint_import.h"
+#include "moebit/case.h"
 #include "validate/elements.h"
 #include "validate/random.h"
 #include "validate/shapes.h"
@@ -57,8 +58,7 @@ static moebit_status read_options(import *job, moebit_error *error)
     options->format = (moebit_format)format;
     options->recipe = (moebit_recipe)recipe;
 
-    MOEBIT_PROPAGATE(moebit_file_create(&job->output, error));
-    MOEBIT_PROPAGATE(moebit_file_set(job->output, "op", "moe", error));
+    MOEBIT_PROPAGATE(moebit_case_create("moe", NULL, &job->output, error));
     MOEBIT_PROPAGATE(cli_override(job->args, job->context, job->output, error));
     MOEBIT_PROPAGATE(read_format(job->output, "format", &options->format, error));
     options->act_format = moebit_usual_act_format(options->format);

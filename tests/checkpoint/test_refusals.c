@@ -1,0 +1,161 @@
+/* moebit import refuses what it cannot read, names the cause and keeps the old output. */
+#include "tests/checkpoint/tiny_model.h"
+#include "tests/support/samples.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void assert_refused(const char *options, const char *cause)
+{
+    char words[256];
+    const char *messages = NULL;
+    snprintf(words, sizeof words, "import -o old %s", options);
+    write_text("old", "kept");
+    int status = run_moebit(words, &messages);
+    if (status != 2 || !strstr(messages, cause))
+        fail_case("exit status %d and \"%s\", not 2 and \"%s\"", status, messages, cause);
+    struct stat about;
+    assert_int_equal(stat("old", &about), 0);
+    assert_int_equal(about.st_size, strlen("kept"));
+}
+
+static void save_qwen(void)
+{
+    tiny_model model = new_qwen();
+    save_model(&model, "model", QWEN_CONFIG);
+}
+
+static void assert_config_refused(const char *config, const char *cause)
+{
+    write_text("model/config.json", config);
+    assert_refused("model", cause);
+}
+
+TEST(bad_configurations)
+{
+    save_qwen();
+    assert_config_refused("{\"model_type\": \"llama\"}", "model_type is \"llama\"; import knows");
+    assert_config_refused("{\"model_type\": 3}", "model_type is not a string");
+    assert_config_refused("{\"model_type\": \"mixtral\",", "config.json: bad JSON");
+    assert_config_refused("\"\\", "config.json: bad JSON");
+    assert_config_refused("{\"model_type\": \"mixtral\", \"hidden_act\": \"mish\"}", "mish");
+    assert_config_refused("{\"model_type\": \"mixtral\", \"hidden_size\": 32}", "hidden_size = 32");
+    assert_config_refused("{\"model_type\": \"mixtral\", \"num_experts_per_tok\": 1.5}", "whole");
+    assert_config_refused("{\"model_type\": \"mixtral\", \"num_experts_per_tok\": 13}",
+                          "top_k (13)");
+    assert_config_refused("{\"model_type\": \"deepseek_v3\"}",
+                          "e_score_correction_bias is missing");
+    assert_int_equal(unlink("model/config.json"), 0);
+    assert_refused("model", "model: config.json: No such file");
+}
+
+static void assert_index_refused(const char *shard, const char *cause)
+{
+    char index[256];
+    snprintf(index, sizeof index, "{\"weight_map\": {\"layers.0.mlp.gate.weight\": %s}}", shard);
+    write_text("model/model.safetensors.index.json", index);
+    assert_refused("model", cause);
+}
+
+TEST(bad_folders_and_shards)
+{
+    save_qwen();
+    assert_refused("nowhere", "nowhere: No such file");
+    assert_refused("model/model.safetensors", "not a folder");
+    write_text("model/model.safetensors.index.json", "{}");
+    assert_refused("model", "has no weight_map");
+    assert_index_refused("\"absent.safetensors\"", "absent.safetensors");
+    assert_index_refused("\"model.safetensors\"", "lacks layers.0.mlp.gate.weight");
+    assert_index_refused("\"../model/model.safetensors\"", "no file inside the folder");
+    assert_index_refused("7", "no file inside the folder");
+
+    save_qwen();
+    assert_int_equal(truncate("model/model.safetensors", 20000), 0);
+    assert_refused("model", "model.safetensors: ");
+    write_text("model/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+    assert_refused("model", "LFS");
+    assert_int_equal(unlink("model/model.safetensors"), 0);
+    assert_refused("model", "no .safetensors file");
+}
+
+static void assert_tensor_refused(const char *name, moebit_tensor tensor, const char *cause)
+{
+    tiny_model model = new_qwen();
+    add_tensor(&model, name, tensor);
+    save_model(&model, "model", QWEN_CONFIG);
+    assert_refused("model", cause);
+}
+
+TEST(bad_tensors)
+{
+    moebit_tensor weight = normal(new_matrix(MOEBIT_DTYPE_BF16, WIDTH, HIDDEN), 1);
+    const char *name = "experts.10.up_proj.weight";
+    assert_tensor_refused(name, slice(weight, 0, 16), "[16, 64], not [32, 64]");
+    assert_tensor_refused(name, slice(weight, 0, 0), "empty");
+    assert_tensor_refused(name, new_vector(MOEBIT_DTYPE_F32, 4), "should have 2 axes");
+    assert_tensor_refused(name, converted(weight, MOEBIT_DTYPE_E4M3), "has the type F8_E4M3");
+    assert_tensor_refused("shared_expert_gate.weight", weight, "does not know");
+    assert_tensor_refused("shared_experts.up_proj.weight", weight, "gate_proj.weight is missing");
+    assert_tensor_refused("gate.weight", slice(weight, 0, 13),
+                          "experts.12.up_proj.weight is missing");
+    set(weight, 3, 3, NAN);
+    assert_tensor_refused(name, weight, "experts.10.up_proj.weight holds a NaN");
+}
+
+TEST(a_quantized_checkpoint)
+{
+    tiny_model model = new_qwen();
+    add_tensor(&model, "experts.0.up_proj.weight", new_matrix(MOEBIT_DTYPE_U8, WIDTH, HIDDEN / 2));
+    save_model(&model, "model",
+               "{\"model_type\": \"qwen3_moe\", \"quantization_config\": {\"quant_method\": "
+               "\"modelopt\"}}");
+    assert_refused("model", "quantized already (modelopt)");
+}
+
+TEST(a_layer_that_is_absent_or_ambiguous)
+{
+    tiny_model model = new_qwen();
+    model.block = "mtp.layers.1.mlp.";
+    add_tensor(&model, "gate.weight", model.router);
+    save_model(&model, "model", QWEN_CONFIG);
+    assert_refused("model", "choose a prefix");
+    assert_refused("model --prefix mod", "no layer with the prefix mod");
+    assert_refused("model --prefix model --layer 0", "layer 0 has no experts");
+    assert_non_null(moebit_file_find(imported("--prefix model"), "w13"));
+}
+
+TEST(bad_options_and_activations)
+{
+    save_qwen();
+    assert_refused("model --format fp8_block", "(64, 32) must be multiples of 128");
+    assert_refused("model --format e5m2", "cannot be e5m2");
+    assert_refused("model --recipe ocp", "no recipe ocp for nvfp4");
+    assert_refused("model --set colour=red", "colour");
+    assert_refused("model --activations model/model.safetensors", "a tensor named x");
+    moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 4, HIDDEN), 1);
+    save_tokens("tokens", "x", x);
+    assert_refused("model --activations tokens --tokens 5", "has 4 tokens");
+    save_tokens("tokens", "x", slice(x, 0, 0));
+    assert_refused("model --activations tokens", "no token to calibrate on");
+    save_tokens("tokens", "x", moebit_tensor_2d(x.data, x.dtype, 8, HIDDEN / 2));
+    assert_refused("model --activations tokens", "rows of 32");
+    set(x, 2, 2, INFINITY);
+    save_tokens("tokens", "x", x);
+    assert_refused("model --activations tokens", "a NaN or an infinity");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(bad_configurations),
+        cmocka_unit_test(bad_folders_and_shards),
+        cmocka_unit_test(bad_tensors),
+        cmocka_unit_test(a_quantized_checkpoint),
+        cmocka_unit_test(a_layer_that_is_absent_or_ambiguous),
+        cmocka_unit_test(bad_options_and_activations),
+    };
+    return cmocka_run_group_tests(tests, enter_temporary_folder, leave_temporary_folder) != 0;
+}
