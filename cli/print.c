@@ -1,5 +1,7 @@
 #include "cli/cli.h"
 
+#include "io/json.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,7 +96,8 @@ json_t *cli_json_text(const char *text)
 
 moebit_status cli_print_json(json_t *value, moebit_error *error)
 {
-    char *line = value ? json_dumps(value, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9)) : NULL;
+    char *line =
+        value ? moebit_json_print(value, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9)) : NULL;
     json_decref(value);
     if (!line)
         return moebit_error_memory(error);

@@ -1,6 +1,7 @@
 #include "io/json.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 /* A parsed value takes up to 80 times the memory of its text, so values are counted first. */
 static moebit_status check_limits(const char *text, size_t bytes, moebit_error *error)
@@ -50,6 +51,17 @@ moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, js
     }
     *object = parsed;
     return MOEBIT_OK;
+}
+
+/* Not json_dumps, which leaves out part of a key if its buffer cannot grow. */
+char *moebit_json_print(const json_t *value, size_t flags)
+{
+    size_t length = json_dumpb(value, NULL, 0, flags);
+    char *text = length ? calloc(length + 1, 1) : NULL;
+    if (text && json_dumpb(value, text, length, flags) == length)
+        return text;
+    free(text);
+    return NULL;
 }
 
 json_t *moebit_shape_json(const moebit_entry *entry)

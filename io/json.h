@@ -11,7 +11,8 @@
 moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, json_t **object,
                                 moebit_error *error);
 
-/* NULL if memory runs out. */
+/* These give NULL if memory runs out. The caller frees the text. */
+char *moebit_json_print(const json_t *value, size_t flags);
 json_t *moebit_shape_json(const moebit_entry *entry);
 
 #endif

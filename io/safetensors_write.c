@@ -47,7 +47,7 @@ static char *header_text(const moebit_file *file, const moebit_entry *entries, s
         complete = !json_object_set_new(header, entries[i].name, entry_json(&entries[i], begin));
         begin += entries[i].bytes;
     }
-    char *text = complete ? json_dumps(header, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
+    char *text = complete ? moebit_json_print(header, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(header);
     return text;
 }

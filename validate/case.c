@@ -11,6 +11,7 @@
 #include <inttypes.h>
 
 #define DEFAULT_TOKENS 16
+#define MINIATURE_WIDTH 256 /* a multiple of every block and tile */
 
 moebit_status moebit_case_create(const char *op, const char *kind, moebit_file **file,
                                  moebit_error *error)
@@ -36,6 +37,30 @@ void moebit_generate_defaults(moebit_generate_options *options, size_t size)
     moebit_sized_write(options, size, &defaults, sizeof defaults);
 }
 
+/* Makes and runs a small case with the same keys, so that keys which do not go together are
+ * refused in the library's own words before a large file is made. */
+static moebit_status try_miniature(moebit_maker maker, moebit_error *error)
+{
+    moebit_shape *shape = &maker.shape;
+    shape->hidden = shape->hidden < MINIATURE_WIDTH ? shape->hidden : MINIATURE_WIDTH;
+    shape->intermediate =
+        shape->intermediate < MINIATURE_WIDTH ? shape->intermediate : MINIATURE_WIDTH;
+    maker.tokens = 1;
+    moebit_context *context = NULL;
+    moebit_file *results = NULL;
+    moebit_status status = moebit_file_alias(maker.file, &maker.file, error);
+    if (status == MOEBIT_OK)
+        status = moebit_make_case(&maker, error);
+    if (status == MOEBIT_OK)
+        status = moebit_open_reference(&context, error);
+    if (status == MOEBIT_OK)
+        status = moebit_case_run(context, maker.file, NULL, &results, error);
+    moebit_file_close(results);
+    moebit_file_close(maker.file);
+    moebit_context_destroy(context);
+    return status;
+}
+
 moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_options *options,
                                    moebit_error *error)
 {
@@ -51,6 +76,7 @@ moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_opti
     moebit_maker maker = {
         .file = file, .seed = wanted.seed, .tokens = wanted.tokens, .data = wanted.data};
     MOEBIT_PROPAGATE(moebit_shape_parse(wanted.shape ? wanted.shape : "tiny", &maker.shape, error));
+    MOEBIT_PROPAGATE(try_miniature(maker, error));
     return moebit_make_case(&maker, error);
 }
 

@@ -1,5 +1,6 @@
 #include "validate/maker.h"
 
+#include "validate/staging.h"
 #include "validate/text.h"
 
 #include <inttypes.h>
@@ -128,11 +129,7 @@ static void draw_sizes(moebit_maker *maker)
 
 moebit_status moebit_make_case(moebit_maker *maker, moebit_error *error)
 {
-    moebit_context_config config;
-    moebit_context_defaults(&config, sizeof config);
-    config.backend = MOEBIT_BACKEND_REF;
-    if (moebit_context_create(&config, &maker->converter, NULL, 0) != MOEBIT_OK)
-        return moebit_error_memory(error);
+    MOEBIT_PROPAGATE(moebit_open_reference(&maker->converter, error));
     maker->error = error;
     maker->random = moebit_random_seeded(maker->seed, 0);
     maker->binades = maker->binades ? maker->binades : DEFAULT_BINADES;

@@ -28,6 +28,16 @@ moebit_status moebit_context_status(const moebit_context *context, moebit_status
                                : moebit_error_set(error, status, "%s", moebit_last_error(context));
 }
 
+moebit_status moebit_open_reference(moebit_context **context, moebit_error *error)
+{
+    moebit_context_config config;
+    moebit_context_defaults(&config, sizeof config);
+    config.backend = MOEBIT_BACKEND_REF;
+    return moebit_context_create(&config, context, NULL, 0) == MOEBIT_OK
+               ? MOEBIT_OK
+               : moebit_error_memory(error);
+}
+
 static size_t row_bytes(const moebit_buffer *buffer)
 {
     return (size_t)moebit_tensor_cols(&buffer->host) * moebit_dtype_size(buffer->host.dtype);

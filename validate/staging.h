@@ -33,6 +33,8 @@ moebit_status moebit_staging_fetch(moebit_staging *staging, moebit_error *error)
 
 void moebit_staging_release(moebit_staging *staging);
 
+moebit_status moebit_open_reference(moebit_context **context, moebit_error *error);
+
 /* Passes on a failure of the context with its message. */
 moebit_status moebit_context_status(const moebit_context *context, moebit_status status,
                                     moebit_error *error);

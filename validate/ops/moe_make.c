@@ -176,6 +176,8 @@ void moebit_make_layer(moebit_maker *maker, void *arguments)
         layer->weights.format = maker->shape.format;
     if (!moebit_key_given(maker, "act_format"))
         layer->weights.act_format = moebit_usual_act_format(layer->weights.format);
+    if (layer->call.x_scale_layout && !moebit_key_given(maker, "first_stage"))
+        layer->call.first_stage = MOEBIT_STAGE_GEMM1;
     if (layer->call.num_experts)
         maker->shape.experts = layer->call.num_experts;
     if (maker->exploring) {

@@ -1,0 +1,40 @@
+if(NOT MOEBIT_TOOLS)
+  return()
+endif()
+
+add_library(test_cases STATIC cases.c)
+target_link_libraries(test_cases PUBLIC moebit_tools_static test_support moebit_tools_options)
+target_compile_definitions(test_cases PRIVATE MOEBIT_TEST_DIR="${PROJECT_SOURCE_DIR}/tests")
+
+foreach(name case check file generate layer memory selftest)
+  moebit_add_test(tools_${name} SOURCES test_${name}.c LIBRARIES test_cases)
+endforeach()
+foreach(allocator malloc calloc realloc)
+  target_link_options(test_tools_memory PRIVATE LINKER:--wrap=${allocator})
+endforeach()
+
+moebit_add_test(tools_command SOURCES test_command.c LIBRARIES test_cases
+  ARGS $<TARGET_FILE:moebit_cli>)
+add_dependencies(test_tools_command moebit_cli)
+
+# Other people's recordings keep their own licences, and so lie outside the tree.
+set(MOEBIT_OUTSIDE_CASES ${PROJECT_SOURCE_DIR}/../shared/outside CACHE PATH
+  "A folder of further cases, checked if it exists")
+
+# A backend that cannot be opened is a skip. One that opens and refuses a case is a failure.
+function(add_backend_test name backend)
+  add_test(NAME ${name}_${backend} COMMAND moebit_cli ${ARGN} --backend ${backend})
+  set_tests_properties(${name}_${backend} PROPERTIES TIMEOUT 900)
+  if(backend STREQUAL cuda)
+    set_tests_properties(${name}_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "^moebit: context: ")
+  endif()
+endfunction()
+
+foreach(backend ref cpu cuda)
+  add_backend_test(vectors ${backend} check ${PROJECT_SOURCE_DIR}/tests/vectors)
+  if(EXISTS ${MOEBIT_OUTSIDE_CASES})
+    add_backend_test(outside ${backend} check ${MOEBIT_OUTSIDE_CASES})
+  endif()
+endforeach()
+add_backend_test(selftest cpu selftest)
+add_backend_test(selftest cuda selftest)
