@@ -117,6 +117,9 @@ static void set_state(int rounding, bool flushing)
         fesetround(rounding);
         set_flushing(flushing);
     }
+    /* LLVM's OpenMP restores the calling thread's state. */
+    fesetround(rounding);
+    set_flushing(flushing);
 }
 
 TEST(the_callers_rounding_and_flush_modes_change_no_bit)
