@@ -37,6 +37,10 @@ typedef struct moebit_layer {
     moebit_quantize_job requantize;
     moebit_gemm_job gemm2;
     moebit_down_job down;
+
+    /* What the host knows of the experts' terms, which may lie in device memory. */
+    bool folded_raw;
+    bool clamps;
 } moebit_layer;
 
 typedef struct moebit_backend_table {

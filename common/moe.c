@@ -173,10 +173,10 @@ static void describe_experts(chunk *part)
     const moebit_numerics *numerics = &part->plan->numerics;
     const moebit_weights *weights = args->weights;
     moebit_layer *layer = &part->layer;
+    layer->folded_raw = weights->always_raw || numerics->scale_folding == MOEBIT_SCALE_FOLDING_RAW;
+    layer->clamps = weights->clamps;
     const moebit_routes routes = {layer->slots.route_experts, layer->slots.route_weights,
-                                  numerics->scale_folding == MOEBIT_SCALE_FOLDING_RAW
-                                      ? weights->raw_terms
-                                      : weights->real_terms};
+                                  layer->folded_raw ? weights->raw_terms : weights->real_terms};
     const bool permuted = args->tile_tokens_dim > 0, kept = moebit_present(&args->gemm2);
     const moebit_tensor rows = kept && !permuted ? per_route(part, &args->gemm2) : part->gemm2;
     describe_quantizers(part, routes);

@@ -328,6 +328,9 @@ static moebit_weights *create(moebit_context *context, weights_plan *plan)
             .act_format = args->act_format,
             .activation = args->activation,
             .per_token_scale = args->per_token_scale,
+            .always_raw = args->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM,
+            .clamps = isfinite(args->swiglu_limit.value) ||
+                      moebit_present(&args->swiglu_limit.per_expert),
             .experts = plan->source.kept,
             .shared_experts = args->num_shared_experts,
             .hidden = plan->w2.expert.rows,

@@ -9,6 +9,8 @@ struct moebit_weights {
     moebit_format act_format;
     moebit_activation activation;
     bool per_token_scale;
+    bool always_raw; /* the scales came folded so */
+    bool clamps;
     int32_t experts, shared_experts; /* the first counts the second */
     int64_t hidden, intermediate;
 
