@@ -9,5 +9,31 @@ else()
   target_compile_options(moebit_openmp INTERFACE $<$<COMPILE_LANGUAGE:C>:-Wno-unknown-pragmas>)
 endif()
 
-add_library(moebit_cpu OBJECT backend.c)
+add_library(moebit_cpu OBJECT backend.c gemm.c isa.c layer.c pack.c parallel.c stages.c)
 target_link_libraries(moebit_cpu PRIVATE moebit_options moebit_openmp)
+
+# kernels/ is compiled once for each instruction set, and nothing else with that set's flags.
+function(moebit_add_kernels isa)
+  set(sources decode.c evaluate.c exact.c experts.c finalize.c general.c model.c norm.c nvfp4.c
+              nvfp4_wide.c quantize.c table.c)
+  list(TRANSFORM sources PREPEND kernels/)
+  string(TOUPPER ${isa} name)
+  add_library(moebit_cpu_${isa} OBJECT ${sources})
+  target_link_libraries(moebit_cpu_${isa} PRIVATE moebit_options)
+  target_compile_definitions(moebit_cpu_${isa} PRIVATE MOEBIT_KERNELS_${name})
+  # Nothing reads the exception flags. Without this, a loop with a comparison is not vectorised.
+  target_compile_options(moebit_cpu_${isa} PRIVATE -fno-trapping-math ${ARGN})
+  target_sources(moebit_cpu INTERFACE $<TARGET_OBJECTS:moebit_cpu_${isa}>)
+endfunction()
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" MOEBIT_X86_KERNELS)
+if(MOEBIT_X86_KERNELS)
+  target_compile_definitions(moebit_cpu PRIVATE MOEBIT_X86_KERNELS)
+  moebit_add_kernels(c -mprefer-vector-width=512)
+  moebit_add_kernels(avx2 -mavx2 -mfma -mtune=haswell)
+  moebit_add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni -mfma
+                     -mtune=icelake-server -mprefer-vector-width=512)
+else()
+  moebit_add_kernels(c)
+endif()

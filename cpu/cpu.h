@@ -1,0 +1,108 @@
+/* The cpu backend. This folder divides the work among threads; kernels/ does it, in a version for
+ * each instruction set. */
+#ifndef MOEBIT_CPU_CPU_H
+#define MOEBIT_CPU_CPU_H
+
+#include "common/context.h"
+
+#define MOEBIT_CPU_MAX_TILE 128
+
+/* Computes columns [first, end) of one row of a stage's job. */
+typedef void moebit_cpu_span(const void *job, int64_t row, int64_t first, int64_t end);
+
+/* Some routes of one expert, and where their sums go. */
+typedef struct moebit_cpu_tile {
+    const moebit_gemm_job *job;
+    int64_t expert;
+    int32_t count;
+    int64_t routes[MOEBIT_CPU_MAX_TILE];
+    float *sums[MOEBIT_CPU_MAX_TILE]; /* each route's row */
+    void *scratch;
+} moebit_cpu_tile;
+
+typedef struct moebit_cpu_gemm {
+    int32_t tile_routes; /* the most in a tile */
+    int32_t panel_cols;  /* a range of columns is best a multiple of this */
+    size_t (*scratch_bytes)(int64_t routes, int64_t depth);
+    void (*start)(const moebit_cpu_tile *); /* once, before any `run`; may be NULL */
+    void (*run)(const moebit_cpu_tile *, int64_t first_col, int64_t end_col);
+} moebit_cpu_gemm;
+
+typedef struct moebit_cpu_kernels {
+    moebit_cpu_span *evaluate, *amax, *gate_up, *activate, *down, *finalize;
+    moebit_cpu_span *quantize; /* `first` starts a block of the format */
+    moebit_cpu_span *norm;     /* whole rows only */
+    const moebit_cpu_gemm
+        *gemm_nvfp4; /* for packed b and a plan that moebit_nvfp4_sum_of() knows */
+    const moebit_cpu_gemm *gemm_general;
+} moebit_cpu_kernels;
+
+extern const moebit_cpu_kernels moebit_kernels_c, moebit_kernels_avx2, moebit_kernels_avx512;
+
+typedef struct moebit_cpu {
+    const moebit_cpu_kernels *kernels;
+    bool rounds_toward_zero; /* when asked to; Valgrind does not */
+} moebit_cpu;
+
+static inline const moebit_cpu_kernels *moebit_cpu_kernels_of(const moebit_context *context)
+{
+    return ((const moebit_cpu *)context->state)->kernels;
+}
+
+/* isa.c */
+
+/* The best that the build, the processor and the operating system all support. */
+moebit_isa moebit_cpu_best_isa(void);
+void moebit_cpu_name(char *name, size_t size);
+
+/* parallel.c */
+
+int32_t moebit_cpu_threads(int32_t wanted);
+
+/* Runs every index below `count` once, in any order. `thread` is below config.threads. */
+typedef void moebit_cpu_task(const void *work, int64_t index, int32_t thread);
+void moebit_cpu_parallel(const moebit_context *context, int64_t count, moebit_cpu_task *task,
+                         const void *work);
+
+/* `bytes` of scratch for each thread, on cache lines of its own. */
+typedef struct moebit_cpu_scratch {
+    uint8_t *base;
+    size_t stride;
+} moebit_cpu_scratch;
+
+moebit_cpu_scratch moebit_cpu_take_scratch(moebit_context *context, size_t bytes);
+
+static inline void *moebit_cpu_scratch_of(moebit_cpu_scratch scratch, int32_t thread)
+{
+    return scratch.base + (size_t)thread * scratch.stride;
+}
+
+/* stages.c */
+
+void moebit_cpu_stages(moebit_backend_table *table);
+
+/* pack.c */
+
+size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matrices *matrices);
+void moebit_cpu_pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert,
+                     const moebit_operand *plain);
+
+/* gemm.c */
+
+/* Takes a tile's sums while they are in the cache, instead of job->d. Columns [first, end) are
+ * ready and, if `halves` is set, the same ones in the second half of each row. */
+typedef struct moebit_cpu_epilogue {
+    void (*run)(const void *work, const moebit_cpu_tile *tile, int64_t first, int64_t end);
+    const void *work;
+    bool halves;
+} moebit_cpu_epilogue;
+
+/* `epilogue` may be NULL. */
+void moebit_cpu_multiply(moebit_context *context, const moebit_gemm_job *job,
+                         const moebit_cpu_epilogue *epilogue);
+
+/* layer.c */
+
+bool moebit_cpu_fused_layer(moebit_context *context, const moebit_layer *layer);
+
+#endif

@@ -1,0 +1,92 @@
+/* common/numerics/activation.h, a vector at a time. */
+#ifndef MOEBIT_CPU_ACTIVATION_H
+#define MOEBIT_CPU_ACTIVATION_H
+
+#include "cpu/kernels/functions.h"
+
+#include "common/numerics/activation.h"
+
+static inline vfloat v_logistic(moebit_sigmoid sigmoid, vfloat z)
+{
+    if (sigmoid == MOEBIT_SIGMOID_EXACT)
+        return 1 / (1 + v_exp(-z));
+    if (sigmoid == MOEBIT_SIGMOID_TANH_APPROX) /* halving loses only what the sum would */
+        return v_mul_add(v_tanh_approx(0.5f * z), v_all(0.5f), v_all(0.5f));
+    return v_rcp_approx(1 + v_exp_approx(-z));
+}
+
+static inline vfloat v_rule_tanh(const moebit_activation_rule *rule, vfloat z)
+{
+    if (rule->tanh == MOEBIT_TANH_SIGMOID)
+        return 2 * v_logistic(rule->sigmoid, 2 * z) - 1;
+    return rule->tanh == MOEBIT_TANH_EXACT ? v_tanh_exact(z) : v_tanh_approx(z);
+}
+
+INLINE vfloat v_clamp_above(const moebit_activation_rule *rule, vfloat x, float limit)
+{
+    const vfloat clamped = v_min(v_all(limit), x);
+    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS && limit <= FLT_MAX)
+        return v_select(v_is_nan(x), v_all(limit), clamped);
+    return clamped;
+}
+
+INLINE vfloat v_swish(const moebit_activation_rule *rule, vfloat g, float alpha)
+{
+    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
+        return v_rcp_approx(1 + v_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
+    return g * v_logistic(rule->sigmoid, g * alpha);
+}
+
+INLINE vfloat v_capped_tanh(const moebit_activation_rule *rule, vfloat x, float cap)
+{
+    return v_rule_tanh(rule, rule->form == MOEBIT_ACTIVATION_FORM_PLAIN ? x / cap : x * (1 / cap));
+}
+
+INLINE vfloat v_situ(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
+                     vfloat g, vfloat u)
+{
+    const vfloat capped = v_capped_tanh(rule, g, terms->situ_beta);
+    const vfloat sigmoid = v_logistic(rule->sigmoid, g);
+    const vfloat gate = rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS
+                            ? (capped * sigmoid) * terms->situ_beta
+                            : (terms->situ_beta * capped) * sigmoid;
+    const float cap = terms->situ_linear_beta;
+    return gate * (cap != 0 ? cap * v_capped_tanh(rule, u, cap) : u);
+}
+
+INLINE vfloat v_gated(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
+                      vfloat g, vfloat u)
+{
+    switch (rule->kind) {
+    case MOEBIT_ACTIVATION_SWIGLU_STEP:
+        return v_clamp_above(rule, v_swish(rule, g, 1), terms->gate_limit) * u;
+    case MOEBIT_ACTIVATION_GELU:
+        return ((0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f))) * u;
+    case MOEBIT_ACTIVATION_GELU_TANH: {
+        const vfloat inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
+        return ((0.5f * g) * (1 + v_rule_tanh(rule, inner))) * u;
+    }
+    case MOEBIT_ACTIVATION_RELU2: {
+        const vfloat negated = v_clamp_above(rule, -g, 0);
+        return negated * negated;
+    }
+    case MOEBIT_ACTIVATION_SITU:
+        return v_situ(rule, terms, g, u);
+    default:
+        return v_swish(rule, g, terms->alpha) * u;
+    }
+}
+
+INLINE vfloat v_activate(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
+                         vfloat g, vfloat u)
+{
+    if (rule->kind != MOEBIT_ACTIVATION_SWIGLU_STEP)
+        g = v_clamp_above(rule, g, terms->gate_limit);
+    u = v_max(v_all(-terms->up_limit), v_clamp_above(rule, u, terms->up_limit));
+    if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
+        (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
+        u += terms->beta;
+    return v_gated(rule, terms, g * terms->gate_scale, u * terms->up_scale) * terms->out_scale;
+}
+
+#endif

@@ -1,0 +1,208 @@
+/* An interval of LANES rows, from any format to factors. Rows are transposed as 32-bit words, so
+ * that their elements decode a vector at a time. */
+#include "cpu/kernels/general.h"
+
+#include "cpu/kernels/views.h"
+#include "cpu/nvfp4.h"
+
+#define MAX_BLOCKS (INTERVAL / MOEBIT_NVFP4_BLOCK)
+#define VECTOR_BYTES (4 * LANES)
+
+typedef struct raw_interval {
+    vint words[INTERVAL];
+    vfloat scales[MAX_BLOCKS]; /* for each 16 elements */
+} raw_interval;
+
+static int element_bits(moebit_format format)
+{
+    if (format == MOEBIT_FORMAT_BF16 || format == MOEBIT_FORMAT_FP16)
+        return 16;
+    return format == MOEBIT_FORMAT_FP32 ? 32 : moebit_is_fp4(format) ? 4 : 8;
+}
+
+static void read_words(const row_group *group, int64_t first, int count, int padded, vint *words)
+{
+    const moebit_operand *operand = group->operand;
+    const int bits = element_bits(operand->format), bytes = count * bits / 8;
+    const uint8_t *data = operand->data + first * bits / 8;
+    for (int done = 0; done < padded * bits / 8; done += VECTOR_BYTES, words += LANES) {
+        vint x[LANES];
+        UNROLLED
+        for (int lane = 0; lane < LANES; lane++) {
+            const uint8_t *row = data + group->rows[lane] * operand->data_stride;
+            x[lane] = vi_all(0);
+            if (done + VECTOR_BYTES <= bytes) {
+                x[lane] = vi_load(row + done);
+                __builtin_prefetch(row + done + bytes, 0, 2);
+            } else if (done < bytes) {
+                vint tail = vi_all(0);
+                memcpy(&tail, row + done, (size_t)(bytes - done));
+                x[lane] = tail;
+            }
+        }
+        v_transpose(x, LANES);
+        memcpy(words, x, sizeof x);
+    }
+}
+
+static void read_scales(const row_group *group, int64_t first, int count, vfloat *scales)
+{
+    const moebit_operand *operand = group->operand;
+    const bool nvfp4 = operand->format == MOEBIT_FORMAT_NVFP4;
+    if (!nvfp4 && !moebit_is_mx(operand->format))
+        return;
+    const int block = nvfp4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK;
+    const int blocks = (int)moebit_ceil_div(count, block);
+    uint8_t bytes[MAX_BLOCKS][LANES];
+    for (int lane = 0; lane < LANES; lane++) {
+        const uint8_t *row = moebit_scale_byte(operand, group->rows[lane], first / block);
+        for (int i = 0; i < blocks; i++)
+            bytes[i][lane] = row[i];
+    }
+    for (int i = 0; i < blocks; i++) {
+        if (nvfp4)
+            scales[i] = v_e4m3_decode(v_load_u8(bytes[i]) & 0x7F);
+        else
+            scales[2 * i] = scales[2 * i + 1] = v_e8m0_decode(v_load_u8(bytes[i]));
+    }
+}
+
+static void read_strip(const row_group *group, int64_t depth, int64_t first, int count,
+                       raw_interval *raw)
+{
+    const int64_t lane = group->rows[0] % MOEBIT_STRIP_ROWS;
+    const int64_t first_block = first / MOEBIT_NVFP4_BLOCK;
+    const moebit_chunk_place place = moebit_chunk_at(depth, first_block / MOEBIT_CHUNK_BLOCKS);
+    memset(raw->words, 0, 2 * MAX_BLOCKS * sizeof *raw->words);
+    for (int i = 0; i < count / MOEBIT_NVFP4_BLOCK; i++) {
+        const int64_t block = first_block % MOEBIT_CHUNK_BLOCKS + i;
+        const uint8_t *codes =
+            group->strip + place.codes + block * MOEBIT_STRIP_BLOCK_BYTES + 4 * lane;
+        raw->words[2 * i] = vi_load(codes);
+        raw->words[2 * i + 1] = vi_load(codes + MOEBIT_STRIP_BLOCK_BYTES / 2);
+        raw->scales[i] = v_e4m3_decode(
+            v_load_u8(group->strip + place.scales + block * MOEBIT_STRIP_ROWS + lane));
+    }
+}
+
+INLINE vfloat decode_element(moebit_format format, vint code)
+{
+    switch (format) {
+    case MOEBIT_FORMAT_MXFP4:
+        return v_e2m1_decode(code);
+    case MOEBIT_FORMAT_BF16:
+        return v_bf16_decode(code);
+    case MOEBIT_FORMAT_FP16:
+        return v_f16_decode(code);
+    case MOEBIT_FORMAT_FP32:
+        return (vfloat)code;
+    case MOEBIT_FORMAT_E5M2:
+        return v_e5m2_decode(code);
+    default:
+        return v_e4m3_decode(code);
+    }
+}
+
+INLINE void decode_words(moebit_format format, const vint *words, int count, vfloat *elements)
+{
+    const int bits = element_bits(format), per_word = 32 / bits;
+    for (int word = 0; word < count / per_word; word++) {
+        UNROLLED
+        for (int i = 0; i < per_word; i++)
+            elements[word * per_word + i] = decode_element(format, words[word] >> i * bits);
+    }
+}
+
+static void decode_elements(moebit_format format, const vint *words, int count, vfloat *elements)
+{
+    if (moebit_is_fp4(format))
+        decode_words(MOEBIT_FORMAT_MXFP4, words, count, elements);
+    else if (format == MOEBIT_FORMAT_BF16)
+        decode_words(MOEBIT_FORMAT_BF16, words, count, elements);
+    else if (format == MOEBIT_FORMAT_FP16)
+        decode_words(MOEBIT_FORMAT_FP16, words, count, elements);
+    else if (format == MOEBIT_FORMAT_FP32)
+        decode_words(MOEBIT_FORMAT_FP32, words, count, elements);
+    else if (format == MOEBIT_FORMAT_E5M2)
+        decode_words(MOEBIT_FORMAT_E5M2, words, count, elements);
+    else
+        decode_words(MOEBIT_FORMAT_E4M3, words, count, elements);
+}
+
+static void make_exact(const vfloat *elements, const vfloat *scales, int count,
+                       factors *restrict decoded, magnitudes *sizes)
+{
+    UNROLLED
+    for (int half = 0; half < 2; half++) {
+        vdouble squares[2] = {vd_all(0), vd_all(0)}, least = vd_all(INFINITY);
+        for (int first = 0; first < count; first += MOEBIT_NVFP4_BLOCK) {
+            const vdouble scale = v_widen(scales[first / MOEBIT_NVFP4_BLOCK], half);
+            UNROLLED
+            for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++) {
+                const vdouble value = v_widen(elements[first + i], half) * scale;
+                decoded->values[first + i].halves[half] = value;
+                squares[i % 2] = vd_mul_add(value, value, squares[i % 2]);
+                /* One step down turns a zero into a NaN, which the minimum ignores. */
+                least = vd_min((vdouble)((vlong)vd_abs(value) - 1), least);
+            }
+        }
+        if (sizes) {
+            sizes->squares.halves[half] += squares[0] + squares[1];
+            sizes->least.halves[half] = vd_min(least, sizes->least.halves[half]);
+        }
+    }
+}
+
+/* 2^moebit_align_exponent(), but finite: a step with an infinity or NaN does not align. */
+INLINE vfloat alignment(vfloat x, float least)
+{
+    return v_max(v_min(v_power(x), v_all(0x1p127f)), v_all(least));
+}
+
+static void make_aligned(moebit_format format, moebit_reading reading, const vfloat *elements,
+                         const vfloat *scales, int count, factors *restrict decoded)
+{
+    const float least_scale = moebit_pow2(format == MOEBIT_FORMAT_NVFP4 ? -6 : -127);
+    const float least =
+        moebit_pow2(reading == MOEBIT_READ_AS_BF16   ? -126
+                    : reading == MOEBIT_READ_AS_FP16 ? -14
+                                                     : moebit_least_element_exponent(format));
+    for (int k = 0; k < count; k++) {
+        vfloat element = elements[k], scale = scales[k / MOEBIT_NVFP4_BLOCK];
+        if (reading == MOEBIT_READ_AS_BF16) {
+            element = v_round_bf16(element * scale);
+            scale = v_all(1);
+        }
+        const vfloat own = reading == MOEBIT_READ_GROUPED ? v_all(1) : alignment(element, least);
+        const vfloat power = (vfloat)((vint)own & (element != 0) & (scale != 0));
+        const vfloat scale_power = alignment(scale, least_scale);
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
+            decoded->values[k].halves[half] = v_widen(element, half) * v_widen(scale, half);
+            decoded->powers[k].halves[half] = v_widen(power, half) * v_widen(scale_power, half);
+        }
+    }
+}
+
+void KERNEL(decode)(const moebit_dot_plan *plan, const row_group *group, int64_t first,
+                    factors *decoded, magnitudes *sizes)
+{
+    const moebit_format format = group->operand->format;
+    const int count = (int)moebit_least(INTERVAL, plan->depth - first);
+    const int padded = (int)moebit_round_up(count, MOEBIT_DOT_SPAN);
+    raw_interval raw;
+    for (int i = 0; i < MAX_BLOCKS; i++)
+        raw.scales[i] = v_all(1);
+    if (group->strip) {
+        read_strip(group, plan->depth, first, count, &raw);
+    } else {
+        read_words(group, first, count, padded, raw.words);
+        read_scales(group, first, count, raw.scales);
+    }
+    vfloat elements[INTERVAL];
+    decode_elements(format, raw.words, padded, elements);
+    if (plan->accumulate == MOEBIT_ACCUMULATE_EXACT)
+        make_exact(elements, raw.scales, padded, decoded, sizes);
+    else
+        make_aligned(format, plan->reading, elements, raw.scales, padded, decoded);
+}

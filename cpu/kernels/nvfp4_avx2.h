@@ -1,0 +1,42 @@
+/* The block product of nvfp4.h with AVX2: four vpmaddubsw for 8 rows. The vpmaddwd that adds each
+ * row's two 16-bit sums applies its scale as well. */
+#ifndef MOEBIT_CPU_NVFP4_AVX2_H
+#define MOEBIT_CPU_NVFP4_AVX2_H
+
+#include "cpu/kernels/nvfp4_bytes.h"
+
+#define PANEL_VECTORS 2
+#define MAX_SPREAD 14 /* so that a scale fits a signed 16-bit number */
+
+typedef struct weight_block {
+    __m256i parts[4];
+    __m256i scale; /* in both halves of a lane */
+} weight_block;
+
+INLINE void unpack_token(const uint8_t *codes, token_block *token)
+{
+    token->start = unpack_token_bytes(codes, token) & 0xFFFF;
+}
+
+INLINE weight_block unpack_weights(vint first, vint second, vfloat scale)
+{
+    const __m256i table = _mm256_broadcastsi128_si256(raised_elements());
+    const vint nibbles = vi_all(0x0F0F0F0F), whole = v_to_int(scale);
+    return (weight_block){{_mm256_shuffle_epi8(table, (__m256i)(first & nibbles)),
+                           _mm256_shuffle_epi8(table, (__m256i)(second & nibbles)),
+                           _mm256_shuffle_epi8(table, (__m256i)(first >> 4 & nibbles)),
+                           _mm256_shuffle_epi8(table, (__m256i)(second >> 4 & nibbles))},
+                          (__m256i)(whole | vi_shift_left(whole, 16))};
+}
+
+INLINE vfloat block_product(const weight_block *weights, const token_block *token)
+{
+    __m256i sum = _mm256_set1_epi32(token->start);
+    UNROLLED
+    for (int i = 0; i < 4; i++)
+        sum = _mm256_add_epi16(
+            sum, _mm256_maddubs_epi16(weights->parts[i], _mm256_set1_epi32(token->parts[i])));
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16(sum, weights->scale));
+}
+
+#endif

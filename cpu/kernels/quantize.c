@@ -1,0 +1,225 @@
+#include "cpu/kernels/kernels.h"
+
+#include "cpu/kernels/recipes.h"
+#include "cpu/kernels/views.h"
+
+/* One row of a moebit_source. */
+typedef struct source_row {
+    moebit_view x;
+    int64_t row;
+    int64_t cols; /* 0 if the row is not live */
+    bool weighted;
+    float weight;
+} source_row;
+
+INLINE source_row open_row(const moebit_source *source, int64_t row)
+{
+    source_row opened = {source->x, row, moebit_source_is_live(source, row) ? source->cols : 0,
+                         source->route_weights != NULL, 1};
+    if (opened.weighted) {
+        opened.row = row / source->routes_per_row;
+        opened.weight = moebit_round_bf16(source->route_weights[row]);
+    }
+    return opened;
+}
+
+/* Columns from `end` on, and beyond the source, are 0. */
+INLINE vfloat read_row(const source_row *source, int64_t col, int64_t end)
+{
+    const int64_t count = moebit_least(end, source->cols) - col;
+    if (count <= 0)
+        return v_all(0);
+    const vfloat x = v_load(source->x, source->row, col, count);
+    return source->weighted ? v_keep(v_round_bf16(x * source->weight), count) : x;
+}
+
+void KERNEL(amax)(const void *any, int64_t row, int64_t first, int64_t end)
+{
+    const moebit_amax_job *job = any;
+    const source_row source = open_row(&job->source, row);
+    for (int64_t group = first; group < end; group++) {
+        const int64_t last = moebit_least((group + 1) * job->width, source.cols);
+        vfloat lanes = v_all(0);
+        for (int64_t col = group * job->width; col < last; col += LANES)
+            lanes = v_max(v_abs(read_row(&source, col, last)), lanes);
+        vint largest = (vint)lanes;
+        for (int left = LANES; left > 1; left /= 2)
+            largest = vi_max(v_evens(largest, largest), v_odds(largest, largest));
+        job->amax[row * job->cols + group] = ((vfloat)largest)[0];
+    }
+}
+
+/* Gives the blocks that start at `col` a lane each, and returns the bits of their amax. */
+INLINE vint read_blocks(const source_row *source, int64_t col, int64_t end, int size,
+                        vfloat *values)
+{
+    vint x[MOEBIT_MX_BLOCK];
+    const bool whole = !source->weighted && col + size * LANES <= moebit_least(end, source->cols);
+    const int64_t at = source->row * source->x.stride + col;
+    if (whole && source->x.dtype == MOEBIT_DTYPE_BF16) {
+        vint pairs[MOEBIT_MX_BLOCK / 2];
+        UNROLLED
+        for (int i = 0; i < size / 2; i++)
+            pairs[i] = vi_load((const uint16_t *)source->x.data + at + 2 * i * LANES);
+        v_transpose(pairs, size / 2);
+        UNROLLED
+        for (int i = 0; i < size; i++)
+            x[i] = i % 2 ? pairs[i / 2] & ~0xFFFF : vi_shift_left(pairs[i / 2], 16);
+    } else {
+        for (int i = 0; i < size; i++)
+            x[i] = (vint)read_row(source, col + i * LANES, end);
+        v_transpose(x, size);
+    }
+    vint amax = vi_all(0);
+    UNROLLED
+    for (int i = 0; i < size; i++) {
+        values[i] = (vfloat)x[i];
+        amax = vi_max(amax, x[i] & INT32_MAX);
+    }
+    return amax;
+}
+
+INLINE void write_blocks(const moebit_operand *out, int64_t row, int64_t first, int64_t count,
+                         int size, int bits, const vint *codes, vint scales)
+{
+    const int per_word = 32 / bits, block_words = size / per_word;
+    vint words[MOEBIT_MX_BLOCK / 4];
+    UNROLLED
+    for (int word = 0; word < block_words; word++) {
+        words[word] = vi_all(0);
+        UNROLLED
+        for (int i = 0; i < per_word; i++)
+            words[word] |= vi_shift_left(codes[word * per_word + i], bits * i);
+    }
+    v_transpose_back(words, block_words);
+    uint8_t *data = out->data + row * out->data_stride + first * 4 * block_words;
+    UNROLLED
+    for (int word = 0; word < block_words; word++)
+        if (word * LANES < count * block_words)
+            v_store_codes(data + 4 * word * LANES, 4, count * block_words - word * LANES,
+                          words[word]);
+    if (out->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR)
+        v_store_codes(moebit_scale_byte(out, row, first), 1, count, scales);
+    else
+        for (int i = 0; i < count; i++)
+            *moebit_scale_byte(out, row, first + i) = (uint8_t)scales[i];
+}
+
+INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format, int64_t row,
+                            int64_t first, int64_t end)
+{
+    const int size = moebit_quantize_unit(format), bits = moebit_is_fp4(format) ? 4 : 8;
+    const source_row source = open_row(&job->source, row);
+    const bool live = moebit_source_is_live(&job->source, row);
+    const row_scale global =
+        live && format == MOEBIT_FORMAT_NVFP4 ? make_row_scale(job, row) : (row_scale){0};
+    if (job->per_token_base != 0 && first == 0)
+        job->token_scale[row] = moebit_canonical(global.global.decode);
+
+    for (int64_t unit = first; unit < end; unit += LANES) {
+        const int64_t count = moebit_least(LANES, end - unit);
+        vfloat x[MOEBIT_MX_BLOCK];
+        vint codes[MOEBIT_MX_BLOCK], scales = vi_all(0);
+        if (live) {
+            const vint amax = read_blocks(&source, unit * size, end * size, size, x);
+            if (v_any(amax >= (int32_t)MOEBIT_INF_BITS)) {
+                for (int64_t i = 0; i < count; i++)
+                    moebit_quantize_at(job, row, unit + i);
+                continue;
+            }
+            scales = format == MOEBIT_FORMAT_NVFP4
+                         ? nvfp4_quantize(job, x, (vfloat)amax, &global, codes)
+                         : mx_quantize(job->recipe, bits == 4, x, (vfloat)amax, codes);
+        } else {
+            memset(codes, 0, (size_t)size * sizeof *codes);
+        }
+        write_blocks(&job->out, row, unit, count, size, bits, codes, scales);
+    }
+}
+
+INLINE vint fp8_code(moebit_recipe recipe, vfloat x, float scale, float inverse)
+{
+    if (recipe == MOEBIT_RECIPE_DEEPGEMM || recipe == MOEBIT_RECIPE_TRTLLM)
+        return v_e4m3_encode(v_mul(recipe == MOEBIT_RECIPE_TRTLLM, x, v_all(inverse)));
+    return v_e4m3_clamped(x / scale);
+}
+
+/* Columns [first, end) of fp8_token or fp8_block, which share a scale. */
+static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t first, int64_t end)
+{
+    const moebit_operand *out = &job->out;
+    const moebit_recipe recipe = job->recipe;
+    const source_row source = open_row(&job->source, row);
+    const bool by_token = out->format == MOEBIT_FORMAT_FP8_TOKEN;
+    const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
+    const float scale = by_token
+                            ? moebit_fp8_token_scale(job->amax[row], job->amax_limit)
+                            : moebit_fp8_block_scale(recipe, job->scale_type,
+                                                     moebit_quantize_block_amax(job, row, block));
+    if (first == block * MOEBIT_FP8_BLOCK && row % out->block_rows == 0)
+        ((float *)out->scales)[row / out->block_rows * out->scale_stride + block] =
+            moebit_source_is_live(&job->source, row) ? scale : 0.0f;
+    const float inverse = recipe == MOEBIT_RECIPE_TRTLLM ? moebit_rcp_approx(scale) : 1 / scale;
+    uint8_t *data = out->data + row * out->data_stride;
+    for (int64_t col = first; col < end; col += LANES)
+        v_store_codes(data + col, 1, end - col,
+                      fp8_code(recipe, read_row(&source, col, end), scale, inverse));
+}
+
+/* fp8_tensor and the formats without scales. */
+static void convert(const moebit_quantize_job *job, int64_t row, int64_t first, int64_t end)
+{
+    const moebit_format format = job->out.format;
+    const source_row source = open_row(&job->source, row);
+    const bool scaled =
+        format == MOEBIT_FORMAT_FP8_TENSOR && moebit_source_is_live(&job->source, row);
+    const float encode = scaled ? moebit_quantize_global(job, row).encode : 0.0f;
+    uint8_t *data = job->out.data + row * job->out.data_stride;
+    for (int64_t col = first; col < end; col += LANES) {
+        const vfloat x = read_row(&source, col, end);
+        if (format == MOEBIT_FORMAT_FP8_TENSOR)
+            v_store_codes(data + col, 1, end - col, v_e4m3_clamped(x * encode));
+        else if (format == MOEBIT_FORMAT_E4M3)
+            v_store_codes(data + col, 1, end - col, v_e4m3_encode(x));
+        else if (format == MOEBIT_FORMAT_E5M2)
+            v_store_codes(data + col, 1, end - col, v_e5m2_encode(x));
+        else if (format == MOEBIT_FORMAT_FP32)
+            v_store_codes(data + 4 * col, 4, end - col, (vint)x);
+        else
+            v_store_codes(data + 2 * col, 2, end - col,
+                          format == MOEBIT_FORMAT_BF16 ? v_bf16_encode(x) : v_f16_encode(x));
+    }
+}
+
+void KERNEL(quantize)(const void *any, int64_t row, int64_t first, int64_t end)
+{
+    const moebit_quantize_job *job = any;
+    if (job->width == 0) {
+        moebit_quantize_at(job, row, 0);
+        return;
+    }
+    if (row == 0 && first == 0)
+        moebit_quantize_report_global(job);
+    const int64_t first_col = first * MOEBIT_MX_BLOCK;
+    const int64_t end_col = moebit_least(end * MOEBIT_MX_BLOCK, job->width);
+    switch (job->out.format) {
+    case MOEBIT_FORMAT_NVFP4:
+        quantize_blocks(job, MOEBIT_FORMAT_NVFP4, row, first, end);
+        break;
+    case MOEBIT_FORMAT_MXFP4:
+        quantize_blocks(job, MOEBIT_FORMAT_MXFP4, row, first, end);
+        break;
+    case MOEBIT_FORMAT_MXFP8:
+        quantize_blocks(job, MOEBIT_FORMAT_MXFP8, row, first, end);
+        break;
+    case MOEBIT_FORMAT_FP8_TOKEN:
+        quantize_fp8(job, row, first_col, end_col);
+        break;
+    case MOEBIT_FORMAT_FP8_BLOCK:
+        for (int64_t col = first_col; col < end_col; col += MOEBIT_FP8_BLOCK)
+            quantize_fp8(job, row, col, moebit_least(col + MOEBIT_FP8_BLOCK, end_col));
+        break;
+    default:
+        convert(job, row, first_col, end_col);
+    }
+}
