@@ -27,11 +27,11 @@ static const moebit_file *assert_imports(const tiny_model *model, const char *co
     describe("%s", config);
     save_model(model, "model", config);
     const moebit_file *file = imported("--format bf16");
-    assert_same("w13", tensor_of(file, "w13"),
+    assert_same("w13", view_of(file, "w13"),
                 converted(slice(model->w13, 0, experts), MOEBIT_DTYPE_BF16));
-    assert_same("w2", tensor_of(file, "w2"),
+    assert_same("w2", view_of(file, "w2"),
                 converted(slice(model->w2, 0, experts), MOEBIT_DTYPE_BF16));
-    assert_same("gate_weight", tensor_of(file, "gate_weight"), model->router);
+    assert_same("gate_weight", view_of(file, "gate_weight"), model->router);
     assert_keys(file, "moebit=1 op=moe num_experts=12");
     assert_keys(file, keys);
     return file;
@@ -81,10 +81,9 @@ TEST(gpt_oss_is_interleaved_and_has_biases)
         &model, "{\"model_type\": \"gpt_oss\", \"hidden_act\": \"silu\", \"swiglu_limit\": 6.5}",
         EXPERTS,
         "activation=swiglu_oai swiglu_alpha=1.70200002 swiglu_beta=1 swiglu_limit=6.5 top_k=4");
-    assert_same("w13_bias", tensor_of(file, "w13_bias"),
-                converted(model.w13_bias, MOEBIT_DTYPE_F32));
-    assert_same("w2_bias", tensor_of(file, "w2_bias"), converted(model.w2_bias, MOEBIT_DTYPE_F32));
-    assert_same("gate_bias", tensor_of(file, "gate_bias"), model.router_bias);
+    assert_same("w13_bias", view_of(file, "w13_bias"), converted(model.w13_bias, MOEBIT_DTYPE_F32));
+    assert_same("w2_bias", view_of(file, "w2_bias"), converted(model.w2_bias, MOEBIT_DTYPE_F32));
+    assert_same("gate_bias", view_of(file, "gate_bias"), model.router_bias);
 }
 
 static tiny_model model_with_groups(const char *block, bool gated)
@@ -106,7 +105,7 @@ TEST(deepseek_has_groups_and_a_wide_shared_expert)
         assert_imports(&model, DEEPSEEK "}", EXPERTS + SHARED,
                        "routing_method=deepseek_v3 n_group=3 topk_group=2 "
                        "routed_scaling_factor=2.5 num_shared_experts=2 logits_dtype=f32");
-    assert_same("routing_bias", tensor_of(file, "routing_bias"), model.router_bias);
+    assert_same("routing_bias", view_of(file, "routing_bias"), model.router_bias);
     write_text("model/config.json", DEEPSEEK ", \"norm_topk_prob\": false}");
     assert_keys(imported(""), "routing_method=grouped_topk scoring=sigmoid renormalize=0");
 }
@@ -157,12 +156,12 @@ TEST(only_the_shards_of_the_layer_are_opened)
                 "\"model.layers.11.mlp.gate.weight\": \"absent.safetensors\"}}");
     save_model(&model, "a", QWEN_CONFIG);
     save_model(&second, "b", QWEN_CONFIG);
-    assert_same("without an index", tensor_of(imported("--format bf16"), "gate_weight"),
+    assert_same("without an index", view_of(imported("--format bf16"), "gate_weight"),
                 model.router);
 
     write_text("model/model.safetensors.index.json", index);
     write_text("model/unused.safetensors", "damaged");
-    assert_same("w2", tensor_of(imported("--layer 1 --format bf16"), "w2"),
+    assert_same("w2", view_of(imported("--layer 1 --format bf16"), "w2"),
                 slice(model.w2, 0, EXPERTS));
 }
 
@@ -196,12 +195,12 @@ TEST(weights_are_quantized_expert_by_expert)
             moebit_quantize_args want =
                 quantize_args_for(forms[i].format, slice(model.w13, e, 1), forms[i].recipe);
             oracle_quantize(&want);
-            assert_same("w13", slice(tensor_of(file, "w13"), e, 1), want.data);
+            assert_same("w13", slice(view_of(file, "w13"), e, 1), want.data);
             bool per_tensor = forms[i].format == MOEBIT_FORMAT_FP8_TENSOR;
             if (!per_tensor)
-                assert_same("w13_scale", slice(tensor_of(file, "w13_scale"), e, 1), want.scale);
+                assert_same("w13_scale", slice(view_of(file, "w13_scale"), e, 1), want.scale);
             for (int half = 0; half < 2 && (per_tensor || i == 0); half++)
-                assert_bits(get(tensor_of(file, "w13_global_scale"), e, half),
+                assert_bits(get(view_of(file, "w13_global_scale"), e, half),
                             amax_of(want.x) / (per_tensor ? 448 : 2688));
         }
     }
@@ -215,8 +214,8 @@ TEST(an_expert_of_zeros_gets_usable_scales)
     add_tensor(&model, "experts.4.down_proj.weight", zeros);
     save_model(&model, "model", QWEN_CONFIG);
     const moebit_file *file = imported("");
-    assert_bits(get(tensor_of(file, "w2_global_scale"), 0, 4), 1);
-    assert_int_equal(get_code(tensor_of(file, "w2_scale"), 4 * HIDDEN, 0), 0x38);
+    assert_bits(get(view_of(file, "w2_global_scale"), 0, 4), 1);
+    assert_int_equal(get_code(view_of(file, "w2_scale"), 4 * HIDDEN, 0), 0x38);
 }
 
 TEST(activation_scales_fit_all_the_given_tokens)
@@ -227,27 +226,24 @@ TEST(activation_scales_fit_all_the_given_tokens)
     set(x, 299, 5, -20);
     save_tokens("tokens", "hidden_states", x);
     const moebit_file *file = imported("--activations tokens --tokens 2");
-    assert_same("x", tensor_of(file, "x"), moebit_tensor_2d(x.data, x.dtype, 2, HIDDEN));
-    assert_bits(get(tensor_of(file, "w13_input_scale"), 0, 0), 20.0f / 2688);
-    float intermediate_scale = get(tensor_of(file, "w2_input_scale"), 0, 0);
+    assert_same("x", view_of(file, "x"), moebit_tensor_2d(x.data, x.dtype, 2, HIDDEN));
+    assert_bits(get(view_of(file, "w13_input_scale"), 0, 0), 20.0f / 2688);
+    float intermediate_scale = get(view_of(file, "w2_input_scale"), 0, 0);
 
-    assert_same("x", tensor_of(imported("--activations tokens"), "x"), x);
+    assert_same("x", view_of(imported("--activations tokens"), "x"), x);
     const char *messages = NULL;
-    moebit_file *stages = NULL;
     assert_int_equal(run_moebit("run case -o stages --stages", &messages), 0);
-    assert_ok(moebit_file_open("stages", &stages, NULL));
-    assert_bits(intermediate_scale, amax_of(tensor_of(stages, "out.activation")) / 2688);
-    moebit_file_close(stages);
+    assert_bits(intermediate_scale, amax_of(view_of(opened("stages"), "out.activation")) / 2688);
 }
 
 TEST(generated_tokens_follow_the_seed_and_dynamic_scales_need_no_calibration)
 {
     tiny_model model = new_qwen();
     save_model(&model, "model", QWEN_CONFIG);
-    moebit_tensor x = tensor_of(imported("--seed 5"), "x");
+    moebit_tensor x = view_of(imported("--seed 5"), "x");
     assert_int_equal(rows_of(x), 16);
-    assert_same("x", tensor_of(imported("--seed 5 --tokens 3"), "x"), slice(x, 0, 3));
-    assert_false(same_bits(tensor_of(imported("--seed 6"), "x"), x));
+    assert_same("x", view_of(imported("--seed 5 --tokens 3"), "x"), slice(x, 0, 3));
+    assert_false(same_bits(view_of(imported("--seed 6"), "x"), x));
     assert_null(moebit_file_find(imported("--set per_token_scale=1"), "w13_input_scale"));
     assert_null(moebit_file_find(imported("--set act_format=bf16"), "w2_input_scale"));
 }
@@ -269,5 +265,5 @@ int main(void)
         cmocka_unit_test(activation_scales_fit_all_the_given_tokens),
         cmocka_unit_test(generated_tokens_follow_the_seed_and_dynamic_scales_need_no_calibration),
     };
-    return cmocka_run_group_tests(tests, enter_temporary_folder, leave_temporary_folder) != 0;
+    return RUN_WITH_FILES(tests) != 0;
 }

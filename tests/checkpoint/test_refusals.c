@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static void assert_refused(const char *options, const char *cause)
+static void assert_fails(const char *options, const char *cause)
 {
     char words[256];
     const char *messages = NULL;
@@ -31,7 +31,7 @@ static void save_qwen(void)
 static void assert_config_refused(const char *config, const char *cause)
 {
     write_text("model/config.json", config);
-    assert_refused("model", cause);
+    assert_fails("model", cause);
 }
 
 TEST(bad_configurations)
@@ -49,7 +49,7 @@ TEST(bad_configurations)
     assert_config_refused("{\"model_type\": \"deepseek_v3\"}",
                           "e_score_correction_bias is missing");
     assert_int_equal(unlink("model/config.json"), 0);
-    assert_refused("model", "model: config.json: No such file");
+    assert_fails("model", "model: config.json: No such file");
 }
 
 static void assert_index_refused(const char *shard, const char *cause)
@@ -57,16 +57,16 @@ static void assert_index_refused(const char *shard, const char *cause)
     char index[256];
     snprintf(index, sizeof index, "{\"weight_map\": {\"layers.0.mlp.gate.weight\": %s}}", shard);
     write_text("model/model.safetensors.index.json", index);
-    assert_refused("model", cause);
+    assert_fails("model", cause);
 }
 
 TEST(bad_folders_and_shards)
 {
     save_qwen();
-    assert_refused("nowhere", "nowhere: No such file");
-    assert_refused("model/model.safetensors", "not a folder");
+    assert_fails("nowhere", "nowhere: No such file");
+    assert_fails("model/model.safetensors", "not a folder");
     write_text("model/model.safetensors.index.json", "{}");
-    assert_refused("model", "has no weight_map");
+    assert_fails("model", "has no weight_map");
     assert_index_refused("\"absent.safetensors\"", "absent.safetensors");
     assert_index_refused("\"model.safetensors\"", "lacks layers.0.mlp.gate.weight");
     assert_index_refused("\"../model/model.safetensors\"", "no file inside the folder");
@@ -74,11 +74,11 @@ TEST(bad_folders_and_shards)
 
     save_qwen();
     assert_int_equal(truncate("model/model.safetensors", 20000), 0);
-    assert_refused("model", "model.safetensors: ");
+    assert_fails("model", "model.safetensors: ");
     write_text("model/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
-    assert_refused("model", "LFS");
+    assert_fails("model", "LFS");
     assert_int_equal(unlink("model/model.safetensors"), 0);
-    assert_refused("model", "no .safetensors file");
+    assert_fails("model", "no .safetensors file");
 }
 
 static void assert_tensor_refused(const char *name, moebit_tensor tensor, const char *cause)
@@ -86,7 +86,7 @@ static void assert_tensor_refused(const char *name, moebit_tensor tensor, const 
     tiny_model model = new_qwen();
     add_tensor(&model, name, tensor);
     save_model(&model, "model", QWEN_CONFIG);
-    assert_refused("model", cause);
+    assert_fails("model", cause);
 }
 
 TEST(bad_tensors)
@@ -112,7 +112,7 @@ TEST(a_quantized_checkpoint)
     save_model(&model, "model",
                "{\"model_type\": \"qwen3_moe\", \"quantization_config\": {\"quant_method\": "
                "\"modelopt\"}}");
-    assert_refused("model", "quantized already (modelopt)");
+    assert_fails("model", "quantized already (modelopt)");
 }
 
 TEST(a_layer_that_is_absent_or_ambiguous)
@@ -121,30 +121,30 @@ TEST(a_layer_that_is_absent_or_ambiguous)
     model.block = "mtp.layers.1.mlp.";
     add_tensor(&model, "gate.weight", model.router);
     save_model(&model, "model", QWEN_CONFIG);
-    assert_refused("model", "choose a prefix");
-    assert_refused("model --prefix mod", "no layer with the prefix mod");
-    assert_refused("model --prefix model --layer 0", "layer 0 has no experts");
+    assert_fails("model", "choose a prefix");
+    assert_fails("model --prefix mod", "no layer with the prefix mod");
+    assert_fails("model --prefix model --layer 0", "layer 0 has no experts");
     assert_non_null(moebit_file_find(imported("--prefix model"), "w13"));
 }
 
 TEST(bad_options_and_activations)
 {
     save_qwen();
-    assert_refused("model --format fp8_block", "(64, 32) must be multiples of 128");
-    assert_refused("model --format e5m2", "cannot be e5m2");
-    assert_refused("model --recipe ocp", "no recipe ocp for nvfp4");
-    assert_refused("model --set colour=red", "colour");
-    assert_refused("model --activations model/model.safetensors", "a tensor named x");
+    assert_fails("model --format fp8_block", "(64, 32) must be multiples of 128");
+    assert_fails("model --format e5m2", "cannot be e5m2");
+    assert_fails("model --recipe ocp", "no recipe ocp for nvfp4");
+    assert_fails("model --set colour=red", "colour");
+    assert_fails("model --activations model/model.safetensors", "a tensor named x");
     moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 4, HIDDEN), 1);
     save_tokens("tokens", "x", x);
-    assert_refused("model --activations tokens --tokens 5", "has 4 tokens");
+    assert_fails("model --activations tokens --tokens 5", "has 4 tokens");
     save_tokens("tokens", "x", slice(x, 0, 0));
-    assert_refused("model --activations tokens", "no token to calibrate on");
+    assert_fails("model --activations tokens", "no token to calibrate on");
     save_tokens("tokens", "x", moebit_tensor_2d(x.data, x.dtype, 8, HIDDEN / 2));
-    assert_refused("model --activations tokens", "rows of 32");
+    assert_fails("model --activations tokens", "rows of 32");
     set(x, 2, 2, INFINITY);
     save_tokens("tokens", "x", x);
-    assert_refused("model --activations tokens", "a NaN or an infinity");
+    assert_fails("model --activations tokens", "a NaN or an infinity");
 }
 
 int main(void)
@@ -157,5 +157,5 @@ int main(void)
         cmocka_unit_test(a_layer_that_is_absent_or_ambiguous),
         cmocka_unit_test(bad_options_and_activations),
     };
-    return cmocka_run_group_tests(tests, enter_temporary_folder, leave_temporary_folder) != 0;
+    return RUN_WITH_FILES(tests) != 0;
 }

@@ -3,38 +3,23 @@
 #include "tests/support/samples.h"
 
 #include <fcntl.h>
-#include <ftw.h>
+#include <glob.h>
 #include <spawn.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static char folder[] = "checkpoint-XXXXXX";
-static moebit_file *last_import;
-
-static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *walk)
+static void empty_model_folder(void)
 {
-    (void)about, (void)kind, (void)walk;
-    return remove(path);
-}
-
-static int remove_tree(const char *path)
-{
-    return nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-}
-
-int enter_temporary_folder(void **state)
-{
-    return !mkdtemp(folder) || chdir(folder) || open_ref(state);
-}
-
-int leave_temporary_folder(void **state)
-{
-    moebit_file_close(last_import);
-    return close_backend(state) || chdir("..") || remove_tree(folder);
+    glob_t found;
+    mkdir("model", 0700);
+    if (glob("model/*", 0, NULL, &found) != 0)
+        return;
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        assert_int_equal(unlink(found.gl_pathv[i]), 0);
+    globfree(&found);
 }
 
 tiny_model new_model(moebit_dtype dtype, const char *block)
@@ -49,8 +34,7 @@ tiny_model new_model(moebit_dtype dtype, const char *block)
     model.router = normal(new_matrix(dtype, EXPERTS, HIDDEN), 0.125f);
     model.router_bias = normal(new_vector(MOEBIT_DTYPE_F32, EXPERTS), 0.1f);
     assert_ok(moebit_file_create(&model.file, NULL));
-    remove_tree("model");
-    assert_int_equal(mkdir("model", 0700), 0);
+    empty_model_folder();
     return model;
 }
 
@@ -143,9 +127,7 @@ tiny_model new_qwen(void)
 
 void write_text(const char *path, const char *text)
 {
-    FILE *stream = fopen(path, "w");
-    if (!stream || fputs(text, stream) < 0 || fclose(stream) != 0)
-        fail_case("cannot write %s", path);
+    write_bytes(path, text, strlen(text));
 }
 
 void save_model(const tiny_model *model, const char *name, const char *config)
@@ -168,26 +150,21 @@ void save_tokens(const char *path, const char *name, moebit_tensor x)
 
 int run_moebit(const char *words, const char **messages)
 {
-    enum {
-        MESSAGE_BYTES = 4096
-    };
     char line[512], *arguments[32] = {MOEBIT_COMMAND};
     snprintf(line, sizeof line, "%s", words);
     int count = 1;
     for (char *word = strtok(line, " "); word; word = strtok(NULL, " "))
         arguments[count++] = word;
-    int log = open("stderr", O_RDWR | O_CREAT | O_TRUNC, 0600), status = 0;
+    int status = 0;
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, log, STDERR_FILENO);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "stderr",
+                                     O_WRONLY | O_CREAT | O_TRUNC, 0600);
     pid_t child = 0;
     assert_int_equal(posix_spawn(&child, MOEBIT_COMMAND, &actions, NULL, arguments, environ), 0);
     posix_spawn_file_actions_destroy(&actions);
     assert_int_equal(waitpid(child, &status, 0), child);
-    char *text = scratch(MESSAGE_BYTES + 1);
-    assert_true(pread(log, text, MESSAGE_BYTES, 0) >= 0);
-    close(log);
-    *messages = text;
+    *messages = read_text("stderr");
     return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
@@ -199,14 +176,5 @@ const moebit_file *imported(const char *options)
     if (run_moebit(words, &messages) != 0 || run_moebit("run case -o result", &messages) != 0 ||
         *messages)
         fail_case("%s", messages);
-    moebit_file_close(last_import);
-    assert_ok(moebit_file_open("case", &last_import, NULL));
-    return last_import;
-}
-
-moebit_tensor tensor_of(const moebit_file *file, const char *name)
-{
-    moebit_tensor tensor;
-    assert_ok(moebit_file_view(file, name, &tensor, NULL));
-    return copy_of(tensor);
+    return opened("case");
 }

@@ -2,8 +2,8 @@
 #ifndef TESTS_CHECKPOINT_TINY_MODEL_H
 #define TESTS_CHECKPOINT_TINY_MODEL_H
 
-#include "moebit/file.h"
 #include "tests/support/tensors.h"
+#include "tests/tools/cases.h"
 
 /* Over ten experts, since names sort as text. With 2 I = H, a fused gate_up_proj is square. */
 enum {
@@ -19,9 +19,6 @@ typedef struct tiny_model {
     const char *block; /* what the names of added tensors start with */
     moebit_file *file;
 } tiny_model;
-
-int enter_temporary_folder(void **state);
-int leave_temporary_folder(void **state);
 
 /* Also empties the folder "model", in which the model is saved. */
 tiny_model new_model(moebit_dtype dtype, const char *block);
@@ -47,8 +44,7 @@ void save_tokens(const char *path, const char *name, moebit_tensor x);
 /* Runs the command with these words, which hold no spaces. Gives its exit status and its stderr. */
 int run_moebit(const char *words, const char **messages);
 
-/* `moebit import model -o case OPTIONS`, which must succeed. Valid until the next call. */
+/* `moebit import model -o case OPTIONS`, which must succeed. */
 const moebit_file *imported(const char *options);
-moebit_tensor tensor_of(const moebit_file *file, const char *name);
 
 #endif

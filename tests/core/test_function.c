@@ -140,13 +140,24 @@ static void check_with_mpfr(moebit_function function, float x)
     check_output(function, 0, encode(&F32, oracle_function(function, x)));
 }
 
+/* From the exhaustive run. */
 TEST(hardest_inputs_round_correctly)
 {
     static const struct {
         moebit_function function;
-        uint32_t bits[12];
+        uint32_t bits[10];
     } hardest[] = {
-        {MOEBIT_FUNCTION_EXP, {0xbae0e25c, 0xbbf0edf1, 0xc16912cd}},
+        {MOEBIT_FUNCTION_EXP,
+         {0x33800000, 0x36fdffc1, 0x377eff81, 0x383a3ef1, 0x38e69cc1, 0x39c6be5b, 0x39e5bb1d,
+          0x3d1a274e, 0x3fe67199, 0x4001b249}},
+        {MOEBIT_FUNCTION_EXP,
+         {0x40315b33, 0x41cbf87b, 0x4288942b, 0xb3000000, 0xbae0e25c, 0xbbb70ee8, 0xbbf0edf1,
+          0xbc2a461a, 0xc13d6631, 0xc16912cd}},
+        {MOEBIT_FUNCTION_TANH, {0x3ac37de2, 0x3eee0566, 0x40acb4d0}},
+        {MOEBIT_FUNCTION_ERF,
+         {0x00aa320c, 0x32aa320c, 0x3425c046, 0x358e9d2d, 0x36aea466, 0x3940ead6, 0x39c0057d,
+          0x3b25a39d}},
+        {MOEBIT_FUNCTION_RSQRT, {0x013a18e3, 0x3f3a18e3, 0x7f3a18e3}},
     };
     for (int f = 0; f < COUNT(hardest); f++) {
         for (int i = 0; i < COUNT(hardest[f].bits) && hardest[f].bits[i]; i++) {

@@ -171,7 +171,7 @@ void oracle_finalize(const moebit_finalize_args *args)
     } else if (args->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE ||
                args->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
         all_reduce_tail(args, sum);
-    } else if (args->norm_variant != MOEBIT_NORM_NONE) {
+    } else if (args->norm_out.dtype) {
         moebit_norm_args norm =
             norm_of(args, args->y, args->norm_weight, args->eps, args->norm_out);
         norm.variant = args->norm_variant;
