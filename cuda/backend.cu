@@ -1,0 +1,177 @@
+/* The device, its memory and its launches. */
+#include "cuda/cuda.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+namespace moebit {
+
+constexpr int least_capability = 80;
+constexpr int chunk_tokens = 8192;
+
+bool check(moebit_context *context, cudaError_t error, const char *action)
+{
+    if (error == cudaSuccess)
+        return true;
+    (void)cudaGetLastError(); /* so that the caller's next check does not find it again */
+    return moebit_fail(context, error == cudaErrorMemoryAllocation ? MOEBIT_OUT_OF_MEMORY : MOEBIT_DEVICE_ERROR,
+                       "cannot %s: %s", action, cudaGetErrorString(error));
+}
+
+void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape, void **arguments)
+{
+    if (!moebit_running(context) || shape.blocks == 0)
+        return;
+    cuda_state *state = state_of(context);
+    state->after_experts = false;
+    if (shape.shared_bytes > 48 * 1024 &&
+        !check(context, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shape.shared_bytes)), "reserve shared memory"))
+        return;
+    cudaLaunchAttribute early_start = {};
+    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early_start.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+    config.blockDim = dim3(shape.threads);
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = stream_of(context);
+    config.attrs = &early_start;
+    /* Only code built for sm_90 has the instruction that waits. */
+    config.numAttrs = shape.overlaps && state->capability == 90 ? 1 : 0;
+    check(context, cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+}
+
+static void enter(moebit_context *context)
+{
+    cuda_state *state = state_of(context);
+    state->after_experts = false;
+    state->caller_device = context->config.device;
+    if (check(context, cudaGetDevice(&state->caller_device), "ask for the current device") && state->caller_device != context->config.device)
+        check(context, cudaSetDevice(context->config.device), "select the device");
+}
+
+static void leave(moebit_context *context)
+{
+    if (state_of(context)->caller_device != context->config.device)
+        check(context, cudaSetDevice(state_of(context)->caller_device), "restore the device");
+}
+
+static void *device_alloc(moebit_context *context, size_t bytes)
+{
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    if (!check(context, cudaStreamIsCapturing(stream_of(context), &capture), "query the stream"))
+        return nullptr;
+    if (capture != cudaStreamCaptureStatusNone) {
+        moebit_fail(context, MOEBIT_INVALID, "cannot allocate while a graph is captured; run or reserve the call beforehand");
+        return nullptr;
+    }
+    char action[64];
+    (void)snprintf(action, sizeof action, "allocate %zu bytes on the GPU", bytes);
+    void *memory = nullptr;
+    return check(context, cudaMalloc(&memory, bytes > 0 ? bytes : 1), action) ? memory : nullptr;
+}
+
+static void device_free(moebit_context *, void *memory)
+{
+    if (memory && cudaFree(memory) != cudaSuccess)
+        (void)cudaGetLastError();
+}
+
+static void copy(moebit_context *context, void *to, const void *from, size_t bytes)
+{
+    check(context, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(context)), "copy");
+}
+
+static void fill(moebit_context *context, void *to, int byte, size_t width, size_t rows, size_t stride)
+{
+    const cudaStream_t stream = stream_of(context);
+    check(context, stride == width || rows == 1 ? cudaMemsetAsync(to, byte, width * rows, stream) : cudaMemset2DAsync(to, stride, byte, width, rows, stream), "fill memory");
+}
+
+static void synchronize(moebit_context *context)
+{
+    check(context, cudaStreamSynchronize(stream_of(context)), "finish the queued work");
+}
+
+static bool find_device(moebit_context *context, cudaDeviceProp *properties)
+{
+    int count = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess || count == 0) {
+        (void)cudaGetLastError();
+        return moebit_fail(context, MOEBIT_UNSUPPORTED, "no CUDA device: %s", cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));
+    }
+    int *device = &context->config.device;
+    if (*device >= count)
+        return moebit_fail(context, MOEBIT_INVALID, "device (%d) must be below %d", *device, count);
+    if ((*device < 0 && !check(context, cudaGetDevice(device), "ask for the current device")) ||
+        !check(context, cudaGetDeviceProperties(properties, *device), "query the device"))
+        return false;
+    return properties->major * 10 >= least_capability ||
+           moebit_fail(context, MOEBIT_UNSUPPORTED, "%s is sm_%d%d; the cuda backend needs sm_%d or later", properties->name, properties->major, properties->minor, least_capability);
+}
+
+static void close_device(moebit_context *context)
+{
+    device_free(context, state_of(context)->counters);
+    free(context->state);
+}
+
+static void open_device(moebit_context *context)
+{
+    cudaDeviceProp properties;
+    if (!find_device(context, &properties))
+        return;
+    context->state = calloc(1, sizeof(cuda_state));
+    cuda_state *state = state_of(context);
+    if (!state) {
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory");
+        return;
+    }
+    state->capability = properties.major * 10 + properties.minor;
+    state->multiprocessors = properties.multiProcessorCount;
+    context->config.threads = 1;
+    context->config.isa = MOEBIT_ISA_AUTO;
+    context->native_preset = MOEBIT_PRESET_HOPPER;
+    (void)snprintf(context->description, sizeof context->description, "%s, sm_%d, %d multiprocessors, %zu MiB", properties.name, state->capability, state->multiprocessors, properties.totalGlobalMem >> 20);
+
+    enter(context);
+    state->counters = static_cast<tile_counters *>(device_alloc(context, sizeof(tile_counters)));
+    if (state->counters) {
+        fill(context, state->counters, 0, sizeof(tile_counters), 1, 0);
+        synchronize(context);
+    }
+    leave(context);
+    if (!moebit_ok(context))
+        close_device(context);
+}
+
+} // namespace moebit
+
+void moebit_cuda_backend(moebit_backend_table *table)
+{
+    *table = {};
+    table->open = moebit::open_device;
+    table->close = moebit::close_device;
+    table->enter = moebit::enter;
+    table->leave = moebit::leave;
+    table->device_memory = true;
+    table->chunk_tokens = moebit::chunk_tokens;
+    table->alloc = moebit::device_alloc;
+    table->free = moebit::device_free;
+    table->copy = moebit::copy;
+    table->fill = moebit::fill;
+    table->synchronize = moebit::synchronize;
+    table->packed_bytes = moebit::packed_bytes;
+    table->pack = moebit::pack;
+    table->quantize = moebit::quantize;
+    table->finalize = moebit::finalize;
+    table->norm = moebit::norm;
+    table->route = moebit::route;
+    table->permute = moebit::permute;
+    table->gemm = moebit::gemm;
+    table->fused_layer = moebit::fused_layer;
+    table->fused_norm_quantize = moebit::fused_norm_quantize;
+    table->fused_finalize_norm = moebit::fused_finalize_norm;
+    moebit::fill_elementwise(table);
+}

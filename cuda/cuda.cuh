@@ -1,0 +1,155 @@
+/* What the files of the cuda backend share: its state, its stages and how kernels are launched. */
+#ifndef MOEBIT_CUDA_CUDA_CUH
+#define MOEBIT_CUDA_CUDA_CUH
+
+#include "common/context.h"
+
+#include <cuda_runtime.h>
+
+namespace moebit {
+
+constexpr unsigned all_lanes = 0xFFFFFFFFu;
+constexpr int block_threads = 256;
+constexpr int max_tiled_experts = 1024; /* the tile schedule keeps a table of them */
+constexpr int count_stride = 32;        /* a cache line each, so that atomics do not queue */
+
+/* Zero between calls: the last block to use them clears them, which saves a launch. */
+struct tile_counters {
+    unsigned next_tile;
+    unsigned finished_blocks;
+    alignas(128) int routes[max_tiled_experts * count_stride];
+};
+
+struct cuda_state {
+    int capability; /* 90 for sm_90 */
+    int multiprocessors;
+    int caller_device;
+    bool after_experts; /* the last launch was the fused experts kernel */
+    tile_counters *counters;
+};
+
+inline cuda_state *state_of(const moebit_context *context)
+{
+    return static_cast<cuda_state *>(context->state);
+}
+
+inline cudaStream_t stream_of(const moebit_context *context)
+{
+    return static_cast<cudaStream_t>(context->config.stream);
+}
+
+bool check(moebit_context *context, cudaError_t error, const char *action);
+
+template <typename T> T *take(moebit_context *context, int64_t count)
+{
+    return static_cast<T *>(moebit_take(context, count, sizeof(T)));
+}
+
+struct launch_shape {
+    int64_t blocks;
+    int threads = block_threads;
+    size_t shared_bytes = 0;
+    bool overlaps = false; /* may start early; the kernel calls wait_for_previous_kernel() */
+};
+
+void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape, void **arguments);
+
+/* Does nothing while the workspace is being measured, or after a failure. */
+template <typename... Parameters, typename... Arguments>
+void launch(moebit_context *context, void (*kernel)(Parameters...), launch_shape shape, const Arguments &...arguments)
+{
+    [&](Parameters... converted) {
+        void *addresses[] = {&converted...};
+        launch_kernel(context, reinterpret_cast<const void *>(kernel), shape, addresses);
+    }(arguments...);
+}
+
+/* For kernels that stride over their items. */
+inline launch_shape cover(int64_t items, int per_block = block_threads)
+{
+    return {moebit_least(moebit_ceil_div(items, per_block), 1 << 22)};
+}
+
+/* Whether rows can be read and written `bytes` at a time. */
+inline bool aligned(const void *data, int64_t stride_bytes, int bytes = 16)
+{
+    return reinterpret_cast<uintptr_t>(data) % bytes == 0 && stride_bytes % bytes == 0;
+}
+
+inline bool is_aligned_bf16(moebit_view view)
+{
+    return view.dtype == MOEBIT_DTYPE_BF16 && aligned(view.data, 2 * view.stride);
+}
+
+__device__ inline int64_t grid_thread()
+{
+    return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ inline int64_t grid_threads()
+{
+    return int64_t{gridDim.x} * blockDim.x;
+}
+
+__device__ inline int lane_index()
+{
+    return static_cast<int>(threadIdx.x % MOEBIT_WARP);
+}
+
+__device__ inline float butterfly_sum(float value, bool near_first = false)
+{
+#pragma unroll
+    for (int round = 0; round < 5; round++)
+        value += __shfl_xor_sync(all_lanes, value, near_first ? 1 << round : 16 >> round);
+    return value;
+}
+
+__device__ inline float warp_max(float value)
+{
+#pragma unroll
+    for (int offset = 16; offset > 0; offset /= 2)
+        value = fmaxf(value, __shfl_xor_sync(all_lanes, value, offset));
+    return value;
+}
+
+/* The sum over this lane and those before it. */
+__device__ inline int running_sum(int value)
+{
+#pragma unroll
+    for (int offset = 1; offset < MOEBIT_WARP; offset *= 2) {
+        const int before = __shfl_up_sync(all_lanes, value, offset);
+        value += lane_index() >= offset ? before : 0;
+    }
+    return value;
+}
+
+__device__ inline void wait_for_previous_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+void fill_elementwise(moebit_backend_table *table);
+void quantize(moebit_context *context, const moebit_quantize_job *job);
+void route(moebit_context *context, const moebit_route_job *job);
+void permute(moebit_context *context, const moebit_permute_job *job);
+void gemm(moebit_context *context, const moebit_gemm_job *job);
+void finalize(moebit_context *context, const moebit_finalize_job *job);
+void norm(moebit_context *context, const moebit_norm_job *job);
+size_t packed_bytes(const moebit_context *context, const moebit_matrices *matrices);
+void pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert, const moebit_operand *plain);
+bool fused_layer(moebit_context *context, const moebit_layer *layer);
+bool fused_norm_quantize(moebit_context *context, const moebit_norm_job *norm, const moebit_quantize_job *quantize);
+bool fused_finalize_norm(moebit_context *context, const moebit_finalize_job *sum, const moebit_norm_job *norm, bool keep_sum);
+
+} // namespace moebit
+
+#endif

@@ -1,0 +1,92 @@
+/* What the tensor-core kernels are asked to do: one grouped GEMM into fp32 sums, or both GEMMs of
+ * the layer with the activation and requantization between them.
+ *
+ * Weights are the A operand, decoded in registers. Tokens are the B operand, "wide": each element
+ * times its block scale, in BF16. Both products are exact, so the bits are the model's. */
+#ifndef MOEBIT_CUDA_EXPERTS_CUH
+#define MOEBIT_CUDA_EXPERTS_CUH
+
+#include "cuda/packed.cuh"
+
+namespace moebit {
+
+/* NVFP4 weights decode to 2^-8 of their value with one multiply less. NVFP4 tokens, which cannot
+ * overflow, make up for it. */
+constexpr float nvfp4_token_gain = 256;
+
+inline float token_gain(moebit_format weights, moebit_format tokens)
+{
+    return weights == MOEBIT_FORMAT_NVFP4 && tokens == MOEBIT_FORMAT_NVFP4 ? nvfp4_token_gain : 1;
+}
+
+struct gemm_phase {
+    const uint8_t *weights;
+    const uint16_t *tokens; /* wide; 16-byte aligned rows */
+    int64_t token_stride;
+    int routes_per_row;
+    int rows, depth;
+    int groups, chunks;
+    bool gated;
+};
+
+struct experts_job {
+    gemm_phase phases[2];
+    bool fused; /* both phases; otherwise the first, into `sums` */
+    int experts;
+    tile_counters *counters;
+
+    /* Fused: expert e has counters->routes[e * count_stride] routes at order + e * capacity.
+     * Otherwise as in moebit_gemm_job, with `capacity` routes if there are no offsets. */
+    const int32_t *order;
+    const int32_t *offsets;
+    int capacity;
+
+    float *sums;
+    int64_t sums_stride;
+
+    moebit_gate_up_job gate_up;
+    moebit_activate_job activate;
+    bool plain_activation; /* SiLU with no bias, limit or rounding */
+    moebit_format act_format;
+    uint16_t *h;       /* wide, a row per route: the second phase's tokens */
+    int *first_phase_done; /* tiles of each expert; zero at the start */
+    moebit_down_job down;
+};
+
+/* One block's piece of work: some of an expert's routes by some groups of its rows. */
+struct tile {
+    int phase; /* -1 after the last */
+    int expert;
+    int group;
+    int routes;
+    int64_t first;      /* index in `order` */
+    int awaited_tiles; /* of the first phase, before the second may read this expert's h */
+};
+
+__device__ inline int tile_route(const experts_job &job, const tile &work, int index)
+{
+    return job.order ? __ldcg(job.order + work.first + index) : static_cast<int>(work.first) + index;
+}
+
+struct experts_launch {
+    int64_t routes;
+    int64_t routes_per_expert; /* expected */
+};
+
+bool runs_on_tensor_cores(const moebit_context *context, const moebit_gemm_job &job);
+void tensor_gemm(moebit_context *context, const moebit_gemm_job &job);
+
+/* `job.a` in the workspace, wide. */
+const uint16_t *widen_tokens(moebit_context *context, const moebit_gemm_job &job);
+gemm_phase describe_phase(const moebit_gemm_job &job, const uint16_t *tokens, int64_t token_stride);
+void run_experts(moebit_context *context, const experts_job &job, moebit_format weights, experts_launch size);
+
+namespace sm90 {
+void run_nvfp4(moebit_context *context, const experts_job &job, experts_launch size);
+void run_nvfp4_any(moebit_context *context, const experts_job &job, experts_launch size);
+void run_mxfp4(moebit_context *context, const experts_job &job, experts_launch size);
+} // namespace sm90
+
+} // namespace moebit
+
+#endif

@@ -1,0 +1,104 @@
+/* The general GEMM: any formats and any model, emulated in double arithmetic. */
+#include "cuda/experts.cuh"
+
+namespace moebit {
+
+constexpr int tile_side = 16;
+
+static __device__ int64_t expert_at(const moebit_gemm_job &job, int64_t position)
+{
+    int64_t low = 0, high = job.b.experts - 1;
+    while (low < high) {
+        const int64_t middle = (low + high) / 2;
+        if (moebit_gemm_offset(&job, middle + 1) > position)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
+static __device__ moebit_factor b_factor(const moebit_gemm_job &job, int64_t expert, int64_t col, int64_t k)
+{
+    return job.b.packed ? packed_factor(job.b, job.plan.reading, expert, col, k)
+                        : moebit_operand_factor(&job.b.plain, job.plan.reading, expert * job.b.rows + col, k);
+}
+
+static __device__ float interval_scale(const moebit_gemm_job &job, int64_t a_row, int64_t b_row, int64_t k)
+{
+    return moebit_operand_interval_scale(&job.a, a_row, k) * moebit_operand_interval_scale(&job.b.plain, b_row, k);
+}
+
+/* Up to 16 of one expert's routes by 16 columns, a thread for each result. */
+static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, int64_t first, int64_t end, int64_t first_col)
+{
+    /* One spare factor in a row spreads the rows over the banks. */
+    __shared__ moebit_factor a[tile_side][MOEBIT_DOT_SPAN + 1], b[tile_side][MOEBIT_DOT_SPAN + 1];
+    const int y = threadIdx.x / tile_side, x = threadIdx.x % tile_side;
+    const bool has_route = first + y < end, computes = has_route && first_col + x < job.b.rows;
+    const int64_t route = has_route ? moebit_gemm_route(&job, first + y) : 0;
+    const int64_t a_row = route / job.routes_per_row, col = first_col + x;
+
+    moebit_dot_sum sum;
+    moebit_dot_start(&job.plan, &sum, computes && job.c ? job.c[route * job.c_stride + col] : 0.0f);
+    for (int64_t span = 0; span < job.plan.depth; span += MOEBIT_DOT_SPAN) {
+        for (int k = x; k < MOEBIT_DOT_SPAN && span + k < job.plan.depth; k += tile_side) {
+            if (has_route)
+                a[y][k] = moebit_operand_factor(&job.a, job.plan.reading, a_row, span + k);
+            if (first_col + y < job.b.rows)
+                b[y][k] = b_factor(job, expert, first_col + y, span + k);
+        }
+        __syncthreads();
+        if (computes)
+            moebit_dot_feed(&job.plan, &sum, a[y], b[x], span, interval_scale(job, a_row, expert * job.b.rows + col, span));
+        __syncthreads();
+    }
+    if (computes)
+        job.d[route * job.d_stride + col] = moebit_dot_result(&sum);
+}
+
+/* A tile is 16 positions of the sorted routes, and is computed once for each expert among them. */
+static __global__ void __launch_bounds__(tile_side * tile_side) gemm_kernel(const __grid_constant__ moebit_gemm_job job)
+{
+    const int64_t col_tiles = moebit_ceil_div(job.b.rows, tile_side);
+    const int64_t positions = moebit_gemm_offset(&job, job.b.experts);
+    for (int64_t tile = blockIdx.x; tile / col_tiles * tile_side < positions; tile += gridDim.x) {
+        int64_t first = tile / col_tiles * tile_side;
+        const int64_t tile_end = moebit_least(first + tile_side, positions);
+        while (first < tile_end) {
+            const int64_t expert = expert_at(job, first);
+            const int64_t end = moebit_least(tile_end, moebit_gemm_offset(&job, expert + 1));
+            compute_tile(job, expert, first, end, tile % col_tiles * tile_side);
+            first = end;
+        }
+    }
+}
+
+static __global__ void pairs_kernel(const __grid_constant__ moebit_gemm_job job)
+{
+    for (int64_t row = grid_thread(); row < job.routes; row += grid_threads()) {
+        moebit_dot_sum sum;
+        moebit_dot_start(&job.plan, &sum, job.c ? job.c[row * job.c_stride] : 0.0f);
+        for (int64_t span = 0; span < job.plan.depth; span += MOEBIT_DOT_SPAN) {
+            moebit_factor a[MOEBIT_DOT_SPAN], b[MOEBIT_DOT_SPAN];
+            for (int k = 0; k < MOEBIT_DOT_SPAN && span + k < job.plan.depth; k++) {
+                a[k] = moebit_operand_factor(&job.a, job.plan.reading, row, span + k);
+                b[k] = moebit_operand_factor(&job.b.plain, job.plan.reading, row, span + k);
+            }
+            moebit_dot_feed(&job.plan, &sum, a, b, span, interval_scale(job, row, row, span));
+        }
+        job.d[row * job.d_stride] = moebit_dot_result(&sum);
+    }
+}
+
+void gemm(moebit_context *context, const moebit_gemm_job *job)
+{
+    if (runs_on_tensor_cores(context, *job))
+        tensor_gemm(context, *job);
+    else if (job->paired)
+        launch(context, pairs_kernel, cover(job->routes), *job);
+    else
+        launch(context, gemm_kernel, cover(moebit_ceil_div(job->routes, tile_side) * moebit_ceil_div(job->b.rows, tile_side), 1), *job);
+}
+
+} // namespace moebit

@@ -1,0 +1,103 @@
+/* Routing one token with one warp. */
+#ifndef MOEBIT_CUDA_ROUTE_CUH
+#define MOEBIT_CUDA_ROUTE_CUH
+
+#include "cuda/cuda.cuh"
+
+namespace moebit {
+
+__device__ inline uint64_t warp_best_below(const float *keys, int count, uint64_t bound)
+{
+    const uint64_t own = moebit_best_below(keys, lane_index(), count, MOEBIT_WARP, bound);
+    const unsigned rank = __reduce_max_sync(all_lanes, static_cast<unsigned>(own >> 32));
+    const unsigned tie = __reduce_max_sync(all_lanes, own >> 32 == rank ? static_cast<unsigned>(own) : 0u);
+    return uint64_t{rank} << 32 | tie;
+}
+
+__device__ inline float warp_add_up(const float *terms, int count, moebit_sum_order order)
+{
+    const bool by_slot = order == MOEBIT_SUM_ORDER_SLOT;
+    float sum = 0;
+#pragma unroll 1
+    for (int i = by_slot ? 0 : lane_index(); i < count; i += by_slot ? 1 : MOEBIT_WARP)
+        sum += terms[i];
+    return by_slot ? sum : butterfly_sum(sum);
+}
+
+/* Each lane touches only its own experts here. */
+__device__ inline void score_experts(const moebit_route_job *job, int64_t token, float *scores, float *keys)
+{
+    const int lane = lane_index();
+    float largest = -moebit_inf();
+#pragma unroll 4
+    for (int e = lane; e < job->experts; e += MOEBIT_WARP) {
+        scores[e] = moebit_route_logit(job, token, e);
+        largest = fmaxf(largest, scores[e]);
+    }
+    float sum = 0;
+    if (job->score == MOEBIT_SCORE_SOFTMAX) {
+        largest = warp_max(largest);
+        for (int e = lane; e < job->experts; e += MOEBIT_WARP)
+            scores[e] = moebit_route_exp(job, scores[e], largest);
+        sum = warp_add_up(scores, job->experts, MOEBIT_SUM_ORDER_BUTTERFLY);
+    }
+#pragma unroll 1
+    for (int e = lane; e < job->experts; e += MOEBIT_WARP) {
+        scores[e] = moebit_route_score(job, scores[e], sum);
+        keys[e] = moebit_route_key(job, scores[e], e);
+    }
+    __syncwarp();
+}
+
+__device__ inline void drop_weak_groups(const moebit_route_job *job, float *keys, float *group_scores)
+{
+    for (int group = lane_index(); group < job->groups; group += MOEBIT_WARP)
+        group_scores[group] = moebit_route_group_score(job, keys, group);
+    __syncwarp();
+    uint64_t last_kept = UINT64_MAX;
+    for (int kept = 0; kept < job->groups_kept; kept++)
+        last_kept = warp_best_below(group_scores, job->groups, last_kept);
+    for (int e = lane_index(); e < job->experts; e += MOEBIT_WARP) {
+        const int group = e / (job->experts / job->groups);
+        if (moebit_candidate(group_scores[group], group) < last_kept)
+            keys[e] = -moebit_inf();
+    }
+    __syncwarp();
+}
+
+/* Calls put(slot, id, weight) for each routed slot, from the lane slot % 32. `scratch` holds
+ * moebit_route_scratch() floats of the warp's own. */
+template <typename Put>
+__device__ inline void route_token(const moebit_route_job *job, int64_t token, float *scratch, Put put)
+{
+    float *scores = scratch;
+    float *keys = scores + job->experts;
+    float *group_scores = keys + job->experts;
+    float *terms = group_scores + job->groups;
+    int *ids = reinterpret_cast<int *>(terms + job->top_k);
+
+    score_experts(job, token, scores, keys);
+    if (job->groups > 1)
+        drop_weak_groups(job, keys, group_scores);
+    uint64_t chosen = UINT64_MAX;
+#pragma unroll 1
+    for (int slot = 0; slot < job->top_k; slot++) {
+        chosen = warp_best_below(keys, job->experts, chosen);
+        if (lane_index() == 0)
+            ids[slot] = moebit_candidate_index(chosen);
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
+        terms[slot] = moebit_route_term(job, scores[ids[slot]], scores[ids[0]]);
+    __syncwarp();
+    const float sum = warp_add_up(terms, job->top_k, job->sum_order);
+#pragma unroll 1
+    for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
+        put(slot, ids[slot], moebit_route_weight(job, terms[slot], sum));
+    __syncwarp();
+}
+
+} // namespace moebit
+
+#endif

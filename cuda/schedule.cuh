@@ -1,0 +1,112 @@
+/* Dealing tiles to persistent blocks.
+ *
+ * Tiles are numbered phase by phase, then by expert, routes and rows, and blocks draw numbers from
+ * one counter. A tile waits only for lower numbers, which running blocks hold, so none can hang. */
+#ifndef MOEBIT_CUDA_SCHEDULE_CUH
+#define MOEBIT_CUDA_SCHEDULE_CUH
+
+#include "cuda/experts.cuh"
+
+namespace moebit {
+
+constexpr int route_granule = 16; /* tiles of an expert are near equal, in multiples of this */
+
+struct schedule_table {
+    int routes[max_tiled_experts];
+    int tiles_through[max_tiled_experts]; /* rows of tiles up to and including each expert */
+};
+
+/* Used by one whole warp. */
+template <int tile_routes, int tile_groups> class schedule {
+    const experts_job &job;
+    schedule_table &table;
+    int tile_rows = 0;
+
+    __device__ __forceinline__ int routes_of(int expert) const
+    {
+        if (job.fused)
+            return __ldcg(&job.counters->routes[expert * count_stride]);
+        return job.offsets ? job.offsets[expert + 1] - job.offsets[expert] : job.capacity;
+    }
+
+    __device__ __forceinline__ int tile_cols(int phase) const
+    {
+        return (job.phases[phase].groups + tile_groups - 1) / tile_groups;
+    }
+
+    __device__ __forceinline__ int expert_of(int tile_row) const
+    {
+        int before = 0;
+#pragma unroll 1
+        for (int e = lane_index(); e < job.experts; e += MOEBIT_WARP)
+            before += table.tiles_through[e] <= tile_row;
+        return __reduce_add_sync(all_lanes, before);
+    }
+
+  public:
+    __device__ __forceinline__ schedule(const experts_job &work, schedule_table &storage) : job(work), table(storage)
+    {
+#pragma unroll 4
+        for (int e = lane_index(); e < job.experts; e += MOEBIT_WARP)
+            table.routes[e] = routes_of(e);
+#pragma unroll 1
+        for (int first = 0; first < job.experts; first += MOEBIT_WARP) {
+            const int e = first + lane_index();
+            const int through = tile_rows + running_sum(e < job.experts ? (table.routes[e] + tile_routes - 1) / tile_routes : 0);
+            table.tiles_through[e] = through;
+            tile_rows = __shfl_sync(all_lanes, through, MOEBIT_WARP - 1);
+        }
+        __syncwarp();
+    }
+
+    /* The number is in lane 0. */
+    static __device__ unsigned draw(const experts_job &job)
+    {
+        return lane_index() == 0 ? atomicAdd(&job.counters->next_tile, 1) : 0;
+    }
+
+    __device__ __forceinline__ tile at(unsigned drawn) const
+    {
+        int number = static_cast<int>(__shfl_sync(all_lanes, drawn, 0));
+        tile work = {};
+        if (number >= tile_rows * tile_cols(0)) {
+            number -= tile_rows * tile_cols(0);
+            work.phase = job.fused && number < tile_rows * tile_cols(1) ? 1 : -1;
+        }
+        if (work.phase < 0)
+            return work;
+        const int tile_row = number / tile_cols(work.phase);
+        work.group = (number - tile_row * tile_cols(work.phase)) * tile_groups;
+        work.expert = expert_of(tile_row);
+        const int routes = table.routes[work.expert];
+        const int tiles = (routes + tile_routes - 1) / tile_routes;
+        const int size = ((routes + tiles - 1) / tiles + route_granule - 1) / route_granule * route_granule;
+        const int skipped = (tile_row - (table.tiles_through[work.expert] - tiles)) * size;
+        work.routes = min(size, routes - skipped);
+        work.first = skipped + (job.offsets ? job.offsets[work.expert] : int64_t{work.expert} * job.capacity);
+        work.awaited_tiles = tiles * tile_cols(0);
+        return work;
+    }
+
+    /* After the block's last draw. The last block leaves the counters zero for the next call. */
+    __device__ __forceinline__ void finish() const
+    {
+        unsigned finished = 0;
+        if (lane_index() == 0) {
+            __threadfence();
+            finished = atomicInc(&job.counters->finished_blocks, gridDim.x - 1);
+        }
+        if (__shfl_sync(all_lanes, finished, 0) != gridDim.x - 1)
+            return;
+        __threadfence();
+        if (lane_index() == 0)
+            job.counters->next_tile = 0;
+#pragma unroll 1
+        for (int e = lane_index(); job.fused && e < job.experts; e += MOEBIT_WARP)
+            job.counters->routes[e * count_stride] = 0;
+    }
+};
+
+} // namespace moebit
+
+#endif

@@ -1,0 +1,166 @@
+/* A block's shared memory, and the warps that fill it.
+ *
+ * One warp draws tiles and streams their weights with the copy engine. Two gather the tokens. One
+ * tells other blocks when a tile of h is written, so that no computing warp waits for a fence. */
+#ifndef MOEBIT_CUDA_SM90_PIPELINE_CUH
+#define MOEBIT_CUDA_SM90_PIPELINE_CUH
+
+#include "cuda/schedule.cuh"
+#include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace moebit::sm90 {
+
+constexpr int warpgroup_threads = 128;
+constexpr int gather_threads = 64;
+constexpr int queued_tiles = 4;
+constexpr int draw_ahead = 2; /* chunks before a tile's end, to hide the atomic's latency */
+
+/* A tile is `routes` by `groups` groups of rows, one for each computing warpgroup. */
+template <decoding kind_, int routes_, int groups_, int stages_, int blocks_> struct tiling {
+    static constexpr decoding kind = kind_;
+    static constexpr int routes = routes_, groups = groups_, stages = stages_;
+    static constexpr int blocks_per_multiprocessor = blocks_;
+    static constexpr int compute_threads = groups * warpgroup_threads;
+    static constexpr int threads = compute_threads + warpgroup_threads;
+    static constexpr int unit_bytes = unit_chunk_bytes(format_of(kind));
+    static constexpr int group_bytes = group_units * unit_bytes;
+};
+
+template <typename Tiling> struct pipeline {
+    alignas(swizzle_block_bytes) uint8_t tokens[Tiling::stages][Tiling::routes * swizzle_row_bytes];
+    uint8_t weights[Tiling::stages][Tiling::groups * Tiling::group_bytes];
+    mbarrier full[Tiling::stages], empty[Tiling::stages];
+
+    tile tiles[queued_tiles];
+    mbarrier tile_posted[queued_tiles], tile_done[queued_tiles], tile_free[queued_tiles];
+    schedule_table table;
+    float exchange[Tiling::compute_threads];
+
+    __device__ __forceinline__ void init()
+    {
+        constexpr int compute_warps = Tiling::compute_threads / MOEBIT_WARP;
+        const int i = static_cast<int>(threadIdx.x);
+        if (i < Tiling::stages) {
+            full[i].init(1 + gather_threads);
+            empty[i].init(compute_warps);
+        }
+        if (i < queued_tiles) {
+            tile_posted[i].init(1);
+            tile_done[i].init(compute_warps);
+            tile_free[i].init(1);
+        }
+        fence_async_proxy();
+        __syncthreads();
+    }
+
+    /* False after the last. A place in the queue is reused only once its tile is computed, which
+     * is after every warp has read it. */
+    __device__ __forceinline__ bool next_tile(ring_position<queued_tiles> at, tile &work)
+    {
+        tile_posted[at.index].wait(at.parity);
+        work = tiles[at.index];
+        return work.phase >= 0;
+    }
+};
+
+template <typename Tiling> __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<Tiling> &pipe)
+{
+    using tiles = schedule<Tiling::routes, Tiling::groups>;
+    unsigned drawn = tiles::draw(job);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const tiles plan(job, pipe.table);
+    const uint64_t policy = cache_policy(Tiling::groups == 1);
+    ring_position<Tiling::stages> stage;
+    for (ring_position<queued_tiles> at;; at.advance()) {
+        const tile work = plan.at(drawn);
+        if (lane_index() == 0) {
+            pipe.tile_free[at.index].wait(at.parity ^ 1);
+            pipe.tiles[at.index] = work;
+            pipe.tile_posted[at.index].arrive();
+        }
+        if (work.phase < 0)
+            break;
+        const gemm_phase &phase = job.phases[work.phase];
+        const int groups = min(Tiling::groups, phase.groups - work.group), chunks = phase.chunks;
+        const int64_t group_stride = int64_t{chunks} * Tiling::group_bytes;
+        const uint8_t *from = phase.weights + (int64_t{work.expert} * phase.groups + work.group) * group_stride;
+        if (lane_index() == 0) {
+#pragma unroll 1
+            for (int chunk = 0; chunk < chunks; chunk++, from += Tiling::group_bytes, stage.advance()) {
+                pipe.empty[stage.index].wait(stage.parity ^ 1);
+                pipe.full[stage.index].arrive_expecting(groups * Tiling::group_bytes);
+#pragma unroll
+                for (int group = 0; group < Tiling::groups; group++)
+                    if (group < groups)
+                        copy_bulk(pipe.weights[stage.index] + group * Tiling::group_bytes, from + group * group_stride, Tiling::group_bytes, &pipe.full[stage.index], policy);
+                if (chunk == max(chunks - draw_ahead, 0))
+                    drawn = tiles::draw(job);
+            }
+        }
+        __syncwarp();
+    }
+    plan.finish();
+}
+
+/* Eight threads copy a row's 128 bytes. Rows beyond the tile's routes keep stale bytes, which
+ * reach only sums that nobody reads. */
+template <typename Tiling> __device__ __forceinline__ void gather_tokens(const experts_job &job, pipeline<Tiling> &pipe, int thread)
+{
+    constexpr int passes = Tiling::routes / 8;
+    const int own_row = thread / 8, piece = thread % 8;
+    const uint32_t first_target = shared_address(pipe.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
+    ring_position<Tiling::stages> stage;
+    tile work;
+    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
+        const gemm_phase &phase = job.phases[work.phase];
+        const int own_passes = (work.routes - own_row + 7) / 8, depth = phase.depth;
+        const unsigned row_bytes = static_cast<unsigned>(phase.token_stride) * 2;
+        unsigned rows[passes];
+#pragma unroll
+        for (int pass = 0; pass < passes; pass++)
+            rows[pass] = pass < own_passes ? tile_route(job, work, 8 * pass + own_row) : 0;
+        if (phase.routes_per_row > 1)
+#pragma unroll
+            for (unsigned &row : rows)
+                row /= static_cast<unsigned>(phase.routes_per_row);
+        if (work.phase == 1) {
+            if (lane_index() == 0)
+                while (load_acquire(&job.first_phase_done[work.expert]) < work.awaited_tiles)
+                    __nanosleep(20);
+            __syncwarp();
+        }
+#pragma unroll 1
+        for (int first = 0; first < depth; first += chunk_cols, stage.advance()) {
+            const bool inside = first + 8 * piece < depth;
+            const char *from = reinterpret_cast<const char *>(phase.tokens + (inside ? first + 8 * piece : 0));
+            const uint32_t target = first_target + stage.index * sizeof pipe.tokens[0];
+            pipe.empty[stage.index].wait(stage.parity ^ 1);
+#pragma unroll
+            for (int pass = 0; pass < passes; pass++) {
+                pin(rows[pass]); /* or the addresses are hoisted, and spill */
+                if (pass < own_passes)
+                    copy_16_bytes(target + pass * swizzle_block_bytes, from + uint64_t{rows[pass]} * row_bytes, inside ? 16 : 0);
+            }
+            pipe.full[stage.index].arrive_after_copies();
+        }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/* One thread. */
+template <typename Tiling> __device__ __forceinline__ void announce_tiles(const experts_job &job, pipeline<Tiling> &pipe)
+{
+    tile work;
+    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
+        pipe.tile_done[at.index].wait(at.parity);
+        if (job.fused && work.phase == 0)
+            increment_release(&job.first_phase_done[work.expert]);
+        pipe.tile_free[at.index].arrive();
+    }
+}
+
+} // namespace moebit::sm90
+
+#endif
