@@ -102,7 +102,7 @@ const char *moebit_file_next_key(const moebit_file *file, const char *key)
 static node *find_node(const moebit_file *file, const char *name)
 {
     const json_t *position = json_object_get(file->positions, name);
-    return position ? file->nodes[json_integer_value(position)] : NULL;
+    return position && file->nodes ? file->nodes[json_integer_value(position)] : NULL;
 }
 
 const moebit_entry *moebit_file_find(const moebit_file *file, const char *name)

@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define MAX_EMPTY_ROWS (1 << 24)
+
 void moebit_job_refuse(moebit_job *job, const char *format, ...)
 {
     if (!moebit_job_ok(job))
@@ -110,6 +112,11 @@ static void read_input(moebit_job *job, const moebit_field *field)
     moebit_tensor *tensor = (moebit_tensor *)((char *)job->settings.arguments + field->offset);
     job->status = moebit_file_view(job->file, field->name, tensor, job->error);
     check_extents(job, field->name, tensor);
+    /* A tiny file could otherwise keep a backend walking over rows for minutes. */
+    if (moebit_job_ok(job) && moebit_tensor_cols(tensor) == 0 &&
+        moebit_tensor_rows(tensor) > MAX_EMPTY_ROWS)
+        moebit_job_refuse(job, "%s has no columns, and more than %d rows", field->name,
+                          MAX_EMPTY_ROWS);
     if ((field->flags & MOEBIT_BYTES) && tensor->dtype == MOEBIT_DTYPE_E4M3)
         tensor->dtype = MOEBIT_DTYPE_U8;
     if ((field->flags & MOEBIT_AS_I32) && tensor->dtype == MOEBIT_DTYPE_I64)

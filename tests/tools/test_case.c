@@ -120,6 +120,15 @@ TEST(bad_keys_are_refused_by_name)
     }
 }
 
+TEST(extents_past_the_limits_are_refused)
+{
+    moebit_file *file = vector("norm/no_weight");
+    copy_tensor(file, "x", moebit_tensor_2d("", MOEBIT_DTYPE_BF16, INT32_MAX, 0));
+    assert_refused(try_run(file), "x has no columns");
+    copy_tensor(file, "x", moebit_tensor_2d("", MOEBIT_DTYPE_BF16, 0, (int64_t)1 << 31));
+    assert_refused(try_run(file), "past the limit");
+}
+
 TEST(set_knows_the_keys_of_its_operation)
 {
     moebit_file *file = vector(LAYER);
@@ -242,6 +251,7 @@ int main(void)
         cmocka_unit_test(values_as_people_write_them_give_the_same_result),
         cmocka_unit_test(numbers_are_read_alike_in_every_rounding_mode),
         cmocka_unit_test(bad_keys_are_refused_by_name),
+        cmocka_unit_test(extents_past_the_limits_are_refused),
         cmocka_unit_test(set_knows_the_keys_of_its_operation),
         cmocka_unit_test(a_run_replaces_the_results_and_what_describes_them),
         cmocka_unit_test(inverse_kinds_restore_the_recorded_inputs),

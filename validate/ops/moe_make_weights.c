@@ -128,6 +128,8 @@ static void draw_widths(moebit_maker *maker, moebit_layer_arguments *layer,
     maker->shape.hidden = (int32_t)moebit_draw_width(maker, step, most, maker->shape.hidden);
     maker->shape.intermediate =
         (int32_t)moebit_draw_width(maker, step, most, maker->shape.intermediate);
+    if (maker->exploring && maker->shape.hidden * maker->shape.intermediate >= FP8_TILE * FP8_TILE)
+        maker->tokens = moebit_parts(maker->tokens, 4); /* to spare the reference */
 }
 
 void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int64_t experts)

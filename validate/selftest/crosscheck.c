@@ -120,10 +120,11 @@ static void try_subject(const moebit_round *round, const attempt *expected,
                         const moebit_subject *subject, moebit_finding *finding)
 {
     bool layered = round->maker.settings.operation->numerics & MOEBIT_READS_EXPERTS;
-    bool anchor = subject != expected->subject && round->work_per_token &&
-                  moebit_context_settings(subject->context)->backend == MOEBIT_BACKEND_REF;
-    for (int pass = 0; pass <= (layered && !anchor) && finding->outcome != MOEBIT_DISAGREED;
-         pass++) {
+    bool large = round->work_per_token != 0;
+    bool anchor = large && moebit_context_settings(subject->context)->backend == MOEBIT_BACKEND_REF;
+    bool repeats = large && subject->context == expected->subject->context && !subject->planted &&
+                   !round->strided;
+    for (int pass = layered && repeats; pass <= (layered && !anchor); pass++) {
         attempt run = {.subject = subject, .tokens = affordable_tokens(round, subject)};
         moebit_ordeal *ordeal = &run.options.ordeal;
         *ordeal = (moebit_ordeal){true, round->strided, SUBJECT_POISON,
