@@ -254,8 +254,8 @@ INLINE void add_chunk(const panel_chunk *chunk, moebit_nvfp4_sum kind)
             leave_chunk(chunk, kind, route);
         else
             KERNEL(nvfp4_add_wide)
-            (kind, chunk->weights, token_chunk_of(chunk->tile, route, chunk->index), chunk->blocks,
-             &chunk->state->totals[route]);
+        (kind, chunk->weights, token_chunk_of(chunk->tile, route, chunk->index), chunk->blocks,
+         &chunk->state->totals[route]);
     }
 }
 
