@@ -102,7 +102,7 @@ MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t r
                                        int count, const float *x, bool live)
 {
     const moebit_operand *out = &job->out;
-    uint8_t *data = out->data + row * out->data_stride + first;
+    uint8_t *data = count > 0 ? out->data + row * out->data_stride + first : NULL;
     if (out->format == MOEBIT_FORMAT_FP8_TENSOR) {
         const float encode = live ? moebit_quantize_global(job, row).encode : 0.0f;
         for (int i = 0; i < count; i++)
