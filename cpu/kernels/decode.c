@@ -135,6 +135,7 @@ static void make_exact(const vfloat *elements, const vfloat *scales, int count,
     UNROLLED
     for (int half = 0; half < 2; half++) {
         vdouble squares[2] = {vd_all(0), vd_all(0)}, least = vd_all(INFINITY);
+        vlong bits = {0};
         for (int first = 0; first < count; first += MOEBIT_NVFP4_BLOCK) {
             const vdouble scale = v_widen(scales[first / MOEBIT_NVFP4_BLOCK], half);
             UNROLLED
@@ -142,11 +143,13 @@ static void make_exact(const vfloat *elements, const vfloat *scales, int count,
                 const vdouble value = v_widen(elements[first + i], half) * scale;
                 decoded->values[first + i].halves[half] = value;
                 squares[i % 2] = vd_mul_add(value, value, squares[i % 2]);
+                bits |= (vlong)value;
                 /* One step down turns a zero into a NaN, which the minimum ignores. */
                 least = vd_min((vdouble)((vlong)vd_abs(value) - 1), least);
             }
         }
         if (sizes) {
+            sizes->bits[half] |= bits;
             sizes->squares.halves[half] += squares[0] + squares[1];
             sizes->least.halves[half] = vd_min(least, sizes->least.halves[half]);
         }

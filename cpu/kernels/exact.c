@@ -45,36 +45,21 @@ void KERNEL(start_magnitudes)(magnitudes *sizes)
     for (int half = 0; half < 2; half++) {
         sizes->squares.halves[half] = vd_all(0);
         sizes->least.halves[half] = vd_all(INFINITY);
+        sizes->bits[half] = (vlong){0};
     }
 }
 
-/* Of an element times its block scale. */
-static int significant_bits(moebit_format format)
+/* Every element is a multiple of the row's unit: the last place that any significand uses, in the
+ * binade of the least element. */
+void KERNEL(end_magnitudes)(magnitudes *sizes)
 {
-    switch (format) {
-    case MOEBIT_FORMAT_MXFP4:
-        return 2;
-    case MOEBIT_FORMAT_NVFP4:
-        return 6;
-    case MOEBIT_FORMAT_BF16:
-        return 8;
-    case MOEBIT_FORMAT_FP16:
-        return 11;
-    case MOEBIT_FORMAT_FP32:
-        return 24;
-    default:
-        return 4;
-    }
-}
-
-/* Every element is a multiple of a power of two above `least` / 2^bits: the row's unit. */
-void KERNEL(end_magnitudes)(magnitudes *sizes, moebit_format format)
-{
-    const double units = moebit_pow2_double(significant_bits(format));
-    for (int lane = 0; lane < LANES; lane++) {
+    for (int lane = 0; lane < LANES; lane++)
         sizes->norm.lanes[lane] = sqrt(sizes->squares.lanes[lane]);
-        sizes->norm_in_units.lanes[lane] =
-            sizes->norm.lanes[lane] * units / sizes->least.lanes[lane];
+    for (int half = 0; half < 2; half++) {
+        const vlong bits = sizes->bits[half] | (int64_t)1 << 52;
+        const vdouble last_place = (vdouble)((vlong)vd_all(1) + (bits & -bits)) - 1;
+        const vdouble unit = vd_power((vdouble)((vlong)sizes->least.halves[half] + 1)) * last_place;
+        sizes->norm_in_units.halves[half] = sizes->norm.halves[half] / unit;
     }
 }
 

@@ -138,6 +138,11 @@ INLINE vint v_e2m1_encode(vfloat x)
     return v_signed_code(x, v_encode_magnitude(x, 1, 1, MOEBIT_E2M1_MAX), 3, 7);
 }
 
+INLINE vint v_e2m1_encode_number(vfloat x)
+{
+    return v_encode_magnitude(x, 1, 1, MOEBIT_E2M1_MAX) | vi_shift_right(v_sign_bit(x), 28);
+}
+
 INLINE vfloat v_e2m1_decode(vint code)
 {
     return v_signed_value(v_decode_magnitude(code & 7, 1, 1), code, 3);

@@ -147,7 +147,7 @@ static void decode_side(const block *at, side *rows, int64_t first, bool ends, f
 {
     KERNEL(decode)(at->plan, &rows->group, first, decoded, &rows->sizes);
     if (at->exact && ends) {
-        KERNEL(end_magnitudes)(&rows->sizes, rows->group.operand->format);
+        KERNEL(end_magnitudes)(&rows->sizes);
         KERNEL(start_magnitudes)(&rows->sizes);
     }
 }

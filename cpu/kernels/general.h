@@ -29,7 +29,8 @@ typedef struct factors {
 /* Of a group's elements in the current chain; only for exact sums. */
 typedef struct magnitudes {
     lane_doubles squares;
-    lane_doubles least; /* other than zero */
+    lane_doubles least; /* other than zero, and one step down */
+    vlong bits[2];      /* the OR of all, which shows the longest significand */
     lane_doubles norm;  /* this and the next are set as the chain ends */
     lane_doubles norm_in_units;
 } magnitudes;
@@ -66,7 +67,7 @@ typedef struct exact_chain {
 } exact_chain;
 
 void KERNEL(start_magnitudes)(magnitudes *sizes);
-void KERNEL(end_magnitudes)(magnitudes *sizes, moebit_format format);
+void KERNEL(end_magnitudes)(magnitudes *sizes);
 
 /* The true sum of the chain and c, rounded once. `sum` is what KERNEL(extend_exact) made of it. */
 vfloat KERNEL(round_exact)(const exact_chain *chain, const lane_doubles *sum, vfloat c);

@@ -12,7 +12,6 @@
 #include "cpu/rounding.h"
 
 #define TILE_ROUTES 64
-#define LINE_BYTES 64
 
 /* Up to these sums of two reaches, no alignment on a product cuts the accumulator. */
 #define HOPPER_REACH 25

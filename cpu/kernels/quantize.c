@@ -3,6 +3,8 @@
 #include "cpu/kernels/recipes.h"
 #include "cpu/kernels/views.h"
 
+#define AHEAD_BYTES 4096 /* loads come in bursts, which the processor alone does not foresee */
+
 /* One row of a moebit_source. */
 typedef struct source_row {
     moebit_view x;
@@ -61,6 +63,9 @@ INLINE vint read_blocks(const source_row *source, int64_t col, int64_t end, int 
         UNROLLED
         for (int i = 0; i < size / 2; i++)
             pairs[i] = vi_load((const uint16_t *)source->x.data + at + 2 * i * LANES);
+        UNROLLED
+        for (int ahead = 0; ahead < 2 * size * LANES; ahead += LINE_BYTES)
+            __builtin_prefetch((const uint8_t *)source->x.data + 2 * at + AHEAD_BYTES + ahead);
         v_transpose(pairs, size / 2);
         UNROLLED
         for (int i = 0; i < size; i++)

@@ -146,6 +146,15 @@ INLINE vint nvfp4_quantize(const moebit_quantize_job *job, const vfloat *x, vflo
     if (moebit_nvfp4_is_4over6(recipe))
         return nvfp4_quantize_4over6(&job->four_over_six, x, amax, row, codes);
     const block_scales scales = nvfp4_scales(job, amax, row);
+    /* With such factors no product is NaN, and flushing an element changes no code. */
+    if ((recipe == MOEBIT_RECIPE_FLASHINFER || recipe == MOEBIT_RECIPE_FLASHINFER_IEEE) &&
+        !v_any(~(v_abs(scales.factors) < 0x1p100f))) {
+        const vfloat factors = v_flush(scales.factors);
+        UNROLLED
+        for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++)
+            codes[i] = v_e2m1_encode_number(x[i] * factors);
+        return scales.bytes;
+    }
     for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++)
         codes[i] = nvfp4_code(recipe, x[i], scales.factors);
     return scales.bytes;

@@ -69,11 +69,17 @@ INLINE vdouble vd_mul_add(vdouble a, vdouble b, vdouble c)
 /* For magnitudes below 2^52, infinities and NaN. */
 INLINE vdouble vd_trunc(vdouble x)
 {
+#if defined(__SSE4_1__) || defined(__aarch64__)
+    for (int i = 0; i < LANES / 2; i++)
+        x[i] = trunc(x[i]);
+    return x;
+#else
     const vdouble magnitude = (vdouble)((vlong)x & INT64_MAX);
     const vdouble nearest = (magnitude + 0x1p52) - 0x1p52;
     const vdouble one = (vdouble){0} + 1;
     const vdouble below = nearest - (vdouble)((vlong)(nearest > magnitude) & (vlong)one);
     return (vdouble)((vlong)below | ((vlong)x & INT64_MIN));
+#endif
 }
 
 INLINE bool v_any(vint x)
