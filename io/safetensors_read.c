@@ -101,6 +101,8 @@ static moebit_status read_metadata(json_t *metadata, moebit_file *file, moebit_e
 {
     if (!json_is_object(metadata) && !json_is_null(metadata))
         return invalid(MOEBIT_METADATA_NAME " is not an object");
+    if (json_object_size(metadata) > MOEBIT_MAX_METADATA_KEYS)
+        return invalid("the metadata has more than %d keys", MOEBIT_MAX_METADATA_KEYS);
     for (void *at = json_object_iter(metadata); at; at = json_object_iter_next(metadata, at)) {
         const char *key = json_object_iter_key(at);
         const char *value = json_string_value(json_object_iter_value(at));

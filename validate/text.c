@@ -46,7 +46,8 @@ bool moebit_looks_like(const char *word, const char *known)
 {
     size_t rows = strlen(word);
     size_t cols = strlen(known);
-    if (rows > LONGEST_KEY || cols > LONGEST_KEY)
+    size_t slips = (size_t)(cols > 2) + (cols > 7);
+    if (rows > LONGEST_KEY || cols > LONGEST_KEY || rows > cols + slips || cols > rows + slips)
         return false;
     /* Edit distance, in which two exchanged neighbours count once. */
     int distance[LONGEST_KEY + 1][LONGEST_KEY + 1];
@@ -61,7 +62,7 @@ bool moebit_looks_like(const char *word, const char *known)
             distance[i][j] = best;
         }
     }
-    return distance[rows][cols] <= (cols > 2) + (cols > 7);
+    return distance[rows][cols] <= (int)slips;
 }
 
 void moebit_list_append(char *list, size_t size, const char *word)

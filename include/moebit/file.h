@@ -7,8 +7,9 @@
 #include "moebit/tensor.h"
 
 #define MOEBIT_MAX_HEADER_BYTES 100000000
-#define MOEBIT_MAX_JSON_VALUES 3000000 /* a tensor takes about ten */
+#define MOEBIT_MAX_JSON_VALUES 2000000 /* a tensor takes about eight */
 #define MOEBIT_MAX_JSON_DEPTH 64
+#define MOEBIT_MAX_METADATA_KEYS 200000
 #define MOEBIT_MAX_FILE_RANK 8
 
 /* Why a call failed. Wherever one is asked for, it may be NULL. */

@@ -24,7 +24,8 @@ set(MOEBIT_OUTSIDE_CASES ${PROJECT_SOURCE_DIR}/../shared/outside CACHE PATH
 # A backend that cannot be opened is a skip. One that opens and refuses a case is a failure.
 function(add_backend_test name backend)
   add_test(NAME ${name}_${backend} COMMAND moebit_cli ${ARGN} --backend ${backend})
-  set_tests_properties(${name}_${backend} PROPERTIES TIMEOUT 900)
+  # Threads that spin between thousands of tiny calls would starve the tests that run beside them.
+  set_tests_properties(${name}_${backend} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
   if(backend STREQUAL cuda)
     set_tests_properties(${name}_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "^moebit: context: ")
   endif()

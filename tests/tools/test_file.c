@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -148,12 +149,18 @@ static const char *header_with(const char *start, const char *repeated, size_t c
     return header;
 }
 
-TEST(limits_are_checked_before_parsing)
+TEST(headers_past_the_limits_are_refused)
 {
     assert_refused(try_open(write_raw(header_with("{\"a\":", "[", MOEBIT_MAX_JSON_DEPTH), 0)),
                    "nested");
     assert_refused(try_open(write_raw(header_with("{\"a\":[", "0,", MOEBIT_MAX_JSON_VALUES), 0)),
                    "values");
+    char *keys = scratch(16 * (size_t)MOEBIT_MAX_METADATA_KEYS);
+    char *end = stpcpy(keys, "{\"__metadata__\":{\"a\":\"\"");
+    for (int i = 0; i < MOEBIT_MAX_METADATA_KEYS; i++)
+        end += snprintf(end, 16, ",\"%d\":\"\"", i);
+    stpcpy(end, "}}");
+    assert_refused(try_open(write_raw(keys, 0)), "keys");
     /* Brackets in a string are text. */
     const char *start = header_with("{\"__metadata__\":{\"a\":\"\\\"", "[", 1000);
     assert_done(try_open(write_raw(header_with(start, "\"}}", 1), 0)));
@@ -241,7 +248,7 @@ int main(void)
         cmocka_unit_test(inconsistent_headers_are_refused_by_name),
         cmocka_unit_test(other_files_are_recognised),
         cmocka_unit_test(every_truncation_is_refused),
-        cmocka_unit_test(limits_are_checked_before_parsing),
+        cmocka_unit_test(headers_past_the_limits_are_refused),
         cmocka_unit_test(a_saved_file_reads_back_aligned),
         cmocka_unit_test(a_failed_save_leaves_everything_as_it_was),
         cmocka_unit_test(saving_keeps_links_and_permissions),
