@@ -1,7 +1,7 @@
 set(portable_sources
   backend.cu elementwise.cu finalize.cu gemm.cu layer.cu norm.cu pack.cu permute.cu quantize.cu
-  route.cu tensor_gemm.cu)
-set(sm90_sources sm90/experts_mxfp4.cu sm90/experts_nvfp4.cu sm90/experts_nvfp4_any.cu)
+  route.cu tiled/dispatch.cu tiled/portable.cu)
+set(sm90_sources sm90/fp8_block.cu sm90/mxfp4.cu sm90/nvfp4.cu sm90/nvfp4_any.cu)
 
 add_library(moebit_cuda OBJECT ${portable_sources} ${sm90_sources})
 target_compile_options(moebit_cuda PRIVATE ${MOEBIT_CUDA_SM90})

@@ -4,7 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int least_capability = 80;
 constexpr int chunk_tokens = 8192;
@@ -14,18 +15,23 @@ bool check(moebit_context *context, cudaError_t error, const char *action)
     if (error == cudaSuccess)
         return true;
     (void)cudaGetLastError(); /* so that the caller's next check does not find it again */
-    return moebit_fail(context, error == cudaErrorMemoryAllocation ? MOEBIT_OUT_OF_MEMORY : MOEBIT_DEVICE_ERROR,
-                       "cannot %s: %s", action, cudaGetErrorString(error));
+    return moebit_fail(
+        context, error == cudaErrorMemoryAllocation ? MOEBIT_OUT_OF_MEMORY : MOEBIT_DEVICE_ERROR,
+        "cannot %s: %s", action, cudaGetErrorString(error));
 }
 
-void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape, void **arguments)
+void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape,
+                   void **arguments)
 {
     if (!moebit_running(context) || shape.blocks == 0)
         return;
     cuda_state *state = state_of(context);
     state->after_experts = false;
     if (shape.shared_bytes > 48 * 1024 &&
-        !check(context, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shape.shared_bytes)), "reserve shared memory"))
+        !check(context,
+               cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    static_cast<int>(shape.shared_bytes)),
+               "reserve shared memory"))
         return;
     cudaLaunchAttribute early_start = {};
     early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -46,7 +52,8 @@ static void enter(moebit_context *context)
     cuda_state *state = state_of(context);
     state->after_experts = false;
     state->caller_device = context->config.device;
-    if (check(context, cudaGetDevice(&state->caller_device), "ask for the current device") && state->caller_device != context->config.device)
+    if (check(context, cudaGetDevice(&state->caller_device), "ask for the current device") &&
+        state->caller_device != context->config.device)
         check(context, cudaSetDevice(context->config.device), "select the device");
 }
 
@@ -62,7 +69,9 @@ static void *device_alloc(moebit_context *context, size_t bytes)
     if (!check(context, cudaStreamIsCapturing(stream_of(context), &capture), "query the stream"))
         return nullptr;
     if (capture != cudaStreamCaptureStatusNone) {
-        moebit_fail(context, MOEBIT_INVALID, "cannot allocate while a graph is captured; run or reserve the call beforehand");
+        moebit_fail(
+            context, MOEBIT_INVALID,
+            "cannot allocate while a graph is captured; run or reserve the call beforehand");
         return nullptr;
     }
     char action[64];
@@ -82,10 +91,14 @@ static void copy(moebit_context *context, void *to, const void *from, size_t byt
     check(context, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(context)), "copy");
 }
 
-static void fill(moebit_context *context, void *to, int byte, size_t width, size_t rows, size_t stride)
+static void fill(moebit_context *context, void *to, int byte, size_t width, size_t rows,
+                 size_t stride)
 {
     const cudaStream_t stream = stream_of(context);
-    check(context, stride == width || rows == 1 ? cudaMemsetAsync(to, byte, width * rows, stream) : cudaMemset2DAsync(to, stride, byte, width, rows, stream), "fill memory");
+    check(context,
+          stride == width || rows == 1 ? cudaMemsetAsync(to, byte, width * rows, stream)
+                                       : cudaMemset2DAsync(to, stride, byte, width, rows, stream),
+          "fill memory");
 }
 
 static void synchronize(moebit_context *context)
@@ -99,7 +112,8 @@ static bool find_device(moebit_context *context, cudaDeviceProp *properties)
     const cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess || count == 0) {
         (void)cudaGetLastError();
-        return moebit_fail(context, MOEBIT_UNSUPPORTED, "no CUDA device: %s", cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));
+        return moebit_fail(context, MOEBIT_UNSUPPORTED, "no CUDA device: %s",
+                           cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));
     }
     int *device = &context->config.device;
     if (*device >= count)
@@ -108,7 +122,9 @@ static bool find_device(moebit_context *context, cudaDeviceProp *properties)
         !check(context, cudaGetDeviceProperties(properties, *device), "query the device"))
         return false;
     return properties->major * 10 >= least_capability ||
-           moebit_fail(context, MOEBIT_UNSUPPORTED, "%s is sm_%d%d; the cuda backend needs sm_%d or later", properties->name, properties->major, properties->minor, least_capability);
+           moebit_fail(context, MOEBIT_UNSUPPORTED,
+                       "%s is sm_%d%d; the cuda backend needs sm_%d or later", properties->name,
+                       properties->major, properties->minor, least_capability);
 }
 
 static void close_device(moebit_context *context)
@@ -131,9 +147,14 @@ static void open_device(moebit_context *context)
     state->capability = properties.major * 10 + properties.minor;
     state->multiprocessors = properties.multiProcessorCount;
     context->config.threads = 1;
-    context->config.isa = MOEBIT_ISA_AUTO;
+    if (context->config.isa != MOEBIT_ISA_C)
+        context->config.isa = MOEBIT_ISA_AUTO;
+    state->uses_sm90 = state->capability == 90 && context->config.isa == MOEBIT_ISA_AUTO;
     context->native_preset = MOEBIT_PRESET_HOPPER;
-    (void)snprintf(context->description, sizeof context->description, "%s, sm_%d, %d multiprocessors, %zu MiB", properties.name, state->capability, state->multiprocessors, properties.totalGlobalMem >> 20);
+    (void)snprintf(context->description, sizeof context->description,
+                   "%s, sm_%d, %d multiprocessors, %zu MiB%s", properties.name, state->capability,
+                   state->multiprocessors, properties.totalGlobalMem >> 20,
+                   state->uses_sm90 ? "" : ", portable kernels");
 
     enter(context);
     state->counters = static_cast<tile_counters *>(device_alloc(context, sizeof(tile_counters)));

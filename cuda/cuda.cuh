@@ -6,7 +6,8 @@
 
 #include <cuda_runtime.h>
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr unsigned all_lanes = 0xFFFFFFFFu;
 constexpr int block_threads = 256;
@@ -23,6 +24,7 @@ struct tile_counters {
 struct cuda_state {
     int capability; /* 90 for sm_90 */
     int multiprocessors;
+    bool uses_sm90; /* its own instructions, as against the portable kernels */
     int caller_device;
     bool after_experts; /* the last launch was the fused experts kernel */
     tile_counters *counters;
@@ -52,11 +54,13 @@ struct launch_shape {
     bool overlaps = false; /* may start early; the kernel calls wait_for_previous_kernel() */
 };
 
-void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape, void **arguments);
+void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape,
+                   void **arguments);
 
 /* Does nothing while the workspace is being measured, or after a failure. */
 template <typename... Parameters, typename... Arguments>
-void launch(moebit_context *context, void (*kernel)(Parameters...), launch_shape shape, const Arguments &...arguments)
+void launch(moebit_context *context, void (*kernel)(Parameters...), launch_shape shape,
+            const Arguments &...arguments)
 {
     [&](Parameters... converted) {
         void *addresses[] = {&converted...};
@@ -123,6 +127,11 @@ __device__ inline int running_sum(int value)
     return value;
 }
 
+__device__ inline void prefetch_to_l2(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ inline void wait_for_previous_kernel()
 {
 #if __CUDA_ARCH__ >= 900
@@ -145,10 +154,13 @@ void gemm(moebit_context *context, const moebit_gemm_job *job);
 void finalize(moebit_context *context, const moebit_finalize_job *job);
 void norm(moebit_context *context, const moebit_norm_job *job);
 size_t packed_bytes(const moebit_context *context, const moebit_matrices *matrices);
-void pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert, const moebit_operand *plain);
+void pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert,
+          const moebit_operand *plain);
 bool fused_layer(moebit_context *context, const moebit_layer *layer);
-bool fused_norm_quantize(moebit_context *context, const moebit_norm_job *norm, const moebit_quantize_job *quantize);
-bool fused_finalize_norm(moebit_context *context, const moebit_finalize_job *sum, const moebit_norm_job *norm, bool keep_sum);
+bool fused_norm_quantize(moebit_context *context, const moebit_norm_job *norm,
+                         const moebit_quantize_job *quantize);
+bool fused_finalize_norm(moebit_context *context, const moebit_finalize_job *sum,
+                         const moebit_norm_job *norm, bool keep_sum);
 
 } // namespace moebit
 

@@ -1,13 +1,16 @@
 /* The stages that have only a general path. */
 #include "cuda/elementwise.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 /* A warp for each group. */
 static __global__ void amax_kernel(const __grid_constant__ moebit_amax_job job)
 {
-    for (int64_t i = grid_thread() / MOEBIT_WARP; i < job.rows * job.cols; i += grid_threads() / MOEBIT_WARP) {
-        const float amax = warp_max(moebit_amax_part(&job, i / job.cols, i % job.cols, lane_index(), MOEBIT_WARP));
+    for (int64_t i = grid_thread() / MOEBIT_WARP; i < job.rows * job.cols;
+         i += grid_threads() / MOEBIT_WARP) {
+        const float amax =
+            warp_max(moebit_amax_part(&job, i / job.cols, i % job.cols, lane_index(), MOEBIT_WARP));
         if (lane_index() == 0)
             job.amax[i] = amax;
     }

@@ -4,7 +4,8 @@
 
 #include "cuda/cuda.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 template <typename Job, void (*at)(const Job *, int64_t, int64_t)>
 __global__ void each_position_kernel(const __grid_constant__ Job job)

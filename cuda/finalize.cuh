@@ -4,14 +4,16 @@
 
 #include "cuda/vector.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int slots_in_flight = 8;
 
 inline bool sums_by_vectors(const moebit_finalize_job &job)
 {
-    return job.variant == MOEBIT_FINALIZE_TRTLLM && job.slots <= MOEBIT_WARP && job.routed_slots == job.slots && job.routed_scale == 1 &&
-           !job.flush && !job.bias && !moebit_has(job.shared) && job.cols > 0 && job.cols % vector_size == 0 &&
+    return job.variant == MOEBIT_FINALIZE_TRTLLM && job.slots <= MOEBIT_WARP &&
+           job.routed_slots == job.slots && job.routed_scale == 1 && !job.flush && !job.bias &&
+           !moebit_has(job.shared) && job.cols > 0 && job.cols % vector_size == 0 &&
            is_aligned_bf16(job.expert_rows) && is_aligned_bf16(job.y);
 }
 
@@ -24,7 +26,8 @@ struct lane_slot {
     {
         if (lane_index() >= job.slots)
             return;
-        row = static_cast<const int32_t *>(job.row_map.data)[token * job.row_map.stride + lane_index()];
+        row = static_cast<const int32_t *>(
+            job.row_map.data)[token * job.row_map.stride + lane_index()];
         if (moebit_has(job.weights))
             weight = moebit_load(job.weights, token, lane_index());
         row = row < job.rank_rows ? row : -1;
@@ -32,7 +35,8 @@ struct lane_slot {
 };
 
 /* Rounded to BF16. The whole warp calls this. */
-__device__ inline uint4 sum_slots(const moebit_finalize_job &job, lane_slot own, int index, bool inside)
+__device__ inline uint4 sum_slots(const moebit_finalize_job &job, lane_slot own, int index,
+                                  bool inside)
 {
     vector sum = {};
     for (int first = 0; first < job.slots; first += slots_in_flight) {

@@ -1,7 +1,8 @@
 /* The general GEMM: any formats and any model, emulated in double arithmetic. */
-#include "cuda/experts.cuh"
+#include "cuda/tiled/job.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int tile_side = 16;
 
@@ -18,19 +19,26 @@ static __device__ int64_t expert_at(const moebit_gemm_job &job, int64_t position
     return low;
 }
 
-static __device__ moebit_factor b_factor(const moebit_gemm_job &job, int64_t expert, int64_t col, int64_t k)
+static __device__ moebit_factor b_factor(const moebit_gemm_job &job, int64_t expert, int64_t col,
+                                         int64_t k)
 {
     return job.b.packed ? packed_factor(job.b, job.plan.reading, expert, col, k)
-                        : moebit_operand_factor(&job.b.plain, job.plan.reading, expert * job.b.rows + col, k);
+                        : moebit_operand_factor(&job.b.plain, job.plan.reading,
+                                                expert * job.b.rows + col, k);
 }
 
-static __device__ float interval_scale(const moebit_gemm_job &job, int64_t a_row, int64_t b_row, int64_t k)
+static __device__ float interval_scale(const moebit_gemm_job &job, int64_t a_row, int64_t expert,
+                                       int64_t col, int64_t k)
 {
-    return moebit_operand_interval_scale(&job.a, a_row, k) * moebit_operand_interval_scale(&job.b.plain, b_row, k);
+    return moebit_operand_interval_scale(&job.a, a_row, k) *
+           (job.b.packed
+                ? packed_interval_scale(job.b, expert, col, k)
+                : moebit_operand_interval_scale(&job.b.plain, expert * job.b.rows + col, k));
 }
 
 /* Up to 16 of one expert's routes by 16 columns, a thread for each result. */
-static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, int64_t first, int64_t end, int64_t first_col)
+static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, int64_t first,
+                                    int64_t end, int64_t first_col)
 {
     /* One spare factor in a row spreads the rows over the banks. */
     __shared__ moebit_factor a[tile_side][MOEBIT_DOT_SPAN + 1], b[tile_side][MOEBIT_DOT_SPAN + 1];
@@ -50,7 +58,8 @@ static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, 
         }
         __syncthreads();
         if (computes)
-            moebit_dot_feed(&job.plan, &sum, a[y], b[x], span, interval_scale(job, a_row, expert * job.b.rows + col, span));
+            moebit_dot_feed(&job.plan, &sum, a[y], b[x], span,
+                            interval_scale(job, a_row, expert, col, span));
         __syncthreads();
     }
     if (computes)
@@ -58,7 +67,8 @@ static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, 
 }
 
 /* A tile is 16 positions of the sorted routes, and is computed once for each expert among them. */
-static __global__ void __launch_bounds__(tile_side * tile_side) gemm_kernel(const __grid_constant__ moebit_gemm_job job)
+static __global__ void __launch_bounds__(tile_side *tile_side)
+    gemm_kernel(const __grid_constant__ moebit_gemm_job job)
 {
     const int64_t col_tiles = moebit_ceil_div(job.b.rows, tile_side);
     const int64_t positions = moebit_gemm_offset(&job, job.b.experts);
@@ -85,7 +95,7 @@ static __global__ void pairs_kernel(const __grid_constant__ moebit_gemm_job job)
                 a[k] = moebit_operand_factor(&job.a, job.plan.reading, row, span + k);
                 b[k] = moebit_operand_factor(&job.b.plain, job.plan.reading, row, span + k);
             }
-            moebit_dot_feed(&job.plan, &sum, a, b, span, interval_scale(job, row, row, span));
+            moebit_dot_feed(&job.plan, &sum, a, b, span, interval_scale(job, row, 0, row, span));
         }
         job.d[row * job.d_stride] = moebit_dot_result(&sum);
     }
@@ -98,7 +108,11 @@ void gemm(moebit_context *context, const moebit_gemm_job *job)
     else if (job->paired)
         launch(context, pairs_kernel, cover(job->routes), *job);
     else
-        launch(context, gemm_kernel, cover(moebit_ceil_div(job->routes, tile_side) * moebit_ceil_div(job->b.rows, tile_side), 1), *job);
+        launch(
+            context, gemm_kernel,
+            cover(moebit_ceil_div(job->routes, tile_side) * moebit_ceil_div(job->b.rows, tile_side),
+                  1),
+            *job);
 }
 
 } // namespace moebit

@@ -2,7 +2,8 @@
  * a scan turns into the rows where that stretch's routes begin. */
 #include "cuda/cuda.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int most_stretches = 256;
 constexpr int least_stretch = 256;
@@ -69,7 +70,8 @@ void permute(moebit_context *context, const moebit_permute_job *job)
 {
     const int64_t routes = job->tokens * job->slots;
     stretches parts;
-    parts.count = static_cast<int>(moebit_least(moebit_ceil_div(routes, least_stretch), most_stretches));
+    parts.count =
+        static_cast<int>(moebit_least(moebit_ceil_div(routes, least_stretch), most_stretches));
     parts.length = moebit_ceil_div(routes, moebit_most(parts.count, 1));
     parts.table = take<int32_t>(context, int64_t{parts.count} * job->experts);
     launch(context, walk_kernel<false>, {parts.count, MOEBIT_WARP}, *job, parts);

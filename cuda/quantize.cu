@@ -2,13 +2,15 @@
 #include "cuda/elementwise.cuh"
 #include "cuda/quantize.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int rows_in_flight = 4;
 
 /* A thread has one column of vectors, in a few rows. */
 template <moebit_format format, moebit_recipe recipe>
-static __global__ void __launch_bounds__(128) streaming_kernel(const __grid_constant__ moebit_quantize_job job, unsigned row_blocks)
+static __global__ void __launch_bounds__(128)
+    streaming_kernel(const __grid_constant__ moebit_quantize_job job, unsigned row_blocks)
 {
     const int index = static_cast<int>(blockIdx.x % row_blocks * blockDim.x + threadIdx.x);
     const int64_t first_row = int64_t{blockIdx.x / row_blocks} * rows_in_flight;
@@ -19,9 +21,12 @@ static __global__ void __launch_bounds__(128) streaming_kernel(const __grid_cons
         if (inside && first_row + i < job.rows)
             bits[i] = __ldcs(vector_at(job.source.x, first_row + i, index));
     const moebit_global_scale global = static_global_scale(job);
+    const auto placed = [&](int i) {
+        return placed_vector{bits[i], first_row + i, index, inside && first_row + i < job.rows};
+    };
 #pragma unroll
-    for (int i = 0; i < rows_in_flight; i++)
-        quantize_vector<format, recipe>(job, global, first_row + i, index, inside && first_row + i < job.rows, unpack_bf16(bits[i]));
+    for (int i = 0; i < rows_in_flight; i += 2)
+        quantize_vectors<format, recipe>(job.out, global, placed(i), placed(i + 1));
 }
 
 using streaming = void (*)(moebit_quantize_job, unsigned);

@@ -6,7 +6,8 @@
 
 #include <cuda_fp8.h>
 
-namespace moebit {
+namespace moebit
+{
 
 /* May differ from moebit_mul_ftz() around 2^-126, which is a zero code either way. */
 __device__ inline float scale_element(float x, float factor)
@@ -16,41 +17,39 @@ __device__ inline float scale_element(float x, float factor)
     return y;
 }
 
-/* Adding 2^22 times a magnitude's binade leaves two significant bits, rounded to even. The GPU's
- * NaN is positive and fminf drops it, so it becomes +6. */
-struct e2m1_rounding {
-    float binade, shifted;
-
-    __device__ explicit e2m1_rounding(float y)
-    {
-        const float magnitude = fminf(fabsf(y), MOEBIT_E2M1_MAX);
-        binade = fmaxf(moebit_float(moebit_bits(magnitude) & MOEBIT_INF_BITS), 1.0f);
-        shifted = fmaf(binade, 0x1p22f, magnitude);
-    }
-
-    __device__ float magnitude() const { return fmaf(binade, -0x1p22f, shifted); }
-
-    /* In the low three bits. Binades 1, 2 and 4 add 0, 2 and 4 to the count of steps. */
-    __device__ uint32_t code() const { return (moebit_bits(shifted) + (moebit_bits(binade) >> 22) + 2) & 7; }
-};
-
-/* `unsigned_zero` is for the recipes that set the sign only below zero. */
-template <bool flushes, bool unsigned_zero> __device__ inline uint32_t e2m1_codes(const vector &x, float factor)
+/* The magnitude of the nearest E2M1 value: adding 2^22 times its binade leaves two significant
+ * bits, rounded to even. The GPU's NaN is positive and fminf drops it, so it becomes +6. */
+__device__ inline float e2m1_magnitude(float y)
 {
+    const float magnitude = fminf(fabsf(y), MOEBIT_E2M1_MAX);
+    const float binade = fmaxf(moebit_float(moebit_bits(magnitude) & MOEBIT_INF_BITS), 1.0f);
+    return fmaf(binade, -0x1p22f, fmaf(binade, 0x1p22f, magnitude));
+}
+
+/* The code of a magnitude m is the least of 2 m, m + 2, m / 2 + 4 and 7, rounded to even, which
+ * adding 2^23 does. `from_norm` is the recipe that keeps subnormals and has no -0. */
+template <bool from_norm> __device__ inline uint32_t e2m1_codes(const vector &x, float factor)
+{
+    constexpr float rounder = 0x1p23f;
+    constexpr uint32_t rounder_bits = 0x4B000000u;
     uint32_t codes = 0;
 #pragma unroll
-    for (int i = 0; i < vector_size; i++) {
-        float y = flushes ? scale_element(x.at[i], factor) : x.at[i] * factor;
-        y = unsigned_zero ? y + 0.0f : y;
-        codes += (e2m1_rounding(y).code() | (moebit_bits(y) >> 28 & 8)) << 4 * i;
+    for (int i = vector_size - 1; i >= 0; i--) {
+        const float y = from_norm ? x.at[i] * factor + 0.0f : scale_element(x.at[i], factor);
+        const float m = fabsf(y);
+        const uint32_t least =
+            __vimin3_u32(moebit_bits(fmaf(m, 2, rounder)), moebit_bits(m + (rounder + 2)),
+                         moebit_bits(fmaf(m, 0.5f, rounder + 4)));
+        codes = __funnelshift_l(moebit_bits(y), codes, 1) * 8 + min(least, rounder_bits + 7);
     }
-    return codes;
+    return codes - rounder_bits * 0x11111111u;
 }
 
 /* Two elements of the flashinfer MXFP8 recipe. */
 __device__ inline __nv_fp8x2_storage_t mxfp8_codes(float even, float odd, float factor)
 {
-    const float2 y = {fminf(scale_element(even, factor), MOEBIT_E4M3_MAX), fminf(scale_element(odd, factor), MOEBIT_E4M3_MAX)};
+    const float2 y = {fminf(scale_element(even, factor), MOEBIT_E4M3_MAX),
+                      fminf(scale_element(odd, factor), MOEBIT_E4M3_MAX)};
     return __nv_cvt_float2_to_fp8x2(y, __NV_SATFINITE, __NV_E4M3);
 }
 
@@ -60,7 +59,8 @@ struct wide_scale {
     float scale;
 };
 
-template <moebit_format format> __device__ inline wide_scale wide_scale_of(float amax, float encode, float gain)
+template <moebit_format format>
+__device__ inline wide_scale wide_scale_of(float amax, float encode, float gain)
 {
     if (format == MOEBIT_FORMAT_NVFP4) {
         const moebit_nvfp4_scale block = moebit_nvfp4_scale_flashinfer(amax, encode);
@@ -70,53 +70,93 @@ template <moebit_format format> __device__ inline wide_scale wide_scale_of(float
     return {moebit_mx_factor(MOEBIT_RECIPE_FLASHINFER, byte), moebit_e8m0_decode(byte)};
 }
 
-template <moebit_format format> __device__ inline uint32_t wide_pair(float even, float odd, wide_scale block)
+template <moebit_format format>
+__device__ inline uint32_t wide_pair(float even, float odd, wide_scale block)
 {
     if (format == MOEBIT_FORMAT_NVFP4) {
         const float y[] = {scale_element(even, block.factor), scale_element(odd, block.factor)};
-        return bf16_pair(e2m1_rounding(y[0]).magnitude() * copysignf(block.scale, y[0]),
-                         e2m1_rounding(y[1]).magnitude() * copysignf(block.scale, y[1]));
+        return bf16_pair(e2m1_magnitude(y[0]) * copysignf(block.scale, y[0]),
+                         e2m1_magnitude(y[1]) * copysignf(block.scale, y[1]));
     }
-    const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(mxfp8_codes(even, odd, block.factor), __NV_E4M3));
+    const float2 values =
+        __half22float2(__nv_cvt_fp8x2_to_halfraw2(mxfp8_codes(even, odd, block.factor), __NV_E4M3));
     return bf16_pair(values.x * block.scale, values.y * block.scale);
 }
 
-/* Quantizes one vector of a row into job.out. The whole warp calls this, in whole blocks. */
+/* Two elements of the vllm fp8_block recipe, whose blocks have fp32 scales. */
+__device__ inline float fp8_block_scale(float amax)
+{
+    return moebit_fp8_block_scale(MOEBIT_RECIPE_VLLM, MOEBIT_SCALE_TYPE_F32, amax);
+}
+
+__device__ inline uint32_t fp8_block_codes(float even, float odd, float scale)
+{
+    return __nv_cvt_float2_to_fp8x2(
+        {fminf(even / scale, MOEBIT_E4M3_MAX), fminf(odd / scale, MOEBIT_E4M3_MAX)}, __NV_SATFINITE,
+        __NV_E4M3);
+}
+
+/* A vector of the quantizer's input and where it belongs. */
+struct placed_vector {
+    uint4 bits;
+    int64_t row;
+    int index;
+    bool live;
+};
+
 template <moebit_format format, moebit_recipe recipe>
-__device__ inline void quantize_vector(const moebit_quantize_job &job, moebit_global_scale global, int64_t row, int index, bool live, const vector &x)
+__device__ inline void store_codes(const moebit_operand &out, const placed_vector &input,
+                                   float factor)
+{
+    const vector x = unpack_bf16(input.bits);
+    uint8_t *data = out.data + input.row * out.data_stride;
+    if constexpr (format == MOEBIT_FORMAT_MXFP8) {
+        const auto pair = [&](int k) {
+            return uint32_t{mxfp8_codes(x.at[2 * k], x.at[2 * k + 1], factor)};
+        };
+        store_if(input.live, reinterpret_cast<uint2 *>(data) + input.index,
+                 {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16});
+    } else {
+        store_if(input.live, reinterpret_cast<uint32_t *>(data) + input.index,
+                 e2m1_codes<recipe == MOEBIT_RECIPE_VLLM_NORM>(x, factor));
+    }
+}
+
+/* The whole warp calls this, in whole blocks. Even lanes work out the scale of the first vector's
+ * block and odd lanes the second's, which halves that work. */
+template <moebit_format format, moebit_recipe recipe>
+__device__ inline void quantize_vectors(const moebit_operand &out, moebit_global_scale global,
+                                        const placed_vector &first, const placed_vector &second)
 {
     constexpr bool nvfp4 = format == MOEBIT_FORMAT_NVFP4;
-    constexpr int lanes = (nvfp4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK) / vector_size;
-    const float amax = block_amax<lanes>(x);
-    if (!live)
-        return;
+    constexpr unsigned lanes = (nvfp4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK) / vector_size;
+    const bool odd = lane_index() % 2 == 1;
+    const float first_amax = vector_amax(first.bits), second_amax = vector_amax(second.bits);
+    float amax = fmaxf(odd ? second_amax : first_amax,
+                       __shfl_xor_sync(all_lanes, odd ? first_amax : second_amax, 1));
     moebit_nvfp4_scale scale;
-    if (nvfp4) {
+    if constexpr (nvfp4) {
         scale = moebit_nvfp4_block_scale(recipe, amax, global, MOEBIT_DTYPE_BF16);
     } else {
+        amax = fmaxf(amax, __shfl_xor_sync(all_lanes, amax, 2));
         scale.byte = moebit_mx_block_scale(recipe, format == MOEBIT_FORMAT_MXFP4, amax, true);
         scale.factor = moebit_mx_factor(recipe, scale.byte);
     }
-    uint8_t *data = job.out.data + row * job.out.data_stride;
-    if (format == MOEBIT_FORMAT_MXFP8) {
-        uint32_t pairs[vector_size / 2];
-#pragma unroll
-        for (int i = 0; i < vector_size / 2; i++)
-            pairs[i] = mxfp8_codes(x.at[2 * i], x.at[2 * i + 1], scale.factor);
-        reinterpret_cast<uint2 *>(data)[index] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
-    } else {
-        constexpr bool from_norm = recipe == MOEBIT_RECIPE_VLLM_NORM;
-        reinterpret_cast<uint32_t *>(data)[index] = e2m1_codes<!from_norm, from_norm>(x, scale.factor);
-    }
-    if (index % lanes == 0)
-        *moebit_scale_byte(&job.out, row, static_cast<unsigned>(index) / lanes) = scale.byte;
+    if ((odd ? second.live : first.live) && lane_index() % lanes < 2)
+        *moebit_scale_byte(&out, static_cast<unsigned>(odd ? second.row : first.row),
+                           static_cast<unsigned>(odd ? second.index : first.index) / lanes) =
+            scale.byte;
+    const float other = __shfl_xor_sync(all_lanes, scale.factor, 1);
+    store_codes<format, recipe>(out, first, odd ? other : scale.factor);
+    store_codes<format, recipe>(out, second, odd ? scale.factor : other);
 }
 
-/* Whether quantize_vector() can serve: a static scale, whole rows and aligned codes. */
+/* Whether quantize_vectors() can serve: a static scale, whole rows and aligned codes. */
 inline bool quantizes_by_vectors(const moebit_quantize_job &job)
 {
-    return !job.amax && job.per_token_base == 0 && !job.encode_out && !job.decode_out && !job.source.route_weights &&
-           !job.source.route_experts && job.width == job.source.cols && job.width > 0 && aligned(job.out.data, job.out.data_stride, 8);
+    return !job.amax && job.per_token_base == 0 && !job.encode_out && !job.decode_out &&
+           !job.source.route_weights && !job.source.route_experts && job.width == job.source.cols &&
+           job.width > 0 && aligned(job.out.data, job.out.data_stride, 8);
 }
 
 __device__ inline moebit_global_scale static_global_scale(const moebit_quantize_job &job)

@@ -4,13 +4,15 @@
 
 #include "cuda/cuda.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 __device__ inline uint64_t warp_best_below(const float *keys, int count, uint64_t bound)
 {
     const uint64_t own = moebit_best_below(keys, lane_index(), count, MOEBIT_WARP, bound);
     const unsigned rank = __reduce_max_sync(all_lanes, static_cast<unsigned>(own >> 32));
-    const unsigned tie = __reduce_max_sync(all_lanes, own >> 32 == rank ? static_cast<unsigned>(own) : 0u);
+    const unsigned tie =
+        __reduce_max_sync(all_lanes, own >> 32 == rank ? static_cast<unsigned>(own) : 0u);
     return uint64_t{rank} << 32 | tie;
 }
 
@@ -24,14 +26,40 @@ __device__ inline float warp_add_up(const float *terms, int count, moebit_sum_or
     return by_slot ? sum : butterfly_sum(sum);
 }
 
+/* With the type known and no branch between them, the loads wait for memory together. */
+template <moebit_dtype dtype>
+__device__ inline void load_logits(const moebit_route_job *job, int64_t token, float *logits)
+{
+    constexpr int in_flight = 4;
+    const moebit_view view = {job->logits.data, job->logits.stride, dtype};
+#pragma unroll 1
+    for (int first = lane_index(); first < job->experts; first += in_flight * MOEBIT_WARP) {
+        float loaded[in_flight];
+#pragma unroll
+        for (int i = 0; i < in_flight; i++)
+            loaded[i] = moebit_load(view, token, min(first + i * MOEBIT_WARP, job->experts - 1));
+#pragma unroll
+        for (int i = 0; i < in_flight; i++)
+            if (first + i * MOEBIT_WARP < job->experts)
+                logits[first + i * MOEBIT_WARP] = loaded[i];
+    }
+}
+
 /* Each lane touches only its own experts here. */
-__device__ inline void score_experts(const moebit_route_job *job, int64_t token, float *scores, float *keys)
+__device__ inline void score_experts(const moebit_route_job *job, int64_t token, float *scores,
+                                     float *keys)
 {
     const int lane = lane_index();
     float largest = -moebit_inf();
-#pragma unroll 4
+    if (job->logits.dtype == MOEBIT_DTYPE_F32)
+        load_logits<MOEBIT_DTYPE_F32>(job, token, scores);
+    else if (job->logits.dtype == MOEBIT_DTYPE_BF16)
+        load_logits<MOEBIT_DTYPE_BF16>(job, token, scores);
+    else
+        load_logits<MOEBIT_DTYPE_F16>(job, token, scores);
+#pragma unroll 1
     for (int e = lane; e < job->experts; e += MOEBIT_WARP) {
-        scores[e] = moebit_route_logit(job, token, e);
+        scores[e] = moebit_route_finish_logit(job, scores[e], e);
         largest = fmaxf(largest, scores[e]);
     }
     float sum = 0;
@@ -49,7 +77,8 @@ __device__ inline void score_experts(const moebit_route_job *job, int64_t token,
     __syncwarp();
 }
 
-__device__ inline void drop_weak_groups(const moebit_route_job *job, float *keys, float *group_scores)
+__device__ inline void drop_weak_groups(const moebit_route_job *job, float *keys,
+                                        float *group_scores)
 {
     for (int group = lane_index(); group < job->groups; group += MOEBIT_WARP)
         group_scores[group] = moebit_route_group_score(job, keys, group);
@@ -68,7 +97,8 @@ __device__ inline void drop_weak_groups(const moebit_route_job *job, float *keys
 /* Calls put(slot, id, weight) for each routed slot, from the lane slot % 32. `scratch` holds
  * moebit_route_scratch() floats of the warp's own. */
 template <typename Put>
-__device__ inline void route_token(const moebit_route_job *job, int64_t token, float *scratch, Put put)
+__device__ inline void route_token(const moebit_route_job *job, int64_t token, float *scratch,
+                                   Put put)
 {
     float *scores = scratch;
     float *keys = scores + job->experts;

@@ -4,7 +4,10 @@
 
 #include "cuda/cuda.cuh"
 
-namespace moebit {
+#include <cuda_bf16.h>
+
+namespace moebit
+{
 
 constexpr int vector_size = 8;
 
@@ -32,33 +35,52 @@ __device__ inline vector unpack_bf16(uint4 bits)
 __device__ inline uint4 pack_bf16(const vector &values)
 {
     const float *v = values.at;
-    return {bf16_pair(v[0], v[1]), bf16_pair(v[2], v[3]), bf16_pair(v[4], v[5]), bf16_pair(v[6], v[7])};
+    return {bf16_pair(v[0], v[1]), bf16_pair(v[2], v[3]), bf16_pair(v[4], v[5]),
+            bf16_pair(v[6], v[7])};
 }
 
 /* Of a view for which is_aligned_bf16() holds. */
 __device__ inline uint4 *vector_at(moebit_view view, int64_t row, int64_t index)
 {
-    return reinterpret_cast<uint4 *>(static_cast<uint16_t *>(view.data) + row * view.stride) + index;
+    return reinterpret_cast<uint4 *>(static_cast<uint16_t *>(view.data) + row * view.stride) +
+           index;
 }
 
 /* Predicated stores. The compiler would branch around the work that makes the value instead. */
 __device__ inline void store_if(bool wanted, uint32_t *to, uint32_t value)
 {
-    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.b32 [%1], %2;\n}" ::"r"(int{wanted}), "l"(to), "r"(value));
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.b32 [%1], %2;\n}" ::
+            "r"(int{wanted}),
+        "l"(to), "r"(value));
 }
 
 __device__ inline void store_if(bool wanted, uint2 *to, uint2 value)
 {
-    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(int{wanted}), "l"(to), "r"(value.x), "r"(value.y));
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.v2.b32 "
+                 "[%1], {%2, %3};\n}" ::"r"(int{wanted}),
+                 "l"(to), "r"(value.x), "r"(value.y));
+}
+
+__device__ inline __nv_bfloat162 as_bf16_pair(uint32_t bits)
+{
+    return *reinterpret_cast<const __nv_bfloat162 *>(&bits);
+}
+
+/* NaN is ignored unless there is nothing else. */
+__device__ inline float vector_amax(uint4 bits)
+{
+    const auto larger = [](uint32_t a, uint32_t b) {
+        return __hmax2(__habs2(as_bf16_pair(a)), __habs2(as_bf16_pair(b)));
+    };
+    const __nv_bfloat162 pair = __hmax2(larger(bits.x, bits.y), larger(bits.z, bits.w));
+    return __bfloat162float(__hmax(pair.x, pair.y));
 }
 
 /* Over the block of `lanes` neighbouring threads' vectors; the whole warp calls this. */
-template <int lanes> __device__ inline float block_amax(const vector &values)
+template <int lanes> __device__ inline float block_amax(uint4 bits)
 {
-    float amax = fabsf(values.at[0]);
-#pragma unroll
-    for (int i = 1; i < vector_size; i++)
-        amax = fmaxf(amax, fabsf(values.at[i]));
+    float amax = vector_amax(bits);
 #pragma unroll
     for (int offset = 1; offset < lanes; offset *= 2)
         amax = fmaxf(amax, __shfl_xor_sync(all_lanes, amax, offset));

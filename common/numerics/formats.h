@@ -98,10 +98,19 @@ MOEBIT_INLINE uint8_t moebit_e4m3_encode(float x)
 
 MOEBIT_INLINE float moebit_e4m3_decode(uint8_t code)
 {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    float value;
+    asm("{\n.reg .b32 pair;\n.reg .b16 low, high;\ncvt.rn.f16x2.e4m3x2 pair, %1;\n"
+        "mov.b32 {low, high}, pair;\ncvt.f32.f16 %0, low;\n}"
+        : "=f"(value)
+        : "h"((uint16_t)code));
+    return value;
+#else
     const uint32_t magnitude = code & 0x7Fu;
     if (magnitude == 0x7F)
         return moebit_nan();
     return moebit_with_sign(moebit_decode_magnitude(magnitude, 3, 7), (uint32_t)code >> 7);
+#endif
 }
 
 /* An NVFP4 block scale as tensor cores read it: bit 7 is ignored. */

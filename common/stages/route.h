@@ -87,12 +87,17 @@ MOEBIT_INLINE float moebit_route_round(bool to_bf16, float x)
     return moebit_canonical(to_bf16 ? moebit_round_bf16(x) : x);
 }
 
-MOEBIT_INLINE float moebit_route_logit(const moebit_route_job *job, int64_t token, int32_t expert)
+MOEBIT_INLINE float moebit_route_finish_logit(const moebit_route_job *job, float logit,
+                                              int32_t expert)
 {
-    float logit = moebit_load(job->logits, token, expert);
     if (moebit_has(job->gate_bias))
         logit = moebit_canonical(logit + moebit_load(job->gate_bias, 0, expert));
     return job->bf16_logits ? moebit_route_round(true, logit) : logit;
+}
+
+MOEBIT_INLINE float moebit_route_logit(const moebit_route_job *job, int64_t token, int32_t expert)
+{
+    return moebit_route_finish_logit(job, moebit_load(job->logits, token, expert), expert);
 }
 
 MOEBIT_INLINE float moebit_route_divide(const moebit_route_job *job, float a, float b)

@@ -1,18 +1,16 @@
-/* The warpgroup's BF16 instruction, with weights in registers and tokens in shared memory. */
+/* The warpgroup's instructions, with weights in registers and tokens in shared memory. */
 #ifndef MOEBIT_CUDA_SM90_WGMMA_CUH
 #define MOEBIT_CUDA_SM90_WGMMA_CUH
 
-#include "cuda/decode.cuh"
+#include "cuda/tiled/pipeline.cuh"
 
-namespace moebit::sm90 {
-
-/* Rows of 128 bytes whose 16-byte pieces are swizzled by the row, in aligned blocks of 8 rows. */
-constexpr int swizzle_row_bytes = 128;
-constexpr int swizzle_block_bytes = 8 * swizzle_row_bytes;
+namespace moebit::sm90
+{
 
 __device__ __forceinline__ uint64_t token_descriptor(uint32_t address)
 {
-    constexpr uint64_t swizzle_128 = uint64_t{1} << 62, block_stride = uint64_t{swizzle_block_bytes >> 4} << 32;
+    constexpr uint64_t swizzle_128 = uint64_t{1} << 62,
+                       block_stride = uint64_t{swizzle_block_bytes >> 4} << 32;
     return swizzle_128 | block_stride | 1u << 16 | (address & 0x3FFFF) >> 4;
 }
 
@@ -29,17 +27,6 @@ __device__ __forceinline__ void wgmma_commit()
 template <int pending> __device__ __forceinline__ void wgmma_wait()
 {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
-}
-
-/* Keeps the compiler from moving a register's uses across the fences and waits above. */
-__device__ __forceinline__ void pin(float &value)
-{
-    asm volatile("" : "+f"(value)::"memory");
-}
-
-__device__ __forceinline__ void pin(uint32_t &value)
-{
-    asm volatile("" : "+r"(value)::"memory");
 }
 
 /* Inline assembly needs every register spelt out. */
@@ -62,23 +49,35 @@ __device__ __forceinline__ void pin(uint32_t &value)
 #define MOEBIT_LIST_112 MOEBIT_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define MOEBIT_SUMS_128 MOEBIT_SUMS_112, MOEBIT_FOUR(56), MOEBIT_FOUR(60)
 #define MOEBIT_LIST_128 MOEBIT_LIST_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define MOEBIT_WGMMA(width, inputs) \
-    if constexpr (n == width) \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" MOEBIT_LIST_##width "}, " inputs ", 1, 1, 1, 0;" : MOEBIT_SUMS_##width : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), "l"(b))
+#define MOEBIT_INPUTS                                                                           \
+    "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), "l"(b), \
+        "n"(int{adds})
+#define MOEBIT_WGMMA(width, inputs)                                                   \
+    if constexpr (n == width && fp8)                                                  \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #width                       \
+                     "k32.f32.e4m3.e4m3 {" MOEBIT_LIST_##width "}, " inputs ", 1, 1;" \
+                     : MOEBIT_SUMS_##width                                            \
+                     : MOEBIT_INPUTS);                                                \
+    else if constexpr (n == width)                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width                           \
+                 "k16.f32.bf16.bf16 {" MOEBIT_LIST_##width "}, " inputs ", 1, 1, 0;"  \
+                 : MOEBIT_SUMS_##width                                                \
+                 : MOEBIT_INPUTS)
 
-/* d[0 .. n / 2) += a b^T for n tokens. */
-template <int n> __device__ __forceinline__ void wgmma(float *d, const fragment &a, uint64_t b)
+/* d[0 .. n / 2) = a b^T over 32 bytes of n tokens, on top of d if `adds`. */
+template <int n, bool fp8 = false, bool adds = true>
+__device__ __forceinline__ void wgmma(float *d, const fragment &a, uint64_t b)
 {
     static_assert(n == 8 || (n % 16 == 0 && n <= 128));
-    MOEBIT_WGMMA(8, "{%4, %5, %6, %7}, %8");
-    MOEBIT_WGMMA(16, "{%8, %9, %10, %11}, %12");
-    MOEBIT_WGMMA(32, "{%16, %17, %18, %19}, %20");
-    MOEBIT_WGMMA(48, "{%24, %25, %26, %27}, %28");
-    MOEBIT_WGMMA(64, "{%32, %33, %34, %35}, %36");
-    MOEBIT_WGMMA(80, "{%40, %41, %42, %43}, %44");
-    MOEBIT_WGMMA(96, "{%48, %49, %50, %51}, %52");
-    MOEBIT_WGMMA(112, "{%56, %57, %58, %59}, %60");
-    MOEBIT_WGMMA(128, "{%64, %65, %66, %67}, %68");
+    MOEBIT_WGMMA(8, "{%4, %5, %6, %7}, %8, %9");
+    MOEBIT_WGMMA(16, "{%8, %9, %10, %11}, %12, %13");
+    MOEBIT_WGMMA(32, "{%16, %17, %18, %19}, %20, %21");
+    MOEBIT_WGMMA(48, "{%24, %25, %26, %27}, %28, %29");
+    MOEBIT_WGMMA(64, "{%32, %33, %34, %35}, %36, %37");
+    MOEBIT_WGMMA(80, "{%40, %41, %42, %43}, %44, %45");
+    MOEBIT_WGMMA(96, "{%48, %49, %50, %51}, %52, %53");
+    MOEBIT_WGMMA(112, "{%56, %57, %58, %59}, %60, %61");
+    MOEBIT_WGMMA(128, "{%64, %65, %66, %67}, %68, %69");
 }
 
 } // namespace moebit::sm90

@@ -24,7 +24,7 @@ typedef enum moebit_isa {
 typedef struct moebit_context_config {
     size_t size;
     moebit_backend backend; /* default cpu */
-    moebit_isa isa;         /* cpu only */
+    moebit_isa isa;         /* cuda knows only auto, and c for its portable kernels */
     int32_t threads;        /* cpu only: up to MOEBIT_MAX_THREADS; default 0, OpenMP's choice */
     int32_t device;         /* cuda only; default -1, the current device */
     void *stream;           /* cuda only: a cudaStream_t; default the null stream */

@@ -2,13 +2,15 @@
  * the layer with the activation and requantization between them.
  *
  * Weights are the A operand, decoded in registers. Tokens are the B operand, "wide": each element
- * times its block scale, in BF16. Both products are exact, so the bits are the model's. */
-#ifndef MOEBIT_CUDA_EXPERTS_CUH
-#define MOEBIT_CUDA_EXPERTS_CUH
+ * times its block scale, in BF16. Both products are exact, so the bits are the model's.
+ * fp8_block needs neither: both operands go to the FP8 instruction as they are. */
+#ifndef MOEBIT_CUDA_TILED_JOB_CUH
+#define MOEBIT_CUDA_TILED_JOB_CUH
 
 #include "cuda/packed.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 /* NVFP4 weights decode to 2^-8 of their value with one multiply less. NVFP4 tokens, which cannot
  * overflow, make up for it. */
@@ -21,8 +23,10 @@ inline float token_gain(moebit_format weights, moebit_format tokens)
 
 struct gemm_phase {
     const uint8_t *weights;
-    const uint16_t *tokens; /* wide; 16-byte aligned rows */
-    int64_t token_stride;
+    const uint8_t *tokens;               /* wide, or fp8_block; 16-byte aligned rows */
+    const float *token_scales;           /* fp8_block */
+    unsigned token_stride, scale_stride; /* in bytes and in scales */
+    int token_bytes;
     int routes_per_row;
     int rows, depth;
     int groups, chunks;
@@ -48,7 +52,8 @@ struct experts_job {
     moebit_activate_job activate;
     bool plain_activation; /* SiLU with no bias, limit or rounding */
     moebit_format act_format;
-    uint16_t *h;       /* wide, a row per route: the second phase's tokens */
+    void *h; /* a row per route: the second phase's tokens */
+    float *h_scales;
     int *first_phase_done; /* tiles of each expert; zero at the start */
     moebit_down_job down;
 };
@@ -59,13 +64,14 @@ struct tile {
     int expert;
     int group;
     int routes;
-    int64_t first;      /* index in `order` */
+    int64_t first;     /* index in `order` */
     int awaited_tiles; /* of the first phase, before the second may read this expert's h */
 };
 
 __device__ inline int tile_route(const experts_job &job, const tile &work, int index)
 {
-    return job.order ? __ldcg(job.order + work.first + index) : static_cast<int>(work.first) + index;
+    return job.order ? __ldcg(job.order + work.first + index)
+                     : static_cast<int>(work.first) + index;
 }
 
 struct experts_launch {
@@ -76,15 +82,31 @@ struct experts_launch {
 bool runs_on_tensor_cores(const moebit_context *context, const moebit_gemm_job &job);
 void tensor_gemm(moebit_context *context, const moebit_gemm_job &job);
 
-/* `job.a` in the workspace, wide. */
-const uint16_t *widen_tokens(moebit_context *context, const moebit_gemm_job &job);
-gemm_phase describe_phase(const moebit_gemm_job &job, const uint16_t *tokens, int64_t token_stride);
-void run_experts(moebit_context *context, const experts_job &job, moebit_format weights, experts_launch size);
+/* `job.a` as the kernels read it: in the workspace if it has to be made wide. */
+moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job);
+/* Uninitialised tokens of that kind in the workspace. */
+moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
+                           int64_t cols);
+gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &tokens);
+void run_experts(moebit_context *context, const experts_job &job, moebit_format weights,
+                 experts_launch size);
 
-namespace sm90 {
-void run_nvfp4(moebit_context *context, const experts_job &job, experts_launch size);
-void run_nvfp4_any(moebit_context *context, const experts_job &job, experts_launch size);
-void run_mxfp4(moebit_context *context, const experts_job &job, experts_launch size);
+enum class decoding {
+    nvfp4,     /* to 2^-8 of the value, for NVFP4 tokens */
+    nvfp4_any, /* to the value */
+    mxfp4,
+    fp8_block,
+};
+
+/* Each is instantiated in a file of its own, since they take long to compile. */
+template <decoding kind>
+void run_portable(moebit_context *context, const experts_job &job, experts_launch size);
+namespace sm90
+{
+template <decoding kind>
+void run(moebit_context *context, const experts_job &job, experts_launch size);
+template <>
+void run<decoding::fp8_block>(moebit_context *context, const experts_job &job, experts_launch size);
 } // namespace sm90
 
 } // namespace moebit

@@ -2,12 +2,13 @@
  *
  * Tiles are numbered phase by phase, then by expert, routes and rows, and blocks draw numbers from
  * one counter. A tile waits only for lower numbers, which running blocks hold, so none can hang. */
-#ifndef MOEBIT_CUDA_SCHEDULE_CUH
-#define MOEBIT_CUDA_SCHEDULE_CUH
+#ifndef MOEBIT_CUDA_TILED_SCHEDULE_CUH
+#define MOEBIT_CUDA_TILED_SCHEDULE_CUH
 
-#include "cuda/experts.cuh"
+#include "cuda/tiled/job.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int route_granule = 16; /* tiles of an expert are near equal, in multiples of this */
 
@@ -17,16 +18,34 @@ struct schedule_table {
 };
 
 /* Used by one whole warp. */
-template <int tile_routes, int tile_groups> class schedule {
+template <int tile_routes, int tile_groups> class schedule
+{
     const experts_job &job;
     schedule_table &table;
     int tile_rows = 0;
 
-    __device__ __forceinline__ int routes_of(int expert) const
+    __device__ __forceinline__ void read_routes()
     {
-        if (job.fused)
-            return __ldcg(&job.counters->routes[expert * count_stride]);
-        return job.offsets ? job.offsets[expert + 1] - job.offsets[expert] : job.capacity;
+        constexpr int in_flight = 8;
+#pragma unroll 1
+        for (int first = lane_index(); first < job.experts; first += in_flight * MOEBIT_WARP) {
+            int routes[in_flight];
+#pragma unroll
+            for (int i = 0; i < in_flight; i++) {
+                const int e = min(first + i * MOEBIT_WARP, job.experts - 1);
+                routes[i] = __ldcg(&job.counters->routes[e * count_stride]);
+            }
+#pragma unroll
+            for (int i = 0; i < in_flight; i++)
+                table.routes[first + i * MOEBIT_WARP] = routes[i];
+        }
+    }
+
+    __device__ __forceinline__ void read_offsets()
+    {
+#pragma unroll 1
+        for (int e = lane_index(); e < job.experts; e += MOEBIT_WARP)
+            table.routes[e] = job.offsets ? job.offsets[e + 1] - job.offsets[e] : job.capacity;
     }
 
     __device__ __forceinline__ int tile_cols(int phase) const
@@ -44,19 +63,32 @@ template <int tile_routes, int tile_groups> class schedule {
     }
 
   public:
-    __device__ __forceinline__ schedule(const experts_job &work, schedule_table &storage) : job(work), table(storage)
+    __device__ __forceinline__ schedule(const experts_job &work, schedule_table &storage)
+        : job(work), table(storage)
     {
-#pragma unroll 4
-        for (int e = lane_index(); e < job.experts; e += MOEBIT_WARP)
-            table.routes[e] = routes_of(e);
+        if (job.fused)
+            read_routes();
+        else
+            read_offsets();
 #pragma unroll 1
         for (int first = 0; first < job.experts; first += MOEBIT_WARP) {
             const int e = first + lane_index();
-            const int through = tile_rows + running_sum(e < job.experts ? (table.routes[e] + tile_routes - 1) / tile_routes : 0);
+            const int through =
+                tile_rows + running_sum(e < job.experts
+                                            ? (table.routes[e] + tile_routes - 1) / tile_routes
+                                            : 0);
             table.tiles_through[e] = through;
             tile_rows = __shfl_sync(all_lanes, through, MOEBIT_WARP - 1);
         }
         __syncwarp();
+    }
+
+    /* While routing runs: the counts of experts that get no route may have left the cache. */
+    static __device__ __forceinline__ void prefetch(const experts_job &job)
+    {
+        const unsigned expert = blockIdx.x * MOEBIT_WARP + lane_index();
+        if (expert < static_cast<unsigned>(job.experts))
+            prefetch_to_l2(&job.counters->routes[expert * count_stride]);
     }
 
     /* The number is in lane 0. */
@@ -80,10 +112,12 @@ template <int tile_routes, int tile_groups> class schedule {
         work.expert = expert_of(tile_row);
         const int routes = table.routes[work.expert];
         const int tiles = (routes + tile_routes - 1) / tile_routes;
-        const int size = ((routes + tiles - 1) / tiles + route_granule - 1) / route_granule * route_granule;
+        const int size =
+            ((routes + tiles - 1) / tiles + route_granule - 1) / route_granule * route_granule;
         const int skipped = (tile_row - (table.tiles_through[work.expert] - tiles)) * size;
         work.routes = min(size, routes - skipped);
-        work.first = skipped + (job.offsets ? job.offsets[work.expert] : int64_t{work.expert} * job.capacity);
+        work.first = skipped +
+                     (job.offsets ? job.offsets[work.expert] : int64_t{work.expert} * job.capacity);
         work.awaited_tiles = tiles * tile_cols(0);
         return work;
     }

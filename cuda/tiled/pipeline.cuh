@@ -1,26 +1,37 @@
 /* A block's shared memory, and the warps that fill it.
  *
- * One warp draws tiles and streams their weights with the copy engine. Two gather the tokens. One
+ * One warp draws tiles and streams their weights . Two gather the tokens. One
  * tells other blocks when a tile of h is written, so that no computing warp waits for a fence. */
-#ifndef MOEBIT_CUDA_SM90_PIPELINE_CUH
-#define MOEBIT_CUDA_SM90_PIPELINE_CUH
+#ifndef MOEBIT_CUDA_TILED_PIPELINE_CUH
+#define MOEBIT_CUDA_TILED_PIPELINE_CUH
 
-#include "cuda/schedule.cuh"
-#include "cuda/sm90/ptx.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/tiled/barrier.cuh"
+#include "cuda/tiled/decode.cuh"
+#include "cuda/tiled/schedule.cuh"
 
-namespace moebit::sm90 {
+namespace moebit
+{
 
 constexpr int warpgroup_threads = 128;
 constexpr int gather_threads = 64;
 constexpr int queued_tiles = 4;
 constexpr int draw_ahead = 2; /* chunks before a tile's end, to hide the atomic's latency */
 
-/* A tile is `routes` by `groups` groups of rows, one for each computing warpgroup. */
-template <decoding kind_, int routes_, int groups_, int stages_, int blocks_> struct tiling {
+/* Tokens lie in rows of 128 bytes, whose 16-byte pieces are swizzled by the row in blocks of 8. */
+constexpr int swizzle_row_bytes = 128;
+constexpr int swizzle_block_bytes = 8 * swizzle_row_bytes;
+
+/* A tile is up to `routes` by `groups` groups of rows, one for each computing warpgroup. */
+template <decoding kind_, typename Multiplier_, typename Copier_, int least_routes_, int routes_,
+          int groups_, int stages_, int blocks_>
+struct tiling {
+    using Multiplier = Multiplier_;
+    using Copier = Copier_;
     static constexpr decoding kind = kind_;
-    static constexpr int routes = routes_, groups = groups_, stages = stages_;
+    static constexpr int least_routes = least_routes_, routes = routes_, groups = groups_,
+                         stages = stages_;
     static constexpr int blocks_per_multiprocessor = blocks_;
+    static constexpr bool scales_tokens = kind == decoding::fp8_block;
     static constexpr int compute_threads = groups * warpgroup_threads;
     static constexpr int threads = compute_threads + warpgroup_threads;
     static constexpr int unit_bytes = unit_chunk_bytes(format_of(kind));
@@ -29,7 +40,8 @@ template <decoding kind_, int routes_, int groups_, int stages_, int blocks_> st
 
 template <typename Tiling> struct pipeline {
     alignas(swizzle_block_bytes) uint8_t tokens[Tiling::stages][Tiling::routes * swizzle_row_bytes];
-    uint8_t weights[Tiling::stages][Tiling::groups * Tiling::group_bytes];
+    alignas(16) uint8_t weights[Tiling::stages][Tiling::groups * Tiling::group_bytes];
+    float token_scales[Tiling::scales_tokens ? Tiling::stages : 1][Tiling::routes];
     mbarrier full[Tiling::stages], empty[Tiling::stages];
 
     tile tiles[queued_tiles];
@@ -42,7 +54,7 @@ template <typename Tiling> struct pipeline {
         constexpr int compute_warps = Tiling::compute_threads / MOEBIT_WARP;
         const int i = static_cast<int>(threadIdx.x);
         if (i < Tiling::stages) {
-            full[i].init(1 + gather_threads);
+            full[i].init(Tiling::Copier::arrivals + gather_threads);
             empty[i].init(compute_warps);
         }
         if (i < queued_tiles) {
@@ -50,8 +62,13 @@ template <typename Tiling> struct pipeline {
             tile_done[i].init(compute_warps);
             tile_free[i].init(1);
         }
-        fence_async_proxy();
+        Tiling::Copier::prepare();
         __syncthreads();
+    }
+
+    __device__ __forceinline__ const uint8_t *own_weights(int stage) const
+    {
+        return weights[stage] + threadIdx.x / MOEBIT_WARP * Tiling::unit_bytes;
     }
 
     /* False after the last. A place in the queue is reused only once its tile is computed, which
@@ -64,14 +81,16 @@ template <typename Tiling> struct pipeline {
     }
 };
 
-template <typename Tiling> __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<Tiling> &pipe)
+template <typename Tiling>
+__device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<Tiling> &pipe)
 {
     using tiles = schedule<Tiling::routes, Tiling::groups>;
     unsigned drawn = tiles::draw(job);
+    tiles::prefetch(job);
     wait_for_previous_kernel();
     let_next_kernel_start();
     const tiles plan(job, pipe.table);
-    const uint64_t policy = cache_policy(Tiling::groups == 1);
+
     ring_position<Tiling::stages> stage;
     for (ring_position<queued_tiles> at;; at.advance()) {
         const tile work = plan.at(drawn);
@@ -85,38 +104,46 @@ template <typename Tiling> __device__ __forceinline__ void stream_weights(const 
         const gemm_phase &phase = job.phases[work.phase];
         const int groups = min(Tiling::groups, phase.groups - work.group), chunks = phase.chunks;
         const int64_t group_stride = int64_t{chunks} * Tiling::group_bytes;
-        const uint8_t *from = phase.weights + (int64_t{work.expert} * phase.groups + work.group) * group_stride;
-        if (lane_index() == 0) {
+        const uint8_t *from =
+            phase.weights + (int64_t{work.expert} * phase.groups + work.group) * group_stride;
+        /* The next tile is drawn only once this one is under way, or a block that waits for h
+         * would hoard tiles while others have none. */
+        const int draw_at = max(chunks - draw_ahead, Tiling::stages);
+        const ring_position<Tiling::stages> first_stage = stage;
 #pragma unroll 1
-            for (int chunk = 0; chunk < chunks; chunk++, from += Tiling::group_bytes, stage.advance()) {
-                pipe.empty[stage.index].wait(stage.parity ^ 1);
-                pipe.full[stage.index].arrive_expecting(groups * Tiling::group_bytes);
-#pragma unroll
-                for (int group = 0; group < Tiling::groups; group++)
-                    if (group < groups)
-                        copy_bulk(pipe.weights[stage.index] + group * Tiling::group_bytes, from + group * group_stride, Tiling::group_bytes, &pipe.full[stage.index], policy);
-                if (chunk == max(chunks - draw_ahead, 0))
-                    drawn = tiles::draw(job);
-            }
+        for (int chunk = 0; chunk < chunks; chunk++, from += Tiling::group_bytes, stage.advance()) {
+            pipe.empty[stage.index].wait(stage.parity ^ 1);
+            Tiling::Copier::template copy<Tiling::group_bytes, Tiling::groups>(
+                pipe.weights[stage.index], from, group_stride, groups, pipe.full[stage.index]);
+            if (chunk == draw_at)
+                drawn = tiles::draw(job);
+            __syncwarp();
         }
-        __syncwarp();
+        if (chunks <= draw_at) {
+            pipe.empty[first_stage.index].wait(first_stage.parity);
+            drawn = tiles::draw(job);
+        }
     }
     plan.finish();
+    wait_for_own_copies();
 }
 
 /* Eight threads copy a row's 128 bytes. Rows beyond the tile's routes keep stale bytes, which
  * reach only sums that nobody reads. */
-template <typename Tiling> __device__ __forceinline__ void gather_tokens(const experts_job &job, pipeline<Tiling> &pipe, int thread)
+template <typename Tiling>
+__device__ __forceinline__ void gather_tokens(const experts_job &job, pipeline<Tiling> &pipe,
+                                              int thread)
 {
     constexpr int passes = Tiling::routes / 8;
     const int own_row = thread / 8, piece = thread % 8;
-    const uint32_t first_target = shared_address(pipe.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
+    const uint32_t first_target =
+        shared_address(pipe.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
     ring_position<Tiling::stages> stage;
     tile work;
     for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
         const gemm_phase &phase = job.phases[work.phase];
-        const int own_passes = (work.routes - own_row + 7) / 8, depth = phase.depth;
-        const unsigned row_bytes = static_cast<unsigned>(phase.token_stride) * 2;
+        const int own_passes = (work.routes - own_row + 7) / 8, row_bytes = phase.token_bytes;
+        const unsigned stride = phase.token_stride;
         unsigned rows[passes];
 #pragma unroll
         for (int pass = 0; pass < passes; pass++)
@@ -132,25 +159,32 @@ template <typename Tiling> __device__ __forceinline__ void gather_tokens(const e
             __syncwarp();
         }
 #pragma unroll 1
-        for (int first = 0; first < depth; first += chunk_cols, stage.advance()) {
-            const bool inside = first + 8 * piece < depth;
-            const char *from = reinterpret_cast<const char *>(phase.tokens + (inside ? first + 8 * piece : 0));
+        for (int first = 0; first < row_bytes; first += swizzle_row_bytes, stage.advance()) {
+            const bool inside = first + 16 * piece < row_bytes;
+            const uint8_t *from = phase.tokens + (inside ? first + 16 * piece : 0);
             const uint32_t target = first_target + stage.index * sizeof pipe.tokens[0];
             pipe.empty[stage.index].wait(stage.parity ^ 1);
 #pragma unroll
             for (int pass = 0; pass < passes; pass++) {
                 pin(rows[pass]); /* or the addresses are hoisted, and spill */
                 if (pass < own_passes)
-                    copy_16_bytes(target + pass * swizzle_block_bytes, from + uint64_t{rows[pass]} * row_bytes, inside ? 16 : 0);
+                    copy_16_bytes(target + pass * swizzle_block_bytes,
+                                  from + uint64_t{rows[pass]} * stride, inside ? 16 : 0);
+                if (Tiling::scales_tokens && pass < own_passes && piece == pass % 8)
+                    copy_4_bytes(
+                        shared_address(&pipe.token_scales[stage.index][8 * pass + own_row]),
+                        phase.token_scales + uint64_t{rows[pass]} * phase.scale_stride +
+                            first / swizzle_row_bytes);
             }
             pipe.full[stage.index].arrive_after_copies();
         }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_own_copies();
 }
 
 /* One thread. */
-template <typename Tiling> __device__ __forceinline__ void announce_tiles(const experts_job &job, pipeline<Tiling> &pipe)
+template <typename Tiling>
+__device__ __forceinline__ void announce_tiles(const experts_job &job, pipeline<Tiling> &pipe)
 {
     tile work;
     for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
@@ -161,6 +195,6 @@ template <typename Tiling> __device__ __forceinline__ void announce_tiles(const 
     }
 }
 
-} // namespace moebit::sm90
+} // namespace moebit
 
 #endif

@@ -1,12 +1,13 @@
 /* What a warp does with the sums of one unit, a batch of up to 32 routes at a time. */
-#ifndef MOEBIT_CUDA_EPILOGUE_CUH
-#define MOEBIT_CUDA_EPILOGUE_CUH
+#ifndef MOEBIT_CUDA_TILED_EPILOGUE_CUH
+#define MOEBIT_CUDA_TILED_EPILOGUE_CUH
 
-#include "cuda/decode.cuh"
-#include "cuda/experts.cuh"
 #include "cuda/quantize.cuh"
+#include "cuda/tiled/decode.cuh"
+#include "cuda/tiled/job.cuh"
 
-namespace moebit {
+namespace moebit
+{
 
 constexpr int lane_routes = 8;
 
@@ -21,10 +22,14 @@ template <int count> struct batch {
         return __shfl_sync(all_lanes, lane_row, 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2);
     }
 
-    __device__ row_place place(int strip, int half) const { return {unit, strip, lane_index() / 4, half}; }
+    __device__ row_place place(int strip, int half) const
+    {
+        return {unit, strip, lane_index() / 4, half};
+    }
 };
 
-template <int count> __device__ __forceinline__ void store_sums(const experts_job &job, const batch<count> &sums)
+template <int count>
+__device__ __forceinline__ void store_sums(const experts_job &job, const batch<count> &sums)
 {
     const gemm_phase &phase = job.phases[0];
 #pragma unroll
@@ -32,7 +37,8 @@ template <int count> __device__ __forceinline__ void store_sums(const experts_jo
         const int row = sums.row(i);
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            const int col = static_cast<int>(row_at(phase.rows, phase.gated, sums.place(k / 2, k % 2)));
+            const int col =
+                static_cast<int>(row_at(phase.rows, phase.gated, sums.place(k / 2, k % 2)));
             if (row >= 0 && col < phase.rows)
                 job.sums[row * job.sums_stride + col] = sums.at[k / 2][k % 2][i];
         }
@@ -49,24 +55,28 @@ __device__ __forceinline__ float bias_at(const float *bias, int64_t at)
 template <moebit_activation kind, bool plain, int count>
 __device__ __forceinline__ void activate(const experts_job &job, int expert, batch<count> &sums)
 {
-    const moebit_activation_rule rule = {kind, MOEBIT_ACTIVATION_FORM_CUTEDSL, MOEBIT_SIGMOID_EX2_RCP, MOEBIT_TANH_SIGMOID};
+    const moebit_activation_rule rule = {kind, MOEBIT_ACTIVATION_FORM_CUTEDSL,
+                                         MOEBIT_SIGMOID_EX2_RCP, MOEBIT_TANH_SIGMOID};
     moebit_activation_terms constants = {moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0};
     if (!plain)
         constants = job.gate_up.routes.terms[expert].activation;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int64_t gate_at = expert * job.gate_up.cols + sums.unit * strip_rows + lane_index() / 4 * 2 + half;
+        const int64_t gate_at =
+            expert * job.gate_up.cols + sums.unit * strip_rows + lane_index() / 4 * 2 + half;
         const float gate_bias = plain ? -0.0f : bias_at(job.gate_up.bias, gate_at);
-        const float up_bias = plain ? -0.0f : bias_at(job.gate_up.bias, gate_at + job.gate_up.gate_cols);
+        const float up_bias =
+            plain ? -0.0f : bias_at(job.gate_up.bias, gate_at + job.gate_up.gate_cols);
 #pragma unroll
         for (int i = 0; i < count; i++) {
-            const float h = moebit_activate(&rule, &constants, sums.at[0][half][i] + gate_bias, sums.at[1][half][i] + up_bias);
+            const float h = moebit_activate(&rule, &constants, sums.at[0][half][i] + gate_bias,
+                                            sums.at[1][half][i] + up_bias);
             sums.at[0][half][i] = !plain && job.activate.bf16 ? moebit_round_bf16(h) : h;
         }
     }
 }
 
-/* Each of a lane's eight values becomes the largest over the eight lines. Halving the values in
+/* The largest of each of eight values over the eight lines. Halving the values in
  * every round takes 7 shuffles in place of 24, and leaves line i with the result for value i. */
 __device__ __forceinline__ float largest_over_lines(float (&values)[lane_routes])
 {
@@ -76,44 +86,88 @@ __device__ __forceinline__ float largest_over_lines(float (&values)[lane_routes]
 #pragma unroll
         for (int i = 0; i < span; i++) {
             const float sent = upper ? values[i] : values[i + span];
-            values[i] = fmaxf(upper ? values[i + span] : values[i], __shfl_xor_sync(all_lanes, sent, 4 * span));
+            values[i] = fmaxf(upper ? values[i + span] : values[i],
+                              __shfl_xor_sync(all_lanes, sent, 4 * span));
         }
     }
     return values[0];
 }
 
-/* An MX block spans the units of two warps. `exchange` has a float for each thread of the block. */
-__device__ __forceinline__ float largest_with_next_unit(float amax, float *exchange)
+/* For blocks that span the units of several warps. `exchange` has a float for each thread. */
+template <int units>
+__device__ __forceinline__ float largest_over_units(float amax, float *exchange)
 {
-    const unsigned barrier = 1 + threadIdx.x / (2 * MOEBIT_WARP);
+    constexpr unsigned threads = units * MOEBIT_WARP;
+    const unsigned barrier = 1 + threadIdx.x / threads;
     exchange[threadIdx.x] = amax;
-    asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory");
-    amax = fmaxf(amax, exchange[threadIdx.x ^ MOEBIT_WARP]);
-    asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(threads) : "memory");
+#pragma unroll
+    for (int other = 1; other < units; other++)
+        amax = fmaxf(amax, exchange[threadIdx.x ^ other * MOEBIT_WARP]);
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(threads) : "memory");
     return amax;
 }
 
-template <moebit_format format, int count>
-__device__ __forceinline__ void requantize(const experts_job &job, float encode, float *exchange, const batch<count> &h)
+/* Line i gets the amax of the block of the lane's route i. */
+template <int block, int count>
+__device__ __forceinline__ float block_amax(const batch<count> &h, float *exchange)
 {
-    uint32_t *out = reinterpret_cast<uint32_t *>(job.h) + h.unit * (strip_rows / 2) + lane_index() / 4;
+    float largest[lane_routes] = {};
+#pragma unroll
+    for (int i = 0; i < count; i++)
+        largest[i] = fmaxf(fabsf(h.at[0][0][i]), fabsf(h.at[0][1][i]));
+    const float amax = largest_over_lines(largest);
+    if constexpr (block > strip_rows)
+        return largest_over_units<block / strip_rows>(amax, exchange);
+    else
+        return amax;
+}
+
+template <int count>
+__device__ __forceinline__ void requantize_fp8_block(const experts_job &job, float *exchange,
+                                                     const batch<count> &h)
+{
+    constexpr int block_units = MOEBIT_FP8_BLOCK / strip_rows;
+    const unsigned depth = job.phases[1].depth;
+    const float own_scale = fp8_block_scale(block_amax<MOEBIT_FP8_BLOCK>(h, exchange));
+    const int own_row = h.row(lane_index() / 4);
+    if (own_row >= 0 && h.unit % block_units == 0)
+        job.h_scales[uint64_t{static_cast<unsigned>(own_row)} * (depth / MOEBIT_FP8_BLOCK) +
+                     h.unit / block_units] = own_scale;
+    uint16_t *out = static_cast<uint16_t *>(job.h) + h.unit * (strip_rows / 2) + lane_index() / 4;
+#pragma unroll
+    for (int i = 0; i < count; i++) {
+        const uint32_t codes =
+            fp8_block_codes(h.at[0][0][i], h.at[0][1][i],
+                            __shfl_sync(all_lanes, own_scale, 4 * i + lane_index() % 4));
+        const int row = h.row(i);
+        if (row >= 0)
+            out[uint64_t{static_cast<unsigned>(row)} * (depth / 2)] = static_cast<uint16_t>(codes);
+    }
+}
+
+template <moebit_format format, int count>
+__device__ __forceinline__ void requantize(const experts_job &job, float encode, float *exchange,
+                                           const batch<count> &h)
+{
+    uint32_t *out =
+        reinterpret_cast<uint32_t *>(job.h) + h.unit * (strip_rows / 2) + lane_index() / 4;
     const unsigned pairs = static_cast<unsigned>(job.phases[1].depth) / 2;
     wide_scale own = {};
-    if (format != MOEBIT_FORMAT_BF16) {
-        float largest[lane_routes] = {};
-#pragma unroll
-        for (int i = 0; i < count; i++)
-            largest[i] = fmaxf(fabsf(h.at[0][0][i]), fabsf(h.at[0][1][i]));
-        const float amax = largest_over_lines(largest);
-        own = wide_scale_of<format>(format == MOEBIT_FORMAT_MXFP8 ? largest_with_next_unit(amax, exchange) : amax, encode, nvfp4_token_gain);
-    }
+    if (format != MOEBIT_FORMAT_BF16)
+        own = wide_scale_of<format>(block_amax < format == MOEBIT_FORMAT_MXFP8
+                                        ? MOEBIT_MX_BLOCK
+                                        : MOEBIT_NVFP4_BLOCK > (h, exchange),
+                                    encode, nvfp4_token_gain);
 #pragma unroll
     for (int i = 0; i < count; i++) {
         const float even = h.at[0][0][i], odd = h.at[0][1][i];
         uint32_t pair = bf16_pair(even, odd);
         if (format != MOEBIT_FORMAT_BF16) {
             const int owner = 4 * i + lane_index() % 4;
-            pair = wide_pair<format>(even, odd, {__shfl_sync(all_lanes, own.factor, owner), __shfl_sync(all_lanes, own.scale, owner)});
+            pair = wide_pair<format>(even, odd,
+                                     {__shfl_sync(all_lanes, own.factor, owner),
+                                      __shfl_sync(all_lanes, own.scale, owner)});
         }
         const int row = h.row(i);
         store_if(row >= 0, out + uint64_t{static_cast<unsigned>(row)} * pairs, pair);
@@ -121,7 +175,8 @@ __device__ __forceinline__ void requantize(const experts_job &job, float encode,
 }
 
 template <bool biased, int count>
-__device__ __forceinline__ void store_rows(const moebit_down_job &down, int expert, const batch<count> &sums)
+__device__ __forceinline__ void store_rows(const moebit_down_job &down, int expert,
+                                           const batch<count> &sums)
 {
     const int col = sums.unit * unit_rows + lane_index() / 4 * 4;
     const bool inside = col < down.cols;
@@ -134,14 +189,17 @@ __device__ __forceinline__ void store_rows(const moebit_down_job &down, int expe
     for (int i = 0; i < count; i++) {
         const auto value = [&](int k) { return sums.at[k / 2][k % 2][i] + bias[k]; };
         const int row = sums.row(i);
-        store_if(row >= 0 && inside, reinterpret_cast<uint2 *>(out + uint64_t{static_cast<unsigned>(row)} * static_cast<unsigned>(down.out.stride)),
+        store_if(row >= 0 && inside,
+                 reinterpret_cast<uint2 *>(out + uint64_t{static_cast<unsigned>(row)} *
+                                                     static_cast<unsigned>(down.out.stride)),
                  uint2{bf16_pair(value(0), value(1)), bf16_pair(value(2), value(3))});
     }
 }
 
 /* Made before the multiplication, so that what it loads has arrived by the end. Sums are in the
  * instruction's order: sums[strip][4 j + 2 half + c] is for route 8 j + 2 (lane % 4) + c of n. */
-template <decoding kind, int n> class unit_epilogue {
+template <decoding kind, int n> class unit_epilogue
+{
     static constexpr int batches = (n + MOEBIT_WARP - 1) / MOEBIT_WARP;
     static constexpr int count = n < MOEBIT_WARP ? n / 4 : lane_routes;
 
@@ -151,10 +209,13 @@ template <decoding kind, int n> class unit_epilogue {
     float scales[unit_strips] = {1, 1};
     float encode = 1;
 
-    template <typename Finish> __device__ __forceinline__ void each_batch(const float (&sums)[unit_strips][n / 2], Finish finish) const
+    template <typename Finish>
+    __device__ __forceinline__ void each_batch(const float (&sums)[unit_strips][n / 2],
+                                               Finish finish) const
     {
 #pragma unroll 1
-        for (int index = 0; index < batches; index++) { /* not unrolled: the code would crowd its cache */
+        for (int index = 0; index < batches;
+             index++) { /* not unrolled: the code would crowd its cache */
             batch<count> next = {{}, -1, unit};
 #pragma unroll
             for (int known = 0; known < batches; known++) {
@@ -164,7 +225,8 @@ template <decoding kind, int n> class unit_epilogue {
 #pragma unroll
                 for (int k = 0; k < 4 * count && 16 * known + k / 2 < n / 2; k++) {
                     const int strip = k % 2, at = k / 2;
-                    next.at[strip][at / 2 % 2][at / 4 * 2 + at % 2] = sums[strip][16 * known + at] * scales[strip];
+                    next.at[strip][at / 2 % 2][at / 4 * 2 + at % 2] =
+                        sums[strip][16 * known + at] * scales[strip];
                 }
             }
             finish(next);
@@ -180,7 +242,9 @@ template <decoding kind, int n> class unit_epilogue {
         else
             activate<MOEBIT_ACTIVATION_SWIGLU_OAI, false>(job, expert, sums);
 
-        if (kind == decoding::nvfp4)
+        if constexpr (kind == decoding::fp8_block)
+            requantize_fp8_block(job, exchange, sums);
+        else if constexpr (kind == decoding::nvfp4)
             requantize<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, sums);
         else if (job.act_format == MOEBIT_FORMAT_MXFP8)
             requantize<MOEBIT_FORMAT_MXFP8>(job, 1, exchange, sums);
@@ -189,7 +253,9 @@ template <decoding kind, int n> class unit_epilogue {
     }
 
   public:
-    __device__ __forceinline__ unit_epilogue(const experts_job &whole, const tile &work, int unit_index) : job(whole), phase(work.phase), expert(work.expert), unit(unit_index)
+    __device__ __forceinline__ unit_epilogue(const experts_job &whole, const tile &work,
+                                             int unit_index)
+        : job(whole), phase(work.phase), expert(work.expert), unit(unit_index)
     {
 #pragma unroll
         for (int index = 0; index < batches; index++) {
@@ -204,7 +270,8 @@ template <decoding kind, int n> class unit_epilogue {
         }
     }
 
-    __device__ __forceinline__ void finish(const float (&sums)[unit_strips][n / 2], float *exchange) const
+    __device__ __forceinline__ void finish(const float (&sums)[unit_strips][n / 2],
+                                           float *exchange) const
     {
         if (!job.fused) {
             each_batch(sums, [&](batch<count> &next) { store_sums(job, next); });

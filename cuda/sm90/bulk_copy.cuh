@@ -1,0 +1,48 @@
+/* Streaming weights with the copy engine. */
+#ifndef MOEBIT_CUDA_SM90_BULK_COPY_CUH
+#define MOEBIT_CUDA_SM90_BULK_COPY_CUH
+
+#include "cuda/tiled/barrier.cuh"
+
+namespace moebit::sm90
+{
+
+/* `read_once` keeps weights that one tile uses from pushing the tokens out of L2. */
+template <bool read_once> struct bulk_copier {
+    static constexpr int arrivals = 1;
+
+    static __device__ __forceinline__ void prepare()
+    {
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+
+    /* Copies `count` pieces that lie `stride` apart; the whole warp calls this. */
+    template <int bytes, int most>
+    static __device__ __forceinline__ void copy(uint8_t *to, const uint8_t *from, int64_t stride,
+                                                int count, mbarrier &landed)
+    {
+        if (lane_index() != 0)
+            return;
+        uint64_t policy;
+        if (read_once)
+            asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        else
+            asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&landed)),
+            "r"(count * bytes)
+            : "memory");
+#pragma unroll
+        for (int i = 0; i < most; i++)
+            if (i < count)
+                asm volatile(
+                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
+                    "hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to + i * bytes)),
+                    "l"(from + i * stride), "n"(bytes), "r"(shared_address(&landed)), "l"(policy)
+                    : "memory");
+    }
+};
+
+} // namespace moebit::sm90
+
+#endif

@@ -1,6 +1,0 @@
-#include "cuda/sm90/experts.cuh"
-
-void moebit::sm90::run_nvfp4(moebit_context *context, const experts_job &job, experts_launch size)
-{
-    run<decoding::nvfp4>(context, job, size);
-}

@@ -1,0 +1,82 @@
+/* The inner loop for FP4 weights on wgmma. */
+#ifndef MOEBIT_CUDA_SM90_MULTIPLY_CUH
+#define MOEBIT_CUDA_SM90_MULTIPLY_CUH
+
+#include "cuda/sm90/wgmma.cuh"
+
+namespace moebit::sm90
+{
+
+/* The weights of half a chunk. */
+struct half_chunk {
+    static constexpr int steps = chunk_steps / 2;
+    fragment fragments[steps][unit_strips];
+
+    template <decoding kind>
+    __device__ __forceinline__ void decode(const lane_chunk<kind> &packed, int half)
+    {
+#pragma unroll
+        for (int i = 0; i < steps * unit_strips; i++) {
+            fragments[i / 2][i % 2] = packed.decode(i % 2, half * steps + i / 2);
+#pragma unroll
+            for (uint32_t &word : fragments[i / 2][i % 2].registers)
+                pin(word);
+        }
+    }
+
+    template <int n>
+    __device__ __forceinline__ void issue(float (&sums)[unit_strips][n / 2], uint64_t tokens,
+                                          int half) const
+    {
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < steps * unit_strips; i++) /* a step is 32 bytes further on */
+            wgmma<n>(sums[i % 2], fragments[i / 2][i % 2], tokens + 2 * (half * steps + i / 2));
+        wgmma_commit();
+    }
+};
+
+struct wgmma_multiplier {
+    /* All of K for n routes. Half a chunk is decoded while the half before it multiplies. Nothing
+     * is in flight at the top of the loop: ptxas would reserve those registers for the whole
+     * kernel. */
+    template <int n, typename Tiling>
+    static __device__ __forceinline__ void multiply(pipeline<Tiling> &pipe,
+                                                    ring_position<Tiling::stages> &stage,
+                                                    int chunks, float (&sums)[unit_strips][n / 2])
+    {
+        const auto pin_sums = [&] {
+#pragma unroll
+            for (int i = 0; i < n; i++)
+                pin(sums[i % 2][i / 2]);
+        };
+        pipe.full[stage.index].wait(stage.parity);
+        lane_chunk<Tiling::kind> packed(pipe.own_weights(stage.index));
+        half_chunk first, second;
+        first.decode(packed, 0);
+        pin_sums();
+#pragma unroll 1
+        do {
+            const int current = stage.index;
+            const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[current]));
+            first.issue<n>(sums, tokens, 0);
+            second.decode(packed, 1);
+            second.issue<n>(sums, tokens, 1);
+            stage.advance();
+            if (--chunks > 0) {
+                pipe.full[stage.index].wait(stage.parity);
+                packed = lane_chunk<Tiling::kind>(pipe.own_weights(stage.index));
+            }
+            wgmma_wait<1>();
+            first.decode(packed, 0);
+            wgmma_wait<0>();
+            if (lane_index() == 0)
+                pipe.empty[current].arrive();
+        } while (chunks > 0);
+        pin_sums();
+    }
+};
+
+} // namespace moebit::sm90
+
+#endif

@@ -1,0 +1,83 @@
+/* The experts kernel: persistent blocks, each with computing warpgroups and one that feeds them. */
+#ifndef MOEBIT_CUDA_TILED_KERNEL_CUH
+#define MOEBIT_CUDA_TILED_KERNEL_CUH
+
+#include "cuda/tiled/epilogue.cuh"
+#include "cuda/tiled/pipeline.cuh"
+
+namespace moebit
+{
+
+/* With the narrowest width from n up that covers the tile. Each width has its own epilogue, since
+ * ptxas serialises wgmma instructions whose sums meet in the same registers. */
+template <int n, typename Tiling>
+__device__ __forceinline__ void compute_tile(const experts_job &job, const tile &work,
+                                             pipeline<Tiling> &pipe,
+                                             ring_position<Tiling::stages> &stage)
+{
+    if (n == Tiling::routes || work.routes <= n) {
+        const unit_epilogue<Tiling::kind, n> epilogue(
+            job, work, work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP);
+        float sums[unit_strips][n / 2] = {};
+        Tiling::Multiplier::template multiply<n>(pipe, stage, job.phases[work.phase].chunks, sums);
+        epilogue.finish(sums, pipe.exchange);
+    } else if constexpr (n < Tiling::routes) {
+        compute_tile < n<route_granule ? route_granule : n + route_granule>(job, work, pipe, stage);
+    }
+}
+
+template <typename Tiling>
+__device__ __forceinline__ void compute_tiles(const experts_job &job, pipeline<Tiling> &pipe)
+{
+    ring_position<Tiling::stages> stage;
+    tile work;
+    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
+        compute_tile<Tiling::least_routes>(job, work, pipe, stage);
+        pipe.tile_done[at.index].arrive_as_warp();
+    }
+}
+
+template <typename Tiling>
+__global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiprocessor)
+    experts_kernel(const __grid_constant__ experts_job job)
+{
+    /* Such tiles need more than an even share of the registers, which only sm_90a can give. */
+    constexpr bool moves_registers = Tiling::routes > 64;
+    extern __shared__ __align__(swizzle_block_bytes) uint8_t shared[];
+    auto &pipe = *reinterpret_cast<pipeline<Tiling> *>(shared);
+    pipe.init();
+    const int helper = static_cast<int>(threadIdx.x) - Tiling::compute_threads;
+    if (__shfl_sync(all_lanes, helper, 0) < 0) {
+        if constexpr (moves_registers)
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        compute_tiles(job, pipe);
+    } else {
+        if constexpr (moves_registers)
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        if (helper < gather_threads)
+            gather_tokens(job, pipe, helper);
+        else if (helper < gather_threads + MOEBIT_WARP)
+            stream_weights(job, pipe);
+        else if (lane_index() == 0)
+            announce_tiles(job, pipe);
+    }
+}
+
+template <typename Tiling>
+void run_tiled(moebit_context *context, const experts_job &job, int64_t routes)
+{
+    const int multiprocessors = state_of(context)->multiprocessors;
+    const int64_t tile_rows = routes / Tiling::routes + moebit_least(routes, job.experts);
+    const int64_t first_tiles = tile_rows * moebit_ceil_div(job.phases[0].groups, Tiling::groups);
+    const int64_t second_tiles = tile_rows * moebit_ceil_div(job.phases[1].groups, Tiling::groups);
+    const int64_t tiles = moebit_most(first_tiles, second_tiles);
+    /* Two tiles on one multiprocessor are slower than on two, so a second block needs a reason. */
+    const int share = tiles <= multiprocessors ? 1 : Tiling::blocks_per_multiprocessor;
+    const int64_t blocks = moebit_least(first_tiles + second_tiles, multiprocessors * share);
+    launch(context, experts_kernel<Tiling>,
+           {blocks, Tiling::threads, sizeof(pipeline<Tiling>), job.fused}, job);
+}
+
+} // namespace moebit
+
+#endif

@@ -1,0 +1,67 @@
+/* The inner loop for FP4 weights on mma.sync. Every GPU has it, and for few routes it beats wgmma
+ * on sm_90 too: decoding then takes most of the time, and no warp waits for another. */
+#ifndef MOEBIT_CUDA_TILED_MULTIPLY_CUH
+#define MOEBIT_CUDA_TILED_MULTIPLY_CUH
+
+#include "cuda/tiled/pipeline.cuh"
+
+namespace moebit
+{
+
+/* Two steps of eight tokens. */
+__device__ __forceinline__ fragment load_token_fragments(uint32_t address)
+{
+    fragment b;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.registers[0]), "=r"(b.registers[1]), "=r"(b.registers[2]),
+                   "=r"(b.registers[3])
+                 : "r"(address)
+                 : "memory");
+    return b;
+}
+
+__device__ __forceinline__ void mma(float *d, const fragment &a, const uint32_t *b)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]),
+          "r"(b[0]), "r"(b[1]));
+}
+
+struct mma_multiplier {
+    template <int n, typename Tiling>
+    static __device__ __forceinline__ void multiply(pipeline<Tiling> &pipe,
+                                                    ring_position<Tiling::stages> &stage,
+                                                    int chunks, float (&sums)[unit_strips][n / 2])
+    {
+        const int row = lane_index() % 8;
+        const uint32_t own_piece = row * swizzle_row_bytes + (lane_index() / 8 ^ row) * 16;
+#pragma unroll 1
+        for (; chunks > 0; chunks--, stage.advance()) {
+            pipe.full[stage.index].wait(stage.parity);
+            const lane_chunk<Tiling::kind> packed(pipe.own_weights(stage.index));
+            const uint32_t tokens = shared_address(pipe.tokens[stage.index]);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                fragment b[n / 8];
+#pragma unroll
+                for (int j = 0; j < n / 8; j++)
+                    b[j] = load_token_fragments(tokens + j * swizzle_block_bytes +
+                                                (own_piece ^ half * 64));
+#pragma unroll
+                for (int i = 0; i < 2 * unit_strips; i++) {
+                    const fragment a = packed.decode(i % 2, 2 * half + i / 2);
+#pragma unroll
+                    for (int j = 0; j < n / 8; j++)
+                        mma(&sums[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
+                }
+            }
+            pipe.empty[stage.index].arrive_as_warp();
+        }
+    }
+};
+
+} // namespace moebit
+
+#endif

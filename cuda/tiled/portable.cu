@@ -1,0 +1,41 @@
+/* The experts kernel for any GPU from sm_80 up, within the 99 KB of shared memory that all have. */
+#include "cuda/tiled/kernel.cuh"
+#include "cuda/tiled/multiply.cuh"
+
+namespace moebit
+{
+
+struct warp_copier {
+    static constexpr int arrivals = MOEBIT_WARP;
+
+    static __device__ __forceinline__ void prepare() {}
+
+    /* Copies one piece; the whole warp calls this. */
+    template <int bytes, int most>
+    static __device__ __forceinline__ void copy(uint8_t *to, const uint8_t *from, int64_t, int,
+                                                mbarrier &landed)
+    {
+        static_assert(most == 1);
+#pragma unroll
+        for (int first = 0; first < bytes; first += 16 * MOEBIT_WARP) {
+            const int at = first + 16 * lane_index();
+            if (at < bytes)
+                copy_16_bytes(shared_address(to + at), from + at, 16);
+        }
+        landed.arrive_after_copies();
+    }
+};
+
+template <decoding kind>
+void run_portable(moebit_context *context, const experts_job &job, experts_launch size)
+{
+    run_tiled<tiling<kind, mma_multiplier, warp_copier, 16, 64, 1, 6, 2>>(context, job,
+                                                                          size.routes);
+}
+
+template void run_portable<decoding::nvfp4>(moebit_context *, const experts_job &, experts_launch);
+template void run_portable<decoding::nvfp4_any>(moebit_context *, const experts_job &,
+                                                experts_launch);
+template void run_portable<decoding::mxfp4>(moebit_context *, const experts_job &, experts_launch);
+
+} // namespace moebit
