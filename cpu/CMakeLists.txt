@@ -15,7 +15,7 @@ target_link_libraries(moebit_cpu PRIVATE moebit_options moebit_openmp)
 # kernels/ is compiled once for each instruction set, and nothing else with that set's flags.
 function(moebit_add_kernels isa)
   set(sources decode.c evaluate.c exact.c experts.c finalize.c general.c model.c norm.c nvfp4.c
-              nvfp4_wide.c quantize.c table.c)
+              nvfp4_narrow.c nvfp4_wide.c quantize.c table.c)
   list(TRANSFORM sources PREPEND kernels/)
   string(TOUPPER ${isa} name)
   add_library(moebit_cpu_${isa} OBJECT ${sources})

@@ -25,6 +25,7 @@ typedef struct moebit_cpu_gemm {
     int32_t panel_cols;  /* a range of columns is best a multiple of this */
     size_t (*scratch_bytes)(int64_t routes, int64_t depth);
     void (*start)(const moebit_cpu_tile *); /* once, before any `run`; may be NULL */
+    /* `first_col` is a multiple of 16 if b is packed. */
     void (*run)(const moebit_cpu_tile *, int64_t first_col, int64_t end_col);
 } moebit_cpu_gemm;
 
@@ -35,6 +36,7 @@ typedef struct moebit_cpu_kernels {
     const moebit_cpu_gemm
         *gemm_nvfp4; /* for packed b and a plan that moebit_nvfp4_sum_of() knows */
     const moebit_cpu_gemm *gemm_general;
+    int32_t strip_rows; /* of packed weights: a power of two up to 64 */
 } moebit_cpu_kernels;
 
 extern const moebit_cpu_kernels moebit_kernels_c, moebit_kernels_avx2, moebit_kernels_avx512;
@@ -83,6 +85,8 @@ void moebit_cpu_stages(moebit_backend_table *table);
 
 /* pack.c */
 
+/* The first is the size in any case; the second is 0 for what should stay plain. */
+size_t moebit_cpu_strips_bytes(const moebit_context *context, const moebit_matrices *matrices);
 size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matrices *matrices);
 void moebit_cpu_pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert,
                      const moebit_operand *plain);

@@ -90,7 +90,7 @@ static const moebit_cpu_gemm *choose_kernel(const moebit_context *context,
 /* For matrices that are kept plain because packing would make them too large. */
 static void pack_used_experts(moebit_context *context, moebit_gemm_job *job)
 {
-    job->b.packed = moebit_take(context, moebit_all_strip_bytes(&job->b), 1);
+    job->b.packed = moebit_take(context, 1, moebit_cpu_strips_bytes(context, &job->b));
     for (int64_t expert = 0; expert < job->b.experts && moebit_running(context); expert++) {
         moebit_operand plain = job->b.plain;
         plain.data += expert * job->b.rows * plain.data_stride;

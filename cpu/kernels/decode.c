@@ -2,8 +2,8 @@
  * that their elements decode a vector at a time. */
 #include "cpu/kernels/general.h"
 
+#include "cpu/kernels/strip.h"
 #include "cpu/kernels/views.h"
-#include "cpu/nvfp4.h"
 
 #define MAX_BLOCKS (INTERVAL / MOEBIT_NVFP4_BLOCK)
 #define VECTOR_BYTES (4 * LANES)
@@ -70,18 +70,18 @@ static void read_scales(const row_group *group, int64_t first, int count, vfloat
 static void read_strip(const row_group *group, int64_t depth, int64_t first, int count,
                        raw_interval *raw)
 {
-    const int64_t lane = group->rows[0] % MOEBIT_STRIP_ROWS;
     const int64_t first_block = first / MOEBIT_NVFP4_BLOCK;
-    const moebit_chunk_place place = moebit_chunk_at(depth, first_block / MOEBIT_CHUNK_BLOCKS);
-    memset(raw->words, 0, 2 * MAX_BLOCKS * sizeof *raw->words);
+    const moebit_chunk_place place =
+        moebit_chunk_at(STRIP_ROWS, depth, first_block / MOEBIT_CHUNK_BLOCKS);
+    const weight_chunk weights =
+        weight_vector(weight_chunk_at(group->strip, place), group->rows[0] % STRIP_ROWS / LANES);
+    memset(raw->words, 0, sizeof *raw->words * 2 * MAX_BLOCKS);
     for (int i = 0; i < count / MOEBIT_NVFP4_BLOCK; i++) {
         const int64_t block = first_block % MOEBIT_CHUNK_BLOCKS + i;
-        const uint8_t *codes =
-            group->strip + place.codes + block * MOEBIT_STRIP_BLOCK_BYTES + 4 * lane;
-        raw->words[2 * i] = vi_load(codes);
-        raw->words[2 * i + 1] = vi_load(codes + MOEBIT_STRIP_BLOCK_BYTES / 2);
-        raw->scales[i] = v_e4m3_decode(
-            v_load_u8(group->strip + place.scales + block * MOEBIT_STRIP_ROWS + lane));
+        const vfloat scales = weight_scales(weights, block, v_all(0x1p-9f));
+        raw->words[2 * i] = weight_word(weights, block, 0);
+        raw->words[2 * i + 1] = weight_word(weights, block, 1);
+        raw->scales[i] = v_select(scales > MOEBIT_E4M3_MAX, v_all(moebit_nan()), scales);
     }
 }
 
@@ -187,8 +187,8 @@ static void make_aligned(moebit_format format, moebit_reading reading, const vfl
     }
 }
 
-void KERNEL(decode)(const moebit_dot_plan *plan, const row_group *group, int64_t first,
-                    factors *decoded, magnitudes *sizes)
+void decode_interval(const moebit_dot_plan *plan, const row_group *group, int64_t first,
+                     factors *decoded, magnitudes *sizes)
 {
     const moebit_format format = group->operand->format;
     const int count = (int)moebit_least(INTERVAL, plan->depth - first);

@@ -29,7 +29,7 @@ INLINE void extend_routes(const factors *a, const factors *b, int count, int fir
     }
 }
 
-void KERNEL(extend_exact)(const factors *a, const factors *b, int count, int routes, dot_sums *sums)
+void extend_exact(const factors *a, const factors *b, int count, int routes, dot_sums *sums)
 {
     int done = 0;
     for (; routes - done >= BLOCK_ROUTES; done += BLOCK_ROUTES)
@@ -40,7 +40,7 @@ void KERNEL(extend_exact)(const factors *a, const factors *b, int count, int rou
         extend_routes(a, b, count, done, 1, sums);
 }
 
-void KERNEL(start_magnitudes)(magnitudes *sizes)
+void start_magnitudes(magnitudes *sizes)
 {
     for (int half = 0; half < 2; half++) {
         sizes->squares.halves[half] = vd_all(0);
@@ -51,7 +51,7 @@ void KERNEL(start_magnitudes)(magnitudes *sizes)
 
 /* Every element is a multiple of the row's unit: the last place that any significand uses, in the
  * binade of the least element. */
-void KERNEL(end_magnitudes)(magnitudes *sizes)
+void end_magnitudes(magnitudes *sizes)
 {
     for (int lane = 0; lane < LANES; lane++)
         sizes->norm.lanes[lane] = sqrt(sizes->squares.lanes[lane]);
@@ -71,8 +71,8 @@ static __attribute__((noinline)) vfloat redo_lanes(const exact_chain *chain, vin
         moebit_exact_start(&sums[lane], c[lane]);
     factors *a = &chain->spare[0], *b = &chain->spare[1];
     for (int64_t first = chain->first; first < chain->end; first += INTERVAL) {
-        KERNEL(decode)(chain->plan, chain->a, first, a, NULL);
-        KERNEL(decode)(chain->plan, chain->b, first, b, NULL);
+        decode_interval(chain->plan, chain->a, first, a, NULL);
+        decode_interval(chain->plan, chain->b, first, b, NULL);
         const int count = (int)moebit_least(INTERVAL, chain->end - first);
         for (int lane = 0; lane < LANES; lane++) {
             double head = sums[lane].head;
@@ -87,7 +87,7 @@ static __attribute__((noinline)) vfloat redo_lanes(const exact_chain *chain, vin
     return result;
 }
 
-vfloat KERNEL(round_exact)(const exact_chain *chain, const lane_doubles *sum, vfloat c)
+vfloat round_exact(const exact_chain *chain, const lane_doubles *sum, vfloat c)
 {
     /* A term passes through the additions of its interval, then one for each interval. The bounds
      * are twice what they need be, which covers their own rounding. */

@@ -1,8 +1,8 @@
 /* The GEMM for any formats and plan: common/numerics/dot.h over a block of routes and columns. */
 #include "cpu/kernels/general.h"
 
+#include "cpu/kernels/strip.h"
 #include "cpu/kernels/views.h"
-#include "cpu/nvfp4.h"
 
 #define BLOCK_COLS 256
 #define COL_GROUPS (BLOCK_COLS / LANES)
@@ -49,18 +49,18 @@ static void describe_groups(const block *at)
             group->rows[lane] =
                 tile->routes[g * LANES + (g * LANES + lane < tile->count ? lane : 0)] /
                 job->routes_per_row;
-        KERNEL(start_magnitudes)(&at->state->routes[g].sizes);
+        start_magnitudes(&at->state->routes[g].sizes);
     }
     for (int g = 0; g < at->col_groups; g++) {
         const int64_t col = at->first_col + g * LANES;
         row_group *group = &at->state->cols[g].group;
         *group = (row_group){.operand = &job->b.plain};
         if (job->b.packed)
-            group->strip = moebit_strip_of(&job->b, tile->expert, col);
+            group->strip = strip_of(&job->b, tile->expert, col);
         const int64_t first_row = job->b.packed ? col : tile->expert * job->b.rows + col;
         for (int lane = 0; lane < LANES; lane++)
             group->rows[lane] = first_row + (col + lane < at->end_col ? lane : 0);
-        KERNEL(start_magnitudes)(&at->state->cols[g].sizes);
+        start_magnitudes(&at->state->cols[g].sizes);
     }
 }
 
@@ -129,7 +129,7 @@ static void end_chains(const block *at, side *cols, dot_sums *sums, int64_t firs
         chain.a_sizes = &routes->sizes;
         chain.lane = route % LANES;
         const vfloat c = first_slice && !plan->promoted ? sums->slices : v_all(0);
-        vfloat value = at->exact ? KERNEL(round_exact)(&chain, &sums->exact, c) : sums->chain;
+        vfloat value = at->exact ? round_exact(&chain, &sums->exact, c) : sums->chain;
         sums->exact.halves[0] = sums->exact.halves[1] = vd_all(0);
         if (plan->promoted) {
             const float a_scale =
@@ -145,10 +145,10 @@ static void end_chains(const block *at, side *cols, dot_sums *sums, int64_t firs
 
 static void decode_side(const block *at, side *rows, int64_t first, bool ends, factors *decoded)
 {
-    KERNEL(decode)(at->plan, &rows->group, first, decoded, &rows->sizes);
+    decode_interval(at->plan, &rows->group, first, decoded, &rows->sizes);
     if (at->exact && ends) {
-        KERNEL(end_magnitudes)(&rows->sizes);
-        KERNEL(start_magnitudes)(&rows->sizes);
+        end_magnitudes(&rows->sizes);
+        start_magnitudes(&rows->sizes);
     }
 }
 
@@ -168,9 +168,9 @@ static void add_interval(const block *at, int64_t first)
             const int count = (int)(end - first),
                       lanes = (int)moebit_least(LANES, routes - g * LANES);
             if (at->exact)
-                KERNEL(extend_exact)(&at->a[g], &state->b, count, lanes, sums + g * LANES);
+                extend_exact(&at->a[g], &state->b, count, lanes, sums + g * LANES);
             else
-                KERNEL(extend_model)(plan, &at->a[g], &state->b, count, lanes, sums + g * LANES);
+                extend_model(plan, &at->a[g], &state->b, count, lanes, sums + g * LANES);
         }
         if (ends)
             end_chains(at, &state->cols[col], sums, first, end);

@@ -7,6 +7,13 @@
 
 #define INTERVAL MOEBIT_DOT_INTERVAL
 
+#define decode_interval KERNEL(decode_interval)
+#define extend_model KERNEL(extend_model)
+#define extend_exact KERNEL(extend_exact)
+#define start_magnitudes KERNEL(start_magnitudes)
+#define end_magnitudes KERNEL(end_magnitudes)
+#define round_exact KERNEL(round_exact)
+
 /* LANES rows of an operand. A group that is short of rows repeats its first. */
 typedef struct row_group {
     const moebit_operand *operand;
@@ -45,14 +52,13 @@ typedef struct dot_sums {
 } dot_sums;
 
 /* decode.c. `first` starts an interval. `sizes` may be NULL. */
-void KERNEL(decode)(const moebit_dot_plan *plan, const row_group *group, int64_t first,
-                    factors *decoded, magnitudes *sizes);
+void decode_interval(const moebit_dot_plan *plan, const row_group *group, int64_t first,
+                     factors *decoded, magnitudes *sizes);
 
 /* model.c and exact.c: each extends the chains of the first `routes` lanes of `a`. */
-void KERNEL(extend_model)(const moebit_dot_plan *plan, const factors *a, const factors *b,
-                          int count, int routes, dot_sums *sums);
-void KERNEL(extend_exact)(const factors *a, const factors *b, int count, int routes,
-                          dot_sums *sums);
+void extend_model(const moebit_dot_plan *plan, const factors *a, const factors *b, int count,
+                  int routes, dot_sums *sums);
+void extend_exact(const factors *a, const factors *b, int count, int routes, dot_sums *sums);
 
 /* exact.c */
 
@@ -66,10 +72,10 @@ typedef struct exact_chain {
     factors *spare; /* two */
 } exact_chain;
 
-void KERNEL(start_magnitudes)(magnitudes *sizes);
-void KERNEL(end_magnitudes)(magnitudes *sizes);
+void start_magnitudes(magnitudes *sizes);
+void end_magnitudes(magnitudes *sizes);
 
-/* The true sum of the chain and c, rounded once. `sum` is what KERNEL(extend_exact) made of it. */
-vfloat KERNEL(round_exact)(const exact_chain *chain, const lane_doubles *sum, vfloat c);
+/* The true sum of the chain and c, rounded once. `sum` is what extend_exact() made of it. */
+vfloat round_exact(const exact_chain *chain, const lane_doubles *sum, vfloat c);
 
 #endif

@@ -122,8 +122,8 @@ INLINE void extend(const step_shape *shape, step_kind kind, const factors *a, co
         extend_routes(shape, (steps){a, b, kind, lane, 1}, count, sums);
 }
 
-void KERNEL(extend_model)(const moebit_dot_plan *plan, const factors *a, const factors *b,
-                          int count, int routes, dot_sums *sums)
+void extend_model(const moebit_dot_plan *plan, const factors *a, const factors *b, int count,
+                  int routes, dot_sums *sums)
 {
     const moebit_mma_model *model = &plan->model;
     const step_shape shape = {model->products, moebit_pow2_double(model->grid_bits),

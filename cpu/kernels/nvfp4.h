@@ -1,12 +1,12 @@
-/* What the tiers of the NVFP4 x NVFP4 GEMM share. Values count 2^-20, as cpu/nvfp4.h explains.
- * A panel is PANEL_VECTORS vectors of weight rows, and so of output columns. */
+/* What the tiers of the NVFP4 x NVFP4 GEMM share. Values count 2^-20, as cpu/nvfp4.h explains. */
 #ifndef MOEBIT_CPU_KERNELS_NVFP4_H
 #define MOEBIT_CPU_KERNELS_NVFP4_H
 
 #include "cpu/kernels/formats.h"
-#include "cpu/nvfp4.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/strip.h"
 
-#define BLOCK_BYTES (MOEBIT_NVFP4_BLOCK / 2)
+#define TILE_ROUTES 96
 #define STEP_BLOCKS 4 /* of the FP4 instruction */
 
 /* The integer q of element k. */
@@ -32,13 +32,6 @@ INLINE vfloat weight_element(vint first, vint second, int k)
 #include "cpu/kernels/nvfp4_c.h"
 #endif
 
-#define PANEL_COLS (PANEL_VECTORS * LANES)
-
-/* One vector's rows of a chunk. */
-typedef struct weight_chunk {
-    const uint8_t *scales, *codes;
-} weight_chunk;
-
 /* One route's part of a chunk. */
 typedef struct token_chunk {
     const uint8_t *scales, *codes; /* as they were given */
@@ -46,25 +39,47 @@ typedef struct token_chunk {
     int64_t block_stride;
 } token_chunk;
 
-/* A route's sums for a panel: integers if they are exact, else a tensor core's accumulators. */
-typedef union panel_sums {
-    vlong exact[PANEL_VECTORS][2];
-    vfloat chain[PANEL_VECTORS];
-} panel_sums;
+/* A route's sums for a strip: integers if they are exact, else a tensor core's accumulators. */
+typedef union strip_sums {
+    vlong exact[STRIP_VECTORS][2];
+    vfloat chain[STRIP_VECTORS];
+} strip_sums;
 
-/* The scale bytes as real numbers, which are S / 512. A NaN gives 480. */
-INLINE vfloat weight_scales(weight_chunk weights, int64_t block)
+typedef struct route_state {
+    vfloat sums[STRIP_VECTORS];
+    vint seen; /* the OR of all partial sums */
+} route_state;
+
+/* The scratch. It goes on with a scale range for each chunk and route, and a token_block for each
+ * block and route. */
+typedef struct tile_state {
+    route_state routes[TILE_ROUTES];
+    strip_sums totals[TILE_ROUTES];
+    vfloat chains[TILE_ROUTES][STRIP_VECTORS]; /* Blackwell's accumulators, as `sums` count */
+    bool nan[TILE_ROUTES];
+} tile_state;
+
+typedef struct strip_chunk {
+    const moebit_chunk_header *header;
+    weight_chunk weights;
+    moebit_nvfp4_sum kind;
+    int32_t routes, blocks;
+    const moebit_scale_range *ranges;
+    const token_block *tokens;
+    tile_state *state;
+} strip_chunk;
+
+/* The narrow tier's sums stay below 2^(1 + this) units. Tokens' scales are divided by 2^this. */
+INLINE int32_t limit_shift(moebit_nvfp4_sum kind)
 {
-    return v_decode_magnitude(v_load_u8(weights.scales + block * MOEBIT_STRIP_ROWS), 3, 7);
+    return kind == MOEBIT_NVFP4_HOPPER ? 25 : 23;
 }
 
-INLINE vint weight_word(weight_chunk weights, int64_t block, int word)
-{
-    return vi_load(weights.codes + (2 * block + word) * (MOEBIT_STRIP_BLOCK_BYTES / 2));
-}
-
-/* Adds a chunk to one route's sums, whatever its scales. The models round toward zero. */
-void KERNEL(nvfp4_add_wide)(moebit_nvfp4_sum kind, const weight_chunk *panel, token_chunk token,
-                            int32_t blocks, panel_sums *sums);
+/* Both add a chunk to the totals, and want rounding toward zero unless the sum is exact. The first
+ * tries every route, lists those that it could not do in `left`, and returns their number. */
+#define nvfp4_add_narrow KERNEL(nvfp4_add_narrow)
+#define nvfp4_add_wide KERNEL(nvfp4_add_wide)
+int32_t nvfp4_add_narrow(const strip_chunk *chunk, int32_t *left);
+void nvfp4_add_wide(const strip_chunk *chunk, token_chunk token, strip_sums *sums);
 
 #endif

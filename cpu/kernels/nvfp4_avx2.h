@@ -5,7 +5,6 @@
 
 #include "cpu/kernels/nvfp4_bytes.h"
 
-#define PANEL_VECTORS 2
 #define MAX_SPREAD 14 /* so that a scale fits a signed 16-bit number */
 
 typedef struct weight_block {

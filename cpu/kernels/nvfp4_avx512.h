@@ -4,8 +4,7 @@
 
 #include "cpu/kernels/nvfp4_bytes.h"
 
-#define PANEL_VECTORS 4
-#define MAX_SPREAD INT32_MAX
+#define MAX_SPREAD MOEBIT_TOP_UNIT /* any */
 
 /* Integers added to the bits of this float add to its value, which saves a conversion. */
 #define INTEGER_BASE 0x1.8p23f

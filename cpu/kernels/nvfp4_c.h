@@ -2,9 +2,8 @@
 #ifndef MOEBIT_CPU_NVFP4_C_H
 #define MOEBIT_CPU_NVFP4_C_H
 
-#define PANEL_VECTORS 1
-#define MAX_SPREAD INT32_MAX
-#define CHAINS 2 /* independent sums, to hide the latency of one */
+#define MAX_SPREAD MOEBIT_TOP_UNIT /* any */
+#define CHAINS 2                   /* independent sums, to hide the latency of one */
 
 typedef struct token_block {
     float elements[MOEBIT_NVFP4_BLOCK];

@@ -1,4 +1,4 @@
-/* The slower tiers of the NVFP4 GEMM, for chunks whose scales are too far apart for the fast one.
+/* The slower tiers of the NVFP4 GEMM, for chunks whose scales are too far apart for the narrow one.
  */
 #include "cpu/kernels/nvfp4.h"
 
@@ -17,8 +17,8 @@ typedef struct block_pair {
 INLINE block_pair read_pair(weight_chunk weights, token_chunk token, int32_t block)
 {
     block_pair pair = {{weight_word(weights, block, 0), weight_word(weights, block, 1)},
-                       weight_scales(weights, block) * 512,
-                       token.codes + block * BLOCK_BYTES,
+                       weight_scales(weights, block, v_all(1)),
+                       token.codes + block * MOEBIT_BLOCK_BYTES,
                        (float)moebit_scale_integer(token.scales[block] & 0x7F),
                        v_all(0)};
     const weight_block unscaled = unpack_weights(pair.words[0], pair.words[1], v_all(1));
@@ -102,7 +102,7 @@ INLINE vfloat blackwell_power(const block_pair *pair)
     const vuint products =
         (nonzero_elements(pair->words[0]) & nonzero_elements(vi_all(token_words[0]))) |
         (nonzero_elements(pair->words[1]) & nonzero_elements(vi_all(token_words[1])));
-    const vint counts = (products != 0) & (pair->scales * pair->token_scale != 0);
+    const vint counts = (products != 0) & (v_all(pair->token_scale) != 0);
     /* A subnormal scale aligns as S = 8 does, and an element of 1 is q = 2. */
     const vfloat power = 4 * v_power(v_max(pair->scales, v_all(8))) *
                          v_power(v_max(v_all(pair->token_scale), v_all(8)));
@@ -134,15 +134,15 @@ static vfloat add_blackwell(weight_chunk weights, token_chunk token, int32_t blo
     return chain;
 }
 
-void KERNEL(nvfp4_add_wide)(moebit_nvfp4_sum kind, const weight_chunk *panel, token_chunk token,
-                            int32_t blocks, panel_sums *sums)
+void nvfp4_add_wide(const strip_chunk *chunk, token_chunk token, strip_sums *sums)
 {
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-        if (kind == MOEBIT_NVFP4_EXACT)
-            add_exact(panel[v], token, blocks, sums->exact[v]);
-        else if (kind == MOEBIT_NVFP4_HOPPER)
-            sums->chain[v] = add_hopper(panel[v], token, blocks, sums->chain[v]);
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+        const weight_chunk weights = weight_vector(chunk->weights, v);
+        if (chunk->kind == MOEBIT_NVFP4_EXACT)
+            add_exact(weights, token, chunk->blocks, sums->exact[v]);
+        else if (chunk->kind == MOEBIT_NVFP4_HOPPER)
+            sums->chain[v] = add_hopper(weights, token, chunk->blocks, sums->chain[v]);
         else
-            sums->chain[v] = add_blackwell(panel[v], token, blocks, sums->chain[v]);
+            sums->chain[v] = add_blackwell(weights, token, chunk->blocks, sums->chain[v]);
     }
 }

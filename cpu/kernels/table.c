@@ -1,5 +1,7 @@
 #include "cpu/kernels/kernels.h"
 
+#include "cpu/kernels/strip.h"
+
 const moebit_cpu_kernels KERNEL(kernels) = {
     .evaluate = KERNEL(evaluate),
     .amax = KERNEL(amax),
@@ -11,4 +13,5 @@ const moebit_cpu_kernels KERNEL(kernels) = {
     .norm = KERNEL(norm),
     .gemm_nvfp4 = &KERNEL(gemm_nvfp4),
     .gemm_general = &KERNEL(gemm_general),
+    .strip_rows = STRIP_ROWS,
 };

@@ -66,8 +66,8 @@ static void assert_every_sum_agrees(matrix a, matrix b)
 TEST(any_multiple_of_the_block)
 {
     static const int64_t sizes[][3] = {
-        {1, 1, 16},   {2, 7, 48},   {3, 16, 64},         {1, 65, 128},
-        {65, 17, 80}, {130, 9, 32}, {1, 80, CHUNK + 16}, {5, 48, 2 * CHUNK + 112}};
+        {1, 1, 16},   {2, 7, 48},   {3, 16, 64},          {1, 65, 128},
+        {97, 17, 80}, {130, 9, 32}, {1, 128, CHUNK + 16}, {5, 48, 2 * CHUNK + 112}};
     for (int i = 0; i < COUNT(sizes); i++) {
         describe("size %d", i);
         for (int most = 0x48; most <= 0x7E; most += 0x36)
@@ -181,7 +181,7 @@ TEST(packed_weights_take_every_other_plan)
     static const char *const plans[] = {"accumulate=sm80", "accumulate=sm120", "split_k=2",
                                         "hopper split_k=3", "blackwell split_k=2"};
     const matrix a = random_operand(5, CHUNK + 144, ANY, 0, 0xFE);
-    const matrix b = random_operand(48, CHUNK + 144, ANY, 0, 0x7E);
+    const matrix b = random_operand(128, CHUNK + 144, ANY, 0, 0x7E);
     for (int i = 0; i < COUNT(plans); i++) {
         describe("%s", plans[i]);
         assert_dots_agree(dot_of(a, b, plans[i]));

@@ -1,0 +1,203 @@
+/* The fast tier of the NVFP4 GEMM. A block of a strip is unpacked into registers and meets every
+ * route of the tile, whose fp32 sums stay in the L1 cache.
+ *
+ * Within a chunk, sums count the product of the two rows' units. Below 2^24 of those fp32 is exact,
+ * and below 2^26 Hopper's step is one addition that rounds toward zero. Scales are shifted so that
+ * the limit is 2.0: bit 30 of the OR of all partial sums then shows whether one reached it. */
+#include "cpu/kernels/nvfp4.h"
+
+/* Up to these sums of two reaches, no alignment on a product cuts the accumulator. */
+#define HOPPER_REACH 25
+#define BLACKWELL_REACH 39
+
+/* Memory delivers at its full rate only when asked this far ahead. Each block prefetches its own
+ * bytes' worth, with its share of the scales and the header. */
+#define AHEAD_BYTES 8192
+#define BLOCK_SHARE (STRIP_ROWS * (MOEBIT_BLOCK_BYTES + 1) * 129 / 128)
+
+/* The routes of a tile, or a copy of a lone one that the compiler can keep in registers. */
+typedef struct route_sums {
+    route_state *routes;
+    vfloat (*chains)[STRIP_VECTORS];
+    int32_t count;
+} route_sums;
+
+INLINE vfloat powers_of_two(vint exponents)
+{
+    return (vfloat)((exponents + 127) << 23);
+}
+
+INLINE vint units_of(const strip_chunk *chunk, int vector)
+{
+    return v_load_u8(chunk->header->units + vector * LANES);
+}
+
+/* A block may start the sums afresh, and may end a step by adding them to the chains. */
+INLINE void add_block(const strip_chunk *chunk, const vfloat *to_units, int64_t block, bool starts,
+                      bool ends, route_sums to)
+{
+    weight_block weights[STRIP_VECTORS];
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+        const weight_chunk rows = weight_vector(chunk->weights, v);
+        weights[v] = unpack_weights(weight_word(rows, block, 0), weight_word(rows, block, 1),
+                                    weight_scales(rows, block, to_units[v]));
+    }
+    UNROLLED
+    for (int line = 0; line < BLOCK_SHARE; line += LINE_BYTES)
+        __builtin_prefetch(chunk->weights.scales + AHEAD_BYTES + block * BLOCK_SHARE + line);
+
+    const token_block *tokens = chunk->tokens + block * to.count;
+    for (int32_t route = 0; route < to.count; route++) {
+        const token_block *token = &tokens[route];
+        route_state *own = &to.routes[route];
+        vfloat sums[STRIP_VECTORS];
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            const vfloat product = block_product(&weights[v], token);
+            sums[v] = starts ? product * token->scale
+                             : v_mul_add(product, v_all(token->scale), own->sums[v]);
+        }
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            own->seen |= (vint)sums[v];
+            if (ends)
+                to.chains[route][v] += sums[v];
+            else
+                own->sums[v] = sums[v];
+        }
+    }
+}
+
+INLINE void add_blocks(const strip_chunk *shared, bool steps, route_sums to)
+{
+    const strip_chunk chunk = *shared;
+    vfloat to_units[STRIP_VECTORS];
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        to_units[v] = powers_of_two(-units_of(&chunk, v));
+    for (int64_t block = 0; block < chunk.blocks; block++) {
+        const bool starts = steps && block % STEP_BLOCKS == 0;
+        const bool ends =
+            steps && (block % STEP_BLOCKS == STEP_BLOCKS - 1 || block == chunk.blocks - 1);
+        if (starts && ends)
+            add_block(&chunk, to_units, block, true, true, to);
+        else if (starts)
+            add_block(&chunk, to_units, block, true, false, to);
+        else if (ends)
+            add_block(&chunk, to_units, block, false, true, to);
+        else
+            add_block(&chunk, to_units, block, false, false, to);
+    }
+}
+
+INLINE void add_lone_blocks(const strip_chunk *chunk, bool steps)
+{
+    route_state lone = chunk->state->routes[0];
+    add_blocks(chunk, steps, (route_sums){&lone, chunk->state->chains, 1});
+    chunk->state->routes[0] = lone;
+}
+
+static __attribute__((noinline)) void add_to_one(const strip_chunk *chunk)
+{
+    if (chunk->kind == MOEBIT_NVFP4_BLACKWELL)
+        add_lone_blocks(chunk, true);
+    else
+        add_lone_blocks(chunk, false);
+}
+
+static __attribute__((noinline)) void add_to_many(const strip_chunk *chunk)
+{
+    const route_sums all = {chunk->state->routes, chunk->state->chains, chunk->routes};
+    if (chunk->kind == MOEBIT_NVFP4_BLACKWELL)
+        add_blocks(chunk, true, all);
+    else
+        add_blocks(chunk, false, all);
+}
+
+INLINE void enter_chunk(const strip_chunk *chunk, moebit_nvfp4_sum kind, const vint *units,
+                        int32_t route)
+{
+    tile_state *state = chunk->state;
+    const int32_t shift = chunk->ranges[route].unit + limit_shift(kind);
+    vint seen = vi_all(0);
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+        if (kind == MOEBIT_NVFP4_EXACT) {
+            state->routes[route].sums[v] = v_all(0);
+            continue;
+        }
+        const vfloat chain = state->totals[route].chain[v] * powers_of_two(-units[v] - shift);
+        if (kind == MOEBIT_NVFP4_HOPPER)
+            state->routes[route].sums[v] = chain;
+        else
+            state->chains[route][v] = chain;
+        /* Blackwell's grid is finer: from 2^35 units, a chunk cannot take it to 2^36. */
+        seen |= (vint)(kind == MOEBIT_NVFP4_HOPPER ? chain : chain * 0x1p-11f);
+    }
+    state->routes[route].seen = seen;
+}
+
+INLINE bool stayed_in_range(const strip_chunk *chunk, moebit_nvfp4_sum kind, int32_t route)
+{
+    const int32_t reach = chunk->header->reach + chunk->ranges[route].reach;
+    return !v_any(vi_shift_left(chunk->state->routes[route].seen, 1)) &&
+           (kind == MOEBIT_NVFP4_EXACT ||
+            reach <= (kind == MOEBIT_NVFP4_HOPPER ? HOPPER_REACH : BLACKWELL_REACH));
+}
+
+INLINE void leave_chunk(const strip_chunk *chunk, moebit_nvfp4_sum kind, const vint *units,
+                        int32_t route)
+{
+    tile_state *state = chunk->state;
+    strip_sums *totals = &state->totals[route];
+    const int32_t shift = chunk->ranges[route].unit + limit_shift(kind);
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+        const vfloat sums =
+            kind == MOEBIT_NVFP4_BLACKWELL ? state->chains[route][v] : state->routes[route].sums[v];
+        if (kind != MOEBIT_NVFP4_EXACT) {
+            totals->chain[v] = sums * powers_of_two(units[v] + shift);
+            continue;
+        }
+        const vint whole = v_to_int(sums * moebit_pow2(limit_shift(kind)));
+        const vint both = units[v] + chunk->ranges[route].unit;
+        UNROLLED
+        for (int half = 0; half < 2; half++)
+            totals->exact[v][half] += vl_shift_left(vi_widen(whole, half), vi_widen(both, half));
+    }
+}
+
+INLINE int32_t add_chunk(const strip_chunk *chunk, moebit_nvfp4_sum kind, int32_t *left)
+{
+    vint units[STRIP_VECTORS];
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        units[v] = units_of(chunk, v);
+    const bool fits = chunk->header->spread <= MAX_SPREAD;
+    if (fits) {
+        for (int32_t route = 0; route < chunk->routes; route++)
+            enter_chunk(chunk, kind, units, route);
+        if (chunk->routes == 1)
+            add_to_one(chunk);
+        else
+            add_to_many(chunk);
+    }
+    int32_t left_count = 0;
+    for (int32_t route = 0; route < chunk->routes; route++) {
+        if (fits && stayed_in_range(chunk, kind, route))
+            leave_chunk(chunk, kind, units, route);
+        else
+            left[left_count++] = route;
+    }
+    return left_count;
+}
+
+int32_t nvfp4_add_narrow(const strip_chunk *chunk, int32_t *left)
+{
+    if (chunk->kind == MOEBIT_NVFP4_EXACT)
+        return add_chunk(chunk, MOEBIT_NVFP4_EXACT, left);
+    if (chunk->kind == MOEBIT_NVFP4_HOPPER)
+        return add_chunk(chunk, MOEBIT_NVFP4_HOPPER, left);
+    return add_chunk(chunk, MOEBIT_NVFP4_BLACKWELL, left);
+}
