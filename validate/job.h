@@ -12,6 +12,8 @@ typedef struct moebit_job_options {
     bool stored_outputs;    /* the optional ones that the case holds */
     bool used_experts_only; /* prepare no others */
     moebit_ordeal ordeal;
+    /* If not NULL, a layer's weights are kept here for later runs, and the caller destroys them. */
+    moebit_weights **prepared;
 } moebit_job_options;
 
 typedef struct moebit_job {

@@ -185,5 +185,8 @@ void moebit_run_layer(moebit_job *job, void *arguments)
     if (moebit_job_ok(job))
         job->status =
             moebit_context_status(job->context, moebit_synchronize(job->context), job->error);
-    moebit_weights_destroy(job->context, weights);
+    if (job->options->prepared)
+        *job->options->prepared = weights;
+    else
+        moebit_weights_destroy(job->context, weights);
 }

@@ -48,6 +48,8 @@ moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *
     }
     if (!moebit_job_ok(job))
         return NULL;
+    if (job->options->prepared && *job->options->prepared)
+        return *job->options->prepared;
 
     if (layer->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR &&
         moebit_format_describe(args->format)->scale_dtype == MOEBIT_DTYPE_U8 &&
