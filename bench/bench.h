@@ -51,7 +51,7 @@ typedef struct bench_session bench_session;
 /* Makes the inputs. `context`, `options` and `error` must outlive the session, which the caller
  * closes even after a failure. */
 moebit_status bench_open(moebit_context *context, const bench_options *options,
-                         bench_session **session, moebit_error *error);
+                         bench_session **opened, moebit_error *error);
 
 moebit_status bench_measure(bench_session *session, int64_t tokens, bench_row *row);
 

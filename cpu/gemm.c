@@ -36,8 +36,8 @@ static int64_t expert_of_tile(const division *work, int64_t tile)
     return low;
 }
 
-/* An expert's tiles are about equally large. */
-static void fill_tile(const division *work, int64_t index, int32_t thread, moebit_cpu_tile *tile)
+/* An expert's tiles are about equally large. Returns where this one starts among its routes. */
+static int64_t fill_tile(const division *work, int64_t index, int32_t thread, moebit_cpu_tile *tile)
 {
     const moebit_gemm_job *job = tile->job = &work->job;
     const int64_t expert = tile->expert = expert_of_tile(work, index);
@@ -52,6 +52,7 @@ static void fill_tile(const division *work, int64_t index, int32_t thread, moebi
         tile->sums[i] = work->epilogue ? sums + i * work->sums_stride
                                        : job->d + tile->routes[i] * job->d_stride;
     }
+    return first;
 }
 
 static void run_task(const void *any, int64_t index, int32_t thread)
@@ -59,9 +60,9 @@ static void run_task(const void *any, int64_t index, int32_t thread)
     const division *work = any;
     const moebit_cpu_gemm *kernel = work->kernel;
     moebit_cpu_tile tile;
-    fill_tile(work, index / work->parts, thread, &tile);
+    const int64_t first_route = fill_tile(work, index / work->parts, thread, &tile);
     if (work->job.paired) {
-        kernel->run(&tile, tile.routes[0], tile.routes[0] + tile.count);
+        kernel->run(&tile, first_route, first_route + tile.count);
         return;
     }
     const int64_t part = index % work->parts;

@@ -24,9 +24,9 @@ size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matri
     if (matrices->plain.format != MOEBIT_FORMAT_NVFP4 || matrices->cols == 0)
         return 0;
     const size_t bytes = moebit_cpu_strips_bytes(context, matrices);
-    const int64_t blocks =
-        matrices->experts * matrices->rows * (matrices->cols / MOEBIT_NVFP4_BLOCK);
-    return (double)bytes <= MOST_GROWTH * (double)blocks * (MOEBIT_BLOCK_BYTES + 1) ? bytes : 0;
+    const int64_t row_bytes = matrices->cols / MOEBIT_NVFP4_BLOCK * (MOEBIT_BLOCK_BYTES + 1);
+    const int64_t plain_bytes = matrices->experts * matrices->rows * row_bytes;
+    return (double)bytes <= MOST_GROWTH * (double)plain_bytes ? bytes : 0;
 }
 
 /* Into a strip of zeros. */

@@ -12,7 +12,7 @@
 
 /* Memory delivers at its full rate only when asked this far ahead. Each block prefetches its own
  * bytes' worth, with its share of the scales and the header. */
-#define AHEAD_BYTES 8192
+#define AHEAD_BYTES 7168
 #define BLOCK_SHARE (STRIP_ROWS * (MOEBIT_BLOCK_BYTES + 1) * 129 / 128)
 
 /* The routes of a tile, or a copy of a lone one that the compiler can keep in registers. */
@@ -93,9 +93,18 @@ INLINE void add_blocks(const strip_chunk *shared, bool steps, route_sums to)
 
 INLINE void add_lone_blocks(const strip_chunk *chunk, bool steps)
 {
-    route_state lone = chunk->state->routes[0];
-    add_blocks(chunk, steps, (route_sums){&lone, chunk->state->chains, 1});
-    chunk->state->routes[0] = lone;
+    tile_state *state = chunk->state;
+    route_state lone = state->routes[0];
+    vfloat chains[STRIP_VECTORS];
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        chains[v] = steps ? state->chains[0][v] : v_all(0);
+    add_blocks(chunk, steps, (route_sums){&lone, &chains, 1});
+    state->routes[0] = lone;
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        if (steps)
+            state->chains[0][v] = chains[v];
 }
 
 static __attribute__((noinline)) void add_to_one(const strip_chunk *chunk)

@@ -73,6 +73,7 @@ static int switch_rounding(int from, int to)
         changed += rounds_upward() != (from == FE_UPWARD);
         fesetround(to);
     }
+    fesetround(to); /* LLVM's OpenMP restores this thread's mode, and hands it to the workers */
     return changed;
 }
 
