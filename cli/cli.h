@@ -42,7 +42,7 @@ typedef struct cli_command {
     const char *summary;
     int min_operands;
     int max_operands;
-    const cli_flag *flags; /* beyond the common ones; ends with {0}. "output" is required */
+    const cli_flag *flags; /* the further ones; ends with {0}. Required operands need "output" */
     cli_exit (*run)(const cli_args *args);
 } cli_command;
 

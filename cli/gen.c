@@ -1,7 +1,14 @@
 #include "cli/cli.h"
 
+#include "moebit/suite.h"
 #include "validate/maker.h"
 #include "validate/text.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
 
 static moebit_status read_options(const cli_args *args, moebit_generate_options *options,
                                   moebit_error *error)
@@ -15,7 +22,10 @@ static moebit_status read_options(const cli_args *args, moebit_generate_options 
     MOEBIT_PROPAGATE(moebit_parse_word("--data", cli_text(args, "data", "gaussian"),
                                        moebit_data_names, &data, error));
     options->seed = (uint64_t)seed;
-    options->data = (moebit_data)data;
+    if (cli_has(args, "strict") && cli_has(args, "data") && data != MOEBIT_DATA_STRICT)
+        return moebit_error_set(error, MOEBIT_INVALID, "--strict and --data exclude each other");
+    options->data = cli_has(args, "strict") ? MOEBIT_DATA_STRICT : (moebit_data)data;
+    options->poisoned = cli_has(args, "poison");
     return MOEBIT_OK;
 }
 
@@ -53,9 +63,60 @@ static moebit_status generate(const cli_args *args, moebit_context *context, moe
                           error);
 }
 
+static moebit_status write_suite_case(const cli_args *args, int index, uint64_t seed,
+                                      moebit_error *error)
+{
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/%02d-%s.safetensors", cli_text(args, "suite", NULL), index,
+                 moebit_suite_name(index)) >= (int)sizeof path)
+        return moebit_error_set(error, MOEBIT_INVALID, "the path after --suite is too long");
+    moebit_file *file = NULL;
+    moebit_status status = moebit_suite_case(index, seed, &file, error);
+    if (status == MOEBIT_OK)
+        status = cli_about(path, moebit_file_save(file, path, error), error);
+    if (status == MOEBIT_OK && args->json)
+        status = cli_print_json(json_pack("{s:o, s:s, s:s}", "file", cli_json_text(path), "op",
+                                          moebit_file_get(file, "op"), "purpose",
+                                          moebit_suite_purpose(index)),
+                                error);
+    else if (status == MOEBIT_OK)
+        cli_print("%s: %s", path, moebit_suite_purpose(index));
+    moebit_file_close(file);
+    return status;
+}
+
+static moebit_status write_suite(const cli_args *args, moebit_error *error)
+{
+    static const char *const fixed[] = {"output", "shape",  "tokens", "format",  "data",
+                                        "strict", "poison", "set",    "numerics"};
+    for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)
+        if (cli_has(args, fixed[i]))
+            return moebit_error_set(error, MOEBIT_INVALID, "--suite takes no --%s", fixed[i]);
+    if (args->operand_count)
+        return moebit_error_set(error, MOEBIT_INVALID, "--suite takes no operation");
+    int64_t seed = 0;
+    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
+    const char *directory = cli_text(args, "suite", NULL);
+    if (mkdir(directory, 0777) != 0 && errno != EEXIST)
+        return moebit_error_set(error, MOEBIT_IO_ERROR, "%s: cannot make the folder: %s", directory,
+                                strerror(errno));
+    for (int index = 0; index < moebit_suite_count(); index++)
+        MOEBIT_PROPAGATE(write_suite_case(args, index, (uint64_t)seed, error));
+    return MOEBIT_OK;
+}
+
 static cli_exit run(const cli_args *args)
 {
     moebit_error error;
+    if (cli_has(args, "suite"))
+        return cli_finish(write_suite(args, &error), &error);
+    if (!args->operand_count || !cli_has(args, "output"))
+        return cli_finish(
+            moebit_error_set(
+                &error, MOEBIT_INVALID,
+                "%s is missing; usage: moebit gen OP -o OUT, or moebit gen --suite DIR",
+                args->operand_count ? "-o OUT" : "an argument"),
+            &error);
     moebit_file *file = NULL;
     moebit_context *context = NULL;
     moebit_status status = moebit_case_create(args->operands[0], NULL, &file, &error);
@@ -73,7 +134,7 @@ const cli_command cli_gen_command = {
     .synopsis = "OP -o OUT",
     .summary = "make inputs for moe, quantize, dequantize, dot, route, norm, finalize, layout or "
                "evaluate",
-    .min_operands = 1,
+    .min_operands = 0,
     .max_operands = 1,
     .flags =
         (const cli_flag[]){
@@ -83,7 +144,12 @@ const cli_command cli_gen_command = {
             {"seed", "N", "default 0"},
             {"format", "F", "default nvfp4; mxfp4 for gpt-oss-20b"},
             {"data", "KIND",
-             "gaussian (default), outliers, spread, cancelling, extreme, nonfinite"},
+             "gaussian (default), realistic, edges, outliers, spread, cancelling, extreme, "
+             "nonfinite"},
+            {"strict", NULL, "inputs on which every correct moe or dot kernel gives the same bits"},
+            {"poison", NULL, "fill padding that must not be read with NaN"},
+            {"suite", "DIR",
+             "write the set of cases that triggers the known faults, in place of OP"},
             {0}},
     .run = run,
 };

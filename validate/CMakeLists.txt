@@ -6,6 +6,15 @@ add_library(moebit_validate OBJECT
   elements.c
   fill.c
   fill_quantized.c
+  inputs/edges.c
+  inputs/matrix.c
+  inputs/poison.c
+  inputs/strict_dot.c
+  inputs/strict_layer.c
+  inputs/strict_search.c
+  inputs/strict_tokens.c
+  inputs/strict_weights.c
+  inputs/suite.c
   job.c
   keys.c
   maker.c

@@ -70,11 +70,12 @@ moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_opti
     if (wanted.tokens < 0 || wanted.tokens > MOEBIT_MAX_EXTENT / MOEBIT_MAX_SLOTS)
         return moebit_error_set(error, MOEBIT_INVALID, "tokens (%" PRId64 ") is not from 0 to %d",
                                 wanted.tokens, MOEBIT_MAX_EXTENT / MOEBIT_MAX_SLOTS);
-    if ((unsigned)wanted.data >= MOEBIT_DATA_COUNT)
+    if ((unsigned)wanted.data > MOEBIT_DATA_STRICT)
         return moebit_error_set(error, MOEBIT_INVALID, "data (%d) is no moebit_data",
                                 (int)wanted.data);
     moebit_maker maker = {
-        .file = file, .seed = wanted.seed, .tokens = wanted.tokens, .data = wanted.data};
+        .file = file, .seed = wanted.seed, .tokens = wanted.tokens, .poisoned = wanted.poisoned};
+    moebit_choose_data(&maker, wanted.data);
     MOEBIT_PROPAGATE(moebit_shape_parse(wanted.shape ? wanted.shape : "tiny", &maker.shape, error));
     MOEBIT_PROPAGATE(try_miniature(maker, error));
     return moebit_make_case(&maker, error);

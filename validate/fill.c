@@ -7,6 +7,8 @@
 #include <string.h>
 
 #define NORMAL_REACH 5.0f
+#define REALISTIC_REACH 29.0f
+#define EVEN_REACH 5.25f /* makes a global scale a power of two, under which ties are exact */
 #define OUTLIER_GAIN 50.0f
 #define OUTLIER_PERIOD 61
 #define RUN 16
@@ -29,6 +31,14 @@ moebit_tensor moebit_make_zeros(moebit_maker *maker, const char *name, moebit_te
                : moebit_tensor_2d(NULL, MOEBIT_DTYPE_NONE, 0, 0);
 }
 
+moebit_tensor moebit_made_tensor(moebit_maker *maker, const char *name)
+{
+    moebit_tensor tensor = {0};
+    if (moebit_maker_ok(maker))
+        maker->status = moebit_file_view(maker->file, name, &tensor, maker->error);
+    return moebit_present(&tensor) ? tensor : moebit_tensor_2d(NULL, MOEBIT_DTYPE_NONE, 0, 0);
+}
+
 void moebit_make_noise(moebit_maker *maker, const char *name, moebit_tensor like)
 {
     moebit_tensor tensor = moebit_make_zeros(maker, name, like);
@@ -43,6 +53,10 @@ void moebit_make_noise(moebit_maker *maker, const char *name, moebit_tensor like
 
 float moebit_data_reach(const moebit_maker *maker)
 {
+    if (maker->realistic)
+        return REALISTIC_REACH;
+    if (maker->edges && maker->seed % 2 == 0)
+        return EVEN_REACH;
     if (maker->data == MOEBIT_DATA_CANCELLING)
         return ldexpf(NORMAL_REACH, maker->binades);
     return maker->data == MOEBIT_DATA_OUTLIERS ? NORMAL_REACH * OUTLIER_GAIN : NORMAL_REACH;
@@ -125,6 +139,22 @@ typedef struct row_recipe {
     float size;
 } row_recipe;
 
+/* About log-normal, with a deviation of `binades`: 2^x, linear between the integers. */
+static float draw_size(moebit_random *random, float binades)
+{
+    float exponent = binades * moebit_random_normal(random);
+    return ldexpf(1 + exponent - floorf(exponent), (int)floorf(exponent));
+}
+
+static void vary_sizes(const moebit_maker *maker, moebit_random *random, float *values,
+                       int64_t cols)
+{
+    moebit_random channels = moebit_tensor_stream(maker, "channels");
+    float token = 0.7f * draw_size(random, 0.5f);
+    for (int64_t col = 0; col < cols; col++)
+        values[col] *= token * draw_size(&channels, 0.75f);
+}
+
 static void fill_row(const moebit_maker *maker, moebit_random *random, const row_recipe *recipe,
                      float *values, int64_t cols)
 {
@@ -138,6 +168,8 @@ static void fill_row(const moebit_maker *maker, moebit_random *random, const row
     if (maker->data == MOEBIT_DATA_EXTREME && moebit_random_one_in(random, 3))
         exponent = (int)moebit_random_between(random, -140, 120);
     moebit_fill_ordinary(maker, random, values, cols, ldexpf(recipe->size, exponent));
+    if (maker->realistic && recipe->style == VALUES)
+        vary_sizes(maker, random, values, cols);
     if (recipe->style != LOGITS)
         return;
     if (maker->routes == MOEBIT_ROUTES_ONE_EXPERT)

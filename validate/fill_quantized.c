@@ -2,6 +2,7 @@
  * real, and rows are put together from pieces chosen at random. */
 #include "validate/maker.h"
 
+#include "validate/inputs/inputs.h"
 #include "validate/staging.h"
 
 #include <math.h>
@@ -82,24 +83,26 @@ static void assemble(moebit_random *random, const pool *pieces, int64_t cols,
     }
 }
 
-/* `linear` is the file's tensor of that name, which this replaces. */
-static void swizzle(moebit_maker *maker, const moebit_quantized_request *request,
-                    const moebit_tensor *linear)
+void moebit_swizzle_made(moebit_maker *maker, const char *name, moebit_format format,
+                         moebit_scale_layout layout)
 {
+    moebit_tensor linear = moebit_made_tensor(maker, name);
+    if (layout == MOEBIT_SCALE_LAYOUT_LINEAR || linear.dtype != MOEBIT_DTYPE_U8)
+        return;
     moebit_swizzle_args args;
     moebit_swizzle_defaults(&args, sizeof args);
-    args.scale_layout = request->scale_layout;
-    args.linear = *linear;
+    args.scale_layout = layout;
+    args.linear = linear;
     if (!allocate(&args.linear)) {
         maker->status = moebit_error_memory(maker->error);
         return;
     }
-    memcpy(args.linear.data, linear->data, moebit_count_bytes(linear));
-    args.swizzled = moebit_make_zeros(maker, request->scale_name,
-                                      moebit_swizzled_shape(request->scale_layout, *linear));
+    memcpy(args.linear.data, linear.data, moebit_count_bytes(&linear));
+    args.swizzled = moebit_make_zeros(maker, name, moebit_swizzled_shape(layout, linear));
     if (moebit_maker_ok(maker))
         maker->status = moebit_context_status(
             maker->converter, moebit_swizzle(maker->converter, &args), maker->error);
+    moebit_poison_scales(maker, format, layout, &args.linear, &args.swizzled);
     free(args.linear.data);
 }
 
@@ -120,8 +123,8 @@ static void make_from_pool(moebit_maker *maker, const moebit_quantized_request *
     moebit_sprinkle(maker, &random, &data);
     moebit_sprinkle(maker, &random, &scale);
     maker->has_data |= moebit_count_elements(&data) > 0;
-    if (request->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR && scale.dtype == MOEBIT_DTYPE_U8)
-        swizzle(maker, request, &scale);
+    if (request->scale_name)
+        moebit_swizzle_made(maker, request->scale_name, request->format, request->scale_layout);
 }
 
 float moebit_make_quantized(moebit_maker *maker, const moebit_quantized_request *request)

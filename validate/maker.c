@@ -1,5 +1,7 @@
 #include "validate/maker.h"
 
+#include "validate/inputs/inputs.h"
+#include "validate/ops/ops.h"
 #include "validate/staging.h"
 #include "validate/text.h"
 
@@ -9,8 +11,9 @@
 
 #define DEFAULT_BINADES 8
 
-const char *const moebit_data_names[] = {"gaussian", "outliers",  "spread", "cancelling",
-                                         "extreme",  "nonfinite", NULL};
+const char *const moebit_data_names[] = {"gaussian", "outliers",  "spread",    "cancelling",
+                                         "extreme",  "nonfinite", "realistic", "edges",
+                                         "strict",   NULL};
 
 int64_t moebit_draw(moebit_maker *maker, int64_t low, int64_t high, int64_t usual)
 {
@@ -127,6 +130,31 @@ static void draw_sizes(moebit_maker *maker)
     maker->tokens = moebit_draw_one_in(maker, 25, false) ? 0 : moebit_draw(maker, 1, 9, 0);
 }
 
+void moebit_choose_data(moebit_maker *maker, moebit_data data)
+{
+    maker->data = data < MOEBIT_DATA_COUNT ? data : MOEBIT_DATA_GAUSSIAN;
+    maker->realistic = data == MOEBIT_DATA_REALISTIC;
+    maker->edges = data == MOEBIT_DATA_EDGES;
+    maker->strict = data == MOEBIT_DATA_STRICT;
+}
+
+static void make_inputs(moebit_maker *maker)
+{
+    const moebit_operation *operation = maker->settings.operation;
+    if (!maker->strict)
+        operation->make(maker, maker->settings.arguments);
+    else if (operation == &moebit_moe_operation)
+        moebit_make_strict_layer(maker, maker->settings.arguments);
+    else if (operation == &moebit_dot_operation)
+        moebit_make_strict_dot(maker, maker->settings.arguments);
+    else
+        moebit_maker_refuse(maker, "only moe and dot have strict inputs");
+    if (moebit_maker_ok(maker) && maker->edges)
+        moebit_make_edges(maker);
+    if (moebit_maker_ok(maker) && maker->strict)
+        maker->status = moebit_file_set(maker->file, MOEBIT_INPUTS_KEY, "strict", maker->error);
+}
+
 moebit_status moebit_make_case(moebit_maker *maker, moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_open_reference(&maker->converter, error));
@@ -140,7 +168,7 @@ moebit_status moebit_make_case(moebit_maker *maker, moebit_error *error)
         draw_sizes(maker);
     }
     if (moebit_maker_ok(maker))
-        maker->settings.operation->make(maker, maker->settings.arguments);
+        make_inputs(maker);
     if (moebit_maker_ok(maker))
         maker->status = moebit_settings_write(&maker->settings, maker->file, error);
     moebit_settings_release(&maker->settings);

@@ -20,6 +20,7 @@ typedef enum moebit_routes {
     MOEBIT_ROUTES_COUNT,
 } moebit_routes;
 
+/* The kinds that say only how values are drawn. The others are built on Gaussian ones. */
 #define MOEBIT_DATA_COUNT (MOEBIT_DATA_NONFINITE + 1)
 
 /* Indexed by moebit_data and ended by NULL. */
@@ -35,6 +36,8 @@ typedef struct moebit_maker {
     moebit_data data;
     int binades; /* how far spread and cancelling data range */
     moebit_routes routes;
+    bool realistic, edges, strict; /* the kinds of data past MOEBIT_DATA_COUNT */
+    bool poisoned;
 
     /* What the case turned out to hold. */
     bool has_data;
@@ -49,6 +52,7 @@ typedef struct moebit_maker {
     moebit_error *error;
 } moebit_maker;
 
+void moebit_choose_data(moebit_maker *maker, moebit_data data);
 moebit_status moebit_make_case(moebit_maker *maker, moebit_error *error);
 
 static inline bool moebit_maker_ok(const moebit_maker *maker)
@@ -75,6 +79,10 @@ void moebit_fit_recipe(moebit_maker *maker, moebit_recipe *recipe, moebit_format
  * stream, so more tokens extend a case and change nothing else. */
 
 moebit_tensor moebit_make_zeros(moebit_maker *maker, const char *name, moebit_tensor like);
+
+/* The case's tensor of that name, which may be written to. It has no elements if it is absent. */
+moebit_tensor moebit_made_tensor(moebit_maker *maker, const char *name);
+
 void moebit_make_noise(moebit_maker *maker, const char *name, moebit_tensor like);
 
 /* Well-behaved values, within `radius` of `center`. */
@@ -113,6 +121,10 @@ typedef struct moebit_quantized_request {
     moebit_scale_layout scale_layout;
     float deviation; /* as for moebit_make_values */
 } moebit_quantized_request;
+
+/* Rearranges the case's linear scale bytes of that name, if it has them. */
+void moebit_swizzle_made(moebit_maker *maker, const char *name, moebit_format format,
+                         moebit_scale_layout layout);
 
 /* Gives the global decode scale, which is 1 for a format that has none. */
 float moebit_make_quantized(moebit_maker *maker, const moebit_quantized_request *request);

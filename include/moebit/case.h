@@ -58,6 +58,9 @@ typedef enum moebit_data {
     MOEBIT_DATA_CANCELLING, /* large products cancel beside small ones */
     MOEBIT_DATA_EXTREME,    /* zeros, subnormals and the largest finite values */
     MOEBIT_DATA_NONFINITE,  /* those, and NaN and Inf */
+    MOEBIT_DATA_REALISTIC,  /* channels, tokens and experts of unlike size, as in a checkpoint */
+    MOEBIT_DATA_EDGES,      /* ties, saturation and underflow; negative logits; quiet rows */
+    MOEBIT_DATA_STRICT,     /* moe and dot: every correct kernel gives the same bits */
 } moebit_data;
 
 typedef struct moebit_generate_options {
@@ -66,6 +69,7 @@ typedef struct moebit_generate_options {
     int64_t tokens;    /* default 16 */
     uint64_t seed;
     moebit_data data;
+    bool poisoned; /* padding that a kernel must not read holds NaN */
 } moebit_generate_options;
 
 MOEBIT_API void moebit_generate_defaults(moebit_generate_options *options, size_t size);

@@ -1,5 +1,7 @@
 #include "validate/ops/ops.h"
 
+#include "validate/inputs/inputs.h"
+
 #include <inttypes.h>
 
 typedef struct arguments {
@@ -177,8 +179,8 @@ static void make(moebit_maker *maker, void *given)
         is_plain_sum(args->call.variant) || args->call.variant == MOEBIT_FINALIZE_BOUNDARY;
     int64_t ranks = one_rank ? 1 : moebit_draw(maker, 1, 5, 2);
     int64_t slots = moebit_draw(maker, 1, most > 300 ? 2 : 9, shape->top_k);
-    int64_t rows = maker->tokens * slots + moebit_draw(maker, 0, 5, 0);
-    int64_t width = shape->hidden + (moebit_draw_one_in(maker, 4, false) ? 24 : 0);
+    int64_t rows = maker->tokens * slots + moebit_draw(maker, 0, 5, maker->poisoned ? 5 : 0);
+    int64_t width = shape->hidden + (moebit_draw_one_in(maker, 4, maker->poisoned) ? 24 : 0);
 
     moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
     moebit_make_values(maker, "gemm2_permuted", moebit_tensor_3d(NULL, dtype, ranks, rows, width),
@@ -186,6 +188,7 @@ static void make(moebit_maker *maker, void *given)
     moebit_make_row_map(maker, "expanded_idx_to_permuted_idx",
                         moebit_tensor_3d(NULL, MOEBIT_DTYPE_I32, ranks, maker->tokens, slots),
                         rows);
+    moebit_poison_rows(maker, shape->hidden);
     dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
     if (!moebit_draw_one_in(maker, 5, false))
         moebit_make_around(maker, "expert_weights",

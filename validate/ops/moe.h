@@ -34,9 +34,11 @@ moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *
 void moebit_keep_used_experts(moebit_job *job, moebit_layer_arguments *layer, moebit_tensor slots);
 
 /* moe_make.c */
+void moebit_settle_layer_keys(moebit_maker *maker, moebit_layer_arguments *layer);
 void moebit_make_layer(moebit_maker *maker, void *arguments);
 
 /* moe_make_weights.c. Draws the sizes and adds the weights and every scale. */
 void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int64_t experts);
+void moebit_draw_layer_widths(moebit_maker *maker, moebit_layer_arguments *layer);
 
 #endif

@@ -169,17 +169,24 @@ static void make_input(moebit_maker *maker, const moebit_layer_arguments *layer,
     }
 }
 
-void moebit_make_layer(moebit_maker *maker, void *arguments)
+void moebit_settle_layer_keys(moebit_maker *maker, moebit_layer_arguments *layer)
 {
-    moebit_layer_arguments *layer = arguments;
     if (!moebit_key_given(maker, "format"))
         layer->weights.format = maker->shape.format;
     if (!moebit_key_given(maker, "act_format"))
         layer->weights.act_format = moebit_usual_act_format(layer->weights.format);
     if (layer->call.x_scale_layout && !moebit_key_given(maker, "first_stage"))
         layer->call.first_stage = MOEBIT_STAGE_GEMM1;
+    if (layer->weights.activation == MOEBIT_ACTIVATION_SITU && layer->weights.situ_beta.value == 0)
+        layer->weights.situ_beta.value = 4;
     if (layer->call.num_experts)
         maker->shape.experts = layer->call.num_experts;
+}
+
+void moebit_make_layer(moebit_maker *maker, void *arguments)
+{
+    moebit_layer_arguments *layer = arguments;
+    moebit_settle_layer_keys(maker, layer);
     if (maker->exploring) {
         fit_formats(maker, layer);
         fit_stages(maker, layer);

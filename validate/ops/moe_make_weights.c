@@ -30,7 +30,8 @@ static void make_scale(moebit_maker *maker, const char *name, int64_t experts, i
         like = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, experts, 2);
     if (moebit_draw_one_in(maker, 10, false))
         like.dtype = MOEBIT_DTYPE_BF16;
-    moebit_make_around(maker, name, like, value, maker->exploring ? value / 4 : 0);
+    bool varied = maker->exploring || (maker->realistic && experts);
+    moebit_make_around(maker, name, like, value, varied ? value / 4 : 0);
 }
 
 static void make_checkpoint_scales(moebit_maker *maker, const moebit_weights_args *weights,
@@ -96,8 +97,6 @@ static void make_constants(moebit_maker *maker, moebit_weights_args *weights, fl
     bool oai = weights->activation == MOEBIT_ACTIVATION_SWIGLU_OAI;
     bool situ = weights->activation == MOEBIT_ACTIVATION_SITU;
     bool clamps = situ || weights->activation <= MOEBIT_ACTIVATION_SWIGLU_STEP;
-    if (situ && weights->situ_beta.value == 0)
-        weights->situ_beta.value = 4;
     make_constant(maker, "swiglu_alpha", &weights->swiglu_alpha, oai, 1, 1, experts);
     make_constant(maker, "swiglu_beta", &weights->swiglu_beta, oai, 0, unit, experts);
     make_constant(maker, "swiglu_limit", &weights->swiglu_limit, clamps, INFINITY, unit, experts);
@@ -116,10 +115,10 @@ static void make_bias(moebit_maker *maker, const char *name, const moebit_tensor
                            0.5f / unit);
 }
 
-static void draw_widths(moebit_maker *maker, moebit_layer_arguments *layer,
-                        moebit_weight_layout layout)
+void moebit_draw_layer_widths(moebit_maker *maker, moebit_layer_arguments *layer)
 {
     moebit_weights_args *weights = &layer->weights;
+    moebit_weight_layout layout = weights->layout ? weights->layout : layer->w13_layout;
     int64_t step = moebit_fit_weight_layout(maker, layout, weights->format,
                                             &weights->epilogue_tile_m, &weights->block_bytes);
     int64_t block = moebit_format_describe(weights->act_format)->block;
@@ -136,7 +135,7 @@ void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int
 {
     moebit_weights_args *weights = &layer->weights;
     moebit_weight_layout layout = weights->layout ? weights->layout : layer->w13_layout;
-    draw_widths(maker, layer, layout);
+    moebit_draw_layer_widths(maker, layer);
     int64_t hidden = maker->shape.hidden;
     int64_t intermediate = maker->shape.intermediate;
     int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 ? 1 : 2;
@@ -169,6 +168,7 @@ void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int
         scales.x = moebit_data_reach(maker) / range;
         /* Outliers meet in GEMM1, and the activation squares them. */
         scales.h = INTERMEDIATE_REACH / range * (maker->data == MOEBIT_DATA_OUTLIERS ? 1e6f : 1);
+        scales.h *= maker->realistic || maker->edges ? 7 : 1;
     }
     if (weights->scale_terms <= MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS)
         make_checkpoint_scales(maker, weights, scales);

@@ -161,6 +161,8 @@ int64_t moebit_fit_weight_layout(const moebit_maker *maker, moebit_weight_layout
         *block_bytes = 0;
     }
     int64_t step = traits->block > 16 ? traits->block : 16;
+    if (!traits->block && !maker->exploring && layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP)
+        step = 1;
     int64_t need = layout == MOEBIT_WEIGHT_LAYOUT_CUTEDSL ? 64 : 1;
     if (layout == MOEBIT_WEIGHT_LAYOUT_TRTLLM || layout == MOEBIT_WEIGHT_LAYOUT_MEGAMOE)
         need = 32;

@@ -1,0 +1,19 @@
+/* A fixed set of small inputs that between them trigger the known faults of MoE kernels. Part of
+ * the library moebit_tools. */
+#ifndef MOEBIT_SUITE_H
+#define MOEBIT_SUITE_H
+
+#include "moebit/case.h"
+
+MOEBIT_API int moebit_suite_count(void);
+
+/* Both strings are static, and NULL for an index that is out of range. */
+MOEBIT_API const char *moebit_suite_name(int index);    /* "strict-nvfp4" */
+MOEBIT_API const char *moebit_suite_purpose(int index); /* the faults that it is there for */
+
+/* One case, without results, or NULL on failure. The caller closes it. Run the cases in order and
+ * on one workspace, since some expose what an earlier one left behind. */
+MOEBIT_API moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file,
+                                           moebit_error *error);
+
+#endif
