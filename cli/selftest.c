@@ -14,20 +14,32 @@ static moebit_status open_subject(const cli_args *args, moebit_backend backend, 
 {
     cli_args own = *args;
     own.config.backend = backend;
-    own.config.isa = backend == MOEBIT_BACKEND_CPU ? isa : MOEBIT_ISA_AUTO;
+    own.config.isa = isa;
     own.config.threads = args->config.threads ? args->config.threads : threads;
     MOEBIT_PROPAGATE(cli_open_context(&own, &subject->context, error));
     isa = moebit_context_settings(subject->context)->isa;
-    bool on_cpu = backend == MOEBIT_BACKEND_CPU;
+    bool has_isa = backend != MOEBIT_BACKEND_REF && isa != MOEBIT_ISA_AUTO;
     snprintf(subject->name, sizeof subject->name, "%s%s%s",
-             moebit_choice_name("backend", (int)backend), on_cpu ? "/" : "",
-             on_cpu ? moebit_choice_name("isa", (int)isa) : "");
+             moebit_choice_name("backend", (int)backend), has_isa ? "/" : "",
+             has_isa ? moebit_choice_name("isa", (int)isa) : "");
     return MOEBIT_OK;
 }
 
 static bool is_wanted(const cli_args *args, moebit_backend backend)
 {
     return !cli_has(args, "backend") || args->config.backend == backend;
+}
+
+/* The portable kernels, then the GPU's own unless --isa c leaves those out. */
+static moebit_status open_gpu(const cli_args *args, moebit_panel *panel, moebit_error *error)
+{
+    const moebit_isa paths[] = {MOEBIT_ISA_C, MOEBIT_ISA_AUTO};
+    for (int i = 0; i < (args->config.isa == MOEBIT_ISA_C ? 1 : 2); i++) {
+        MOEBIT_PROPAGATE(open_subject(args, MOEBIT_BACKEND_CUDA, paths[i], 0,
+                                      &panel->subjects[panel->count], error));
+        panel->count++;
+    }
+    return MOEBIT_OK;
 }
 
 /* What the user names must be there. The lesser instruction sets run on one thread, so that thread
@@ -49,9 +61,7 @@ static moebit_status open_panel(const cli_args *args, moebit_panel *panel, moebi
     }
     if (!is_wanted(args, MOEBIT_BACKEND_CUDA))
         return MOEBIT_OK;
-    moebit_status status =
-        open_subject(args, MOEBIT_BACKEND_CUDA, 0, 0, &panel->subjects[panel->count], error);
-    panel->count += status == MOEBIT_OK;
+    moebit_status status = open_gpu(args, panel, error);
     if (status != MOEBIT_UNSUPPORTED || cli_has(args, "backend"))
         return status;
     cli_note("cuda is left out: %s", error->message);
