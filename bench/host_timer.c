@@ -8,6 +8,7 @@
 
 #define LEAST_SWEEP_BYTES ((int64_t)256 << 20)
 #define PIECE_BYTES ((int64_t)1 << 20)
+#define SWEEP_PARTS 4
 #define LEAST_ROUNDS 3
 #define MOST_ROUNDS 40
 #define ROW_US 1e6 /* rounds go on for about this long */
@@ -60,19 +61,30 @@ static int thread_count(const bench_session *session)
     return moebit_context_settings(session->timed.context)->threads;
 }
 
-/* Returns bytes per microsecond. */
-static double sweep(const bench_session *session, int64_t streams)
+static double read_pieces_us(const bench_session *session, int64_t first, int64_t end,
+                             int64_t streams)
 {
-    const int64_t pieces = (int64_t)session->sweep_bytes / PIECE_BYTES;
     const int threads = thread_count(session);
     uint64_t sum = 0;
     const double start = now_us();
-#pragma omp parallel for num_threads(threads) reduction(| : sum) schedule(dynamic, 4)
-    for (int64_t piece = 0; piece < pieces; piece++)
+#pragma omp parallel for num_threads(threads) reduction(| : sum) schedule(dynamic)
+    for (int64_t piece = first; piece < end; piece++)
         sum |= read_piece((const line *)(session->sweep + piece * PIECE_BYTES), streams);
     const volatile uint64_t used = sum + (uint64_t)threads;
     (void)used;
-    return (double)session->sweep_bytes / (now_us() - start);
+    return now_us() - start;
+}
+
+/* Returns bytes per microsecond, in the fastest part: on a busy machine the whole is seldom read
+ * without an interruption, and the floor would flatter a layer that is. */
+static double sweep(const bench_session *session, int64_t streams)
+{
+    const int64_t pieces = (int64_t)session->sweep_bytes / PIECE_BYTES / SWEEP_PARTS;
+    double least_us = INFINITY;
+    for (int64_t part = 0; part < SWEEP_PARTS; part++)
+        least_us =
+            fmin(least_us, read_pieces_us(session, part * pieces, (part + 1) * pieces, streams));
+    return (double)(pieces * PIECE_BYTES) / least_us;
 }
 
 void bench_host_copy(const bench_session *session, void *to, const void *from, size_t bytes)

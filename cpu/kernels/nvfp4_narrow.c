@@ -12,13 +12,12 @@
 
 /* Memory delivers at its full rate only when asked this far ahead. Each block prefetches its own
  * bytes' worth, with its share of the scales and the header. */
-#define AHEAD_BYTES 7168
+#define AHEAD_BYTES 12288
 #define BLOCK_SHARE (STRIP_ROWS * (MOEBIT_BLOCK_BYTES + 1) * 129 / 128)
 
 /* The routes of a tile, or a copy of a lone one that the compiler can keep in registers. */
 typedef struct route_sums {
     route_state *routes;
-    vfloat (*chains)[STRIP_VECTORS];
     int32_t count;
 } route_sums;
 
@@ -32,11 +31,9 @@ INLINE vint units_of(const strip_chunk *chunk, int vector)
     return v_load_u8(chunk->header->units + vector * LANES);
 }
 
-/* A block may start the sums afresh, and may end a step by adding them to the chains. */
-INLINE void add_block(const strip_chunk *chunk, const vfloat *to_units, int64_t block, bool starts,
-                      bool ends, route_sums to)
+INLINE void unpack_block(const strip_chunk *chunk, const vfloat *to_units, int64_t block,
+                         weight_block *weights)
 {
-    weight_block weights[STRIP_VECTORS];
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
         const weight_chunk rows = weight_vector(chunk->weights, v);
@@ -46,7 +43,12 @@ INLINE void add_block(const strip_chunk *chunk, const vfloat *to_units, int64_t 
     UNROLLED
     for (int line = 0; line < BLOCK_SHARE; line += LINE_BYTES)
         __builtin_prefetch(chunk->weights.scales + AHEAD_BYTES + block * BLOCK_SHARE + line);
+}
 
+/* A block may start the sums afresh, and may end a step by adding them to the chains. */
+INLINE void add_block(const strip_chunk *chunk, const weight_block *weights, int64_t block,
+                      bool starts, bool ends, route_sums to)
+{
     const token_block *tokens = chunk->tokens + block * to.count;
     for (int32_t route = 0; route < to.count; route++) {
         const token_block *token = &tokens[route];
@@ -62,7 +64,7 @@ INLINE void add_block(const strip_chunk *chunk, const vfloat *to_units, int64_t 
         for (int v = 0; v < STRIP_VECTORS; v++) {
             own->seen |= (vint)sums[v];
             if (ends)
-                to.chains[route][v] += sums[v];
+                chunk->state->chains[route][v] += sums[v];
             else
                 own->sums[v] = sums[v];
         }
@@ -77,47 +79,36 @@ INLINE void add_blocks(const strip_chunk *shared, bool steps, route_sums to)
     for (int v = 0; v < STRIP_VECTORS; v++)
         to_units[v] = powers_of_two(-units_of(&chunk, v));
     for (int64_t block = 0; block < chunk.blocks; block++) {
+        weight_block weights[STRIP_VECTORS];
+        unpack_block(&chunk, to_units, block, weights);
         const bool starts = steps && block % STEP_BLOCKS == 0;
         const bool ends =
             steps && (block % STEP_BLOCKS == STEP_BLOCKS - 1 || block == chunk.blocks - 1);
         if (starts && ends)
-            add_block(&chunk, to_units, block, true, true, to);
+            add_block(&chunk, weights, block, true, true, to);
         else if (starts)
-            add_block(&chunk, to_units, block, true, false, to);
+            add_block(&chunk, weights, block, true, false, to);
         else if (ends)
-            add_block(&chunk, to_units, block, false, true, to);
+            add_block(&chunk, weights, block, false, true, to);
         else
-            add_block(&chunk, to_units, block, false, false, to);
+            add_block(&chunk, weights, block, false, false, to);
     }
 }
 
-INLINE void add_lone_blocks(const strip_chunk *chunk, bool steps)
-{
-    tile_state *state = chunk->state;
-    route_state lone = state->routes[0];
-    vfloat chains[STRIP_VECTORS];
-    UNROLLED
-    for (int v = 0; v < STRIP_VECTORS; v++)
-        chains[v] = steps ? state->chains[0][v] : v_all(0);
-    add_blocks(chunk, steps, (route_sums){&lone, &chains, 1});
-    state->routes[0] = lone;
-    UNROLLED
-    for (int v = 0; v < STRIP_VECTORS; v++)
-        if (steps)
-            state->chains[0][v] = chains[v];
-}
-
+/* Kept apart, so that each loop has the registers to itself. */
 static __attribute__((noinline)) void add_to_one(const strip_chunk *chunk)
 {
+    route_state lone = chunk->state->routes[0];
     if (chunk->kind == MOEBIT_NVFP4_BLACKWELL)
-        add_lone_blocks(chunk, true);
+        add_blocks(chunk, true, (route_sums){&lone, 1});
     else
-        add_lone_blocks(chunk, false);
+        add_blocks(chunk, false, (route_sums){&lone, 1});
+    chunk->state->routes[0] = lone;
 }
 
 static __attribute__((noinline)) void add_to_many(const strip_chunk *chunk)
 {
-    const route_sums all = {chunk->state->routes, chunk->state->chains, chunk->routes};
+    const route_sums all = {chunk->state->routes, chunk->routes};
     if (chunk->kind == MOEBIT_NVFP4_BLACKWELL)
         add_blocks(chunk, true, all);
     else
@@ -132,14 +123,11 @@ INLINE void enter_chunk(const strip_chunk *chunk, moebit_nvfp4_sum kind, const v
     vint seen = vi_all(0);
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        if (kind == MOEBIT_NVFP4_EXACT) {
-            state->routes[route].sums[v] = v_all(0);
-            continue;
-        }
-        const vfloat chain = state->totals[route].chain[v] * powers_of_two(-units[v] - shift);
-        if (kind == MOEBIT_NVFP4_HOPPER)
-            state->routes[route].sums[v] = chain;
-        else
+        const vfloat chain = kind == MOEBIT_NVFP4_EXACT
+                                 ? v_all(0)
+                                 : state->totals[route].chain[v] * powers_of_two(-units[v] - shift);
+        state->routes[route].sums[v] = chain;
+        if (kind == MOEBIT_NVFP4_BLACKWELL)
             state->chains[route][v] = chain;
         /* Blackwell's grid is finer: from 2^35 units, a chunk cannot take it to 2^36. */
         seen |= (vint)(kind == MOEBIT_NVFP4_HOPPER ? chain : chain * 0x1p-11f);

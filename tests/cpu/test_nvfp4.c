@@ -61,6 +61,11 @@ static void assert_every_sum_agrees(matrix a, matrix b)
 {
     for (int i = 0; i < COUNT(sums); i++)
         assert_dots_agree(dot_of(a, b, sums[i]));
+    /* A lone route has its own loop. */
+    const matrix last = {a.format, slice(a.data, rows_of(a.data) - 1, 1),
+                         slice(a.scale, rows_of(a.data) - 1, 1)};
+    for (int i = 0; i < COUNT(sums); i++)
+        assert_dots_agree(dot_of(last, b, sums[i]));
 }
 
 TEST(any_multiple_of_the_block)
@@ -132,6 +137,10 @@ TEST(cancelling_products_cut_a_small_sum)
         assert_bits(get(d, 0, 0), 0x1p-20f);
         assert_bits(get(d, 0x7D, 0), 0);
     }
+    /* Products of zero do not align, however large their scales. */
+    set_code(b.data, 0, CHUNK / 2, 0x80);
+    for (int i = 1; i < COUNT(sums); i++)
+        assert_bits(get(assert_dots_agree(dot_of(a, b, sums[i])), 0x7D, 0), 0x1p-20f);
 }
 
 /* One product of each size, and then a least one of the other sign, which a tensor core cuts away
