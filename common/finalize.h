@@ -22,6 +22,6 @@ typedef struct moebit_finalize_plan {
 bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan);
 
 /* A moebit_composition of a moebit_finalize_plan. */
-void moebit_finalize_compose(moebit_context *context, const void *plan);
+void moebit_finalize_compose(moebit_context *context, const void *opaque);
 
 #endif

@@ -23,20 +23,18 @@ MOEBIT_INLINE float moebit_packed_weight(int32_t word)
 MOEBIT_INLINE void moebit_pack_topk_at(const moebit_pack_topk_job *job, int64_t token, int64_t slot)
 {
     const int64_t at = token * job->weights.stride + slot;
-    uint16_t *weight_bits = job->weights.dtype == MOEBIT_DTYPE_BF16
-                                ? (uint16_t *)job->weights.data + at
-                                : NULL; /* a copy keeps the bits of a NaN */
+    const bool copies = job->weights.dtype == MOEBIT_DTYPE_BF16; /* which keeps a NaN's bits */
     if (!job->inverse) {
         const uint32_t id = (uint32_t)moebit_load_index(job->ids, token, slot);
-        const uint32_t weight =
-            weight_bits ? *weight_bits : moebit_bf16_encode(moebit_load(job->weights, token, slot));
+        const uint32_t weight = copies ? ((const uint16_t *)job->weights.data)[at]
+                                       : moebit_bf16_encode(moebit_load(job->weights, token, slot));
         ((uint32_t *)job->packed.data)[token * job->packed.stride + slot] = id << 16 | weight;
         return;
     }
     const int32_t word = (int32_t)moebit_load_index(job->packed, token, slot);
     moebit_store_index(job->ids, token, slot, moebit_packed_id(word));
-    if (weight_bits)
-        *weight_bits = (uint16_t)word;
+    if (copies)
+        ((uint16_t *)job->weights.data)[at] = (uint16_t)word;
     else if (job->weights.dtype == MOEBIT_DTYPE_F32)
         ((float *)job->weights.data)[at] = moebit_packed_weight(word);
     else

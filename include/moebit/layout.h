@@ -50,7 +50,7 @@ typedef struct moebit_arrange_args {
 
     moebit_tensor data;  /* [E, R, K / packing] */
     moebit_tensor scale; /* [E, R, C]; fp8_block [E, R / 128, C] */
-    moebit_tensor bias;  /* float [E, R] */
+    moebit_tensor bias;  /* float [E, R], no row stride */
 
     moebit_tensor arranged_data;  /* out */
     moebit_tensor arranged_scale; /* out: scale bytes are 128x4 in the four kernel layouts */

@@ -68,16 +68,16 @@ typedef struct moebit_moe_args {
      */
     moebit_tensor topk_ids_out;     /* I32 [T, K + S], no row stride */
     moebit_tensor topk_weights_out; /* F32 [T, K + S], no row stride */
-    moebit_tensor row_map;          /* I32 [T, K + S], no row stride: each route's row in gemm2 */
-    moebit_tensor x_data;           /* [T, H / packing]; M rows with the router weight on x */
-    moebit_tensor x_scale;          /* for formats with blocks */
-    moebit_tensor x_token_scale;    /* with per-token scales: F32, one per row of x_data */
-    moebit_tensor gemm1;            /* F32 [M, N]: gate then up, scaled and biased */
-    moebit_tensor activation;       /* F32 [M, I] */
-    moebit_tensor h;                /* [M, I / packing] */
-    moebit_tensor h_scale;          /* linear */
-    moebit_tensor h_token_scale;    /* with per-token scales: F32 [M] */
-    moebit_tensor gemm2; /* BF16 [M, H] or permuted; weighted only if `combine` is atomic */
+    moebit_tensor row_map;       /* I32 [T, K + S], no row stride: rows in gemm2, which it needs */
+    moebit_tensor x_data;        /* [T, H / packing]; M rows with the router weight on x */
+    moebit_tensor x_scale;       /* for formats with blocks */
+    moebit_tensor x_token_scale; /* with per-token scales: F32, one per row of x_data */
+    moebit_tensor gemm1;         /* F32 [M, N]: gate then up, scaled and biased */
+    moebit_tensor activation;    /* F32 [M, I] */
+    moebit_tensor h;             /* [M, I / packing] */
+    moebit_tensor h_scale;       /* linear */
+    moebit_tensor h_token_scale; /* with per-token scales: F32 [M] */
+    moebit_tensor gemm2;         /* BF16 [M, H] or permuted; weighted only if `combine` is atomic */
 } moebit_moe_args;
 
 MOEBIT_API void moebit_moe_defaults(moebit_moe_args *args, size_t size);
