@@ -27,10 +27,11 @@ void launch_kernel(moebit_context *context, const void *kernel, launch_shape sha
         return;
     cuda_state *state = state_of(context);
     state->after_experts = false;
+    /* The limit belongs to the kernel, so contexts on other threads must all set the same one. */
     if (shape.shared_bytes > 48 * 1024 &&
         !check(context,
                cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(shape.shared_bytes)),
+                                    state->most_block_bytes),
                "reserve shared memory"))
         return;
     cudaLaunchAttribute early_start = {};
@@ -146,6 +147,8 @@ static void open_device(moebit_context *context)
     }
     state->capability = properties.major * 10 + properties.minor;
     state->multiprocessors = properties.multiProcessorCount;
+    state->most_block_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
+    state->sole_block_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor / 2);
     context->config.threads = 1;
     if (context->config.isa != MOEBIT_ISA_C)
         context->config.isa = MOEBIT_ISA_AUTO;

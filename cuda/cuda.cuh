@@ -24,7 +24,9 @@ struct tile_counters {
 struct cuda_state {
     int capability; /* 90 for sm_90 */
     int multiprocessors;
-    bool uses_sm90; /* its own instructions, as against the portable kernels */
+    int most_block_bytes; /* of shared memory */
+    int sole_block_bytes; /* so much that there is no room for a second block */
+    bool uses_sm90;       /* its own instructions, as against the portable kernels */
     int caller_device;
     bool after_experts; /* the last launch was the fused experts kernel */
     tile_counters *counters;

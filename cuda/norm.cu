@@ -13,9 +13,8 @@ constexpr moebit_square_tree block256 = {vector_size, streaming_threads, false, 
                                          MOEBIT_MEAN_DIVIDE};
 
 /* The block's threads are those of the tree, or a warp if that has fewer. */
-static __device__ float add_up_squares(moebit_square_tree tree, float own)
+static __device__ float add_up_squares(moebit_square_tree tree, float own, float *warp_sums)
 {
-    __shared__ float warp_sums[MOEBIT_WARP];
     const int warps = static_cast<int>(blockDim.x) / MOEBIT_WARP;
     const float warp_sum = butterfly_sum(own, tree.near_first);
     if (lane_index() == 0)
@@ -35,14 +34,17 @@ static __global__ void __launch_bounds__(MOEBIT_MAX_NORM_THREADS)
 {
     const int64_t row = blockIdx.x, source = moebit_norm_source(&job, row);
     const int thread = static_cast<int>(threadIdx.x);
+    __shared__ float warp_sums[MOEBIT_WARP];
     if (source < 0)
         return;
     float rstd = 1;
     if (job.variant != MOEBIT_NORM_NONE)
         rstd = moebit_norm_rstd(
-            &job, add_up_squares(job.tree, thread < job.tree.threads
-                                               ? moebit_norm_thread_squares(&job, source, thread)
-                                               : 0.0f));
+            &job, add_up_squares(job.tree,
+                                 thread < job.tree.threads
+                                     ? moebit_norm_thread_squares(&job, source, thread)
+                                     : 0.0f,
+                                 warp_sums));
     if (job.rstd && thread == 0)
         job.rstd[row] = rstd;
     if (moebit_norm_writes_rows(&job))
@@ -50,12 +52,17 @@ static __global__ void __launch_bounds__(MOEBIT_MAX_NORM_THREADS)
             moebit_norm_apply(&job, row, col, rstd);
 }
 
+/* To a multiprocessor; the sum needs registers for its rows in flight. */
+constexpr __host__ __device__ int streaming_blocks(bool from_sum)
+{
+    return from_sum ? 3 : 4;
+}
+
 struct streaming_job {
     moebit_norm_job norm;
     moebit_finalize_job sum;
     moebit_quantize_job quantize;
     bool keep_sum;
-    int rows_ahead;
 };
 
 static bool streams(const moebit_norm_job &job)
@@ -85,112 +92,125 @@ static __device__ vector add_residual(const moebit_norm_job &job, int64_t row, i
     return job.round_residual ? unpack_bf16(rounded) : x;
 }
 
-static __device__ uint4 normalise(const moebit_norm_job &job, int index, vector x, float rstd)
-{
-#pragma unroll
-    for (int k = 0; k < vector_size; k++)
-        x.at[k] *= rstd;
-    if (moebit_has(job.weight)) {
-        const vector weight = unpack_bf16(__ldg(vector_at(job.weight, 0, index)));
-#pragma unroll
-        for (int k = 0; k < vector_size; k++)
-            x.at[k] *= weight.at[k] + job.gain_center;
-    }
-    return pack_bf16(x);
-}
-
-__device__ static int own_index(int i)
+static __device__ int own_index(int i)
 {
     return i * streaming_threads + static_cast<int>(threadIdx.x);
 }
 
-/* From a row's vectors, zero where they lie outside it, to the normalised ones. */
-static __device__ void normalise_row(const moebit_norm_job &job, int64_t row,
-                                     uint4 (&bits)[thread_vectors])
-{
-    const int vectors = static_cast<int>(job.cols) / vector_size;
-    vector x[thread_vectors];
-    float squares = 0;
+/* A block's gains, worked out once for all its rows. Each thread reads only what it wrote. */
+struct gain_table {
+    float4 halves[thread_vectors][2][streaming_threads];
+
+    __device__ void fill(const moebit_norm_job &job, int i)
+    {
+        vector gain = {{1, 1, 1, 1, 1, 1, 1, 1}};
+        if (moebit_has(job.weight)) {
+            gain = unpack_bf16(*vector_at(job.weight, 0, own_index(i)));
 #pragma unroll
-    for (int i = 0; i < thread_vectors; i++) {
-        x[i] = unpack_bf16(bits[i]);
-        if (moebit_has(job.residual) && own_index(i) < vectors)
-            x[i] = add_residual(job, row, own_index(i), x[i]);
+            for (float &value : gain.at)
+                value += job.gain_center;
+        }
+        halves[i][0][threadIdx.x] = {gain.at[0], gain.at[1], gain.at[2], gain.at[3]};
+        halves[i][1][threadIdx.x] = {gain.at[4], gain.at[5], gain.at[6], gain.at[7]};
+    }
+
+    __device__ uint4 normalise(int i, vector x, float rstd) const
+    {
+        const float4 low = halves[i][0][threadIdx.x], high = halves[i][1][threadIdx.x];
+        const float gain[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
         for (int k = 0; k < vector_size; k++)
-            squares = fmaf(x[i].at[k], x[i].at[k], squares);
+            x.at[k] = (x.at[k] * rstd) * gain[k];
+        return pack_bf16(x);
     }
-    const float rstd = moebit_norm_rstd(&job, add_up_squares(block256, squares));
-#pragma unroll
-    for (int i = 0; i < thread_vectors; i++)
-        if (own_index(i) < vectors)
-            bits[i] = normalise(job, own_index(i), x[i], rstd);
-}
+};
 
-template <bool from_sum, bool to_nvfp4>
-static __global__ void __launch_bounds__(streaming_threads, from_sum ? 3 : 4)
-    streaming_kernel(const __grid_constant__ streaming_job job)
+/* Vectors beyond the row's `vectors` are zero. */
+template <bool from_sum>
+static __device__ void read_row(const streaming_job &job, int64_t row, int vectors,
+                                uint4 (&bits)[thread_vectors])
 {
     const moebit_norm_job &norm = job.norm;
-    const int64_t row = blockIdx.x;
-    const auto inside = [&](int i) {
-        return own_index(i) < static_cast<int>(norm.cols) / vector_size;
-    };
-    const auto warp_inside = [&](int i) {
-        return own_index(i) - lane_index() < static_cast<int>(norm.cols) / vector_size;
-    };
-
-    uint4 bits[thread_vectors] = {};
     if constexpr (from_sum) {
         const lane_slot own(job.sum, row);
 #pragma unroll
         for (int i = 0; i < thread_vectors; i++) {
-            if (warp_inside(i))
-                bits[i] = sum_slots(job.sum, own, own_index(i), inside(i));
-            if (job.keep_sum && inside(i))
+            bits[i] = own_index(i) - lane_index() < vectors
+                          ? sum_slots(job.sum, own, own_index(i), own_index(i) < vectors)
+                          : uint4{};
+            if (job.keep_sum && own_index(i) < vectors)
                 *vector_at(norm.x, row, own_index(i)) = bits[i];
         }
     } else {
-        /* For the block that will run here next, which computes too long to hide its own loads. */
-        const int64_t ahead = row + job.rows_ahead;
-        if (ahead < norm.rows && threadIdx.x * line_vectors < norm.cols / vector_size)
-            prefetch_to_l2(vector_at(norm.x, ahead, threadIdx.x * line_vectors));
 #pragma unroll
         for (int i = 0; i < thread_vectors; i++)
-            if (inside(i))
-                bits[i] = *vector_at(norm.x, row, own_index(i));
-    }
-    normalise_row(norm, row, bits);
-
-    if constexpr (to_nvfp4) {
-        const moebit_global_scale global = static_global_scale(job.quantize);
-        const auto placed = [&](int i) {
-            return placed_vector{bits[i], row, own_index(i), inside(i)};
-        };
-#pragma unroll
-        for (int i = 0; i < thread_vectors; i += 2)
-            if (warp_inside(i))
-                quantize_vectors<MOEBIT_FORMAT_NVFP4, MOEBIT_RECIPE_VLLM_NORM>(
-                    job.quantize.out, global, placed(i), placed(i + 1));
-    } else {
-#pragma unroll
-        for (int i = 0; i < thread_vectors; i++)
-            if (inside(i))
-                *vector_at(norm.y, row, own_index(i)) = bits[i];
+            bits[i] = own_index(i) < vectors ? *vector_at(norm.x, row, own_index(i)) : uint4{};
+        if (row + gridDim.x < norm.rows && own_index(0) * line_vectors < vectors)
+            prefetch_to_l2(vector_at(norm.x, row + gridDim.x, own_index(0) * line_vectors));
     }
 }
 
 template <bool from_sum, bool to_nvfp4>
-static void stream_rows(moebit_context *context, streaming_job job)
+static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(from_sum))
+    streaming_kernel(const __grid_constant__ streaming_job job)
 {
-    job.rows_ahead = 4 * state_of(context)->multiprocessors;
-    launch(context, streaming_kernel<from_sum, to_nvfp4>, {job.norm.rows, streaming_threads}, job);
+    __shared__ gain_table gains;
+    __shared__ float warp_sums[2][MOEBIT_WARP]; /* rows take turns, which saves a barrier */
+    const moebit_norm_job &norm = job.norm;
+    const int vectors = static_cast<int>(norm.cols) / vector_size;
+    const moebit_global_scale global =
+        to_nvfp4 ? static_global_scale(job.quantize) : moebit_global_scale{};
+#pragma unroll
+    for (int i = 0; i < thread_vectors; i++)
+        if (own_index(i) < vectors)
+            gains.fill(norm, i);
+
+    for (unsigned row = blockIdx.x, turn = 0; row < norm.rows; row += gridDim.x, turn ^= 1) {
+        uint4 bits[thread_vectors];
+        read_row<from_sum>(job, row, vectors, bits);
+        vector x[thread_vectors];
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < thread_vectors; i++) {
+            x[i] = unpack_bf16(bits[i]);
+            if (moebit_has(norm.residual) && own_index(i) < vectors)
+                x[i] = add_residual(norm, row, own_index(i), x[i]);
+#pragma unroll
+            for (const float value : x[i].at)
+                squares = fmaf(value, value, squares);
+        }
+        const float rstd =
+            moebit_norm_rstd(&norm, add_up_squares(block256, squares, warp_sums[turn]));
+        const auto placed = [&](int i) {
+            return placed_vector{gains.normalise(i, x[i], rstd), row, own_index(i),
+                                 own_index(i) < vectors};
+        };
+#pragma unroll
+        for (int i = 0; i < thread_vectors; i++) {
+            if (to_nvfp4 && i % 2 == 0 && own_index(i) - lane_index() < vectors)
+                quantize_vectors<MOEBIT_FORMAT_NVFP4, MOEBIT_RECIPE_VLLM_NORM>(
+                    job.quantize.out, global, placed(i), placed(i | 1));
+            if (!to_nvfp4 && own_index(i) < vectors)
+                *vector_at(norm.y, row, own_index(i)) = placed(i).bits;
+        }
+    }
+}
+
+template <bool from_sum, bool to_nvfp4>
+static void stream_rows(moebit_context *context, const streaming_job &job)
+{
+    /* Blocks that stay spread the cost of the gains, but a sum is faster when blocks come and go.
+     */
+    const int64_t blocks = moebit_least(
+        job.norm.rows,
+        from_sum ? INT32_MAX : streaming_blocks(from_sum) * state_of(context)->multiprocessors);
+    launch(context, streaming_kernel<from_sum, to_nvfp4>, {blocks, streaming_threads}, job);
 }
 
 void norm(moebit_context *context, const moebit_norm_job *job)
 {
     if (streams(*job))
-        stream_rows<false, false>(context, {*job, {}, {}, false, 0});
+        stream_rows<false, false>(context, {*job, {}, {}, false});
     else
         launch(context, general_kernel,
                {job->rows, static_cast<int>(moebit_round_up(job->tree.threads, MOEBIT_WARP))},
@@ -203,7 +223,7 @@ bool fused_norm_quantize(moebit_context *context, const moebit_norm_job *norm,
     if (!streams(*norm) || quantize->recipe != MOEBIT_RECIPE_VLLM_NORM ||
         !quantizes_by_vectors(*quantize))
         return false;
-    stream_rows<false, true>(context, {*norm, {}, *quantize, false, 0});
+    stream_rows<false, true>(context, {*norm, {}, *quantize, false});
     return true;
 }
 
@@ -212,7 +232,7 @@ bool fused_finalize_norm(moebit_context *context, const moebit_finalize_job *sum
 {
     if (!streams(*norm) || !sums_by_vectors(*sum))
         return false;
-    stream_rows<true, false>(context, {*norm, *sum, {}, keep_sum, 0});
+    stream_rows<true, false>(context, {*norm, *sum, {}, keep_sum});
     return true;
 }
 

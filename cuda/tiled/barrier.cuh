@@ -50,6 +50,27 @@ struct mbarrier {
             : "memory");
     }
 
+    __device__ bool has_completed(uint32_t parity)
+    {
+        int completed;
+        asm volatile("{\n.reg .pred done;\n" MOEBIT_MBARRIER_WAIT
+                     ".parity.shared::cta.b64 done, [%1], %2;\n"
+                     "selp.b32 %0, 1, 0, done;\n}"
+                     : "=r"(completed)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return completed != 0;
+    }
+
+    /* For warps with time to spare: spinning takes issue slots and power from those that compute.
+     */
+    __device__ void wait_idly(uint32_t parity, unsigned nanoseconds)
+    {
+        while (!has_completed(parity))
+            __nanosleep(nanoseconds);
+    }
+
+    /* The loop is in the assembly so that the compiler still takes the warp as converged. */
     __device__ void wait(uint32_t parity)
     {
         asm volatile("{\n.reg .pred done;\nagain:\n" MOEBIT_MBARRIER_WAIT
@@ -74,10 +95,12 @@ template <int size> struct ring_position {
     }
 };
 
-/* Reads `bytes`, 16 or 0, and fills the rest with zeros. */
-__device__ __forceinline__ void copy_16_bytes(uint32_t to, const void *from, uint32_t bytes)
+/* With `zeros` it reads nothing and writes those. */
+__device__ __forceinline__ void copy_16_bytes(uint32_t to, const void *from, bool zeros = false)
 {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+    asm volatile("{\n.reg .pred zeros;\nsetp.ne.b32 zeros, %2, 0;\n"
+                 "cp.async.cg.shared.global [%0], [%1], 16, zeros;\n}" ::"r"(to),
+                 "l"(from), "r"(int{zeros})
                  : "memory");
 }
 

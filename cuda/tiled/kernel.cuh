@@ -3,7 +3,7 @@
 #define MOEBIT_CUDA_TILED_KERNEL_CUH
 
 #include "cuda/tiled/epilogue.cuh"
-#include "cuda/tiled/pipeline.cuh"
+#include "cuda/tiled/gather.cuh"
 
 namespace moebit
 {
@@ -22,7 +22,7 @@ __device__ __forceinline__ void compute_tile(const experts_job &job, const tile 
         Tiling::Multiplier::template multiply<n>(pipe, stage, job.phases[work.phase].chunks, sums);
         epilogue.finish(sums, pipe.exchange);
     } else if constexpr (n < Tiling::routes) {
-        compute_tile < n<route_granule ? route_granule : n + route_granule>(job, work, pipe, stage);
+        compute_tile<wider(n)>(job, work, pipe, stage);
     }
 }
 
@@ -49,11 +49,11 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
     const int helper = static_cast<int>(threadIdx.x) - Tiling::compute_threads;
     if (__shfl_sync(all_lanes, helper, 0) < 0) {
         if constexpr (moves_registers)
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         compute_tiles(job, pipe);
     } else {
         if constexpr (moves_registers)
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (helper < gather_threads)
             gather_tokens(job, pipe, helper);
         else if (helper < gather_threads + MOEBIT_WARP)
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
 template <typename Tiling>
 void run_tiled(moebit_context *context, const experts_job &job, int64_t routes)
 {
-    const int multiprocessors = state_of(context)->multiprocessors;
+    const cuda_state &state = *state_of(context);
+    const int multiprocessors = state.multiprocessors;
     const int64_t tile_rows = routes / Tiling::routes + moebit_least(routes, job.experts);
     const int64_t first_tiles = tile_rows * moebit_ceil_div(job.phases[0].groups, Tiling::groups);
     const int64_t second_tiles = tile_rows * moebit_ceil_div(job.phases[1].groups, Tiling::groups);
@@ -74,8 +75,10 @@ void run_tiled(moebit_context *context, const experts_job &job, int64_t routes)
     /* Two tiles on one multiprocessor are slower than on two, so a second block needs a reason. */
     const int share = tiles <= multiprocessors ? 1 : Tiling::blocks_per_multiprocessor;
     const int64_t blocks = moebit_least(first_tiles + second_tiles, multiprocessors * share);
-    launch(context, experts_kernel<Tiling>,
-           {blocks, Tiling::threads, sizeof(pipeline<Tiling>), job.fused}, job);
+    const size_t shared_bytes =
+        moebit_most(sizeof(pipeline<Tiling>), share == 1 ? state.sole_block_bytes : 0);
+    launch(context, experts_kernel<Tiling>, {blocks, Tiling::threads, shared_bytes, job.fused},
+           job);
 }
 
 } // namespace moebit

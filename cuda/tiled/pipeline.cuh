@@ -1,4 +1,4 @@
-/* A block's shared memory, and the warps that fill it.
+/* A block's shared memory, and the roles of the warps that do not compute.
  *
  * One warp draws tiles and streams their weights . Two gather the tokens. One
  * tells other blocks when a tile of h is written, so that no computing warp waits for a fence. */
@@ -71,6 +71,14 @@ template <typename Tiling> struct pipeline {
         return weights[stage] + threadIdx.x / MOEBIT_WARP * Tiling::unit_bytes;
     }
 
+    __device__ __forceinline__ void wait_until_empty(ring_position<Tiling::stages> stage)
+    {
+        if (Tiling::groups > 1 && Tiling::stages > 4) /* a stage is refilled long before its turn */
+            empty[stage.index].wait_idly(stage.parity ^ 1, 256);
+        else
+            empty[stage.index].wait(stage.parity ^ 1);
+    }
+
     /* False after the last. A place in the queue is reused only once its tile is computed, which
      * is after every warp has read it. */
     __device__ __forceinline__ bool next_tile(ring_position<queued_tiles> at, tile &work)
@@ -112,7 +120,7 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
         const ring_position<Tiling::stages> first_stage = stage;
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk++, from += Tiling::group_bytes, stage.advance()) {
-            pipe.empty[stage.index].wait(stage.parity ^ 1);
+            pipe.wait_until_empty(stage);
             Tiling::Copier::template copy<Tiling::group_bytes, Tiling::groups>(
                 pipe.weights[stage.index], from, group_stride, groups, pipe.full[stage.index]);
             if (chunk == draw_at)
@@ -128,67 +136,13 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
     wait_for_own_copies();
 }
 
-/* Eight threads copy a row's 128 bytes. Rows beyond the tile's routes keep stale bytes, which
- * reach only sums that nobody reads. */
-template <typename Tiling>
-__device__ __forceinline__ void gather_tokens(const experts_job &job, pipeline<Tiling> &pipe,
-                                              int thread)
-{
-    constexpr int passes = Tiling::routes / 8;
-    const int own_row = thread / 8, piece = thread % 8;
-    const uint32_t first_target =
-        shared_address(pipe.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
-    ring_position<Tiling::stages> stage;
-    tile work;
-    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
-        const gemm_phase &phase = job.phases[work.phase];
-        const int own_passes = (work.routes - own_row + 7) / 8, row_bytes = phase.token_bytes;
-        const unsigned stride = phase.token_stride;
-        unsigned rows[passes];
-#pragma unroll
-        for (int pass = 0; pass < passes; pass++)
-            rows[pass] = pass < own_passes ? tile_route(job, work, 8 * pass + own_row) : 0;
-        if (phase.routes_per_row > 1)
-#pragma unroll
-            for (unsigned &row : rows)
-                row /= static_cast<unsigned>(phase.routes_per_row);
-        if (work.phase == 1) {
-            if (lane_index() == 0)
-                while (load_acquire(&job.first_phase_done[work.expert]) < work.awaited_tiles)
-                    __nanosleep(20);
-            __syncwarp();
-        }
-#pragma unroll 1
-        for (int first = 0; first < row_bytes; first += swizzle_row_bytes, stage.advance()) {
-            const bool inside = first + 16 * piece < row_bytes;
-            const uint8_t *from = phase.tokens + (inside ? first + 16 * piece : 0);
-            const uint32_t target = first_target + stage.index * sizeof pipe.tokens[0];
-            pipe.empty[stage.index].wait(stage.parity ^ 1);
-#pragma unroll
-            for (int pass = 0; pass < passes; pass++) {
-                pin(rows[pass]); /* or the addresses are hoisted, and spill */
-                if (pass < own_passes)
-                    copy_16_bytes(target + pass * swizzle_block_bytes,
-                                  from + uint64_t{rows[pass]} * stride, inside ? 16 : 0);
-                if (Tiling::scales_tokens && pass < own_passes && piece == pass % 8)
-                    copy_4_bytes(
-                        shared_address(&pipe.token_scales[stage.index][8 * pass + own_row]),
-                        phase.token_scales + uint64_t{rows[pass]} * phase.scale_stride +
-                            first / swizzle_row_bytes);
-            }
-            pipe.full[stage.index].arrive_after_copies();
-        }
-    }
-    wait_for_own_copies();
-}
-
 /* One thread. */
 template <typename Tiling>
 __device__ __forceinline__ void announce_tiles(const experts_job &job, pipeline<Tiling> &pipe)
 {
     tile work;
     for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
-        pipe.tile_done[at.index].wait(at.parity);
+        pipe.tile_done[at.index].wait_idly(at.parity, 2 * Tiling::routes);
         if (job.fused && work.phase == 0)
             increment_release(&job.first_phase_done[work.expert]);
         pipe.tile_free[at.index].arrive();

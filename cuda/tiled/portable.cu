@@ -20,7 +20,7 @@ struct warp_copier {
         for (int first = 0; first < bytes; first += 16 * MOEBIT_WARP) {
             const int at = first + 16 * lane_index();
             if (at < bytes)
-                copy_16_bytes(shared_address(to + at), from + at, 16);
+                copy_16_bytes(shared_address(to + at), from + at);
         }
         landed.arrive_after_copies();
     }

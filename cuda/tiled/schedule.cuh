@@ -12,6 +12,12 @@ namespace moebit
 
 constexpr int route_granule = 16; /* tiles of an expert are near equal, in multiples of this */
 
+/* The widths that kernels are compiled for: 8, then the multiples of the granule. */
+__host__ __device__ constexpr int wider(int routes)
+{
+    return routes < route_granule ? route_granule : routes + route_granule;
+}
+
 struct schedule_table {
     int routes[max_tiled_experts];
     int tiles_through[max_tiled_experts]; /* rows of tiles up to and including each expert */
