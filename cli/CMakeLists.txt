@@ -2,6 +2,7 @@ add_executable(moebit_cli
   args.c
   bench.c
   check.c
+  check_report.c
   gen.c
   import.c
   info.c

@@ -1,16 +1,20 @@
 #include "cli/cli.h"
 
-#include "moebit/case.h"
+#include "cli/check_report.h"
 #include "validate/registry.h"
 #include "validate/text.h"
 
 #include <dirent.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
+
+#define PROGRESS_SECONDS 4
 
 typedef struct tally {
     const cli_args *args;
@@ -18,6 +22,11 @@ typedef struct tally {
     int verdicts[MOEBIT_VERDICT_WRONG + 1];
     int failures[CLI_UNDECIDED + 1]; /* files that could not be judged, by exit status */
     int files;
+    const char *path; /* of the case in hand */
+    time_t last_heard;
+    moebit_judgement **judgements; /* with their titles, for the page */
+    char **titles;
+    size_t kept;
 } tally;
 
 /* The directories being walked, so that a link back into one of them is not followed. */
@@ -26,29 +35,72 @@ typedef struct trail {
     struct stat about;
 } trail;
 
-static moebit_status print_report(const tally *all, const char *path, const moebit_report *report,
-                                  moebit_error *error)
+/* A line now and then, once a case has taken long. */
+static void show_progress(void *user, const char *task, int64_t computations)
 {
-    const char *verdict = moebit_verdict_name(report->verdict);
-    if (all->args->json)
-        return cli_print_json(json_pack("{s:o, s:s, s:s?, s:[], s:s}", "file", cli_json_text(path),
-                                        "verdict", verdict, "stage", report->stage, "causes",
-                                        "detail", report->detail),
-                              error);
-    cli_print("%-10s %s%s%s", verdict, path, *report->detail ? "  " : "", report->detail);
+    tally *all = user;
+    if (difftime(time(NULL), all->last_heard) < PROGRESS_SECONDS)
+        return;
+    all->last_heard = time(NULL);
+    cli_note("%s: %s (%" PRId64 " computations so far)", all->path, task, computations);
+}
+
+/* Takes over the judgement, for the page. */
+static moebit_status keep(tally *all, moebit_judgement *judgement, moebit_error *error)
+{
+    size_t bytes = (all->kept + 1) * sizeof(void *);
+    moebit_judgement **judgements = (moebit_judgement **)realloc((void *)all->judgements, bytes);
+    all->judgements = judgements ? judgements : all->judgements;
+    char **titles = (char **)realloc((void *)all->titles, bytes);
+    all->titles = titles ? titles : all->titles;
+    char *title = judgements && titles ? strdup(all->path) : NULL;
+    if (!title) {
+        moebit_judgement_destroy(judgement);
+        return moebit_error_memory(error);
+    }
+    all->titles[all->kept] = title;
+    all->judgements[all->kept++] = judgement;
     return MOEBIT_OK;
 }
 
 static moebit_status judge(tally *all, const char *path, moebit_file *file, moebit_error *error)
 {
-    moebit_report report;
-    moebit_report_defaults(&report, sizeof report);
+    moebit_judge_options options;
+    moebit_judge_defaults(&options, sizeof options);
+    options.exact = cli_has(all->args, "exact");
+    options.progress = show_progress;
+    options.user = all;
+    all->path = path;
+    all->last_heard = time(NULL);
     cli_warn_of_misspellings(file, path);
     MOEBIT_PROPAGATE(cli_override(all->args, all->context, file, error));
-    MOEBIT_PROPAGATE(moebit_case_check(all->context, file, &report, error));
-    MOEBIT_PROPAGATE(print_report(all, path, &report, error));
-    all->verdicts[report.verdict]++;
-    return MOEBIT_OK;
+    moebit_judgement *judgement = NULL;
+    MOEBIT_PROPAGATE(moebit_judge(all->context, file, &options, &judgement, error));
+    all->verdicts[judgement->verdict]++;
+    moebit_status status = cli_print_judgement(all->args, path, judgement, error);
+    if (status == MOEBIT_OK && cli_has(all->args, "html"))
+        return keep(all, judgement, error);
+    moebit_judgement_destroy(judgement);
+    return status;
+}
+
+static void save_page(tally *all)
+{
+    moebit_error error;
+    const char *path = cli_text(all->args, "html", NULL);
+    if (all->kept > 0) {
+        moebit_status status =
+            moebit_judgement_save_html((const moebit_judgement *const *)all->judgements,
+                                       (const char *const *)all->titles, all->kept, path, &error);
+        if (status != MOEBIT_OK)
+            all->failures[cli_finish(cli_about(path, status, &error), &error)]++;
+    }
+    for (size_t i = 0; i < all->kept; i++) {
+        moebit_judgement_destroy(all->judgements[i]);
+        free(all->titles[i]);
+    }
+    free((void *)all->judgements);
+    free((void *)all->titles);
 }
 
 static void count(tally *all, const char *path, moebit_status status, moebit_error *error)
@@ -123,9 +175,10 @@ static cli_exit summarize(const tally *all)
 {
     const int *verdicts = all->verdicts;
     if (all->files > 1)
-        cli_note("%d identical, %d consistent, %d wrong, %d not judged",
+        cli_note("%d identical, %d consistent, %d undecided, %d wrong, %d not judged",
                  verdicts[MOEBIT_VERDICT_IDENTICAL], verdicts[MOEBIT_VERDICT_CONSISTENT],
-                 verdicts[MOEBIT_VERDICT_WRONG], all->files - all->failures[CLI_FINE]);
+                 verdicts[MOEBIT_VERDICT_UNDECIDED], verdicts[MOEBIT_VERDICT_WRONG],
+                 all->files - all->failures[CLI_FINE]);
     if (all->failures[CLI_BAD_INPUT])
         return CLI_BAD_INPUT;
     if (verdicts[MOEBIT_VERDICT_WRONG])
@@ -145,14 +198,22 @@ static cli_exit run(const cli_args *args)
     for (int i = 0; i < args->operand_count; i++)
         check_path(&all, args->operands[i], NULL);
     moebit_context_destroy(all.context);
+    save_page(&all);
     return summarize(&all);
 }
+
+static const cli_flag flags[] = {
+    {"exact", NULL, "demand the bits of the case's numerics, or of --numerics"},
+    {"html", "FILE", "also write the report as one page"},
+    {0},
+};
 
 const cli_command cli_check_command = {
     .name = "check",
     .synopsis = "CASE|DIR...",
-    .summary = "judge the out.* tensors, by the file's `compare` rule if it has one",
+    .summary = "say whether, where and why the out.* tensors are wrong",
     .min_operands = 1,
     .max_operands = INT_MAX,
+    .flags = flags,
     .run = run,
 };

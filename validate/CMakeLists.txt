@@ -46,3 +46,4 @@ add_library(moebit_validate OBJECT
   staging.c
   text.c)
 target_link_libraries(moebit_validate PRIVATE moebit_tools_options)
+add_subdirectory(judge)

@@ -76,7 +76,7 @@ TEST(gen_run_and_check_follow_each_other)
     assert_string_equal(field("stage"), "null");
     assert_holds(out, "\"causes\": []");
 
-    expect("check case --json --set intermediate=bf16", 1);
+    expect("check case --json --exact --set intermediate=bf16", 1);
     assert_string_equal(field("verdict"), "wrong");
     assert_string_equal(field("stage"), "activation");
     expect("info case", 0);
@@ -89,10 +89,10 @@ TEST(flags_override_the_file)
 {
     expect("gen dot --format bf16 --set accumulate=sm80 -o dot", 0);
     expect("run dot -o sm80", 0);
-    expect("check sm80 --set accumulate=sm90", 1);
-    expect("check sm80 --numerics exact", 1);
+    expect("check sm80 --exact --set accumulate=sm90", 1);
+    expect("check sm80 --exact --numerics exact", 1);
     assert_holds(err, "replaces the file's accumulate=sm80");
-    expect("check sm80 --set accumulate=sm80 --numerics exact", 0);
+    expect("check sm80 --exact --set accumulate=sm80 --numerics exact", 0);
     expect("run dot -o native --numerics native --results-only", 0);
     assert_string_not_equal(moebit_file_get(opened("native"), "numerics"), "native");
     assert_null(moebit_file_find(opened("native"), "a"));
@@ -193,7 +193,7 @@ TEST(a_planted_model_fails_and_the_failure_replays)
     const char *difference = field("difference");
     assert_holds(difference, "first at [");
     char check[1100];
-    snprintf(check, sizeof check, "check %s", field("file"));
+    snprintf(check, sizeof check, "check --exact %s", field("file"));
     expect(field("replay") + strlen("moebit "), 1);
     assert_holds(out, difference);
     expect(check, 0);

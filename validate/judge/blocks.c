@@ -1,0 +1,104 @@
+#include "validate/judge/blocks.h"
+
+#include "common/numerics/formats.h"
+
+#include <stdio.h>
+
+moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *file,
+                                  const char *name, moebit_format format,
+                                  moebit_scale_layout layout)
+{
+    const moebit_format_traits *traits = moebit_format_describe(format);
+    moebit_blocks blocks = {format, layout, moebit_tensor_named(inquiry, file, name),
+                            .block_rows = 1};
+    if (!moebit_present(&blocks.data))
+        return blocks;
+    char other[64];
+    snprintf(other, sizeof other, "%s_scale", name);
+    blocks.scale = moebit_tensor_named(inquiry, file, other);
+    snprintf(other, sizeof other, "%s_token_scale", name);
+    blocks.token_scale = moebit_tensor_named(
+        inquiry, file, moebit_file_find(file, "out.token_scale") ? "out.token_scale" : other);
+    blocks.rows = moebit_tensor_rows(&blocks.data);
+    blocks.cols = moebit_tensor_cols(&blocks.data) * traits->packing;
+    blocks.block = traits->block ? traits->block : moebit_most(blocks.cols, 1);
+    if (format == MOEBIT_FORMAT_FP8_TENSOR)
+        blocks.block_rows = moebit_most(blocks.rows, 1);
+    else if (format == MOEBIT_FORMAT_FP8_BLOCK && moebit_present(&blocks.scale) &&
+             moebit_count_elements(&blocks.scale) <
+                 blocks.rows * moebit_parts(blocks.cols, blocks.block))
+        blocks.block_rows = traits->block;
+    return blocks;
+}
+
+int64_t moebit_scale_offset(moebit_scale_layout layout, int64_t row, int64_t col, int64_t cols)
+{
+    int64_t tiles = moebit_parts(cols, 4);
+    if (layout == MOEBIT_SCALE_LAYOUT_128X4)
+        return (row / 128 * tiles + col / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col % 4;
+    if (layout == MOEBIT_SCALE_LAYOUT_8X4)
+        return (row / 8 * tiles + col / 4) * 32 + row % 8 * 4 + col % 4;
+    return row * cols + col;
+}
+
+int64_t moebit_block_of(const moebit_blocks *blocks, int64_t row, int64_t col)
+{
+    return moebit_scale_offset(blocks->layout, row / blocks->block_rows, col / blocks->block,
+                               moebit_parts(blocks->cols, blocks->block));
+}
+
+float moebit_block_scale(const moebit_blocks *blocks, int64_t row, int64_t col)
+{
+    if (!moebit_present(&blocks->scale))
+        return 1;
+    int64_t at = moebit_block_of(blocks, row, col);
+    if (moebit_is_float(blocks->scale.dtype))
+        return (float)moebit_element_value(&blocks->scale, at);
+    uint8_t byte = ((const uint8_t *)blocks->scale.data)[at];
+    return blocks->format == MOEBIT_FORMAT_NVFP4 ? moebit_ue4m3_decode(byte)
+                                                 : moebit_e8m0_decode(byte);
+}
+
+uint32_t moebit_code_at(const moebit_blocks *blocks, int64_t row, int64_t col)
+{
+    int64_t at = row * blocks->cols + col;
+    if (moebit_is_fp4(blocks->format))
+        return ((const uint8_t *)blocks->data.data)[at / 2] >> (at % 2 * 4) & 15;
+    return (uint32_t)moebit_element_bits(&blocks->data, at);
+}
+
+void moebit_put_code(const moebit_blocks *blocks, int64_t row, int64_t col, uint32_t code)
+{
+    int64_t at = row * blocks->cols + col;
+    if (moebit_is_fp4(blocks->format)) {
+        uint8_t *byte = (uint8_t *)blocks->data.data + at / 2;
+        *byte = (uint8_t)(at % 2 ? (*byte & 15) | code << 4 : (*byte & 0xf0) | (code & 15));
+    } else {
+        moebit_element_put(&blocks->data, at, code);
+    }
+}
+
+moebit_tensor moebit_decoded(moebit_inquiry *inquiry, moebit_pool *pool,
+                             const moebit_blocks *blocks)
+{
+    moebit_tensor typed = blocks->data;
+    if (!moebit_is_float(typed.dtype))
+        typed.dtype = moebit_format_describe(blocks->format)->dtype;
+    moebit_tensor values = moebit_new_tensor(
+        inquiry, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, blocks->rows, blocks->cols));
+    bool fp4 = moebit_is_fp4(blocks->format);
+    for (int64_t row = 0; values.data && row < blocks->rows; row++) {
+        float scale = 1;
+        for (int64_t col = 0, at = row * blocks->cols; col < blocks->cols; col++, at++) {
+            if (col % blocks->block == 0) {
+                scale = moebit_block_scale(blocks, row, col);
+                if (moebit_present(&blocks->token_scale))
+                    scale *= (float)moebit_element_value(&blocks->token_scale, row);
+            }
+            float element = fp4 ? moebit_e2m1_decode((uint8_t)moebit_code_at(blocks, row, col))
+                                : (float)moebit_element_value(&typed, at);
+            ((float *)values.data)[at] = element * scale;
+        }
+    }
+    return values;
+}

@@ -1,0 +1,174 @@
+/* A claim is one stored result with what it should follow from. The judge computes it under many
+ * hypotheses, each a choice of numerics and perhaps a fault. */
+#ifndef MOEBIT_JUDGE_CLAIM_H
+#define MOEBIT_JUDGE_CLAIM_H
+
+#include "validate/judge/blocks.h"
+
+#define MOEBIT_MAX_CAUSES 5
+
+typedef struct moebit_claim {
+    moebit_inquiry *inquiry;
+    moebit_file *inputs;
+    const moebit_file *stored; /* results in the library's own layout */
+    const char *name;          /* "out.y" */
+    const char *source;
+    moebit_step first, last; /* routing is always done, and counts only if it is the first */
+    moebit_dtype dtype;      /* the narrowest that holds the stored values */
+    moebit_tensor theirs;    /* the stored values: F32 [rows, cols] */
+    const float *magnitudes; /* optional: what errors are relative to, if not the values */
+    int64_t tokens, rows, cols;
+    bool *focus;  /* by token: those that a search looks at */
+    bool focused; /* whether only those are computed and measured */
+} moebit_claim;
+
+typedef struct moebit_trial moebit_trial;
+
+/* A change to the computation: a model of a fault, or a probe of the noise. */
+typedef struct moebit_model {
+    const char *id;
+    uint32_t steps; /* a bit for each step that it changes */
+    /* Either may be NULL. They return whether they changed anything. */
+    bool (*before)(moebit_trial *trial); /* edits the inputs of that step only */
+    bool (*after)(moebit_trial *trial);  /* edits its results */
+    float parameter;
+    const char *description;
+    bool costly; /* tried only if nothing else reproduces the result */
+} moebit_model;
+
+typedef struct moebit_hypothesis {
+    moebit_numerics numerics;
+    const moebit_model *model; /* or NULL */
+} moebit_hypothesis;
+
+/* One computation of a claim. */
+struct moebit_trial {
+    moebit_inquiry *inquiry;
+    const moebit_claim *claim;
+    moebit_hypothesis hypothesis;
+    moebit_step step;
+    moebit_file *inputs;  /* of the current step */
+    moebit_file *results; /* of all steps so far */
+    moebit_pool pool;
+    bool reweighted;      /* the current step needs its weights prepared anew */
+    bool *excused;        /* by token: the model allows any result */
+    moebit_tensor values; /* as claim->theirs; absent if the hypothesis does not apply */
+};
+
+/* trial.c. Release the trial whether or not it gives values. */
+bool moebit_try(const moebit_claim *claim, const moebit_hypothesis *hypothesis,
+                moebit_trial *trial);
+void moebit_trial_release(moebit_trial *trial);
+
+/* Runs the current step again on `inputs`. False if the library refuses them. */
+bool moebit_trial_run(moebit_trial *trial, const moebit_file *inputs, moebit_file *results);
+
+/* Replaces an input with a copy that may be written to: as it is, or widened. */
+moebit_tensor moebit_edit(moebit_trial *trial, const char *name);
+moebit_tensor moebit_edit_wide(moebit_trial *trial, const char *name);
+
+/* The same for a result of the current step, which is always widened. */
+moebit_tensor moebit_edit_result(moebit_trial *trial, const char *name);
+
+/* The results of a step of the layer, ended by NULL. Without "out." they are the next inputs. */
+const char *const *moebit_step_results(moebit_step step);
+
+/* Makes the results of `step` what the layer starts from. */
+void moebit_feed(moebit_inquiry *inquiry, moebit_file *inputs, const moebit_file *results,
+                 moebit_step step);
+
+void moebit_put_numerics(moebit_inquiry *inquiry, moebit_file *file,
+                         const moebit_numerics *numerics);
+
+/* The index in the stored weights of an expert id, or -1. */
+int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t id);
+
+/* The same for a row between the GEMMs, in a case whose routing is given. */
+int64_t moebit_expert_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t route);
+
+/* measure.c */
+
+/* The format of a quantized result, or none. */
+moebit_format moebit_result_format(const moebit_claim *claim);
+moebit_blocks moebit_result_blocks(const moebit_claim *claim, const moebit_file *results);
+
+/* The claim's result in `results` as F32 [rows, cols]: decoded, and routes by rising id. */
+moebit_tensor moebit_claim_values(const moebit_claim *claim, const moebit_file *results,
+                                  moebit_pool *pool);
+
+typedef struct moebit_gap {
+    float distance; /* above 1 if only one side is finite somewhere */
+    float peak;     /* the largest error beyond an element's own rounding, over the row's RMS */
+    float slope;
+    float rms;
+} moebit_gap;
+
+moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const float *theirs,
+                          int64_t row);
+
+static inline int64_t moebit_token_of(const moebit_claim *claim, int64_t row)
+{
+    return row / (claim->rows / claim->tokens);
+}
+
+static inline bool moebit_in_focus(const moebit_claim *claim, int64_t row)
+{
+    return !claim->focused || claim->focus[moebit_token_of(claim, row)];
+}
+
+/* Means over the rows in focus; infinite if the hypothesis does not apply. */
+typedef struct moebit_score {
+    double distance;
+    double root; /* of the distances' square roots, which one bad row cannot swamp */
+} moebit_score;
+
+moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis *hypothesis);
+
+/* Focuses on as many tokens as are cheap to compute: the worst, and some of the others. */
+void moebit_focus_on(moebit_claim *claim, const moebit_gap *gaps);
+
+/* Sorts `values`. */
+float moebit_median(float *values, int64_t count);
+
+/* variants.c. Moves the hypothesis to the numerics nearest the stored result. A brief search tries
+ * only the choices that matter most. */
+moebit_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
+                                 bool brief);
+const char *moebit_numerics_text(moebit_inquiry *inquiry, const moebit_numerics *numerics);
+
+/* ties.c. Where a near-tie in routing explains a token better, nudges its logits in the claim's
+ * inputs. Gives the number of such tokens. */
+int64_t moebit_break_ties(moebit_claim *claim, const moebit_hypothesis *nearest,
+                          const moebit_gap *gaps);
+
+/* The router's logits as F32 [T, E], or absent. */
+moebit_tensor moebit_logits_of(moebit_inquiry *inquiry, moebit_pool *pool,
+                               const moebit_file *inputs);
+
+/* verdict.c */
+
+typedef struct moebit_assessment {
+    moebit_numerics stated; /* where the search started */
+    moebit_hypothesis nearest;
+    moebit_verdict verdict;
+    moebit_tensor ours;
+    moebit_gap *gaps; /* by row */
+    bool *wrong;      /* by row */
+    int64_t wrong_rows, ties;
+    float median, worst;
+    float slope;  /* the median row's */
+    float noise;  /* the distance that a typical row of a correct result may have */
+    bool suspect; /* within the limits, but a fault may explain it better */
+} moebit_assessment;
+
+/* Starts from `assessment->stated`. */
+void moebit_assess(moebit_claim *claim, moebit_assessment *assessment);
+
+/* causes.c. Gives the number of causes, likeliest first. */
+int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
+                       moebit_cause causes[MOEBIT_MAX_CAUSES]);
+
+/* finding.c */
+moebit_finding *moebit_describe(const moebit_claim *claim, const moebit_assessment *assessment);
+
+#endif

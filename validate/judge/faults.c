@@ -1,0 +1,117 @@
+/* What the models of faults need to know of a case. */
+#include "validate/judge/faults.h"
+
+#include "validate/text.h"
+
+bool moebit_change_key(moebit_trial *trial, const char *key, const char *value)
+{
+    const char *old = moebit_file_get(trial->inputs, key);
+    bool same = old && value ? moebit_same_word(old, value) : old == value;
+    moebit_put_key(trial->inquiry, trial->inputs, key, value);
+    return !same;
+}
+
+static moebit_scale_terms terms_of(const moebit_trial *trial)
+{
+    return moebit_choice_key(trial->inputs, "scale_terms", "scale_terms", 0);
+}
+
+static bool folds_raw(const moebit_trial *trial)
+{
+    const moebit_numerics *numerics = &trial->hypothesis.numerics;
+    if (terms_of(trial) >= MOEBIT_SCALE_TERMS_TRTLLM)
+        return terms_of(trial) == MOEBIT_SCALE_TERMS_TRTLLM;
+    return numerics->scale_folding ? numerics->scale_folding == MOEBIT_SCALE_FOLDING_RAW
+                                   : numerics->preset == MOEBIT_PRESET_TRTLLM;
+}
+
+/* Of a tensor that has one entry, or one or two for each expert; 1 if it is absent. */
+static float entry(const moebit_trial *trial, const char *name, int64_t expert, int half)
+{
+    moebit_tensor scales = moebit_input(trial, name);
+    if (!moebit_present(&scales) || expert < 0)
+        return 1;
+    int64_t count = moebit_count_elements(&scales);
+    int64_t width = count / moebit_most(moebit_input(trial, "w2").shape[0], 1);
+    int64_t at = width ? expert * width + half % width : 0;
+    return at < count ? (float)moebit_element_value(&scales, at) : 1;
+}
+
+static float stored_encode_scale(const moebit_trial *trial, bool of_tokens, int64_t expert)
+{
+    const char *name = of_tokens ? "w13_input_scale" : "w2_input_scale";
+    bool encodes = terms_of(trial) == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS;
+    float scale = entry(trial, name, expert, 0);
+    if (moebit_choice_key(trial->inputs, "input_scales", "input_scales", 0) ==
+        MOEBIT_INPUT_SCALES_PER_EXPERT) {
+        scale = of_tokens ? 1 : scale;
+    } else if (moebit_file_find(trial->inputs, name)) {
+        moebit_tensor scales = moebit_input(trial, name);
+        for (int64_t i = 0; i < moebit_count_elements(&scales); i++)
+            scale = (encodes ? fminf : fmaxf)(scale, (float)moebit_element_value(&scales, i));
+    }
+    return encodes ? scale : 1 / scale;
+}
+
+float moebit_encode_scale(const moebit_trial *trial, int64_t expert)
+{
+    bool of_tokens = moebit_in_first_half(trial);
+    expert = moebit_most(expert, 0);
+    if (!of_tokens && folds_raw(trial))
+        return 1;
+    if (terms_of(trial) >= MOEBIT_SCALE_TERMS_TRTLLM)
+        return entry(trial, of_tokens ? "fc1_input_scale" : "fc2_input_scale", expert, 0);
+    return stored_encode_scale(trial, of_tokens, expert);
+}
+
+float moebit_sum_scale(const moebit_trial *trial, int64_t expert, int half)
+{
+    if (!trial->inquiry->layer || expert < 0 || folds_raw(trial))
+        return 1;
+    if (terms_of(trial) > MOEBIT_SCALE_TERMS_TRTLLM)
+        return entry(trial, "w1_alpha", expert, half);
+    float global = entry(trial, "w13_global_scale", expert, half);
+    return (terms_of(trial) == MOEBIT_SCALE_TERMS_CHECKPOINT ? global : 1 / global) /
+           stored_encode_scale(trial, true, expert);
+}
+
+moebit_blocks moebit_edit_operand(moebit_trial *trial)
+{
+    bool layer = trial->inquiry->layer;
+    const char *name = !layer ? "a" : moebit_in_first_half(trial) ? "x" : "h";
+    moebit_edit(trial, name);
+    return moebit_blocks_named(
+        trial->inquiry, trial->inputs, name,
+        moebit_format_key(trial, layer ? "act_format" : "a_format"),
+        moebit_choice_key(trial->inputs, "x_scale_layout", "scale_layout", 0));
+}
+
+moebit_tensor moebit_edit_experts(moebit_trial *trial, const char *name, moebit_tensor *fresh,
+                                  const bool **used)
+{
+    moebit_inquiry *inquiry = trial->inquiry;
+    moebit_tensor old = moebit_input(trial, name);
+    if (old.rank != 3)
+        return (moebit_tensor){0};
+    *fresh = moebit_new_tensor(inquiry, &trial->pool, old);
+    bool *marks = moebit_pool_take(inquiry, &trial->pool, old.shape[0], sizeof(bool));
+    moebit_tensor ids = moebit_input(trial, "topk_ids");
+    int64_t slots = moebit_tensor_cols(&ids) +
+                    (int64_t)moebit_number_key(trial->inputs, "num_shared_experts", 0);
+    for (int64_t route = 0; marks && route < trial->claim->tokens * slots; route++) {
+        int64_t expert = moebit_expert_of(inquiry, trial->inputs, route);
+        if (expert >= 0 && expert < old.shape[0])
+            marks[expert] = true;
+    }
+    *used = marks;
+    trial->reweighted = true;
+    moebit_put_tensor(inquiry, trial->inputs, name, *fresh);
+    return moebit_inquiry_ok(inquiry) ? old : (moebit_tensor){0};
+}
+
+moebit_tensor moebit_matrix_of(moebit_tensor tensor, int64_t expert)
+{
+    moebit_tensor matrix = moebit_tensor_2d(NULL, tensor.dtype, tensor.shape[1], tensor.shape[2]);
+    matrix.data = (char *)tensor.data + (size_t)expert * moebit_count_bytes(&matrix);
+    return matrix;
+}

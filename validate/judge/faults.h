@@ -1,0 +1,56 @@
+/* The catalogue of faults, as models that change a computation. An id has a row for each way in
+ * which the fault is met. Each table ends with {0}. */
+#ifndef MOEBIT_JUDGE_FAULTS_H
+#define MOEBIT_JUDGE_FAULTS_H
+
+#include "common/numerics/formats.h"
+#include "validate/judge/claim.h"
+
+#define MOEBIT_QUANTIZERS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(REQUANTIZE))
+#define MOEBIT_GEMMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(GEMM2))
+
+extern const moebit_model moebit_scale_faults[], moebit_quantizer_faults[], moebit_layout_faults[],
+    moebit_gemm_faults[], moebit_routing_faults[], moebit_function_faults[];
+
+static inline float moebit_parameter_of(const moebit_trial *trial)
+{
+    return trial->hypothesis.model->parameter;
+}
+
+static inline moebit_tensor moebit_input(const moebit_trial *trial, const char *name)
+{
+    return moebit_tensor_named(trial->inquiry, trial->inputs, name);
+}
+
+static inline moebit_format moebit_format_key(const moebit_trial *trial, const char *key)
+{
+    return moebit_choice_key(trial->inputs, key, "format", MOEBIT_FORMAT_NONE);
+}
+
+/* Whether the step belongs to the first half of the layer, up to GEMM1. */
+static inline bool moebit_in_first_half(const moebit_trial *trial)
+{
+    return trial->step <= MOEBIT_STEP_GEMM1;
+}
+
+/* Sets a key of the current step. Whether that changed it. */
+bool moebit_change_key(moebit_trial *trial, const char *key, const char *value);
+
+/* The encode multiplier of the tokens, or in the second half of an expert's intermediates. */
+float moebit_encode_scale(const moebit_trial *trial, int64_t expert);
+
+/* What GEMM1's sums are multiplied by, for the gate (0) or up (1). */
+float moebit_sum_scale(const moebit_trial *trial, int64_t expert, int half);
+
+/* The activations that the step's GEMM reads, as a copy that may be written to. */
+moebit_blocks moebit_edit_operand(moebit_trial *trial);
+
+/* Replaces a tensor that has a matrix for each expert with zeros, for the caller to fill in for
+ * the experts that are `*used`. Gives the old one, or an absent one. */
+moebit_tensor moebit_edit_experts(moebit_trial *trial, const char *name, moebit_tensor *fresh,
+                                  const bool **used);
+
+/* The matrix of one expert. */
+moebit_tensor moebit_matrix_of(moebit_tensor tensor, int64_t expert);
+
+#endif

@@ -1,0 +1,215 @@
+/* Faults of the GEMMs, their buffers and the final rounding. */
+#include "validate/judge/faults.h"
+
+#define MOST_K_STEPS 64
+#define SUM_BITS 20 /* of a sum that is recovered from its scaled value */
+
+static void keep_columns(const moebit_blocks *operand, int64_t from, int64_t to)
+{
+    size_t row_bytes = moebit_count_bytes(&operand->data) / (size_t)operand->rows;
+    size_t first = (size_t)from * row_bytes / (size_t)operand->cols;
+    size_t end = (size_t)moebit_least(to, operand->cols) * row_bytes / (size_t)operand->cols;
+    for (int64_t row = 0; row < operand->rows; row++) {
+        char *bytes = (char *)operand->data.data + (size_t)row * row_bytes;
+        memset(bytes, 0, first);
+        memset(bytes + end, 0, row_bytes - end);
+    }
+}
+
+/* A negative parameter is a tile, of which only whole ones are summed. */
+static bool drop_tail(moebit_trial *trial)
+{
+    moebit_blocks operand = moebit_edit_operand(trial);
+    int64_t size = (int64_t)moebit_parameter_of(trial);
+    int64_t tail = size < 0 ? operand.cols % -size : size;
+    if (operand.rows == 0 || tail == 0 || tail >= operand.cols)
+        return false;
+    keep_columns(&operand, 0, operand.cols - tail);
+    return true;
+}
+
+static float round_to_f16(float sum)
+{
+    return moebit_f16_decode(moebit_f16_encode(sum));
+}
+
+static void add_step(const moebit_trial *trial, moebit_tensor part, float *sums, moebit_tensor out,
+                     float (*narrow)(float))
+{
+    int64_t cols = moebit_tensor_cols(&out);
+    for (int64_t row = 0; row < moebit_tensor_rows(&out); row++) {
+        int64_t expert =
+            trial->inquiry->layer ? moebit_expert_of(trial->inquiry, trial->inputs, row) : 0;
+        float scales[] = {moebit_sum_scale(trial, expert, 0), moebit_sum_scale(trial, expert, 1)};
+        for (int64_t col = 0, at = row * cols; expert >= 0 && col < cols; col++, at++) {
+            float scale = scales[col >= cols / 2];
+            uint32_t unit = 1U << (24 - SUM_BITS);
+            float raw = ((float *)part.data)[at] / scale;
+            raw = isfinite(raw) ? moebit_float((moebit_bits(raw) + unit / 2) & ~(unit - 1)) : raw;
+            sums[at] = narrow(sums[at] + raw);
+            ((float *)out.data)[at] = sums[at] * scale;
+        }
+    }
+}
+
+/* GEMM1 is run once for each step of K, with the other activations zero. */
+static bool sum_narrowly(moebit_trial *trial, float (*narrow)(float))
+{
+    moebit_inquiry *inquiry = trial->inquiry;
+    const char *name = inquiry->layer ? "out.gemm1" : "out.d";
+    moebit_blocks operand = moebit_edit_operand(trial);
+    int64_t step = moebit_parameter_of(trial) ? (int64_t)moebit_parameter_of(trial) : operand.cols;
+    bool biased =
+        moebit_file_find(trial->inputs, "w13_bias") || moebit_file_find(trial->inputs, "c");
+    if (operand.rows == 0 || operand.cols > step * MOST_K_STEPS || (biased && step < operand.cols))
+        return false;
+    moebit_tensor out = moebit_edit_result(trial, name);
+    moebit_tensor whole = moebit_new_tensor(inquiry, &trial->pool, operand.data);
+    float *sums = moebit_new_tensor(inquiry, &trial->pool, out).data;
+    moebit_file *parts = NULL;
+    MOEBIT_INQUIRE(inquiry, moebit_file_create(&parts, inquiry->error));
+    moebit_change_key(trial, "gemm1_out", "fp32");
+    bool done = sums && whole.data && moebit_inquiry_ok(inquiry);
+    if (done)
+        memcpy(whole.data, operand.data.data, moebit_count_bytes(&whole));
+    for (int64_t k = 0; done && k < operand.cols; k += step) {
+        memcpy(operand.data.data, whole.data, moebit_count_bytes(&whole));
+        keep_columns(&operand, k, k + step);
+        done = moebit_trial_run(trial, trial->inputs, parts);
+        moebit_tensor part = moebit_tensor_named(inquiry, parts, name);
+        if (done && part.data)
+            add_step(trial, part, sums, out, narrow);
+    }
+    moebit_file_close(parts);
+    return done;
+}
+
+static bool sum_in_bf16(moebit_trial *trial)
+{
+    return sum_narrowly(trial, moebit_round_bf16);
+}
+
+static bool sum_in_f16(moebit_trial *trial)
+{
+    return sum_narrowly(trial, round_to_f16);
+}
+
+static bool widen_output(moebit_trial *trial)
+{
+    moebit_change_key(trial, MOEBIT_OUT_DTYPE_KEY, "f32");
+    return false;
+}
+
+static bool truncate_output(moebit_trial *trial)
+{
+    moebit_tensor y = moebit_edit_result(trial, trial->claim->name);
+    for (int64_t i = 0; y.data && i < moebit_count_elements(&y); i++)
+        ((float *)y.data)[i] = moebit_float(moebit_bits(((float *)y.data)[i]) & 0xffff0000);
+    return y.data && trial->claim->dtype == MOEBIT_DTYPE_BF16;
+}
+
+/* Allows any result in the tokens that have a NaN or Inf where they should not. */
+static bool excuse_nonfinite(moebit_trial *trial)
+{
+    const moebit_claim *claim = trial->claim;
+    bool any = false;
+    for (int64_t i = 0; i < claim->rows * claim->cols; i++)
+        if (!isfinite(((const float *)claim->theirs.data)[i]))
+            any = trial->excused[moebit_token_of(claim, i / claim->cols)] = true;
+    return any;
+}
+
+static bool read_scale_padding(moebit_trial *trial)
+{
+    moebit_format format =
+        moebit_format_key(trial, trial->inquiry->layer ? "act_format" : "a_format");
+    return moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_U8 &&
+           excuse_nonfinite(trial);
+}
+
+static bool read_unwritten_buffer(moebit_trial *trial)
+{
+    return excuse_nonfinite(trial);
+}
+
+/* The stored result tells which rows are missing: between the GEMMs they are zero. */
+static bool lose_zero_rows(moebit_trial *trial)
+{
+    const moebit_claim *claim = trial->claim;
+    if (trial->step != claim->last || !trial->inquiry->layer)
+        return false;
+    moebit_tensor rows = moebit_edit_result(trial, claim->name);
+    bool any = false;
+    for (int64_t row = 0; rows.data && row < claim->rows; row++)
+        if (moebit_row_gap(claim, claim->theirs.data, claim->theirs.data, row).rms == 0) {
+            memset((float *)rows.data + row * claim->cols, 0, (size_t)claim->cols * sizeof(float));
+            any = true;
+        }
+    return any;
+}
+
+/* In the sum, each token loses the one term, if any, whose loss explains most of its error. */
+static bool lose_fitting_terms(moebit_trial *trial)
+{
+    const moebit_claim *claim = trial->claim;
+    moebit_inquiry *inquiry = trial->inquiry;
+    if (!inquiry->layer || strcmp(claim->name, "out.y") != 0 ||
+        !moebit_trial_run(trial, trial->inputs, trial->results))
+        return false;
+    const float *y = moebit_claim_values(claim, trial->results, &trial->pool).data;
+    moebit_tensor rows = moebit_edit(trial, "gemm2");
+    const float *terms = moebit_widened(inquiry, &trial->pool, rows).data;
+    int64_t slots = moebit_tensor_rows(&rows) / claim->tokens, cols = claim->cols;
+    bool any = false;
+    for (int64_t route = 0; y && terms && route < claim->tokens * slots; route++) {
+        int64_t at = route / slots * cols;
+        double product = 0, term_size = 0, lack_size = 0;
+        for (int64_t col = 0; col < cols; col++) {
+            double lack = (double)y[at + col] - ((const float *)claim->theirs.data)[at + col];
+            product += lack * terms[route * cols + col];
+            term_size += (double)terms[route * cols + col] * terms[route * cols + col];
+            lack_size += lack * lack;
+        }
+        if (product * product > 0.6 * term_size * lack_size) {
+            memset((uint16_t *)rows.data + route * cols, 0, (size_t)cols * sizeof(uint16_t));
+            any = true;
+        }
+    }
+    return any;
+}
+
+#define TAIL(size, what)                                                             \
+    {"G1", MOEBIT_AT(GEMM1), drop_tail, NULL, size, "GEMM1 drops " what, false},     \
+        {"G1", MOEBIT_AT(GEMM2), drop_tail, NULL, size, "GEMM2 drops " what, false}, \
+    {                                                                                \
+        "G1", MOEBIT_GEMMS, drop_tail, NULL, size, "both GEMMs drop " what, false    \
+    }
+#define NARROW(step)                                                  \
+    {                                                                 \
+        "G2", MOEBIT_AT(GEMM1), NULL, sum_in_bf16, step,              \
+            "partial sums are kept in BF16, in steps of " #step, true \
+    }
+
+const moebit_model moebit_gemm_faults[] = {
+    TAIL(16, "the last 16 of K"),
+    TAIL(32, "the last 32 of K"),
+    TAIL(64, "the last 64 of K"),
+    TAIL(128, "the last 128 of K"),
+    TAIL(-128, "what is left of K after whole tiles of 128"),
+    NARROW(128),
+    NARROW(64),
+    NARROW(32),
+    NARROW(16),
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 0, "sums are rounded to FP16", false},
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 64, "partial sums are kept in FP16", true},
+    {"G4", MOEBIT_AT(FINALIZE), widen_output, truncate_output, 0, "the output is truncated to BF16",
+     false},
+    {"P1", MOEBIT_AT(GEMM1), read_scale_padding, NULL, 0,
+     "the unwritten padding of swizzled scales is read (judged by the NaN alone)", false},
+    {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", false},
+    {"P2", MOEBIT_AT(FINALIZE), lose_fitting_terms, NULL, 0,
+     "rows of an expert's tile are lost: tokens lack exactly one term", false},
+    {"P4", MOEBIT_AT(FINALIZE), read_unwritten_buffer, NULL, 0,
+     "a buffer is read that was not written (judged by the NaN alone)", false},
+    {0},
+};

@@ -1,0 +1,227 @@
+/* What can be said of an assessed result: how far off it is, and where. */
+#include "validate/judge/claim.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#define GRID_ROWS 96
+#define GRID_COLS 128
+#define LISTED 6
+#define STANDS_OUT 0.1f /* of the largest error in its row */
+#define TEXT_BYTES 900
+
+typedef struct description {
+    const moebit_claim *claim;
+    const moebit_assessment *assessment;
+    const float *ours, *theirs;
+    char text[TEXT_BYTES];
+} description;
+
+#define SAY(about, ...) moebit_append((about)->text, TEXT_BYTES, __VA_ARGS__)
+
+static float error_at(const description *about, int64_t at)
+{
+    float a = about->ours[at], b = about->theirs[at];
+    if (!isfinite(a) || !isfinite(b))
+        return !isfinite(a) == !isfinite(b) ? 0 : INFINITY;
+    return fabsf(a - b);
+}
+
+static int64_t worst_column(const description *about, int64_t row)
+{
+    int64_t cols = about->claim->cols, worst = 0;
+    for (int64_t col = 1; col < cols; col++)
+        if (error_at(about, row * cols + col) > error_at(about, row * cols + worst))
+            worst = col;
+    return worst;
+}
+
+/* "1, 4-7, 9" */
+static void say_runs(description *about, const bool *marked, int64_t count)
+{
+    int runs = 0;
+    for (int64_t first = 0, last = 0; first < count; first = last + 1) {
+        for (last = first; marked[first] && last + 1 < count && marked[last + 1];)
+            last++;
+        if (!marked[first])
+            continue;
+        if (runs++ == LISTED) {
+            SAY(about, ", ...");
+            return;
+        }
+        SAY(about, "%s%" PRId64, runs > 1 ? ", " : "", first);
+        if (last > first)
+            SAY(about, "-%" PRId64, last);
+    }
+}
+
+static void say_rows(description *about, const char *unit)
+{
+    const moebit_claim *claim = about->claim;
+    int64_t wrong = about->assessment->wrong_rows;
+    SAY(about, "%" PRId64 " of %" PRId64 " %s %s wrong", wrong, claim->rows, unit,
+        wrong == 1 ? "is" : "are");
+    if (wrong < claim->rows) {
+        SAY(about, " (");
+        say_runs(about, about->assessment->wrong, claim->rows);
+        SAY(about, ")");
+    }
+    SAY(about, "; ");
+}
+
+/* The columns, if a minority of them holds every large error. */
+static void say_columns(description *about)
+{
+    const moebit_claim *claim = about->claim;
+    bool *marked = moebit_pool_take(claim->inquiry, &claim->inquiry->pool, claim->cols, 1);
+    int64_t count = 0;
+    for (int64_t row = 0; marked && row < claim->rows; row++) {
+        if (!about->assessment->wrong[row])
+            continue;
+        float largest = error_at(about, row * claim->cols + worst_column(about, row));
+        for (int64_t col = 0; col < claim->cols; col++)
+            if (!marked[col] && error_at(about, row * claim->cols + col) >= STANDS_OUT * largest) {
+                marked[col] = true;
+                count++;
+            }
+    }
+    if (count > 0 && 2 * count <= claim->cols) {
+        SAY(about, "the errors are in column%s ", count > 1 ? "s" : "");
+        say_runs(about, marked, claim->cols);
+        SAY(about, "; ");
+    }
+}
+
+static bool row_visits(const moebit_claim *claim, const moebit_tensor *ids, int64_t row, int32_t id)
+{
+    int64_t top_k = moebit_tensor_cols(ids), slots = claim->rows / claim->tokens;
+    for (int64_t slot = 0; slot < top_k; slot++)
+        if (((const int32_t *)ids->data)[row / slots * top_k + slot] == id &&
+            (slots == 1 || slot == row % slots))
+            return true;
+    return false;
+}
+
+/* An expert that every wrong row visits, and few of the others. */
+static void say_expert(description *about, const moebit_tensor *ids, int64_t worst)
+{
+    const moebit_claim *claim = about->claim;
+    int64_t top_k = moebit_tensor_cols(ids), wrong = about->assessment->wrong_rows;
+    for (int64_t slot = 0; wrong > 1 && wrong < claim->rows && slot < top_k; slot++) {
+        int32_t id = ((const int32_t *)ids->data)[moebit_token_of(claim, worst) * top_k + slot];
+        int64_t visits[2] = {0};
+        for (int64_t row = 0; row < claim->rows; row++)
+            visits[about->assessment->wrong[row]] += row_visits(claim, ids, row, id);
+        if (visits[true] == wrong && visits[false] <= wrong / 2)
+            SAY(about, "all of them visit expert %" PRId32 "; ", id);
+    }
+}
+
+static void say_element(description *about, const moebit_tensor *ids, int64_t row)
+{
+    const moebit_claim *claim = about->claim;
+    int64_t col = worst_column(about, row), slots = claim->rows / claim->tokens;
+    int64_t token = moebit_token_of(claim, row), top_k = moebit_tensor_cols(ids);
+    SAY(about, "worst at %s %" PRId64, claim->inquiry->layer ? "token" : "row", token);
+    if (slots > 1)
+        SAY(about, ", slot %" PRId64, row % slots);
+    bool one_expert =
+        ids->data && claim->last > MOEBIT_STEP_QUANTIZE && claim->last < MOEBIT_STEP_FINALIZE;
+    if (one_expert && row % slots < top_k)
+        SAY(about, ", expert %" PRId32 ", row %" PRId64,
+            ((const int32_t *)ids->data)[token * top_k + row % slots], row);
+    if (claim->last != MOEBIT_STEP_ROUTE)
+        SAY(about, ", column %" PRId64, col);
+    int32_t block = moebit_format_describe(moebit_result_format(claim))->block;
+    if (block)
+        SAY(about, ", block %" PRId64, col / block);
+    SAY(about, ": %.7g, not %.7g; ", (double)about->theirs[row * claim->cols + col],
+        (double)about->ours[row * claim->cols + col]);
+}
+
+static void say_where(description *about, const char *unit)
+{
+    const moebit_claim *claim = about->claim;
+    const moebit_assessment *assessment = about->assessment;
+    int64_t worst = 0;
+    for (int64_t row = 1; row < claim->rows; row++)
+        if (assessment->wrong[row] != assessment->wrong[worst]
+                ? assessment->wrong[row]
+                : assessment->gaps[row].distance > assessment->gaps[worst].distance)
+            worst = row;
+    moebit_claim routing = {claim->inquiry, claim->inputs, claim->stored, "out.topk_ids",
+                            .tokens = claim->tokens};
+    moebit_trial trial = {0};
+    moebit_tensor ids = {0};
+    if (claim->inquiry->layer && claim->last > MOEBIT_STEP_QUANTIZE &&
+        moebit_try(&routing, &assessment->nearest, &trial))
+        ids = moebit_tensor_named(claim->inquiry, trial.results, routing.name);
+    if (assessment->wrong_rows)
+        say_rows(about, unit);
+    if (ids.data)
+        say_expert(about, &ids, worst);
+    if (claim->last != MOEBIT_STEP_ROUTE)
+        say_columns(about);
+    say_element(about, &ids, worst);
+    moebit_trial_release(&trial);
+}
+
+static void draw_grid(const description *about, moebit_finding *finding)
+{
+    const moebit_claim *claim = about->claim;
+    int64_t rows = claim->rows < GRID_ROWS ? claim->rows : GRID_ROWS;
+    int64_t cols = claim->cols < GRID_COLS ? claim->cols : GRID_COLS;
+    float *grid =
+        moebit_pool_take(claim->inquiry, claim->inquiry->report, rows * cols, sizeof *grid);
+    double product = 0, size = 0;
+    for (int64_t at = 0; grid && at < claim->rows * claim->cols; at++) {
+        int64_t row = at / claim->cols, col = at % claim->cols;
+        float *cell = &grid[row * rows / claim->rows * cols + col * cols / claim->cols];
+        float error = error_at(about, at);
+        if (error > 0)
+            *cell = fmaxf(*cell, error / about->assessment->gaps[row].rms);
+        if (isfinite(about->ours[at]) && isfinite(about->theirs[at])) {
+            product += (double)about->ours[at] * about->theirs[at];
+            size += (double)about->ours[at] * about->ours[at];
+        }
+    }
+    finding->slope = size > 0 ? product / size : 1;
+    finding->errors = grid;
+    finding->grid_rows = (int32_t)rows;
+    finding->grid_cols = (int32_t)cols;
+}
+
+moebit_finding *moebit_describe(const moebit_claim *claim, const moebit_assessment *assessment)
+{
+    moebit_inquiry *inquiry = claim->inquiry;
+    moebit_finding *finding = moebit_pool_take(inquiry, inquiry->report, 1, sizeof *finding);
+    if (!finding)
+        return NULL;
+    *finding =
+        (moebit_finding){.result = claim->name + strlen(MOEBIT_OUTPUT_PREFIX),
+                         .source = claim->source,
+                         .verdict = assessment->verdict,
+                         .numerics = moebit_numerics_text(inquiry, &assessment->nearest.numerics),
+                         .rows = claim->rows,
+                         .cols = claim->cols,
+                         .wrong_rows = assessment->wrong_rows,
+                         .median = assessment->median,
+                         .worst = assessment->worst};
+    description about = {claim, assessment, assessment->ours.data, claim->theirs.data, ""};
+    draw_grid(&about, finding);
+    if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED)
+        say_where(&about, inquiry->layer && claim->rows == claim->tokens ? "tokens" : "rows");
+    if (assessment->ties)
+        SAY(&about, "a near-tie decides the experts of %" PRId64 " token%s; ", assessment->ties,
+            assessment->ties > 1 ? "s" : "");
+    if (assessment->worst == 0)
+        SAY(&about, "the same values");
+    else if (moebit_is_index(claim->dtype))
+        SAY(&about, "other experts");
+    else
+        SAY(&about, "median distance %.2g, worst %.2g, slope %.4g", finding->median, finding->worst,
+            finding->slope);
+    finding->detail = moebit_report_text(inquiry, "%s", about.text);
+    return finding;
+}

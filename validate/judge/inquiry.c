@@ -1,0 +1,161 @@
+#include "validate/judge/inquiry.h"
+
+#include "common/numerics/formats.h"
+#include "io/safetensors.h"
+#include "validate/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define TEXT_BYTES 1024
+
+struct moebit_pool_block {
+    struct moebit_pool_block *next;
+    max_align_t data[];
+};
+
+const char *moebit_step_name(moebit_step step)
+{
+    static const char *const names[] = {"route", "quantize", "gemm1", "activation", "requantize",
+                                        "gemm2", "finalize", "norm",  "other"};
+    return names[step];
+}
+
+void moebit_pool_release(moebit_pool *pool)
+{
+    while (pool->blocks) {
+        struct moebit_pool_block *next = pool->blocks->next;
+        free(pool->blocks);
+        pool->blocks = next;
+    }
+}
+
+void *moebit_pool_take(moebit_inquiry *inquiry, moebit_pool *pool, int64_t count, size_t size)
+{
+    if (!moebit_inquiry_ok(inquiry))
+        return NULL;
+    struct moebit_pool_block *block = NULL;
+    if ((uint64_t)count <= SIZE_MAX / 2 / size)
+        block = calloc(1, sizeof *block + (size_t)count * size);
+    if (!block) {
+        inquiry->status = moebit_error_memory(inquiry->error);
+        return NULL;
+    }
+    block->next = pool->blocks;
+    pool->blocks = block;
+    return block->data;
+}
+
+const char *moebit_report_text(moebit_inquiry *inquiry, const char *format, ...)
+{
+    char text[TEXT_BYTES];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(text, sizeof text, format, values);
+    va_end(values);
+    size_t size = strlen(text) + 1;
+    char *copy = moebit_pool_take(inquiry, inquiry->report, 1, size);
+    return copy ? memcpy(copy, text, size) : "";
+}
+
+void moebit_append(char *text, size_t size, const char *format, ...)
+{
+    size_t length = strlen(text);
+    va_list values;
+    va_start(values, format);
+    vsnprintf(text + length, size - length, format, values);
+    va_end(values);
+}
+
+moebit_file *moebit_alias(moebit_inquiry *inquiry, const moebit_file *file)
+{
+    moebit_file *alias = NULL;
+    MOEBIT_INQUIRE(inquiry, moebit_file_alias(file, &alias, inquiry->error));
+    return alias;
+}
+
+moebit_tensor moebit_tensor_named(moebit_inquiry *inquiry, const moebit_file *file,
+                                  const char *name)
+{
+    moebit_tensor tensor = {0};
+    MOEBIT_INQUIRE(inquiry, moebit_file_view(file, name, &tensor, inquiry->error));
+    return moebit_inquiry_ok(inquiry) ? tensor : (moebit_tensor){0};
+}
+
+void moebit_put_key(moebit_inquiry *inquiry, moebit_file *file, const char *key, const char *value)
+{
+    MOEBIT_INQUIRE(inquiry, moebit_file_set(file, key, value, inquiry->error));
+}
+
+void moebit_put_number(moebit_inquiry *inquiry, moebit_file *file, const char *key, float value)
+{
+    char text[MOEBIT_FLOAT_TEXT_SIZE];
+    moebit_put_key(inquiry, file, key, moebit_float_text(value, text));
+}
+
+void moebit_put_tensor(moebit_inquiry *inquiry, moebit_file *file, const char *name,
+                       moebit_tensor tensor)
+{
+    if (moebit_present(&tensor))
+        MOEBIT_INQUIRE(inquiry, moebit_file_borrow(file, name, &tensor, inquiry->error));
+    else if (moebit_inquiry_ok(inquiry))
+        moebit_file_remove(file, name);
+}
+
+float moebit_number_key(const moebit_file *file, const char *key, float fallback)
+{
+    const char *text = moebit_file_get(file, key);
+    float value = 0;
+    return text && moebit_parse_float(key, text, &value, NULL) == MOEBIT_OK ? value : fallback;
+}
+
+bool moebit_flag_key(const moebit_file *file, const char *key, bool fallback)
+{
+    const char *text = moebit_file_get(file, key);
+    bool value = false;
+    return text && moebit_parse_flag(key, text, &value, NULL) == MOEBIT_OK ? value : fallback;
+}
+
+int moebit_choice_key(const moebit_file *file, const char *key, const char *enumeration,
+                      int fallback)
+{
+    const char *text = moebit_file_get(file, key);
+    int value = text ? moebit_find_word(moebit_choices(enumeration), text) : -1;
+    return value < 0 ? fallback : value;
+}
+
+moebit_tensor moebit_new_tensor(moebit_inquiry *inquiry, moebit_pool *pool, moebit_tensor like)
+{
+    if (!moebit_present(&like))
+        return like;
+    like.data = moebit_pool_take(inquiry, pool, moebit_count_elements(&like),
+                                 moebit_dtype_size(like.dtype));
+    return like.data ? like : (moebit_tensor){0};
+}
+
+moebit_tensor moebit_widened(moebit_inquiry *inquiry, moebit_pool *pool, moebit_tensor tensor)
+{
+    if (!moebit_present(&tensor))
+        return tensor;
+    moebit_tensor wide = tensor;
+    wide.dtype = moebit_is_index(tensor.dtype) ? MOEBIT_DTYPE_I32 : MOEBIT_DTYPE_F32;
+    wide = moebit_new_tensor(inquiry, pool, wide);
+    int64_t count = wide.data ? moebit_count_elements(&wide) : 0;
+    if (count > 0 && wide.dtype == tensor.dtype) {
+        memcpy(wide.data, tensor.data, moebit_count_bytes(&wide));
+        return wide;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        if (tensor.dtype == MOEBIT_DTYPE_BF16) {
+            ((float *)wide.data)[i] = moebit_bf16_decode(((const uint16_t *)tensor.data)[i]);
+            continue;
+        }
+        double value = moebit_element_value(&tensor, i);
+        if (wide.dtype == MOEBIT_DTYPE_F32)
+            ((float *)wide.data)[i] = (float)value;
+        else
+            ((int32_t *)wide.data)[i] = fabs(value) <= INT32_MAX ? (int32_t)value : -1;
+    }
+    return wide;
+}

@@ -1,0 +1,175 @@
+/* The search for the legitimate variant nearest to a stored result. */
+#include "validate/judge/claim.h"
+
+#include <string.h>
+
+#define PASSES 3
+#define PROGRESS 0.98 /* a smaller gain is chance */
+#define HOPELESS 0.6  /* a mean root distance that no rounding accounts for */
+
+#define QUANTIZERS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(NORM))
+#define GEMMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(GEMM2))
+#define NORMS (MOEBIT_AT(FINALIZE) | MOEBIT_AT(NORM))
+
+/* The choices of the numerics, those with the largest effect first. */
+static const struct choice {
+    const char *key;
+    uint32_t steps;
+    bool major;
+} choices[] = {
+    {"recipe", QUANTIZERS, true},
+    {"requantize_recipe", MOEBIT_AT(REQUANTIZE), true},
+    {"scale_type", QUANTIZERS, true},
+    {"scale_folding", GEMMS | MOEBIT_AT(ACTIVATION) | MOEBIT_AT(REQUANTIZE), true},
+    {"gemm1_out", MOEBIT_AT(GEMM1), true},
+    {"combine", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), true},
+    {"weights_type", MOEBIT_AT(ROUTE), true},
+    {"scale_max", QUANTIZERS, false},
+    {"error_metric", QUANTIZERS, false},
+    {"error_domain", QUANTIZERS, false},
+    {"error_sum", QUANTIZERS, false},
+    {"intermediate", MOEBIT_AT(ACTIVATION), false},
+    {"sigmoid", MOEBIT_AT(ACTIVATION), false},
+    {"tanh", MOEBIT_AT(ACTIVATION), false},
+    {"activation_form", MOEBIT_AT(ACTIVATION), false},
+    {"accumulate", GEMMS, false},
+    {"instruction", GEMMS, false},
+    {"promotion", GEMMS, false},
+    {"bias2", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), false},
+    {"atomic_order", MOEBIT_AT(FINALIZE), false},
+    {"shared_sum", MOEBIT_AT(FINALIZE), false},
+    {"rank_sum", MOEBIT_AT(FINALIZE), false},
+    {"score_type", MOEBIT_AT(ROUTE), false},
+    {"bias_type", MOEBIT_AT(ROUTE), false},
+    {"router_sigmoid", MOEBIT_AT(ROUTE), false},
+    {"router_exp", MOEBIT_AT(ROUTE), false},
+    {"softmax", MOEBIT_AT(ROUTE), false},
+    {"naive_softmax", MOEBIT_AT(ROUTE), false},
+    {"normalize", MOEBIT_AT(ROUTE), false},
+    {"sum_order", MOEBIT_AT(ROUTE), false},
+    {"division", MOEBIT_AT(ROUTE) | NORMS, false},
+    {"norm_tree", NORMS, false},
+    {"rsqrt", NORMS, false},
+    {"subnormals", NORMS, false},
+};
+
+typedef struct search {
+    const moebit_claim *claim;
+    moebit_hypothesis *best;
+    moebit_score score;
+} search;
+
+static bool consider(search *state, moebit_numerics numerics)
+{
+    if (state->score.root == 0 || memcmp(&numerics, &state->best->numerics, sizeof numerics) == 0)
+        return false;
+    moebit_hypothesis candidate = {numerics, state->best->model};
+    moebit_score score = moebit_score_of(state->claim, &candidate);
+    if (!(score.root < PROGRESS * state->score.root))
+        return false;
+    *state->best = candidate;
+    state->score = score;
+    return true;
+}
+
+static bool spans(const moebit_claim *claim, uint32_t steps)
+{
+    return (steps & (MOEBIT_BIT(claim->last + 1) - MOEBIT_BIT(claim->first))) != 0;
+}
+
+/* Saves the computations whose outcome is known. */
+static bool matters(const search *state, const char *key)
+{
+    const moebit_claim *claim = state->claim;
+    const moebit_numerics *numerics = &state->best->numerics;
+    if (strncmp(key, "error_", strlen("error_")) == 0 || strcmp(key, "scale_max") == 0)
+        return strstr(moebit_choice_name("recipe", (int)numerics->recipe), "4over6") ||
+               strstr(moebit_choice_name("recipe", (int)numerics->requantize_recipe), "4over6");
+    if (strcmp(key, "norm_tree") == 0 || strcmp(key, "rsqrt") == 0)
+        return !claim->inquiry->layer || strcmp(claim->name, "out.norm") == 0;
+    return moebit_reads_numerics(claim->inquiry->operation, key);
+}
+
+static bool vary(search *state, const struct choice *choice)
+{
+    if (!spans(state->claim, choice->steps) || !matters(state, choice->key))
+        return false;
+    bool better = false;
+    const char *const *names = moebit_choices(choice->key);
+    for (int value = 1; names[value]; value++) {
+        moebit_numerics numerics = state->best->numerics;
+        moebit_numerics_set(&numerics, choice->key, value);
+        better |= consider(state, numerics);
+    }
+    return better;
+}
+
+/* The requantizer turns any one of these roundings into as much noise as all of them, so they are
+ * tried together. */
+static bool vary_roundings(search *state)
+{
+    if (!state->claim->inquiry->layer || !spans(state->claim, MOEBIT_AT(ACTIVATION)))
+        return false;
+    bool better = false;
+    moebit_numerics numerics = state->best->numerics;
+    for (int bits = 0; bits < 12; bits++) {
+        numerics.gemm1_out = bits & 1 ? MOEBIT_GEMM1_OUT_BF16 : MOEBIT_GEMM1_OUT_FP32;
+        numerics.intermediate = bits & 2 ? MOEBIT_PRECISION_BF16 : MOEBIT_PRECISION_F32;
+        numerics.sigmoid = bits & 4 ? MOEBIT_SIGMOID_TANH_APPROX : MOEBIT_SIGMOID_EXACT;
+        numerics.scale_folding = bits & 8 ? MOEBIT_SCALE_FOLDING_RAW : MOEBIT_SCALE_FOLDING_REAL;
+        better |= consider(state, numerics);
+    }
+    return better;
+}
+
+/* Drops the overrides that make no difference. */
+static void simplify(search *state)
+{
+    for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
+        moebit_hypothesis plainer = *state->best;
+        if (moebit_numerics_get(&plainer.numerics, choices[i].key) == 0 ||
+            !spans(state->claim, choices[i].steps))
+            continue;
+        moebit_numerics_set(&plainer.numerics, choices[i].key, 0);
+        moebit_score score = moebit_score_of(state->claim, &plainer);
+        if (score.root <= state->score.root) {
+            *state->best = plainer;
+            state->score = score;
+        }
+    }
+}
+
+moebit_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
+                                 bool brief)
+{
+    search state = {claim, hypothesis, moebit_score_of(claim, hypothesis)};
+    moebit_numerics start = hypothesis->numerics;
+    for (moebit_preset preset = MOEBIT_PRESET_EXACT; !brief && preset <= MOEBIT_PRESET_CUTLASS;
+         preset++)
+        consider(&state, (moebit_numerics){.size = sizeof start, .preset = preset});
+    bool better = true;
+    for (int pass = 0; better && pass < (brief ? 1 : PASSES); pass++) {
+        better = vary_roundings(&state);
+        for (size_t i = 0; i < sizeof choices / sizeof *choices; i++)
+            if (choices[i].major || (!brief && state.score.root < HOPELESS))
+                better |= vary(&state, &choices[i]);
+    }
+    if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0)
+        simplify(&state);
+    return state.score;
+}
+
+const char *moebit_numerics_text(moebit_inquiry *inquiry, const moebit_numerics *numerics)
+{
+    char text[1024] = "";
+    moebit_append(text, sizeof text, "%s", moebit_choice_name("preset", (int)numerics->preset));
+    const char *key = NULL;
+    for (int i = 0; (key = moebit_numerics_key(i)); i++) {
+        int value = moebit_numerics_get(numerics, key);
+        if (value && moebit_choices(key))
+            moebit_append(text, sizeof text, " %s=%s", key, moebit_choice_name(key, value));
+        else if (value)
+            moebit_append(text, sizeof text, " %s=%d", key, value);
+    }
+    return moebit_report_text(inquiry, "%s", text);
+}

@@ -1,0 +1,253 @@
+/* Whether what the nearest variant leaves unexplained is noise.
+ *
+ * A quantizer turns a tiny error into a flipped code or into nothing, so the noise of a correct
+ * kernel depends on the row. It is measured: probes disturb the computation by about two BF16
+ * roundings, and a row's slack is the furthest that they move it. */
+#include "validate/judge/claim.h"
+
+#include "common/numerics/bits.h"
+#include "validate/random.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Multiples of the slack. docs/validating.md tells how they were set. */
+#define ROW_LIMIT 1.5f
+#define PEAK_LIMIT 2.5f
+#define MEDIAN_WRONG 1.0f
+#define MEDIAN_UNDECIDED 0.35f
+#define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
+#define ROWS_FOR_STATISTICS 6
+#define SLOPE_SUSPECT 0.0015f
+#define SLOPE_WRONG 0.008f
+#define SLOPE_AGREEMENT 0.9
+
+/* What roundings that no quantizer follows may add up to. */
+static float floor_of(const moebit_claim *claim)
+{
+    if (moebit_is_index(claim->dtype))
+        return 0;
+    if (moebit_result_format(claim) != MOEBIT_FORMAT_NONE &&
+        (claim->first == claim->last || !moebit_is_float(claim->dtype)))
+        return 1e-6f;
+    bool through_bf16 = claim->inquiry->layer || claim->last == MOEBIT_STEP_ROUTE ||
+                        claim->last == MOEBIT_STEP_FINALIZE;
+    if (through_bf16 || claim->dtype == MOEBIT_DTYPE_BF16)
+        return 0x1.8p-8f;
+    return claim->dtype == MOEBIT_DTYPE_F16 ? 0x1.8p-11f : 0x1p-17f;
+}
+
+static bool is_lone_quantizer(const moebit_claim *claim)
+{
+    return claim->last == MOEBIT_STEP_QUANTIZE && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
+}
+
+/* Multiplies the step's input by 1 + parameter, or by 1 +- parameter at random. */
+static bool disturb(moebit_trial *trial)
+{
+    moebit_step step = trial->step;
+    bool scattered = step == MOEBIT_STEP_ACTIVATION || step == MOEBIT_STEP_NORM;
+    const char *name = step == MOEBIT_STEP_ACTIVATION   ? "gemm1"
+                       : step == MOEBIT_STEP_REQUANTIZE ? "activation"
+                                                        : "x";
+    moebit_tensor values = moebit_edit_wide(trial, name);
+    moebit_random random = {0};
+    float size = trial->hypothesis.model->parameter;
+    for (int64_t i = 0; values.data && i < moebit_count_elements(&values); i++)
+        ((float *)values.data)[i] *=
+            1 + (scattered && moebit_random_one_in(&random, 2) ? -size : size);
+    return true;
+}
+
+#define PROBE(step, size)                                                \
+    {                                                                    \
+        .steps = MOEBIT_AT(step), .before = disturb, .parameter = (size) \
+    }
+static const moebit_model probes[] = {
+    PROBE(QUANTIZE, 0x1p-20f),   PROBE(QUANTIZE, -0x1p-20f), PROBE(ACTIVATION, 0x1p-8f),
+    PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f), PROBE(REQUANTIZE, -0x1p-7f),
+    PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
+};
+
+static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
+{
+    if (probe->steps == MOEBIT_AT(QUANTIZE))
+        return is_lone_quantizer(claim);
+    if (probe->steps == MOEBIT_AT(NORM))
+        return claim->last == MOEBIT_STEP_NORM && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
+    return claim->inquiry->layer && claim->last >= MOEBIT_STEP_REQUANTIZE &&
+           probe->steps >= MOEBIT_BIT(claim->first);
+}
+
+typedef struct noise {
+    moebit_gap *slack; /* by row */
+    float *low, *high; /* by element, for a lone quantizer: what either side of a tie gives */
+} noise;
+
+static void widen_slack(const moebit_claim *claim, const moebit_assessment *assessment,
+                        const moebit_hypothesis *probe, noise *found)
+{
+    moebit_trial trial;
+    bool done = moebit_try(claim, probe, &trial);
+    const float *moved = trial.values.data;
+    for (int64_t i = 0; done && found->low && i < claim->rows * claim->cols; i++) {
+        found->low[i] = fminf(found->low[i], moved[i]);
+        found->high[i] = fmaxf(found->high[i], moved[i]);
+    }
+    for (int64_t row = 0; done && !found->low && row < claim->rows; row++) {
+        moebit_gap gap = moebit_row_gap(claim, assessment->ours.data, moved, row);
+        moebit_gap *slack = &found->slack[row];
+        slack->distance = fmaxf(slack->distance, gap.distance);
+        slack->peak = fmaxf(slack->peak, gap.peak);
+    }
+    moebit_trial_release(&trial);
+}
+
+static void measure_noise(const moebit_claim *claim, const moebit_assessment *assessment,
+                          noise *found)
+{
+    moebit_hypothesis probe = assessment->nearest;
+    for (size_t i = 0; i < sizeof probes / sizeof *probes; i++) {
+        probe.model = &probes[i];
+        if (probe_applies(claim, probe.model))
+            widen_slack(claim, assessment, &probe, found);
+    }
+    /* A narrow accumulator has as much noise in any other order of the sum. */
+    if (!claim->inquiry->layer && claim->last == MOEBIT_STEP_GEMM1) {
+        probe = assessment->nearest;
+        probe.numerics.accumulate = MOEBIT_ACCUMULATE_SM90;
+        widen_slack(claim, assessment, &probe, found);
+        probe.numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
+        widen_slack(claim, assessment, &probe, found);
+    }
+    /* The orders of an atomic sum differ most where its terms cancel. A layer's rows that were
+     * stored fix whether the sum is atomic. */
+    bool free_sum = !claim->inquiry->layer || claim->first < MOEBIT_STEP_FINALIZE;
+    for (int order = 1; claim->last == MOEBIT_STEP_FINALIZE && order <= 3; order++) {
+        probe = assessment->nearest;
+        probe.numerics.combine = free_sum ? MOEBIT_COMBINE_ATOMIC : probe.numerics.combine;
+        probe.numerics.atomic_order = order;
+        widen_slack(claim, assessment, &probe, found);
+    }
+}
+
+/* Computes every row under the nearest variant. */
+static bool measure_gaps(moebit_claim *claim, moebit_assessment *assessment)
+{
+    claim->focused = false;
+    moebit_trial trial;
+    bool done = moebit_try(claim, &assessment->nearest, &trial);
+    assessment->worst = 0;
+    if (done)
+        memcpy(assessment->ours.data, trial.values.data, moebit_count_bytes(&trial.values));
+    for (int64_t row = 0; done && row < claim->rows; row++) {
+        assessment->gaps[row] = moebit_row_gap(claim, trial.values.data, claim->theirs.data, row);
+        assessment->worst = fmaxf(assessment->worst, assessment->gaps[row].distance);
+    }
+    moebit_trial_release(&trial);
+    if (!done)
+        MOEBIT_INQUIRE(claim->inquiry, MOEBIT_INVALID); /* the library's message stands */
+    return done;
+}
+
+/* A choice may show in a few tokens only, so the search is repeated on those that it left. */
+static void approach(moebit_claim *claim, moebit_assessment *assessment)
+{
+    for (int round = 0; round < 2; round++) {
+        if (assessment->worst <= (round ? floor_of(claim) : 0))
+            return;
+        moebit_focus_on(claim, assessment->gaps);
+        bool partial = claim->focused;
+        moebit_find_nearest(claim, &assessment->nearest, round > 0);
+        if (!measure_gaps(claim, assessment))
+            return;
+        int64_t ties = round ? 0 : moebit_break_ties(claim, &assessment->nearest, assessment->gaps);
+        assessment->ties += ties;
+        if ((ties && !measure_gaps(claim, assessment)) || !(partial || ties))
+            return;
+    }
+}
+
+static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment, noise *found)
+{
+    float floor = floor_of(claim);
+    const float *theirs = claim->theirs.data;
+    for (int64_t i = 0; found->low && i < claim->rows * claim->cols; i++)
+        found->low[i] = fminf(fmaxf(theirs[i], found->low[i]), found->high[i]);
+    for (int64_t row = 0; row < claim->rows; row++) {
+        moebit_gap gap = assessment->gaps[row], slack = found->slack[row];
+        if (found->low && gap.distance > floor) {
+            gap = moebit_row_gap(claim, found->low, theirs, row);
+            assessment->suspect = true;
+        }
+        assessment->wrong[row] = gap.distance > floor + ROW_LIMIT * slack.distance ||
+                                 gap.peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak;
+        assessment->wrong_rows += assessment->wrong[row];
+    }
+}
+
+/* Errors that no single row gives away: too many flipped codes, or a slope. Rows that are zero on
+ * both sides say nothing. */
+static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessment *assessment,
+                                     const noise *found, float *work)
+{
+    float *distances = work, *slacks = work + claim->rows, *slopes = work + 2 * claim->rows;
+    int64_t count = 0, below = 0, above = 0;
+    for (int64_t row = 0; row < claim->rows; row++) {
+        moebit_gap gap = assessment->gaps[row];
+        if (gap.rms == 0 && gap.distance == 0)
+            continue;
+        distances[count] = gap.distance;
+        slacks[count] = found->slack[row].distance;
+        slopes[count++] = gap.slope;
+        below += gap.slope < 1;
+        above += gap.slope > 1;
+    }
+    float floor = floor_of(claim), slack = moebit_median(slacks, count);
+    assessment->median = moebit_median(distances, count);
+    assessment->slope = count ? moebit_median(slopes, count) : 1;
+    assessment->noise = floor + MEDIAN_UNDECIDED * slack;
+    if (found->low || moebit_is_index(claim->dtype))
+        return MOEBIT_VERDICT_CONSISTENT;
+
+    bool many = count >= ROWS_FOR_STATISTICS;
+    bool agree = many && (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
+    float bias = agree ? fabsf(assessment->slope - 1) : 0;
+    assessment->suspect = bias > SLOPE_SUSPECT;
+    if (many && assessment->median > floor + MEDIAN_WRONG * slack)
+        return MOEBIT_VERDICT_WRONG;
+    if (bias > SLOPE_WRONG && bias > assessment->median / 3)
+        return MOEBIT_VERDICT_WRONG;
+    return assessment->median > assessment->noise ? MOEBIT_VERDICT_UNDECIDED
+                                                  : MOEBIT_VERDICT_CONSISTENT;
+}
+
+void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
+{
+    moebit_inquiry *inquiry = claim->inquiry;
+    moebit_pool *pool = &inquiry->pool;
+    assessment->nearest.numerics = assessment->stated;
+    assessment->ours = moebit_new_tensor(inquiry, pool, claim->theirs);
+    assessment->gaps = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
+    assessment->wrong = moebit_pool_take(inquiry, pool, claim->rows, sizeof(bool));
+    noise found = {.slack = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap))};
+    float *work = moebit_pool_take(inquiry, pool, 3 * claim->rows, sizeof(float));
+    inquiry->task = "searching for the nearest variant";
+    if (!work || !measure_gaps(claim, assessment))
+        return;
+    approach(claim, assessment);
+
+    inquiry->task = "measuring the noise";
+    if (is_lone_quantizer(claim)) {
+        found.low = moebit_widened(inquiry, pool, assessment->ours).data;
+        found.high = moebit_widened(inquiry, pool, assessment->ours).data;
+    }
+    if (assessment->worst > 0)
+        measure_noise(claim, assessment, &found);
+    if (!moebit_inquiry_ok(inquiry))
+        return;
+    judge_rows(claim, assessment, &found);
+    assessment->verdict = judge_together(claim, assessment, &found, work);
+    if (assessment->wrong_rows)
+        assessment->verdict = MOEBIT_VERDICT_WRONG;
+}
