@@ -33,9 +33,8 @@ typedef struct moebit_cpu_kernels {
     moebit_cpu_span *evaluate, *amax, *gate_up, *activate, *down, *finalize;
     moebit_cpu_span *quantize; /* `first` starts a block of the format */
     moebit_cpu_span *norm;     /* whole rows only */
-    const moebit_cpu_gemm
-        *gemm_nvfp4; /* for packed b and a plan that moebit_nvfp4_sum_of() knows */
-    const moebit_cpu_gemm *gemm_general;
+    /* The first needs a packed b and a plan that moebit_nvfp4_sum_of() knows. */
+    const moebit_cpu_gemm *gemm_nvfp4, *gemm_general;
     int32_t strip_rows; /* of packed weights: a power of two up to 64 */
 } moebit_cpu_kernels;
 

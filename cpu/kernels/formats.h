@@ -138,9 +138,15 @@ INLINE vint v_e2m1_encode(vfloat x)
     return v_signed_code(x, v_encode_magnitude(x, 1, 1, MOEBIT_E2M1_MAX), 3, 7);
 }
 
+/* For an x that is not NaN. */
 INLINE vint v_e2m1_encode_number(vfloat x)
 {
     return v_encode_magnitude(x, 1, 1, MOEBIT_E2M1_MAX) | vi_shift_right(v_sign_bit(x), 28);
+}
+
+INLINE vint v_e2m1_sign_if_below_zero(vfloat y)
+{
+    return v_e2m1_encode(y) & (y != 0);
 }
 
 INLINE vfloat v_e2m1_decode(vint code)

@@ -1,6 +1,7 @@
 #include "cpu/kernels/kernels.h"
 
-#include "cpu/kernels/recipes.h"
+#include "cpu/kernels/recipe_mx.h"
+#include "cpu/kernels/recipe_nvfp4.h"
 #include "cpu/kernels/views.h"
 
 #define AHEAD_BYTES 4096 /* loads come in bursts, which the processor alone does not foresee */
@@ -118,6 +119,7 @@ INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format
     const bool live = moebit_source_is_live(&job->source, row);
     const row_scale global =
         live && format == MOEBIT_FORMAT_NVFP4 ? make_row_scale(job, row) : (row_scale){0};
+    const bool vectorised = nvfp4_can_quantize(job->recipe, &global);
     if (job->per_token_base != 0 && first == 0)
         job->token_scale[row] = moebit_canonical(global.global.decode);
 
@@ -127,7 +129,7 @@ INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format
         vint codes[MOEBIT_MX_BLOCK], scales = vi_all(0);
         if (live) {
             const vint amax = read_blocks(&source, unit * size, end * size, size, x);
-            if (v_any(amax >= (int32_t)MOEBIT_INF_BITS)) {
+            if (!vectorised || v_any(amax >= (int32_t)MOEBIT_INF_BITS)) {
                 for (int64_t i = 0; i < count; i++)
                     moebit_quantize_at(job, row, unit + i);
                 continue;

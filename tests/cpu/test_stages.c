@@ -65,7 +65,7 @@ static void assert_quantizers_agree(moebit_quantize_args args)
 
 static void try_recipe(moebit_format format, const char *numerics)
 {
-    static const float global_scales[] = {1, 37.5f, 0x1p-120f, 0x1p120f, 0};
+    static const float global_scales[] = {1, 37.5f, 0x1p-39f, 0x1p39f, 0x1p-120f, 0x1p120f, 0};
     for (int round = 0; round < 3 * SAMPLE_KINDS; round++) {
         describe("format %d, %s, round %d", format, numerics, round);
         const int64_t cols = round == 0 ? LONG_ROW : 32 * (int64_t)random_between(1, 20);
