@@ -63,8 +63,7 @@ void end_magnitudes(magnitudes *sizes)
     }
 }
 
-static __attribute__((noinline)) vfloat redo_lanes(const exact_chain *chain, vint unsure, vfloat c,
-                                                   vfloat result)
+NOT_INLINED vfloat redo_lanes(const exact_chain *chain, vint unsure, vfloat c, vfloat result)
 {
     moebit_exact_sum sums[LANES];
     for (int lane = 0; lane < LANES; lane++)

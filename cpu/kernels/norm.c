@@ -21,14 +21,20 @@ INLINE vfloat read_input(const moebit_norm_job *job, int64_t row, int64_t col, i
     return job->round_residual ? v_round_to(job->rounding, sum) : sum;
 }
 
-INLINE vfloat read_squared(const moebit_norm_job *job, int64_t row, int64_t col, int64_t count)
+/* What is squared: `count` columns from `col` on, then zeros to fill `vectors`. */
+NOT_INLINED void read_squared(const moebit_norm_job *job, int64_t row, int64_t col, int64_t count,
+                              int vectors, vint *restrict x)
 {
-    if (count <= 0)
-        return v_all(0);
-    const vfloat input = read_input(job, row, col, count);
-    return v_keep(job->weight_before_norm ? v_mul(job->flush, input, v_norm_gain(job, col, count))
-                                          : input,
-                  count);
+    for (int i = 0; i < vectors; i++, col += LANES, count -= LANES) {
+        vfloat value = v_all(0);
+        if (count > 0) {
+            value = read_input(job, row, col, count);
+            if (job->weight_before_norm)
+                value = v_mul(job->flush, value, v_norm_gain(job, col, count));
+            value = v_keep(value, count);
+        }
+        x[i] = (vint)value;
+    }
 }
 
 /* The sums of the tree's threads from `thread` on, one in each lane. */
@@ -40,8 +46,7 @@ INLINE vfloat thread_squares(const moebit_norm_job *job, int64_t row, int64_t th
          first += (int64_t)job->tree.threads * vector) {
         const int64_t count = moebit_least(width, job->cols - first);
         vint x[MAX_VECTOR];
-        for (int i = 0; i < vector; i++)
-            x[i] = (vint)read_squared(job, row, first + i * LANES, count - i * LANES);
+        read_squared(job, row, first, count, vector, x);
         v_transpose(x, vector);
         for (int i = 0; i < vector; i++)
             sum = v_fma_flushing(job->flush, (vfloat)x[i], (vfloat)x[i], sum);

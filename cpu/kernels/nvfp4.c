@@ -99,8 +99,8 @@ static void store_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind, int6
 }
 
 /* Leaves the totals, and returns the rows that have a NaN scale. Not inlined: see rounding.h. */
-static __attribute__((noinline)) uint64_t add_strip(const moebit_cpu_tile *tile,
-                                                    moebit_nvfp4_sum kind, const uint8_t *strip)
+NOT_INLINED uint64_t add_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind,
+                               const uint8_t *strip)
 {
     const int64_t depth = tile->job->plan.depth;
     tile_state *state = tile->scratch;

@@ -96,7 +96,7 @@ INLINE void add_blocks(const strip_chunk *shared, bool steps, route_sums to)
 }
 
 /* Kept apart, so that each loop has the registers to itself. */
-static __attribute__((noinline)) void add_to_one(const strip_chunk *chunk)
+NOT_INLINED void add_to_one(const strip_chunk *chunk)
 {
     route_state lone = chunk->state->routes[0];
     if (chunk->kind == MOEBIT_NVFP4_BLACKWELL)
@@ -106,7 +106,7 @@ static __attribute__((noinline)) void add_to_one(const strip_chunk *chunk)
     chunk->state->routes[0] = lone;
 }
 
-static __attribute__((noinline)) void add_to_many(const strip_chunk *chunk)
+NOT_INLINED void add_to_many(const strip_chunk *chunk)
 {
     const route_sums all = {chunk->state->routes, chunk->routes};
     if (chunk->kind == MOEBIT_NVFP4_BLACKWELL)

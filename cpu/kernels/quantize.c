@@ -52,6 +52,12 @@ void KERNEL(amax)(const void *any, int64_t row, int64_t first, int64_t end)
     }
 }
 
+NOT_INLINED void read_vectors(source_row source, int64_t col, int64_t end, int count, vint *x)
+{
+    for (int i = 0; i < count; i++)
+        x[i] = (vint)read_row(&source, col + i * LANES, end);
+}
+
 /* Gives the blocks that start at `col` a lane each, and returns the bits of their amax. */
 INLINE vint read_blocks(const source_row *source, int64_t col, int64_t end, int size,
                         vfloat *values)
@@ -72,8 +78,7 @@ INLINE vint read_blocks(const source_row *source, int64_t col, int64_t end, int 
         for (int i = 0; i < size; i++)
             x[i] = i % 2 ? pairs[i / 2] & ~0xFFFF : vi_shift_left(pairs[i / 2], 16);
     } else {
-        for (int i = 0; i < size; i++)
-            x[i] = (vint)read_row(source, col + i * LANES, end);
+        read_vectors(*source, col, end, size, x);
         v_transpose(x, size);
     }
     vint amax = vi_all(0);
@@ -99,16 +104,22 @@ INLINE void write_blocks(const moebit_operand *out, int64_t row, int64_t first, 
     }
     v_transpose_back(words, block_words);
     uint8_t *data = out->data + row * out->data_stride + first * 4 * block_words;
-    UNROLLED
-    for (int word = 0; word < block_words; word++)
-        if (word * LANES < count * block_words)
-            v_store_codes(data + 4 * word * LANES, 4, count * block_words - word * LANES,
-                          words[word]);
+    if (count == LANES)
+        memcpy(data, words, (size_t)block_words * sizeof *words);
+    else
+        memcpy(data, words, (size_t)(count * block_words) * sizeof(int32_t));
     if (out->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR)
         v_store_codes(moebit_scale_byte(out, row, first), 1, count, scales);
     else
         for (int i = 0; i < count; i++)
             *moebit_scale_byte(out, row, first + i) = (uint8_t)scales[i];
+}
+
+NOT_INLINED void quantize_one_by_one(const moebit_quantize_job *job, int64_t row, int64_t first,
+                                     int64_t end)
+{
+    for (int64_t unit = first; unit < end; unit++)
+        moebit_quantize_at(job, row, unit);
 }
 
 INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format, int64_t row,
@@ -130,8 +141,7 @@ INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format
         if (live) {
             const vint amax = read_blocks(&source, unit * size, end * size, size, x);
             if (!vectorised || v_any(amax >= (int32_t)MOEBIT_INF_BITS)) {
-                for (int64_t i = 0; i < count; i++)
-                    moebit_quantize_at(job, row, unit + i);
+                quantize_one_by_one(job, row, unit, unit + count);
                 continue;
             }
             scales = format == MOEBIT_FORMAT_NVFP4
@@ -202,7 +212,7 @@ void KERNEL(quantize)(const void *any, int64_t row, int64_t first, int64_t end)
 {
     const moebit_quantize_job *job = any;
     if (job->width == 0) {
-        moebit_quantize_at(job, row, 0);
+        quantize_one_by_one(job, row, 0, 1);
         return;
     }
     if (row == 0 && first == 0)

@@ -32,7 +32,8 @@ INLINE vint mx_code(moebit_recipe recipe, bool fp4, vfloat x, vfloat factor)
 }
 
 /* Returns the scale bytes. */
-INLINE vint mx_quantize(moebit_recipe recipe, bool fp4, const vfloat *x, vfloat amax, vint *codes)
+static inline vint mx_quantize(moebit_recipe recipe, bool fp4, const vfloat *x, vfloat amax,
+                               vint *codes)
 {
     vint bytes;
     vfloat factors;

@@ -28,6 +28,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are cut from
 
 #define LINE_BYTES 64
 #define INLINE static inline __attribute__((always_inline, unused))
+#define NOT_INLINED static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 32")
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
