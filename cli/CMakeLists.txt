@@ -3,6 +3,8 @@ add_executable(moebit_cli
   bench.c
   check.c
   check_report.c
+  command.c
+  fuzz.c
   gen.c
   import.c
   info.c
@@ -11,7 +13,9 @@ add_executable(moebit_cli
   run.c
   selftest.c
   selftest_report.c
-  settings.c)
+  settings.c
+  shrink.c
+  subject.c)
 target_link_libraries(moebit_cli PRIVATE moebit_tools_options moebit_bench moebit_tools_static)
 set_target_properties(moebit_cli PROPERTIES
   OUTPUT_NAME moebit RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

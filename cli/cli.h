@@ -47,7 +47,7 @@ typedef struct cli_command {
 } cli_command;
 
 extern const cli_command cli_run_command, cli_check_command, cli_gen_command, cli_import_command,
-    cli_bench_command, cli_selftest_command, cli_info_command;
+    cli_bench_command, cli_selftest_command, cli_info_command, cli_shrink_command, cli_fuzz_command;
 
 /* args.c. A flag that is given twice has its last value. */
 
@@ -78,6 +78,9 @@ moebit_status cli_numerics(const cli_args *args, const moebit_context *context,
 /* --numerics and --set as keys of a case, which must have its `op`. */
 moebit_status cli_override(const cli_args *args, const moebit_context *context, moebit_file *file,
                            moebit_error *error);
+
+/* --format, for whichever format keys the operation has and --set has left open. */
+moebit_status cli_apply_format(const cli_args *args, moebit_file *file, moebit_error *error);
 
 void cli_warn_of_misspellings(const moebit_file *file, const char *path);
 

@@ -29,30 +29,13 @@ static moebit_status read_options(const cli_args *args, moebit_generate_options 
     return MOEBIT_OK;
 }
 
-/* --format fills whichever of these keys the operation has and --set has left open. */
-static moebit_status apply_format(const cli_args *args, moebit_file *file, moebit_error *error)
-{
-    static const char *const keys[] = {"format", "a_format", "b_format"};
-    const char *format = cli_text(args, "format", NULL);
-    const moebit_operation *operation = NULL;
-    int checked = 0;
-    MOEBIT_PROPAGATE(cli_choice(args, "format", "format", &checked, error));
-    MOEBIT_PROPAGATE(moebit_case_operation(file, &operation, error));
-    moebit_fields fields;
-    moebit_list_fields(operation, &fields);
-    for (size_t i = 0; format && i < sizeof keys / sizeof *keys; i++)
-        if (moebit_find_key(&fields, keys[i]) && !moebit_file_get(file, keys[i]))
-            MOEBIT_PROPAGATE(moebit_case_set(file, keys[i], format, error));
-    return MOEBIT_OK;
-}
-
 static moebit_status generate(const cli_args *args, moebit_context *context, moebit_file *file,
                               moebit_error *error)
 {
     moebit_generate_options options;
     MOEBIT_PROPAGATE(read_options(args, &options, error));
     MOEBIT_PROPAGATE(cli_override(args, context, file, error));
-    MOEBIT_PROPAGATE(apply_format(args, file, error));
+    MOEBIT_PROPAGATE(cli_apply_format(args, file, error));
     MOEBIT_PROPAGATE(moebit_case_generate(file, &options, error));
     MOEBIT_PROPAGATE(cli_save(args, file, error));
     if (!args->json)

@@ -5,8 +5,11 @@
 #include <string.h>
 
 static const cli_command *const commands[] = {
-    &cli_run_command,   &cli_check_command,    &cli_gen_command,  &cli_import_command,
-    &cli_bench_command, &cli_selftest_command, &cli_info_command, NULL,
+    &cli_run_command,   &cli_check_command,
+    &cli_gen_command,   &cli_shrink_command,
+    &cli_fuzz_command,  &cli_import_command,
+    &cli_bench_command, &cli_selftest_command,
+    &cli_info_command,  NULL,
 };
 
 static void print_flags(const cli_flag *flags)

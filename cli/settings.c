@@ -95,6 +95,22 @@ moebit_status cli_override(const cli_args *args, const moebit_context *context, 
     return MOEBIT_OK;
 }
 
+moebit_status cli_apply_format(const cli_args *args, moebit_file *file, moebit_error *error)
+{
+    static const char *const keys[] = {"format", "a_format", "b_format"};
+    const char *format = cli_text(args, "format", NULL);
+    const moebit_operation *operation = NULL;
+    int checked = 0;
+    MOEBIT_PROPAGATE(cli_choice(args, "format", "format", &checked, error));
+    MOEBIT_PROPAGATE(moebit_case_operation(file, &operation, error));
+    moebit_fields fields;
+    moebit_list_fields(operation, &fields);
+    for (size_t i = 0; format && i < sizeof keys / sizeof *keys; i++)
+        if (moebit_find_key(&fields, keys[i]) && !moebit_file_get(file, keys[i]))
+            MOEBIT_PROPAGATE(moebit_case_set(file, keys[i], format, error));
+    return MOEBIT_OK;
+}
+
 static void warn_if_misspelt(const moebit_file *file, const char *path, const char *name)
 {
     const char *meant = moebit_case_misspelling(file, name);

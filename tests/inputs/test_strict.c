@@ -195,14 +195,6 @@ TEST(what_cannot_be_strict_is_refused)
     }
 }
 
-static int enter_on_cpu(void **state)
-{
-    int failed = enter_directory(state);
-    moebit_context_destroy(context);
-    context = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
-    return failed;
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -213,5 +205,5 @@ int main(void)
         cmocka_unit_test(the_same_variants_disagree_on_ordinary_inputs),
         cmocka_unit_test(what_cannot_be_strict_is_refused),
     };
-    return cmocka_run_group_tests(tests, enter_on_cpu, leave_directory);
+    return RUN_WITH_FILES_ON_CPU(tests);
 }

@@ -292,7 +292,10 @@ static float fp8_block(const block *b)
 {
     const moebit_quantize_args *args = b->args;
     float a = amax(b), s;
-    if (args->format == MOEBIT_FORMAT_FP8_TENSOR) {
+    if (args->format == MOEBIT_FORMAT_FP8_TENSOR && args->global_scale.dtype) {
+        s = 1 / get(args->global_scale, 0, 0);
+        emit(b, e4m3_sat, get(args->global_scale, 0, 0), 1);
+    } else if (args->format == MOEBIT_FORMAT_FP8_TENSOR) {
         s = args->global_decode_scale.dtype ? get(args->global_decode_scale, 0, 0) : a / 448;
         emit(b, e4m3_sat, 1 / s, 1);
     } else if (args->format == MOEBIT_FORMAT_FP8_TOKEN) {

@@ -30,6 +30,14 @@ int enter_directory(void **state)
     return !mkdtemp(directory) || chdir(directory) != 0 ? -1 : open_ref(state);
 }
 
+int enter_on_cpu(void **state)
+{
+    int failed = enter_directory(state);
+    moebit_context_destroy(context);
+    context = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
+    return failed;
+}
+
 static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place)
 {
     (void)about, (void)kind, (void)place;

@@ -15,7 +15,9 @@ void expect_error(moebit_status got, moebit_status want, const char *words, cons
 
 /* A group runs on the reference, in an empty directory of its own. */
 #define RUN_WITH_FILES(tests) cmocka_run_group_tests(tests, enter_directory, leave_directory)
+#define RUN_WITH_FILES_ON_CPU(tests) cmocka_run_group_tests(tests, enter_on_cpu, leave_directory)
 int enter_directory(void **state);
+int enter_on_cpu(void **state);
 int leave_directory(void **state);
 
 /* Has the file closed when the group ends. Every function below does so itself. */

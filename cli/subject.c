@@ -1,0 +1,140 @@
+#include "cli/subject.h"
+
+#include "io/safetensors.h"
+#include "validate/registry.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_TIMEOUT 120
+#define WIPE_LINE "\r\033[K"
+
+static moebit_status run_here(const cli_subject *subject, const moebit_file *inputs,
+                              moebit_file **results, moebit_error *error)
+{
+    moebit_run_options options = {.size = sizeof options, .results_only = true};
+    moebit_file *changed = NULL;
+    moebit_status status = moebit_file_alias(inputs, &changed, error);
+    if (status == MOEBIT_OK && subject->value)
+        status = moebit_file_set(changed, subject->key, subject->value, error);
+    if (status == MOEBIT_OK)
+        status = moebit_case_run(subject->other ? subject->other : subject->context, changed,
+                                 &options, results, error);
+    moebit_file_close(changed);
+    /* Another key may make a case invalid, but another backend may not. */
+    if (status == MOEBIT_INVALID)
+        return subject->value ? MOEBIT_UNSUPPORTED : MOEBIT_DEVICE_ERROR;
+    return status;
+}
+
+static moebit_status run_kernel(void *user, const moebit_file *inputs, moebit_file **results,
+                                moebit_error *error)
+{
+    cli_subject *subject = user;
+    if (isatty(STDERR_FILENO))
+        fprintf(stderr, WIPE_LINE "run %" PRId64 " ", ++subject->runs);
+    return subject->script ? cli_run_subject_command(subject, inputs, results, error)
+                           : run_here(subject, inputs, results, error);
+}
+
+static moebit_status choose_rival(const cli_args *args, const moebit_file *file,
+                                  cli_subject *subject, moebit_error *error)
+{
+    const char *rival = cli_text(args, "against", "ref");
+    const char *sign = strchr(rival, '=');
+    if (sign) {
+        snprintf(subject->key, sizeof subject->key, "%.*s", (int)(sign - rival), rival);
+        subject->value = sign + 1;
+        moebit_file *changed = NULL;
+        moebit_status status = moebit_file_alias(file, &changed, error);
+        if (status == MOEBIT_OK)
+            status = moebit_case_set(changed, subject->key, subject->value, error);
+        moebit_file_close(changed);
+        return cli_about("--against", status, error);
+    }
+    int backend = MOEBIT_BACKEND_REF;
+    MOEBIT_PROPAGATE(cli_choice(args, "against", "backend", &backend, error));
+    cli_args other = *args;
+    other.config.backend = (moebit_backend)backend;
+    other.config.isa = MOEBIT_ISA_AUTO;
+    return cli_open_context(&other, &subject->other, error);
+}
+
+moebit_status cli_open_subject(const cli_args *args, moebit_file *file, cli_subject *subject,
+                               moebit_error *error)
+{
+    const char *command = cli_text(args, "command", NULL);
+    if (command && cli_has(args, "against"))
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "--command and --against exclude each other");
+    moebit_fuzz_options *options = &subject->options;
+    moebit_fuzz_defaults(options, sizeof *options);
+    options->kernel = run_kernel;
+    options->user = subject;
+    options->exact = !command || cli_has(args, "exact");
+    subject->timeout = DEFAULT_TIMEOUT;
+    MOEBIT_PROPAGATE(cli_integer(args, "timeout", 1, INT32_MAX, &subject->timeout, error));
+    MOEBIT_PROPAGATE(cli_integer(args, "trials", 0, INT32_MAX, &options->max_trials, error));
+    MOEBIT_PROPAGATE(cli_open_context(args, &subject->context, error));
+    MOEBIT_PROPAGATE(cli_override(args, subject->context, file, error));
+    if (command)
+        return cli_prepare_command(command, subject, error);
+    MOEBIT_PROPAGATE(choose_rival(args, file, subject, error));
+    options->any_keys = subject->other != NULL;
+    return MOEBIT_OK;
+}
+
+void cli_close_subject(cli_subject *subject)
+{
+    if (subject->runs)
+        fputs(WIPE_LINE, stderr);
+    cli_clean_up_command(subject);
+    moebit_context_destroy(subject->other);
+    moebit_context_destroy(subject->context);
+}
+
+static void print_inputs(const moebit_file *file, const char *path)
+{
+    char list[400] = "";
+    size_t length = 0, bytes = 0;
+    for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));) {
+        char shape[MOEBIT_SHAPE_TEXT_SIZE];
+        bytes += at->bytes;
+        if (length < sizeof list && at->rank > 1 && !moebit_is_output_name(at->name) &&
+            !strstr(at->name, "scale"))
+            length += (size_t)snprintf(list + length, sizeof list - length, ", %s %s", at->name,
+                                       moebit_shape_text(at->rank, at->shape, shape));
+    }
+    cli_print("saved %s: %zu bytes of tensors%s", path, bytes, list);
+}
+
+moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *result,
+                                const char *path, moebit_error *error)
+{
+    const moebit_file *failing = result->failing;
+    if (failing)
+        MOEBIT_PROPAGATE(cli_about(path, moebit_file_save(failing, path, error), error));
+    const char *outcome = !failing ? "passed" : result->crashed ? "crashed" : "wrong";
+    if (args->json)
+        return cli_print_json(
+            json_pack("{s:s, s:o, s:o, s:o, s:I, s:I, s:I}", "outcome", outcome, "file",
+                      cli_json_text(failing ? path : NULL), "detail", cli_json_text(result->detail),
+                      "round", result->round < 0 ? json_null() : json_integer(result->round),
+                      "passed", (json_int_t)result->passed, "skipped", (json_int_t)result->skipped,
+                      "trials", (json_int_t)result->trials),
+            error);
+    if (!failing) {
+        cli_print("no failure: %" PRId64 " passed, %" PRId64 " skipped", result->passed,
+                  result->skipped);
+        return MOEBIT_OK;
+    }
+    if (result->round >= 0)
+        cli_print("round %" PRId64 " fails; add --first %" PRId64 " --rounds 1 to replay it",
+                  result->round, result->round);
+    cli_print("%s, after %" PRId64 " runs of shrinking: %s", outcome, result->trials,
+              result->detail);
+    print_inputs(failing, path);
+    return MOEBIT_OK;
+}
