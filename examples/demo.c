@@ -1,6 +1,7 @@
-/* Runs an NVFP4 layer of real size on every backend that this machine has, and shows that the bits
- * agree. Usage: demo [SHAPE [TOKENS]], with a shape as `moebit gen` takes it. */
-#include <moebit/case.h>
+/* Runs an NVFP4 layer of real size on every backend that this machine has, shows that the bits
+ * agree, and then diagnoses a faulty output. Usage: demo [SHAPE [TOKENS]], with a shape as `moebit
+ * gen` takes it. */
+#include <moebit/judge.h>
 #include <moebit/moebit.h>
 
 #include <inttypes.h>
@@ -174,6 +175,65 @@ static bool compare_backends(demo *d, const char *shape)
     return fine && !d->differs;
 }
 
+/* Gives up a larger global scale than the gate, as checkpoints may, and adds the output of a kernel
+ * that takes the gate's for both. */
+static moebit_status add_faulty_output(moebit_context *context, moebit_file *file,
+                                       moebit_file **results, moebit_error *error)
+{
+    moebit_tensor scales, y;
+    moebit_status status = moebit_file_view(file, "w13_global_scale", &scales, error);
+    if (status != MOEBIT_OK)
+        return status;
+    size_t count = 2 * (size_t)scales.shape[0];
+    float *right = malloc(count * sizeof *right);
+    if (!right) {
+        snprintf(error->message, sizeof error->message, "out of memory");
+        return MOEBIT_OUT_OF_MEMORY;
+    }
+    memcpy(right, scales.data, count * sizeof *right);
+    moebit_run_options options;
+    moebit_run_defaults(&options, sizeof options);
+    options.results_only = true;
+    for (int faulty = 1; faulty >= 0 && status == MOEBIT_OK; faulty--) {
+        status = moebit_file_add(file, "w13_global_scale", &scales, error);
+        for (size_t i = 0; status == MOEBIT_OK && i < count; i++)
+            ((float *)scales.data)[i] = right[i - i % 2] * (faulty || i % 2 == 0 ? 1 : 1.25f);
+        if (status == MOEBIT_OK && faulty)
+            status = moebit_case_run(context, file, &options, results, error);
+    }
+    free(right);
+    if (status == MOEBIT_OK)
+        status = moebit_file_view(*results, "out.y", &y, error);
+    return status == MOEBIT_OK ? moebit_file_borrow(file, "out.y", &y, error) : status;
+}
+
+static bool diagnose(moebit_file *file)
+{
+    puts("\nNow a kernel with a fault. The judge sees only the inputs and its output.\n");
+    moebit_error error;
+    moebit_context *context = NULL;
+    moebit_file *results = NULL;
+    moebit_judgement *judgement = NULL;
+    bool fine =
+        moebit_context_create(NULL, &context, error.message, sizeof error.message) == MOEBIT_OK &&
+        add_faulty_output(context, file, &results, &error) == MOEBIT_OK &&
+        moebit_judge(context, file, NULL, &judgement, &error) == MOEBIT_OK;
+    if (fine) {
+        printf("%-8s %s\n", moebit_verdict_name(judgement->verdict), judgement->detail);
+        fine = judgement->cause_count > 0;
+    } else {
+        fprintf(stderr, "demo: %s\n", error.message);
+    }
+    if (fine)
+        printf("%-8s %s in %s: %s\n", "cause", judgement->causes[0]->id,
+               judgement->causes[0]->stage, judgement->causes[0]->description);
+    moebit_judgement_destroy(judgement);
+    moebit_file_remove(file, "out.y");
+    moebit_file_close(results);
+    moebit_context_destroy(context);
+    return fine;
+}
+
 int main(int argc, char **argv)
 {
     moebit_generate_options options;
@@ -188,7 +248,7 @@ int main(int argc, char **argv)
     bool fine = make_inputs(&d, &options, &file, &error) == MOEBIT_OK;
     if (!fine)
         fprintf(stderr, "demo: %s\n", error.message);
-    fine = fine && compare_backends(&d, options.shape);
+    fine = fine && compare_backends(&d, options.shape) && diagnose(file);
     moebit_file_close(file);
     return !fine;
 }

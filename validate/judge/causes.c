@@ -50,7 +50,9 @@ static moebit_step first_step(const moebit_claim *claim, const moebit_model *mod
 static void try_models(const moebit_claim *claim, moebit_hypothesis hypothesis, bool costly,
                        double baseline, ranking *list)
 {
-    for (size_t i = 0; i < sizeof catalogue / sizeof *catalogue; i++)
+    for (size_t i = 0;
+         i < sizeof catalogue / sizeof *catalogue && !(list->count && list->best[0].distance == 0);
+         i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (hypothesis.model->costly != costly ||
                 first_step(claim, hypothesis.model) == MOEBIT_STEP_OTHER)
@@ -86,6 +88,7 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
                        moebit_cause causes[MOEBIT_MAX_CAUSES])
 {
     claim->inquiry->task = "trying the catalogue's faults";
+    claim->gaps = assessment->gaps;
     moebit_focus_on(claim, assessment->gaps);
     /* Beside a fault, the nearest variant is a matter of chance unless it explains much. */
     moebit_hypothesis start = {.numerics = assessment->stated};

@@ -13,10 +13,11 @@ typedef struct moebit_claim {
     const moebit_file *stored; /* results in the library's own layout */
     const char *name;          /* "out.y" */
     const char *source;
-    moebit_step first, last; /* routing is always done, and counts only if it is the first */
-    moebit_dtype dtype;      /* the narrowest that holds the stored values */
-    moebit_tensor theirs;    /* the stored values: F32 [rows, cols] */
-    const float *magnitudes; /* optional: what errors are relative to, if not the values */
+    moebit_step first, last;       /* routing is always done, and counts only if it is the first */
+    moebit_dtype dtype;            /* the narrowest that holds the stored values */
+    moebit_tensor theirs;          /* the stored values: F32 [rows, cols] */
+    const float *magnitudes;       /* optional: what errors are relative to, if not the values */
+    const struct moebit_gap *gaps; /* by row: to the nearest variant, once that is known */
     int64_t tokens, rows, cols;
     bool *focus;  /* by token: those that a search looks at */
     bool focused; /* whether only those are computed and measured */
@@ -51,7 +52,7 @@ struct moebit_trial {
     moebit_file *results; /* of all steps so far */
     moebit_pool pool;
     bool reweighted;      /* the current step needs its weights prepared anew */
-    bool *excused;        /* by token: the model allows any result */
+    bool *excused;        /* by token: the model says that it is wrong, but not how */
     moebit_tensor values; /* as claim->theirs; absent if the hypothesis does not apply */
 };
 
@@ -101,6 +102,7 @@ typedef struct moebit_gap {
     float peak;     /* the largest error beyond an element's own rounding, over the row's RMS */
     float slope;
     float rms;
+    bool nonfinite; /* on one side only */
 } moebit_gap;
 
 moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const float *theirs,

@@ -11,6 +11,15 @@ bool moebit_change_key(moebit_trial *trial, const char *key, const char *value)
     return !same;
 }
 
+bool moebit_excuse_poisoned(moebit_trial *trial, int64_t token)
+{
+    const moebit_claim *claim = trial->claim;
+    int64_t rows = claim->rows / claim->tokens;
+    for (int64_t row = token * rows; row < (token + 1) * rows; row++)
+        trial->excused[token] |= claim->gaps[row].nonfinite || claim->gaps[row].slope == 0;
+    return trial->excused[token];
+}
+
 static moebit_scale_terms terms_of(const moebit_trial *trial)
 {
     return moebit_choice_key(trial->inputs, "scale_terms", "scale_terms", 0);

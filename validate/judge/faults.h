@@ -12,6 +12,9 @@
 extern const moebit_model moebit_scale_faults[], moebit_quantizer_faults[], moebit_layout_faults[],
     moebit_gemm_faults[], moebit_routing_faults[], moebit_function_faults[];
 
+/* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. */
+extern const moebit_model moebit_tie_probes[2];
+
 static inline float moebit_parameter_of(const moebit_trial *trial)
 {
     return trial->hypothesis.model->parameter;
@@ -32,6 +35,10 @@ static inline bool moebit_in_first_half(const moebit_trial *trial)
 {
     return trial->step <= MOEBIT_STEP_GEMM1;
 }
+
+/* Excuses a token that has met a NaN, if its stored result looks so: the NaN has stayed, or the
+ * requantizer's maximum has passed over it and left zeros. Whether it did. */
+bool moebit_excuse_poisoned(moebit_trial *trial, int64_t token);
 
 /* Sets a key of the current step. Whether that changed it. */
 bool moebit_change_key(moebit_trial *trial, const char *key, const char *value);

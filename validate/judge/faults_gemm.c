@@ -33,7 +33,7 @@ static float round_to_f16(float sum)
     return moebit_f16_decode(moebit_f16_encode(sum));
 }
 
-static void add_step(const moebit_trial *trial, moebit_tensor part, float *sums, moebit_tensor out,
+static void add_step(moebit_trial *trial, moebit_tensor part, float *sums, moebit_tensor out,
                      float (*narrow)(float))
 {
     int64_t cols = moebit_tensor_cols(&out);
@@ -48,17 +48,23 @@ static void add_step(const moebit_trial *trial, moebit_tensor part, float *sums,
             raw = isfinite(raw) ? moebit_float((moebit_bits(raw) + unit / 2) & ~(unit - 1)) : raw;
             sums[at] = narrow(sums[at] + raw);
             ((float *)out.data)[at] = sums[at] * scale;
+            if (isinf(sums[at]) && trial->step < trial->claim->last)
+                moebit_excuse_poisoned(trial,
+                                       row / (moebit_tensor_rows(&out) / trial->claim->tokens));
         }
     }
 }
 
-/* GEMM1 is run once for each step of K, with the other activations zero. */
+/* GEMM1 is run once for each step of K, with the other activations zero. The parameter is the step,
+ * or if negative the number of steps. */
 static bool sum_narrowly(moebit_trial *trial, float (*narrow)(float))
 {
     moebit_inquiry *inquiry = trial->inquiry;
     const char *name = inquiry->layer ? "out.gemm1" : "out.d";
     moebit_blocks operand = moebit_edit_operand(trial);
-    int64_t step = moebit_parameter_of(trial) ? (int64_t)moebit_parameter_of(trial) : operand.cols;
+    int64_t step = (int64_t)moebit_parameter_of(trial);
+    if (step < 0)
+        step = moebit_whole_parts(moebit_parts(operand.cols, -step), 2);
     bool biased =
         moebit_file_find(trial->inputs, "w13_bias") || moebit_file_find(trial->inputs, "c");
     if (operand.rows == 0 || operand.cols > step * MOST_K_STEPS || (biased && step < operand.cols))
@@ -113,23 +119,25 @@ static bool excuse_nonfinite(moebit_trial *trial)
 {
     const moebit_claim *claim = trial->claim;
     bool any = false;
-    for (int64_t i = 0; i < claim->rows * claim->cols; i++)
-        if (!isfinite(((const float *)claim->theirs.data)[i]))
-            any = trial->excused[moebit_token_of(claim, i / claim->cols)] = true;
+    for (int64_t row = 0; row < claim->rows; row++)
+        if (claim->gaps[row].nonfinite)
+            any = trial->excused[moebit_token_of(claim, row)] = true;
     return any;
 }
 
 static bool read_scale_padding(moebit_trial *trial)
 {
+    const moebit_claim *claim = trial->claim;
     moebit_format format =
         moebit_format_key(trial, trial->inquiry->layer ? "act_format" : "a_format");
-    return moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_U8 &&
-           excuse_nonfinite(trial);
-}
-
-static bool read_unwritten_buffer(moebit_trial *trial)
-{
-    return excuse_nonfinite(trial);
+    if (moebit_format_describe(format)->scale_dtype != MOEBIT_DTYPE_U8)
+        return false;
+    bool swizzled = moebit_choice_key(claim->inputs, "scale_layout", "scale_layout", 0) ||
+                    moebit_choice_key(claim->inputs, "x_scale_layout", "scale_layout", 0);
+    bool any = excuse_nonfinite(trial);
+    for (int64_t token = 0; swizzled && token < claim->tokens; token++)
+        any |= moebit_excuse_poisoned(trial, token);
+    return any;
 }
 
 /* The stored result tells which rows are missing: between the GEMMs they are zero. */
@@ -200,16 +208,17 @@ const moebit_model moebit_gemm_faults[] = {
     NARROW(64),
     NARROW(32),
     NARROW(16),
-    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 0, "sums are rounded to FP16", false},
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, -1, "sums are rounded to FP16", false},
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, -4, "partial sums are kept in FP16", false},
     {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 64, "partial sums are kept in FP16", true},
     {"G4", MOEBIT_AT(FINALIZE), widen_output, truncate_output, 0, "the output is truncated to BF16",
      false},
     {"P1", MOEBIT_AT(GEMM1), read_scale_padding, NULL, 0,
-     "the unwritten padding of swizzled scales is read (judged by the NaN alone)", false},
+     "the unwritten padding of swizzled scales is read (judged by NaN or zero rows alone)", false},
     {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", false},
     {"P2", MOEBIT_AT(FINALIZE), lose_fitting_terms, NULL, 0,
      "rows of an expert's tile are lost: tokens lack exactly one term", false},
-    {"P4", MOEBIT_AT(FINALIZE), read_unwritten_buffer, NULL, 0,
+    {"P4", MOEBIT_AT(FINALIZE), excuse_nonfinite, NULL, 0,
      "a buffer is read that was not written (judged by the NaN alone)", false},
     {0},
 };

@@ -16,6 +16,8 @@ typedef enum flaw {
     SECOND_HALF_AMAX,
     UNSATURATED,
     DIVIDES_BY_ZERO,
+    LEANS_UP, /* no fault: arithmetic that is a few ulps off */
+    LEANS_DOWN,
 } flaw;
 
 typedef struct quantizer {
@@ -67,6 +69,32 @@ static void rescale(const quantizer *q, int64_t at, float amax)
     moebit_element_put(&q->out.scale, at, byte);
 }
 
+/* Settles the ties that the order of the arithmetic decides. Scaling by a power of two is exact in
+ * any order. */
+static bool lean_block(const quantizer *q, const float *x, float encode, int64_t row, int64_t first)
+{
+    const moebit_blocks *out = &q->out;
+    int64_t count = moebit_least(out->block, out->cols - first);
+    float lean = q->flaw == LEANS_UP ? 1 + 2 * TIE_SLOP : 1 - 2 * TIE_SLOP, amax = 0;
+    for (int64_t i = 0; i < count; i++)
+        amax = fmaxf(amax, fabsf(x[i]));
+    float wanted = amax * encode / q->largest;
+    bool rescaled = out->format == MOEBIT_FORMAT_NVFP4 &&
+                    moebit_e4m3_encode(wanted * lean) != moebit_e4m3_encode(wanted / lean);
+    if (rescaled)
+        rescale(q, moebit_block_of(out, row, first), amax * encode * lean);
+    float scale = moebit_block_scale(out, row, first);
+    bool exact = ((moebit_bits(encode) | moebit_bits(scale)) & ~MOEBIT_INF_BITS) == 0;
+    bool changed = rescaled;
+    for (int64_t i = 0; scale != 0 && (rescaled || !exact) && i < count; i++) {
+        float value = x[i] * encode / scale * lean;
+        uint32_t code = q->fp4 ? moebit_e2m1_encode(value) : moebit_e4m3_encode(value);
+        changed |= code != moebit_code_at(out, row, first + i);
+        moebit_put_code(out, row, first + i, code);
+    }
+    return changed;
+}
+
 static bool spoil_block(const quantizer *q, const float *x, float encode, int64_t row,
                         int64_t first)
 {
@@ -112,6 +140,33 @@ static float lone_encode_scale(const moebit_trial *trial, moebit_format format)
     return format == MOEBIT_FORMAT_NVFP4 && used.data ? (float)moebit_element_value(&used, 0) : 1;
 }
 
+/* What the step's quantizer reads, in F32. */
+static moebit_tensor source_of(moebit_trial *trial, int64_t rows)
+{
+    static const char key[] = "router_weight_on_input";
+    bool tokens = moebit_in_first_half(trial);
+    moebit_tensor x = moebit_widened(trial->inquiry, &trial->pool,
+                                     moebit_input(trial, tokens ? "x" : "activation"));
+    if (!x.data || !tokens || !trial->inquiry->layer ||
+        moebit_choice_key(trial->inputs, key, key, 0) != MOEBIT_WEIGHT_ON_INPUT_X)
+        return x;
+    moebit_tensor weights = moebit_input(trial, "topk_weights");
+    int64_t cols = moebit_tensor_cols(&x), top_k = moebit_tensor_cols(&weights);
+    int64_t slots = rows / trial->claim->tokens;
+    moebit_tensor weighted = moebit_new_tensor(
+        trial->inquiry, &trial->pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, rows, cols));
+    for (int64_t row = 0; weighted.data && row < rows; row++) {
+        int64_t token = row / slots, slot = row % slots;
+        float weight =
+            slot < top_k ? (float)moebit_element_value(&weights, token * top_k + slot) : 1;
+        bool local = moebit_expert_of(trial->inquiry, trial->inputs, row) >= 0;
+        for (int64_t col = 0; local && col < cols; col++)
+            ((float *)weighted.data)[row * cols + col] = moebit_round_bf16(
+                ((float *)x.data)[token * cols + col] * moebit_round_bf16(weight));
+    }
+    return weighted;
+}
+
 static bool spoil(moebit_trial *trial)
 {
     moebit_inquiry *inquiry = trial->inquiry;
@@ -124,11 +179,14 @@ static bool spoil(moebit_trial *trial)
         moebit_blocks_named(inquiry, trial->results, tokens ? "out.x" : "out.h", format, layout),
         (flaw)moebit_parameter_of(trial), moebit_is_fp4(format),
         moebit_is_fp4(format) ? MOEBIT_E2M1_MAX : MOEBIT_E4M3_MAX};
-    moebit_tensor x =
-        moebit_widened(inquiry, &trial->pool, moebit_input(trial, tokens ? "x" : "activation"));
+    moebit_tensor x = source_of(trial, q.out.rows);
     if (!x.data || moebit_count_elements(&x) != q.out.rows * q.out.cols)
         return false;
     bool global = format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
+    /* What later stages make of a NaN depends on the kernel. */
+    bool makes_nan = trial->step < trial->claim->last &&
+                     (q.flaw == UNCLAMPED_SCALE ||
+                      (!q.fp4 && (q.flaw == UNSATURATED || q.flaw == DIVIDES_BY_ZERO)));
     bool changed = false;
     for (int64_t row = 0; row < q.out.rows; row++) {
         int64_t expert = layer && !tokens ? moebit_expert_of(inquiry, trial->inputs, row) : 0;
@@ -137,8 +195,13 @@ static bool spoil(moebit_trial *trial)
                                 : 1;
         if (moebit_present(&q.out.token_scale))
             encode = 1 / (float)moebit_element_value(&q.out.token_scale, row);
+        bool spoilt = false;
         for (int64_t col = 0; expert >= 0 && col < q.out.cols; col += q.out.block)
-            changed |= spoil_block(&q, (float *)x.data + row * q.out.cols + col, encode, row, col);
+            spoilt |= (q.flaw >= LEANS_UP ? lean_block : spoil_block)(
+                &q, (float *)x.data + row * q.out.cols + col, encode, row, col);
+        if (spoilt && makes_nan)
+            moebit_excuse_poisoned(trial, row / (q.out.rows / trial->claim->tokens));
+        changed |= spoilt;
     }
     return changed;
 }
@@ -168,6 +231,11 @@ static bool reformat(moebit_trial *trial)
         "Q6", MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2), reformat, NULL, MOEBIT_FORMAT_##format, \
             text, false                                                                         \
     }
+
+const moebit_model moebit_tie_probes[2] = {
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_UP},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_DOWN},
+};
 
 const moebit_model moebit_quantizer_faults[] = {
     FLAW("S7", UNCLAMPED_SCALE, "a block scale is cast to E4M3 without a clamp at 448"),

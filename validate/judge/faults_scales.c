@@ -103,6 +103,8 @@ static bool pack_exponents(moebit_trial *trial)
             for (int64_t i = 0; i < count; i++)
                 four[i] = moebit_e8m0_decode((uint8_t)(word >> (8 * i)));
         }
+    for (int64_t token = 0; spills && token < trial->claim->tokens; token++)
+        moebit_excuse_poisoned(trial, token);
     return trial->reweighted = true;
 }
 

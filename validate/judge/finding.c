@@ -8,7 +8,7 @@
 #define GRID_ROWS 96
 #define GRID_COLS 128
 #define LISTED 6
-#define STANDS_OUT 0.1f /* of the largest error in its row */
+#define STANDS_OUT 0.15f /* of the worst column's errors */
 #define TEXT_BYTES 900
 
 typedef struct description {
@@ -75,17 +75,18 @@ static void say_columns(description *about)
 {
     const moebit_claim *claim = about->claim;
     bool *marked = moebit_pool_take(claim->inquiry, &claim->inquiry->pool, claim->cols, 1);
-    int64_t count = 0;
-    for (int64_t row = 0; marked && row < claim->rows; row++) {
-        if (!about->assessment->wrong[row])
-            continue;
-        float largest = error_at(about, row * claim->cols + worst_column(about, row));
-        for (int64_t col = 0; col < claim->cols; col++)
-            if (!marked[col] && error_at(about, row * claim->cols + col) >= STANDS_OUT * largest) {
-                marked[col] = true;
-                count++;
-            }
+    float *sums =
+        moebit_pool_take(claim->inquiry, &claim->inquiry->pool, claim->cols, sizeof *sums);
+    float largest = 0;
+    for (int64_t at = 0; sums && at < claim->rows * claim->cols; at++) {
+        float error = error_at(about, at);
+        if (about->assessment->wrong[at / claim->cols] && error > 0)
+            largest = fmaxf(largest, sums[at % claim->cols] +=
+                                     error / about->assessment->gaps[at / claim->cols].rms);
     }
+    int64_t count = 0;
+    for (int64_t col = 0; largest > 0 && col < claim->cols; col++)
+        count += marked[col] = sums[col] >= STANDS_OUT * largest;
     if (count > 0 && 2 * count <= claim->cols) {
         SAY(about, "the errors are in column%s ", count > 1 ? "s" : "");
         say_runs(about, marked, claim->cols);

@@ -7,8 +7,10 @@
 
 #define OWN_ROUNDING 0x1p-6    /* of an element: a few BF16 roundings */
 #define EXCUSED_DISTANCE 0.04f /* behind a model that says what the result is */
-#define FOCUS_PRODUCTS 1.2e8   /* a few milliseconds */
-#define LEAST_FOCUS 3
+#define PLAINLY_WRONG 0.2f     /* noise is not excused */
+#define REFUTED_DISTANCE 1.0f  /* of a row that should be wrong, and is not */
+#define FOCUS_PRODUCTS 8e7     /* a few milliseconds */
+#define LEAST_FOCUS 2
 #define MOST_FOCUS 64
 
 moebit_format moebit_result_format(const moebit_claim *claim)
@@ -99,6 +101,7 @@ moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const fl
         gap.distance = moebit_is_index(claim->dtype) ? 1 : (float)sqrt(error / basis);
         gap.peak = (float)(peak / rms);
     }
+    gap.nonfinite = unmatched > 0;
     if (unmatched)
         gap.distance = 1 + (float)unmatched / (float)claim->cols;
     return gap;
@@ -115,8 +118,12 @@ moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis 
                 continue;
             float distance =
                 moebit_row_gap(claim, trial.values.data, claim->theirs.data, row).distance;
-            if (trial.excused[moebit_token_of(claim, row)])
+            float unchanged =
+                trial.excused[moebit_token_of(claim, row)] ? claim->gaps[row].distance : NAN;
+            if (unchanged > PLAINLY_WRONG)
                 distance = fminf(distance, EXCUSED_DISTANCE);
+            else if (unchanged < EXCUSED_DISTANCE)
+                distance = REFUTED_DISTANCE;
             sum += distance;
             roots += sqrtf(distance);
             rows++;

@@ -149,7 +149,12 @@ static bool route_layer(moebit_trial *trial)
         moebit_put_key(inquiry, inputs, "routed_scaling_factor", NULL);
     if (moebit_file_find(inputs, "logits") || moebit_file_find(inputs, "gate_input"))
         moebit_put_tensor(inquiry, inputs, "x", moebit_tensor_named(inquiry, inputs, "gate_input"));
-    return moebit_trial_run(trial, inputs, trial->results);
+    if (!moebit_trial_run(trial, inputs, trial->results))
+        return false;
+    /* Later steps read these, and replace the results of the same name. */
+    for (const char *const *name = moebit_step_results(MOEBIT_STEP_ROUTE); *name; name++)
+        moebit_edit_result(trial, *name);
+    return moebit_inquiry_ok(inquiry);
 }
 
 /* Tokens out of focus get no expert, and so cost nothing. */

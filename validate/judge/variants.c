@@ -5,7 +5,9 @@
 
 #define PASSES 3
 #define PROGRESS 0.98 /* a smaller gain is chance */
-#define HOPELESS 0.6  /* a mean root distance that no rounding accounts for */
+#define UNRELATED 0.7 /* a mean root distance at which nearer means nothing */
+#define HOPELESS 0.35 /* one that no rounding accounts for */
+#define NEARLY 0.15   /* and one that the order of a sum may */
 
 #define QUANTIZERS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(NORM))
 #define GEMMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(GEMM2))
@@ -65,7 +67,7 @@ static bool consider(search *state, moebit_numerics numerics)
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
     moebit_score score = moebit_score_of(state->claim, &candidate);
-    if (!(score.root < PROGRESS * state->score.root))
+    if (!(score.root < PROGRESS * state->score.root && score.root < UNRELATED))
         return false;
     *state->best = candidate;
     state->score = score;
@@ -97,6 +99,10 @@ static bool vary(search *state, const struct choice *choice)
     bool better = false;
     const char *const *names = moebit_choices(choice->key);
     for (int value = 1; names[value]; value++) {
+        /* These two models take a layer a hundred times as long as the others. */
+        if (strncmp(names[value], "sm8", strlen("sm8")) == 0 && state->claim->inquiry->layer &&
+            state->score.root > NEARLY)
+            continue;
         moebit_numerics numerics = state->best->numerics;
         moebit_numerics_set(&numerics, choice->key, value);
         better |= consider(state, numerics);
@@ -113,7 +119,8 @@ static bool vary_roundings(search *state)
     bool better = false;
     moebit_numerics numerics = state->best->numerics;
     for (int bits = 0; bits < 12; bits++) {
-        numerics.gemm1_out = bits & 1 ? MOEBIT_GEMM1_OUT_BF16 : MOEBIT_GEMM1_OUT_FP32;
+        if (spans(state->claim, MOEBIT_AT(GEMM1)))
+            numerics.gemm1_out = bits & 1 ? MOEBIT_GEMM1_OUT_BF16 : MOEBIT_GEMM1_OUT_FP32;
         numerics.intermediate = bits & 2 ? MOEBIT_PRECISION_BF16 : MOEBIT_PRECISION_F32;
         numerics.sigmoid = bits & 4 ? MOEBIT_SIGMOID_TANH_APPROX : MOEBIT_SIGMOID_EXACT;
         numerics.scale_folding = bits & 8 ? MOEBIT_SCALE_FOLDING_RAW : MOEBIT_SCALE_FOLDING_REAL;
@@ -144,12 +151,16 @@ moebit_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *h
 {
     search state = {claim, hypothesis, moebit_score_of(claim, hypothesis)};
     moebit_numerics start = hypothesis->numerics;
-    for (moebit_preset preset = MOEBIT_PRESET_EXACT; !brief && preset <= MOEBIT_PRESET_CUTLASS;
+    vary_roundings(&state);
+    /* Another preset would undo the choices that the stages before have settled. */
+    bool unsettled = !brief && (!claim->inquiry->layer || claim->first <= MOEBIT_STEP_QUANTIZE);
+    for (moebit_preset preset = MOEBIT_PRESET_EXACT; unsettled && preset <= MOEBIT_PRESET_CUTLASS;
          preset++)
         consider(&state, (moebit_numerics){.size = sizeof start, .preset = preset});
     bool better = true;
     for (int pass = 0; better && pass < (brief ? 1 : PASSES); pass++) {
-        better = vary_roundings(&state);
+        better =
+            (pass > 0 || hypothesis->numerics.preset != start.preset) && vary_roundings(&state);
         for (size_t i = 0; i < sizeof choices / sizeof *choices; i++)
             if (choices[i].major || (!brief && state.score.root < HOPELESS))
                 better |= vary(&state, &choices[i]);

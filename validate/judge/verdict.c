@@ -3,9 +3,8 @@
  * A quantizer turns a tiny error into a flipped code or into nothing, so the noise of a correct
  * kernel depends on the row. It is measured: probes disturb the computation by about two BF16
  * roundings, and a row's slack is the furthest that they move it. */
-#include "validate/judge/claim.h"
+#include "validate/judge/faults.h"
 
-#include "common/numerics/bits.h"
 #include "validate/random.h"
 
 #include <math.h>
@@ -13,11 +12,13 @@
 
 /* Multiples of the slack. docs/validating.md tells how they were set. */
 #define ROW_LIMIT 1.5f
+#define TIE_LIMIT 1.4f
 #define PEAK_LIMIT 2.5f
 #define MEDIAN_WRONG 1.0f
 #define MEDIAN_UNDECIDED 0.35f
 #define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
 #define ROWS_FOR_STATISTICS 6
+#define ROW_SUSPECT 0.06f
 #define SLOPE_SUSPECT 0.0015f
 #define SLOPE_WRONG 0.008f
 #define SLOPE_AGREEMENT 0.9
@@ -64,15 +65,13 @@ static bool disturb(moebit_trial *trial)
         .steps = MOEBIT_AT(step), .before = disturb, .parameter = (size) \
     }
 static const moebit_model probes[] = {
-    PROBE(QUANTIZE, 0x1p-20f),   PROBE(QUANTIZE, -0x1p-20f), PROBE(ACTIVATION, 0x1p-8f),
-    PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f), PROBE(REQUANTIZE, -0x1p-7f),
-    PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
+    PROBE(ACTIVATION, 0x1p-8f),  PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f),
+    PROBE(REQUANTIZE, -0x1p-7f), PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
 };
 
 static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
 {
-    if (probe->steps == MOEBIT_AT(QUANTIZE))
-        return is_lone_quantizer(claim);
+
     if (probe->steps == MOEBIT_AT(NORM))
         return claim->last == MOEBIT_STEP_NORM && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
     return claim->inquiry->layer && claim->last >= MOEBIT_STEP_REQUANTIZE &&
@@ -81,12 +80,15 @@ static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
 
 typedef struct noise {
     moebit_gap *slack; /* by row */
+    moebit_gap *ties;  /* likewise, from the ties of the tokens' quantizer alone */
+    float *leaning;    /* by row: the least distance with those ties settled any one way */
     float *low, *high; /* by element, for a lone quantizer: what either side of a tie gives */
 } noise;
 
 static void widen_slack(const moebit_claim *claim, const moebit_assessment *assessment,
                         const moebit_hypothesis *probe, noise *found)
 {
+    bool of_ties = probe->model && probe->model->steps == MOEBIT_AT(QUANTIZE);
     moebit_trial trial;
     bool done = moebit_try(claim, probe, &trial);
     const float *moved = trial.values.data;
@@ -96,9 +98,14 @@ static void widen_slack(const moebit_claim *claim, const moebit_assessment *asse
     }
     for (int64_t row = 0; done && !found->low && row < claim->rows; row++) {
         moebit_gap gap = moebit_row_gap(claim, assessment->ours.data, moved, row);
-        moebit_gap *slack = &found->slack[row];
+        moebit_gap *slack = of_ties ? &found->ties[row] : &found->slack[row];
+        if (of_ties)
+            found->leaning[row] =
+                fminf(found->leaning[row],
+                      moebit_row_gap(claim, moved, claim->theirs.data, row).distance);
         slack->distance = fmaxf(slack->distance, gap.distance);
         slack->peak = fmaxf(slack->peak, gap.peak);
+        slack->slope = fmaxf(slack->slope, fabsf(gap.slope - 1));
     }
     moebit_trial_release(&trial);
 }
@@ -111,6 +118,12 @@ static void measure_noise(const moebit_claim *claim, const moebit_assessment *as
         probe.model = &probes[i];
         if (probe_applies(claim, probe.model))
             widen_slack(claim, assessment, &probe, found);
+    }
+    for (int i = 0;
+         claim->first <= MOEBIT_STEP_QUANTIZE && claim->last >= MOEBIT_STEP_QUANTIZE && i < 2;
+         i++) {
+        probe.model = &moebit_tie_probes[i];
+        widen_slack(claim, assessment, &probe, found);
     }
     /* A narrow accumulator has as much noise in any other order of the sum. */
     if (!claim->inquiry->layer && claim->last == MOEBIT_STEP_GEMM1) {
@@ -176,10 +189,10 @@ static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment,
         found->low[i] = fminf(fmaxf(theirs[i], found->low[i]), found->high[i]);
     for (int64_t row = 0; row < claim->rows; row++) {
         moebit_gap gap = assessment->gaps[row], slack = found->slack[row];
-        if (found->low && gap.distance > floor) {
+        slack.distance = hypotf(slack.distance, found->ties[row].distance);
+        slack.peak = hypotf(slack.peak, found->ties[row].peak);
+        if (found->low)
             gap = moebit_row_gap(claim, found->low, theirs, row);
-            assessment->suspect = true;
-        }
         assessment->wrong[row] = gap.distance > floor + ROW_LIMIT * slack.distance ||
                                  gap.peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak;
         assessment->wrong_rows += assessment->wrong[row];
@@ -192,16 +205,20 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
                                      const noise *found, float *work)
 {
     float *distances = work, *slacks = work + claim->rows, *slopes = work + 2 * claim->rows;
+    float *unexplained = work + 3 * claim->rows, *leaning = work + 4 * claim->rows;
     int64_t count = 0, below = 0, above = 0;
     for (int64_t row = 0; row < claim->rows; row++) {
         moebit_gap gap = assessment->gaps[row];
         if (gap.rms == 0 && gap.distance == 0)
             continue;
+        float ties = TIE_LIMIT * found->ties[row].distance;
+        unexplained[count] = sqrtf(fmaxf(0, gap.distance * gap.distance - ties * ties));
         distances[count] = gap.distance;
+        leaning[count] = found->leaning[row];
         slacks[count] = found->slack[row].distance;
         slopes[count++] = gap.slope;
-        below += gap.slope < 1;
-        above += gap.slope > 1;
+        below += gap.slope < 1 - found->ties[row].slope;
+        above += gap.slope > 1 + found->ties[row].slope;
     }
     float floor = floor_of(claim), slack = moebit_median(slacks, count);
     assessment->median = moebit_median(distances, count);
@@ -214,12 +231,15 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
     bool agree = many && (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
     float bias = agree ? fabsf(assessment->slope - 1) : 0;
     assessment->suspect = bias > SLOPE_SUSPECT;
-    if (many && assessment->median > floor + MEDIAN_WRONG * slack)
+    for (int64_t i = 0; i < count; i++)
+        assessment->suspect |= leaning[i] > ROW_SUSPECT;
+    if (many && moebit_median(unexplained, count) > floor + MEDIAN_WRONG * slack)
         return MOEBIT_VERDICT_WRONG;
     if (bias > SLOPE_WRONG && bias > assessment->median / 3)
         return MOEBIT_VERDICT_WRONG;
-    return assessment->median > assessment->noise ? MOEBIT_VERDICT_UNDECIDED
-                                                  : MOEBIT_VERDICT_CONSISTENT;
+    /* Ties that go both ways may account for it, but then they would hide a fault as well. */
+    return moebit_median(leaning, count) > assessment->noise ? MOEBIT_VERDICT_UNDECIDED
+                                                             : MOEBIT_VERDICT_CONSISTENT;
 }
 
 void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
@@ -231,7 +251,9 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
     assessment->gaps = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
     assessment->wrong = moebit_pool_take(inquiry, pool, claim->rows, sizeof(bool));
     noise found = {.slack = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap))};
-    float *work = moebit_pool_take(inquiry, pool, 3 * claim->rows, sizeof(float));
+    found.ties = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
+    found.leaning = moebit_pool_take(inquiry, pool, claim->rows, sizeof(float));
+    float *work = moebit_pool_take(inquiry, pool, 5 * claim->rows, sizeof(float));
     inquiry->task = "searching for the nearest variant";
     if (!work || !measure_gaps(claim, assessment))
         return;
@@ -242,6 +264,8 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
         found.low = moebit_widened(inquiry, pool, assessment->ours).data;
         found.high = moebit_widened(inquiry, pool, assessment->ours).data;
     }
+    for (int64_t row = 0; row < claim->rows; row++)
+        found.leaning[row] = assessment->gaps[row].distance;
     if (assessment->worst > 0)
         measure_noise(claim, assessment, &found);
     if (!moebit_inquiry_ok(inquiry))

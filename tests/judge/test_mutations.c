@@ -1,0 +1,193 @@
+/* The mutation suite. The judge's limits were set with seeds 1 to 3, and this measures with
+ * another. Usage: test_judge_mutations [SEED [VARIANTS]] */
+#include "moebit/judge.h"
+#include "moebit/suite.h"
+#include "tests/judge/kernel.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MOST_CASES 2
+
+static uint64_t seed = 100;
+static int variants = 500;
+
+/* Each fault, and the cases of the suite that it is run on. A word in place of an id is a fault
+ * that the catalogue lacks. */
+static const struct mutation {
+    const char *fault;
+    const char *cases[MOST_CASES];
+} mutations[] = {
+    {"S1", {"strict-factor"}},
+    {"S2", {"strict-factor"}},
+    {"S3", {"strict-factor"}},
+    {"S4", {"dense-divisors"}},
+    {"S5", {"dense-uncalibrated"}},
+    {"S7", {"edges-nvfp4"}},
+    {"S8", {"dense-fp8-block"}},
+    {"S9", {"dense-fp8-block"}},
+    {"Q1", {"strict-factor"}},
+    {"Q2", {"strict-factor"}},
+    {"Q3", {"strict-factor"}},
+    {"Q4", {"strict-factor"}},
+    {"Q5", {"strict-factor"}},
+    {"Q6", {"strict-factor"}},
+    {"Q7", {"edges-fp8-tensor"}},
+    {"Q8", {"quantize-fp8-block"}},
+    {"L1", {"strict-factor"}},
+    {"L2", {"strict-factor"}},
+    {"L3", {"dense-square"}},
+    {"L4", {"dense-square"}},
+    {"L5", {"strict-factor"}},
+    {"P1", {"dense-swizzled-tokens"}},
+    {"P2", {"strict-tile-edge"}},
+    {"P4", {"dense-top1"}},
+    {"G1", {"strict-tail"}},
+    {"G1 in gemm2", {"strict-tail"}},
+    {"G2", {"strict-factor"}},
+    {"G3", {"strict-factor"}},
+    {"G4", {"dense-deepseek", "finalize-padded"}},
+    {"R1", {"dense-deepseek"}},
+    {"R1 twice", {"strict-factor"}},
+    {"R2", {"route-bias"}},
+    {"R3", {"dense-deepseek"}},
+    {"R4", {"route-negative"}},
+    {"R5", {"dense-square"}},
+    {"R6", {"dense-llama4"}},
+    {"R7", {"strict-factor"}},
+    {"A1", {"strict-clamp"}},
+    {"A2", {"strict-situ"}},
+    {"A3", {"strict-clamp"}},
+    {"A4", {"strict-factor"}},
+    {"D1", {"dense-second-rank"}},
+    {"D3", {"dense-gpt-oss"}},
+    {"N1", {"norm-quiet"}},
+    {"N1 outside", {"norm-quiet"}},
+    {"N2", {"norm-centered"}},
+    {"N3", {"norm-quiet"}},
+};
+
+static moebit_file *suite_case(const char *name, uint64_t draw)
+{
+    int index = 0;
+    while (index < moebit_suite_count() && strcmp(moebit_suite_name(index), name) != 0)
+        index++;
+    moebit_file *file = NULL;
+    assert_done(moebit_suite_case(index, draw, &file, &error));
+    return file;
+}
+
+/* Runs the kernel in a style of its own, and closes the file. */
+static moebit_judgement *judged(moebit_file *file, const char *fault, uint64_t draw)
+{
+    begin_test(); /* to free the last kernel's memory */
+    for (uint64_t i = 0; i < draw % 4001 * 9; i++)
+        random_bits();
+    style how = random_style();
+    assert_true(run_kernel(file, &how, fault));
+    moebit_judgement *judgement = NULL;
+    assert_done(moebit_judge(context, file, NULL, &judgement, &error));
+    moebit_file_close(file);
+    return judgement;
+}
+
+static bool names(const moebit_judgement *judgement, const char *fault)
+{
+    for (int i = 0; i < judgement->cause_count && i < 3; i++)
+        if (strncmp(judgement->causes[i]->id, fault, 2) == 0)
+            return true;
+    return false;
+}
+
+TEST(planted_faults_are_caught_and_named)
+{
+    int caught = 0, named = 0;
+    for (int i = 0; i < COUNT(mutations); i++) {
+        const struct mutation *at = &mutations[i];
+        bool wrong = false, right_cause = false;
+        for (int c = 0; c < MOST_CASES && at->cases[c] && !right_cause; c++) {
+            moebit_judgement *judgement =
+                judged(suite_case(at->cases[c], seed), at->fault, 100 * seed + (uint64_t)i);
+            wrong |= judgement->verdict == MOEBIT_VERDICT_WRONG;
+            right_cause = judgement->verdict == MOEBIT_VERDICT_WRONG && names(judgement, at->fault);
+            if (!right_cause)
+                print_message("%s on %s is %s, cause %s: %s\n", at->fault, at->cases[c],
+                              moebit_verdict_name(judgement->verdict),
+                              judgement->cause_count ? judgement->causes[0]->id : "none",
+                              judgement->detail);
+            moebit_judgement_destroy(judgement);
+        }
+        caught += wrong;
+        named += right_cause;
+    }
+    print_message("%d faults: %d caught, %d with the right cause in the first three\n",
+                  COUNT(mutations), caught, named);
+    assert_true(100 * caught >= 95 * COUNT(mutations));
+    assert_true(100 * named >= 90 * COUNT(mutations));
+}
+
+TEST(faults_outside_the_catalogue_are_wrong_and_located)
+{
+    static const char *const faults[][2] = {
+        {"3% too large", "slope 1.0"},
+        {"last columns unwritten", "columns 120-127"},
+        {"two tokens exchanged", "tokens are wrong (0-1)"},
+        {"one expert doubled", "visit expert 1;"},
+    };
+    for (int i = 0; i < COUNT(faults); i++) {
+        moebit_judgement *judgement =
+            judged(suite_case("dense-square", seed), faults[i][0], seed + (uint64_t)i);
+        if (judgement->verdict != MOEBIT_VERDICT_WRONG || !strstr(judgement->detail, faults[i][1]))
+            fail_case("%s: %s", faults[i][0], judgement->detail);
+        assert_false(judgement->cause_count > 0 && judgement->causes[0]->reproduces);
+        moebit_judgement_destroy(judgement);
+    }
+}
+
+TEST(legitimate_variants_raise_no_alarm)
+{
+    static const char *const cases[] = {
+        "strict-factor",     "strict-clamp",       "strict-situ",       "strict-weight-on-input",
+        "strict-mxfp4-bf16", "dense-square",       "dense-deepseek",    "dense-top1",
+        "dense-llama4",      "dense-gpt-oss",      "dense-fp8-block",   "dense-uncalibrated",
+        "dense-divisors",    "edges-nvfp4",        "dense-second-rank", "dense-swizzled-tokens",
+        "edges-fp8-tensor",  "quantize-nvfp4",     "route-bias",        "norm-centered",
+        "finalize-padded",   "quantize-fp8-block",
+    };
+    int verdicts[MOEBIT_VERDICT_WRONG + 1] = {0};
+    for (int i = 0; i < variants; i++) {
+        uint64_t draw = 1000 * seed + (uint64_t)i;
+        const char *name = cases[i % COUNT(cases)];
+        moebit_judgement *judgement = judged(suite_case(name, draw), NULL, draw);
+        verdicts[judgement->verdict]++;
+        if (judgement->verdict >= MOEBIT_VERDICT_UNDECIDED)
+            print_message("%s, draw %d, is %s, cause %s: %s\n", name, (int)draw,
+                          moebit_verdict_name(judgement->verdict),
+                          judgement->cause_count ? judgement->causes[0]->id : "none",
+                          judgement->detail);
+        moebit_judgement_destroy(judgement);
+    }
+    print_message("%d variants: %d identical, %d consistent, %d undecided, %d wrong\n", variants,
+                  verdicts[0], verdicts[1], verdicts[2], verdicts[3]);
+    assert_int_equal(verdicts[MOEBIT_VERDICT_WRONG], 0);
+    assert_true(20 * verdicts[MOEBIT_VERDICT_UNDECIDED] <= variants);
+}
+
+static int open_one_thread(void **state)
+{
+    (void)state;
+    context = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
+    return context ? 0 : -1;
+}
+
+int main(int argc, char **argv)
+{
+    seed = argc > 1 ? strtoull(argv[1], NULL, 10) : seed;
+    variants = argc > 2 ? (int)strtol(argv[2], NULL, 10) : variants;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(planted_faults_are_caught_and_named),
+        cmocka_unit_test(faults_outside_the_catalogue_are_wrong_and_located),
+        cmocka_unit_test(legitimate_variants_raise_no_alarm),
+    };
+    return cmocka_run_group_tests(tests, open_one_thread, close_backend);
+}
