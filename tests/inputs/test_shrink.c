@@ -118,14 +118,16 @@ TEST(the_token_that_matters_stays_with_its_result)
 TEST(given_ids_follow_their_experts)
 {
     moebit_file *file = NULL;
-    moebit_generate_options strict = {sizeof strict, "64,32,16,4", 12, .data = MOEBIT_DATA_STRICT};
+    moebit_generate_options strict = {sizeof strict, "64,32,128,4", 12, .data = MOEBIT_DATA_STRICT};
     assert_done(moebit_case_create("moe", NULL, &file, &error));
     assert_done(moebit_case_generate(kept(file), &strict, &error));
     moebit_tensor scales = view_of(file, "w13_global_scale"), ids = view_of(file, "topk_ids");
     fault planted = {.result = "out.y", .input = "topk_weights", .marker = 0x40000000}; /* 2 */
     moebit_tensor weights = editable(file, "topk_weights");
     moebit_element_put(&weights, 30, planted.marker);
-    moebit_file *small = shrunk(file, options_for(&planted)).failing;
+    moebit_fuzz_result result = shrunk(file, options_for(&planted));
+    moebit_file *small = result.failing;
+    assert_in_range(result.trials, 1, 25); /* the unused experts go in one step */
     assert_shape(small, "topk_ids", "[1, 1]");
     assert_shape(small, "w13_global_scale", "[1, 2]");
     assert_int_equal(*(int32_t *)view_of(small, "topk_ids").data, 0);

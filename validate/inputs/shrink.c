@@ -61,13 +61,12 @@ static moebit_status consider(shrinker *at, moebit_file *candidate, moebit_statu
 static moebit_status shrink_axis(shrinker *at, moebit_axis axis)
 {
     int64_t count = moebit_count_parts(at->best, axis);
-    for (int64_t length = count; length > 1;) {
-        length = moebit_parts(length < count ? length : count, 2);
+    /* A whole axis is worth a try only for the experts that no id names. */
+    for (int64_t length = 2 * count; length > 1 && count > 1;) {
+        length = moebit_parts(length < 2 * count ? length : 2 * count, 2);
         /* From the end, so that a drop does not move what is still to be tried. */
         for (int64_t end = count; end > 0 && may_go_on(at); end -= length) {
             int64_t first = end > length ? end - length : 0;
-            if (end - first == count)
-                break;
             moebit_file *candidate = NULL;
             moebit_status status =
                 moebit_drop_parts(at->best, axis, first, end, &candidate, at->error);

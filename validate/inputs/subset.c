@@ -8,6 +8,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define PACKED_ID_SHIFT 16
 
@@ -42,7 +43,27 @@ static const carrier carriers[] = {
 /* Parts `first` to before `end` go, of `count`. */
 typedef struct cut {
     int64_t count, first, end;
+    const bool *spared; /* optional: those among them that stay, counted from `first` */
 } cut;
+
+static bool goes(cut parts, int64_t part)
+{
+    return part >= parts.first && part < parts.end &&
+           !(parts.spared && parts.spared[part - parts.first]);
+}
+
+static int64_t gone_before(cut parts, int64_t part)
+{
+    int64_t count = 0;
+    for (int64_t i = parts.first; i < part && i < parts.end; i++)
+        count += goes(parts, i);
+    return count;
+}
+
+static int64_t count_left(cut parts)
+{
+    return parts.count - gone_before(parts, parts.count);
+}
 
 static bool next_name(const char **names, char name[32])
 {
@@ -108,7 +129,7 @@ static int64_t count_blocks(const moebit_file *file, const moebit_entry *entry, 
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
         block = moebit_most(block, moebit_format_describe(choice(file, keys[i], "format"))->block);
     length *= strcmp(entry->type, "U8") == 0 ? 2 : 1;
-    return length % block == 0 ? length / block : 0;
+    return block > 0 && length % block == 0 ? length / block : 0;
 }
 
 int64_t moebit_count_parts(const moebit_file *file, moebit_axis axis)
@@ -141,10 +162,11 @@ static moebit_status cut_tensor(const moebit_file *file, const char *name, int p
     moebit_tensor whole;
     MOEBIT_PROPAGATE(moebit_file_view(file, name, &whole, error));
     place = place < 0 ? whole.rank + place : place;
-    if (place < 0 || place >= whole.rank || whole.shape[place] % (repeats * parts.count) != 0)
+    if (place < 0 || place >= whole.rank || parts.count < 1 ||
+        whole.shape[place] % (repeats * parts.count) != 0)
         return MOEBIT_OK;
     moebit_tensor rest = whole;
-    rest.shape[place] = whole.shape[place] / parts.count * (parts.count - parts.end + parts.first);
+    rest.shape[place] = whole.shape[place] / parts.count * count_left(parts);
     MOEBIT_PROPAGATE(moebit_file_add(subset, name, &rest, error));
     size_t bytes = moebit_count_bytes(&whole), stretches = (size_t)repeats;
     for (int i = 0; i < place; i++)
@@ -153,8 +175,9 @@ static moebit_status cut_tensor(const moebit_file *file, const char *name, int p
     for (size_t i = 0; bytes && i < stretches; i++) {
         size_t part = bytes / stretches / (size_t)parts.count;
         const char *from = (const char *)whole.data + i * (bytes / stretches);
-        to = mempcpy(to, from, part * (size_t)parts.first);
-        to = mempcpy(to, from + part * (size_t)parts.end, part * (size_t)(parts.count - parts.end));
+        for (int64_t j = 0; j < parts.count; j++)
+            if (!goes(parts, j))
+                to = mempcpy(to, from + part * (size_t)j, part);
     }
     return MOEBIT_OK;
 }
@@ -183,38 +206,50 @@ static moebit_status cut_swizzled_rows(const moebit_file *file, cut rows, moebit
     return MOEBIT_OK;
 }
 
-/* An expert that a given id names must stay, since a kernel need not take the id -1. */
-static moebit_status renumber(const moebit_file *file, const char *name, int shift, cut ids,
+/* An id, or -1 for one that is out of all range. `shift` is its place in a packed word. */
+static int64_t id_at(const moebit_tensor *ids, int shift, int64_t index)
+{
+    double id = shift ? (int16_t)(moebit_element_bits(ids, index) >> shift)
+                      : moebit_element_value(ids, index);
+    return id >= 0 && id <= INT32_MAX ? (int64_t)id : -1;
+}
+
+/* An expert that a given id names is spared, since a kernel need not take the id -1. */
+static moebit_status renumber(const moebit_file *file, cut experts, bool *spared,
                               moebit_file *subset, moebit_error *error)
 {
+    int shift = moebit_file_find(file, "topk_packed") ? PACKED_ID_SHIFT : 0;
+    const char *name = shift ? "topk_packed" : "topk_ids";
     moebit_tensor before;
     MOEBIT_PROPAGATE(moebit_file_view(file, name, &before, error));
     moebit_tensor after = before;
     if (!moebit_is_index(before.dtype))
         return MOEBIT_OK;
     MOEBIT_PROPAGATE(moebit_file_add(subset, name, &after, error));
+    for (int64_t i = 0; i < moebit_count_elements(&before); i++)
+        if (goes(experts, id_at(&before, shift, i)))
+            spared[id_at(&before, shift, i) - experts.first] = true;
     for (int64_t i = 0; i < moebit_count_elements(&before); i++) {
-        uint64_t bits = moebit_element_bits(&before, i);
-        double id = shift ? (int16_t)(bits >> shift) : moebit_element_value(&before, i);
-        if (id >= (double)ids.first && id < (double)ids.end)
-            return MOEBIT_UNSUPPORTED;
-        uint64_t step = id >= (double)ids.end ? (uint64_t)(ids.end - ids.first) << shift : 0;
-        moebit_element_put(&after, i, bits - step);
+        uint64_t step = (uint64_t)gone_before(experts, id_at(&before, shift, i)) << shift;
+        moebit_element_put(&after, i, moebit_element_bits(&before, i) - step);
     }
     return MOEBIT_OK;
 }
 
 /* Cuts the weights, and turns `parts` from places in them into ids. */
-static moebit_status cut_experts(const moebit_file *file, cut *parts, moebit_file *subset,
-                                 moebit_error *error)
+static moebit_status cut_experts(const moebit_file *file, cut *parts, bool *spared,
+                                 moebit_file *subset, moebit_error *error)
 {
     int64_t offset = number(file, "local_expert_offset");
-    cut local = {parts->count + number(file, "num_shared_experts"), parts->first, parts->end};
+    cut local = {parts->count + number(file, "num_shared_experts"), parts->first, parts->end,
+                 spared};
     const moebit_entry *logits = moebit_file_find(file, "logits");
     int64_t all = logits ? length_at(logits, -1) : number(file, "num_experts");
-    *parts = (cut){all ? all : offset + parts->count, offset + local.first, offset + local.end};
-    MOEBIT_PROPAGATE(renumber(file, "topk_ids", 0, *parts, subset, error));
-    MOEBIT_PROPAGATE(renumber(file, "topk_packed", PACKED_ID_SHIFT, *parts, subset, error));
+    *parts =
+        (cut){all ? all : offset + parts->count, offset + local.first, offset + local.end, spared};
+    MOEBIT_PROPAGATE(renumber(file, *parts, spared, subset, error));
+    if (count_left(local) == local.count)
+        return MOEBIT_UNSUPPORTED;
     for (const moebit_field *field = moebit_expert_fields; field->name; field++)
         if (field->type == MOEBIT_FIELD_INPUT)
             MOEBIT_PROPAGATE(cut_tensor(file, field->name, 0, 1, local, subset, error));
@@ -224,7 +259,7 @@ static moebit_status cut_experts(const moebit_file *file, cut *parts, moebit_fil
 static moebit_status follow_with_keys(moebit_file *subset, moebit_axis axis, cut parts,
                                       moebit_error *error)
 {
-    int64_t left = parts.count - parts.end + parts.first;
+    int64_t left = count_left(parts);
     bool given = moebit_file_find(subset, "topk_ids") || moebit_file_find(subset, "topk_packed");
     if (axis == MOEBIT_AXIS_SLOTS || (axis == MOEBIT_AXIS_EXPERTS && !given))
         MOEBIT_PROPAGATE(lower(subset, "top_k", left, error));
@@ -241,14 +276,10 @@ static moebit_status follow_with_keys(moebit_file *subset, moebit_axis axis, cut
     return MOEBIT_OK;
 }
 
-moebit_status moebit_drop_parts(const moebit_file *file, moebit_axis axis, int64_t first,
-                                int64_t end, moebit_file **subset, moebit_error *error)
+static moebit_status cut_carriers(const moebit_file *file, moebit_axis axis, cut parts,
+                                  moebit_file *subset, moebit_error *error)
 {
-    cut parts = {moebit_count_parts(file, axis), first, end};
-    MOEBIT_PROPAGATE(moebit_file_alias(file, subset, error));
-    if (axis == MOEBIT_AXIS_EXPERTS && moebit_file_find(file, "w13"))
-        MOEBIT_PROPAGATE(cut_experts(file, &parts, *subset, error));
-    if (first < 0 || parts.end > parts.count)
+    if (parts.end > parts.count || count_left(parts) < 1)
         return MOEBIT_UNSUPPORTED;
     bool halves = axis == MOEBIT_AXIS_OUTPUTS && !weight_layout(file) &&
                   choice(file, "activation", "activation") != MOEBIT_ACTIVATION_RELU2;
@@ -258,11 +289,27 @@ moebit_status moebit_drop_parts(const moebit_file *file, moebit_axis axis, int64
     for (const carrier *at = carriers; at->names; at++)
         for (const char *names = at->names; at->axis == axis && next_name(&names, name);)
             MOEBIT_PROPAGATE(cut_tensor(file, name, at->place, halves && at->place == 1 ? 2 : 1,
-                                        parts, *subset, error));
+                                        parts, subset, error));
     if (swizzled)
-        MOEBIT_PROPAGATE(cut_swizzled_rows(file, parts, *subset, error));
+        MOEBIT_PROPAGATE(cut_swizzled_rows(file, parts, subset, error));
     /* Paired rows go together. */
     for (int i = 0; axis == MOEBIT_AXIS_TOKENS && choice(file, "pairing", "pairing") && i < 2; i++)
-        MOEBIT_PROPAGATE(cut_tensor(file, i ? "b_scale" : "b", 0, 1, parts, *subset, error));
-    return follow_with_keys(*subset, axis, parts, error);
+        MOEBIT_PROPAGATE(cut_tensor(file, i ? "b_scale" : "b", 0, 1, parts, subset, error));
+    return follow_with_keys(subset, axis, parts, error);
+}
+
+moebit_status moebit_drop_parts(const moebit_file *file, moebit_axis axis, int64_t first,
+                                int64_t end, moebit_file **subset, moebit_error *error)
+{
+    cut parts = {moebit_count_parts(file, axis), first, end, NULL};
+    MOEBIT_PROPAGATE(moebit_file_alias(file, subset, error));
+    if (axis != MOEBIT_AXIS_EXPERTS || !moebit_file_find(file, "w13"))
+        return cut_carriers(file, axis, parts, *subset, error);
+    bool *spared = calloc((size_t)(end - first), sizeof *spared);
+    moebit_status status =
+        spared ? cut_experts(file, &parts, spared, *subset, error) : moebit_error_memory(error);
+    if (status == MOEBIT_OK)
+        status = cut_carriers(file, axis, parts, *subset, error);
+    free(spared);
+    return status;
 }

@@ -17,8 +17,9 @@ typedef enum moebit_axis {
 /* Into how many parts the axis can be cut; 0 if the case lacks it or its layout forbids that. */
 int64_t moebit_count_parts(const moebit_file *file, moebit_axis axis);
 
-/* The case without the parts from `first` to before `end`. It borrows from `file`, and may be
- * invalid. MOEBIT_UNSUPPORTED if those parts cannot go. Close it even after a failure. */
+/* The case without the parts from `first` to before `end`, but for experts that its ids name. It
+ * borrows from `file`, and may be invalid. MOEBIT_UNSUPPORTED if those parts cannot go. Close it
+ * even after a failure. */
 moebit_status moebit_drop_parts(const moebit_file *file, moebit_axis axis, int64_t first,
                                 int64_t end, moebit_file **subset, moebit_error *error);
 
