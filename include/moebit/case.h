@@ -47,7 +47,8 @@ typedef struct moebit_report {
 
 MOEBIT_API void moebit_report_defaults(moebit_report *report, size_t size);
 
-/* Judges the case's results. A wrong one is a verdict and not a failure. */
+/* Holds the case's results to its `compare` rule, or else to the bits; moebit_judge needs no rule.
+ * A wrong result is a verdict and not a failure. */
 MOEBIT_API moebit_status moebit_case_check(moebit_context *context, const moebit_file *file,
                                            moebit_report *report, moebit_error *error);
 

@@ -105,7 +105,7 @@ static void close_worst_groups(const kernel *k, float *keys, int experts)
     for (int i = 0; i < (int)number(k, "topk_group", 1); i++)
         worth[best_of(worth, 0, groups, -INFINITY)] = NAN;
     for (int expert = 0; expert < experts; expert++)
-        keys[expert] = isnan(worth[expert / size]) ? keys[expert] : -INFINITY;
+        keys[expert] = size > 0 && isnan(worth[expert / size]) ? keys[expert] : -INFINITY;
 }
 
 static float *routing_bias(const kernel *k, int experts)

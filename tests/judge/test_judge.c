@@ -104,6 +104,14 @@ TEST(the_first_diverging_stage_is_found_in_the_kernels_layout)
     }
 }
 
+TEST(a_gate_reads_the_tokens_and_not_their_stored_codes)
+{
+    moebit_file *file = results_of(small_layer("logits_dtype=bf16"), true, false);
+    moebit_file_remove(file, "out.topk_ids");
+    exchange(file, "out.y", 0, 1);
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "out.y: 1 of 8 tokens");
+}
+
 TEST(one_bad_element_among_many_tokens_is_found)
 {
     moebit_file *file = results_of(generated("moe", "", "128,64,8,2", 200), false, false);
@@ -219,6 +227,7 @@ int main(void)
         cmocka_unit_test(recorded_layers_are_consistent_without_their_rules),
         cmocka_unit_test(other_numerics_are_named_unless_the_bits_are_demanded),
         cmocka_unit_test(the_first_diverging_stage_is_found_in_the_kernels_layout),
+        cmocka_unit_test(a_gate_reads_the_tokens_and_not_their_stored_codes),
         cmocka_unit_test(one_bad_element_among_many_tokens_is_found),
         cmocka_unit_test(a_near_tie_may_go_either_way_and_a_clear_lead_may_not),
         cmocka_unit_test(a_quantizer_has_the_same_bytes_or_the_same_values),

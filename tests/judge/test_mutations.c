@@ -1,4 +1,4 @@
-/* The mutation suite. The judge's limits were set with seeds 1 to 3, and this measures with
+/* The mutation suite. The judge's limits were set with seeds 1 to 3 and 100, and this measures with
  * another. Usage: test_judge_mutations [SEED [VARIANTS]] */
 #include "moebit/judge.h"
 #include "moebit/suite.h"
@@ -9,11 +9,11 @@
 
 #define MOST_CASES 2
 
-static uint64_t seed = 100;
+static uint64_t seed = 200;
 static int variants = 500;
 
-/* Each fault, and the cases of the suite that it is run on. A word in place of an id is a fault
- * that the catalogue lacks. */
+/* Each fault, and the cases of the suite that it is run on. Words after an id name one of its
+ * forms. */
 static const struct mutation {
     const char *fault;
     const char *cases[MOST_CASES];
@@ -128,15 +128,15 @@ TEST(planted_faults_are_caught_and_named)
 
 TEST(faults_outside_the_catalogue_are_wrong_and_located)
 {
-    static const char *const faults[][2] = {
-        {"3% too large", "slope 1.0"},
-        {"last columns unwritten", "columns 120-127"},
-        {"two tokens exchanged", "tokens are wrong (0-1)"},
-        {"one expert doubled", "visit expert 1;"},
+    static const char *const faults[][3] = {
+        {"3% too large", "slope 1.0", "dense-square"},
+        {"last columns unwritten", "columns 120-127", "dense-square"},
+        {"two tokens exchanged", "tokens are wrong (0-1)", "dense-square"},
+        {"one expert doubled", "visit expert 1;", "strict-nvfp4"},
     };
     for (int i = 0; i < COUNT(faults); i++) {
         moebit_judgement *judgement =
-            judged(suite_case("dense-square", seed), faults[i][0], seed + (uint64_t)i);
+            judged(suite_case(faults[i][2], seed), faults[i][0], seed + (uint64_t)i);
         if (judgement->verdict != MOEBIT_VERDICT_WRONG || !strstr(judgement->detail, faults[i][1]))
             fail_case("%s: %s", faults[i][0], judgement->detail);
         assert_false(judgement->cause_count > 0 && judgement->causes[0]->reproduces);

@@ -9,8 +9,13 @@
 
 /* Models that say what the result is come before those that fit it. */
 static const moebit_model *const catalogue[] = {
-    moebit_scale_faults,   moebit_quantizer_faults, moebit_layout_faults,
-    moebit_routing_faults, moebit_function_faults,  moebit_gemm_faults,
+    moebit_scale_faults,
+    moebit_quantizer_faults,
+    moebit_layout_faults,
+    moebit_routing_faults,
+    moebit_function_faults,
+    moebit_gemm_faults,
+    NULL,
 };
 
 typedef struct candidate {
@@ -50,9 +55,7 @@ static moebit_step first_step(const moebit_claim *claim, const moebit_model *mod
 static void try_models(const moebit_claim *claim, moebit_hypothesis hypothesis, bool costly,
                        double baseline, ranking *list)
 {
-    for (size_t i = 0;
-         i < sizeof catalogue / sizeof *catalogue && !(list->count && list->best[0].distance == 0);
-         i++)
+    for (size_t i = 0; catalogue[i] && !(list->count && list->best[0].distance == 0); i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (hypothesis.model->costly != costly ||
                 first_step(claim, hypothesis.model) == MOEBIT_STEP_OTHER)

@@ -181,6 +181,10 @@ bool moebit_read_dumps(moebit_inquiry *inquiry, const moebit_file *file, moebit_
     free_the_sum(inquiry, inputs, inquiry->layer ? "finalize_variant" : "variant");
     if (inquiry->layer) {
         unpack_routing(inquiry, inputs);
+        /* The gate must not read the x that a later stage starts from. */
+        if (moebit_file_find(inputs, "gate_weight") && !moebit_file_find(inputs, "gate_input"))
+            moebit_put_tensor(inquiry, inputs, "gate_input",
+                              moebit_tensor_named(inquiry, inputs, "x"));
         if (!moebit_file_find(inputs, "gemm2"))
             moebit_put_key(inquiry, inputs, "tile_tokens_dim", NULL);
     }

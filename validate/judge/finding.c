@@ -85,9 +85,9 @@ static void say_columns(description *about)
                                      error / about->assessment->gaps[at / claim->cols].rms);
     }
     int64_t count = 0;
-    for (int64_t col = 0; largest > 0 && col < claim->cols; col++)
+    for (int64_t col = 0; marked && sums && largest > 0 && col < claim->cols; col++)
         count += marked[col] = sums[col] >= STANDS_OUT * largest;
-    if (count > 0 && 2 * count <= claim->cols) {
+    if (marked && count > 0 && 2 * count <= claim->cols) {
         SAY(about, "the errors are in column%s ", count > 1 ? "s" : "");
         say_runs(about, marked, claim->cols);
         SAY(about, "; ");

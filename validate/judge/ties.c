@@ -149,7 +149,8 @@ int64_t moebit_break_ties(moebit_claim *claim, const moebit_hypothesis *nearest,
     state.stored_ids = moebit_tensor_named(inquiry, claim->stored, "out.topk_ids");
     if (adopted.data)
         state.usual_ids = route(&state, pool);
-    if (!state.usual_ids.data || !moebit_inquiry_ok(inquiry))
+    if (!logits.data || !nudged.data || !adopted.data || !state.usual_ids.data ||
+        !moebit_inquiry_ok(inquiry))
         return 0;
     for (int64_t row = 0; row < claim->rows; row++) {
         float *distance = &state.distances[moebit_token_of(claim, row)];

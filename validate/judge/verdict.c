@@ -206,6 +206,7 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
 {
     float *distances = work, *slacks = work + claim->rows, *slopes = work + 2 * claim->rows;
     float *unexplained = work + 3 * claim->rows, *leaning = work + 4 * claim->rows;
+    float *tie_slopes = work + 5 * claim->rows;
     int64_t count = 0, below = 0, above = 0;
     for (int64_t row = 0; row < claim->rows; row++) {
         moebit_gap gap = assessment->gaps[row];
@@ -215,10 +216,11 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
         unexplained[count] = sqrtf(fmaxf(0, gap.distance * gap.distance - ties * ties));
         distances[count] = gap.distance;
         leaning[count] = found->leaning[row];
+        tie_slopes[count] = found->ties[row].slope;
         slacks[count] = found->slack[row].distance;
         slopes[count++] = gap.slope;
-        below += gap.slope < 1 - found->ties[row].slope;
-        above += gap.slope > 1 + found->ties[row].slope;
+        below += gap.slope < 1;
+        above += gap.slope > 1;
     }
     float floor = floor_of(claim), slack = moebit_median(slacks, count);
     assessment->median = moebit_median(distances, count);
@@ -229,7 +231,8 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
 
     bool many = count >= ROWS_FOR_STATISTICS;
     bool agree = many && (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
-    float bias = agree ? fabsf(assessment->slope - 1) : 0;
+    float bias =
+        agree ? fabsf(assessment->slope - 1) - TIE_LIMIT * moebit_median(tie_slopes, count) : 0;
     assessment->suspect = bias > SLOPE_SUSPECT;
     for (int64_t i = 0; i < count; i++)
         assessment->suspect |= leaning[i] > ROW_SUSPECT;
@@ -253,7 +256,7 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
     noise found = {.slack = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap))};
     found.ties = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
     found.leaning = moebit_pool_take(inquiry, pool, claim->rows, sizeof(float));
-    float *work = moebit_pool_take(inquiry, pool, 5 * claim->rows, sizeof(float));
+    float *work = moebit_pool_take(inquiry, pool, 6 * claim->rows, sizeof(float));
     inquiry->task = "searching for the nearest variant";
     if (!work || !measure_gaps(claim, assessment))
         return;
