@@ -235,7 +235,8 @@ static void settle(search *at, int64_t index, int role, scaling *scale)
     const element *made = &at->elements[index];
     /* A leader should stay large, or all the others would have to be small. */
     float least = fminf(magnitude(bound_h(at->strict, made)).low, scale->cap) / 2;
-    for (int64_t round = 1; at->draws_left > 0; round++, least *= 0.995f) {
+    for (int64_t round = 1; at->draws_left > 0; round++) {
+        least *= 0.995f;
         if (fits(at->strict, made, role, role == FOLLOWS ? 0 : fmaxf(least, LEAST_LEADER), scale))
             return;
         bool up_is_free = at->strict->halves == 2 && !made->pinned[UP];
