@@ -3,9 +3,26 @@
 
 #include "tests/oracle/oracle.h"
 
+#include <math.h>
+
+/* Top-k orders NaNs by their payloads, which the oracle does not keep. */
+static bool has_unlike_nans(moebit_tensor logits)
+{
+    uint64_t seen = 0, magnitude = UINT64_MAX >> (65 - 8 * moebit_dtype_size(logits.dtype));
+    for (int64_t i = 0; i < moebit_count_elements(&logits); i++) {
+        if (!isnan(moebit_element_value(&logits, i)))
+            continue;
+        uint64_t bits = moebit_element_bits(&logits, i) & magnitude;
+        if (seen && seen != bits)
+            return true;
+        seen = bits;
+    }
+    return false;
+}
+
 static void ask_oracle(moebit_file *file, const moebit_file *first_results)
 {
-    if (!moebit_file_find(file, "logits"))
+    if (!moebit_file_find(file, "logits") || has_unlike_nans(fuzz_view(file, "logits")))
         return;
     moebit_numerics *numerics = NULL;
     moebit_file *results = NULL;
