@@ -214,13 +214,6 @@ TEST(the_page_holds_the_evidence_and_titles_stay_text)
                      MOEBIT_IO_ERROR);
 }
 
-static int enter_on_one_thread(void **state)
-{
-    int failed = enter_directory(state) || close_backend(state);
-    context = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
-    return failed;
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -237,7 +230,7 @@ int main(void)
         cmocka_unit_test(a_result_that_fits_no_layout_is_bad_input),
         cmocka_unit_test(the_page_holds_the_evidence_and_titles_stay_text),
     };
-    int failures = cmocka_run_group_tests(tests, enter_on_one_thread, leave_directory);
+    int failures = RUN_WITH_FILES_ON_CPU(tests);
     moebit_judgement_destroy(last);
     return failures;
 }

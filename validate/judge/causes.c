@@ -4,6 +4,7 @@
 #define REFINED 3     /* the best, for which the numerics are searched again */
 #define PROMISING 0.9 /* of the error is left, at most, before that */
 #define EXPLAINS 0.7  /* and after it */
+#define NEAR 0.1      /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
 #define SAME_DISTANCE 0.98 /* an earlier row of the catalogue wins a tie */
 
@@ -67,12 +68,13 @@ static void try_models(const moebit_claim *claim, moebit_hypothesis hypothesis, 
         }
 }
 
-static void refine(const moebit_claim *claim, ranking *list)
+static void refine(const moebit_claim *claim, bool costly, ranking *list)
 {
     ranking refined = {0};
     for (int i = 0; i < list->count; i++) {
         candidate at = list->best[i];
-        if (i < REFINED && at.distance < 2 * list->best[0].distance) {
+        bool near = i == 0 || at.distance < fmin(NEAR, 2 * list->best[0].distance);
+        if (i < REFINED && near && at.hypothesis.model->costly == costly) {
             double distance = moebit_find_nearest(claim, &at.hypothesis, true).distance;
             at = distance < at.distance ? (candidate){at.hypothesis, distance} : list->best[i];
         }
@@ -104,7 +106,7 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
         if (list.count && reproduces(list.best[0].distance, baseline, assessment))
             break;
         try_models(claim, start, costly, baseline, &list);
-        refine(claim, &list);
+        refine(claim, costly, &list);
     }
     int count = 0;
     for (; count < list.count && list.best[count].distance < EXPLAINS * baseline; count++) {

@@ -67,7 +67,9 @@ static bool sum_narrowly(moebit_trial *trial, float (*narrow)(float))
         step = moebit_whole_parts(moebit_parts(operand.cols, -step), 2);
     bool biased =
         moebit_file_find(trial->inputs, "w13_bias") || moebit_file_find(trial->inputs, "c");
-    if (operand.rows == 0 || operand.cols > step * MOST_K_STEPS || (biased && step < operand.cols))
+    if (operand.rows == 0 ||
+        operand.cols > step * (trial->claim->focused ? MOST_K_STEPS / 2 : MOST_K_STEPS) ||
+        (biased && step < operand.cols))
         return false;
     moebit_tensor out = moebit_edit_result(trial, name);
     moebit_tensor whole = moebit_new_tensor(inquiry, &trial->pool, operand.data);
