@@ -23,6 +23,8 @@ static bool oracle_covers(const moebit_quantize_args *args)
     kernel |= recipe >= MOEBIT_RECIPE_FLASHINFER &&
               recipe <= MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6 &&
               args->format != MOEBIT_FORMAT_FP8_BLOCK;
+    if (moebit_count_elements(&args->x) == 0) /* it then writes no scale */
+        return false;
     if (args->per_token_base != 0 && recipe > MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6)
         return false;
     return moebit_format_describe(args->format)->scale_dtype != MOEBIT_DTYPE_NONE &&

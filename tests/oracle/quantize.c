@@ -50,7 +50,8 @@ static float input(const block *b, int64_t i)
 /* A NaN is ignored. Maxima over more than a block start from 0, and others from an element. */
 static float amax(const block *b)
 {
-    float largest = b->cols > 32 ? 0 : NAN;
+    bool fp32_scales = moebit_format_describe(b->args->format)->scale_dtype == MOEBIT_DTYPE_F32;
+    float largest = fp32_scales || b->cols > 32 ? 0 : NAN;
     for (int64_t i = 0; i < b->rows * b->cols; i++)
         largest = fmaxf(largest, fabsf(input(b, i)));
     return largest;
@@ -221,7 +222,7 @@ static global_scale tensor_scale(const block *whole)
 
 static global_scale token_scale(const block *row)
 {
-    float a = amax(row), base = row->args->per_token_base;
+    float a = fmaxf(amax(row), 0), base = row->args->per_token_base;
     bool ieee = row->recipe == MOEBIT_RECIPE_FLASHINFER_IEEE;
     if (!ieee && row->recipe != MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6)
         return (global_scale){rcp_approx(mul(row, a, base)), mul(row, a, base), a};
