@@ -143,7 +143,7 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
     }
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
         scale.byte = moebit_e4m3_encode(encode * moebit_round_to(dtype, amax / MOEBIT_E2M1_MAX));
-        scale.byte = scale.byte == 0 ? moebit_e4m3_encode(0.125f) : scale.byte;
+        scale.byte = (scale.byte & 0x7F) == 0 ? moebit_e4m3_encode(0.125f) : scale.byte;
         scale.factor = moebit_e4m3_decode(scale.byte) / encode;
         return scale;
     case MOEBIT_RECIPE_CUTEDSL:

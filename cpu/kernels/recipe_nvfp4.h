@@ -56,7 +56,7 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
     }
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
         bytes = v_e4m3_encode(encode * v_round_to(job->source.x.dtype, amax / MOEBIT_E2M1_MAX));
-        bytes = vi_select(bytes == 0, vi_all(moebit_e4m3_encode(0.125f)), bytes);
+        bytes = vi_select((bytes & 0x7F) == 0, vi_all(moebit_e4m3_encode(0.125f)), bytes);
         return (block_scales){bytes, v_e4m3_decode(bytes) / encode};
     case MOEBIT_RECIPE_CUTEDSL:
         bytes = v_e4m3_encode(wanted);
