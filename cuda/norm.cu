@@ -97,33 +97,41 @@ static __device__ int own_index(int i)
     return i * streaming_threads + static_cast<int>(threadIdx.x);
 }
 
+static __device__ vector own_gains(const moebit_norm_job &job, int i)
+{
+    if (!moebit_has(job.weight))
+        return {{1, 1, 1, 1, 1, 1, 1, 1}};
+    vector gains = unpack_bf16(*vector_at(job.weight, 0, own_index(i)));
+#pragma unroll
+    for (float &gain : gains.at)
+        gain += job.gain_center;
+    return gains;
+}
+
 /* A block's gains, worked out once for all its rows. Each thread reads only what it wrote. */
 struct gain_table {
     float4 halves[thread_vectors][2][streaming_threads];
 
-    __device__ void fill(const moebit_norm_job &job, int i)
+    __device__ void put(int i, const vector &gains)
     {
-        vector gain = {{1, 1, 1, 1, 1, 1, 1, 1}};
-        if (moebit_has(job.weight)) {
-            gain = unpack_bf16(*vector_at(job.weight, 0, own_index(i)));
-#pragma unroll
-            for (float &value : gain.at)
-                value += job.gain_center;
-        }
-        halves[i][0][threadIdx.x] = {gain.at[0], gain.at[1], gain.at[2], gain.at[3]};
-        halves[i][1][threadIdx.x] = {gain.at[4], gain.at[5], gain.at[6], gain.at[7]};
+        halves[i][0][threadIdx.x] = {gains.at[0], gains.at[1], gains.at[2], gains.at[3]};
+        halves[i][1][threadIdx.x] = {gains.at[4], gains.at[5], gains.at[6], gains.at[7]};
     }
 
-    __device__ uint4 normalise(int i, vector x, float rstd) const
+    __device__ vector get(int i) const
     {
         const float4 low = halves[i][0][threadIdx.x], high = halves[i][1][threadIdx.x];
-        const float gain[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-        for (int k = 0; k < vector_size; k++)
-            x.at[k] = (x.at[k] * rstd) * gain[k];
-        return pack_bf16(x);
+        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     }
 };
+
+static __device__ uint4 normalise(vector x, float rstd, const vector &gains)
+{
+#pragma unroll
+    for (int k = 0; k < vector_size; k++)
+        x.at[k] = (x.at[k] * rstd) * gains.at[k];
+    return pack_bf16(x);
+}
 
 /* Vectors beyond the row's `vectors` are zero. */
 template <bool from_sum>
@@ -154,7 +162,7 @@ template <bool from_sum, bool to_nvfp4>
 static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(from_sum))
     streaming_kernel(const __grid_constant__ streaming_job job)
 {
-    __shared__ gain_table gains;
+    __shared__ gain_table table; /* unused by a sum, whose blocks have one row each */
     __shared__ float warp_sums[2][MOEBIT_WARP]; /* rows take turns, which saves a barrier */
     const moebit_norm_job &norm = job.norm;
     const int vectors = static_cast<int>(norm.cols) / vector_size;
@@ -162,8 +170,8 @@ static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(fro
         to_nvfp4 ? static_global_scale(job.quantize) : moebit_global_scale{};
 #pragma unroll
     for (int i = 0; i < thread_vectors; i++)
-        if (own_index(i) < vectors)
-            gains.fill(norm, i);
+        if (!from_sum && own_index(i) < vectors)
+            table.put(i, own_gains(norm, i));
 
     for (unsigned row = blockIdx.x, turn = 0; row < norm.rows; row += gridDim.x, turn ^= 1) {
         uint4 bits[thread_vectors];
@@ -182,8 +190,9 @@ static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(fro
         const float rstd =
             moebit_norm_rstd(&norm, add_up_squares(block256, squares, warp_sums[turn]));
         const auto placed = [&](int i) {
-            return placed_vector{gains.normalise(i, x[i], rstd), row, own_index(i),
-                                 own_index(i) < vectors};
+            return placed_vector{
+                normalise(x[i], rstd, from_sum ? own_gains(norm, i) : table.get(i)), row,
+                own_index(i), own_index(i) < vectors};
         };
 #pragma unroll
         for (int i = 0; i < thread_vectors; i++) {
@@ -193,6 +202,8 @@ static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(fro
             if (!to_nvfp4 && own_index(i) < vectors)
                 *vector_at(norm.y, row, own_index(i)) = placed(i).bits;
         }
+        if (from_sum)
+            break;
     }
 }
 

@@ -63,6 +63,7 @@ struct fp8_multiplier {
             const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[stage.index]));
             strip_chunk(weights, 0).issue<n>(chain, tokens);
 
+            const strip_chunk second(weights, 1);
             const float2 weight_scales =
                 *reinterpret_cast<const float2 *>(weights + fp8_chunk_code_bytes);
             float2 token_scales[n / 8];
@@ -71,7 +72,6 @@ struct fp8_multiplier {
                 token_scales[j] = reinterpret_cast<const float2 *>(
                     pipe.token_scales[stage.index])[4 * j + lane_index() % 4];
             wgmma_wait<0>();
-            const strip_chunk second(weights, 1);
             promote<n>(sums[0], chain, token_scales, weight_scales.x);
 
             second.issue<n>(chain, tokens);
@@ -82,11 +82,11 @@ struct fp8_multiplier {
     }
 };
 
-/* Two groups are the 128 columns of h that share a scale. */
+/* Two groups are the 128 columns of h that share a scale. More than 96 routes spill registers. */
 template <>
 void run<decoding::fp8_block>(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    run_tiled<tiling<decoding::fp8_block, fp8_multiplier, bulk_copier<false>, 16, 112, 2, 4, 1>>(
+    run_tiled<tiling<decoding::fp8_block, fp8_multiplier, bulk_copier<false>, 16, 96, 2, 4, 1>>(
         context, job, size.routes);
 }
 

@@ -49,11 +49,11 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
     const int helper = static_cast<int>(threadIdx.x) - Tiling::compute_threads;
     if (__shfl_sync(all_lanes, helper, 0) < 0) {
         if constexpr (moves_registers)
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
         compute_tiles(job, pipe);
     } else {
         if constexpr (moves_registers)
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
         if (helper < gather_threads)
             gather_tokens(job, pipe, helper);
         else if (helper < gather_threads + MOEBIT_WARP)
