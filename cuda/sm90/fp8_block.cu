@@ -76,7 +76,7 @@ struct fp8_multiplier {
 
             second.issue<n>(chain, tokens);
             wgmma_wait<0>();
-            pipe.empty[stage.index].arrive_as_warp();
+            pipe.empty[stage.index].arrive();
             promote<n>(sums[1], chain, token_scales, weight_scales.y);
         }
     }

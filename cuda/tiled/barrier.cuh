@@ -34,14 +34,6 @@ struct mbarrier {
                      : "memory");
     }
 
-    /* Once for the warp, after all its lanes have come here. */
-    __device__ void arrive_as_warp()
-    {
-        __syncwarp();
-        if (lane_index() == 0)
-            arrive();
-    }
-
     /* When this thread's copies have landed. */
     __device__ void arrive_after_copies()
     {

@@ -33,7 +33,7 @@ __device__ __forceinline__ void compute_tiles(const experts_job &job, pipeline<T
     tile work;
     for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
         compute_tile<Tiling::least_routes>(job, work, pipe, stage);
-        pipe.tile_done[at.index].arrive_as_warp();
+        pipe.tile_done[at.index].arrive();
     }
 }
 

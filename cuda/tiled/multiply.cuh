@@ -57,7 +57,7 @@ struct mma_multiplier {
                         mma(&sums[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
                 }
             }
-            pipe.empty[stage.index].arrive_as_warp();
+            pipe.empty[stage.index].arrive();
         }
     }
 };

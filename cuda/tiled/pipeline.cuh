@@ -51,15 +51,15 @@ template <typename Tiling> struct pipeline {
 
     __device__ __forceinline__ void init()
     {
-        constexpr int compute_warps = Tiling::compute_threads / MOEBIT_WARP;
+        /* Every thread arrives for itself: it costs no time, and racecheck can then follow. */
         const int i = static_cast<int>(threadIdx.x);
         if (i < Tiling::stages) {
             full[i].init(Tiling::Copier::arrivals + gather_threads);
-            empty[i].init(compute_warps);
+            empty[i].init(Tiling::compute_threads);
         }
         if (i < queued_tiles) {
             tile_posted[i].init(1);
-            tile_done[i].init(compute_warps);
+            tile_done[i].init(Tiling::compute_threads);
             tile_free[i].init(1);
         }
         Tiling::Copier::prepare();
