@@ -1,5 +1,9 @@
 /* What a library takes for the same work: OpenBLAS on a CPU, cuBLAS on a GPU, or a plain copy. */
+#define _POSIX_C_SOURCE 200809L
+
 #include "bench/session.h"
+
+#include <time.h>
 
 #include "bench/gpu.h"
 #include "bench/openblas.h"
@@ -141,6 +145,8 @@ static void measure_rate(bench_session *session)
     bench_gpu_time(session, &task);
     if (bench_ok(session))
         session->multiply_adds_per_us = (double)(size * size * size) / task.us;
+    /* That product drives the GPU to its power limit, and the clock takes a moment to recover. */
+    (void)nanosleep(&(struct timespec){.tv_sec = 1}, NULL);
 }
 
 void bench_widen_weights(bench_session *session)
