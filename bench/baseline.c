@@ -3,11 +3,11 @@
 
 #include "bench/session.h"
 
-#include <time.h>
-
 #include "bench/gpu.h"
 #include "bench/openblas.h"
 #include "common/numerics/recipe.h"
+
+#include <time.h>
 
 /* On a CPU the experts share copies of the widened weights, enough of them to defeat any cache. */
 #define WIDE_BYTES ((int64_t)1 << 30)
