@@ -3,6 +3,7 @@ add_library(moebit_common OBJECT
   call.c
   check.c
   choices.c
+  chunk.c
   context.c
   dequantize.c
   dot.c
@@ -24,6 +25,7 @@ add_library(moebit_common OBJECT
   terms.c
   view.c
   weights.c
+  weights_check.c
   workspace.c)
 target_link_libraries(moebit_common PRIVATE moebit_options)
 if(MOEBIT_HAVE_CUDA)

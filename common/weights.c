@@ -1,22 +1,7 @@
-/* Checking a rank's experts and copying them into one allocation, in the backend's layout. */
+/* Copying a rank's experts into one allocation, in the backend's layout. */
 #include "common/weights.h"
 
 #include <stdlib.h>
-
-/* One GEMM's tensors as the caller has them. */
-typedef struct projection {
-    const char *data_name, *scale_name, *bias_name;
-    const moebit_tensor *data, *scale, *bias;
-    moebit_quantized expert; /* the shape of one */
-    moebit_weight_order order;
-    bool gated, plain;
-} projection;
-
-typedef struct weights_plan {
-    moebit_weights_source source;
-    projection w13, w2;
-    moebit_weights *weights;
-} weights_plan;
 
 void moebit_weights_defaults(moebit_weights_args *args, size_t size)
 {
@@ -30,118 +15,6 @@ void moebit_weights_defaults(moebit_weights_args *args, size_t size)
     moebit_give_defaults(args, size, &defaults, sizeof defaults);
 }
 
-static bool expect_layer_format(moebit_context *context, const char *name, moebit_format format)
-{
-    return (format >= MOEBIT_FORMAT_NVFP4 && format <= MOEBIT_FORMAT_BF16 &&
-            format != MOEBIT_FORMAT_FP8_TOKEN) ||
-           moebit_invalid(context,
-                          "%s is %s; it must be nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_block or bf16",
-                          name, moebit_format_name(format));
-}
-
-static bool check_options(moebit_context *context, const moebit_weights_args *args)
-{
-    return expect_layer_format(context, "format", args->format) &&
-           expect_layer_format(context, "act_format", args->act_format) &&
-           moebit_expect_choice(context, "activation", (int)args->activation) &&
-           moebit_expect_choice(context, "scale_terms", (int)args->scale_terms) &&
-           moebit_expect_choice(context, "input_scales", (int)args->input_scales) &&
-           (!args->per_token_scale || args->act_format == MOEBIT_FORMAT_NVFP4 ||
-            moebit_invalid(context, "per_token_scale needs nvfp4 activations, not %s",
-                           moebit_format_name(args->act_format)));
-}
-
-static bool expect_stack(moebit_context *context, const char *name, const moebit_tensor *tensor,
-                         moebit_format format)
-{
-    return moebit_expect_tensor(context, name, tensor,
-                                MOEBIT_ONLY(moebit_format_describe(format)->dtype)) &&
-           (tensor->rank == 3 ||
-            moebit_invalid(context, "%s has %d axes; it must have 3: experts, rows and columns",
-                           name, tensor->rank));
-}
-
-static bool expect_size(moebit_context *context, const moebit_weights_args *args, const char *name,
-                        int64_t size)
-{
-    return moebit_expect_range(context, name, size, 1, MOEBIT_MAX_EXTENT / 2) &&
-           moebit_expect_multiple(context, name, size, moebit_format_describe(args->format)->block,
-                                  moebit_format_name(args->format)) &&
-           moebit_expect_multiple(context, name, size,
-                                  moebit_format_describe(args->act_format)->block,
-                                  moebit_format_name(args->act_format));
-}
-
-static bool check_projection(moebit_context *context, const moebit_weights_source *source,
-                             projection *part, int64_t rows, int64_t cols)
-{
-    const moebit_weights_args *args = source->args;
-    const moebit_format_traits *traits = moebit_format_describe(args->format);
-    const moebit_arrange_args layout = {
-        .layout = args->layout,
-        .format = args->format,
-        .epilogue_tile_m = args->epilogue_tile_m,
-        .block_bytes = args->block_bytes,
-        .gated = part->gated,
-    };
-    const int32_t block_rows = args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1;
-    part->expert = (moebit_quantized){
-        .format = args->format, .block_rows = block_rows, .rows = rows, .cols = cols};
-    part->plain = args->layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP;
-    if (!moebit_expect_range(context, "the number of experts in w2", part->data->shape[0],
-                             source->experts, source->experts) ||
-        !moebit_expect_matrix(context, part->data_name, part->data, MOEBIT_ONLY(traits->dtype),
-                              source->experts * rows, cols / traits->packing) ||
-        !moebit_order_weights(context, &layout, &part->expert, &part->order))
-        return false;
-    moebit_quantized stack = part->expert;
-    stack.scale_layout = part->order.scale.swizzle;
-    stack.rows = source->experts * moebit_scale_rows(stack.scale_layout, rows);
-    stack.scale = *part->scale;
-    if (traits->block != 0 &&
-        !moebit_expect_tensor(context, part->scale_name, part->scale, MOEBIT_ANY_DTYPE))
-        return false;
-    return moebit_expect_quantized(context, &stack, part->data_name, part->scale_name,
-                                   MOEBIT_OPTIONAL) &&
-           moebit_expect_matrix(context, part->bias_name, part->bias,
-                                MOEBIT_FLOATS | MOEBIT_OPTIONAL, source->experts, rows) &&
-           (args->block_bytes == 0 ||
-            moebit_expect_flat(context, part->data_name, part->data, MOEBIT_ANY_DTYPE,
-                               moebit_elements(part->data)));
-}
-
-static bool check(moebit_context *context, const moebit_weights_args *args, weights_plan *plan)
-{
-    if (!check_options(context, args) || !expect_stack(context, "w13", &args->w13, args->format) ||
-        !expect_stack(context, "w2", &args->w2, args->format) ||
-        !moebit_expect_range(context, "the number of experts in w13", args->w13.shape[0], 1,
-                             MOEBIT_MAX_EXPERTS))
-        return false;
-    const int32_t packing = moebit_format_describe(args->format)->packing;
-    const int64_t hidden = args->w13.shape[2] * packing, intermediate = args->w2.shape[2] * packing;
-    const int32_t experts = (int32_t)args->w13.shape[0];
-    const bool gated = args->activation != MOEBIT_ACTIVATION_RELU2;
-    plan->source = (moebit_weights_source){args, experts, args->keep ? args->keep_count : experts};
-    plan->w13 =
-        (projection){"w13",           "w13_scale",   "w13_bias", &args->w13, &args->w13_scale,
-                     &args->w13_bias, .gated = gated};
-    plan->w2 = (projection){"w2",           "w2_scale",    "w2_bias", &args->w2, &args->w2_scale,
-                            &args->w2_bias, .gated = false};
-    if (!moebit_expect_range(context, "keep_count", plan->source.kept, 1, MOEBIT_MAX_EXPERTS))
-        return false;
-    for (int32_t i = 0; i < plan->source.kept; i++)
-        if (!moebit_expect_range(context, "an entry of keep", moebit_kept_expert(&plan->source, i),
-                                 0, experts - 1))
-            return false;
-    return moebit_expect_range(context, "num_shared_experts", args->num_shared_experts, 0,
-                               moebit_least(plan->source.kept, MOEBIT_MAX_SLOTS - 1)) &&
-           expect_size(context, args, "the hidden size", hidden) &&
-           expect_size(context, args, "the intermediate size", intermediate) &&
-           check_projection(context, &plan->source, &plan->w13,
-                            gated ? 2 * intermediate : intermediate, hidden) &&
-           check_projection(context, &plan->source, &plan->w2, hidden, intermediate);
-}
-
 /* The next `bytes` of the weights' memory, which is not yet allocated when they are measured. */
 static void *carve(moebit_weights *weights, size_t bytes)
 {
@@ -151,7 +24,7 @@ static void *carve(moebit_weights *weights, size_t bytes)
 }
 
 static float *carve_projection(const moebit_context *context, moebit_weights *weights,
-                               const projection *part, moebit_matrices *matrices)
+                               const moebit_projection *part, moebit_matrices *matrices)
 {
     const moebit_quantized *expert = &part->expert;
     const moebit_format_traits *traits = moebit_format_describe(expert->format);
@@ -178,7 +51,7 @@ static float *carve_projection(const moebit_context *context, moebit_weights *we
                : NULL;
 }
 
-static void carve_all(const moebit_context *context, const weights_plan *plan)
+static void carve_all(const moebit_context *context, const moebit_weights_plan *plan)
 {
     moebit_weights *weights = plan->weights;
     weights->bytes = 0;
@@ -210,7 +83,7 @@ float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor)
 }
 
 static void store_bias(moebit_context *context, const moebit_weights_source *source,
-                       const projection *part, float *stored)
+                       const moebit_projection *part, float *stored)
 {
     if (!stored || !moebit_ok(context))
         return;
@@ -243,8 +116,9 @@ static void copy_matrix(moebit_context *context, const moebit_tensor *to, const 
 }
 
 /* Brings one expert's data or scales into `plain`, a dense matrix in the context's memory. */
-static void load(moebit_context *context, const projection *part, const moebit_arrangement *order,
-                 const moebit_tensor *stack, int32_t expert, const moebit_tensor *plain)
+static void load(moebit_context *context, const moebit_projection *part,
+                 const moebit_arrangement *order, const moebit_tensor *stack, int32_t expert,
+                 const moebit_tensor *plain)
 {
     const int64_t rows = moebit_tensor_rows(plain), cols = moebit_tensor_cols(plain);
     moebit_tensor given =
@@ -262,7 +136,7 @@ static void load(moebit_context *context, const projection *part, const moebit_a
     MOEBIT_RUN(context, arrange, &job);
 }
 
-static void store_expert(moebit_context *context, const projection *part,
+static void store_expert(moebit_context *context, const moebit_projection *part,
                          const moebit_matrices *matrices, int32_t from, int32_t to)
 {
     const moebit_format_traits *traits = moebit_format_describe(part->expert.format);
@@ -291,7 +165,7 @@ static void store_expert(moebit_context *context, const projection *part,
 
 static void store_matrices(moebit_context *context, const void *opaque)
 {
-    const weights_plan *plan = opaque;
+    const moebit_weights_plan *plan = opaque;
     for (int32_t i = 0; i < plan->source.kept; i++) {
         const int32_t from = moebit_kept_expert(&plan->source, i);
         store_expert(context, &plan->w13, &plan->weights->w13, from, i);
@@ -299,7 +173,8 @@ static void store_matrices(moebit_context *context, const void *opaque)
     }
 }
 
-static void store(moebit_context *context, const weights_plan *plan, moebit_expert_terms *terms)
+static void store(moebit_context *context, const moebit_weights_plan *plan,
+                  moebit_expert_terms *terms)
 {
     moebit_weights *weights = plan->weights;
     if (!moebit_fold_terms(context, &plan->source, terms, terms + weights->experts))
@@ -317,7 +192,7 @@ static void store(moebit_context *context, const weights_plan *plan, moebit_expe
     moebit_wait(context);
 }
 
-static moebit_weights *create(moebit_context *context, weights_plan *plan)
+static moebit_weights *create(moebit_context *context, moebit_weights_plan *plan)
 {
     const moebit_weights_args *args = plan->source.args;
     moebit_expert_terms *terms = malloc(2 * (size_t)plan->source.kept * sizeof *terms);
@@ -351,13 +226,14 @@ moebit_status moebit_weights_create(moebit_context *context, const moebit_weight
                                     moebit_weights **weights)
 {
     moebit_weights_args call;
-    weights_plan plan;
+    moebit_weights_plan plan;
     moebit_weights_defaults(&call, sizeof call);
     if (weights)
         *weights = NULL;
     if (moebit_begin(context, "weights") &&
         (weights || moebit_invalid(context, "nowhere to store them")) &&
-        moebit_adopt(context, &call, sizeof call, args) && check(context, &call, &plan))
+        moebit_adopt(context, &call, sizeof call, args) &&
+        moebit_weights_check(context, &call, &plan))
         *weights = create(context, &plan);
     return moebit_end(context);
 }

@@ -28,6 +28,25 @@ typedef struct moebit_weights_source {
     int32_t experts, kept;
 } moebit_weights_source;
 
+/* One GEMM's tensors as the caller has them. */
+typedef struct moebit_projection {
+    const char *data_name, *scale_name, *bias_name;
+    const moebit_tensor *data, *scale, *bias;
+    moebit_quantized expert; /* the shape of one */
+    moebit_weight_order order;
+    bool gated, plain;
+} moebit_projection;
+
+typedef struct moebit_weights_plan {
+    moebit_weights_source source;
+    moebit_projection w13, w2;
+    moebit_weights *weights;
+} moebit_weights_plan;
+
+/* Fills in all of the plan but its weights. */
+bool moebit_weights_check(moebit_context *context, const moebit_weights_args *args,
+                          moebit_weights_plan *plan);
+
 static inline int32_t moebit_kept_expert(const moebit_weights_source *source, int32_t index)
 {
     return source->args->keep ? source->args->keep[index] : index;
