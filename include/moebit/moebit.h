@@ -9,6 +9,7 @@
 #define MOEBIT_MOEBIT_H
 
 #include "moebit/base.h"
+#include "moebit/comm.h"
 #include "moebit/context.h"
 #include "moebit/dot.h"
 #include "moebit/finalize.h"
@@ -17,6 +18,7 @@
 #include "moebit/moe.h"
 #include "moebit/norm.h"
 #include "moebit/numerics.h"
+#include "moebit/parallel.h"
 #include "moebit/quantize.h"
 #include "moebit/route.h"
 #include "moebit/tensor.h"
