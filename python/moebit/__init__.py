@@ -1,0 +1,84 @@
+"""Low-precision mixture-of-experts layers, to the bit, on NumPy arrays and PyTorch tensors."""
+
+from moebit._arrays import Array, to_numpy, to_torch
+from moebit._context import Context, use
+from moebit._errors import (
+    DeviceError,
+    Error,
+    FileError,
+    InvalidError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from moebit._finalize import Finalized, Normed, finalize, norm
+from moebit._formats import Format, describe_format, padded_scale_shape
+from moebit._layout import (
+    Arranged,
+    Permutation,
+    arrange,
+    pack_topk,
+    permute,
+    permute_rows,
+    permuted_rows,
+    restore,
+    swizzle,
+    tile_tokens_dim,
+    unpack_topk,
+    unpermute_rows,
+    unswizzle,
+)
+from moebit._library import c as _c
+from moebit._library import choices
+from moebit._moe import moe, moe_outputs
+from moebit._numerics import Numerics
+from moebit._quantize import Quantized, dequantize, dot, evaluate, quantize
+from moebit._route import Routes, route
+from moebit._weights import Weights
+
+__version__: str = _c.version().decode()
+
+__all__ = [
+    "Arranged",
+    "Array",
+    "Context",
+    "DeviceError",
+    "Error",
+    "FileError",
+    "Finalized",
+    "Format",
+    "InvalidError",
+    "Normed",
+    "Numerics",
+    "OutOfMemoryError",
+    "Permutation",
+    "Quantized",
+    "Routes",
+    "UnsupportedError",
+    "Weights",
+    "arrange",
+    "choices",
+    "dequantize",
+    "describe_format",
+    "dot",
+    "evaluate",
+    "finalize",
+    "moe",
+    "moe_outputs",
+    "norm",
+    "pack_topk",
+    "padded_scale_shape",
+    "permute",
+    "permute_rows",
+    "permuted_rows",
+    "quantize",
+    "restore",
+    "route",
+    "swizzle",
+    "tile_tokens_dim",
+    "to_numpy",
+    "to_torch",
+    "unpack_topk",
+    "unpermute_rows",
+    "unswizzle",
+    "use",
+]

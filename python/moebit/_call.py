@@ -1,0 +1,105 @@
+"""One call of an operation: its context, its arrays and its outputs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moebit import _arrays
+from moebit._arrays import HOST, Array, DType
+from moebit._context import Context, call, context_for, memory_of
+from moebit._errors import InvalidError
+from moebit._fields import Filler
+from moebit._headers import Declaration
+from moebit._library import c, headers
+from moebit._numerics import numerics_struct
+
+
+class Output(NamedTuple):
+    """Marks an array that the library writes."""
+
+    array: Array
+    given: bool = True
+
+
+def array_of(output: Output | None) -> Array:
+    return None if output is None else output.array
+
+
+@functools.cache
+def _arguments_of(operation: str) -> str:
+    parameters = headers.signature(f"moebit_{operation}").parameters
+    return next(p.base for p in parameters if p.base in headers.structs).removeprefix("moebit_")
+
+
+class Call(Filler):
+    """New arrays are of the framework, and on the device, of the argument `like`."""
+
+    def __init__(
+        self, name: str, like: Array, context: Context | None, *, takes_host: bool = False
+    ) -> None:
+        self.context = context_for(context, _arrays.device_of(name, like))
+        self._like = like
+        self._takes_host = takes_host
+        self._dense = self._strided = False
+        self._viewed: list[Array] = []
+        self._written: list[tuple[Array, Array]] = []
+
+    def output(
+        self, given: Array | None, shape: Sequence[int], dtype: DType, zeroed: bool = False
+    ) -> Output:
+        if given is not None:
+            return Output(given)
+        return Output(_arrays.allocate(self._like, shape, dtype, zeroed), given=False)
+
+    def run(self, operation: str, values: Mapping[str, Any], *more: Any, on: Any = None) -> None:
+        """Calls moebit_<operation>(context, [on,] struct of `values`, *more)."""
+        function, name = getattr(c, operation), _arguments_of(operation)
+        first = () if on is None else (on,)
+        try:
+            call(self.context, function, *first, self.fill(name, values), *more)
+        except InvalidError:
+            if not self._strided:
+                raise
+            # A few tensors may have no gaps between rows. The refused call wrote nothing.
+            self._dense, self._written = True, []
+            call(self.context, function, *first, self.fill(name, values), *more)
+        for array, written in self._written:
+            if written is not array:
+                _arrays.assign(array, written)
+            _arrays.mark_written(array)
+
+    def convert(self, field: Declaration, value: Any) -> Any:
+        if field.base == "moebit_tensor":
+            return self._tensor(field.name, value)
+        if field.base == "moebit_numerics":
+            return ctypes.pointer(numerics_struct(value, self.context.native_preset))
+        return super().convert(field, value)
+
+    def _tensor(self, name: str, value: Any) -> Any:
+        writes = isinstance(value, Output) and value.given
+        array = value.array if isinstance(value, Output) else value
+        if not writes and isinstance(array, numbers.Real):
+            array = _arrays.scalar(self._like, float(array))
+        device, memory = _arrays.device_of(name, array), memory_of(self.context)
+        if device != memory and not (device == HOST and self._takes_host):
+            raise InvalidError(
+                f"{name} is on {_arrays.device_name(device)}, but this call of the "
+                f"{self.context.backend} backend runs on {_arrays.device_name(memory)}"
+            )
+        if writes and isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise InvalidError(f"{name} is read-only")
+        viewed, tensor = array, _arrays.view(name, array)
+        if tensor is None or (tensor.row_stride and self._dense):
+            viewed = _arrays.dense_copy(array)
+            tensor = _arrays.view(name, viewed)
+        self._strided |= tensor.row_stride != 0
+        self._viewed.append(viewed)
+        if writes:
+            self._written.append((array, viewed))
+        return tensor

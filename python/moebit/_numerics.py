@@ -1,0 +1,64 @@
+"""The choices on which correct kernels differ."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeAlias
+
+from moebit._errors import InvalidError
+from moebit._fields import fields_of, fill
+from moebit._library import choice_value, choices
+
+
+class Numerics:
+    """A preset and its overrides, as in `Numerics("hopper", gemm1_out="bf16")`.
+
+    The preset "native" stands for the one that the context of a call runs fastest. The text form,
+    "hopper gemm1_out=bf16", is accepted wherever numerics are.
+    """
+
+    __slots__ = ("_overrides", "_preset")
+
+    def __init__(self, preset: str | Numerics = "exact", **overrides: str | int | None) -> None:
+        name, *settings = str(preset).replace(",", " ").split() or [""]
+        if any("=" not in setting for setting in settings):
+            raise InvalidError(f"numerics {preset!r} must be a preset, then any key=value")
+        merged: dict[str, Any] = dict(setting.split("=", 1) for setting in settings)
+        merged = {k: int(v) if v.isdecimal() else v for k, v in merged.items()} | overrides
+        given = fill("numerics", **merged)
+        self._preset = name if name == "native" else choices("preset")[choice_value("preset", name)]
+        self._overrides = {
+            key: value if field.base == "int32_t" else choices(key)[value]
+            for key, field in fields_of("numerics").items()
+            if key != "preset" and (value := getattr(given, key))
+        }
+
+    @property
+    def preset(self) -> str:
+        return self._preset
+
+    @property
+    def overrides(self) -> dict[str, str | int]:
+        return dict(self._overrides)
+
+    def __str__(self) -> str:
+        return " ".join([self._preset, *(f"{k}={v}" for k, v in self._overrides.items())])
+
+    def __repr__(self) -> str:
+        return f"Numerics({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Numerics) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+NumericsLike: TypeAlias = Numerics | str | None
+
+
+@functools.lru_cache(maxsize=256)
+def numerics_struct(numerics: Numerics | str, native_preset: str) -> Any:
+    parsed = Numerics(numerics)
+    preset = native_preset if parsed.preset == "native" else parsed.preset
+    return fill("numerics", preset=preset, **parsed.overrides)

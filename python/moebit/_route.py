@@ -1,0 +1,77 @@
+"""From router logits to expert ids and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from moebit._arrays import Array, DType, shape_of
+from moebit._call import Call
+from moebit._context import Context
+from moebit._errors import InvalidError
+from moebit._fields import integer
+from moebit._library import headers
+from moebit._numerics import NumericsLike
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+MAX_SLOTS = int(headers.constants["MOEBIT_MAX_SLOTS"])
+
+# Where case files name a field otherwise than the struct does, Python follows the files.
+ROUTE_FIELDS = {"routing_method": "method", "gate_input": "x"}
+
+
+class RouteOptions(TypedDict, total=False):
+    routing_method: str | None
+    n_group: int | None
+    topk_group: int | None
+    routed_scaling_factor: float | None
+    scoring: str | None
+    renormalize: bool | None
+    routing_bias: Array | None
+    gate_input: Array | None
+    gate_weight: Array | None
+    gate_bias: Array | None
+    logits_dtype: str | None
+
+
+class Routes(NamedTuple):
+    topk_ids: Array
+    topk_weights: Array
+
+
+def route_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {ROUTE_FIELDS.get(key, key): value for key, value in options.items()}
+
+
+def slot_count(top_k: int, shared: int) -> int:
+    """Bounded, so that the library refuses a wild count before an array of that size is made."""
+    return min(integer("top_k", top_k) + integer("num_shared_experts", shared), MAX_SLOTS)
+
+
+def route(
+    logits: Array | None,
+    top_k: int,
+    *,
+    num_shared_experts: int = 0,
+    out_dtype: DType = "f32",
+    index_dtype: DType = "i32",
+    topk_ids: Array | None = None,
+    topk_weights: Array | None = None,
+    numerics: NumericsLike = None,
+    context: Context | None = None,
+    **options: Unpack[RouteOptions],
+) -> Routes:
+    """Each token's experts and their weights, from `logits` or `gate_input` and `gate_weight`."""
+    name, like = ("gate_input", options.get("gate_input")) if logits is None else ("logits", logits)
+    if like is None:
+        raise InvalidError("route: give logits, or gate_input and gate_weight")
+    call = Call(name, like, context)
+    shape = (*shape_of(name, like)[:-1], slot_count(top_k, num_shared_experts))
+    ids = call.output(topk_ids, shape, index_dtype)
+    weights = call.output(topk_weights, shape, out_dtype)
+    inputs = {"logits": logits, "top_k": top_k, "num_shared_experts": num_shared_experts}
+    outputs = {"topk_ids": ids, "topk_weights": weights}
+    call.run("route", {**route_fields(options), "numerics": numerics, **inputs, **outputs})
+    return Routes(ids.array, weights.array)
