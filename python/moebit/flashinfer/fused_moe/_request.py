@@ -1,0 +1,261 @@
+"""The arguments that the TRT-LLM-gen entry points share, and the checks on them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._calls import present
+from .._checks import FLOATS, expect, refuse, require
+from ..tllm_enums import (
+    ActivationType,
+    Fp8QuantizationType,
+    GatedActType,
+    RoutingMethodType,
+    SfLayout,
+    WeightLayout,
+)
+
+Routes = Tensor | tuple[Tensor, Tensor]
+
+SCHEDULING = {
+    "enable_pdl",
+    "tune_max_num_tokens",
+    "tactic",
+    "autotune_use_cuda_graph",
+    "localized_sm_count",
+    "localized_memset_stream",
+    "localized_allow_nonlocalized",
+}
+# Keywords of older and newer releases: of every entry point, and of the FP4 ones.
+OTHER_RELEASES = SCHEDULING | {"tile_tokens_dim"}
+OTHER_FP4_RELEASES = OTHER_RELEASES | {
+    "gated_act_type",
+    "hidden_states_scale_layout",
+    "localized_streams",
+    "localized_weights",
+    "per_token_scale_gemm2",
+    "valid_hidden_size",
+    "valid_intermediate_size",
+}
+ACTIVATIONS = {
+    ActivationType.Swiglu: "silu",
+    ActivationType.Geglu: "gelu",
+    ActivationType.Relu2: "relu2",
+    ActivationType.Situ: "situ",
+}
+ROUTING_METHODS = (
+    "default",
+    "renormalize",
+    "deepseek_v3",
+    "llama4",
+    "renormalize_naive",
+    "topk",
+    "sigmoid_renorm",
+    "minimax2",
+    "sigmoid",
+    "topk_sigmoid",
+)
+
+
+@dataclass(kw_only=True)
+class Request:
+    routing_logits: Tensor | None = None
+    routing_bias: Tensor | None = None
+    topk_ids: Routes | None = None
+    routing_method_type: int
+    num_experts: int
+    top_k: int
+    n_group: int | None
+    topk_group: int | None
+    routed_scaling_factor: float | None
+    norm_topk_prob: bool = True
+    use_routing_scales_on_input: bool = False
+    routing_replay_out: Tensor | None = None
+    local_expert_offset: int
+    local_num_experts: int
+    num_fused_shared_experts: int | None = None
+
+    hidden_states: Tensor
+    hidden_states_scale: Tensor | None = None
+    hidden_states_scale_layout: int | None = None
+    per_token_scale: Tensor | None = None
+    per_token_scale_gemm2: bool = True
+
+    intermediate_size: int
+    valid_hidden_size: int | None = None
+    valid_intermediate_size: int | None = None
+    gemm1_weights: Tensor
+    gemm1_weights_scale: Tensor | None = None
+    gemm1_bias: Tensor | None = None
+    gemm2_weights: Tensor
+    gemm2_weights_scale: Tensor | None = None
+    gemm2_bias: Tensor | None = None
+    output1_scale_scalar: Tensor | None = None
+    output1_scale_gate_scalar: Tensor | None = None
+    output2_scale_scalar: Tensor | None = None
+    use_shuffled_weight: bool = True
+    weight_layout: int = WeightLayout.MajorK
+    fp8_quantization_type: int = Fp8QuantizationType.NoneFp8
+    localized_weights: Sequence[Mapping[str, Tensor]] | None = None
+    localized_streams: Sequence[object] | None = None
+
+    activation_type: int = ActivationType.Swiglu
+    gated_act_type: int | None = None
+    gemm1_alpha: Tensor | None = None
+    gemm1_beta: Tensor | None = None
+    gemm1_clamp_limit: Tensor | None = None
+    gemm1_lora_delta: Tensor | None = None
+
+    do_finalize: bool
+    output: Tensor | None
+    tile_tokens_dim: int | None = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], known: set[str] = OTHER_RELEASES) -> "Request":
+        """From an entry point's locals(), which hold any further keywords in `other_releases`."""
+        further = arguments["other_releases"]
+        if unknown := sorted(further.keys() - known):
+            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+        # The per-tensor FP8 functions spell the three scalars with "scales".
+        named = {name.replace("_scales_", "_scale_"): value for name, value in arguments.items()}
+        named |= {**arguments, **further}
+        request = cls(**{f.name: named[f.name] for f in dataclasses.fields(cls) if f.name in named})
+        request.check()
+        return request
+
+    @property
+    def shared(self) -> int:
+        return self.num_fused_shared_experts or 0
+
+    @property
+    def experts(self) -> int:
+        """Those in the weights."""
+        return self.local_num_experts + self.shared
+
+    @property
+    def tokens(self) -> int:
+        return int(self.hidden_states.shape[0])
+
+    @property
+    def activation(self) -> ActivationType:
+        if self.gated_act_type is None or GatedActType(self.gated_act_type) == GatedActType.SwiGlu:
+            return ActivationType(self.activation_type)
+        require(
+            self.activation_type in (ActivationType.Swiglu, ActivationType.Geglu),
+            "gated_act_type and activation_type contradict each other",
+            ValueError,
+        )
+        return ActivationType.Geglu
+
+    @property
+    def gemm1_rows(self) -> int:
+        return self.intermediate_size * (2 if self.activation.is_gated else 1)
+
+    def check(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise refuse(f"TRT-LLM-gen with ActivationType.{self.activation.name}")
+        if self.hidden_states_scale_layout not in (None, SfLayout.layout_linear):
+            raise refuse("TRT-LLM-gen with swizzled hidden_states_scale")
+        if self.per_token_scale is not None and not self.per_token_scale_gemm2:
+            raise refuse("per-token scales for GEMM1 alone")
+        self._check_replay()
+        self._check_experts()
+        require(self.hidden_states.ndim == 2, "hidden_states must be [tokens, hidden size]")
+
+    def _check_replay(self) -> None:
+        if (replay := self.routing_replay_out) is None:
+            return
+        require(
+            not self.shared, "routing_replay_out is not supported with shared experts", ValueError
+        )
+        expect("routing_replay_out", replay, torch.int16, error=ValueError)
+        require(
+            replay.shape[1:] == (self.top_k,) and len(replay) >= self.tokens,
+            f"routing_replay_out must be [at least {self.tokens}, {self.top_k}], "
+            f"not {list(replay.shape)}",
+            ValueError,
+        )
+        require(replay.is_contiguous(), "routing_replay_out must be contiguous", ValueError)
+
+    def _check_experts(self) -> None:
+        total, first, local = self.num_experts, self.local_expert_offset, self.local_num_experts
+        require(self.shared >= 0, "num_fused_shared_experts is negative", ValueError)
+        if self.shared:
+            require(
+                (first, local) == (0, total),
+                "fused shared experts do not work with expert parallelism",
+                ValueError,
+            )
+            require(
+                self.routing_method_type == RoutingMethodType.DeepSeekV3,
+                "fused shared experts are only supported by the routing method DeepSeekV3",
+                ValueError,
+            )
+        require(1 <= self.top_k <= total, f"top_k ({self.top_k}) must be in [1, {total}]")
+        require(
+            first >= 0 and local >= 1 and first + local <= total,
+            f"{local} local experts from offset {first} are not among num_experts ({total})",
+        )
+
+    def activation_options(self, takes_situ: bool = False) -> dict[str, Any]:
+        """The arguments of moebit.Weights that describe the activation."""
+        alpha, beta, limit = self.gemm1_alpha, self.gemm1_beta, self.gemm1_clamp_limit
+        name = ACTIVATIONS[self.activation]
+        given = present(gemm1_alpha=alpha, gemm1_beta=beta, gemm1_clamp_limit=limit)
+        require(
+            not given or name == "silu" or (name == "situ" and takes_situ),
+            f"{', '.join(given)}: only for ActivationType.Swiglu, not {self.activation.name}",
+            ValueError,
+        )
+        for key, tensor in given.items():
+            expect(key, tensor, torch.float32, [self.experts])
+        if name == "situ":
+            return present(
+                activation=name,
+                situ_beta=1.0 if alpha is None else alpha,
+                situ_linear_beta=1.0 if beta is None else beta,
+                swiglu_limit=limit,
+            )
+        name = name if alpha is None and beta is None else "swiglu_oai"
+        return present(activation=name, swiglu_alpha=alpha, swiglu_beta=beta, swiglu_limit=limit)
+
+    def routing_options(self) -> dict[str, Any]:
+        """The arguments of moebit.moe that describe the routing."""
+        shape = [self.tokens, self.top_k]
+        options: dict[str, Any] = present(
+            num_experts=self.num_experts,
+            local_expert_offset=self.local_expert_offset,
+            router_weight_on_input="accumulator" if self.use_routing_scales_on_input else None,
+        )
+        if isinstance(self.topk_ids, tuple):
+            ids, weights = self.topk_ids
+            expect("the ids of topk_ids", ids, torch.int32, error=AssertionError)
+            expect("the weights of topk_ids", weights, FLOATS, error=AssertionError)
+            expect("the ids of topk_ids", ids, torch.int32, shape)
+            expect("the weights of topk_ids", weights, FLOATS, shape)
+            return options | {"topk_ids": ids, "topk_weights": weights}
+        if self.topk_ids is not None:
+            expect("topk_ids, unless a tuple,", self.topk_ids, torch.int32, error=AssertionError)
+            expect("topk_ids", self.topk_ids, torch.int32, shape)
+            return options | {"topk_packed": self.topk_ids}
+
+        require(self.routing_logits is not None, "the routing is missing", TypeError)
+        expect("routing_logits", self.routing_logits, FLOATS, [self.tokens, self.num_experts])
+        expect("routing_bias", self.routing_bias, FLOATS, [self.num_experts])
+        method = RoutingMethodType(self.routing_method_type)
+        require(method != RoutingMethodType.Unspecified, "Unspecified is not a routing method")
+        grouped = (self.n_group or 0) > 1
+        return options | present(
+            logits=self.routing_logits,
+            routing_bias=self.routing_bias,
+            routing_method=ROUTING_METHODS[method],
+            top_k=self.top_k,
+            n_group=self.n_group if grouped else None,
+            topk_group=(self.topk_group or 0) if grouped else None,
+            routed_scaling_factor=self.routed_scaling_factor,
+            renormalize=bool(self.norm_topk_prob),
+        )

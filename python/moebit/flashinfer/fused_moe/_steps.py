@@ -1,0 +1,80 @@
+"""From weights in a form that moebit.Weights does not take to one that it does."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moebit
+
+from .._checks import require
+
+MATRICES = ("w13", "w13_scale", "w2", "w2_scale")
+SCALE_TILE_ROWS = 128
+MXINT4_BLOCK = 32
+BLOCK_BYTES = 128
+
+
+def shard_tensors(
+    shards: Sequence[Mapping[str, Tensor]], streams: Sequence[object] | None, keys: Sequence[str]
+) -> list[tuple[Tensor, ...]]:
+    """For each key, the per-die shards' tensors."""
+    require(shards, "localized_weights is empty", ValueError)
+    require(
+        streams is None or len(streams) == len(shards),
+        f"localized_streams must have a stream for each of the {len(shards)} shards",
+        ValueError,
+    )
+    for shard in shards:
+        require(
+            set(shard) == set(keys),
+            f"a shard of localized_weights has the keys {sorted(shard)}, not {sorted(keys)}",
+            ValueError,
+        )
+    return [tuple(shard[key] for shard in shards) for key in keys]
+
+
+def shard_rows(name: str, rows: int, shards: int) -> int:
+    require(
+        shards == 1 or rows % (shards * SCALE_TILE_ROWS) == 0,
+        f"the {rows} rows of {name} do not make {shards} shards of whole 128-row tiles",
+        ValueError,
+    )
+    return rows // shards
+
+
+def join_shards(given: dict[str, Any]) -> dict[str, Any]:
+    """Shards are whole tiles of rows, so each kernel's layout of the whole is theirs in turn."""
+    joined = {name: torch.cat(given[name], 1) for name in MATRICES if len(given[name]) > 1}
+    return given | {name: given[name][0] for name in MATRICES} | joined
+
+
+def widen_mxint4(given: dict[str, Any]) -> dict[str, Any]:
+    """Signed nibbles times their BF16 scales, rounded to BF16. The rows stay shuffled."""
+    widened = {name: value for name, value in given.items() if name not in MATRICES}
+    for name in ("w13", "w2"):
+        experts, rows, cols = given[name].shape
+        blocks = given[name].view(torch.int8).view(experts, -1, rows, BLOCK_BYTES)
+        pairs = blocks.transpose(1, 2).reshape(experts, rows, cols)
+        codes = torch.stack([pairs << 4 >> 4, pairs >> 4], -1).view(experts, rows, -1, MXINT4_BLOCK)
+        scales = moebit.unswizzle(given[f"{name}_scale"], codes.shape[:-1])
+        widened[name] = (codes * scales.unsqueeze(-1)).flatten(2)
+    return widened
+
+
+def drop_padding(given: dict[str, Any], hidden: int, intermediate: int) -> dict[str, Any]:
+    """The first `hidden` and `intermediate` rows and columns of FP4 weights, in plain order."""
+    block = moebit.describe_format(given["format"]).block
+    cropped = given | {"weight_layout": "gate_up"}
+    for name, rows, cols in (("w13", intermediate, hidden), ("w2", hidden, intermediate)):
+        gated = name == "w13" and given["activation"] != "relu2"
+        names = (name, f"{name}_scale", f"{name}_bias")
+        plain = moebit.restore(
+            *map(given.get, names), weight_layout="trtllm", format=given["format"], gated=gated
+        )
+        for key, tensor, width in zip(names, plain, (cols // 2, cols // block, None), strict=True):
+            if tensor is not None:
+                halves = tensor[..., :width].unflatten(1, (1 + gated, -1))
+                cropped[key] = halves[:, :, :rows].flatten(1, 2).contiguous()
+    return cropped

@@ -1,0 +1,206 @@
+"""The CuteDSL layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moebit
+
+from ..._calls import TRANSLATIONS, Call, entry_point, present
+from ..._checks import HALVES, dense_bytes, expect, require
+from ..._experts import Experts
+from ..._numerics import numerics_of, nvfp4_recipe
+from ...cute_dsl.utils import MEMORY_AXES
+from ...quantization._scales import swizzled_size
+from ...tllm_enums import (
+    DEFAULT_SWIGLU_ALPHA,
+    DEFAULT_SWIGLU_BETA,
+    DEFAULT_SWIGLU_LIMIT,
+    ActivationType,
+)
+from .._case import layer_case
+from .._steps import MATRICES, join_shards, shard_rows, shard_tensors
+from .moe_utils import (
+    ACTIVATIONS,
+    normalize_cute_dsl_moe_activation_type,
+    validate_cute_dsl_moe_situ_config,
+)
+
+MATRIX_ARGUMENTS = ("w1_weight", "w1_weight_sf", "w2_weight", "w2_weight_sf")
+# The formats of weights and tokens, and the type of x.
+MODES = {
+    "w4a4": ("nvfp4", "nvfp4", torch.uint8),
+    "nvfp4": ("nvfp4", "nvfp4", torch.uint8),
+    "w4a16": ("nvfp4", "bf16", torch.bfloat16),
+    "w4a8": ("mxfp4", "mxfp8", torch.float8_e4m3fn),
+}
+
+
+def mode_of(quant_mode: str) -> tuple[str, str, torch.dtype]:
+    known = quant_mode.lower() in MODES
+    require(known, f"quant_mode is one of {', '.join(MODES)}, not {quant_mode!r}", ValueError)
+    return MODES[quant_mode.lower()]
+
+
+def _activation(call: Mapping[str, Any]) -> dict[str, Any]:
+    """As in the kernel, the SwiGLU constants mean nothing to other activations, SiTU included."""
+    activation, _ = normalize_cute_dsl_moe_activation_type(call["activation_type"])
+    betas = present(situ_beta=call["situ_beta"], situ_linear_beta=call["situ_linear_beta"])
+    validate_cute_dsl_moe_situ_config(activation, call["situ_beta"], call["situ_linear_beta"])
+    if betas:
+        return {"activation": "situ", **betas}
+    if activation != ActivationType.Swiglu:
+        return {"activation": ACTIVATIONS[activation]}
+    constants = {name: float(call[name]) for name in ("swiglu_alpha", "swiglu_beta")}
+    plain = tuple(constants.values()) == (DEFAULT_SWIGLU_ALPHA, DEFAULT_SWIGLU_BETA)
+    kind = {"activation": "silu"} if plain else {"activation": "swiglu_oai", **constants}
+    return kind | {"swiglu_limit": float(call["swiglu_limit"])}
+
+
+def _scales_in_memory(name: str, scales: Tensor, shape: Sequence[int]) -> Tensor:
+    if scales.ndim == len(MEMORY_AXES):
+        scales = scales.permute(MEMORY_AXES)
+        require(
+            scales.is_contiguous(),
+            f"{name} must keep the strides that convert_sf_to_mma_layout gave it",
+            ValueError,
+        )
+    return dense_bytes(name, scales, shape)
+
+
+def _matrices(call: Mapping[str, Any], experts: int, format: str, gated: bool) -> dict[str, Any]:
+    """With shards, the full weights are not read: their storage may be gone."""
+    parts = [(call[name],) for name in MATRIX_ARGUMENTS]
+    if call["localized_weights"] is not None:
+        parts = shard_tensors(
+            call["localized_weights"], call["localized_streams"], MATRIX_ARGUMENTS
+        )
+    shards, block = dict(zip(MATRICES, parts, strict=True)), moebit.describe_format(format).block
+    require(call["w2_weight"].ndim == 3, "w2_weight must be [experts, hidden, intermediate / 2]")
+    hidden, inner = call["w2_weight"].shape[1], 2 * call["w2_weight"].shape[2]
+    gemms = (("w13", "w1_weight", inner * (1 + gated), hidden), ("w2", "w2_weight", hidden, inner))
+    for key, name, rows, depth in gemms:
+        rows = shard_rows(name, rows, len(shards[key]))
+        for data in shards[key]:
+            expect(name, data, torch.uint8, [experts, rows, depth // 2])
+        shape = [experts, swizzled_size(rows, depth // block)]
+        shards[f"{key}_scale"] = tuple(
+            _scales_in_memory(f"{name}_sf", scales, shape) for scales in shards[f"{key}_scale"]
+        )
+    return shards
+
+
+def _experts(call: Mapping[str, Any], format: str, act_format: str) -> Experts:
+    activation = _activation(call)
+    count = call["num_experts"] if call["num_local_experts"] is None else call["num_local_experts"]
+    for name in ("w1_alpha", "w2_alpha"):
+        expect(name, call[name], torch.float32, [count])
+    expect("fc2_input_scale", call["fc2_input_scale"], torch.float32)
+    given = present(
+        format=format,
+        act_format=act_format,
+        weight_layout="cutedsl",
+        scale_terms="cutedsl",
+        per_token_scale=call["per_token_scale"] is not None,
+        **{name: call[name] for name in ("w1_alpha", "w2_alpha", "fc2_input_scale")},
+        **_matrices(call, count, format, activation["activation"] != "relu2"),
+        **activation,
+    )
+    return Experts(given, ((join_shards,),))
+
+
+def _tokens(call: Mapping[str, Any], act_format: str, dtype: torch.dtype) -> dict[str, Any]:
+    x, x_sf, ids = call["x"], call["x_sf"], call["token_selected_experts"]
+    traits, mode = moebit.describe_format(act_format), f"quant_mode={call['quant_mode']!r}"
+    expect(f"x in {mode}", x, dtype, error=TypeError)
+    needed = {"x_sf": traits.block > 0, "fc2_input_scale": act_format == "nvfp4"}
+    if act_format != "nvfp4":
+        needed["per_token_scale"] = False
+    for name, wanted in needed.items():
+        rule = "is required" if wanted else "must be None"
+        require((call[name] is not None) == wanted, f"{name} {rule} in {mode}", ValueError)
+
+    tokens, hidden = len(ids), call["w2_weight"].shape[1]
+    expect("x", x, dtype, [tokens, hidden // traits.packing])
+    expect("token_selected_experts", ids, torch.int32, [tokens, call["top_k"]])
+    expect("token_final_scales", call["token_final_scales"], torch.float32, ids.shape)
+    expect("per_token_scale", call["per_token_scale"], torch.float32, [tokens], ValueError)
+    if x_sf is not None:
+        x_sf = dense_bytes("x_sf", x_sf, [tokens, hidden // traits.block])
+    return present(
+        x_data=x,
+        x_scale=x_sf,
+        x_token_scale=call["per_token_scale"],
+        topk_ids=ids,
+        topk_weights=call["token_final_scales"],
+        num_experts=call["num_experts"],
+        local_expert_offset=call["local_expert_offset"],
+        finalize_variant="cutedsl_atomic" if call["use_fused_finalize"] else "cutedsl_two_stage",
+    )
+
+
+def _translate(call: Mapping[str, Any]) -> Call[Tensor]:
+    format, act_format, dtype = mode_of(call["quant_mode"])
+    options = _tokens(call, act_format, dtype)
+    experts = _experts(call, format, act_format)
+    output, out_dtype = call["moe_output"], call["output_dtype"]
+    require(out_dtype in HALVES, f"output_dtype cannot be {out_dtype}", ValueError)
+    shape = [len(call["x"]), call["w2_weight"].shape[1]]
+    expect("moe_output", output, out_dtype, shape, AssertionError)
+    options["out_dtype"] = "bf16" if out_dtype == torch.bfloat16 else "f16"
+    numerics = numerics_of("cutedsl", **(nvfp4_recipe() if "x_token_scale" in options else {}))
+    return Call(
+        "moe",
+        lambda: moebit.moe(None, experts.prepared(), y=output, numerics=numerics, **options),
+        lambda: layer_case(experts, options, numerics),
+        lambda y: {"y": y},
+    )
+
+
+@entry_point
+def cute_dsl_fused_moe_nvfp4(
+    x: Tensor,
+    x_sf: Tensor | None,
+    token_selected_experts: Tensor,
+    token_final_scales: Tensor,
+    w1_weight: Tensor,
+    w1_weight_sf: Tensor,
+    w1_alpha: Tensor,
+    fc2_input_scale: Tensor | None,
+    w2_weight: Tensor,
+    w2_weight_sf: Tensor,
+    w2_alpha: Tensor,
+    num_experts: int,
+    top_k: int,
+    num_local_experts: int | None = None,
+    local_expert_offset: int = 0,
+    output_dtype: torch.dtype = torch.bfloat16,
+    use_fused_finalize: bool = True,
+    moe_output: Tensor | None = None,
+    aux_stream: object = None,
+    enable_pdl: bool = True,
+    activation_type: int = ActivationType.Swiglu,
+    swiglu_alpha: float = DEFAULT_SWIGLU_ALPHA,
+    swiglu_beta: float = DEFAULT_SWIGLU_BETA,
+    swiglu_limit: float = DEFAULT_SWIGLU_LIMIT,
+    situ_beta: float | None = None,
+    situ_linear_beta: float | None = None,
+    *,
+    quant_mode: str = "w4a4",
+    per_token_scale: Tensor | None = None,
+    tactic: object = None,
+    autotune_use_cuda_graph: bool = False,
+    localized_weights: Sequence[Mapping[str, Tensor]] | None = None,
+    localized_streams: Sequence[object] | None = None,
+    localized_sm_count: object = None,
+    localized_memset_stream: object = None,
+    localized_allow_nonlocalized: bool = False,
+) -> Call[Tensor]:
+    """FP4 experts on given routes. The fused finalize adds in BF16, by rising expert id."""
+    return _translate(locals())
+
+
+cute_dsl_fused_moe = cute_dsl_fused_moe_nvfp4
+TRANSLATIONS["cute_dsl_fused_moe"] = TRANSLATIONS["cute_dsl_fused_moe_nvfp4"]

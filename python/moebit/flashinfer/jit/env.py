@@ -1,0 +1,1 @@
+"""Has none of FlashInfer's source and cache folders, since the stand-in has no such folders."""
