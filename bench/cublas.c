@@ -2,7 +2,7 @@
  * product is asked for as d^T = b a^T. */
 #include "bench/gpu.h"
 
-#include "bench/library.h"
+#include "comm/library.h"
 
 #include <cublasLt.h>
 #include <cublas_v2.h>
@@ -47,9 +47,9 @@ static bool load(bench_cublas *cublas)
     static const char *const blas_names[] = {"libcublas.so.13", "libcublas.so.12", "libcublas.so",
                                              "/usr/local/cuda/lib64/libcublas.so", NULL};
     /* cuBLAS depends on its own version of cuBLASLt, whose functions a look-up finds too. */
-    void *blas = bench_load_library(blas_names);
+    void *blas = moebit_load_library(blas_names);
     bool found = true;
-#define FIND(name) found = found && bench_find_function(blas, #name, &cublas->name);
+#define FIND(name) found = found && moebit_find_function(blas, #name, &cublas->name);
     FUNCTIONS(FIND)
     return found;
 }

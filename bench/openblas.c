@@ -1,6 +1,6 @@
 #include "bench/openblas.h"
 
-#include "bench/library.h"
+#include "comm/library.h"
 
 #include <stdlib.h>
 
@@ -50,11 +50,11 @@ void bench_openblas_open(bench_session *session)
         bench_fail(session, MOEBIT_OUT_OF_MEMORY, "out of memory");
         return;
     }
-    void *library = bench_load_library(names);
-    if (!bench_find_function(library, "cblas_sgemm", &blas->sgemm) ||
-        !bench_find_function(library, "cblas_dgemm", &blas->dgemm) ||
-        !bench_find_function(library, "openblas_set_num_threads", &blas->set_threads) ||
-        !bench_find_function(library, "openblas_get_corename", &blas->kernel)) {
+    void *library = moebit_load_library(names);
+    if (!moebit_find_function(library, "cblas_sgemm", &blas->sgemm) ||
+        !moebit_find_function(library, "cblas_dgemm", &blas->dgemm) ||
+        !moebit_find_function(library, "openblas_set_num_threads", &blas->set_threads) ||
+        !moebit_find_function(library, "openblas_get_corename", &blas->kernel)) {
         free(blas);
         session->options->notice("OpenBLAS was not found, so there is no baseline");
         return;

@@ -1,14 +1,14 @@
 /* Functions of libraries that are loaded at run time. */
-#ifndef MOEBIT_BENCH_LIBRARY_H
-#define MOEBIT_BENCH_LIBRARY_H
+#ifndef MOEBIT_COMM_LIBRARY_H
+#define MOEBIT_COMM_LIBRARY_H
 
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <string.h>
 
-/* The first of `names`, which end with NULL, that loads; or NULL. It stays loaded, because BLAS
+/* The first of `names`, which end with NULL, that loads; or NULL. It stays loaded, because such
  * libraries keep threads and handlers that outlive their last call. */
-static inline void *bench_load_library(const char *const *names)
+static inline void *moebit_load_library(const char *const *names)
 {
     void *library = NULL;
     for (; *names && !library; names++)
@@ -17,7 +17,7 @@ static inline void *bench_load_library(const char *const *names)
 }
 
 /* `pointer` is the address of a function pointer. */
-static inline bool bench_find_function(void *library, const char *name, void *pointer)
+static inline bool moebit_find_function(void *library, const char *name, void *pointer)
 {
     void *address = library ? dlsym(library, name) : NULL;
     memcpy(pointer, &address, sizeof address);

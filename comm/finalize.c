@@ -1,0 +1,79 @@
+/* Finalize fused with an all-reduce or an all-gather. */
+#include "comm/ending.h"
+
+#include "common/presets.h"
+
+static const moebit_tensor *first_output(const moebit_finalize_args *args)
+{
+    return moebit_present(&args->y)              ? &args->y
+           : moebit_present(&args->residual_out) ? &args->residual_out
+                                                 : &args->norm_out;
+}
+
+/* Checks what concerns all tokens. moebit_finalize() will check the rank's own inputs. */
+static bool check(moebit_comm *comm, moebit_ending *ending, const moebit_finalize_args *given)
+{
+    moebit_context *context = comm->context;
+    moebit_finalize_args *args = &ending->args;
+    moebit_finalize_defaults(args, sizeof *args);
+    if (!moebit_adopt(context, args, sizeof *args, given) ||
+        !moebit_resolve(context, args->numerics, &ending->numerics))
+        return false;
+    moebit_finalize_plan plan = {.args = *args,
+                                 .numerics = ending->numerics,
+                                 .tokens = moebit_tensor_rows(first_output(args)),
+                                 .hidden = moebit_tensor_cols(first_output(args)),
+                                 .ranks = 1};
+    plan.args.arrival = plan.args.shared_output = (moebit_tensor){0};
+    if (!moebit_finalize_check(context, &plan))
+        return false;
+    if (args->row_map.rank == 3 && args->row_map.shape[0] != 1)
+        return moebit_invalid(context, "row_map must be this rank's alone");
+    moebit_agree(comm, "the number of tokens", plan.tokens);
+    moebit_agree(comm, "the number of slots", moebit_tensor_cols(&args->row_map));
+    moebit_settle_ending(comm, ending, &plan);
+    return true;
+}
+
+moebit_status moebit_finalize_all_reduce(moebit_comm *comm, const moebit_finalize_args *args)
+{
+    moebit_ending *ending = moebit_call_begin(comm, "finalize_all_reduce", sizeof *ending);
+    if (ending && check(comm, ending, args)) {
+        const moebit_finalize_args own = moebit_partial_args(
+            ending, moebit_comm_matrix(comm, ending->dtype, ending->tokens, ending->hidden));
+        MOEBIT_STEP_CALL(comm, moebit_finalize, &own);
+        moebit_post_partials(comm, own.y);
+        comm->steps = moebit_all_reduce_steps;
+    }
+    return moebit_call_started(comm);
+}
+
+static void keep_first_rows(moebit_context *context, const char *name, moebit_tensor *tensor,
+                            int64_t rows)
+{
+    if (!moebit_present(tensor) || !moebit_expect_tensor(context, name, tensor, MOEBIT_ANY_DTYPE))
+        return;
+    if (moebit_tensor_rows(tensor) >= rows)
+        *tensor = moebit_slice(tensor, 0, rows);
+    else
+        moebit_fail(context, MOEBIT_INVALID, "%s has %d rows, but this rank has %d tokens", name,
+                    (int)moebit_tensor_rows(tensor), (int)rows);
+}
+
+moebit_status moebit_finalize_all_gather(moebit_comm *comm, const moebit_finalize_args *args)
+{
+    static moebit_step *const steps[] = {moebit_store_shares, NULL};
+    moebit_ending *ending = moebit_call_begin(comm, "finalize_all_gather", sizeof *ending);
+    if (ending && check(comm, ending, args)) {
+        const int64_t tokens = moebit_own_tokens(comm, ending->tokens).count;
+        moebit_finalize_args own = ending->args;
+        keep_first_rows(comm->context, "row_map", &own.row_map, tokens);
+        keep_first_rows(comm->context, "weights", &own.weights, tokens);
+        keep_first_rows(comm->context, "arrival", &own.arrival, tokens);
+        keep_first_rows(comm->context, "shared_output", &own.shared_output, tokens);
+        moebit_post_share(comm, ending, &own);
+        MOEBIT_STEP_CALL(comm, moebit_finalize, &own);
+        comm->steps = steps;
+    }
+    return moebit_call_started(comm);
+}

@@ -1,0 +1,177 @@
+/* The layer across ranks: its checks, and the schemes that all-reduce. */
+#include "comm/layer.h"
+
+static const char *scheme_name(const moebit_layer_call *call)
+{
+    return moebit_choice_name("scheme", (int)call->placement.parallel.scheme);
+}
+
+/* The caller's structs need not outlive the start. */
+static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
+                           const moebit_moe_args *given)
+{
+    moebit_moe_args *args = &call->plan.args;
+    moebit_ending *ending = &call->ending;
+    moebit_moe_defaults(args, sizeof *args);
+    moebit_numerics_defaults(&ending->numerics, sizeof ending->numerics);
+    moebit_route_defaults(&call->route, sizeof call->route);
+    moebit_finalize_defaults(&ending->args, sizeof ending->args);
+    if (!moebit_adopt(context, args, sizeof *args, given) ||
+        (args->numerics &&
+         !moebit_adopt(context, &ending->numerics, sizeof ending->numerics, args->numerics)) ||
+        (args->route && !moebit_adopt(context, &call->route, sizeof call->route, args->route)) ||
+        (args->finalize &&
+         !moebit_adopt(context, &ending->args, sizeof ending->args, args->finalize)))
+        return false;
+    args->numerics = &ending->numerics;
+    args->route = args->route ? &call->route : NULL;
+    args->finalize = &ending->args;
+    ending->args.y = args->y;
+    return true;
+}
+
+static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *args)
+{
+    const bool quantizes = args->first_stage == MOEBIT_STAGE_QUANTIZE;
+    const moebit_tensor *const intermediates[] = {
+        &args->topk_ids_out, &args->topk_weights_out, &args->row_map, &args->gemm1,
+        &args->activation,   &args->h,                &args->h_scale, &args->h_token_scale,
+        &args->gemm2};
+    bool any = quantizes && (moebit_present(&args->x_data) || moebit_present(&args->x_scale) ||
+                             moebit_present(&args->x_token_scale));
+    for (size_t i = 0; i < sizeof intermediates / sizeof intermediates[0]; i++)
+        any |= moebit_present(intermediates[i]);
+    if (any || args->first_stage > MOEBIT_STAGE_GEMM1 || args->last_stage != MOEBIT_STAGE_FINALIZE)
+        return moebit_invalid(context, "across ranks the layer runs from the quantizer or GEMM1 to "
+                                       "the end, and gives no intermediates");
+    if (args->local_expert_offset != 0)
+        return moebit_invalid(context, "local_expert_offset must be 0; the scheme places experts");
+    return args->num_experts != 0 || args->route || moebit_present(&args->expert_map) ||
+           moebit_invalid(context, "without a router, num_experts must count all ranks' experts");
+}
+
+static bool check_experts(moebit_context *context, moebit_layer_call *call)
+{
+    const moebit_moe_args *args = &call->plan.args;
+    const int32_t local = args->weights->experts - args->weights->shared_experts;
+    call->unshared = *args->weights;
+    call->unshared.shared_experts = 0;
+    if (moebit_present(&args->expert_map))
+        return !call->placement.dispatches ||
+               moebit_invalid(context, "the scheme %s takes no expert_map", scheme_name(call));
+    return moebit_place_experts(context, &call->placement, call->plan.num_experts, &call->experts) &&
+           (local == call->experts.count ||
+            moebit_invalid(context, "this rank owns %d of %d experts, but its weights hold %d",
+                           (int)call->experts.count, call->plan.num_experts, local));
+}
+
+static bool check_scheme(moebit_context *context, const moebit_layer_call *call)
+{
+    const moebit_moe_args *args = &call->plan.args;
+    const moebit_placement *placement = &call->placement;
+    const moebit_finalize_variant variant = call->ending.args.variant;
+    const bool expert_norm = variant == MOEBIT_FINALIZE_EXPERT_NORM;
+    if (expert_norm && placement->slices > 1)
+        return moebit_invalid(context, "expert_norm needs whole rows, which sliced experts lack");
+    if (!placement->dispatches)
+        return true;
+    if (args->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_X &&
+        args->first_stage == MOEBIT_STAGE_GEMM1)
+        return moebit_unsupported(context, "tokens that come weighted and quantized have a row for "
+                                           "each route, and cannot be dispatched");
+    if (placement->per_route)
+        return true;
+    if (moebit_finalize_has_ranks(variant) && !expert_norm)
+        return moebit_invalid(context, "%s is an all-reduce, which the scheme %s does not have",
+                              moebit_choice_name("finalize_variant", (int)variant),
+                              scheme_name(call));
+    return moebit_expect_absent(context, "arrival", &call->ending.args.arrival,
+                                "when other ranks make the sums");
+}
+
+static void agree_on_router(moebit_comm *comm, const moebit_route_args *route)
+{
+    moebit_agree_choice(comm, "the routing method", "routing_method", (int)route->method);
+    moebit_agree_choice(comm, "scoring", "scoring", (int)route->scoring);
+    moebit_agree_choice(comm, "logits_dtype", "precision", (int)route->logits_dtype);
+    moebit_agree(comm, "n_group", route->n_group);
+    moebit_agree(comm, "topk_group", route->topk_group);
+    moebit_agree(comm, "renormalize", route->renormalize);
+    moebit_agree_real(comm, "routed_scaling_factor", route->routed_scaling_factor);
+}
+
+static void agree_on_layer(moebit_comm *comm, moebit_layer_call *call)
+{
+    const moebit_moe_plan *plan = &call->plan;
+    const moebit_placement *placement = &call->placement;
+    const moebit_weights *weights = plan->args.weights;
+    moebit_agree_choice(comm, "the scheme", "scheme", (int)placement->parallel.scheme);
+    moebit_agree(comm, "tp_size", placement->slices);
+    moebit_agree(comm, "fp8_combine", placement->parallel.fp8_combine);
+    moebit_agree(comm, "rank_input_scales", placement->parallel.rank_input_scales);
+    if (!placement->dispatches || placement->gathers)
+        moebit_agree(comm, "the number of tokens", plan->tokens);
+    moebit_agree(comm, "num_experts", plan->num_experts);
+    moebit_agree(comm, "num_shared_experts", weights->shared_experts);
+    moebit_agree(comm, "top_k", plan->top_k);
+    if (placement->slices == 1) {
+        moebit_agree(comm, "the intermediate size", weights->intermediate);
+        moebit_agree(comm, "whether there is w2_bias", weights->w2_bias != NULL);
+    }
+    moebit_agree_choice(comm, "format", "format", (int)weights->w13.plain.format);
+    moebit_agree_choice(comm, "act_format", "format", (int)weights->act_format);
+    moebit_agree_choice(comm, "the activation", "activation", (int)weights->activation);
+    moebit_agree(comm, "per_token_scale", weights->per_token_scale);
+    moebit_agree_choice(comm, "router_weight_on_input", "router_weight_on_input",
+                        (int)plan->args.router_weight_on_input);
+    moebit_agree(comm, "whether there is a router", plan->args.route != NULL);
+    if (plan->args.route)
+        agree_on_router(comm, &call->route);
+    moebit_settle_ending(comm, &call->ending, &plan->finalize);
+}
+
+moebit_tensor moebit_map_experts(moebit_comm *comm, const moebit_layer_call *call, bool any,
+                                 int32_t shared)
+{
+    const int32_t experts = call->plan.num_experts;
+    int32_t *map = moebit_host_take(comm, experts + shared, sizeof *map);
+    for (int32_t id = 0; map && id < experts + shared; id++) {
+        const int64_t local = id - call->experts.first;
+        map[id] = id >= experts ? (int32_t)call->experts.count + id - experts
+                  : any && local >= 0 && local < call->experts.count ? (int32_t)local
+                                                                     : -1;
+    }
+    return moebit_upload(comm, map, MOEBIT_DTYPE_I32, 1, experts + shared);
+}
+
+static void post_partial_sums(moebit_comm *comm, moebit_layer_call *call)
+{
+    const moebit_ending *ending = &call->ending;
+    moebit_moe_args args = call->plan.args;
+    args.y = moebit_comm_matrix(comm, ending->dtype, ending->tokens, ending->hidden);
+    const moebit_finalize_args partial = moebit_partial_args(ending, args.y);
+    args.finalize = &partial;
+    if (!moebit_present(&args.expert_map))
+        args.expert_map = moebit_map_experts(comm, call, true, 0);
+    if (call->placement.share > 0) /* the shared experts count once */
+        args.weights = &call->unshared;
+    MOEBIT_STEP_CALL(comm, moebit_moe, &args);
+    moebit_post_partials(comm, args.y);
+}
+
+moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *parallel,
+                                  const moebit_moe_args *args)
+{
+    moebit_layer_call *call = moebit_call_begin(comm, "parallel_moe", sizeof *call);
+    if (call && moebit_place(comm, parallel, &call->placement) &&
+        copy_arguments(comm->context, call, args) &&
+        expect_whole_layer(comm->context, &call->plan.args) &&
+        moebit_moe_check(comm->context, &call->plan) && check_experts(comm->context, call) &&
+        check_scheme(comm->context, call)) {
+        agree_on_layer(comm, call);
+        const bool dispatches = call->placement.dispatches;
+        (dispatches ? moebit_send_tokens : post_partial_sums)(comm, call);
+        comm->steps = dispatches ? moebit_answer_steps(&call->placement) : moebit_all_reduce_steps;
+    }
+    return moebit_call_started(comm);
+}
