@@ -60,11 +60,13 @@ static bool check_dispatch(moebit_comm *comm, const moebit_dispatch_args *args)
     const unsigned table = MOEBIT_I32 | MOEBIT_OPTIONAL;
     if (comm->dispatched.awaits_combine)
         return moebit_invalid(context, "the last dispatch has not been combined");
-    if (!moebit_expect_range(context, "num_experts", args->num_experts, ranks, MOEBIT_MAX_EXPERTS) ||
+    if (!moebit_expect_range(context, "num_experts", args->num_experts, ranks,
+                             MOEBIT_MAX_EXPERTS) ||
         !moebit_expect_range(context, "max_tokens", args->max_tokens, 1, INT32_MAX / ranks - 1) ||
         !moebit_expect_range(context, "payload_count", args->payload_count, 1,
                              MOEBIT_MAX_PAYLOADS) ||
-        !moebit_expect_range(context, "id_payload", args->id_payload, -1, args->payload_count - 1) ||
+        !moebit_expect_range(context, "id_payload", args->id_payload, -1,
+                             args->payload_count - 1) ||
         !moebit_expect_tensor(context, "topk_ids", &args->topk_ids, MOEBIT_INDICES) ||
         !moebit_expect_range(context, "top_k", top_k, 1, MOEBIT_MAX_SLOTS))
         return false;
@@ -79,7 +81,8 @@ static bool check_dispatch(moebit_comm *comm, const moebit_dispatch_args *args)
         if (!check_payload(comm, args, i))
             return false;
     return moebit_expect_flat(context, "received_counts", &args->received_counts, table, ranks) &&
-           moebit_expect_flat(context, "target_ranks", &args->target_ranks, table, tokens * top_k) &&
+           moebit_expect_flat(context, "target_ranks", &args->target_ranks, table,
+                              tokens * top_k) &&
            moebit_expect_flat(context, "target_rows", &args->target_rows, table, tokens * top_k);
 }
 

@@ -110,7 +110,8 @@ static void answer_routes(moebit_comm *comm)
     moebit_finalize_args sum = bare_sum(call); /* GEMM2's rows depend on the sum they are for */
     moebit_moe_args args = received_args(comm, call, call->plan.slots - call->plan.top_k);
     const bool late = moebit_adds_bias_late(call);
-    const moebit_tensor rows = take_answers(comm, call, late ? MOEBIT_DTYPE_F32 : MOEBIT_DTYPE_BF16);
+    const moebit_tensor rows =
+        take_answers(comm, call, late ? MOEBIT_DTYPE_F32 : MOEBIT_DTYPE_BF16);
     args.finalize = &sum;
     if (late) {
         /* Only this rank has the bias. The boundary's sum of one term is that term, even a -0. */
@@ -151,8 +152,10 @@ static void add_route_answers(moebit_comm *comm)
 moebit_step *const *moebit_answer_steps(const moebit_placement *placement)
 {
     static moebit_step *const steps[2][2][4] = {
-        {{answer_tokens, add_token_answers}, {answer_tokens, add_token_answers, moebit_store_shares}},
-        {{answer_routes, add_route_answers}, {answer_routes, add_route_answers, moebit_store_shares}},
+        {{answer_tokens, add_token_answers},
+         {answer_tokens, add_token_answers, moebit_store_shares}},
+        {{answer_routes, add_route_answers},
+         {answer_routes, add_route_answers, moebit_store_shares}},
     };
     return steps[placement->per_route][placement->gathers];
 }

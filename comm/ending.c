@@ -2,7 +2,8 @@
 
 #define OUTPUTS 3
 
-void moebit_settle_ending(moebit_comm *comm, moebit_ending *ending, const moebit_finalize_plan *plan)
+void moebit_settle_ending(moebit_comm *comm, moebit_ending *ending,
+                          const moebit_finalize_plan *plan)
 {
     const moebit_finalize_args *args = &plan->args;
     ending->tokens = plan->tokens;
@@ -23,7 +24,8 @@ void moebit_settle_ending(moebit_comm *comm, moebit_ending *ending, const moebit
     AGREE_REAL(next_eps);
     AGREE_REAL(branch_scale);
     AGREE_REAL(residual_scale);
-#define AGREE_PRESENT(name) moebit_agree(comm, "whether there is " #name, moebit_present(&args->name))
+#define AGREE_PRESENT(name) \
+    moebit_agree(comm, "whether there is " #name, moebit_present(&args->name))
     AGREE_PRESENT(residual);
     AGREE_PRESENT(norm_weight);
     AGREE_PRESENT(post_weight);
@@ -135,7 +137,8 @@ void moebit_post_partials(moebit_comm *comm, moebit_tensor partials)
     moebit_post(comm, partials, shares);
 }
 
-/* The inbox is [R, tokens, H]. A variant with ranks takes it so; for the others a rank is a slot. */
+/* The inbox is [R, tokens, H]. A variant with ranks takes it so; for the others a rank is a slot.
+ */
 static void add_partials(moebit_comm *comm)
 {
     const moebit_ending *ending = comm->call;

@@ -15,7 +15,8 @@ typedef struct moebit_ending {
 } moebit_ending;
 
 /* Takes the extents from the checked plan, and has the ranks agree on all but the tokens. */
-void moebit_settle_ending(moebit_comm *comm, moebit_ending *ending, const moebit_finalize_plan *plan);
+void moebit_settle_ending(moebit_comm *comm, moebit_ending *ending,
+                          const moebit_finalize_plan *plan);
 
 /* A rank's own sum into `y`: all of finalize that comes before the residual and the sum's norms. */
 moebit_finalize_args moebit_partial_args(const moebit_ending *ending, moebit_tensor y);

@@ -86,10 +86,10 @@ static bool check_agreement(moebit_comm *comm, const moebit_header *other)
                               (int)sizeof other->operation, other->operation);
     for (int32_t i = 0; i < own->term_count && i < other->term_count; i++)
         if (own->terms[i] != other->terms[i])
-            return moebit_invalid(context, "the ranks disagree about %s: %s on rank %d, %s on rank %d",
-                                  comm->terms[i].name,
-                                  print_term(&comm->terms[i], own->terms[i]).text, own->rank,
-                                  print_term(&comm->terms[i], other->terms[i]).text, other->rank);
+            return moebit_invalid(
+                context, "the ranks disagree about %s: %s on rank %d, %s on rank %d",
+                comm->terms[i].name, print_term(&comm->terms[i], own->terms[i]).text, own->rank,
+                print_term(&comm->terms[i], other->terms[i]).text, other->rank);
     return (own->term_count == other->term_count && own->row_bytes == other->row_bytes) ||
            moebit_invalid(context, "rank %d runs another release of the library", other->rank);
 }
@@ -109,7 +109,8 @@ bool moebit_check_headers(moebit_comm *comm)
         const bool sound = is_sound(header, rank);
         comm->closed |= !sound || header->aborts;
         if (!sound)
-            moebit_fail(context, MOEBIT_IO_ERROR, "what came from rank %d is not its message", rank);
+            moebit_fail(context, MOEBIT_IO_ERROR, "what came from rank %d is not its message",
+                        rank);
         else if (header->status != MOEBIT_OK)
             moebit_fail(context, (moebit_status)header->status, "rank %d failed: %.*s", rank,
                         (int)sizeof header->failure, header->failure);

@@ -34,9 +34,9 @@ static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *a
 {
     const bool quantizes = args->first_stage == MOEBIT_STAGE_QUANTIZE;
     const moebit_tensor *const intermediates[] = {
-        &args->topk_ids_out, &args->topk_weights_out, &args->row_map, &args->gemm1,
-        &args->activation,   &args->h,                &args->h_scale, &args->h_token_scale,
-        &args->gemm2};
+        &args->topk_ids_out, &args->topk_weights_out, &args->row_map,
+        &args->gemm1,        &args->activation,       &args->h,
+        &args->h_scale,      &args->h_token_scale,    &args->gemm2};
     bool any = quantizes && (moebit_present(&args->x_data) || moebit_present(&args->x_scale) ||
                              moebit_present(&args->x_token_scale));
     for (size_t i = 0; i < sizeof intermediates / sizeof intermediates[0]; i++)
@@ -59,7 +59,8 @@ static bool check_experts(moebit_context *context, moebit_layer_call *call)
     if (moebit_present(&args->expert_map))
         return !call->placement.dispatches ||
                moebit_invalid(context, "the scheme %s takes no expert_map", scheme_name(call));
-    return moebit_place_experts(context, &call->placement, call->plan.num_experts, &call->experts) &&
+    return moebit_place_experts(context, &call->placement, call->plan.num_experts,
+                                &call->experts) &&
            (local == call->experts.count ||
             moebit_invalid(context, "this rank owns %d of %d experts, but its weights hold %d",
                            (int)call->experts.count, call->plan.num_experts, local));

@@ -26,8 +26,9 @@ typedef struct moebit_layer_call {
     moebit_weights unshared; /* the same weights, taking the shared experts for routed ones */
 
     /* Only for the schemes that dispatch. */
-    moebit_range tokens;                  /* those of the caller's that this rank sends */
-    moebit_tensor own[MOEBIT_SENT_COUNT]; /* their rows; ids and weights have the shared slots too */
+    moebit_range tokens; /* those of the caller's that this rank sends */
+    moebit_tensor
+        own[MOEBIT_SENT_COUNT]; /* their rows; ids and weights have the shared slots too */
     moebit_tensor sent[MOEBIT_SENT_COUNT];
     moebit_itinerary itinerary;
 } moebit_layer_call;

@@ -93,7 +93,8 @@ void moebit_post_answers(moebit_comm *comm, moebit_tensor rows, const moebit_ran
         moebit_quantize_defaults(&narrow, sizeof narrow);
         narrow.format = MOEBIT_FORMAT_E4M3;
         narrow.x = rows;
-        narrow.data = rows = moebit_comm_matrix(comm, MOEBIT_DTYPE_E4M3, rows.shape[0], rows.shape[1]);
+        narrow.data = rows =
+            moebit_comm_matrix(comm, MOEBIT_DTYPE_E4M3, rows.shape[0], rows.shape[1]);
         MOEBIT_STEP_CALL(comm, moebit_quantize, &narrow);
     }
     moebit_post(comm, rows, of);

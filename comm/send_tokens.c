@@ -116,7 +116,8 @@ void moebit_send_tokens(moebit_comm *comm, moebit_layer_call *call)
     if (!moebit_plan_itinerary(comm, routes, &call->itinerary))
         return;
     const moebit_tensor tokens = moebit_row_sources(comm, &call->itinerary, slots);
-    const moebit_tensor by_slot = per_route ? moebit_row_sources(comm, &call->itinerary, 1) : tokens;
+    const moebit_tensor by_slot =
+        per_route ? moebit_row_sources(comm, &call->itinerary, 1) : tokens;
     for (int i = MOEBIT_SENT_IDS; per_route && i < MOEBIT_SENT_COUNT; i++)
         sent[i] = moebit_slice_flat(&sent[i], 0, call->tokens.count * slots, 1);
 

@@ -22,7 +22,8 @@ MOEBIT_INLINE float moebit_tree_term(const moebit_tree_sum_job *job, int64_t tok
         return 0;
     if (job->answers.dtype != MOEBIT_DTYPE_E4M3)
         return moebit_load(job->answers, row, col);
-    return moebit_e4m3_decode(((const uint8_t *)job->answers.data)[row * job->answers.stride + col]);
+    return moebit_e4m3_decode(
+        ((const uint8_t *)job->answers.data)[row * job->answers.stride + col]);
 }
 
 MOEBIT_INLINE void moebit_tree_sum_at(const moebit_tree_sum_job *job, int64_t token, int64_t col)

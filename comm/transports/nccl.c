@@ -57,7 +57,8 @@ static void load(moebit_comm *comm)
     if (!(library && FIND(GetUniqueId) && FIND(CommInitRankConfig) && FIND(CommGetAsyncError) &&
           FIND(CommAbort) && FIND(GroupStart) && FIND(GroupEnd) && FIND(Send) && FIND(Recv) &&
           FIND(GetErrorString)))
-        moebit_fail(comm->context, MOEBIT_UNSUPPORTED, "libnccl.so.2, 2.14 or later, was not found");
+        moebit_fail(comm->context, MOEBIT_UNSUPPORTED,
+                    "libnccl.so.2, 2.14 or later, was not found");
     else if (comm->config.rank == 0)
         check(comm, state->GetUniqueId(&state->own_id), "make an id");
 }

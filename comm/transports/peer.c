@@ -198,11 +198,11 @@ static void receive_rows(moebit_comm *comm)
     }
     moebit_span spans[MOEBIT_MAX_COMM_RANKS];
     for (int32_t rank = 0; rank < ranks && moebit_ok(comm->context); rank++)
-        spans[rank] = (moebit_span){
-            moebit_mail(&comm->inbox, rank),
-            rank == self ? moebit_mail(&comm->outbox, self)
-                         : state->windows[self] + rows_offset(comm, state->round % 2, rank),
-            moebit_mail_bytes(&comm->inbox, rank)};
+        spans[rank] = (moebit_span){moebit_mail(&comm->inbox, rank),
+                                    rank == self ? moebit_mail(&comm->outbox, self)
+                                                 : state->windows[self] +
+                                                       rows_offset(comm, state->round % 2, rank),
+                                    moebit_mail_bytes(&comm->inbox, rank)};
     const moebit_tensor list = moebit_upload(comm, spans, MOEBIT_DTYPE_U8, ranks, sizeof *spans);
     moebit_copy_spans(comm->context, list.data, ranks, most_bytes);
 }
