@@ -1,6 +1,8 @@
 """Low-precision mixture-of-experts layers, to the bit, on NumPy arrays and PyTorch tensors."""
 
 from moebit._arrays import Array, to_numpy, to_torch
+from moebit._case import Case
+from moebit._checkpoint import Checkpoint, Defect, LayerDescription
 from moebit._context import Context, use
 from moebit._errors import (
     DeviceError,
@@ -12,6 +14,8 @@ from moebit._errors import (
 )
 from moebit._finalize import Finalized, Normed, finalize, norm
 from moebit._formats import Format, describe_format, padded_scale_shape
+from moebit._judgement import Cause, Finding, Judgement, save_html
+from moebit._layer import Layer
 from moebit._layout import (
     Arranged,
     Permutation,
@@ -40,13 +44,21 @@ __version__: str = _c.version().decode()
 __all__ = [
     "Arranged",
     "Array",
+    "Case",
+    "Cause",
+    "Checkpoint",
     "Context",
+    "Defect",
     "DeviceError",
     "Error",
     "FileError",
     "Finalized",
+    "Finding",
     "Format",
     "InvalidError",
+    "Judgement",
+    "Layer",
+    "LayerDescription",
     "Normed",
     "Numerics",
     "OutOfMemoryError",
@@ -73,6 +85,7 @@ __all__ = [
     "quantize",
     "restore",
     "route",
+    "save_html",
     "swizzle",
     "tile_tokens_dim",
     "to_numpy",

@@ -83,6 +83,10 @@ def _c_type(dtype: DType) -> int:
     return choice_value("dtype", _C_TYPES.get(type_name(dtype), "none"))
 
 
+def c_type_of(dtype: DType) -> str:
+    return c_type_name(_c_type(dtype))
+
+
 def numpy_type(dtype: DType) -> np.dtype[Any]:
     name = type_name(dtype)
     return np.dtype("uint8" if name == "float4_e2m1fn_x2" else getattr(ml_dtypes, name, name))

@@ -7,12 +7,15 @@ import difflib
 import functools
 import numbers
 import operator
+import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from moebit._errors import InvalidError
 from moebit._headers import Declaration
-from moebit._library import c, choice_value, encoded, headers, struct
+from moebit._library import c, choice_value, choices, encoded, headers, struct, text
+
+_Record = TypeVar("_Record")
 
 
 @functools.cache
@@ -23,8 +26,8 @@ def fields_of(name: str) -> dict[str, Declaration]:
 @functools.cache
 def _defaults(name: str) -> bytes:
     made = struct(name)()
-    stems = (name, name.rpartition("_")[0])
-    if stem := next((s for s in stems if f"moebit_{s}_defaults" in headers.functions), None):
+    stem = re.sub("_(args|options|config)$", "", name)
+    if f"moebit_{stem}_defaults" in headers.functions:
         getattr(c, f"{stem}_defaults")(made, ctypes.sizeof(made))
     elif hasattr(made, "size"):
         made.size = ctypes.sizeof(made)
@@ -102,3 +105,17 @@ class Filler:
 
 def fill(struct_name: str, /, **values: Any) -> Any:
     return Filler().fill(struct_name, values)
+
+
+def read(made: Any, name: str) -> Any:
+    """A field of a struct, with strings decoded and enumerations named."""
+    value = getattr(made, name)
+    base = fields_of(type(made).__name__.removeprefix("moebit_"))[name].base
+    if base in headers.enums:
+        return choices(base.removeprefix("moebit_"))[value]
+    return text(value) if isinstance(value, bytes) else value
+
+
+def read_into(record: type[_Record], made: Any) -> _Record:
+    """A dataclass whose fields are named as those of the struct."""
+    return record(**{name: read(made, name) for name in record.__annotations__})

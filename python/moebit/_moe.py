@@ -52,7 +52,7 @@ class LayerOptions(RouteOptions, FinalizeOptions, total=False):
     row_map: Array | None
 
 
-_ROUTE_KEYS = {"logits", "top_k", *RouteOptions.__annotations__}
+ROUTE_KEYS = {"logits", "top_k", *RouteOptions.__annotations__}
 _FINALIZE_KEYS = set(FinalizeOptions.__annotations__)
 _ROUTING_SOURCES = ("logits", "topk_ids", "topk_packed", "gate_input")
 _STAGE_OF_OUTPUT = {
@@ -66,7 +66,7 @@ _STAGE_OF_OUTPUT = {
 }
 
 
-class Layer:
+class LayerCall:
     """A call of the layer, with its options sorted into the structs that take them."""
 
     def __init__(
@@ -94,7 +94,7 @@ class Layer:
 
     def _sort(self, x: Array | None, given: Mapping[str, Any]) -> None:
         fields = {key: value for key, value in given.items() if key in fields_of("moe_args")}
-        route = {key: value for key, value in given.items() if key in _ROUTE_KEYS}
+        route = {key: value for key, value in given.items() if key in ROUTE_KEYS}
         finalize = {key: value for key, value in given.items() if key in _FINALIZE_KEYS}
         self._finalize = finalize_fields(given.get("finalize_variant"), finalize)
         if "x_data" in given:
@@ -108,9 +108,14 @@ class Layer:
             self._top_k = shape_of(ids, given[ids])[-1]
             if route.pop("top_k", self._top_k) != self._top_k:
                 raise InvalidError(f"moe: top_k is {given['top_k']}, but {ids} has {self._top_k}")
+            if fields.pop("apply_routed_scale_to_output", False):
+                # There is no router to hand its factor to the sum.
+                if "routed_scale" in finalize and "routed_scaling_factor" in route:
+                    raise InvalidError("moe: give routed_scale or routed_scaling_factor, not both")
+                self._finalize.setdefault("routed_scale", route.pop("routed_scaling_factor", None))
             if route:
                 raise InvalidError(f"moe: {', '.join(route)} cannot apply to routes that are given")
-        self.fields = fields | {"x": x, "weights": self._weights._handle}
+        self.fields: dict[str, Any] = fields | {"x": x, "weights": self._weights._handle}
 
     def results(self) -> list[str]:
         return finalize_results(self._finalize)
@@ -188,7 +193,7 @@ def moe(
     Routing comes from `logits` or `gate_weight` with `top_k`, from `topk_ids` with `topk_weights`,
     or from `topk_packed`. With quantized tokens in `x_data` and `x_scale`, `x` is None.
     """
-    layer = Layer(x, weights, options, out_dtype, context)
+    layer = LayerCall(x, weights, options, out_dtype, context)
     if further := layer.results()[1:]:
         raise InvalidError(f"moe returns only y; moe_outputs returns {' and '.join(further)} too")
     y = layer.add_output("y", y)
@@ -213,9 +218,9 @@ def moe_outputs(
     """
     if not isinstance(outputs, Mapping | None):
         outputs = dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)
-    sums = (outputs.get(name) for name in Finalized._fields) if outputs else ()
+    sums: list[Array] = [(outputs or {}).get(name) for name in Finalized._fields]
     out_dtype = out_dtype or next((array.dtype for array in sums if is_array(array)), None)
-    layer = Layer(x, weights, options, out_dtype, context)
+    layer = LayerCall(x, weights, options, out_dtype, context)
     wanted = dict.fromkeys(layer.everything()) if outputs is None else outputs
     made = {name: layer.add_output(name, given) for name, given in wanted.items()}
     stages = [layer.fields.get("first_stage", "quantize"), *map(_STAGE_OF_OUTPUT.get, made)]

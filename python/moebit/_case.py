@@ -1,0 +1,172 @@
+"""Case files: an operation's inputs, its parameters and, optionally, its results."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from moebit import _file
+from moebit._arrays import Array, c_type_of, is_array, to_torch
+from moebit._context import Context, context_for, held
+from moebit._errors import InvalidError
+from moebit._fields import fill
+from moebit._judgement import Judgement
+from moebit._library import c, checked, encoded, encoded_path, text
+from moebit._numerics import Numerics
+
+RESULT = "out."
+
+
+def key_text(key: str, value: object) -> str:
+    if isinstance(value, bool):
+        return str(int(value))
+    return c_type_of(value).lower() if key.endswith("_dtype") else str(value)
+
+
+class Case:
+    """A case in memory, as in `Case("quantize", x=x, format="mxfp4")`.
+
+    Arrays become `tensors` and other values `metadata`; None leaves either out. The names are
+    those of case files. Arrays are held as they are, on any device, and are not copied.
+    """
+
+    metadata: dict[str, str]
+    tensors: dict[str, Array]
+
+    def __init__(
+        self, op: str, tensors: Mapping[str, Array] | None = None, /, **items: Any
+    ) -> None:
+        kind = items.pop("kind", None)
+        with _file.new_file() as handle:
+            checked(c.case_create, encoded(op), kind and encoded(kind), handle)
+            self.metadata, self.tensors = _file.metadata_of(handle), {}
+        self._update({**(tensors or {}), **items})
+
+    @classmethod
+    def _of(cls, metadata: dict[str, str], tensors: dict[str, Array]) -> Case:
+        case = cls.__new__(cls)
+        case.metadata, case.tensors = metadata, tensors
+        return case
+
+    def _update(self, items: dict[str, Any]) -> None:
+        if items.get("numerics") is not None:
+            numerics = Numerics(items["numerics"])
+            if numerics.preset == "native":
+                raise InvalidError("a case names its preset; use the context's native_preset")
+            items = {**numerics.overrides, **items, "numerics": numerics.preset}
+        with _file.as_file(self.metadata, {}) as handle:
+            for name, value in items.items():
+                if is_array(value):
+                    self.tensors[name] = value
+                elif value is not None:
+                    checked(c.case_set, handle, encoded(name), encoded(key_text(name, value)))
+                elif self.tensors.pop(name, None) is None:
+                    checked(c.file_set, handle, encoded(name), None)
+            self.metadata = _file.metadata_of(handle)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Case:
+        """Maps the file. Its tensors are read-only NumPy arrays."""
+        handle = ctypes.c_void_p()
+        checked(c.file_open, encoded_path(path), handle, about=path)
+        case = cls._of(*_file.adopt(handle, writable=False))
+        if "op" not in case.metadata:
+            raise InvalidError(f"{path}: this is not a case, since it lacks the key op")
+        return case
+
+    @classmethod
+    def generate(
+        cls,
+        op: str,
+        *,
+        shape: str | None = None,
+        tokens: int | None = None,
+        seed: int = 0,
+        data: str | None = None,
+        poisoned: bool = False,
+        **keys: Any,
+    ) -> Case:
+        """Inputs that suit the keys. Equal arguments give equal bytes on every machine."""
+        options = fill(
+            "generate_options", shape=shape, tokens=tokens, seed=seed, data=data, poisoned=poisoned
+        )
+        model = cls(op, **keys)
+        if model.tensors:
+            raise TypeError(f"generate takes keys, and makes {', '.join(model.tensors)} itself")
+        with _file.as_file(model.metadata, {}) as handle:
+            checked(c.case_generate, handle, options)
+            return cls._of(_file.metadata_of(handle), _file.copy_tensors(handle))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Replaces `path` as a whole, or leaves it as it was."""
+        with _file.as_file(self.metadata, self.tensors) as handle:
+            checked(c.file_save, handle, encoded_path(path), about=path)
+
+    @property
+    def op(self) -> str:
+        return self.metadata["op"]
+
+    @property
+    def inputs(self) -> dict[str, Array]:
+        return {name: array for name, array in self.tensors.items() if not name.startswith(RESULT)}
+
+    @property
+    def results(self) -> dict[str, Array]:
+        """The tensors `out.<name>`, by name."""
+        named = ((name.removeprefix(RESULT), name) for name in self.tensors)
+        return {short: self.tensors[name] for short, name in named if short != name}
+
+    def __getitem__(self, name: str) -> Array:
+        return self.tensors[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def __repr__(self) -> str:
+        keys = [f"{k}={v!r}" for k, v in self.metadata.items() if k not in ("moebit", "op")]
+        shapes = [f"{name!r} {list(array.shape)}" for name, array in self.tensors.items()]
+        return f"<moebit.Case {self.op!r}: {', '.join(keys + shapes)}>"
+
+    def replace(self, **items: Any) -> Case:
+        """A case with these tensors and keys changed, and the rest shared."""
+        case = self._of(dict(self.metadata), dict(self.tensors))
+        case._update(items)
+        return case
+
+    def with_results(self, results: Mapping[str, Array | None]) -> Case:
+        """A case with these results in place of its own. Names may leave out "out."."""
+        named = {RESULT + k.removeprefix(RESULT): v for k, v in results.items() if v is not None}
+        return self._of(dict(self.metadata), self.inputs | named)
+
+    def to_torch(self, device: Any = None) -> Case:
+        tensors = {name: to_torch(array, device) for name, array in self.tensors.items()}
+        return self._of(dict(self.metadata), tensors)
+
+    def _warn_of_misspellings(self, handle: Any) -> None:
+        for name in (*self.metadata, *self.tensors):
+            if meant := c.case_misspelling(handle, encoded(name)):
+                warnings.warn(f"{name!r} is ignored; did you mean {text(meant)}?", stacklevel=3)
+
+    def run(self, *, stages: bool = False, context: Context | None = None) -> Case:
+        """The case with its results made anew, as NumPy arrays; `stages` adds the intermediates."""
+        options = fill("run_options", stages=stages, results_only=True)
+        with _file.as_file(self.metadata, self.tensors) as handle, _file.new_file() as result:
+            self._warn_of_misspellings(handle)
+            with held(context_for(context, None)) as owner:
+                checked(c.case_run, owner, handle, options, result)
+            return self._of(_file.metadata_of(result), self.inputs | _file.copy_tensors(result))
+
+    def judge(
+        self, *, exact: bool = False, causes: bool = True, context: Context | None = None
+    ) -> Judgement:
+        """Judges the results as `moebit check` does. `exact` demands the bits of the numerics."""
+        options = fill("judge_options", exact=exact, no_causes=not causes)
+        judgement = c.judgement_destroy.argtypes[0]()
+        with _file.as_file(self.metadata, self.tensors) as handle:
+            self._warn_of_misspellings(handle)
+            with held(context_for(context, None)) as owner:
+                checked(c.judge, owner, handle, options, judgement)
+        return Judgement(judgement)

@@ -1,0 +1,151 @@
+"""Model folders as transformers, ModelOpt and compressed-tensors save them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from moebit import _file
+from moebit._arrays import HOST, Array, view
+from moebit._case import Case
+from moebit._context import context_for, held
+from moebit._fields import fill, read_into
+from moebit._library import c, checked, encoded, encoded_path
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class SliceOptions(TypedDict, total=False):
+    prefix: str | None
+    first_channel: int | None
+    channel_count: int | None
+
+
+class CheckpointOptions(SliceOptions, total=False):
+    first_expert: int | None
+    expert_count: int | None
+    routed_only: bool | None
+    shared_only: bool | None
+    format: str | None
+    act_format: str | None
+    recipe: str | None
+    per_token_scale: bool | None
+    widest_input_scales: bool | None
+    calibration: Array | None
+
+
+@dataclass(frozen=True)
+class LayerDescription:
+    layer: int
+    model_type: str
+    block: str  # what its tensors' names start with
+    hidden: int
+    intermediate: int
+    stored_hidden: int  # less than `hidden` if partial fp8_block blocks are padded
+    stored_intermediate: int
+    num_experts: int
+    num_local_experts: int
+    num_shared_experts: int
+    top_k: int
+    stored_format: str
+    format: str
+    act_format: str
+    needs_calibration: bool
+
+
+@dataclass(frozen=True)
+class Defect:
+    id: str
+    tensor: str
+    expert: int  # or -1
+    detail: str
+
+
+def _options(layer: int | None, options: Mapping[str, Any]) -> Any:
+    if (tokens := options.get("calibration")) is None:
+        return fill("checkpoint_options", layer=layer, **options)
+    tokens = _file.host_array("calibration", tokens)
+    tensor = view("calibration", tokens)
+    made = fill("checkpoint_options", layer=layer, **{**options, "calibration": tensor})
+    return _Holding(ctypes.pointer(made), tokens)
+
+
+@dataclass
+class _Holding:
+    """An argument of a C function, and the memory that it points into."""
+
+    _as_parameter_: Any
+    memory: object
+
+
+class Checkpoint:
+    """A folder with config.json and safetensors files. Only what is asked for is read.
+
+    A `layer` of None is the first with experts.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.directory = directory
+        self._handle, self._lock = ctypes.c_void_p(), threading.Lock()
+        self._call(c.checkpoint_open, encoded_path(directory), self._handle)
+        weakref.finalize(self, c.checkpoint_close, self._handle).atexit = False
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        with self._lock:
+            checked(function, *arguments, about=self.directory)
+
+    def _defects(self, function: Any, *arguments: Any) -> list[Defect]:
+        found = c.defects_destroy.argtypes[0]()
+        self._call(function, *arguments, found)
+        try:
+            items = found.contents.items[: found.contents.count]
+            return [read_into(Defect, item.contents) for item in items]
+        finally:
+            c.defects_destroy(found)
+
+    def __repr__(self) -> str:
+        return f"moebit.Checkpoint({os.fspath(self.directory)!r})"
+
+    def layers(self, prefix: str | None = None) -> list[int]:
+        """The indices of the layers that have experts."""
+        found, layer, name = [], -1, None if prefix is None else encoded(prefix)
+        with self._lock:
+            while (layer := c.checkpoint_next_layer(self._handle, name, layer)) >= 0:
+                found.append(layer)
+        return found
+
+    def describe(
+        self, layer: int | None = None, **options: Unpack[CheckpointOptions]
+    ) -> LayerDescription:
+        """What `read` would give, from the headers alone."""
+        described = fill("checkpoint_layer")
+        self._call(c.checkpoint_describe, self._handle, _options(layer, options), described)
+        return read_into(LayerDescription, described)
+
+    def read(self, layer: int | None = None, **options: Unpack[CheckpointOptions]) -> Case:
+        """A moe case that lacks only `x`; `Layer.from_case` and `nn.MoE.from_case` take it."""
+        handle, wanted = ctypes.c_void_p(), _options(layer, options)
+        with held(context_for(None, HOST)) as context:
+            self._call(c.checkpoint_import, context, self._handle, wanted, handle)
+        return Case._of(*_file.adopt(handle))
+
+    def lint(self, layer: int | None = None, *, prefix: str | None = None) -> list[Defect]:
+        """NaN, zero, missing and unequal scales, by default in every layer."""
+        return self._defects(c.checkpoint_lint, self._handle, _options(layer, {"prefix": prefix}))
+
+    def compare(
+        self, prepared: Case, layer: int | None = None, **options: Unpack[SliceOptions]
+    ) -> list[Defect]:
+        """How a kernel's prepared weights and scales differ from the layer that they came from."""
+        wanted = _options(layer, options)
+        with (
+            _file.as_file(prepared.metadata, prepared.tensors) as file,
+            held(context_for(None, HOST)) as context,
+        ):
+            return self._defects(c.checkpoint_compare, context, self._handle, file, wanted)

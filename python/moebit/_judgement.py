@@ -1,0 +1,89 @@
+"""Whether, where and why results are wrong."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from moebit._fields import read, read_into
+from moebit._library import c, checked, encoded, encoded_path
+
+_SHOWN_CAUSES = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One stored result, held against the nearest legitimate variant."""
+
+    result: str
+    source: str  # the stored result that it was computed from, or "inputs"
+    verdict: str
+    numerics: str
+    detail: str
+    rows: int
+    wrong_rows: int
+    median: float  # of the rows' distances
+    worst: float
+    slope: float
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A catalogued fault that brings the computed result nearer to the stored one."""
+
+    id: str
+    stage: str
+    description: str
+    distance: float
+    reproduces: bool  # otherwise it explains only a part
+
+    def __str__(self) -> str:
+        share = "reproduces it" if self.reproduces else "explains a part"
+        return f"{self.id} in {self.stage}: {self.description} ({share})"
+
+
+class Judgement:
+    """What `Case.judge` finds. Its text is the diagnosis."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        weakref.finalize(self, c.judgement_destroy, handle).atexit = False
+        made = handle.contents
+        self.verdict: str = read(made, "verdict")  # identical, consistent, undecided or wrong
+        self.stage: str | None = read(made, "stage")  # the first wrong or undecided result
+        self.numerics: str = read(made, "numerics")  # those that give the bits, or the nearest
+        self.detail: str = read(made, "detail")
+        self.findings = [
+            read_into(Finding, f.contents) for f in made.findings[: made.finding_count]
+        ]
+        self.causes = [
+            read_into(Cause, cause.contents) for cause in made.causes[: made.cause_count]
+        ]
+
+    def __repr__(self) -> str:
+        return f"<moebit.Judgement {self.verdict}>"
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.detail or f'under {self.numerics}'}"]
+        if self.verdict in ("identical", "consistent"):
+            return lines[0]
+        if len(self.findings) > 1:
+            lines += [f"  stage {f.result}: {f.verdict}, from {f.source}" for f in self.findings]
+        lines += [f"  cause {cause}" for cause in self.causes[:_SHOWN_CAUSES]]
+        if self.verdict == "undecided":
+            lines.append("  strict inputs, or intermediates, would decide")
+        elif self.findings and not self.causes:
+            lines.append("  no catalogued fault explains it")
+        return "\n".join(lines)
+
+
+def save_html(judgements: Mapping[str, Judgement], path: str | os.PathLike[str]) -> None:
+    """Writes one self-contained page that draws each judgement under its title."""
+    count, pointer = len(judgements), c.judgement_destroy.argtypes[0]
+    handles = (pointer * count)(*(judgement._handle for judgement in judgements.values()))
+    titles = (ctypes.c_char_p * count)(*map(encoded, judgements))
+    checked(c.judgement_save_html, handles, titles, count, encoded_path(path), about=path)

@@ -1,0 +1,116 @@
+"""A layer with its weights, its router and its options in one object."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moebit._arrays import Array, is_array, to_torch
+from moebit._case import Case
+from moebit._context import Context
+from moebit._errors import InvalidError, UnsupportedError
+from moebit._fields import fields_of, unknown_argument
+from moebit._library import choice_value
+from moebit._moe import ROUTE_KEYS, LayerOptions, moe, moe_outputs
+from moebit._numerics import Numerics, NumericsLike
+from moebit._weights import Weights, WeightsOptions
+
+WEIGHTS_KEYS = {"w13", "w2", "format", "act_format", "weight_layout", "keep"}
+WEIGHTS_KEYS |= WeightsOptions.__annotations__.keys()
+CALL_KEYS = {"out_dtype", *LayerOptions.__annotations__} - WEIGHTS_KEYS
+
+# What a case holds for its own tokens, and so is no part of the layer.
+_OF_BATCH = {"x", "logits", "gate_input", "residual", "shared_output", "arrival"}
+_OF_BATCH |= {"topk_ids", "topk_weights", "topk_packed", "first_stage", "tile_tokens_dim"}
+_OF_BATCH |= {"x_scale", "x_scale_layout", "x_token_scale"}
+_OF_BATCH |= {"gemm1", "gemm2", "h", "h_scale", "h_token_scale"}
+_STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args")
+
+
+def _parsed(key: str, value: str) -> Any:
+    """The value of a case's key, by the type of the field that it fills."""
+    kind = next((fields_of(s)[key].base for s in _STRUCTS if key in fields_of(s)), "")
+    word = value.strip().lower()
+    try:
+        if kind == "bool":
+            return {"0": False, "false": False, "1": True, "true": True}[word]
+        if kind in ("int32_t", "float", "moebit_parameter"):
+            return None if word == "none" else (int if kind == "int32_t" else float)(word)
+    except (KeyError, ValueError):
+        raise InvalidError(f"the key {key} cannot be {value!r}") from None
+    return word
+
+
+def layer_arguments(case: Case) -> dict[str, Any]:
+    """The arguments of `Layer` that a moe case holds."""
+    if case.op != "moe":
+        raise InvalidError(f"the case's op is {case.op!r}, not moe")
+    keys = {"weight_layout" if k == "w13_layout" else k: v for k, v in case.metadata.items()}
+    known = (WEIGHTS_KEYS | CALL_KEYS) - _OF_BATCH
+    arguments = {key: _parsed(key, value) for key, value in keys.items() if key in known}
+    tensors = {name: array for name, array in case.inputs.items() if name != "activation"}
+    arguments |= {name: array for name, array in tensors.items() if name in known}
+    layout = choice_value("weight_layout", arguments.get("weight_layout", "gate_up"))
+    swizzled = choice_value("scale_layout", keys.get("scale_layout", "linear").strip()) != 0
+    if swizzled and layout < choice_value("weight_layout", "trtllm"):
+        raise UnsupportedError("a Layer needs linear scales in this weight layout; unswizzle them")
+    for name in ("w13", "w2") if arguments.get("block_bytes") else ():
+        if name in arguments and arguments[name].ndim == 4:
+            experts, _, rows, _ = arguments[name].shape
+            arguments[name] = arguments[name].reshape(experts, rows, -1)
+    overrides = [f"{key}={keys[key].strip()}" for key in fields_of("numerics") if key in keys]
+    return arguments | {"numerics": " ".join([keys.get("numerics", "exact"), *overrides])}
+
+
+class Layer:
+    """Takes the arguments of `Weights`, and those of `moe` that stay the same between calls.
+
+    With a context on CUDA, arrays in host memory are moved there, which needs PyTorch.
+    """
+
+    def __init__(
+        self,
+        w13: Array,
+        w2: Array,
+        *,
+        numerics: NumericsLike = None,
+        context: Context | None = None,
+        **options: Any,
+    ) -> None:
+        for key in options.keys() - WEIGHTS_KEYS - CALL_KEYS:
+            raise unknown_argument(key, WEIGHTS_KEYS | CALL_KEYS)
+        of_weights = {key: value for key, value in options.items() if key in WEIGHTS_KEYS}
+        self.weights = Weights(w13, w2, context=context, **of_weights)
+        self.numerics = Numerics(numerics or "exact")
+        self.options = {key: value for key, value in options.items() if key in CALL_KEYS}
+        if self.weights.device is not None:
+            for key in [key for key, value in self.options.items() if is_array(value)]:
+                self.options[key] = to_torch(self.options[key], f"cuda:{self.weights.device}")
+
+    @classmethod
+    def from_case(cls, case: Case, **changes: Any) -> Layer:
+        """The layer of a moe case, without the case's tokens, logits or routes."""
+        return cls(**(layer_arguments(case) | changes))
+
+    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {"numerics": self.numerics, **options_for_routing(self.options, given)}
+
+    def __call__(self, x: Array | None, **options: Any) -> Array:
+        """As `moe`. Logits or routes that are given take the place of the layer's own gate."""
+        return moe(x, self.weights, **self._options(options))
+
+    def outputs(self, x: Array | None, outputs: Any = None, **options: Any) -> dict[str, Array]:
+        """As `moe_outputs`."""
+        return moe_outputs(x, self.weights, outputs, **self._options(options))
+
+    def __repr__(self) -> str:
+        return f"<moebit.Layer of {self.weights!r} under {self.numerics}>"
+
+
+def options_for_routing(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Merges a call's options into a layer's, less those of a router that the call replaces."""
+    if given.get("topk_ids") is not None or given.get("topk_packed") is not None:
+        scaled = own.get("apply_routed_scale_to_output")
+        replaced = ROUTE_KEYS - ({"routed_scaling_factor"} if scaled else set())
+    else:
+        replaced = {"gate_weight", "gate_bias"} if given.get("logits") is not None else set()
+    return {key: value for key, value in own.items() if key not in replaced} | given

@@ -1,0 +1,164 @@
+"""Running the suite and the random search through a user's function."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from moebit import _file
+from moebit._callback import Callback
+from moebit._case import RESULT, Case
+from moebit._context import Context, held
+from moebit._errors import UnsupportedError
+from moebit._fields import fill, read
+from moebit._judgement import Judgement
+from moebit._library import c, checked, choice_value, headers, struct
+from moebit._numerics import NumericsLike
+from moebit.testing._assert import Mismatch, Results, named_results
+from moebit.testing._suite import suite
+
+
+@dataclass
+class KernelReport:
+    passed: list[str] = field(default_factory=list)  # the names of the suite's cases
+    declined: dict[str, str] = field(default_factory=dict)  # and why the kernel took none of these
+    random_passed: int = 0
+
+
+class _Subject:
+    """The user's function as a moebit_kernel."""
+
+    def __init__(self, kernel: Callable[[Case], Results], device: Any) -> None:
+        self._kernel, self._device = kernel, device
+        self.crashes: dict[str, Exception] = {}  # by the message that the library knows them by
+        self.declined: str | None = None
+        self.first_results: dict[str, Any] | None = None
+
+    def __call__(self, _: Any, inputs: Any, results: Any, error: Any) -> int:
+        case = Case._of(_file.metadata_of(inputs), _file.copy_tensors(inputs))
+        case = case if self._device is None else case.to_torch(self._device)
+        try:
+            returned = self._kernel(case)
+        except NotImplementedError as refusal:
+            self.declined = str(refusal)
+            return _fail(error, "unsupported", f"the kernel declines: {refusal}")
+        except Exception as crash:
+            # A message may hold sizes, which change as the case shrinks; its place does not.
+            message = f"{type(crash).__name__} at {_place_of(crash)}"
+            self.crashes[message] = crash
+            return _fail(error, "device_error", message)
+        with _file.new_file() as handle:
+            checked(c.file_create, handle)
+            for name, array in named_results(case.op, returned).items():
+                _file.add_copy(handle, RESULT + name.removeprefix(RESULT), array)
+            if self.first_results is None:
+                self.first_results = _file.copy_tensors(handle)
+            results[0], handle.value = handle.value, None
+        return 0
+
+
+def _place_of(crash: Exception) -> str:
+    frame = crash.__traceback__
+    while frame and frame.tb_next:
+        frame = frame.tb_next
+    return f"{frame.tb_frame.f_code.co_name}, line {frame.tb_lineno}" if frame else "?"
+
+
+def _fail(error: Any, status: str, message: str) -> int:
+    error.contents.status = choice_value("status", status)
+    error.contents.message = message.encode()[: struct("error").message.size - 1]
+    return int(error.contents.status)
+
+
+def _search(function: Any, case: Case, subject: _Subject, context: Context, **options: Any) -> Any:
+    callback = Callback(subject, failure=choice_value("status", "io_error"))
+    wanted = fill("fuzz_options", kernel=headers.named("moebit_kernel")(callback), **options)
+    found = fill("fuzz_result")
+    with _file.as_file(case.metadata, case.tensors) as file, held(context) as owner:  # noqa: SIM117
+        with callback.raising():
+            checked(function, owner, file, wanted, found)
+    return found
+
+
+def _diagnosis(case: Case, exact: bool, context: Context) -> Judgement | None:
+    judgement = case.judge(exact=exact, context=context)
+    return judgement if judgement.verdict == "wrong" else None
+
+
+def _failure(
+    title: str, found: Any, subject: _Subject, whole: Case | None, exact: bool, context: Context
+) -> Mismatch:
+    small, detail = Case._of(*_file.adopt(ctypes.c_void_p(found.failing))), read(found, "detail")
+    shapes = ", ".join(
+        f"{name} {list(array.shape)}"
+        for name, array in small.inputs.items()
+        if array.ndim > 1 and "scale" not in name
+    )
+    shrunk = f"shrunk in {found.trials} runs to {shapes}"
+    if found.crashed:
+        crash = subject.crashes.get(detail)
+        what = f"raised {detail}: {crash}" if crash else f"gave results that do not fit: {detail}"
+        failure = Mismatch(f"{title}: the kernel {what}\n{shrunk}", small)
+        failure.__cause__ = crash
+        return failure
+    judgement = _diagnosis(small, exact, context)
+    lines = [title, shrunk, str(judgement or f"wrong: {detail}")]
+    # Many faults fit a tiny case, so the whole one names the cause better.
+    if whole is not None and subject.first_results:
+        before = _diagnosis(whole.with_results(subject.first_results), exact, context)
+        lines[1:1] = [str(before)] if before else []
+        judgement = before or judgement
+    return Mismatch("\n".join(lines), small, judgement)
+
+
+def check_kernel(
+    kernel: Callable[[Case], Results],
+    op: str = "moe",
+    *,
+    device: Any = None,
+    exact: bool = False,
+    numerics: NumericsLike = None,
+    seed: int = 0,
+    rounds: int = 0,
+    max_trials: int | None = None,
+    backend: str = "cpu",
+    **keys: Any,
+) -> KernelReport:
+    """Runs `suite(op, **keys)` through `kernel`, then `rounds` random cases with those keys.
+
+    The kernel gets a Case, of NumPy arrays or of PyTorch tensors on `device`, and returns its
+    results as `assert_matches` takes them. It raises NotImplementedError for a case that it does
+    not take. The first wrong result or other exception is shrunk, in up to `max_trials` runs, and
+    raised as a `Mismatch`.
+    """
+    __tracebackhide__ = True
+    # A context of its own, since the kernel may use the usual one while the search holds this.
+    context, report = Context(backend), KernelReport()
+    options = {"exact": exact, "max_trials": max_trials}
+    for name, purpose, case in suite(op, seed=seed, **keys):
+        subject = _Subject(kernel, device)
+        case = case.replace(numerics=numerics) if numerics else case
+        try:
+            found = _search(c.shrink, case, subject, context, **options)
+        except UnsupportedError:
+            if subject.declined is None:
+                raise
+            report.declined[name] = subject.declined
+            continue
+        if found.failing:
+            raise _failure(f"case {name}, made for {purpose}", found, subject, case, exact, context)
+        report.passed.append(name)
+    if rounds:
+        subject, model = _Subject(kernel, device), Case(op, numerics=numerics, **keys)
+        found = _search(c.fuzz, model, subject, context, seed=seed, rounds=rounds, **options)
+        if found.failing:
+            title = f"random case {found.round} of seed {seed}"
+            raise _failure(title, found, subject, None, exact, context)
+        report.random_passed = found.passed
+    elif not report.passed:
+        reasons = "; ".join(dict.fromkeys(report.declined.values()))
+        why = f"the kernel declined them all: {reasons}" if report.declined else "give rounds"
+        raise AssertionError(f"no case of the suite was tried for {op} with {keys}; {why}")
+    return report

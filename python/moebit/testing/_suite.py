@@ -1,0 +1,41 @@
+"""The fixed inputs that between them trigger the known faults."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from moebit import _file
+from moebit._case import Case
+from moebit._fields import integer
+from moebit._library import c, checked, text
+
+
+class SuiteCase(NamedTuple):
+    name: str
+    purpose: str  # the faults that it is there for
+    case: Case
+
+
+def suite(op: str | None = None, *, seed: int = 0, **keys: Any) -> Iterator[SuiteCase]:
+    """The suite's cases of an operation, or of all, less those that set one of `keys` otherwise.
+
+    Run them in order and on one workspace, since some expose what an earlier one left behind.
+    """
+    if op is None and keys:
+        raise TypeError("keys belong to an operation; give op")
+    wanted = {} if op is None else Case(op, **keys).metadata
+    for index in range(c.suite_count()):
+        handle = ctypes.c_void_p()
+        checked(c.suite_case, index, integer("seed", seed, ctypes.c_uint64), handle)
+        case = Case._of(*_file.adopt(handle))
+        if all(_same(case.metadata.get(key, value), value) for key, value in wanted.items()):
+            yield SuiteCase(text(c.suite_name(index)), text(c.suite_purpose(index)), case)
+
+
+def _same(first: str, second: str) -> bool:
+    try:
+        return float(first) == float(second)
+    except ValueError:
+        return first.lower() == second.lower()
