@@ -105,7 +105,9 @@ def test_contexts():
         moebit.Context(threads=-1)
     reference = moebit.Context("ref")
     with moebit.use(reference):
-        assert moebit.Weights(normal(1, 32, 16), normal(1, 16, 16), format="bf16").context is reference
+        assert (
+            moebit.Weights(normal(1, 32, 16), normal(1, 16, 16), format="bf16").context is reference
+        )
         moebit.quantize(normal(4, 128), "fp8_token")
     assert reference.workspace_bytes > 0
 

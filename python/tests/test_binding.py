@@ -46,7 +46,10 @@ def test_every_declared_function_is_read_and_exported():
 
 
 def keywords(function, *options):
-    return {*inspect.signature(function).parameters, *(k for o in options for k in o.__annotations__)}
+    return {
+        *inspect.signature(function).parameters,
+        *(k for o in options for k in o.__annotations__),
+    }
 
 
 # A struct, the keywords that fill it, and the fields that have another name or are derived.

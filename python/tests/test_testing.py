@@ -152,6 +152,10 @@ def test_the_plugin_saves_failing_cases(pytester, monkeypatch):
     result.assert_outcomes(passed=1, failed=2)
     result.stdout.fnmatch_lines(["moebit check */moebit-failures/test_kernel-*.safetensors"])
     folder = pytester.path / "moebit-failures"
-    assert [moebit.Case.load(p).judge().verdict for p in folder.glob("*.safetensors")] == 2 * ["wrong"]
+    assert [moebit.Case.load(p).judge().verdict for p in folder.glob("*.safetensors")] == 2 * [
+        "wrong"
+    ]
     assert len(list(folder.glob("*.html"))) == 2
-    assert "moebit check" not in str(pytester.runpytest("-p", "pytest_moebit", "--moebit-failures=").stdout)
+    assert "moebit check" not in str(
+        pytester.runpytest("-p", "pytest_moebit", "--moebit-failures=").stdout
+    )
