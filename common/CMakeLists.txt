@@ -23,6 +23,7 @@ add_library(moebit_common OBJECT
   route.c
   tensor.c
   terms.c
+  terms_read.c
   view.c
   weights.c
   weights_check.c

@@ -3,17 +3,22 @@
 
 #define BLOCK_LAYOUT_BYTES 128
 #define CUTEDSL_GROUP 64
+#define WORD_BYTES 4
 
 int64_t moebit_scale_rows(moebit_scale_layout layout, int64_t rows)
 {
-    return moebit_round_up(rows, layout == MOEBIT_SCALE_LAYOUT_128X4 ? 128
-                                 : layout == MOEBIT_SCALE_LAYOUT_8X4 ? 8
-                                                                     : 1);
+    return moebit_round_up(rows, layout == MOEBIT_SCALE_LAYOUT_128X4    ? 128
+                                 : layout == MOEBIT_SCALE_LAYOUT_8X4    ? 8
+                                 : layout == MOEBIT_SCALE_LAYOUT_PACKED ? WORD_BYTES
+                                                                        : 1);
 }
 
 int64_t moebit_scale_cols(moebit_scale_layout layout, int64_t cols)
 {
-    return moebit_round_up(cols, layout == MOEBIT_SCALE_LAYOUT_LINEAR ? 1 : 4);
+    return moebit_round_up(cols, layout == MOEBIT_SCALE_LAYOUT_LINEAR ||
+                                         layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED
+                                     ? 1
+                                     : WORD_BYTES);
 }
 
 int64_t moebit_arranged_elements(const moebit_arrangement *order, int64_t rows, int64_t cols)
@@ -29,10 +34,12 @@ moebit_arrange_job moebit_arrange_job_for(moebit_arrangement order, const moebit
     if (order.swizzle == MOEBIT_SCALE_LAYOUT_LINEAR) { /* rows stay whole, so move long pieces */
         const int64_t row_bytes = cols * element_bytes;
         element_bytes = BLOCK_LAYOUT_BYTES;
-        while (row_bytes % element_bytes != 0)
+        while (row_bytes % element_bytes != 0 || order.tile_cols % element_bytes != 0)
             element_bytes /= 2;
         cols = row_bytes / element_bytes;
         order.tile_cols /= element_bytes;
+    } else if (moebit_goes_by_columns(order.swizzle)) {
+        order.tile_cols = moebit_scale_cols(order.swizzle, 1);
     }
     const int64_t padded_rows = moebit_scale_rows(order.swizzle, matrix_rows);
     return (moebit_arrange_job){
@@ -48,6 +55,59 @@ moebit_arrange_job moebit_arrange_job_for(moebit_arrangement order, const moebit
         .plain_stride = moebit_stride_bytes(plain),
         .arranged = arranged,
     };
+}
+
+moebit_arrange_job moebit_scale_job_for(moebit_scale_layout layout, const moebit_tensor *linear,
+                                        int64_t matrix_rows, void *arranged, bool inverse)
+{
+    moebit_arrange_job job = moebit_arrange_job_for((moebit_arrangement){.swizzle = layout}, linear,
+                                                    matrix_rows, arranged, inverse);
+    job.exponents = layout == MOEBIT_SCALE_LAYOUT_PACKED && linear->dtype == MOEBIT_DTYPE_F32;
+    if (job.exponents)
+        job.element_bytes = 1;
+    return job;
+}
+
+static moebit_quantized with_linear_scratch(moebit_context *context, moebit_quantized matrix)
+{
+    matrix.scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
+    matrix.scale = (moebit_tensor){0};
+    moebit_complete_quantized(context, &matrix);
+    return matrix;
+}
+
+static void move_scales(moebit_context *context, const moebit_quantized *matrix,
+                        const moebit_quantized *linear, bool inverse)
+{
+    const moebit_arrange_job job =
+        moebit_scale_job_for(matrix->scale_layout, &linear->scale, moebit_block_scale_rows(matrix),
+                             matrix->scale.data, inverse);
+    MOEBIT_RUN(context, arrange, &job);
+}
+
+moebit_quantized moebit_readable_scales(moebit_context *context, const moebit_quantized *matrix)
+{
+    if (!moebit_goes_by_columns(matrix->scale_layout))
+        return *matrix;
+    const moebit_quantized linear = with_linear_scratch(context, *matrix);
+    move_scales(context, matrix, &linear, true);
+    return linear;
+}
+
+moebit_quantized moebit_open_scales(moebit_context *context, const moebit_quantized *matrix)
+{
+    if (moebit_goes_by_columns(matrix->scale_layout))
+        return with_linear_scratch(context, *matrix);
+    if (matrix->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR)
+        moebit_fill(context, &matrix->scale, 0);
+    return *matrix;
+}
+
+void moebit_close_scales(moebit_context *context, const moebit_quantized *matrix,
+                         const moebit_quantized *opened)
+{
+    if (opened->scale_layout != matrix->scale_layout)
+        move_scales(context, matrix, opened, false);
 }
 
 static int64_t gate_up_group(moebit_weight_layout layout, moebit_format format, int64_t half)
@@ -70,16 +130,16 @@ static int64_t gate_up_group(moebit_weight_layout layout, moebit_format format, 
     }
 }
 
-static bool order_fp8_block_scales(moebit_context *context, const char *layout, int64_t rows,
+static bool order_fp8_block_scales(moebit_context *context, int64_t rows,
                                    moebit_weight_order *order)
 {
     const int64_t group = order->data.group;
-    if (group != 0 && 2 * group != rows)
-        return moebit_unsupported(
-            context, "the %s layout mixes gate and up rows within the 128-row blocks of fp8_block",
-            layout);
-    order->scale =
-        (moebit_arrangement){.group = group / MOEBIT_FP8_BLOCK, .up_first = order->data.up_first};
+    order->mixed_blocks = group != 0 && 2 * group != rows;
+    order->scale = (moebit_arrangement){0};
+    if (order->mixed_blocks)
+        return true;
+    order->scale.group = group / MOEBIT_FP8_BLOCK;
+    order->scale.up_first = order->data.up_first;
     return moebit_expect_multiple(context, "the intermediate size", group, MOEBIT_FP8_BLOCK,
                                   "fp8_block");
 }
@@ -106,7 +166,7 @@ bool moebit_order_weights(moebit_context *context, const moebit_arrange_args *ar
                    : args->epilogue_tile_m % 128 == 0    ? 32
                                                          : 16,
     };
-    *order = (moebit_weight_order){rows, rows, rows};
+    *order = (moebit_weight_order){rows, rows, rows, false};
     order->data.tile_cols = args->block_bytes;
     if (layout >= MOEBIT_WEIGHT_LAYOUT_TRTLLM && traits->scale_dtype == MOEBIT_DTYPE_U8)
         order->scale.swizzle = MOEBIT_SCALE_LAYOUT_128X4;
@@ -121,7 +181,7 @@ bool moebit_order_weights(moebit_context *context, const moebit_arrange_args *ar
            moebit_expect_multiple(context, "the bytes in a row", row_bytes, args->block_bytes,
                                   "the block layout") &&
            (args->format != MOEBIT_FORMAT_FP8_BLOCK ||
-            order_fp8_block_scales(context, name, matrix->rows, order));
+            order_fp8_block_scales(context, matrix->rows, order));
 }
 
 void moebit_swizzle_defaults(moebit_swizzle_args *args, size_t size)
@@ -185,7 +245,7 @@ static bool measure(moebit_context *context, const moebit_arrange_args *args,
                               MOEBIT_ONLY(traits->dtype) | MOEBIT_OPTIONAL) ||
         !moebit_expect_tensor(context, "scale", &args->scale, scales | MOEBIT_OPTIONAL) ||
         !moebit_expect_tensor(context, "bias", &args->bias, MOEBIT_FLOATS | MOEBIT_OPTIONAL) ||
-        (traits->block == 0 &&
+        (traits->block == 0 && args->format != MOEBIT_FORMAT_FP8_TOKEN &&
          !moebit_expect_absent(context, "scale", &args->scale, "to a format without blocks")))
         return false;
     matrix->block_rows = args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1;
@@ -217,6 +277,13 @@ static void arrange(moebit_context *context, const moebit_arrange_args *args)
     if (!moebit_expect_format(context, "format", args->format) ||
         !measure(context, args, &matrix) || !moebit_order_weights(context, args, &matrix, &order))
         return;
+    if (order.mixed_blocks && moebit_present(&args->scale)) {
+        moebit_fail(context, MOEBIT_UNSUPPORTED,
+                    "the %s layout mixes gate and up rows within the 128-row blocks of fp8_block, "
+                    "so their scales cannot follow",
+                    moebit_choice_name("weight_layout", (int)args->layout));
+        return;
+    }
     const moebit_tensor bias = moebit_slice_flat(&args->bias, 0, moebit_elements(&args->bias), 1);
     if (plan_move(context, "arranged_data", order.data, &args->data, matrix.rows,
                   &args->arranged_data, args->inverse, &jobs[0]) &&

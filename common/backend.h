@@ -60,7 +60,7 @@ typedef struct moebit_backend_table {
     void (*synchronize)(moebit_context *); /* may be NULL */
 
     /* Optional. The bytes of `matrices` in the backend's own layout, or 0 to keep them plain; and
-     * the packing of one expert. `gemm` must then take them with any plan and any other operand. */
+     * the packing of one expert. `gemm` must then take them with any plan. */
     size_t (*packed_bytes)(const moebit_context *, const moebit_matrices *matrices);
     void (*pack)(moebit_context *, const moebit_matrices *, int64_t expert,
                  const moebit_operand *plain);

@@ -15,7 +15,7 @@
 #define RECIPES                                                                                 \
     OVERRIDES("flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6",   \
               "vllm", "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", \
-              "cutedsl", "trtllm", "vllm_norm", "flashinfer_norm")
+              "cutedsl", "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire")
 #define ACCURACIES OVERRIDES("exact", "approx")
 #define PRECISIONS OVERRIDES("f32", "bf16")
 #define ORDERS OVERRIDES("before", "after")
@@ -26,14 +26,14 @@ static const struct {
 } enumerations[] = {
     {"status", NAMES("ok", "invalid", "unsupported", "out_of_memory", "device_error", "io_error")},
     {"backend", NAMES("cpu", "ref", "cuda")},
-    {"isa", NAMES("auto", "c", "avx2", "avx512")},
+    {"isa", NAMES("auto", "c", "avx2", "avx512", "sm100_twins", "sm120_twins")},
     {"dtype", NAMES("none", "F32", "BF16", "F16", "F8_E4M3", "F8_E5M2", "U8", "I32", "I64")},
     {"format", NAMES("none", "nvfp4", "mxfp4", "mxfp8", "fp8_tensor", "fp8_token", "fp8_block",
                      "bf16", "fp16", "e4m3", "e5m2", "fp32")},
     {"function",
      NAMES("rcp_approx", "rsqrt_approx", "ex2_approx", "tanh_approx", "exp", "tanh", "erf", "rsqrt",
            "round_bf16", "round_f16", "round_e4m3", "round_e5m2", "round_e2m1", "round_e8m0")},
-    {"scale_layout", NAMES("linear", "128x4", "8x4")},
+    {"scale_layout", NAMES("linear", "128x4", "8x4", "transposed", "packed")},
     {"weight_layout", NAMES("gate_up", "interleaved", "trtllm", "cutedsl", "cutlass", "megamoe")},
     {"tile_rule", NAMES("flashinfer", "launcher", "launcher_192")},
     {"pairing", NAMES("all", "rows")},
@@ -47,10 +47,12 @@ static const struct {
     {"activation",
      NAMES("silu", "swiglu_oai", "swiglu_step", "gelu", "gelu_tanh", "relu2", "situ")},
     {"scale_terms", NAMES("checkpoint", "compressed_tensors", "trtllm", "cutedsl", "cutlass")},
-    {"input_scales", NAMES("max", "per_expert")},
     {"stage", NAMES("quantize", "gemm1", "activation", "requantize", "gemm2", "finalize")},
     {"router_weight_on_input", NAMES("none", "x", "accumulator")},
-    {"preset", NAMES("exact", "hopper", "blackwell", "trtllm", "cutedsl", "cutlass")},
+    {"transport", NAMES("emulated", "mpi", "callback", "nccl", "peer")},
+    {"scheme", NAMES("ep", "tep", "tp", "sp", "ep_per_route", "sp_per_route")},
+    {"preset", NAMES("exact", "hopper", "blackwell", "trtllm", "cutedsl", "cutlass", "deepgemm",
+                     "deepgemm_nvfp4", "cutedsl_wire")},
     {"accuracy", ACCURACIES},
     {"precision", PRECISIONS},
     {"order", ORDERS},
@@ -79,15 +81,19 @@ static const struct {
     {"gemm1_out", OVERRIDES("fp32", "bf16", "fp8_block")},
     {"sigmoid", OVERRIDES("exact", "ex2_rcp", "ex2_div", "tanh_approx")},
     {"tanh", OVERRIDES("exact", "sigmoid", "approx")},
-    {"activation_form", OVERRIDES("plain", "cutedsl", "cutlass")},
+    {"activation_form", OVERRIDES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire")},
     {"intermediate", OVERRIDES("fp32", "bf16")},
     {"bias2", ORDERS},
-    {"combine", OVERRIDES("ordered", "atomic")},
+    {"input_scales", OVERRIDES("max", "per_expert")},
+    {"router_weight_at", OVERRIDES("sum", "activation")},
+    {"combine", OVERRIDES("ordered", "atomic", "rounded")},
+    {"combine_dtype", OVERRIDES("bf16", "mxfp8", "nvfp4")},
     {"atomic_order", OVERRIDES("expert", "slot", "slot_reversed")},
     {"shared_sum", OVERRIDES("fused", "separate")},
     {"rank_sum", OVERRIDES("ordered", "two_lanes", "switch")},
     {"norm_tree", OVERRIDES("block256", "flashinfer_cute", "flashinfer_cuda", "expert_norm",
                             "boundary", "boundary_2", "boundary_4")},
+    {"norm_mean", OVERRIDES("divide", "multiply", "rcp")},
     {"rsqrt", ACCURACIES},
     {"subnormals", OVERRIDES("keep", "flush")},
 };
@@ -96,6 +102,7 @@ static const struct {
 static const char *const synonyms[][2] = {
     {"f32", "fp32"},
     {"f16", "fp16"},
+    {"fp8_token", "fp8_channel"},
     {"scale_first", "(s*c)/(\xCE\xA3+eps)"},
     {"factor_first", "s*(c/(\xCE\xA3+eps))"},
     {"divide_first", "(s/\xCE\xA3)*c"},

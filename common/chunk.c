@@ -74,9 +74,9 @@ void moebit_slice_intermediates(moebit_context *context, moebit_chunk *part)
         part->x.scale = moebit_slice(&args->x_scale, first_x, x_rows);
     } else if (args->first_stage == MOEBIT_STAGE_GEMM1) {
         moebit_complete_quantized(context, &part->x);
-        moebit_arrange_job job = moebit_arrange_job_for(
-            (moebit_arrangement){.swizzle = args->x_scale_layout}, &part->x.scale,
-            part->plan->tokens * part->plan->x_rows_per_token, args->x_scale.data, true);
+        moebit_arrange_job job = moebit_scale_job_for(
+            args->x_scale_layout, &part->x.scale, part->plan->tokens * part->plan->x_rows_per_token,
+            args->x_scale.data, true);
         job.first_row = first_x;
         job.rows = x_rows;
         MOEBIT_RUN(context, arrange, &job);
@@ -114,9 +114,17 @@ static void describe_quantizers(moebit_chunk *part, moebit_routes routes)
         first->source.routes_per_row = part->plan->slots;
         first->source.route_experts = routes.experts;
     }
+    if (args->weights->act_format == MOEBIT_FORMAT_FP8_TOKEN) {
+        first->out.scales = part->x_token_scale.data;
+        second->out.scales = part->h_token_scale.data;
+        first->out.scale_stride = second->out.scale_stride = 1;
+        return;
+    }
     if (args->weights->per_token_scale) {
         first->per_token_base = 1 / MOEBIT_NVFP4_RANGE;
-        second->per_token_base = 1 / (MOEBIT_E2M1_MAX * second->four_over_six.scale_max);
+        second->per_token_base = args->weights->h_token_base != 0
+                                     ? args->weights->h_token_base
+                                     : 1 / (MOEBIT_E2M1_MAX * second->four_over_six.scale_max);
         first->token_scale = part->x_token_scale.data;
         second->token_scale = part->h_token_scale.data;
         return;
@@ -151,7 +159,10 @@ void moebit_describe_experts(moebit_chunk *part)
     layer->folded_raw = weights->always_raw || numerics->scale_folding == MOEBIT_SCALE_FOLDING_RAW;
     layer->clamps = weights->clamps;
     const moebit_routes routes = {layer->slots.route_experts, layer->slots.route_weights,
-                                  layer->folded_raw ? weights->raw_terms : weights->real_terms};
+                                  weights->terms + moebit_terms_offset(weights->experts,
+                                                                       numerics->input_scales,
+                                                                       layer->folded_raw)};
+    const moebit_weighing weighing = part->plan->weighing;
     const bool permuted = args->tile_tokens_dim > 0, kept = moebit_present(&args->gemm2);
     const moebit_tensor rows = kept && !permuted ? per_route(part, &args->gemm2) : part->gemm2;
     describe_quantizers(part, routes);
@@ -164,6 +175,7 @@ void moebit_describe_experts(moebit_chunk *part)
         .gate_cols = weights->intermediate,
         .routes = routes,
         .bias = weights->w13_bias,
+        .channel_scale = weights->w13_channel_scale,
         .token_scale = part->x_token_scale.data,
         .routes_per_row = layer->gemm1.routes_per_row,
         .weighted = args->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR,
@@ -175,6 +187,7 @@ void moebit_describe_experts(moebit_chunk *part)
         .cols = weights->intermediate,
         .routes = routes,
         .rule = {weights->activation, numerics->activation_form, numerics->sigmoid, numerics->tanh},
+        .weighted = weighing == MOEBIT_WEIGHS_ACTIVATION,
         .bf16 = numerics->intermediate == MOEBIT_PRECISION_BF16,
         .gate_up = moebit_view_of(&part->gemm1),
         .h = moebit_view_of(&part->activation),
@@ -184,9 +197,10 @@ void moebit_describe_experts(moebit_chunk *part)
         .cols = weights->hidden,
         .routes = routes,
         .bias = numerics->bias2 == MOEBIT_ORDER_BEFORE ? weights->w2_bias : NULL,
+        .channel_scale = weights->w2_channel_scale,
         .token_scale = part->h_token_scale.data,
-        .weighted = numerics->combine == MOEBIT_COMBINE_ATOMIC &&
-                    args->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_NONE,
+        .weighted = weighing == MOEBIT_WEIGHS_GEMM2,
+        .weighted_input = weighing == MOEBIT_WEIGHS_ACTIVATION,
         .out = moebit_view_of(&rows),
         .out_rows = permuted ? part->row_map.data : NULL,
         .clears = kept && !permuted,

@@ -1,5 +1,10 @@
-#include "common/quantized.h"
+#include "common/arrange.h"
 #include "moebit/quantize.h"
+
+typedef struct dequantize_plan {
+    moebit_quantized x;
+    moebit_dequantize_job job; /* but for its x */
+} dequantize_plan;
 
 void moebit_dequantize_defaults(moebit_dequantize_args *args, size_t size)
 {
@@ -26,6 +31,15 @@ static bool check_global_scales(moebit_context *context, const moebit_dequantize
            moebit_expect_flat(context, "token_scale", &args->token_scale, dtypes, rows);
 }
 
+static void compose(moebit_context *context, const void *opaque)
+{
+    const dequantize_plan *plan = opaque;
+    const moebit_quantized x = moebit_readable_scales(context, &plan->x);
+    moebit_dequantize_job job = plan->job;
+    job.x = moebit_operand_of(&x);
+    MOEBIT_RUN(context, dequantize, &job);
+}
+
 static void dequantize(moebit_context *context, const moebit_dequantize_args *args)
 {
     const bool by_token = args->format == MOEBIT_FORMAT_FP8_TOKEN;
@@ -49,7 +63,6 @@ static void dequantize(moebit_context *context, const moebit_dequantize_args *ar
     moebit_dequantize_job job = {
         .rows = x.rows,
         .cols = x.cols,
-        .x = moebit_operand_of(&x),
         .encode = moebit_data(&args->global_scale),
         .decode = outer ? args->scale.data : moebit_data(&args->global_decode_scale),
         .y = moebit_view_of(&args->y),
@@ -60,7 +73,7 @@ static void dequantize(moebit_context *context, const moebit_dequantize_args *ar
         job.decode = args->token_scale.data;
         job.decode_stride = 1;
     }
-    MOEBIT_RUN(context, dequantize, &job);
+    moebit_execute(context, compose, &(dequantize_plan){x, job});
 }
 
 moebit_status moebit_dequantize(moebit_context *context, const moebit_dequantize_args *args)

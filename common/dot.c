@@ -83,6 +83,7 @@ static void compose(moebit_context *context, const void *opaque)
     moebit_gemm_job job = *(const moebit_gemm_job *)opaque;
     if (job.routes == 0 || job.b.rows == 0)
         return;
+    job.b.partner = job.a.format;
     const bool packable = context->backend.packed_bytes && !job.paired && !job.c && job.b.cols > 0;
     const size_t packed_bytes = packable ? context->backend.packed_bytes(context, &job.b) : 0;
     if (packed_bytes > 0) {

@@ -4,7 +4,15 @@
 
 #include "common/context.h"
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 moebit_dot_plan moebit_plan_dot(const moebit_numerics *numerics, moebit_format a, moebit_format b,
                                 int64_t depth);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

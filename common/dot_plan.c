@@ -13,7 +13,8 @@ static const moebit_mma_model blackwell_4_bit = {64, MOEBIT_FP4_GROUP, 35, 23, -
 static bool is_unscaled_fp8(moebit_format format)
 {
     return format == MOEBIT_FORMAT_E4M3 || format == MOEBIT_FORMAT_E5M2 ||
-           format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_BLOCK;
+           format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN ||
+           format == MOEBIT_FORMAT_FP8_BLOCK;
 }
 
 static void choose_fp8_instruction(moebit_dot_plan *plan, moebit_instruction instruction)

@@ -22,6 +22,8 @@ static moebit_finalize_job describe_sum(const moebit_finalize_plan *plan, const 
     const moebit_finalize_args *args = &plan->args;
     const bool shared_apart =
         plan->numerics.shared_sum == MOEBIT_SHARED_SUM_SEPARATE || args->routed_scale != 1;
+    const bool narrowed = plan->numerics.combine_dtype != MOEBIT_COMBINE_DTYPE_BF16 &&
+                          args->variant != MOEBIT_FINALIZE_EXPERT_NORM;
     return (moebit_finalize_job){
         .rows = plan->tokens,
         .cols = plan->hidden,
@@ -34,6 +36,8 @@ static moebit_finalize_job describe_sum(const moebit_finalize_plan *plan, const 
         .rounding = plan->rounding,
         .routed_scale = args->routed_scale,
         .flush = plan->numerics.subnormals == MOEBIT_SUBNORMALS_FLUSH,
+        .rounds_products = plan->numerics.combine == MOEBIT_COMBINE_ROUNDED,
+        .wire = narrowed ? plan->numerics.combine_dtype : 0,
         .expert_rows = moebit_view_of(&args->rows),
         .rank_rows = moebit_tensor_rows(&args->rows) / plan->ranks,
         .row_map = moebit_view_of(&args->row_map),

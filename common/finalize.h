@@ -17,8 +17,11 @@ typedef struct moebit_finalize_plan {
     moebit_routes routes;
 } moebit_finalize_plan;
 
+/* How a variant adds a token's rows, if the numerics ask for `combine`. */
+moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine);
+
 /* Takes the plan's arguments, numerics and extents. Checks all but rows, row_map and weights, and
- * settles the variants and the rounding. */
+ * settles the variants, `combine` and the rounding. */
 bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan);
 
 /* A moebit_composition of a moebit_finalize_plan. */

@@ -92,6 +92,14 @@ static bool check_norm(moebit_context *context, moebit_finalize_args *args)
                                  "without a norm_variant"));
 }
 
+moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine)
+{
+    if (variant == MOEBIT_FINALIZE_TRTLLM)
+        return combine;
+    return variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC ? MOEBIT_COMBINE_ATOMIC
+                                                     : MOEBIT_COMBINE_ORDERED;
+}
+
 bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan)
 {
     moebit_finalize_args *args = &plan->args;
@@ -107,7 +115,8 @@ bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan)
     if (!(args->variant == MOEBIT_FINALIZE_BOUNDARY ? check_boundary(context, args)
                                                     : check_norm(context, args)))
         return false;
-    if (args->variant == MOEBIT_FINALIZE_TRTLLM && plan->numerics.combine == MOEBIT_COMBINE_ATOMIC)
+    plan->numerics.combine = moebit_combine_of(args->variant, plan->numerics.combine);
+    if (plan->numerics.combine == MOEBIT_COMBINE_ATOMIC)
         args->variant = MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
     else if (args->variant == MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE)
         args->variant = MOEBIT_FINALIZE_TRTLLM;

@@ -8,6 +8,28 @@ void moebit_moe_defaults(moebit_moe_args *args, size_t size)
     moebit_give_defaults(args, size, &defaults, sizeof defaults);
 }
 
+moebit_weighing moebit_weighing_of(const moebit_moe_args *args)
+{
+    const moebit_finalize_variant variant =
+        args->finalize ? args->finalize->variant : MOEBIT_FINALIZE_TRTLLM;
+    const moebit_combine combine =
+        (moebit_combine)moebit_numerics_in_force(args->numerics, "combine");
+    if (args->router_weight_on_input != MOEBIT_WEIGHT_ON_INPUT_NONE)
+        return MOEBIT_WEIGHS_INPUT;
+    /* A norm of the row would take the weight out again. */
+    if (variant != MOEBIT_FINALIZE_EXPERT_NORM &&
+        moebit_numerics_in_force(args->numerics, "router_weight_at") ==
+            MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION)
+        return MOEBIT_WEIGHS_ACTIVATION;
+    return moebit_combine_of(variant, combine) == MOEBIT_COMBINE_ATOMIC ? MOEBIT_WEIGHS_GEMM2
+                                                                        : MOEBIT_WEIGHS_SUM;
+}
+
+bool moebit_moe_rows_are_weighted(const moebit_moe_args *args)
+{
+    return args && moebit_weighing_of(args) != MOEBIT_WEIGHS_SUM;
+}
+
 static void run_routing(moebit_context *context, const moebit_layer *layer)
 {
     if (layer->routed)
@@ -103,11 +125,9 @@ static void run_finalize(moebit_context *context, const moebit_chunk *part)
                                  &args->y,       &args->residual_out,  &args->norm_out};
     for (size_t i = 0; i < sizeof by_token / sizeof by_token[0]; i++)
         *by_token[i] = moebit_chunk_tokens(part, by_token[i]);
-    const bool weighted = part->layer.down.weighted ||
-                          plan->args.router_weight_on_input != MOEBIT_WEIGHT_ON_INPUT_NONE;
     args->rows = part->gemm2;
     args->row_map = part->row_map;
-    args->weights = weighted ? (moebit_tensor){0} : part->weights;
+    args->weights = plan->weighing == MOEBIT_WEIGHS_SUM ? part->weights : (moebit_tensor){0};
     finalize.tokens = part->tokens;
     finalize.routes = part->layer.down.routes;
     finalize.bias = plan->numerics.bias2 == MOEBIT_ORDER_AFTER ? plan->args.weights->w2_bias : NULL;

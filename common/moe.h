@@ -7,9 +7,20 @@
 #include "common/weights.h"
 #include "moebit/moe.h"
 
+/* What a route's weight multiplies. */
+typedef enum moebit_weighing {
+    MOEBIT_WEIGHS_INPUT, /* as router_weight_on_input says */
+    MOEBIT_WEIGHS_ACTIVATION,
+    MOEBIT_WEIGHS_GEMM2,
+    MOEBIT_WEIGHS_SUM,
+} moebit_weighing;
+
+moebit_weighing moebit_weighing_of(const moebit_moe_args *args);
+
 typedef struct moebit_moe_plan {
     moebit_moe_args args;
     moebit_numerics numerics;
+    moebit_weighing weighing;
     int64_t tokens;
     int32_t top_k, slots; /* without and with the shared experts */
     int32_t num_experts;

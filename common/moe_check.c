@@ -22,6 +22,11 @@ static bool check_options(moebit_context *context, moebit_moe_plan *plan)
     const moebit_weights *weights = args->weights;
     moebit_choose_for_experts(&plan->numerics, weights->act_format, weights->activation,
                               weights->per_token_scale);
+    if (plan->numerics.input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT && weights->uncalibrated >= 0)
+        return moebit_invalid(
+            context,
+            "w2_input_scale of expert %d is 0; with input_scales per_expert it must be positive",
+            weights->uncalibrated);
     return moebit_expect_recipe(context, plan->numerics.recipe, weights->act_format) &&
            moebit_expect_recipe(context, plan->numerics.requantize_recipe, weights->act_format) &&
            moebit_expect_choice(context, "router_weight_on_input",
@@ -130,7 +135,8 @@ static bool check_quantized(moebit_context *context, const moebit_moe_plan *plan
            (plan->args.weights->per_token_scale
                 ? moebit_expect_flat(context, names[2], token_scale, MOEBIT_F32 | optional,
                                      matrix->rows)
-                : moebit_expect_absent(context, names[2], token_scale, "without per_token_scale"));
+                : moebit_expect_absent(context, names[2], token_scale,
+                                       "without per_token_scale or fp8_token"));
 }
 
 static bool check_gemm2_rows(moebit_context *context, const moebit_moe_plan *plan)
@@ -210,19 +216,15 @@ static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
         finalize->args.routed_scale *= plan->route.args.routed_scaling_factor;
         plan->route.args.routed_scaling_factor = 1;
     }
-    if (moebit_moe_runs(plan, MOEBIT_STAGE_FINALIZE) && !moebit_finalize_check(context, finalize))
-        return false;
-
-    /* GEMM2's rows depend on the sum that they are made for. */
-    const moebit_finalize_variant variant = finalize->args.variant;
-    const bool unchecked_atomic = args->last_stage != MOEBIT_STAGE_FINALIZE &&
-                                  variant == MOEBIT_FINALIZE_TRTLLM &&
-                                  plan->numerics.combine == MOEBIT_COMBINE_ATOMIC;
-    const bool atomic = variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC || unchecked_atomic;
-    plan->numerics.combine = atomic ? MOEBIT_COMBINE_ATOMIC : MOEBIT_COMBINE_ORDERED;
-    if (atomic || variant == MOEBIT_FINALIZE_EXPERT_NORM)
+    plan->weighing = moebit_weighing_of(args);
+    /* A bias cannot wait for the sum once its row is weighted or normalised. */
+    if (plan->weighing == MOEBIT_WEIGHS_ACTIVATION ||
+        moebit_combine_of(finalize->args.variant, plan->numerics.combine) ==
+            MOEBIT_COMBINE_ATOMIC ||
+        finalize->args.variant == MOEBIT_FINALIZE_EXPERT_NORM)
         plan->numerics.bias2 = MOEBIT_ORDER_BEFORE;
-    return true;
+    return !moebit_moe_runs(plan, MOEBIT_STAGE_FINALIZE) ||
+           moebit_finalize_check(context, finalize);
 }
 
 bool moebit_moe_check(moebit_context *context, moebit_moe_plan *plan)

@@ -1,5 +1,6 @@
 #include "common/norm.h"
 
+#include "common/arrange.h"
 #include "common/presets.h"
 #include "common/quantize.h"
 
@@ -54,6 +55,18 @@ static moebit_square_tree describe_tree(moebit_norm_tree name, int64_t cols)
     }
 }
 
+static moebit_square_tree choose_tree(const moebit_numerics *numerics, moebit_norm_tree kernel_tree,
+                                      int64_t cols)
+{
+    static const moebit_mean means[] = {[MOEBIT_NORM_MEAN_DIVIDE] = MOEBIT_MEAN_DIVIDE,
+                                        [MOEBIT_NORM_MEAN_MULTIPLY] = MOEBIT_MEAN_MULTIPLY,
+                                        [MOEBIT_NORM_MEAN_RCP] = MOEBIT_MEAN_DIVIDE_APPROX};
+    moebit_square_tree tree = describe_tree(moebit_choose_tree(numerics, kernel_tree), cols);
+    if (numerics->norm_mean)
+        tree.mean = means[numerics->norm_mean];
+    return tree;
+}
+
 moebit_norm_job moebit_norm_job_for(const moebit_numerics *numerics, moebit_norm_tree kernel_tree,
                                     const moebit_tensor *x, moebit_dtype rounding, float eps)
 {
@@ -61,7 +74,7 @@ moebit_norm_job moebit_norm_job_for(const moebit_numerics *numerics, moebit_norm
         .rows = moebit_tensor_rows(x),
         .cols = moebit_tensor_cols(x),
         .variant = MOEBIT_NORM_SINGLE_ROUNDING,
-        .tree = describe_tree(moebit_choose_tree(numerics, kernel_tree), moebit_tensor_cols(x)),
+        .tree = choose_tree(numerics, kernel_tree, moebit_tensor_cols(x)),
         .rounding = rounding,
         .eps = eps,
         .gain_center = -0.0f, /* adds nothing, even to a weight of -0 */
@@ -95,6 +108,7 @@ void moebit_norm_defaults(moebit_norm_args *args, size_t size)
         .variant = MOEBIT_NORM_SINGLE_ROUNDING,
         .eps = 1e-6f,
         .residual_rounding = MOEBIT_ORDER_AFTER,
+        .column_shards = 1,
     };
     moebit_give_defaults(args, size, &defaults, sizeof defaults);
 }
@@ -116,9 +130,25 @@ static bool check_quantizer(moebit_context *context, norm_plan *plan)
                               moebit_format_name(args->format));
     if (!plan->numerics.recipe)
         plan->numerics.recipe = fused_recipe(plan);
+    if (!plan->numerics.norm_mean && !plan->numerics.norm_tree &&
+        moebit_models_a_kernel(plan->numerics.preset) &&
+        plan->numerics.recipe == MOEBIT_RECIPE_VLLM_NORM)
+        plan->numerics.norm_mean = MOEBIT_NORM_MEAN_MULTIPLY;
     return moebit_expect_recipe(context, plan->numerics.recipe, args->format) &&
            moebit_expect_blocks(context, &plan->out, "the width of x") &&
            moebit_expect_quantized(context, &plan->out, "y", "y_scale", 0);
+}
+
+static bool check_shards(moebit_context *context, const moebit_norm_args *args)
+{
+    const int64_t cols = moebit_most(moebit_tensor_cols(&args->x), 1);
+    return moebit_expect_range(context, "column_shards", args->column_shards, 1,
+                               MOEBIT_MAX_EXTENT / cols) &&
+           (args->column_shards == 1 ||
+            (moebit_expect_multiple(context, "the number of rows of x",
+                                    moebit_tensor_rows(&args->x), args->column_shards,
+                                    "column_shards") &&
+             moebit_expect_flat(context, "x", &args->x, MOEBIT_FLOATS, moebit_elements(&args->x))));
 }
 
 static bool check(moebit_context *context, norm_plan *plan)
@@ -128,11 +158,13 @@ static bool check(moebit_context *context, norm_plan *plan)
         !moebit_expect_gain(context, args->variant, args->gain_center, args->weight_before_norm) ||
         !moebit_expect_choice(context, "order", (int)args->residual_rounding) ||
         !moebit_expect_eps(context, "eps", args->eps) ||
-        !moebit_expect_tensor(context, "x", &args->x, MOEBIT_FLOATS))
+        !moebit_expect_tensor(context, "x", &args->x, MOEBIT_FLOATS) ||
+        !check_shards(context, args))
         return false;
     if (args->variant == MOEBIT_NORM_NONE)
         return moebit_invalid(context, "the variant none is for finalize only");
-    const int64_t rows = moebit_tensor_rows(&args->x), cols = moebit_tensor_cols(&args->x);
+    const int64_t rows = moebit_tensor_rows(&args->x) / args->column_shards;
+    const int64_t cols = moebit_tensor_cols(&args->x) * args->column_shards;
     const unsigned like_x = MOEBIT_ONLY(args->x.dtype), floats = MOEBIT_FLOATS | MOEBIT_OPTIONAL;
     plan->out =
         (moebit_quantized){args->format, args->scale_layout, 1, rows, cols, args->y, args->y_scale};
@@ -154,12 +186,28 @@ static bool check(moebit_context *context, norm_plan *plan)
                       moebit_expect_absent(context, "y_scale", &args->y_scale, "without a format"));
 }
 
+static moebit_tensor whole_rows(moebit_context *context, const norm_plan *plan)
+{
+    const moebit_tensor *x = &plan->args.x;
+    if (plan->args.column_shards == 1)
+        return *x;
+    const moebit_tensor whole =
+        moebit_or_scratch(context, (moebit_tensor){0}, x->dtype, plan->out.rows, plan->out.cols);
+    const moebit_arrange_job job = moebit_arrange_job_for(
+        (moebit_arrangement){.tile_cols =
+                                 moebit_tensor_cols(x) * (int64_t)moebit_dtype_size(x->dtype)},
+        &whole, plan->out.rows, x->data, true);
+    MOEBIT_RUN(context, arrange, &job);
+    return whole;
+}
+
 static void compose(moebit_context *context, const void *opaque)
 {
     const norm_plan *plan = opaque;
     const moebit_norm_args *args = &plan->args;
-    moebit_norm_job job = moebit_norm_job_for(&plan->numerics, MOEBIT_NORM_TREE_FLASHINFER_CUTE,
-                                              &args->x, args->x.dtype, args->eps);
+    const moebit_tensor x = whole_rows(context, plan);
+    moebit_norm_job job = moebit_norm_job_for(&plan->numerics, MOEBIT_NORM_TREE_FLASHINFER_CUTE, &x,
+                                              x.dtype, args->eps);
     job.variant = args->variant;
     if (args->variant == MOEBIT_NORM_SINGLE_ROUNDING)
         job.gain_center = args->gain_center;
@@ -179,16 +227,16 @@ static void compose(moebit_context *context, const void *opaque)
     const moebit_tensor normalised =
         moebit_or_scratch(context, (moebit_tensor){0}, dtype, job.rows, job.cols);
     job.y = moebit_view_of(&normalised);
+    const moebit_quantized out = moebit_open_scales(context, &plan->out);
     moebit_quantize_job quantize =
-        moebit_quantize_job_for(&plan->numerics, plan->numerics.recipe, &normalised, &plan->out);
+        moebit_quantize_job_for(&plan->numerics, plan->numerics.recipe, &normalised, &out);
     quantize.encode = moebit_data(&args->global_scale);
-    if (args->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR)
-        moebit_fill(context, &args->y_scale, 0);
-    if (context->backend.fused_norm_quantize &&
-        context->backend.fused_norm_quantize(context, &job, &quantize))
-        return;
-    MOEBIT_RUN(context, norm, &job);
-    moebit_quantize_compose(context, quantize);
+    if (!context->backend.fused_norm_quantize ||
+        !context->backend.fused_norm_quantize(context, &job, &quantize)) {
+        MOEBIT_RUN(context, norm, &job);
+        moebit_quantize_compose(context, quantize);
+    }
+    moebit_close_scales(context, &plan->out, &out);
 }
 
 moebit_status moebit_norm(moebit_context *context, const moebit_norm_args *args)

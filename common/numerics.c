@@ -19,9 +19,10 @@ static const struct field {
     FIELD(weights_type),  FIELD(normalize),       FIELD(sum_order),
     FIELD(scale_folding), FIELD(gemm1_out),       FIELD(sigmoid),
     FIELD(tanh),          FIELD(activation_form), FIELD(intermediate),
-    FIELD(bias2),         FIELD(combine),         FIELD(atomic_order),
+    FIELD(bias2),         FIELD(input_scales),    FIELD(router_weight_at),
+    FIELD(combine),       FIELD(combine_dtype),   FIELD(atomic_order),
     FIELD(shared_sum),    FIELD(rank_sum),        FIELD(norm_tree),
-    FIELD(rsqrt),         FIELD(subnormals),
+    FIELD(norm_mean),     FIELD(rsqrt),           FIELD(subnormals),
 };
 
 enum {
@@ -72,6 +73,18 @@ int moebit_numerics_get(const moebit_numerics *numerics, const char *key)
 {
     const struct field *field = find_field(numerics, key);
     return field ? read_field(numerics, field) : -1;
+}
+
+int moebit_numerics_in_force(const moebit_numerics *numerics, const char *key)
+{
+    const int override = moebit_numerics_get(numerics, key);
+    if (override > 0)
+        return override;
+    const moebit_preset preset = numerics ? numerics->preset : MOEBIT_PRESET_EXACT;
+    if (moebit_choice_name("preset", (int)preset)[0] == '?')
+        return -1;
+    const moebit_numerics choices = moebit_preset_choices(preset);
+    return moebit_numerics_get(&choices, key);
 }
 
 moebit_status moebit_numerics_set(moebit_numerics *numerics, const char *key, int value)

@@ -1,6 +1,7 @@
 #include "common/presets.h"
 
 static const moebit_numerics exact_choices = {
+    .size = sizeof(moebit_numerics),
     .accumulate = MOEBIT_ACCUMULATE_EXACT,
     .instruction = MOEBIT_INSTRUCTION_NATIVE,
     .split_k = 1,
@@ -25,7 +26,10 @@ static const moebit_numerics exact_choices = {
     .activation_form = MOEBIT_ACTIVATION_FORM_PLAIN,
     .intermediate = MOEBIT_PRECISION_F32,
     .bias2 = MOEBIT_ORDER_BEFORE,
+    .input_scales = MOEBIT_INPUT_SCALES_MAX,
+    .router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_SUM,
     .combine = MOEBIT_COMBINE_ORDERED,
+    .combine_dtype = MOEBIT_COMBINE_DTYPE_BF16,
     .atomic_order = MOEBIT_ATOMIC_ORDER_EXPERT,
     .shared_sum = MOEBIT_SHARED_SUM_FUSED,
     .rank_sum = MOEBIT_RANK_SUM_ORDERED,
@@ -45,7 +49,7 @@ static void use_gpu_instructions(moebit_numerics *choices)
     choices->rsqrt = MOEBIT_ACCURACY_APPROX;
 }
 
-/* The CuteDSL and CUTLASS kernels take routing from their caller, which is modelled on vLLM. */
+/* All kernels but TRT-LLM-gen take routing from their caller, which is modelled on vLLM. */
 static void route_as_vllm(moebit_numerics *choices)
 {
     choices->router_exp = MOEBIT_ACCURACY_EXACT;
@@ -53,6 +57,14 @@ static void route_as_vllm(moebit_numerics *choices)
     choices->softmax = MOEBIT_SOFTMAX_RECIPROCAL;
     choices->normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST;
     choices->sum_order = MOEBIT_SUM_ORDER_SLOT;
+}
+
+static void follow_deepgemm(moebit_numerics *choices)
+{
+    route_as_vllm(choices);
+    choices->gemm1_out = MOEBIT_GEMM1_OUT_BF16;
+    choices->activation_form = MOEBIT_ACTIVATION_FORM_DEEPGEMM;
+    choices->tanh = MOEBIT_TANH_EXACT;
 }
 
 moebit_numerics moebit_preset_choices(moebit_preset preset)
@@ -88,16 +100,39 @@ moebit_numerics moebit_preset_choices(moebit_preset preset)
         choices.tanh = 0;
         choices.intermediate = 0;
         break;
+    case MOEBIT_PRESET_DEEPGEMM:
+        follow_deepgemm(&choices);
+        choices.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION;
+        break;
+    case MOEBIT_PRESET_DEEPGEMM_NVFP4:
+        follow_deepgemm(&choices);
+        choices.input_scales = MOEBIT_INPUT_SCALES_PER_EXPERT;
+        choices.combine = MOEBIT_COMBINE_ROUNDED;
+        break;
+    case MOEBIT_PRESET_CUTEDSL_WIRE:
+        route_as_vllm(&choices);
+        choices.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION;
+        choices.activation_form = 0;
+        break;
     default:
         break;
     }
     return choices;
 }
 
+static bool is_deepgemm(moebit_preset preset)
+{
+    return preset == MOEBIT_PRESET_DEEPGEMM || preset == MOEBIT_PRESET_DEEPGEMM_NVFP4;
+}
+
 moebit_recipe moebit_preset_recipe(moebit_preset preset, moebit_format format)
 {
-    const bool exact = preset == MOEBIT_PRESET_EXACT;
-    if (format == MOEBIT_FORMAT_NVFP4)
+    const bool exact = preset == MOEBIT_PRESET_EXACT, nvfp4 = format == MOEBIT_FORMAT_NVFP4;
+    if (is_deepgemm(preset) && moebit_recipe_applies(MOEBIT_RECIPE_DEEPGEMM, format))
+        return nvfp4 ? MOEBIT_RECIPE_MEGAMOE : MOEBIT_RECIPE_DEEPGEMM;
+    if (preset == MOEBIT_PRESET_CUTEDSL_WIRE && (nvfp4 || moebit_is_mx(format)))
+        return nvfp4 ? MOEBIT_RECIPE_CUTEDSL_WIRE : MOEBIT_RECIPE_RCEIL;
+    if (nvfp4)
         return exact ? MOEBIT_RECIPE_FLASHINFER_IEEE : MOEBIT_RECIPE_FLASHINFER;
     if (moebit_is_mx(format))
         return exact ? MOEBIT_RECIPE_RCEIL : MOEBIT_RECIPE_FLASHINFER;
@@ -133,12 +168,25 @@ static moebit_recipe epilogue_recipe(const moebit_numerics *numerics, moebit_for
 {
     if (numerics->preset == MOEBIT_PRESET_TRTLLM && format == MOEBIT_FORMAT_FP8_BLOCK)
         return MOEBIT_RECIPE_TRTLLM;
-    if (numerics->preset == MOEBIT_PRESET_CUTEDSL && moebit_is_mx(format))
+    if ((numerics->preset == MOEBIT_PRESET_CUTEDSL || is_deepgemm(numerics->preset)) &&
+        moebit_is_mx(format))
         return MOEBIT_RECIPE_RCEIL;
+    if (is_deepgemm(numerics->preset) && format == MOEBIT_FORMAT_NVFP4)
+        return MOEBIT_RECIPE_DEEPGEMM;
     if (numerics->preset == MOEBIT_PRESET_CUTEDSL && format == MOEBIT_FORMAT_NVFP4 &&
         !per_token_scale)
         return MOEBIT_RECIPE_CUTEDSL;
     return numerics->recipe;
+}
+
+/* Two libraries have a kernel for each format, with its own order of products. */
+static moebit_activation_form form_by_format(moebit_preset preset, moebit_format format)
+{
+    if (preset == MOEBIT_PRESET_CUTEDSL_WIRE)
+        return format == MOEBIT_FORMAT_NVFP4 ? MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
+                                             : MOEBIT_ACTIVATION_FORM_CUTLASS;
+    return format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_ACTIVATION_FORM_CUTLASS
+                                             : MOEBIT_ACTIVATION_FORM_PLAIN;
 }
 
 void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_format,
@@ -157,8 +205,7 @@ void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_form
     if (!numerics->gemm1_out)
         numerics->gemm1_out = fp8_block ? MOEBIT_GEMM1_OUT_FP8_BLOCK : MOEBIT_GEMM1_OUT_FP32;
     if (!numerics->activation_form)
-        numerics->activation_form =
-            fp8_block ? MOEBIT_ACTIVATION_FORM_CUTLASS : MOEBIT_ACTIVATION_FORM_PLAIN;
+        numerics->activation_form = form_by_format(numerics->preset, act_format);
     if (!numerics->tanh)
         numerics->tanh =
             activation == MOEBIT_ACTIVATION_GELU_TANH ? MOEBIT_TANH_APPROX : MOEBIT_TANH_SIGMOID;
@@ -169,9 +216,14 @@ void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_form
         numerics->intermediate = MOEBIT_PRECISION_BF16;
 }
 
+bool moebit_models_a_kernel(moebit_preset preset)
+{
+    return preset >= MOEBIT_PRESET_TRTLLM;
+}
+
 moebit_norm_tree moebit_choose_tree(const moebit_numerics *numerics, moebit_norm_tree kernel_tree)
 {
     if (numerics->norm_tree)
         return numerics->norm_tree;
-    return numerics->preset >= MOEBIT_PRESET_TRTLLM ? kernel_tree : MOEBIT_NORM_TREE_BLOCK256;
+    return moebit_models_a_kernel(numerics->preset) ? kernel_tree : MOEBIT_NORM_TREE_BLOCK256;
 }

@@ -17,6 +17,8 @@ moebit_promotion moebit_choose_promotion(const moebit_numerics *numerics);
 void moebit_choose_for_routing(moebit_numerics *numerics, const moebit_route_args *route);
 void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_format,
                                moebit_activation activation, bool per_token_scale);
+/* Another project's, as against exact and moebit's own. */
+bool moebit_models_a_kernel(moebit_preset preset);
 /* `kernel_tree` is that of the real kernel that the operation is named for. */
 moebit_norm_tree moebit_choose_tree(const moebit_numerics *numerics, moebit_norm_tree kernel_tree);
 

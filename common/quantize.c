@@ -1,5 +1,6 @@
 #include "common/quantize.h"
 
+#include "common/arrange.h"
 #include "common/presets.h"
 #include "moebit/quantize.h"
 
@@ -17,6 +18,7 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     const bool fp8_block = format == MOEBIT_FORMAT_FP8_BLOCK;
     switch (recipe) {
     case MOEBIT_RECIPE_FLASHINFER:
+    case MOEBIT_RECIPE_DEEPGEMM:
         return nvfp4 || moebit_is_mx(format) || fp8_block;
     case MOEBIT_RECIPE_FLASHINFER_IEEE:
     case MOEBIT_RECIPE_FLASHINFER_4OVER6:
@@ -24,6 +26,8 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     case MOEBIT_RECIPE_VLLM_REF:
     case MOEBIT_RECIPE_CUTEDSL:
     case MOEBIT_RECIPE_VLLM_NORM:
+    case MOEBIT_RECIPE_MEGAMOE:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
         return nvfp4;
     case MOEBIT_RECIPE_VLLM:
         return nvfp4 || moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_F32;
@@ -35,8 +39,6 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     case MOEBIT_RECIPE_RCEIL:
     case MOEBIT_RECIPE_OCP:
         return moebit_is_mx(format);
-    case MOEBIT_RECIPE_DEEPGEMM:
-        return format == MOEBIT_FORMAT_MXFP4 || fp8_block;
     case MOEBIT_RECIPE_TRTLLM:
         return fp8_block;
     default:
@@ -92,7 +94,7 @@ void moebit_quantize_compose(moebit_context *context, moebit_quantize_job job)
 {
     if (job.out.format == MOEBIT_FORMAT_FP8_BLOCK) {
         job.amax = find_maxima(context, job.source, job.rows, MOEBIT_FP8_BLOCK);
-    } else if (job.per_token_base != 0 || job.out.format == MOEBIT_FORMAT_FP8_TOKEN) {
+    } else if (moebit_scales_whole_rows(&job)) {
         job.amax = find_maxima(context, job.source, job.rows, job.source.cols);
     } else if (derives_global(&job)) {
         float *by_row = find_maxima(context, job.source, job.rows, job.source.cols);
@@ -162,6 +164,10 @@ static bool check(moebit_context *context, quantize_plan *plan)
         return false;
     if (!plan->numerics.recipe)
         plan->numerics.recipe = moebit_preset_recipe(plan->numerics.preset, args->format);
+    if (args->format == MOEBIT_FORMAT_FP8_BLOCK &&
+        args->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED &&
+        plan->numerics.scale_type != MOEBIT_SCALE_TYPE_UE8M0)
+        return moebit_invalid(context, "packed scales of fp8_block need scale_type ue8m0");
     const bool outer = has_outer_scale(args->format);
     plan->out = (moebit_quantized){
         .format = args->format,
@@ -185,8 +191,9 @@ static void compose(moebit_context *context, const void *opaque)
 {
     const quantize_plan *plan = opaque;
     const moebit_quantize_args *args = &plan->args;
+    const moebit_quantized out = moebit_open_scales(context, &plan->out);
     moebit_quantize_job job =
-        moebit_quantize_job_for(&plan->numerics, plan->numerics.recipe, &args->x, &plan->out);
+        moebit_quantize_job_for(&plan->numerics, plan->numerics.recipe, &args->x, &out);
     job.source.cols = moebit_tensor_cols(&args->x);
     job.per_token_base = args->per_token_base;
     job.amax_limit = args->amax_limit;
@@ -205,9 +212,8 @@ static void compose(moebit_context *context, const void *opaque)
         job.rows = job.cols = 1; /* an empty unit, which writes only those */
         job.width = job.source.cols = 0;
     }
-    if (args->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR)
-        moebit_fill(context, &args->scale, 0);
     moebit_quantize_compose(context, job);
+    moebit_close_scales(context, &plan->out, &out);
 }
 
 moebit_status moebit_quantize(moebit_context *context, const moebit_quantize_args *args)

@@ -17,6 +17,13 @@ bool moebit_expect_format(moebit_context *context, const char *name, moebit_form
            moebit_invalid(context, "%s (%d) names no format", name, (int)format);
 }
 
+bool moebit_scale_layout_applies(moebit_scale_layout layout, moebit_format format)
+{
+    return layout == MOEBIT_SCALE_LAYOUT_LINEAR ||
+           moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_U8 ||
+           (format == MOEBIT_FORMAT_FP8_BLOCK && moebit_goes_by_columns(layout));
+}
+
 bool moebit_expect_blocks(moebit_context *context, const moebit_quantized *matrix,
                           const char *width_name)
 {
@@ -25,9 +32,9 @@ bool moebit_expect_blocks(moebit_context *context, const moebit_quantized *matri
     const bool fp8_block = matrix->format == MOEBIT_FORMAT_FP8_BLOCK;
     if (!moebit_expect_choice(context, "scale_layout", (int)matrix->scale_layout))
         return false;
-    if (matrix->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR &&
-        traits->scale_dtype != MOEBIT_DTYPE_U8)
-        return moebit_invalid(context, "scale_layout must be linear for %s", format);
+    if (!moebit_scale_layout_applies(matrix->scale_layout, matrix->format))
+        return moebit_invalid(context, "scale_layout must be linear%s for %s",
+                              fp8_block ? ", transposed or packed" : "", format);
     if (matrix->block_rows != 1 && !(fp8_block && matrix->block_rows == MOEBIT_FP8_BLOCK))
         return moebit_invalid(context, "block_rows (%d) must be 1%s for %s", matrix->block_rows,
                               fp8_block ? " or 128" : "", format);
@@ -36,11 +43,7 @@ bool moebit_expect_blocks(moebit_context *context, const moebit_quantized *matri
 }
 
 /* Scale bytes are often typed as E4M3, even when they are E8M0. */
-static unsigned scale_dtypes(const moebit_format_traits *traits)
-{
-    return MOEBIT_ONLY(traits->scale_dtype) |
-           (traits->scale_dtype == MOEBIT_DTYPE_U8 ? MOEBIT_ONLY(MOEBIT_DTYPE_E4M3) : 0);
-}
+#define SCALE_BYTES (MOEBIT_ONLY(MOEBIT_DTYPE_U8) | MOEBIT_ONLY(MOEBIT_DTYPE_E4M3))
 
 bool moebit_expect_quantized(moebit_context *context, const moebit_quantized *matrix,
                              const char *data_name, const char *scale_name, unsigned optional)
@@ -55,7 +58,12 @@ bool moebit_expect_quantized(moebit_context *context, const moebit_quantized *ma
                                     "to a format without blocks");
     const int64_t rows = moebit_scale_rows(matrix->scale_layout, moebit_block_scale_rows(matrix));
     const int64_t cols = moebit_scale_cols(matrix->scale_layout, moebit_block_scale_cols(matrix));
-    const unsigned dtypes = scale_dtypes(traits) | optional;
+    if (matrix->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED)
+        return moebit_expect_flat(context, scale_name, &matrix->scale,
+                                  SCALE_BYTES | MOEBIT_I32 | optional,
+                                  rows * cols / (matrix->scale.dtype == MOEBIT_DTYPE_I32 ? 4 : 1));
+    const unsigned dtypes =
+        (traits->scale_dtype == MOEBIT_DTYPE_U8 ? SCALE_BYTES : MOEBIT_F32) | optional;
     return matrix->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR
                ? moebit_expect_matrix(context, scale_name, &matrix->scale, dtypes, rows, cols)
                : moebit_expect_flat(context, scale_name, &matrix->scale, dtypes, rows * cols);

@@ -18,6 +18,11 @@ static inline const char *moebit_format_name(moebit_format format)
     return moebit_choice_name("format", (int)format);
 }
 
+static inline bool moebit_goes_by_columns(moebit_scale_layout layout)
+{
+    return layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED || layout == MOEBIT_SCALE_LAYOUT_PACKED;
+}
+
 /* The extents of the block scales without padding; no columns for a format without blocks. */
 int64_t moebit_block_scale_rows(const moebit_quantized *matrix);
 int64_t moebit_block_scale_cols(const moebit_quantized *matrix);

@@ -23,15 +23,26 @@ static void *carve(moebit_weights *weights, size_t bytes)
     return weights->memory ? (uint8_t *)weights->memory + start : NULL;
 }
 
-static float *carve_projection(const moebit_context *context, moebit_weights *weights,
-                               const moebit_projection *part, moebit_matrices *matrices)
+static float *carve_channels(moebit_weights *weights, const moebit_projection *part, bool wanted)
+{
+    return wanted ? carve(weights, (size_t)(weights->experts * part->expert.rows) * sizeof(float))
+                  : NULL;
+}
+
+static void carve_matrices(const moebit_context *context, moebit_weights *weights,
+                           const moebit_projection *part, moebit_matrices *matrices)
 {
     const moebit_quantized *expert = &part->expert;
     const moebit_format_traits *traits = moebit_format_describe(expert->format);
     const size_t experts = (size_t)weights->experts;
-    *matrices =
-        (moebit_matrices){weights->experts, expert->rows, expert->cols, part->gated,
-                          .plain = {.format = expert->format, .block_rows = expert->block_rows}};
+    *matrices = (moebit_matrices){
+        .experts = weights->experts,
+        .rows = expert->rows,
+        .cols = expert->cols,
+        .gated = part->gated,
+        .plain = {.format = expert->format, .block_rows = expert->block_rows},
+        .partner = weights->act_format,
+    };
     const size_t packed_bytes =
         context->backend.packed_bytes ? context->backend.packed_bytes(context, matrices) : 0;
     if (packed_bytes > 0) {
@@ -46,20 +57,25 @@ static float *carve_projection(const moebit_context *context, moebit_weights *we
             weights, experts * (size_t)(moebit_block_scale_rows(expert) * plain->scale_stride) *
                          moebit_dtype_size(traits->scale_dtype));
     }
-    return moebit_present(part->bias)
-               ? carve(weights, experts * (size_t)expert->rows * sizeof(float))
-               : NULL;
+}
+
+static size_t terms_bytes(int32_t experts)
+{
+    return MOEBIT_FOLDINGS * (size_t)experts * sizeof(moebit_expert_terms);
 }
 
 static void carve_all(const moebit_context *context, const moebit_weights_plan *plan)
 {
     moebit_weights *weights = plan->weights;
     weights->bytes = 0;
-    weights->w13_bias = carve_projection(context, weights, &plan->w13, &weights->w13);
-    weights->w2_bias = carve_projection(context, weights, &plan->w2, &weights->w2);
-    weights->real_terms =
-        carve(weights, 2 * (size_t)weights->experts * sizeof *weights->real_terms);
-    weights->raw_terms = weights->real_terms ? weights->real_terms + weights->experts : NULL;
+    carve_matrices(context, weights, &plan->w13, &weights->w13);
+    carve_matrices(context, weights, &plan->w2, &weights->w2);
+    weights->w13_bias = carve_channels(weights, &plan->w13, moebit_present(plan->w13.bias));
+    weights->w2_bias = carve_channels(weights, &plan->w2, moebit_present(plan->w2.bias));
+    const bool by_channel = plan->source.args->format == MOEBIT_FORMAT_FP8_TOKEN;
+    weights->w13_channel_scale = carve_channels(weights, &plan->w13, by_channel);
+    weights->w2_channel_scale = carve_channels(weights, &plan->w2, by_channel);
+    weights->terms = carve(weights, terms_bytes(weights->experts));
 }
 
 float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor)
@@ -82,14 +98,16 @@ float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor)
     return values;
 }
 
-static void store_bias(moebit_context *context, const moebit_weights_source *source,
-                       const moebit_projection *part, float *stored)
+/* A value for each row of each expert: a bias, or a channel's scale. */
+static void store_channels(moebit_context *context, const moebit_weights_source *source,
+                           const moebit_projection *part, const moebit_tensor *values,
+                           float *stored)
 {
     if (!stored || !moebit_ok(context))
         return;
     const int64_t rows = part->expert.rows;
     const size_t bytes = (size_t)(source->kept * rows) * sizeof(float);
-    float *given = moebit_fetch_floats(context, part->bias);
+    float *given = moebit_fetch_floats(context, values);
     float *ordered = malloc(bytes);
     if (!ordered)
         moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
@@ -142,21 +160,25 @@ static void store_expert(moebit_context *context, const moebit_projection *part,
     const moebit_format_traits *traits = moebit_format_describe(part->expert.format);
     const size_t mark = context->workspace.used;
     moebit_quantized plain = part->expert;
+    const int64_t scale_rows = moebit_block_scale_rows(&plain);
     if (matrices->packed) {
         moebit_complete_quantized(context, &plain);
     } else {
         const moebit_tensor data = moebit_tensor_1d(matrices->plain.data, traits->dtype, 0);
         const moebit_tensor scales =
             moebit_tensor_1d(matrices->plain.scales, traits->scale_dtype, 0);
-        const int64_t scale_rows = moebit_block_scale_rows(&plain);
         plain.data =
             moebit_slice_flat(&data, to * plain.rows, plain.rows, plain.cols / traits->packing);
         plain.scale =
             moebit_slice_flat(&scales, to * scale_rows, scale_rows, matrices->plain.scale_stride);
     }
     load(context, part, &part->order.data, part->data, from, &plain.data);
-    if (traits->block != 0)
-        load(context, part, &part->order.scale, part->scale, from, &plain.scale);
+    /* Where gate and up share their blocks, each half gets all the scales. */
+    const int64_t given_rows = scale_rows / (part->order.mixed_blocks ? 2 : 1);
+    for (int64_t first = 0; traits->block != 0 && first < scale_rows; first += given_rows) {
+        const moebit_tensor half = moebit_slice(&plain.scale, first, given_rows);
+        load(context, part, &part->order.scale, part->scale, from, &half);
+    }
     const moebit_operand operand = moebit_operand_of(&plain);
     if (matrices->packed && moebit_running(context))
         context->backend.pack(context, matrices, to, &operand);
@@ -177,17 +199,18 @@ static void store(moebit_context *context, const moebit_weights_plan *plan,
                   moebit_expert_terms *terms)
 {
     moebit_weights *weights = plan->weights;
-    if (!moebit_fold_terms(context, &plan->source, terms, terms + weights->experts))
+    if (!moebit_fold_terms(context, &plan->source, terms, weights))
         return;
     carve_all(context, plan);
     weights->memory = context->backend.alloc(context, weights->bytes);
     if (!weights->memory)
         return;
     carve_all(context, plan);
-    context->backend.copy(context, weights->real_terms, terms,
-                          2 * (size_t)weights->experts * sizeof *terms);
-    store_bias(context, &plan->source, &plan->w13, weights->w13_bias);
-    store_bias(context, &plan->source, &plan->w2, weights->w2_bias);
+    context->backend.copy(context, weights->terms, terms, terms_bytes(weights->experts));
+    store_channels(context, &plan->source, &plan->w13, plan->w13.bias, weights->w13_bias);
+    store_channels(context, &plan->source, &plan->w2, plan->w2.bias, weights->w2_bias);
+    store_channels(context, &plan->source, &plan->w13, plan->w13.scale, weights->w13_channel_scale);
+    store_channels(context, &plan->source, &plan->w2, plan->w2.scale, weights->w2_channel_scale);
     moebit_execute(context, store_matrices, plan);
     moebit_wait(context);
 }
@@ -195,14 +218,14 @@ static void store(moebit_context *context, const moebit_weights_plan *plan,
 static moebit_weights *create(moebit_context *context, moebit_weights_plan *plan)
 {
     const moebit_weights_args *args = plan->source.args;
-    moebit_expert_terms *terms = malloc(2 * (size_t)plan->source.kept * sizeof *terms);
+    moebit_expert_terms *terms = malloc(terms_bytes(plan->source.kept));
     moebit_weights *weights = plan->weights = malloc(sizeof *weights);
     if (weights)
         *weights = (moebit_weights){
             .owner = context->config,
             .act_format = args->act_format,
             .activation = args->activation,
-            .per_token_scale = args->per_token_scale,
+            .per_token_scale = args->per_token_scale || args->act_format == MOEBIT_FORMAT_FP8_TOKEN,
             .always_raw = args->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM,
             .clamps = isfinite(args->swiglu_limit.value) ||
                       moebit_present(&args->swiglu_limit.per_expert),

@@ -8,19 +8,32 @@ struct moebit_weights {
     moebit_context_config owner; /* decides the packed layout and where the memory is */
     moebit_format act_format;
     moebit_activation activation;
-    bool per_token_scale;
-    bool always_raw; /* the scales came folded so */
+    bool per_token_scale; /* also for fp8_token activations */
+    bool always_raw;      /* the scales came folded so */
     bool clamps;
     int32_t experts, shared_experts; /* the first counts the second */
+    int32_t uncalibrated;            /* an expert whose w2_input_scale is 0, or -1 */
+    float h_token_base;              /* the intermediate's per_token_base, or 0 for the usual one */
     int64_t hidden, intermediate;
 
     moebit_matrices w13, w2;
-    float *w13_bias, *w2_bias; /* optional */
-    moebit_expert_terms *real_terms, *raw_terms;
+    float *w13_bias, *w2_bias;                   /* optional */
+    float *w13_channel_scale, *w2_channel_scale; /* fp8_token */
+    moebit_expert_terms *terms;                  /* see moebit_terms_offset() */
 
     void *memory; /* holds everything above */
     size_t bytes;
 };
+
+/* The scales are folded for each choice of input_scales and of scale_folding, so that one copy of
+ * the matrices serves them all. */
+#define MOEBIT_FOLDINGS 4
+
+static inline int64_t moebit_terms_offset(int32_t experts, moebit_input_scales input_scales,
+                                          bool raw)
+{
+    return (int64_t)experts * (2 * (input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT) + raw);
+}
 
 /* The caller's tensors, which may hold more experts than are kept. */
 typedef struct moebit_weights_source {
@@ -55,8 +68,9 @@ static inline int32_t moebit_kept_expert(const moebit_weights_source *source, in
 /* A checked float tensor, wherever it lies, as a dense host array for the caller to free(). */
 float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor);
 
-/* Fills one entry of each array for every expert that is kept. */
+/* Fills MOEBIT_FOLDINGS entries for every expert that is kept, and what `weights` knows of the
+ * scales on the host. */
 bool moebit_fold_terms(moebit_context *context, const moebit_weights_source *source,
-                       moebit_expert_terms *real, moebit_expert_terms *raw);
+                       moebit_expert_terms *terms, moebit_weights *weights);
 
 #endif

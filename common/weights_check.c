@@ -3,11 +3,11 @@
 
 static bool expect_layer_format(moebit_context *context, const char *name, moebit_format format)
 {
-    return (format >= MOEBIT_FORMAT_NVFP4 && format <= MOEBIT_FORMAT_BF16 &&
-            format != MOEBIT_FORMAT_FP8_TOKEN) ||
-           moebit_invalid(context,
-                          "%s is %s; it must be nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_block or bf16",
-                          name, moebit_format_name(format));
+    return (format >= MOEBIT_FORMAT_NVFP4 && format <= MOEBIT_FORMAT_BF16) ||
+           moebit_invalid(
+               context,
+               "%s is %s; it must be nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block or bf16",
+               name, moebit_format_name(format));
 }
 
 static bool check_options(moebit_context *context, const moebit_weights_args *args)
@@ -16,7 +16,6 @@ static bool check_options(moebit_context *context, const moebit_weights_args *ar
            expect_layer_format(context, "act_format", args->act_format) &&
            moebit_expect_choice(context, "activation", (int)args->activation) &&
            moebit_expect_choice(context, "scale_terms", (int)args->scale_terms) &&
-           moebit_expect_choice(context, "input_scales", (int)args->input_scales) &&
            (!args->per_token_scale || args->act_format == MOEBIT_FORMAT_NVFP4 ||
             moebit_invalid(context, "per_token_scale needs nvfp4 activations, not %s",
                            moebit_format_name(args->act_format)));
@@ -43,6 +42,23 @@ static bool expect_size(moebit_context *context, const moebit_weights_args *args
                                   moebit_format_name(args->act_format));
 }
 
+static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)
+{
+    moebit_quantized stack = part->expert;
+    if (stack.format == MOEBIT_FORMAT_FP8_TOKEN) {
+        const int64_t cols = moebit_tensor_cols(part->scale) == 1 ? 1 : stack.rows;
+        return moebit_expect_matrix(context, part->scale_name, part->scale, MOEBIT_FLOATS,
+                                    experts * stack.rows / cols, cols);
+    }
+    stack.scale_layout = part->order.scale.swizzle;
+    stack.rows = experts * moebit_scale_rows(stack.scale_layout, stack.rows);
+    stack.scale = *part->scale;
+    return (moebit_format_describe(stack.format)->block == 0 ||
+            moebit_expect_tensor(context, part->scale_name, part->scale, MOEBIT_ANY_DTYPE)) &&
+           moebit_expect_quantized(context, &stack, part->data_name, part->scale_name,
+                                   MOEBIT_OPTIONAL);
+}
+
 static bool check_projection(moebit_context *context, const moebit_weights_source *source,
                              moebit_projection *part, int64_t rows, int64_t cols)
 {
@@ -65,16 +81,11 @@ static bool check_projection(moebit_context *context, const moebit_weights_sourc
                               source->experts * rows, cols / traits->packing) ||
         !moebit_order_weights(context, &layout, &part->expert, &part->order))
         return false;
-    moebit_quantized stack = part->expert;
-    stack.scale_layout = part->order.scale.swizzle;
-    stack.rows = source->experts * moebit_scale_rows(stack.scale_layout, rows);
-    stack.scale = *part->scale;
-    if (traits->block != 0 &&
-        !moebit_expect_tensor(context, part->scale_name, part->scale, MOEBIT_ANY_DTYPE))
+    if (!check_scales(context, part, source->experts))
         return false;
-    return moebit_expect_quantized(context, &stack, part->data_name, part->scale_name,
-                                   MOEBIT_OPTIONAL) &&
-           moebit_expect_matrix(context, part->bias_name, part->bias,
+    if (part->order.mixed_blocks)
+        part->expert.block_rows /= 2;
+    return moebit_expect_matrix(context, part->bias_name, part->bias,
                                 MOEBIT_FLOATS | MOEBIT_OPTIONAL, source->experts, rows) &&
            (args->block_bytes == 0 ||
             moebit_expect_flat(context, part->data_name, part->data, MOEBIT_ANY_DTYPE,

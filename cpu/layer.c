@@ -91,7 +91,7 @@ static void clear_other_routes(const fusion *fused)
 bool moebit_cpu_fused_layer(moebit_context *context, const moebit_layer *given)
 {
     /* A scale for a whole row of the intermediate has to wait for all its columns. */
-    if (given->requantize.per_token_base != 0)
+    if (moebit_scales_whole_rows(&given->requantize))
         return false;
     fusion fused = {moebit_cpu_kernels_of(context), *given, NULL};
     moebit_layer *layer = &fused.layer;

@@ -109,7 +109,8 @@ moebit_status moebit_case_run(moebit_context *context, const moebit_file *file,
     moebit_run_defaults(&wanted, sizeof wanted);
     moebit_sized_read(&wanted, options);
     moebit_job_options job = {.all_outputs = wanted.stages,
-                              .used_experts_only = wanted.results_only};
+                              .used_experts_only = wanted.results_only,
+                              .comm = wanted.comm};
     MOEBIT_PROPAGATE(moebit_file_create(result, error));
     moebit_status status = copy_case(file, !wanted.results_only, *result, error);
     if (status == MOEBIT_OK)

@@ -81,9 +81,21 @@ moebit_tensor moebit_scale_shape(moebit_format format, moebit_tensor plain, int6
 
 moebit_tensor moebit_swizzled_shape(moebit_scale_layout layout, moebit_tensor linear)
 {
-    if (linear.rank >= 2) {
-        linear.shape[linear.rank - 2] = moebit_scale_rows(layout, linear.shape[linear.rank - 2]);
-        linear.shape[linear.rank - 1] = moebit_scale_cols(layout, linear.shape[linear.rank - 1]);
-    }
+    if (linear.rank < 2)
+        return linear;
+    int64_t *extents = &linear.shape[linear.rank - 2];
+    int64_t rows = moebit_scale_rows(layout, extents[0]),
+            cols = moebit_scale_cols(layout, extents[1]);
+    bool by_columns = layout >= MOEBIT_SCALE_LAYOUT_TRANSPOSED;
+    int64_t word = moebit_scale_cols(layout, 1);
+    extents[0] = by_columns ? cols / word : rows;
+    extents[1] = by_columns ? rows * word : cols;
     return linear;
+}
+
+moebit_tensor moebit_stored_scale_shape(moebit_scale_layout layout, moebit_tensor linear)
+{
+    if (layout == MOEBIT_SCALE_LAYOUT_PACKED && moebit_present(&linear))
+        linear.dtype = MOEBIT_DTYPE_U8;
+    return moebit_swizzled_shape(layout, linear);
 }

@@ -52,5 +52,7 @@ double moebit_element_value(const moebit_tensor *tensor, int64_t index);
 moebit_tensor moebit_data_shape(moebit_format format, moebit_tensor plain);
 moebit_tensor moebit_scale_shape(moebit_format format, moebit_tensor plain, int64_t block_rows);
 moebit_tensor moebit_swizzled_shape(moebit_scale_layout layout, moebit_tensor linear);
+/* The same for a format's own scales, which are bytes when packed. */
+moebit_tensor moebit_stored_scale_shape(moebit_scale_layout layout, moebit_tensor linear);
 
 #endif

@@ -12,6 +12,7 @@
 #define PIECE 128 /* elements; a multiple of every block */
 #define MAX_PIECES 8192
 #define MAX_EXPLORING_PIECES 64
+#define FLOAT_FRACTION_BITS 23
 #define NVFP4_RANGE 2688.0f
 
 typedef struct pool {
@@ -49,7 +50,8 @@ static void quantize_pool(moebit_maker *maker, const moebit_quantized_request *r
     }
     maker->status = moebit_context_status(maker->converter,
                                           moebit_quantize(maker->converter, &args), maker->error);
-    if (request->format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (request->format == MOEBIT_FORMAT_FP8_TENSOR ||
+        (request->format == MOEBIT_FORMAT_FP8_TOKEN && !request->scale_name))
         memcpy(&pieces->decode_scale, pieces->scale.data, sizeof pieces->decode_scale);
 }
 
@@ -83,11 +85,21 @@ static void assemble(moebit_random *random, const pool *pieces, int64_t cols,
     }
 }
 
+/* Packed fp8_block scales are the exponents of the floats. */
+static void keep_exponents(moebit_tensor *scales)
+{
+    const moebit_tensor floats = *scales;
+    scales->dtype = MOEBIT_DTYPE_U8;
+    for (int64_t i = 0; i < moebit_count_elements(scales); i++)
+        moebit_element_put(scales, i, moebit_element_bits(&floats, i) >> FLOAT_FRACTION_BITS);
+}
+
 void moebit_swizzle_made(moebit_maker *maker, const char *name, moebit_format format,
                          moebit_scale_layout layout)
 {
     moebit_tensor linear = moebit_made_tensor(maker, name);
-    if (layout == MOEBIT_SCALE_LAYOUT_LINEAR || linear.dtype != MOEBIT_DTYPE_U8)
+    if (layout == MOEBIT_SCALE_LAYOUT_LINEAR || !moebit_present(&linear) ||
+        !moebit_scale_layout_applies(layout, format))
         return;
     moebit_swizzle_args args;
     moebit_swizzle_defaults(&args, sizeof args);
@@ -98,11 +110,14 @@ void moebit_swizzle_made(moebit_maker *maker, const char *name, moebit_format fo
         return;
     }
     memcpy(args.linear.data, linear.data, moebit_count_bytes(&linear));
-    args.swizzled = moebit_make_zeros(maker, name, moebit_swizzled_shape(layout, linear));
+    if (layout == MOEBIT_SCALE_LAYOUT_PACKED && linear.dtype == MOEBIT_DTYPE_F32)
+        keep_exponents(&args.linear);
+    args.swizzled = moebit_make_zeros(maker, name, moebit_swizzled_shape(layout, args.linear));
     if (moebit_maker_ok(maker))
         maker->status = moebit_context_status(
             maker->converter, moebit_swizzle(maker->converter, &args), maker->error);
-    moebit_poison_scales(maker, format, layout, &args.linear, &args.swizzled);
+    if (layout < MOEBIT_SCALE_LAYOUT_TRANSPOSED)
+        moebit_poison_scales(maker, format, layout, &args.linear, &args.swizzled);
     free(args.linear.data);
 }
 

@@ -14,6 +14,7 @@ typedef struct moebit_job_options {
     moebit_ordeal ordeal;
     /* If not NULL, a layer's weights are kept here for later runs, and the caller destroys them. */
     moebit_weights **prepared;
+    struct moebit_comm *comm; /* as in moebit_run_options */
 } moebit_job_options;
 
 typedef struct moebit_job {

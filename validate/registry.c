@@ -132,7 +132,7 @@ uint32_t moebit_recipes_of(moebit_format format)
 
 static const struct {
     unsigned part;
-    const char *keys[11];
+    const char *keys[12];
 } numerics_parts[] = {
     {MOEBIT_READS_DOT, {"accumulate", "instruction", "promotion", "split_k"}},
     {MOEBIT_READS_QUANTIZER, {"recipe", "error_metric", "error_domain", "error_sum", "scale_max"}},
@@ -142,9 +142,9 @@ static const struct {
       "bias_type", "weights_type", "normalize", "sum_order"}},
     {MOEBIT_READS_EXPERTS,
      {"requantize_recipe", "scale_folding", "gemm1_out", "sigmoid", "tanh", "activation_form",
-      "intermediate", "bias2", "shared_sum"}},
-    {MOEBIT_READS_COMBINE, {"combine", "atomic_order", "rank_sum"}},
-    {MOEBIT_READS_NORM, {"norm_tree", "rsqrt", "division", "subnormals"}},
+      "intermediate", "bias2", "input_scales", "router_weight_at", "shared_sum"}},
+    {MOEBIT_READS_COMBINE, {"combine", "combine_dtype", "atomic_order", "rank_sum"}},
+    {MOEBIT_READS_NORM, {"norm_tree", "norm_mean", "rsqrt", "division", "subnormals"}},
 };
 
 bool moebit_reads_numerics(const moebit_operation *operation, const char *key)

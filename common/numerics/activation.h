@@ -48,15 +48,29 @@ MOEBIT_INLINE float moebit_rule_tanh(const moebit_activation_rule *rule, float z
     return rule->tanh == MOEBIT_TANH_EXACT ? moebit_tanh_exact(z) : moebit_tanh_approx(z);
 }
 
-/* CUTLASS clamps with fminf, which turns a NaN into the limit. */
-MOEBIT_INLINE float moebit_clamp_above(const moebit_activation_rule *rule, float x, float limit)
+/* All forms from cutlass on clamp with fminf, which turns a NaN into the limit. */
+MOEBIT_INLINE bool moebit_clamp_drops_nan(const moebit_activation_rule *rule, float limit)
 {
-    const bool drops_nan = rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS && limit <= FLT_MAX;
-    return x > limit || (drops_nan && isnan(x)) ? limit : x;
+    return rule->form >= MOEBIT_ACTIVATION_FORM_CUTLASS && limit <= FLT_MAX;
 }
 
+/* DeepGEMM clamps in BF16. */
+MOEBIT_INLINE float moebit_clamp_limit(const moebit_activation_rule *rule, float limit)
+{
+    return rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM ? moebit_round_bf16(limit) : limit;
+}
+
+MOEBIT_INLINE float moebit_clamp_above(const moebit_activation_rule *rule, float x, float limit)
+{
+    limit = moebit_clamp_limit(rule, limit);
+    return x > limit || (moebit_clamp_drops_nan(rule, limit) && isnan(x)) ? limit : x;
+}
+
+/* The side that is clamped first decides where a NaN goes. */
 MOEBIT_INLINE float moebit_clamp(const moebit_activation_rule *rule, float x, float limit)
 {
+    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM)
+        return moebit_clamp_above(rule, -moebit_clamp_above(rule, -x, limit), limit);
     x = moebit_clamp_above(rule, x, limit);
     return x < -limit ? -limit : x;
 }
@@ -66,14 +80,21 @@ MOEBIT_INLINE float moebit_swish(const moebit_activation_rule *rule, float g, fl
 {
     if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
         return moebit_rcp_approx(1 + moebit_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
+    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM && rule->sigmoid == MOEBIT_SIGMOID_EXACT)
+        return g / (1 + moebit_exp(-(g * alpha)));
     return g * moebit_logistic(rule->sigmoid, g * alpha);
 }
 
-/* tanh(x / cap); the kernels multiply by a rounded reciprocal. */
+MOEBIT_INLINE bool moebit_divides_by_cap(const moebit_activation_rule *rule)
+{
+    return rule->form == MOEBIT_ACTIVATION_FORM_PLAIN ||
+           rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM;
+}
+
+/* tanh(x / cap); most kernels multiply by a rounded reciprocal. */
 MOEBIT_INLINE float moebit_capped_tanh(const moebit_activation_rule *rule, float x, float cap)
 {
-    return moebit_rule_tanh(rule,
-                            rule->form == MOEBIT_ACTIVATION_FORM_PLAIN ? x / cap : x * (1 / cap));
+    return moebit_rule_tanh(rule, moebit_divides_by_cap(rule) ? x / cap : x * (1 / cap));
 }
 
 MOEBIT_INLINE float moebit_situ(const moebit_activation_rule *rule,
@@ -122,7 +143,9 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
         h = moebit_situ(rule, terms, g, u);
         break;
     default:
-        h = moebit_swish(rule, g, terms->alpha) * u;
+        h = rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
+                ? (u * g) * moebit_logistic(rule->sigmoid, g * terms->alpha)
+                : moebit_swish(rule, g, terms->alpha) * u;
     }
     return h * terms->out_scale;
 }

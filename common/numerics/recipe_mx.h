@@ -24,7 +24,8 @@ MOEBIT_INLINE uint8_t moebit_mx_block_scale(moebit_recipe recipe, bool fp4, floa
     case MOEBIT_RECIPE_MODELOPT:
         return moebit_e8m0_encode_up(amax / MOEBIT_E2M1_MAX);
     case MOEBIT_RECIPE_DEEPGEMM:
-        return moebit_e8m0_encode_up(moebit_max(amax, 1e-4f) / MOEBIT_E2M1_MAX);
+        return moebit_e8m0_encode_up(moebit_max(amax, 1e-4f) /
+                                     (fp4 ? MOEBIT_E2M1_MAX : MOEBIT_E4M3_MAX));
     default: /* flashinfer_norm */
         return moebit_e8m0_encode_up(amax * inverse_max);
     }

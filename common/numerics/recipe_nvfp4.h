@@ -7,6 +7,7 @@
 #include "common/numerics/typed.h"
 
 #define MOEBIT_NVFP4_RANGE (MOEBIT_E2M1_MAX * MOEBIT_E4M3_MAX)
+#define MOEBIT_LEAST_BLOCK_SCALE 0x1p-9f
 
 typedef struct moebit_global_scale {
     float encode;   /* G */
@@ -84,6 +85,7 @@ MOEBIT_INLINE moebit_global_scale moebit_nvfp4_token_scale(moebit_recipe recipe,
     case MOEBIT_RECIPE_VLLM_REF:
     case MOEBIT_RECIPE_MODELOPT:
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
+    case MOEBIT_RECIPE_MEGAMOE:
         global.encode = moebit_inverse_or_zero(global.decode);
         break;
     default:
@@ -115,6 +117,18 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_scale_flashinfer(float amax, float
     return scale;
 }
 
+/* DeepGEMM's kernel is given D and takes its approximate reciprocal. */
+MOEBIT_INLINE float moebit_deepgemm_encode(moebit_global_scale global)
+{
+    return global.decode == 0 ? 0.0f : moebit_rcp_approx(global.decode);
+}
+
+MOEBIT_INLINE uint8_t moebit_nvfp4_nonzero_scale(float amax, float encode)
+{
+    return moebit_e4m3_encode(
+        moebit_max(encode * (amax * MOEBIT_ONE_SIXTH), MOEBIT_LEAST_BLOCK_SCALE));
+}
+
 MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, float amax,
                                                           moebit_global_scale global,
                                                           moebit_dtype dtype)
@@ -137,7 +151,10 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
         return scale;
     case MOEBIT_RECIPE_MODELOPT: {
         const float ratio = amax / (MOEBIT_E2M1_MAX * global.decode);
-        scale.byte = moebit_e4m3_encode(ratio == 0 ? 1.0f : ratio < 0x1p-9f ? 0x1p-9f : ratio);
+        scale.byte =
+            moebit_e4m3_encode(ratio == 0                         ? 1.0f
+                               : ratio < MOEBIT_LEAST_BLOCK_SCALE ? MOEBIT_LEAST_BLOCK_SCALE
+                                                                  : ratio);
         scale.factor = moebit_e4m3_decode(scale.byte) * global.decode;
         return scale;
     }
@@ -147,10 +164,23 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
         scale.factor = moebit_e4m3_decode(scale.byte) / encode;
         return scale;
     case MOEBIT_RECIPE_CUTEDSL:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
         scale.byte = moebit_e4m3_encode(wanted);
         scale.factor =
             moebit_min(moebit_rcp_approx(moebit_e4m3_decode(scale.byte)) * encode, FLT_MAX);
+        if (recipe == MOEBIT_RECIPE_CUTEDSL_WIRE && moebit_e4m3_decode(scale.byte) == 0)
+            scale.factor = 0;
         return scale;
+    case MOEBIT_RECIPE_MEGAMOE:
+        scale.byte = moebit_nvfp4_nonzero_scale(amax, encode);
+        scale.factor = moebit_e4m3_decode(scale.byte) / encode;
+        return scale;
+    case MOEBIT_RECIPE_DEEPGEMM: {
+        const float inverse = moebit_deepgemm_encode(global);
+        scale.byte = moebit_nvfp4_nonzero_scale(amax, inverse);
+        scale.factor = inverse * moebit_rcp_approx(moebit_e4m3_decode(scale.byte));
+        return scale;
+    }
     case MOEBIT_RECIPE_FLASHINFER_NORM: {
         scale.byte = moebit_e4m3_clamped((encode * amax) * MOEBIT_ONE_SIXTH);
         const float value = moebit_e4m3_decode(scale.byte);
@@ -176,6 +206,11 @@ MOEBIT_INLINE uint8_t moebit_nvfp4_code(moebit_recipe recipe, float x, float fac
     case MOEBIT_RECIPE_MODELOPT:
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
         return moebit_e2m1_sign_if_below_zero(x / factor);
+    case MOEBIT_RECIPE_MEGAMOE: {
+        /* A divisor of four bits never rounds a quotient onto a tie, so this is x / S exactly. */
+        const uint8_t code = moebit_e2m1_encode(x / factor);
+        return code == 8 ? 0 : code;
+    }
     default:
         return moebit_e2m1_encode(x * factor);
     }

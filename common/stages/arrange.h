@@ -19,6 +19,7 @@ typedef struct moebit_arrange_job {
     int64_t padded_rows; /* of one matrix */
     int32_t element_bytes;
     bool inverse;
+    bool exponents; /* plain elements are floats, and arranged ones their E8M0 bytes */
     moebit_arrangement order;
     uint8_t *plain;
     int64_t plain_stride; /* bytes */
@@ -47,6 +48,14 @@ MOEBIT_INLINE void moebit_move_element(uint8_t *to, const uint8_t *from, int32_t
         memset(to, 0, (size_t)bytes);
 }
 
+MOEBIT_INLINE void moebit_move_exponent(uint8_t *arranged, float *plain, bool inverse)
+{
+    if (!inverse)
+        *arranged = plain ? moebit_e8m0_encode_up(*plain) : 0;
+    else if (plain)
+        *plain = moebit_canonical(moebit_e8m0_decode(*arranged));
+}
+
 MOEBIT_INLINE void moebit_arrange_at(const moebit_arrange_job *job, int64_t index, int64_t col)
 {
     const moebit_arrangement *order = &job->order;
@@ -62,9 +71,11 @@ MOEBIT_INLINE void moebit_arrange_at(const moebit_arrange_job *job, int64_t inde
         const int64_t source = moebit_arranged_source(order, job->matrix_rows, row);
         plain = job->plain +
                 (matrix * job->matrix_rows + source - job->first_row) * job->plain_stride +
-                col * job->element_bytes;
+                col * (job->exponents ? (int32_t)sizeof(float) : job->element_bytes);
     }
-    if (!job->inverse)
+    if (job->exponents)
+        moebit_move_exponent(arranged, (float *)plain, job->inverse);
+    else if (!job->inverse)
         moebit_move_element(arranged, plain, job->element_bytes);
     else if (plain)
         moebit_move_element(plain, arranged, job->element_bytes);

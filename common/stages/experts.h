@@ -31,8 +31,9 @@ typedef struct moebit_gate_up_job {
     int64_t rows, cols;
     int64_t gate_cols; /* the first columns; the rest are up */
     moebit_routes routes;
-    const float *bias;        /* optional: [experts, cols] */
-    const float *token_scale; /* optional: indexed by route / routes_per_row */
+    const float *bias;          /* optional: [experts, cols] */
+    const float *channel_scale; /* likewise */
+    const float *token_scale;   /* optional: indexed by route / routes_per_row */
     int32_t routes_per_row;
     bool weighted; /* the router weight goes on the sums */
     bool bf16;
@@ -59,8 +60,11 @@ MOEBIT_INLINE float moebit_gate_up_value(const moebit_gate_up_job *job, int64_t 
 {
     const moebit_expert_terms *terms = &job->routes.terms[expert];
     const moebit_sum_terms half = col < job->gate_cols ? terms->gate : terms->up;
-    const float value = moebit_add_bias(sum * moebit_gate_up_scale(job, route, half.scale),
-                                        job->bias, expert * job->cols + col, half.bias_divisor);
+    const int64_t channel = expert * job->cols + col;
+    float value = sum * moebit_gate_up_scale(job, route, half.scale);
+    if (job->channel_scale)
+        value *= job->channel_scale[channel];
+    value = moebit_add_bias(value, job->bias, channel, half.bias_divisor);
     return job->bf16 ? moebit_round_bf16(value) : value;
 }
 
@@ -77,6 +81,7 @@ typedef struct moebit_activate_job {
     int64_t rows, cols;
     moebit_routes routes;
     moebit_activation_rule rule;
+    bool weighted; /* the router weight goes on the result */
     bool bf16;
     moebit_view gate_up;
     moebit_view h;
@@ -91,6 +96,8 @@ MOEBIT_INLINE void moebit_activate_at(const moebit_activate_job *job, int64_t ro
         h = moebit_activate(&job->rule, &job->routes.terms[expert].activation,
                             moebit_load(job->gate_up, route, col),
                             gated ? moebit_load(job->gate_up, route, job->cols + col) : 0.0f);
+        if (job->weighted)
+            h *= job->routes.weights[route];
     }
     moebit_store(job->h, route, col, job->bf16 ? moebit_round_bf16(h) : h);
 }
@@ -98,14 +105,21 @@ MOEBIT_INLINE void moebit_activate_at(const moebit_activate_job *job, int64_t ro
 typedef struct moebit_down_job {
     int64_t rows, cols;
     moebit_routes routes;
-    const float *bias;        /* optional: [experts, cols] */
-    const float *token_scale; /* optional: per route */
-    bool weighted;            /* rows carry the router weight, as an atomic sum needs */
-    moebit_view sums;         /* F32 */
-    moebit_view out;          /* BF16 */
-    const int32_t *out_rows;  /* optional: each local route's row; else its own */
-    bool clears;              /* routes that are not local get a row of zeros */
+    const float *bias;          /* optional: [experts, cols] */
+    const float *channel_scale; /* likewise */
+    const float *token_scale;   /* optional: per route */
+    bool weighted;              /* rows carry the router weight, as an atomic sum needs */
+    bool weighted_input;        /* the intermediate carries it, so the bias still needs it */
+    moebit_view sums;           /* F32 */
+    moebit_view out;            /* BF16 */
+    const int32_t *out_rows;    /* optional: each local route's row; else its own */
+    bool clears;                /* routes that are not local get a row of zeros */
 } moebit_down_job;
+
+MOEBIT_INLINE float moebit_down_bias_weight(const moebit_down_job *job, int64_t route)
+{
+    return job->weighted || job->weighted_input ? job->routes.weights[route] : 1.0f;
+}
 
 MOEBIT_INLINE float moebit_down_value(const moebit_down_job *job, int64_t route, int32_t expert,
                                       int64_t col, float sum)
@@ -114,9 +128,12 @@ MOEBIT_INLINE float moebit_down_value(const moebit_down_job *job, int64_t route,
     const float weight = job->weighted ? job->routes.weights[route] : 1.0f;
     const float row_scale = job->token_scale ? weight * job->token_scale[route] : weight;
     float value = sum * (terms->down.scale * row_scale);
+    if (job->channel_scale)
+        value *= job->channel_scale[expert * job->cols + col];
     if (job->bias)
-        value += weight * moebit_add_bias(-0.0f, job->bias, expert * job->cols + col,
-                                          terms->down.bias_divisor);
+        value +=
+            moebit_down_bias_weight(job, route) *
+            moebit_add_bias(-0.0f, job->bias, expert * job->cols + col, terms->down.bias_divisor);
     return value * terms->down_scale;
 }
 

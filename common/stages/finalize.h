@@ -2,6 +2,7 @@
 #ifndef MOEBIT_STAGES_FINALIZE_H
 #define MOEBIT_STAGES_FINALIZE_H
 
+#include "common/numerics/wire.h"
 #include "common/stages/experts.h"
 #include "common/stages/norm.h"
 #include "moebit/finalize.h"
@@ -16,6 +17,8 @@ typedef struct moebit_finalize_job {
     moebit_dtype rounding;
     float routed_scale;
     bool flush;
+    bool rounds_products;      /* trtllm only */
+    moebit_combine_dtype wire; /* 0 if the rows arrive as they are */
 
     moebit_view expert_rows; /* [ranks * rank_rows, >= cols] */
     int64_t rank_rows;
@@ -41,6 +44,18 @@ typedef struct moebit_finalize_term {
     float value, weight;
 } moebit_finalize_term;
 
+/* Of the block that holds a column of expert_rows. */
+MOEBIT_INLINE moebit_wire_scale moebit_finalize_wire_scale(const moebit_finalize_job *job,
+                                                           int64_t row, int64_t col)
+{
+    const int block = moebit_wire_block(job->wire);
+    const int64_t first = col - col % block;
+    float amax = fabsf(moebit_load(job->expert_rows, row, first));
+    for (col = first + 1; col < moebit_least(first + block, job->cols); col++)
+        amax = moebit_max(amax, fabsf(moebit_load(job->expert_rows, row, col)));
+    return moebit_wire_scale_of(job->wire, amax);
+}
+
 MOEBIT_INLINE moebit_finalize_term moebit_finalize_read(const moebit_finalize_job *job,
                                                         int32_t rank, int64_t token, int32_t slot,
                                                         int64_t col)
@@ -51,6 +66,10 @@ MOEBIT_INLINE moebit_finalize_term moebit_finalize_read(const moebit_finalize_jo
         return term;
     term.live = true;
     term.value = moebit_load(job->expert_rows, rank * job->rank_rows + row, col);
+    if (job->wire)
+        term.value = moebit_wire_value(
+            job->wire, moebit_finalize_wire_scale(job, rank * job->rank_rows + row, col),
+            term.value);
     if (moebit_has(job->weights))
         term.weight = moebit_load(job->weights, token, slot);
     if (job->bias) {
@@ -128,6 +147,9 @@ MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_
             const float product =
                 moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight));
             sum = moebit_finalize_round(job, moebit_add(flush, sum, product));
+        } else if (job->rounds_products) {
+            sum = moebit_add(
+                flush, sum, moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight)));
         } else if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
             if (job->rank_sum != MOEBIT_RANK_SUM_SWITCH || term.weight != 0)
                 sum = moebit_fma(flush, term.value, term.weight * job->routed_scale, sum);

@@ -10,6 +10,7 @@ typedef struct moebit_matrices {
     bool gated;           /* rows are gate rows, then as many up rows */
     moebit_operand plain; /* experts * rows rows; only its format is set if they are packed */
     void *packed;
+    moebit_format partner; /* of the operand that they will meet, which may decide the layout */
 } moebit_matrices;
 
 typedef struct moebit_gemm_job {

@@ -8,8 +8,9 @@
 
 typedef struct moebit_operand {
     moebit_format format;
-    moebit_scale_layout scale_layout; /* linear wherever a GEMM reads it */
-    int32_t block_rows;               /* rows that share a row of scales: 1, or 128 */
+    moebit_scale_layout scale_layout; /* by rows or tiles; linear wherever a GEMM reads it */
+    int32_t block_rows; /* rows that share a row of scales: 1, 128, or 64 once gate and up rows are
+                           parted */
     uint8_t *data;
     int64_t data_stride; /* bytes */
     void *scales;
@@ -81,7 +82,7 @@ MOEBIT_INLINE float moebit_operand_interval_scale(const moebit_operand *operand,
 {
     if (operand->format != MOEBIT_FORMAT_FP8_BLOCK)
         return 1;
-    const int64_t scale_row = operand->block_rows == 1 ? row : row / MOEBIT_FP8_BLOCK;
+    const int64_t scale_row = operand->block_rows == 1 ? row : row / operand->block_rows;
     return (
         (const float *)operand->scales)[scale_row * operand->scale_stride + k / MOEBIT_FP8_BLOCK];
 }

@@ -37,6 +37,11 @@ MOEBIT_HOST_INLINE int moebit_quantize_unit(moebit_format format)
     return format == MOEBIT_FORMAT_NVFP4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK;
 }
 
+MOEBIT_HOST_INLINE bool moebit_scales_whole_rows(const moebit_quantize_job *job)
+{
+    return job->per_token_base != 0 || job->out.format == MOEBIT_FORMAT_FP8_TOKEN;
+}
+
 MOEBIT_INLINE moebit_global_scale moebit_quantize_global(const moebit_quantize_job *job,
                                                          int64_t row)
 {

@@ -24,22 +24,32 @@ static inline vfloat v_rule_tanh(const moebit_activation_rule *rule, vfloat z)
 
 INLINE vfloat v_clamp_above(const moebit_activation_rule *rule, vfloat x, float limit)
 {
+    limit = moebit_clamp_limit(rule, limit);
     const vfloat clamped = v_min(v_all(limit), x);
-    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS && limit <= FLT_MAX)
+    if (moebit_clamp_drops_nan(rule, limit))
         return v_select(v_is_nan(x), v_all(limit), clamped);
     return clamped;
+}
+
+INLINE vfloat v_clamp(const moebit_activation_rule *rule, vfloat x, float limit)
+{
+    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM)
+        return v_clamp_above(rule, -v_clamp_above(rule, -x, limit), limit);
+    return v_max(v_all(-limit), v_clamp_above(rule, x, limit));
 }
 
 INLINE vfloat v_swish(const moebit_activation_rule *rule, vfloat g, float alpha)
 {
     if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
         return v_rcp_approx(1 + v_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
+    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM && rule->sigmoid == MOEBIT_SIGMOID_EXACT)
+        return g / (1 + v_exp(-(g * alpha)));
     return g * v_logistic(rule->sigmoid, g * alpha);
 }
 
 INLINE vfloat v_capped_tanh(const moebit_activation_rule *rule, vfloat x, float cap)
 {
-    return v_rule_tanh(rule, rule->form == MOEBIT_ACTIVATION_FORM_PLAIN ? x / cap : x * (1 / cap));
+    return v_rule_tanh(rule, moebit_divides_by_cap(rule) ? x / cap : x * (1 / cap));
 }
 
 INLINE vfloat v_situ(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
@@ -73,7 +83,9 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule, const moebit_activatio
     case MOEBIT_ACTIVATION_SITU:
         return v_situ(rule, terms, g, u);
     default:
-        return v_swish(rule, g, terms->alpha) * u;
+        return rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
+                   ? (u * g) * v_logistic(rule->sigmoid, g * terms->alpha)
+                   : v_swish(rule, g, terms->alpha) * u;
     }
 }
 
@@ -82,7 +94,7 @@ INLINE vfloat v_activate(const moebit_activation_rule *rule, const moebit_activa
 {
     if (rule->kind != MOEBIT_ACTIVATION_SWIGLU_STEP)
         g = v_clamp_above(rule, g, terms->gate_limit);
-    u = v_max(v_all(-terms->up_limit), v_clamp_above(rule, u, terms->up_limit));
+    u = v_clamp(rule, u, terms->up_limit);
     if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
         (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
         u += terms->beta;

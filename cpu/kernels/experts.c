@@ -23,11 +23,13 @@ static void scale_sums(const moebit_gate_up_job *shared, int64_t route, moebit_s
 {
     const moebit_gate_up_job job = *shared;
     const float scale = moebit_gate_up_scale(shared, route, terms.scale);
-    const int64_t bias_row = job.routes.experts[route] * job.cols;
+    const int64_t channels = job.routes.experts[route] * job.cols;
     for (int64_t col = first; col < end; col += LANES) {
         vfloat value = v_load(job.values, route, col, end - col) * scale;
+        if (job.channel_scale)
+            value *= v_load_floats(job.channel_scale + channels + col, end - col);
         if (job.bias)
-            value += load_bias(job.bias + bias_row + col, end - col, terms.bias_divisor);
+            value += load_bias(job.bias + channels + col, end - col, terms.bias_divisor);
         v_store(job.values, route, col, end - col, job.bf16 ? v_round_bf16(value) : value);
     }
 }
@@ -56,8 +58,10 @@ void KERNEL(activate)(const void *any, int64_t route, int64_t first, int64_t end
     const moebit_activation_terms terms = job.routes.terms[expert].activation;
     const int64_t up = job.rule.kind == MOEBIT_ACTIVATION_RELU2 ? 0 : job.cols;
     for (int64_t col = first; col < end; col += LANES) {
-        const vfloat h = v_activate(&job.rule, &terms, v_load(job.gate_up, route, col, end - col),
-                                    v_load(job.gate_up, route, up + col, end - col));
+        vfloat h = v_activate(&job.rule, &terms, v_load(job.gate_up, route, col, end - col),
+                              v_load(job.gate_up, route, up + col, end - col));
+        if (job.weighted)
+            h *= job.routes.weights[route];
         v_store(job.h, route, col, end - col, job.bf16 ? v_round_bf16(h) : h);
     }
 }
@@ -75,12 +79,15 @@ void KERNEL(down)(const void *any, int64_t route, int64_t first, int64_t end)
     const float weight = job.weighted ? job.routes.weights[route] : 1.0f;
     const float scale =
         terms.down.scale * (job.token_scale ? weight * job.token_scale[route] : weight);
+    const float bias_weight = moebit_down_bias_weight(any, route);
     const int64_t row = job.out_rows ? job.out_rows[route] : route;
     for (int64_t col = first; col < end; col += LANES) {
         vfloat value = v_load(job.sums, route, col, end - col) * scale;
+        if (job.channel_scale)
+            value *= v_load_floats(job.channel_scale + expert * job.cols + col, end - col);
         if (job.bias)
-            value += weight * load_bias(job.bias + expert * job.cols + col, end - col,
-                                        terms.down.bias_divisor);
+            value += bias_weight * load_bias(job.bias + expert * job.cols + col, end - col,
+                                             terms.down.bias_divisor);
         v_store(job.out, row, col, end - col, value * terms.down_scale);
     }
 }

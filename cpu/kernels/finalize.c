@@ -42,13 +42,30 @@ static bool find_term(const stretch *at, int32_t slot, term *found)
     return true;
 }
 
+/* The stretch of a row as it comes off the wire. A stretch starts where a block does. */
+NOT_INLINED void receive_row(const stretch *at, int64_t row, float *values)
+{
+    const moebit_finalize_job *job = at->job;
+    const int block = moebit_wire_block(job->wire);
+    for (int64_t first = 0; first < at->count; first += block) {
+        const moebit_wire_scale scale = moebit_finalize_wire_scale(job, row, at->first + first);
+        for (int64_t i = first; i < moebit_least(first + block, at->count); i++)
+            values[i] = moebit_wire_value(job->wire, scale,
+                                          moebit_load(job->expert_rows, row, at->first + i));
+    }
+}
+
 static void add_term(const stretch *at, term added, bool starts, vfloat *restrict sums)
 {
     const moebit_finalize_job job = *at->job;
     const int64_t first = at->first, end = first + at->count;
     const vfloat weight = v_all(added.weight);
+    float received[STRETCH];
+    if (job.wire)
+        receive_row(at, added.row, received);
     for (int64_t col = first; col < end; col += LANES, sums++) {
-        vfloat value = v_load(job.expert_rows, added.row, col, end - col);
+        vfloat value = job.wire ? v_load_floats(received + (col - first), end - col)
+                                : v_load(job.expert_rows, added.row, col, end - col);
         if (added.bias)
             value = v_add(job.flush, value,
                           v_load_floats(added.bias + col, end - col) * added.bias_to_real);
@@ -61,6 +78,9 @@ static void add_term(const stretch *at, term added, bool starts, vfloat *restric
             const bool flush = job.flush && job.variant != MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
             const vfloat product = v_round_to(job.rounding, v_mul(flush, value, weight));
             *sums = v_round_to(job.rounding, v_add(flush, *sums, product));
+        } else if (job.rounds_products) {
+            *sums =
+                v_add(job.flush, *sums, v_round_to(job.rounding, v_mul(job.flush, value, weight)));
         } else if (job.variant == MOEBIT_FINALIZE_BOUNDARY && starts) {
             *sums = v_mul(job.flush, value, weight);
         } else {

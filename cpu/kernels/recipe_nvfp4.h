@@ -37,6 +37,12 @@ static inline block_scales nvfp4_scales_near(vfloat wanted, const row_scale *row
                                            : v_rcp_approx(step)};
 }
 
+static inline vint nvfp4_nonzero_scales(vfloat amax, float encode)
+{
+    return v_e4m3_encode(
+        v_max(encode * (amax * MOEBIT_ONE_SIXTH), v_all(MOEBIT_LEAST_BLOCK_SCALE)));
+}
+
 static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vfloat amax,
                                               moebit_global_scale global)
 {
@@ -51,7 +57,8 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
     }
     case MOEBIT_RECIPE_MODELOPT: {
         const vfloat ratio = amax / (MOEBIT_E2M1_MAX * global.decode);
-        bytes = v_e4m3_encode(v_select(ratio == 0, v_all(1), v_max(v_all(0x1p-9f), ratio)));
+        bytes = v_e4m3_encode(
+            v_select(ratio == 0, v_all(1), v_max(v_all(MOEBIT_LEAST_BLOCK_SCALE), ratio)));
         return (block_scales){bytes, v_e4m3_decode(bytes) * global.decode};
     }
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
@@ -59,9 +66,21 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
         bytes = vi_select((bytes & 0x7F) == 0, vi_all(moebit_e4m3_encode(0.125f)), bytes);
         return (block_scales){bytes, v_e4m3_decode(bytes) / encode};
     case MOEBIT_RECIPE_CUTEDSL:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE: {
         bytes = v_e4m3_encode(wanted);
-        return (block_scales){bytes,
-                              v_min(v_rcp_approx(v_e4m3_decode(bytes)) * encode, v_all(FLT_MAX))};
+        const vfloat value = v_e4m3_decode(bytes);
+        const vint kept = job->recipe == MOEBIT_RECIPE_CUTEDSL ? vi_all(-1) : value != 0;
+        return (block_scales){
+            bytes, (vfloat)((vint)v_min(v_rcp_approx(value) * encode, v_all(FLT_MAX)) & kept)};
+    }
+    case MOEBIT_RECIPE_MEGAMOE:
+        bytes = nvfp4_nonzero_scales(amax, encode);
+        return (block_scales){bytes, v_e4m3_decode(bytes) / encode};
+    case MOEBIT_RECIPE_DEEPGEMM: {
+        const float inverse = moebit_deepgemm_encode(global);
+        bytes = nvfp4_nonzero_scales(amax, inverse);
+        return (block_scales){bytes, inverse * v_rcp_approx(v_e4m3_decode(bytes))};
+    }
     default: { /* flashinfer_norm */
         bytes = v_e4m3_clamped((encode * amax) * MOEBIT_ONE_SIXTH);
         const vfloat value = v_e4m3_decode(bytes);
@@ -107,6 +126,10 @@ INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor)
     case MOEBIT_RECIPE_MODELOPT:
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
         return v_e2m1_sign_if_below_zero(x / factor);
+    case MOEBIT_RECIPE_MEGAMOE: {
+        const vint code = v_e2m1_encode(x / factor);
+        return code & (code != 8);
+    }
     default:
         return v_e2m1_encode(x * factor);
     }

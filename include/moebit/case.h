@@ -19,6 +19,8 @@ typedef struct moebit_run_options {
     size_t size;
     bool stages;       /* add the intermediates */
     bool results_only; /* leave the inputs out, and read only the experts that are used */
+    /* Optional: run as this rank of a case with the key `parallel`; else its ranks are emulated. */
+    struct moebit_comm *comm;
 } moebit_run_options;
 
 MOEBIT_API void moebit_run_defaults(moebit_run_options *options, size_t size);

@@ -19,12 +19,15 @@ typedef enum moebit_isa {
     MOEBIT_ISA_C,
     MOEBIT_ISA_AVX2,
     MOEBIT_ISA_AVX512, /* with VNNI */
+    /* cuda only: the Blackwell kernels on any GPU, their instructions emulated. For testing. */
+    MOEBIT_ISA_SM100_TWINS,
+    MOEBIT_ISA_SM120_TWINS,
 } moebit_isa;
 
 typedef struct moebit_context_config {
     size_t size;
     moebit_backend backend; /* default cpu */
-    moebit_isa isa;         /* cuda knows only auto, and c for its portable kernels */
+    moebit_isa isa;         /* cuda knows auto, c for its portable kernels, and the twins */
     int32_t threads;        /* cpu only: up to MOEBIT_MAX_THREADS; default 0, OpenMP's choice */
     int32_t device;         /* cuda only; default -1, the current device */
     void *stream;           /* cuda only: a cudaStream_t; default the null stream */

@@ -6,11 +6,18 @@
 #include "moebit/context.h"
 #include "moebit/tensor.h"
 
+/* Scale bytes have every layout. fp8_block has linear, transposed and packed; packed, its scales
+ * are E8M0 bytes. Packed bytes may be typed as I32 words. */
 typedef enum moebit_scale_layout {
     MOEBIT_SCALE_LAYOUT_LINEAR,
     MOEBIT_SCALE_LAYOUT_128X4,
     MOEBIT_SCALE_LAYOUT_8X4,
+    MOEBIT_SCALE_LAYOUT_TRANSPOSED, /* [C, R], as TRT-LLM-gen takes the scales of fp8_block tokens
+                                     */
+    MOEBIT_SCALE_LAYOUT_PACKED,     /* DeepGEMM's [C / 4, R, 4], with C and R padded to 4 */
 } moebit_scale_layout;
+
+MOEBIT_API bool moebit_scale_layout_applies(moebit_scale_layout layout, moebit_format format);
 
 /* The extents of [rows, cols] scales with their padding. A swizzled tensor may have any shape
  * with that many elements, and no row stride. */
@@ -38,7 +45,8 @@ typedef enum moebit_weight_layout {
 } moebit_weight_layout;
 
 /* One GEMM's weights, from gate_up to `layout`. Each pair of tensors is optional. An arranged
- * tensor may have any shape with the right number of elements, and no row stride. */
+ * tensor may have any shape with the right number of elements, and no row stride. The scales of
+ * fp8_block cannot follow gate and up rows that alternate: quantize those after arranging them. */
 typedef struct moebit_arrange_args {
     size_t size;
     moebit_weight_layout layout; /* default trtllm */
@@ -49,7 +57,7 @@ typedef struct moebit_arrange_args {
     bool inverse;
 
     moebit_tensor data;  /* [E, R, K / packing] */
-    moebit_tensor scale; /* [E, R, C]; fp8_block [E, R / 128, C] */
+    moebit_tensor scale; /* [E, R, C]; fp8_block [E, R / 128, C]; fp8_token [E, R, 1] */
     moebit_tensor bias;  /* float [E, R], no row stride */
 
     moebit_tensor arranged_data;  /* out */

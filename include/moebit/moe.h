@@ -71,13 +71,13 @@ typedef struct moebit_moe_args {
     moebit_tensor row_map;       /* I32 [T, K + S], no row stride: rows in gemm2, which it needs */
     moebit_tensor x_data;        /* [T, H / packing]; M rows with the router weight on x */
     moebit_tensor x_scale;       /* for formats with blocks */
-    moebit_tensor x_token_scale; /* with per-token scales: F32, one per row of x_data */
+    moebit_tensor x_token_scale; /* per_token_scale or fp8_token: F32, one per row of x_data */
     moebit_tensor gemm1;         /* F32 [M, N]: gate then up, scaled and biased */
     moebit_tensor activation;    /* F32 [M, I] */
     moebit_tensor h;             /* [M, I / packing] */
     moebit_tensor h_scale;       /* linear */
-    moebit_tensor h_token_scale; /* with per-token scales: F32 [M] */
-    moebit_tensor gemm2;         /* BF16 [M, H] or permuted; weighted only if `combine` is atomic */
+    moebit_tensor h_token_scale; /* likewise: F32 [M] */
+    moebit_tensor gemm2;         /* BF16 [M, H] or permuted; see moebit_moe_rows_are_weighted */
 } moebit_moe_args;
 
 MOEBIT_API void moebit_moe_defaults(moebit_moe_args *args, size_t size);
@@ -89,5 +89,8 @@ MOEBIT_API moebit_status moebit_moe(moebit_context *context, const moebit_moe_ar
 /* Checks the arguments and sizes the workspace for this call and any with fewer tokens, without
  * touching the tensors. Call it, or run the layer once, before capturing a graph. */
 MOEBIT_API moebit_status moebit_moe_reserve(moebit_context *context, const moebit_moe_args *args);
+
+/* Whether GEMM2's rows carry the router weights already, so that moebit_finalize must get none. */
+MOEBIT_API bool moebit_moe_rows_are_weighted(const moebit_moe_args *args);
 
 #endif

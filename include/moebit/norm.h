@@ -24,15 +24,16 @@ typedef struct moebit_norm_args {
     moebit_format format;            /* none (default), nvfp4, mxfp4 or mxfp8 */
     moebit_scale_layout scale_layout;
     bool weight_before_norm; /* single_rounding only: normalise x * g */
+    int32_t column_shards;   /* R, default 1: x is [R T, H / R], as gathered, with no row stride */
 
     moebit_tensor x;            /* float [T, H] */
     moebit_tensor weight;       /* optional: float [H] */
     moebit_tensor residual;     /* optional: float [T, H] */
     moebit_tensor global_scale; /* optional, nvfp4: F32 [1], the encode multiplier */
 
-    moebit_tensor y;            /* out: as x, and may be x; with a format, its data */
+    moebit_tensor y;            /* out: [T, H] of x's type; may be x; with a format, its data */
     moebit_tensor y_scale;      /* out, with a format */
-    moebit_tensor residual_out; /* optional out: as x, rn(x + residual); may be `residual` */
+    moebit_tensor residual_out; /* optional out: as y, rn(x + residual); may be `residual` */
 } moebit_norm_args;
 
 MOEBIT_API void moebit_norm_defaults(moebit_norm_args *args, size_t size);

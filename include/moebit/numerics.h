@@ -15,6 +15,9 @@ typedef enum moebit_preset {
     MOEBIT_PRESET_TRTLLM,
     MOEBIT_PRESET_CUTEDSL,
     MOEBIT_PRESET_CUTLASS,
+    MOEBIT_PRESET_DEEPGEMM,       /* DeepGEMM's MegaMoE for MXFP8 tokens and MXFP4 weights */
+    MOEBIT_PRESET_DEEPGEMM_NVFP4, /* the same for NVFP4 */
+    MOEBIT_PRESET_CUTEDSL_WIRE,   /* FlashInfer's MegaMoE */
 } moebit_preset;
 
 typedef enum moebit_accumulate {
@@ -51,11 +54,13 @@ typedef enum moebit_recipe {
     MOEBIT_RECIPE_COMPRESSED_TENSORS,     /* nvfp4, mxfp4, mxfp8 */
     MOEBIT_RECIPE_RCEIL,                  /* mxfp4, mxfp8 */
     MOEBIT_RECIPE_OCP,                    /* mxfp4, mxfp8 */
-    MOEBIT_RECIPE_DEEPGEMM,               /* mxfp4, fp8_block */
+    MOEBIT_RECIPE_DEEPGEMM,               /* mxfp4, mxfp8, fp8_block; nvfp4: its epilogue's */
     MOEBIT_RECIPE_CUTEDSL,                /* nvfp4: the GEMM epilogue's */
     MOEBIT_RECIPE_TRTLLM,                 /* fp8_block: the activation kernel's */
     MOEBIT_RECIPE_VLLM_NORM,              /* nvfp4: vLLM's fused norm's */
     MOEBIT_RECIPE_FLASHINFER_NORM,        /* nvfp4, mxfp4: FlashInfer's fused norm's */
+    MOEBIT_RECIPE_MEGAMOE,                /* nvfp4: vLLM's, for the tokens of DeepGEMM's MegaMoE */
+    MOEBIT_RECIPE_CUTEDSL_WIRE,           /* nvfp4: FlashInfer's MegaMoE's */
 } moebit_recipe;
 
 typedef enum moebit_error_metric {
@@ -151,7 +156,21 @@ typedef enum moebit_activation_form {
     MOEBIT_ACTIVATION_FORM_PLAIN = 1,
     MOEBIT_ACTIVATION_FORM_CUTEDSL,
     MOEBIT_ACTIVATION_FORM_CUTLASS,
+    MOEBIT_ACTIVATION_FORM_DEEPGEMM,
+    MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE,
 } moebit_activation_form;
+
+/* What becomes of a checkpoint's input scales when it has one per expert. */
+typedef enum moebit_input_scales {
+    MOEBIT_INPUT_SCALES_MAX = 1,    /* the widest range among the experts in the weights */
+    MOEBIT_INPUT_SCALES_PER_EXPERT, /* tokens are encoded with 1, each intermediate with its own */
+} moebit_input_scales;
+
+/* What the router weight multiplies, unless it is on the input. expert_norm always takes `sum`. */
+typedef enum moebit_router_weight_at {
+    MOEBIT_ROUTER_WEIGHT_AT_SUM = 1,
+    MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION, /* before it is quantized */
+} moebit_router_weight_at;
 
 typedef enum moebit_order {
     MOEBIT_ORDER_BEFORE = 1,
@@ -161,7 +180,15 @@ typedef enum moebit_order {
 typedef enum moebit_combine {
     MOEBIT_COMBINE_ORDERED = 1, /* in fp32, by slot */
     MOEBIT_COMBINE_ATOMIC,      /* weighted rows added in BF16, in `atomic_order` */
+    MOEBIT_COMBINE_ROUNDED,     /* each weighted row is rounded, then added in fp32 by slot */
 } moebit_combine;
+
+/* What GEMM2's rows pass through on their way to the sum. expert_norm always takes `bf16`. */
+typedef enum moebit_combine_dtype {
+    MOEBIT_COMBINE_DTYPE_BF16 = 1, /* they stay as they are */
+    MOEBIT_COMBINE_DTYPE_MXFP8,
+    MOEBIT_COMBINE_DTYPE_NVFP4, /* E2M1 with a BF16 maximum for every 16 */
+} moebit_combine_dtype;
 
 typedef enum moebit_atomic_order {
     MOEBIT_ATOMIC_ORDER_EXPERT = 1,
@@ -191,6 +218,13 @@ typedef enum moebit_norm_tree {
     MOEBIT_NORM_TREE_BOUNDARY_2, /* two vectors a thread */
     MOEBIT_NORM_TREE_BOUNDARY_4,
 } moebit_norm_tree;
+
+/* From a sum of H squares to their mean. By default each tree has its kernel's. */
+typedef enum moebit_norm_mean {
+    MOEBIT_NORM_MEAN_DIVIDE = 1,
+    MOEBIT_NORM_MEAN_MULTIPLY, /* by 1 / H */
+    MOEBIT_NORM_MEAN_RCP,      /* times the GPU's reciprocal of H */
+} moebit_norm_mean;
 
 typedef enum moebit_subnormals {
     MOEBIT_SUBNORMALS_KEEP = 1,
@@ -238,13 +272,17 @@ typedef struct moebit_numerics {
     moebit_activation_form activation_form;
     moebit_precision intermediate; /* always BF16 with per-token scales */
     moebit_order bias2;            /* relative to the rounding of GEMM2's rows */
+    moebit_input_scales input_scales;
+    moebit_router_weight_at router_weight_at;
 
     /* Finalize and norms. */
     moebit_combine combine;
+    moebit_combine_dtype combine_dtype;
     moebit_atomic_order atomic_order;
     moebit_shared_sum shared_sum;
     moebit_rank_sum rank_sum;
     moebit_norm_tree norm_tree;
+    moebit_norm_mean norm_mean;
     moebit_accuracy rsqrt;
     moebit_subnormals subnormals;
 } moebit_numerics;
@@ -257,6 +295,10 @@ MOEBIT_API void moebit_numerics_defaults(moebit_numerics *numerics, size_t size)
 MOEBIT_API const char *moebit_numerics_key(int index); /* NULL past the last */
 MOEBIT_API int moebit_numerics_get(const moebit_numerics *numerics, const char *key); /* or -1 */
 MOEBIT_API moebit_status moebit_numerics_set(moebit_numerics *numerics, const char *key, int value);
+
+/* The override, or else the preset's choice; 0 where that depends on the operation's arguments.
+ * -1 for an unknown key or preset. `numerics` may be NULL. */
+MOEBIT_API int moebit_numerics_in_force(const moebit_numerics *numerics, const char *key);
 
 MOEBIT_API bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format);
 

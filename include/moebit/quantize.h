@@ -14,7 +14,7 @@ typedef struct moebit_quantize_args {
     size_t size;
     const moebit_numerics *numerics;
     moebit_format format;             /* default nvfp4; the unscaled formats only convert */
-    moebit_scale_layout scale_layout; /* of scale bytes; default linear */
+    moebit_scale_layout scale_layout; /* default linear; packed fp8_block needs scale_type ue8m0 */
     int32_t block_rows;               /* fp8_block: 1 (default) or 128 */
     int32_t alignment;    /* mxfp8: pad rows with zeros to a multiple of this; default 32 */
     float per_token_base; /* nvfp4: if not 0, a row's D is about its amax times this */

@@ -30,12 +30,6 @@ typedef enum moebit_scale_terms {
     MOEBIT_SCALE_TERMS_CUTLASS, /* the same tensors as cutedsl */
 } moebit_scale_terms;
 
-/* What becomes of a checkpoint's input scales when it has one per expert. */
-typedef enum moebit_input_scales {
-    MOEBIT_INPUT_SCALES_MAX,        /* the widest range among the experts that are kept */
-    MOEBIT_INPUT_SCALES_PER_EXPERT, /* tokens are encoded with 1, each intermediate with its own */
-} moebit_input_scales;
-
 /* A constant of the activation: one for all experts, or a float tensor [L] that overrides it. */
 typedef struct moebit_parameter {
     float value;
@@ -46,7 +40,9 @@ typedef struct moebit_parameter {
  * default to 1; one that has an entry per expert may also have a single entry for all. */
 typedef struct moebit_weights_args {
     size_t size;
-    moebit_format format;     /* nvfp4 (default), mxfp4, mxfp8, fp8_tensor, fp8_block or bf16 */
+    /* nvfp4 (default), mxfp4, mxfp8, fp8_tensor, fp8_block, bf16, or fp8_token, which for weights
+     * means a scale per output channel. */
+    moebit_format format;
     moebit_format act_format; /* of tokens and intermediates, from the same list; default nvfp4 */
     moebit_activation activation; /* default silu */
     moebit_weight_layout layout;  /* default gate_up */
@@ -54,16 +50,18 @@ typedef struct moebit_weights_args {
     int32_t block_bytes;          /* likewise */
     int32_t num_shared_experts;
     moebit_scale_terms scale_terms;
-    moebit_input_scales input_scales;
     bool per_token_scale; /* NVFP4 activations get a global scale per row, and no input scales */
+    bool input_scales_of_all; /* input_scales = max also counts the experts that are not kept */
 
     const int32_t *keep; /* optional, host memory: prepare these experts only, in this order */
     int32_t keep_count;  /* shared experts count among these, last */
 
-    moebit_tensor w13;       /* [L, N, H / packing], also when it holds the block layout */
-    moebit_tensor w13_scale; /* [L, N, H / block]; fp8_block [L, N / 128, H / 128]; or swizzled */
-    moebit_tensor w13_bias;  /* optional: float [L, N] */
-    moebit_tensor w2;        /* [L, H, I / packing] */
+    moebit_tensor w13; /* [L, N, H / packing], also when it holds the block layout */
+    /* [L, N, H / block] or swizzled. fp8_token: float [L, N] or [L, N, 1]. fp8_block:
+     * [L, N / 128, H / 128]; where gate and up rows alternate, a block is 128 rows as stored. */
+    moebit_tensor w13_scale;
+    moebit_tensor w13_bias; /* optional: float [L, N] */
+    moebit_tensor w2;       /* [L, H, I / packing] */
     moebit_tensor w2_scale;
     moebit_tensor w2_bias; /* optional: float [L, H] */
 
@@ -77,9 +75,10 @@ typedef struct moebit_weights_args {
     moebit_tensor output1_scale_scalar;      /* [L] */
     moebit_tensor output2_scale_scalar;      /* [L] */
     /* cutedsl and cutlass */
-    moebit_tensor w1_alpha;        /* [L, 2] or [L] */
-    moebit_tensor w2_alpha;        /* [L] */
-    moebit_tensor fc2_input_scale; /* [L]: the intermediate's encode multiplier */
+    moebit_tensor w1_alpha; /* [L, 2] or [L] */
+    moebit_tensor w2_alpha; /* [L] */
+    /* [L]: the intermediate's encode multiplier. With per_token_scale, [1]: its per_token_base. */
+    moebit_tensor fc2_input_scale;
     /* all three folded forms */
     moebit_tensor fc1_input_scale; /* [1]: the encode multiplier of unquantized tokens */
 

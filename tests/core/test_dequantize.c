@@ -129,7 +129,8 @@ TEST(a_round_trip_has_the_known_error_in_every_layout)
             args.global_scale = scalar_of(2688 / 4.375f);
         moebit_tensor y = dequantized(inverse_of(quantized(args)));
         assert_float_equal(relative_error(y, x), trips[i].error, 0.025 * trips[i].error);
-        while (args.scale.dtype == MOEBIT_DTYPE_U8 && args.scale_layout++ < MOEBIT_SCALE_LAYOUT_8X4)
+        while (args.scale.dtype == MOEBIT_DTYPE_U8 &&
+               args.scale_layout++ < MOEBIT_SCALE_LAYOUT_PACKED)
             assert_same("y", dequantized(inverse_of(quantized(args))), y);
     }
 }

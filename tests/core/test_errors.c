@@ -189,7 +189,7 @@ TEST(weights_check_their_shapes_and_scales)
     REFUSES_WEIGHTS(bad.format = MOEBIT_FORMAT_MXFP4, "w13_scale has shape");
     REFUSES_WEIGHTS(bad.activation = MOEBIT_ACTIVATION_RELU2, "w13 has shape");
     REFUSES_WEIGHTS(bad.activation = MOEBIT_ACTIVATION_SITU, "situ_beta");
-    REFUSES_WEIGHTS(bad.act_format = MOEBIT_FORMAT_FP8_TOKEN, "act_format is fp8_token");
+    REFUSES_WEIGHTS(bad.act_format = MOEBIT_FORMAT_FP16, "act_format is fp16");
     REFUSES_WEIGHTS(bad.w2_global_scale = scalar_of(NAN), "w2_global_scale");
     REFUSES_WEIGHTS(bad.w13_input_scale = scalar_of(0), "w13_input_scale is 0");
     REFUSES_WEIGHTS(bad.w2_global_scale = slice(bad.w2_global_scale, 0, 3), "3 elements");

@@ -91,11 +91,13 @@ TEST(every_variant_matches_the_oracle)
         "norm_tree=block256",
         "norm_tree=expert_norm rsqrt=approx rank_sum=two_lanes atomic_order=slot",
         "norm_tree=boundary rank_sum=switch combine=atomic atomic_order=slot_reversed",
+        "norm_tree=block256 combine=rounded combine_dtype=nvfp4",
+        "norm_tree=block256 combine_dtype=mxfp8 norm_mean=rcp",
     };
     const sample_kind kinds[] = {SAMPLE_NORMAL, SAMPLE_TIES, SAMPLE_SPREAD, SAMPLE_NONFINITE};
     for (moebit_finalize_variant variant = 0; variant <= MOEBIT_FINALIZE_BOUNDARY; variant++)
-        for (int i = 0; i < 24; i++)
-            assert_matches_oracle(random_finalize(variant, kinds[i % 4]), options[i % 3]);
+        for (int i = 0; i < 40; i++)
+            assert_matches_oracle(random_finalize(variant, kinds[i % 4]), options[i % 5]);
 }
 
 TEST(an_atomic_sum_takes_its_order_from_the_caller)

@@ -54,6 +54,9 @@ TEST(every_activation_matches_the_oracle_in_every_form)
         "activation_form=cutlass sigmoid=ex2_rcp tanh=sigmoid",
         "sigmoid=ex2_div tanh=approx",
         "sigmoid=tanh_approx tanh=approx",
+        "activation_form=deepgemm",
+        "activation_form=deepgemm sigmoid=ex2_rcp",
+        "activation_form=cutedsl_wire sigmoid=ex2_rcp tanh=sigmoid",
     };
     for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
         layer l = nvfp4_layer(activation);
@@ -104,6 +107,10 @@ TEST(every_rounding_option_matches_the_oracle)
         "combine=atomic",
         "combine=atomic atomic_order=slot",
         "combine=atomic atomic_order=slot_reversed bias2=after",
+        "combine=rounded bias2=after",
+        "router_weight_at=activation bias2=after intermediate=bf16",
+        "router_weight_at=activation combine=atomic",
+        "combine_dtype=mxfp8",
         "recipe=vllm_ref requantize_recipe=flashinfer",
         "recipe=flashinfer_ieee_4over6 scale_max=256",
     };
@@ -122,7 +129,7 @@ TEST(shared_experts_offsets_and_weights_on_the_input_match_the_oracle)
         l.weights.num_shared_experts = 1 + i % 2;
         l.moe.local_expert_offset = 1;
         l.moe.router_weight_on_input = (moebit_router_weight_on_input)(i % 3);
-        assert_matches_oracle(l, i % 2 ? "combine=atomic" : "");
+        assert_matches_oracle(l, i % 2 ? "combine=atomic" : "router_weight_at=activation");
     }
 }
 
@@ -173,6 +180,51 @@ TEST(trtllm_rounds_fp8_block_twice)
                   "accumulate=sm100 sigmoid=ex2_div recipe=flashinfer");
 }
 
+#define DEEPGEMM "accumulate=sm100 gemm1_out=bf16 activation_form=deepgemm sigmoid=ex2_rcp "
+#define WIRE "accumulate=sm100 sigmoid=ex2_rcp tanh=sigmoid router_weight_at=activation "
+
+TEST(megamoe_presets_make_the_documented_choices)
+{
+    for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
+        layer mx = new_layer(format_pairs[2], activation), nvfp4 = nvfp4_layer(activation);
+        if (activation == MOEBIT_ACTIVATION_SILU) /* no BF16 value */
+            mx.weights.swiglu_limit.value = nvfp4.weights.swiglu_limit.value = 1.3f;
+        mx.moe.x = sample(mx.moe.x, SAMPLE_SPREAD), nvfp4.moe.x = sample(nvfp4.moe.x, SAMPLE_TIES);
+        assert_preset(mx, "deepgemm",
+                      DEEPGEMM
+                      "recipe=deepgemm requantize_recipe=rceil router_weight_at=activation");
+        assert_preset(mx, "cutedsl_wire", WIRE "recipe=rceil activation_form=cutlass");
+        assert_preset(nvfp4, "cutedsl_wire",
+                      WIRE "recipe=cutedsl_wire activation_form=cutedsl_wire");
+        nvfp4.weights.w2_input_scale = one_per_expert(0.001f, 0.1f);
+        assert_preset(
+            nvfp4, "deepgemm_nvfp4",
+            DEEPGEMM
+            "recipe=megamoe requantize_recipe=deepgemm input_scales=per_expert combine=rounded");
+    }
+}
+
+/* What a caller needs who runs the last stage elsewhere. */
+TEST(finalize_alone_ends_the_layer_if_told_whether_rows_are_weighted)
+{
+    for (int i = 0; moebit_choices("preset")[i / 2]; i++) {
+        describe("%s", moebit_choice_name("preset", i / 2));
+        layer l = nvfp4_layer(MOEBIT_ACTIVATION_SILU);
+        moebit_finalize_args sum;
+        moebit_finalize_defaults(&sum, sizeof sum);
+        sum.variant = i % 2 ? MOEBIT_FINALIZE_EXPERT_NORM : MOEBIT_FINALIZE_TRTLLM;
+        l.weights.w2_bias = ABSENT, l.moe.finalize = &sum;
+        l.moe.row_map = new_matrix(MOEBIT_DTYPE_I32, 3, LAYER_TOP_K);
+        l = run_layer(l, moebit_choice_name("preset", i / 2));
+        sum.numerics = l.moe.numerics, sum.rows = l.moe.gemm2, sum.row_map = l.moe.row_map;
+        sum.arrival = l.moe.topk_ids, sum.y = new_like(l.moe.y);
+        sum.weights = moebit_moe_rows_are_weighted(&l.moe) ? ABSENT : l.moe.topk_weights;
+        assert_ok(moebit_finalize(context, &sum));
+        assert_same("y", sum.y, l.moe.y);
+        assert_true(i % 2 == 0 || sum.weights.dtype);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -183,6 +235,8 @@ int main(void)
         cmocka_unit_test(shared_experts_offsets_and_weights_on_the_input_match_the_oracle),
         cmocka_unit_test(presets_make_the_documented_choices),
         cmocka_unit_test(trtllm_rounds_fp8_block_twice),
+        cmocka_unit_test(megamoe_presets_make_the_documented_choices),
+        cmocka_unit_test(finalize_alone_ends_the_layer_if_told_whether_rows_are_weighted),
     };
     return RUN_ON_HOST_BACKENDS(tests);
 }

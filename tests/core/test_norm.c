@@ -113,7 +113,7 @@ static void check_fused(moebit_norm_variant variant, moebit_format format, const
         args.global_scale = want.global_scale = scalar_of(2688 / 4.375f);
     oracle_quantize(&want);
 
-    args.scale_layout = (moebit_scale_layout)random_between(0, 2);
+    args.scale_layout = (moebit_scale_layout)random_between(0, MOEBIT_SCALE_LAYOUT_PACKED);
     args.y = want.data, args.y_scale = swizzled(want.scale, args.scale_layout);
     moebit_norm_args got = normed(args);
     assert_same("y_scale", got.y_scale, args.y_scale);
@@ -128,6 +128,51 @@ TEST(a_fused_quantizer_reads_the_value_that_its_kernel_reads)
         check_fused(MOEBIT_NORM_WEIGHT_FIRST, MOEBIT_FORMAT_NVFP4, "recipe=flashinfer_norm");
         check_fused(MOEBIT_NORM_WEIGHT_FIRST, MOEBIT_FORMAT_MXFP4, "recipe=flashinfer_norm");
         check_fused(MOEBIT_NORM_SINGLE_ROUNDING, MOEBIT_FORMAT_MXFP8, "");
+    }
+}
+
+TEST(the_mean_may_be_a_product)
+{
+    moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 40, 7168), 1);
+    assert_matches_oracle(norm_for(x, "norm_tree=block256 norm_mean=multiply"));
+    assert_matches_oracle(norm_for(x, "norm_tree=expert_norm norm_mean=divide"));
+
+    /* An ulp of the mean shows in a quantized row only where the scale is on a tie. */
+    bool differs = false;
+    for (int64_t row = 0; row < rows_of(x); row++) {
+        moebit_norm_args args = norm_for(slice(x, row, 1), "cutedsl norm_mean=multiply");
+        moebit_tensor y = normed(args).y;
+        float amax = 0;
+        for (int i = 0; i < 16; i++)
+            amax = fmaxf(amax, fabsf(get(y, 0, i)));
+        args.format = MOEBIT_FORMAT_NVFP4, args.global_scale = scalar_of(6 * 1.0625f / amax);
+        args.y = new_matrix(MOEBIT_DTYPE_U8, 1, 7168 / 2),
+        args.y_scale = new_matrix(MOEBIT_DTYPE_U8, 1, 7168 / 16);
+        moebit_tensor want = normed(args).y_scale;
+        args.numerics = numerics_of("cutedsl");
+        assert_same("y_scale", normed(args).y_scale, want);
+        args.numerics = numerics_of("cutedsl norm_mean=divide");
+        differs |= !same_bits(normed(args).y_scale, want);
+    }
+    assert_true(differs);
+}
+
+TEST(column_shards_are_the_rows_that_they_were_cut_from)
+{
+    for (int shards = 2; shards <= 6; shards++) {
+        const int width = 7 * shards;
+        moebit_norm_args args =
+            norm_for(normal(new_matrix(MOEBIT_DTYPE_BF16, 5, width * shards), 1), "");
+        add_random_options(&args);
+        moebit_norm_args want = normed(args);
+        args.column_shards = shards, args.x = new_matrix(MOEBIT_DTYPE_BF16, 5 * shards, width);
+        for (int i = 0; i < 5 * width * shards; i++) {
+            int token = i / (width * shards), col = i % (width * shards);
+            set(args.x, col / width * 5 + token, col % width, get(want.x, token, col));
+        }
+        assert_same("y", normed(args).y, want.y);
+        args.column_shards = 7;
+        assert_invalid(moebit_norm(context, &args), "multiple of 7");
     }
 }
 
@@ -150,6 +195,8 @@ int main(void)
         cmocka_unit_test(each_tree_adds_in_its_own_order),
         cmocka_unit_test(edge_rows_follow_from_the_formula),
         cmocka_unit_test(a_fused_quantizer_reads_the_value_that_its_kernel_reads),
+        cmocka_unit_test(the_mean_may_be_a_product),
+        cmocka_unit_test(column_shards_are_the_rows_that_they_were_cut_from),
         cmocka_unit_test(outputs_may_be_the_inputs),
     };
     return RUN_ON_HOST_BACKENDS(tests);

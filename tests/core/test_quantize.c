@@ -17,6 +17,9 @@ static const recipe recipes[] = {
     {MOEBIT_FORMAT_NVFP4, "recipe=flashinfer", true},
     {MOEBIT_FORMAT_NVFP4, "recipe=vllm", true},
     {MOEBIT_FORMAT_NVFP4, "recipe=cutedsl", true},
+    {MOEBIT_FORMAT_NVFP4, "recipe=cutedsl_wire", true},
+    {MOEBIT_FORMAT_NVFP4, "recipe=deepgemm", true},
+    {MOEBIT_FORMAT_NVFP4, "recipe=megamoe", false},
     {MOEBIT_FORMAT_NVFP4, "recipe=vllm_norm", false},
     {MOEBIT_FORMAT_NVFP4, "recipe=flashinfer_norm", true},
     {MOEBIT_FORMAT_NVFP4, "recipe=vllm_ref", false},
@@ -36,6 +39,7 @@ static const recipe recipes[] = {
     {MOEBIT_FORMAT_MXFP8, "", false},
     {MOEBIT_FORMAT_MXFP8, "recipe=flashinfer", true},
     {MOEBIT_FORMAT_MXFP8, "recipe=ocp", false},
+    {MOEBIT_FORMAT_MXFP8, "recipe=deepgemm", false},
     {MOEBIT_FORMAT_MXFP8, "recipe=compressed_tensors", false},
     {MOEBIT_FORMAT_FP8_TENSOR, "", true},
     {MOEBIT_FORMAT_FP8_TOKEN, "", true},
@@ -216,7 +220,7 @@ TEST(strides_and_scale_layouts_change_no_value)
         moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_BF16, row_counts[i % 4], 96), 1);
         moebit_quantize_args plain =
             quantized(quantize_args_for(MOEBIT_FORMAT_NVFP4 + i / 4, x, ""));
-        for (int layout = 0; layout <= MOEBIT_SCALE_LAYOUT_8X4; layout++) {
+        for (int layout = 0; layout <= MOEBIT_SCALE_LAYOUT_PACKED; layout++) {
             moebit_quantize_args args = plain;
             args.scale_layout = (moebit_scale_layout)layout;
             args = with_quantize_outputs(args);
@@ -229,6 +233,30 @@ TEST(strides_and_scale_layouts_change_no_value)
     }
 }
 
+/* Each tie under each scale, and its neighbours in fp32. */
+TEST(megamoe_rounds_the_exact_quotient_and_gives_zero_no_sign)
+{
+    const float ties[] = {0.25f, 0.75f, 1.25f, 1.75f, 2.5f, 3.5f, 5};
+    moebit_tensor x = new_matrix(MOEBIT_DTYPE_F32, 0x7E * 7, 16);
+    fill(x, 0);
+    for (int row = 0; row < rows_of(x); row++) {
+        float scale = decode(&E4M3, (uint32_t)(row / 7 + 1)), tie = ties[row % 7] * scale;
+        const float values[] = {nextafterf(tie, 0), tie, nextafterf(tie, INFINITY)};
+        for (int i = 0; i < 6; i++)
+            set(x, row, i, i < 3 ? values[i] : -values[i - 3]);
+        set(x, row, 15, 6 * scale);
+    }
+    moebit_quantize_args got =
+        quantized(quantize_args_for(MOEBIT_FORMAT_NVFP4, x, "deepgemm_nvfp4"));
+    for (int row = 0; row < rows_of(x); row++) {
+        uint32_t below = (uint32_t)row % 7, codes[] = {below, below + below % 2, below + 1};
+        assert_int_equal(get_code(got.scale, row, 0), row / 7 + 1);
+        for (int i = 0; i < 6; i++)
+            assert_int_equal(get_nibble(got.data, row, i),
+                             codes[i % 3] | (i >= 3 && codes[i % 3] ? 8 : 0));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -236,6 +264,7 @@ int main(void)
         cmocka_unit_test(a_static_scale_may_come_in_either_direction),
         cmocka_unit_test(kernels_take_any_global_scale),
         cmocka_unit_test(per_token_scales_match_the_oracle),
+        cmocka_unit_test(megamoe_rounds_the_exact_quotient_and_gives_zero_no_sign),
         cmocka_unit_test(ragged_edges_and_limits_match_the_oracle),
         cmocka_unit_test(edge_cases_have_the_documented_bytes),
         cmocka_unit_test(rceil_and_ocp_mark_a_block_that_is_not_finite),

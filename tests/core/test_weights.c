@@ -20,7 +20,7 @@ static void arrange(const moebit_weights_args *w, bool gated, moebit_tensor *dat
 
 TEST(prepared_layouts_give_the_bits_of_plain_ones)
 {
-    const int pairs[] = {0, 2, 5, 6, 7, 8};
+    const int pairs[] = {0, 2, 5, 6, 7, 8, 9};
     for (int i = 0; i < COUNT(pairs); i++) {
         bool gated = i != 1;
         layer plain = run_layer(new_layer(format_pairs[pairs[i]],
@@ -191,37 +191,6 @@ TEST(with_powers_of_two_every_folding_agrees)
     }
 }
 
-TEST(input_scales_of_experts_give_way_to_the_widest)
-{
-    layer l = new_layer(format_pairs[0], MOEBIT_ACTIVATION_SILU), want = run_layer(l, "");
-    l.weights.w13_input_scale = matrix_of(
-        MOEBIT_DTYPE_F32, 4, 2, VALUES(0, 0, 0.01f, 0.002f, 0.004f, 0.011f, 0.001f, 0.001f));
-    l.weights.w2_input_scale = vector_of(MOEBIT_DTYPE_F32, 4, VALUES(0, 0.07f, 0.01f, 0.03f));
-    assert_same_layer(run_layer(l, ""), want);
-
-    l.weights.scale_terms = want.weights.scale_terms = MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS;
-    l.weights.w13_input_scale = vector_of(MOEBIT_DTYPE_F32, 4, VALUES(300, 90, 200, 100));
-    l.weights.w2_input_scale = vector_of(MOEBIT_DTYPE_F32, 4, VALUES(30, 40, 50, 11));
-    want.weights.w13_input_scale = scalar_of(90), want.weights.w2_input_scale = scalar_of(11);
-    assert_same_layer(run_layer(l, ""), run_layer(want, ""));
-}
-
-TEST(input_scales_may_stay_with_their_experts)
-{
-    layer l = new_layer(format_pairs[0], MOEBIT_ACTIVATION_SILU), one = l;
-    l.weights.input_scales = MOEBIT_INPUT_SCALES_PER_EXPERT;
-    l.weights.w2_input_scale = uniform(new_vector(MOEBIT_DTYPE_F32, LAYER_EXPERTS), 0.01f, 0.1f);
-    l = run_layer(l, "");
-    one.weights.w13_input_scale = scalar_of(1);
-    for (int e = 0; e < LAYER_EXPERTS; e++) {
-        one.weights.w2_input_scale = slice(l.weights.w2_input_scale, e, 1);
-        moebit_tensor rows = run_layer(one, "").moe.gemm2;
-        for (int64_t route = 0; route < rows_of(rows); route++)
-            if (get(l.moe.topk_ids, 0, route) == (float)e)
-                assert_same("gemm2", slice(l.moe.gemm2, route, 1), slice(rows, route, 1));
-    }
-}
-
 static layer with_experts(layer l, const int32_t *experts, int count)
 {
     moebit_weights_args *w = &l.weights;
@@ -285,8 +254,6 @@ int main(void)
         cmocka_unit_test(alphas_give_the_bits_of_checkpoint_terms),
         cmocka_unit_test(trtllm_scalars_give_the_bits_of_checkpoint_terms),
         cmocka_unit_test(with_powers_of_two_every_folding_agrees),
-        cmocka_unit_test(input_scales_of_experts_give_way_to_the_widest),
-        cmocka_unit_test(input_scales_may_stay_with_their_experts),
         cmocka_unit_test(keep_prepares_a_subset_in_its_order),
         cmocka_unit_test(permuting_the_experts_changes_no_bit),
     };

@@ -22,6 +22,8 @@ static float th(const moebit_numerics *n, float z)
 
 static float swish(const moebit_numerics *n, float g, float alpha)
 {
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM && n->sigmoid <= MOEBIT_SIGMOID_EXACT)
+        return g / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -g * alpha));
     if (n->activation_form != MOEBIT_ACTIVATION_FORM_CUTEDSL ||
         n->sigmoid != MOEBIT_SIGMOID_EX2_RCP)
         return g * sigmoid(n, g * alpha);
@@ -29,9 +31,17 @@ static float swish(const moebit_numerics *n, float g, float alpha)
     return rcp_approx(1 + oracle_function(MOEBIT_FUNCTION_EX2_APPROX, g * k)) * g;
 }
 
+static float swiglu(const moebit_numerics *n, float g, float u, float alpha)
+{
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE)
+        return (u * g) * sigmoid(n, g * alpha);
+    return swish(n, g, alpha) * u;
+}
+
 static float situ(const moebit_numerics *n, float g, float u, float b, float c)
 {
-    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL)
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL ||
+        n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE)
         return (c != 0 ? c * th(n, u * (1 / c)) : u) * ((b * th(n, g * (1 / b))) * sigmoid(n, g));
     if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTLASS)
         return ((th(n, g * (1 / b)) * sigmoid(n, g)) * b) * (c != 0 ? th(n, u * (1 / c)) * c : u);
@@ -40,7 +50,7 @@ static float situ(const moebit_numerics *n, float g, float u, float b, float c)
 
 static float at_most(const moebit_numerics *n, float x, float limit)
 {
-    bool drops_nan = n->activation_form == MOEBIT_ACTIVATION_FORM_CUTLASS && isfinite(limit);
+    bool drops_nan = n->activation_form >= MOEBIT_ACTIVATION_FORM_CUTLASS && isfinite(limit);
     return isnan(x) && !drops_nan ? x : fminf(x, limit);
 }
 
@@ -54,14 +64,17 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
 {
     const moebit_numerics *n = numerics;
     float limit = value_for(weights->swiglu_limit, expert), g = gate;
-    float clamped_g = at_most(n, gate, limit),
-          clamped_u = -at_most(n, -at_most(n, up, limit), limit);
+    bool deepgemm = n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM;
+    limit = deepgemm ? round_to(&BF16, limit) : limit;
+    float clamped_g = at_most(n, gate, limit);
+    float clamped_u = deepgemm && isfinite(limit) ? fminf(fmaxf(up, -limit), limit)
+                                                  : -at_most(n, -at_most(n, up, limit), limit);
     switch (weights->activation) {
     case MOEBIT_ACTIVATION_SILU:
-        return swish(n, clamped_g, 1) * clamped_u;
+        return swiglu(n, clamped_g, clamped_u, 1);
     case MOEBIT_ACTIVATION_SWIGLU_OAI:
-        return swish(n, clamped_g, value_for(weights->swiglu_alpha, expert)) *
-               (clamped_u + value_for(weights->swiglu_beta, expert));
+        return swiglu(n, clamped_g, clamped_u + value_for(weights->swiglu_beta, expert),
+                      value_for(weights->swiglu_alpha, expert));
     case MOEBIT_ACTIVATION_SWIGLU_STEP:
         return at_most(n, swish(n, g, 1), limit) * clamped_u;
     case MOEBIT_ACTIVATION_GELU:

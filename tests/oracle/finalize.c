@@ -1,6 +1,7 @@
 /* The finalize variants, a function each. Subnormals are kept, and `y` is required. */
 #include "tests/oracle/oracle.h"
 
+#include <float.h>
 #include <math.h>
 
 /* One token on one rank: its live slots, in order. */
@@ -39,6 +40,23 @@ static float arrival_of(const moebit_finalize_args *args, int64_t token, int slo
     return args->numerics->atomic_order == MOEBIT_ATOMIC_ORDER_SLOT ? (float)slot : row;
 }
 
+static void send_home(moebit_combine_dtype dtype, float *row, int64_t count)
+{
+    bool fp4 = dtype == MOEBIT_COMBINE_DTYPE_NVFP4;
+    int64_t width = fp4 ? 16 : 32;
+    for (float *block = row; dtype > MOEBIT_COMBINE_DTYPE_BF16 && block < row + count;
+         block += width) {
+        float *end = block + width < row + count ? block + width : row + count, a = NAN;
+        for (float *x = block; x < end; x++)
+            a = fmaxf(a, fabsf(*x));
+        float s =
+            fp4 ? round_to(&BF16, a) * (1.0f / 6) : decode_e8m0(encode_e8m0_up(a * (1.0f / 448)));
+        float r = fminf(rcp_approx(s), FLT_MAX) * fminf(s * 1e30f, 1);
+        for (float *x = block; x < end; x++)
+            *x = round_to(fp4 ? &E2M1 : &E4M3, *x * r) * s;
+    }
+}
+
 static void gather(routes *r, int64_t rank, int64_t token)
 {
     const moebit_finalize_args *args = r->args;
@@ -53,6 +71,8 @@ static void gather(routes *r, int64_t rank, int64_t token)
             moebit_tensor wide = moebit_tensor_2d(values, MOEBIT_DTYPE_F32, 1, hidden);
             moebit_norm_args norm = norm_of(args, wide, args->norm_weight, args->eps, wide);
             oracle_norm(&norm);
+        } else {
+            send_home(args->numerics->combine_dtype, values, hidden);
         }
         float weight = args->weights.dtype ? get(args->weights, token, slot) : 1;
         r->at[r->count++] = (struct route){values, weight, arrival_of(args, token, slot, row)};
@@ -86,6 +106,9 @@ static float partial_sum(const routes *r, int64_t col, float shared)
         float x = r->at[k].row[col], w = r->at[k].weight;
         if (is_atomic(args) || args->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE)
             a = rn(args, a + rn(args, x * w));
+        else if (args->variant == MOEBIT_FINALIZE_TRTLLM &&
+                 args->numerics->combine == MOEBIT_COMBINE_ROUNDED)
+            a += rn(args, x * w);
         else if (!scales_weights)
             a = fmaf(x, w, a);
         else if (w != 0 || args->numerics->rank_sum != MOEBIT_RANK_SUM_SWITCH)

@@ -20,6 +20,28 @@ static float or_one(moebit_tensor tensor, int64_t row, int64_t col)
     return tensor.dtype ? get(tensor, row, col) : 1;
 }
 
+/* The decode scale of the tokens or of the route's intermediate; absent for 1. */
+static moebit_tensor input_scale(const route *r, bool intermediate)
+{
+    moebit_tensor scale = intermediate ? r->w->w2_input_scale : r->w->w13_input_scale;
+    if (r->m->numerics->input_scales != MOEBIT_INPUT_SCALES_PER_EXPERT || !scale.dtype)
+        return scale;
+    return intermediate ? slice(scale, cols_of(scale) > 1 ? r->expert : 0, 1) : scalar_of(1);
+}
+
+static float channel_scale(const route *r, moebit_tensor scales, int64_t col)
+{
+    return r->w->format == MOEBIT_FORMAT_FP8_TOKEN
+               ? get(scales, r->expert * scales.shape[1] + col, 0)
+               : 1;
+}
+
+static bool weights_activation(const moebit_moe_args *m)
+{
+    return m->numerics->router_weight_at == MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION &&
+           !m->router_weight_on_input;
+}
+
 static void copy_values(moebit_tensor to, moebit_tensor from)
 {
     for (int64_t col = 0; col < cols_of(from); col++)
@@ -40,7 +62,9 @@ static void quantize_row(const route *r, moebit_tensor x, bool intermediate, qua
     args.data = to.data;
     args.scale = to.scale.dtype ? to.scale : args.scale;
     args.token_scale = to.token_scale;
-    args.global_decode_scale = intermediate ? r->w->w2_input_scale : r->w->w13_input_scale;
+    if (r->w->act_format == MOEBIT_FORMAT_FP8_TOKEN)
+        args.scale = to.token_scale;
+    args.global_decode_scale = input_scale(r, intermediate);
     /* Only the intermediate's constant follows `scale_max`. */
     bool narrow = numerics.scale_max == MOEBIT_SCALE_MAX_256 && intermediate;
     if (r->w->per_token_scale)
@@ -50,7 +74,9 @@ static void quantize_row(const route *r, moebit_tensor x, bool intermediate, qua
 
 static moebit_format element_format(moebit_format format)
 {
-    return format == MOEBIT_FORMAT_FP8_TENSOR ? MOEBIT_FORMAT_E4M3 : format;
+    return format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN
+               ? MOEBIT_FORMAT_E4M3
+               : format;
 }
 
 static void multiply(const route *r, quantized_row a, moebit_tensor b, moebit_tensor b_scale,
@@ -61,7 +87,8 @@ static void multiply(const route *r, quantized_row a, moebit_tensor b, moebit_te
     args.numerics = r->m->numerics;
     args.a_format = element_format(r->w->act_format), args.a = a.data, args.a_scale = a.scale;
     args.b_format = element_format(r->w->format);
-    args.b = slice(b, r->expert, 1), args.b_scale = slice(b_scale, r->expert, 1);
+    args.b = slice(b, r->expert, 1),
+    args.b_scale = slice(args.b_format == MOEBIT_FORMAT_E4M3 ? ABSENT : b_scale, r->expert, 1);
     args.d = sums;
     oracle_dot(&args);
 }
@@ -82,12 +109,12 @@ static void first_half(const route *r, quantized_row x)
     int64_t width = cols_of(h);
     multiply(r, x, w->w13, w->w13_scale, sums);
     for (int64_t col = 0; col < cols_of(sums); col++) {
-        float scale =
-            or_one(w->w13_input_scale, 0, 0) * or_one(w->w13_global_scale, r->expert, col / width);
+        float scale = or_one(input_scale(r, false), 0, 0) *
+                      or_one(w->w13_global_scale, r->expert, col / width);
         scale *= or_one(x.token_scale, 0, 0);
         if (r->m->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR)
             scale *= round_to(&BF16, r->weight);
-        float value = get(sums, 0, col) * scale;
+        float value = get(sums, 0, col) * scale * channel_scale(r, w->w13_scale, col);
         value += w->w13_bias.dtype ? get(w->w13_bias, r->expert, col) : -0.0f;
         set(sums, 0, col, n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 ? round_to(&BF16, value) : value);
     }
@@ -96,7 +123,8 @@ static void first_half(const route *r, quantized_row x)
     for (int64_t col = 0; col < width; col++) {
         float value = oracle_activation(n, w, r->expert, get(sums, 0, col),
                                         get(sums, 0, cols_of(sums) - width + col));
-        bool narrow = w->per_token_scale || n->intermediate == MOEBIT_PRECISION_BF16;
+        value *= weights_activation(r->m) ? r->weight : 1;
+        bool narrow = x.token_scale.dtype || n->intermediate == MOEBIT_PRECISION_BF16;
         set(h, 0, col, narrow ? round_to(&BF16, value) : value);
     }
 }
@@ -111,11 +139,15 @@ static void second_half(const route *r, float weight, moebit_tensor term)
                        slice(m->h_token_scale, r->index, 1)};
     quantize_row(r, slice(m->activation, r->index, 1), true, h);
     multiply(r, h, w->w2, w->w2_scale, term);
-    float alpha = or_one(w->w2_input_scale, 0, 0) * or_one(w->w2_global_scale, 0, r->expert);
-    bool bias_later = n->bias2 == MOEBIT_ORDER_AFTER && n->combine != MOEBIT_COMBINE_ATOMIC;
+    float alpha = or_one(input_scale(r, true), 0, 0) * or_one(w->w2_global_scale, 0, r->expert);
+    bool bias_later = n->bias2 == MOEBIT_ORDER_AFTER && n->combine != MOEBIT_COMBINE_ATOMIC &&
+                      !weights_activation(m);
     for (int64_t col = 0; col < cols_of(term); col++) {
-        float bias = w->w2_bias.dtype ? weight * get(w->w2_bias, r->expert, col) : -0.0f;
-        float value = get(term, 0, col) * (alpha * (weight * or_one(h.token_scale, 0, 0)));
+        float bias = w->w2_bias.dtype ? (weights_activation(m) ? r->weight : weight) *
+                                            get(w->w2_bias, r->expert, col)
+                                      : -0.0f;
+        float value = get(term, 0, col) * (alpha * (weight * or_one(h.token_scale, 0, 0))) *
+                      channel_scale(r, w->w2_scale, col);
         set(m->gemm2, r->index, col, bias_later ? value : value + bias);
         set(term, 0, col, get(m->gemm2, r->index, col) + (bias_later ? bias : -0.0f));
     }
@@ -171,7 +203,7 @@ void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
 
     for (int64_t i = 0; i < rows_of(sum.rows); i++) {
         route r = route_at(weights, args, i / slots, (int)(i % slots));
-        float weight = args->router_weight_on_input ? 1 : r.weight;
+        float weight = args->router_weight_on_input || weights_activation(args) ? 1 : r.weight;
         set(sum.row_map, 0, i, r.expert < 0 ? -1 : (float)i);
         set(sum.weights, 0, i, atomic ? 1 : weight);
         if (sum.arrival.dtype)

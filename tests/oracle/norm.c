@@ -54,9 +54,13 @@ float oracle_rstd(const moebit_numerics *numerics, const float *values, int64_t 
     for (int warp = 0; warp < 32; warp++)
         warps[tree == MOEBIT_NORM_TREE_EXPERT_NORM ? 0 : warp] += butterfly(lanes[warp], rising);
     float sum = butterfly(warps, rising);
-    float mean = tree == MOEBIT_NORM_TREE_FLASHINFER_CUDA ? sum * rcp_approx((float)count)
-                 : tree == MOEBIT_NORM_TREE_EXPERT_NORM   ? sum * (1 / (float)count)
-                                                          : sum / (float)count;
+    moebit_norm_mean how = tree == MOEBIT_NORM_TREE_FLASHINFER_CUDA ? MOEBIT_NORM_MEAN_RCP
+                           : tree == MOEBIT_NORM_TREE_EXPERT_NORM   ? MOEBIT_NORM_MEAN_MULTIPLY
+                                                                    : MOEBIT_NORM_MEAN_DIVIDE;
+    how = numerics->norm_mean ? numerics->norm_mean : how;
+    float mean = how == MOEBIT_NORM_MEAN_RCP        ? sum * rcp_approx((float)count)
+                 : how == MOEBIT_NORM_MEAN_MULTIPLY ? sum * (1 / (float)count)
+                                                    : sum / (float)count;
     bool approximate = numerics->rsqrt == MOEBIT_ACCURACY_APPROX;
     return oracle_function(approximate ? MOEBIT_FUNCTION_RSQRT_APPROX : MOEBIT_FUNCTION_RSQRT,
                            mean + eps);

@@ -22,7 +22,8 @@ void oracle_route(const moebit_route_args *args); /* from logits */
 void oracle_norm(const moebit_norm_args *args);
 void oracle_finalize(const moebit_finalize_args *args);
 
-/* From given ids and weights, on gate_up weights in checkpoint terms with one input scale each.
+/* From given ids and weights, on gate_up weights in checkpoint terms with one input scale each,
+ * or with `input_scales` = per_expert one w2_input_scale for each expert.
  * Every intermediate is required. */
 void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args);
 

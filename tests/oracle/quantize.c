@@ -159,6 +159,11 @@ static float inverse_or_zero(float v)
     return v == 0 ? 0 : 1 / v;
 }
 
+static uint32_t e2m1_no_minus_zero(float y)
+{
+    return e2m1(fabsf(y)) == 0 ? 0 : e2m1(y);
+}
+
 /* Writes the codes and returns the scale. */
 static float nvfp4_block(const block *b, const global_scale *global)
 {
@@ -191,6 +196,18 @@ static float nvfp4_block(const block *b, const global_scale *global)
         return s;
     case MOEBIT_RECIPE_CUTEDSL:
         emit(b, e2m1, fminf(rcp_approx(s) * g, FLT_MAX), 1);
+        return s;
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
+        emit(b, e2m1, fminf(g * rcp_approx(s), FLT_MAX) * fminf(s * 1e30f, 1), 1);
+        return s;
+    case MOEBIT_RECIPE_MEGAMOE:
+        s = round_to(&E4M3, fmaxf(a * SIXTH * g, 0x1p-9f));
+        emit(b, e2m1_no_minus_zero, 1, s / g);
+        return s;
+    case MOEBIT_RECIPE_DEEPGEMM:
+        g = global->decode == 0 ? 0 : rcp_approx(global->decode);
+        s = round_to(&E4M3, fmaxf(a * SIXTH * g, 0x1p-9f));
+        emit(b, e2m1, g * rcp_approx(s), 1);
         return s;
     case MOEBIT_RECIPE_FLASHINFER_NORM:
         s = round_to(&E4M3, fminf((g * a) * SIXTH, 448));
@@ -272,8 +289,8 @@ static uint32_t mx_block(const block *b)
         e = (int)encode_e8m0_up(a / 6);
         code = e2m1_le;
     } else if (b->recipe == MOEBIT_RECIPE_DEEPGEMM) {
-        e = (int)encode_e8m0_up(fmaxf(a, 1e-4f) / 6);
-        code = e2m1_nz;
+        e = (int)encode_e8m0_up(fmaxf(a, 1e-4f) / (fp4 ? 6 : 448));
+        code = fp4 ? e2m1_nz : e4m3;
     }
     e = e < 0 ? 0 : e;
     emit(b, code, ldexpf(1, 127 - e), 1);

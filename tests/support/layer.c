@@ -12,6 +12,7 @@ const format_pair format_pairs[FORMAT_PAIRS] = {
     {MOEBIT_FORMAT_FP8_TENSOR, MOEBIT_FORMAT_FP8_TENSOR, false},
     {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false},
     {MOEBIT_FORMAT_BF16, MOEBIT_FORMAT_BF16, false},
+    {MOEBIT_FORMAT_FP8_TOKEN, MOEBIT_FORMAT_FP8_TOKEN, false},
 };
 
 /* Sums of about 1 before any global scale, with block scales a few binades apart. */
@@ -27,6 +28,8 @@ static void add_weights(moebit_format format, int64_t rows, int64_t cols, moebit
     if (format == MOEBIT_FORMAT_FP8_BLOCK)
         *scale = uniform(new_stack(MOEBIT_DTYPE_F32, LAYER_EXPERTS, rows / 128, cols / 128), 0.01f,
                          0.06f);
+    else if (format == MOEBIT_FORMAT_FP8_TOKEN)
+        *scale = uniform(new_stack(MOEBIT_DTYPE_BF16, LAYER_EXPERTS, rows, 1), 0.5f, 2);
     else if (traits->block)
         *scale = uniform(new_stack(MOEBIT_DTYPE_U8, LAYER_EXPERTS, rows, cols / traits->block),
                          format == MOEBIT_FORMAT_NVFP4 ? 1 : 114,
@@ -98,7 +101,9 @@ static void add_quantized(const moebit_weights_args *w, int64_t rows, int64_t co
     const moebit_format_traits *traits = moebit_format_describe(w->act_format);
     *data = new_matrix(traits->dtype, rows, cols / traits->packing);
     *scale = traits->block ? new_matrix(traits->scale_dtype, rows, cols / traits->block) : ABSENT;
-    *token_scale = w->per_token_scale ? new_vector(MOEBIT_DTYPE_F32, rows) : ABSENT;
+    *token_scale = w->per_token_scale || w->act_format == MOEBIT_FORMAT_FP8_TOKEN
+                       ? new_vector(MOEBIT_DTYPE_F32, rows)
+                       : ABSENT;
 }
 
 layer with_layer_outputs(layer l, const char *numerics)

@@ -42,7 +42,7 @@ static void make(moebit_maker *maker, void *given)
 {
     moebit_dequantize_args *call = &((arguments *)given)->call;
     const moebit_format_traits *traits = moebit_format_describe(call->format);
-    if (maker->exploring && traits->scale_dtype != MOEBIT_DTYPE_U8)
+    if (maker->exploring && !moebit_scale_layout_applies(call->scale_layout, call->format))
         call->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
     if (maker->exploring && call->format != MOEBIT_FORMAT_FP8_BLOCK)
         call->block_rows = 1;

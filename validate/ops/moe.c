@@ -73,7 +73,7 @@ static void ask_quantized(moebit_job *job, const moebit_layer_arguments *layer, 
     moebit_tensor like[3] = {moebit_data_shape(format, plain)};
     if (moebit_format_describe(format)->block)
         like[1] = moebit_scale_shape(format, plain, 1);
-    if (layer->weights.per_token_scale)
+    if (moebit_has_token_scales(&layer->weights))
         like[2] = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, plain.shape[0]);
     for (int i = 0; i < 3; i++)
         ask(job, &layer->call, stage, outputs[i].name, outputs[i].member, like[i]);

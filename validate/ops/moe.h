@@ -26,6 +26,11 @@ static inline bool moebit_layer_routes(const moebit_layer_arguments *layer)
     return moebit_present(&layer->route.logits) || moebit_present(&layer->route.gate_weight);
 }
 
+static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
+{
+    return weights->per_token_scale || weights->act_format == MOEBIT_FORMAT_FP8_TOKEN;
+}
+
 /* moe_weights.c. Gives NULL if the job fails. */
 moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *layer);
 

@@ -13,6 +13,8 @@ static void fit_formats(moebit_maker *maker, moebit_layer_arguments *layer)
         weights->act_format = MOEBIT_FORMAT_BF16;
     if (weights->act_format != MOEBIT_FORMAT_NVFP4)
         weights->per_token_scale = false;
+    if (weights->format == MOEBIT_FORMAT_FP8_BLOCK)
+        layer->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
     if (layer->w13_layout)
         weights->layout = MOEBIT_WEIGHT_LAYOUT_GATE_UP;
     moebit_fit_recipe(maker, &numerics->recipe, weights->act_format);
@@ -27,7 +29,7 @@ static void fit_stages(moebit_maker *maker, moebit_layer_arguments *layer)
     if (call->first_stage > call->last_stage)
         call->last_stage = MOEBIT_STAGE_FINALIZE;
     if (call->first_stage != MOEBIT_STAGE_GEMM1 ||
-        moebit_format_describe(layer->weights.act_format)->scale_dtype != MOEBIT_DTYPE_U8)
+        !moebit_scale_layout_applies(call->x_scale_layout, layer->weights.act_format))
         call->x_scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
     /* Backends have their own path for the plain sum. */
     if (call->last_stage != MOEBIT_STAGE_FINALIZE || moebit_draw_one_in(maker, 2, false))
@@ -123,7 +125,7 @@ static void make_quantized_rows(moebit_maker *maker, const moebit_layer_argument
         .scale_layout = layer->call.x_scale_layout,
         .deviation = 1};
     float decode = moebit_make_quantized(maker, &request);
-    if (layer->weights.per_token_scale)
+    if (moebit_has_token_scales(&layer->weights))
         moebit_make_around(maker, names[2], moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, rows), decode,
                            decode / 4);
 }

@@ -46,8 +46,10 @@ static void make_checkpoint_scales(moebit_maker *maker, const moebit_weights_arg
     int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 && maker->exploring
                          ? 1
                          : moebit_draw(maker, 1, 2, 2);
-    int64_t calibrated =
-        moebit_draw_one_in(maker, 2, moebit_key_given(maker, "input_scales")) ? scales.experts : 0;
+    bool by_expert = moebit_key_given(maker, "input_scales") ||
+                     moebit_numerics_in_force(&maker->settings.numerics, "input_scales") ==
+                         MOEBIT_INPUT_SCALES_PER_EXPERT;
+    int64_t calibrated = moebit_draw_one_in(maker, 2, by_expert) ? scales.experts : 0;
     if (scales.global) {
         make_scale(maker, "w13_global_scale", scales.experts, halves, scales.w13);
         make_scale(maker, "w2_global_scale", scales.experts, 1, scales.w2);
@@ -143,7 +145,7 @@ void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int
         moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, halves * intermediate, hidden);
     moebit_tensor w2 = moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, hidden, intermediate);
 
-    bool blocks = moebit_format_describe(weights->format)->block;
+    bool blocks = moebit_has_weight_scales(weights->format);
     layer_scales scales = {.x = 1, .h = 1, .experts = experts};
     scales.global = has_global_scale(weights->format);
     scales.input = has_global_scale(weights->act_format) && !weights->per_token_scale;
@@ -156,6 +158,8 @@ void moebit_make_experts(moebit_maker *maker, moebit_layer_arguments *layer, int
                                         .deviation = -1 / sqrtf((float)hidden)};
     if (request.scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR)
         request.scale_layout = layer->scale_layout;
+    if (moebit_format_describe(weights->format)->scale_dtype != MOEBIT_DTYPE_U8)
+        request.scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
     scales.w13 = moebit_make_quantized(maker, &request);
     request.name = "w2";
     request.scale_name = blocks ? "w2_scale" : NULL;

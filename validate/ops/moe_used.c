@@ -25,30 +25,6 @@ static moebit_tensor routed_ids(moebit_job *job, const moebit_layer_arguments *l
     return ids;
 }
 
-/* The layer takes the widest input scale among the experts that are kept, so it is handed only the
- * widest among all. False if the tensor is one that the library had better judge whole. */
-static bool narrow_to_widest(moebit_tensor *scales, const moebit_weights_args *weights)
-{
-    int64_t count = moebit_count_elements(scales);
-    if (!moebit_present(scales) || count == 1 || weights->input_scales != MOEBIT_INPUT_SCALES_MAX)
-        return true;
-    if (!moebit_is_float(scales->dtype) || count == 0 || scales->shape[0] != weights->w13.shape[0])
-        return false;
-    bool encodes = weights->scale_terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS;
-    int64_t widest = 0;
-    for (int64_t i = 0; i < count; i++) {
-        double value = moebit_element_value(scales, i);
-        double best = moebit_element_value(scales, widest);
-        if (!(value >= 0))
-            return false;
-        if (encodes ? value < best : value > best)
-            widest = i;
-    }
-    *scales = moebit_tensor_1d(
-        (char *)scales->data + (size_t)widest * moebit_dtype_size(scales->dtype), scales->dtype, 1);
-    return true;
-}
-
 static int64_t count_experts(const moebit_layer_arguments *layer, int64_t local)
 {
     if (layer->call.num_experts)
@@ -102,14 +78,11 @@ static moebit_tensor host_indices(moebit_job *job, const char *name, int64_t cou
 
 void moebit_keep_used_experts(moebit_job *job, moebit_layer_arguments *layer, moebit_tensor slots)
 {
-    moebit_weights_args narrowed = layer->weights;
-    int64_t total = narrowed.w13.shape[0];
-    int64_t local = total - narrowed.num_shared_experts;
+    int64_t total = layer->weights.w13.shape[0];
+    int64_t local = total - layer->weights.num_shared_experts;
     int64_t experts = count_experts(layer, local);
     if (moebit_present(&layer->keep) || layer->call.tile_tokens_dim || local < 1 ||
-        total > MOEBIT_MAX_EXPERTS || experts > MOEBIT_MAX_EXPERTS ||
-        !narrow_to_widest(&narrowed.w13_input_scale, &narrowed) ||
-        !narrow_to_widest(&narrowed.w2_input_scale, &narrowed))
+        total > MOEBIT_MAX_EXPERTS || experts > MOEBIT_MAX_EXPERTS)
         return;
     moebit_tensor ids = routed_ids(job, layer, slots);
     moebit_tensor map = host_indices(job, "narrowed expert_map", experts);
@@ -132,7 +105,7 @@ void moebit_keep_used_experts(moebit_job *job, moebit_layer_arguments *layer, mo
         *place = *place < 0 ? -1 : renamed[*place];
 
     layer->keep = moebit_tensor_1d(keep.data, keep.dtype, count);
-    layer->weights = narrowed;
+    layer->weights.input_scales_of_all = true;
     layer->call.expert_map = map;
     layer->call.num_experts = (int32_t)experts;
     layer->call.local_expert_offset = 0;

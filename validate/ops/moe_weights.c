@@ -46,6 +46,9 @@ moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *
         args->keep = layer->keep.data;
         args->keep_count = (int32_t)layer->keep.shape[0];
     }
+    if (args->format == MOEBIT_FORMAT_FP8_BLOCK && layer->scale_layout &&
+        moebit_scale_layout_applies(layer->scale_layout, args->format))
+        moebit_job_refuse(job, "scale_layout must be linear for fp8_block weights");
     if (!moebit_job_ok(job))
         return NULL;
     if (job->options->prepared && *job->options->prepared)

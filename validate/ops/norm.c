@@ -13,7 +13,8 @@ static const moebit_field fields[] = {
              MOEBIT_FORMAT_BIT(MXFP8)},
     {MOEBIT_CHOICE("scale_layout", scale_layout, "scale_layout")},
     {MOEBIT_FLAG("weight_before_norm", weight_before_norm)},
-    {MOEBIT_INPUT("x", x), .flags = MOEBIT_REQUIRED | MOEBIT_PER_TOKEN},
+    {MOEBIT_INTEGER("column_shards", column_shards), .flags = MOEBIT_RARE, .samples = "2 4 8"},
+    {MOEBIT_INPUT("x", x), .flags = MOEBIT_REQUIRED | MOEBIT_PER_TOKEN | MOEBIT_ON_HOST},
     {MOEBIT_INPUT("weight", weight)},
     {MOEBIT_INPUT("residual", residual), .flags = MOEBIT_PER_TOKEN},
     {MOEBIT_INPUT("global_scale", global_scale), .flags = MOEBIT_AS_F32},
@@ -33,6 +34,11 @@ static void run(moebit_job *job, void *given)
     arguments *args = given;
     args->numerics = job->numerics;
     moebit_tensor plain = moebit_matrix_like(&args->x, args->x.dtype);
+    moebit_job_stage(job, "x", &args->x, args->column_shards > 1 ? MOEBIT_DENSE : 0);
+    if (args->column_shards > 1) {
+        plain.shape[0] /= args->column_shards;
+        plain.shape[1] *= args->column_shards;
+    }
     if (moebit_present(&args->residual))
         args->residual_out = moebit_job_output(job, "out.residual", plain, 0);
     if (args->format == MOEBIT_FORMAT_NONE) {
@@ -71,10 +77,13 @@ static void make(moebit_maker *maker, void *given)
     int64_t step = moebit_format_describe(args->format)->block;
     if (step == 0 && moebit_draw_one_in(maker, 2, false))
         step = 8;
+    int64_t shards = args->column_shards > 1 ? args->column_shards : 1;
+    step = step == 0 ? shards : step % shards == 0 ? step : step * shards;
     int64_t cols = moebit_draw_width(maker, step, most, maker->shape.hidden);
     moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
     moebit_tensor plain = moebit_tensor_2d(NULL, dtype, maker->tokens, cols);
-    moebit_make_values(maker, "x", plain, 1);
+    moebit_make_values(maker, "x",
+                       moebit_tensor_2d(NULL, dtype, shards * maker->tokens, cols / shards), 1);
     if (moebit_draw_one_in(maker, 2, moebit_key_given(maker, "residual_rounding")))
         moebit_make_values(maker, "residual", plain, 2);
     moebit_tensor weight = moebit_tensor_1d(NULL, moebit_draw_float_type(maker, dtype), cols);

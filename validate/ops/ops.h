@@ -13,9 +13,10 @@ extern const moebit_operation moebit_evaluate_operation, moebit_quantize_operati
     moebit_route_operation, moebit_norm_operation, moebit_finalize_operation, moebit_moe_operation;
 
 #define MOEBIT_FORMAT_BIT(name) MOEBIT_BIT(MOEBIT_FORMAT_##name)
-#define MOEBIT_LAYER_FORMATS                                                          \
-    (MOEBIT_FORMAT_BIT(NVFP4) | MOEBIT_FORMAT_BIT(MXFP4) | MOEBIT_FORMAT_BIT(MXFP8) | \
-     MOEBIT_FORMAT_BIT(FP8_TENSOR) | MOEBIT_FORMAT_BIT(FP8_BLOCK) | MOEBIT_FORMAT_BIT(BF16))
+#define MOEBIT_LAYER_FORMATS                                                                       \
+    (MOEBIT_FORMAT_BIT(NVFP4) | MOEBIT_FORMAT_BIT(MXFP4) | MOEBIT_FORMAT_BIT(MXFP8) |              \
+     MOEBIT_FORMAT_BIT(FP8_TENSOR) | MOEBIT_FORMAT_BIT(FP8_TOKEN) | MOEBIT_FORMAT_BIT(FP8_BLOCK) | \
+     MOEBIT_FORMAT_BIT(BF16))
 #define MOEBIT_ORDERS (MOEBIT_BIT(MOEBIT_ORDER_BEFORE) | MOEBIT_BIT(MOEBIT_ORDER_AFTER))
 
 /* weights_layout.c. The block layout is stored as [E, row bytes / 128, R, elements of 128 bytes];
@@ -31,6 +32,12 @@ static inline moebit_scale_layout moebit_weight_scale_layout(moebit_weight_layou
 {
     return layout >= MOEBIT_WEIGHT_LAYOUT_TRTLLM ? MOEBIT_SCALE_LAYOUT_128X4
                                                  : MOEBIT_SCALE_LAYOUT_LINEAR;
+}
+
+/* Whether the weights come with a tensor of scales beside any global one. */
+static inline bool moebit_has_weight_scales(moebit_format format)
+{
+    return moebit_format_describe(format)->block || format == MOEBIT_FORMAT_FP8_TOKEN;
 }
 
 /* route.c. The table's offsets count from a moebit_route_args. */

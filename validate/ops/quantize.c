@@ -67,7 +67,7 @@ static void run(moebit_job *job, void *given)
 
     args->data = moebit_job_output(job, "out.x", moebit_data_shape(args->format, plain), 0);
     args->scale =
-        moebit_job_output(job, "out.x_scale", moebit_swizzled_shape(args->scale_layout, scale),
+        moebit_job_output(job, "out.x_scale", moebit_stored_scale_shape(args->scale_layout, scale),
                           moebit_layout_flags(args->scale_layout));
     if (args->per_token_base != 0) {
         args->token_scale = moebit_job_output(
@@ -87,8 +87,10 @@ static void fit(moebit_maker *maker, arguments *args)
     if (moebit_draw_one_in(maker, 3, false))
         args->format = MOEBIT_FORMAT_NVFP4;
     moebit_fit_recipe(maker, &maker->settings.numerics.recipe, args->format);
-    if (moebit_format_describe(args->format)->scale_dtype != MOEBIT_DTYPE_U8)
+    if (!moebit_scale_layout_applies(args->scale_layout, args->format))
         args->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
+    if (args->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED)
+        maker->settings.numerics.scale_type = MOEBIT_SCALE_TYPE_UE8M0;
     if (args->format != MOEBIT_FORMAT_FP8_BLOCK)
         args->block_rows = 1;
     if (args->format != MOEBIT_FORMAT_MXFP8)

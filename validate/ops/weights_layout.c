@@ -183,7 +183,7 @@ static void make_weights(moebit_maker *maker, moebit_arrange_args *call, bool in
         moebit_tensor plain = moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, rows,
                                                gemm == W2 ? intermediate : hidden);
         moebit_tensor parts[PARTS] = {moebit_data_shape(call->format, plain)};
-        if (moebit_format_describe(call->format)->block)
+        if (moebit_has_weight_scales(call->format))
             parts[SCALE] = moebit_scale_shape(call->format, plain, FP8_TILE);
         moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_F32);
         if (moebit_draw_one_in(maker, 2, false))

@@ -29,6 +29,7 @@ typedef struct moebit_suite {
     const moebit_operation *operation;
     int rounds;
     bool tuned;
+    bool blackwell; /* tuned, for that preset and the formats that it has native kernels for */
 } moebit_suite;
 
 /* False past the last. */
@@ -48,7 +49,7 @@ moebit_status moebit_draw_round(const moebit_suite *suite, uint64_t seed, int64_
 
 typedef struct moebit_subject {
     moebit_context *context;
-    char name[16];       /* "cpu/avx2" */
+    char name[24];       /* "cpu/avx2" */
     const char *planted; /* NULL, or an `accumulate` that it uses in place of the case's */
 } moebit_subject;
 

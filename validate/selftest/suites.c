@@ -6,15 +6,17 @@
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
 static const moebit_suite tuned_suites[] = {
-    {"tuned-dot", &moebit_dot_operation, 60, true},
-    {"tuned-moe", &moebit_moe_operation, 120, true},
+    {"tuned-dot", &moebit_dot_operation, 60, true, false},
+    {"tuned-moe", &moebit_moe_operation, 120, true, false},
+    {"blackwell-dot", &moebit_dot_operation, 30, true, true},
+    {"blackwell-moe", &moebit_moe_operation, 45, true, true},
 };
 
 bool moebit_suite_at(int index, moebit_suite *suite)
 {
     for (const moebit_operation *const *at = moebit_operations; *at; at++) {
         if (index-- == 0) {
-            *suite = (moebit_suite){moebit_operation_label(*at), *at, (*at)->rounds, false};
+            *suite = (moebit_suite){moebit_operation_label(*at), *at, .rounds = (*at)->rounds};
             return true;
         }
     }
@@ -38,6 +40,12 @@ static const format_pair pairs[] = {
     {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 150000000},
     {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, 20000000},
     {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 60000000},
+};
+
+static const format_pair blackwell_pairs[] = {
+    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 60000000},
+    {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, 20000000},
+    {MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8, 20000000},
 };
 
 /* Rows of one expert, around the tile heights that kernels choose between. */
@@ -98,7 +106,9 @@ static moebit_status plan_tuned(const moebit_suite *suite, moebit_random *random
 {
     moebit_file *file = round->maker.file;
     bool layer = suite->operation == &moebit_moe_operation;
-    const format_pair *pair = &pairs[number % COUNT(pairs)];
+    const format_pair *pair = suite->blackwell ? &blackwell_pairs[number % COUNT(blackwell_pairs)]
+                                               : &pairs[number % COUNT(pairs)];
+    const char *preset = suite->blackwell ? "blackwell" : number % 3 == 2 ? "exact" : "hopper";
     draw_tuned_sizes(random, pair, layer, number, round);
     if (layer) {
         int64_t forms = COUNT(layer_forms) - (pair->tokens != MOEBIT_FORMAT_NVFP4);
@@ -108,7 +118,7 @@ static moebit_status plan_tuned(const moebit_suite *suite, moebit_random *random
     return set_keys(
         file,
         (key_list){
-            {MOEBIT_PRESET_KEY, number % 3 == 2 ? "exact" : "hopper"},
+            {MOEBIT_PRESET_KEY, preset},
             {layer ? "format" : "b_format", moebit_choice_name("format", (int)pair->weights)},
             {layer ? "act_format" : "a_format", moebit_choice_name("format", (int)pair->tokens)}},
         error);
