@@ -6,19 +6,6 @@ add_library(moebit_validate OBJECT
   elements.c
   fill.c
   fill_quantized.c
-  inputs/attempt.c
-  inputs/edges.c
-  inputs/fuzz.c
-  inputs/matrix.c
-  inputs/poison.c
-  inputs/shrink.c
-  inputs/strict_dot.c
-  inputs/strict_layer.c
-  inputs/strict_search.c
-  inputs/strict_tokens.c
-  inputs/strict_weights.c
-  inputs/subset.c
-  inputs/suite.c
   job.c
   keys.c
   maker.c
@@ -50,4 +37,5 @@ add_library(moebit_validate OBJECT
   staging.c
   text.c)
 target_link_libraries(moebit_validate PRIVATE moebit_tools_options)
+add_subdirectory(inputs)
 add_subdirectory(judge)
