@@ -3,8 +3,10 @@
 from moebit._arrays import Array, to_numpy, to_torch
 from moebit._case import Case
 from moebit._checkpoint import Checkpoint, Defect, LayerDescription
+from moebit._comm import Comm, Dispatched, Traffic, linear_share, sequence_share
 from moebit._context import Context, use
 from moebit._errors import (
+    CommError,
     DeviceError,
     Error,
     FileError,
@@ -35,6 +37,7 @@ from moebit._library import c as _c
 from moebit._library import choices
 from moebit._moe import moe, moe_outputs
 from moebit._numerics import Numerics
+from moebit._parallel import ParallelLayer
 from moebit._quantize import Quantized, dequantize, dot, evaluate, quantize
 from moebit._route import Routes, route
 from moebit._weights import Weights
@@ -47,9 +50,12 @@ __all__ = [
     "Case",
     "Cause",
     "Checkpoint",
+    "Comm",
+    "CommError",
     "Context",
     "Defect",
     "DeviceError",
+    "Dispatched",
     "Error",
     "FileError",
     "Finalized",
@@ -62,9 +68,11 @@ __all__ = [
     "Normed",
     "Numerics",
     "OutOfMemoryError",
+    "ParallelLayer",
     "Permutation",
     "Quantized",
     "Routes",
+    "Traffic",
     "UnsupportedError",
     "Weights",
     "arrange",
@@ -74,6 +82,7 @@ __all__ = [
     "dot",
     "evaluate",
     "finalize",
+    "linear_share",
     "moe",
     "moe_outputs",
     "norm",
@@ -86,6 +95,7 @@ __all__ = [
     "restore",
     "route",
     "save_html",
+    "sequence_share",
     "swizzle",
     "tile_tokens_dim",
     "to_numpy",

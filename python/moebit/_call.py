@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +46,8 @@ class Call(Filler):
         self.context = context_for(context, _arrays.device_of(name, like))
         self._like = like
         self._takes_host = takes_host
-        self._dense = self._strided = False
-        self._viewed: list[Array] = []
+        self.dense = self._strided = False
+        self._kept: list[object] = []
         self._written: list[tuple[Array, Array]] = []
 
     def output(
@@ -57,18 +57,28 @@ class Call(Filler):
             return Output(given)
         return Output(_arrays.allocate(self._like, shape, dtype, zeroed), given=False)
 
-    def run(self, operation: str, values: Mapping[str, Any], *more: Any, on: Any = None) -> None:
-        """Calls moebit_<operation>(context, [on,] struct of `values`, *more)."""
-        function, name = getattr(c, operation), _arguments_of(operation)
-        first = () if on is None else (on,)
+    def keep(self, memory: object) -> None:
+        self._kept.append(memory)
+
+    def run(self, operation: str, values: Mapping[str, Any], *more: Any) -> None:
+        """Calls moebit_<operation>(context, the struct of `values`, *more)."""
+        function, structs = getattr(c, operation), {_arguments_of(operation): values}
+        self.invoke(lambda arguments: call(self.context, function, arguments, *more), structs)
+
+    def invoke(
+        self, function: Callable[..., None], structs: Mapping[str, Mapping[str, Any]]
+    ) -> None:
         try:
-            call(self.context, function, *first, self.fill(name, values), *more)
+            function(*map(self.fill, structs, structs.values()))
         except InvalidError:
             if not self._strided:
                 raise
             # A few tensors may have no gaps between rows. The refused call wrote nothing.
-            self._dense, self._written = True, []
-            call(self.context, function, *first, self.fill(name, values), *more)
+            self.dense, self._written = True, []
+            function(*map(self.fill, structs, structs.values()))
+        self.finish()
+
+    def finish(self) -> None:
         for array, written in self._written:
             if written is not array:
                 _arrays.assign(array, written)
@@ -95,11 +105,11 @@ class Call(Filler):
         if writes and isinstance(array, np.ndarray) and not array.flags.writeable:
             raise InvalidError(f"{name} is read-only")
         viewed, tensor = array, _arrays.view(name, array)
-        if tensor is None or (tensor.row_stride and self._dense):
+        if tensor is None or (tensor.row_stride and self.dense):
             viewed = _arrays.dense_copy(array)
             tensor = _arrays.view(name, viewed)
         self._strided |= tensor.row_stride != 0
-        self._viewed.append(viewed)
+        self.keep(viewed)
         if writes:
             self._written.append((array, viewed))
         return tensor

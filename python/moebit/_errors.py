@@ -25,6 +25,10 @@ class FileError(Error, OSError):
     """A file could not be read or written."""
 
 
+class CommError(Error, OSError):
+    """A rank gave up, or did not answer in time."""
+
+
 _BY_STATUS: dict[str, type[Error]] = {
     "invalid": InvalidError,
     "unsupported": UnsupportedError,

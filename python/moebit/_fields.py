@@ -79,6 +79,11 @@ class Filler:
         name, kind = field.name, field.base.removeprefix("moebit_")
         if field.pointers:
             return self._pointer(name, kind, value)
+        if field.length:
+            array = headers.ctype(field)
+            if len(value) > array._length_:
+                raise InvalidError(f"there are {len(value)} {name}; the limit is {array._length_}")
+            return array(*(self.fill(kind, item) for item in value))
         if kind == "parameter":
             return self.fill(
                 kind, {"value" if isinstance(value, numbers.Real) else "per_expert": value}

@@ -73,6 +73,44 @@ def finalize_results(fields: Mapping[str, Any]) -> list[str]:
     return ["y", *["residual_out"] * (fields.get("residual") is not None), *["norm_out"] * normed]
 
 
+def prepare_finalize(
+    call: Call,
+    rows: Array,
+    row_map: Array,
+    weights: Array | None,
+    tokens: int | None = None,
+    /,
+    *,
+    variant: str = "trtllm",
+    hidden_size: int | None = None,
+    out_dtype: DType = None,
+    **options: Any,
+) -> tuple[dict[str, Any], Finalized]:
+    """The fields of a moebit_finalize_args, and the arrays that it writes."""
+    given = {name: options.pop(name, None) for name in Finalized._fields}
+    fields = finalize_fields(variant, options)
+    model = next((array for array in given.values() if array is not None), None)
+    width = shape_of("rows", rows)[-1]
+    if model is not None:
+        width, out_dtype = shape_of("an output", model)[-1], out_dtype or model.dtype
+    elif out_dtype is None:
+        out_dtype = "F16" if type_name(rows.dtype) == "float16" else "BF16"
+    if hidden_size is not None and integer("hidden_size", hidden_size) > rows.shape[-1]:
+        raise InvalidError(f"hidden_size ({hidden_size}) exceeds the {rows.shape[-1]} columns")
+    shape = (
+        shape_of("row_map", row_map, 2)[-2] if tokens is None else tokens,
+        width if hidden_size is None else hidden_size,
+    )
+    results = finalize_results(fields)
+    outputs = {
+        name: call.output(array, shape, out_dtype)
+        for name, array in given.items()
+        if name in results or array is not None
+    }
+    fields |= {"rows": rows, "row_map": row_map, "weights": weights, **outputs}
+    return fields, Finalized(*(array_of(outputs.get(name)) for name in given))
+
+
 def finalize(
     rows: Array,
     row_map: Array,
@@ -89,26 +127,13 @@ def finalize(
     **options: Unpack[FinalizeOptions],
 ) -> Finalized:
     """Sums `weights[t, k] * rows[row_map[t, k]]` over k, then adds a residual and normalises."""
-    call, fields = Call("rows", rows, context), finalize_fields(variant, options)
+    call = Call("rows", rows, context)
+    shaping = {"variant": variant, "hidden_size": hidden_size, "out_dtype": out_dtype}
     given = {"y": y, "residual_out": residual_out, "norm_out": norm_out}
-    model = next((array for array in given.values() if array is not None), None)
-    width = shape_of("rows", rows)[-1]
-    if model is not None:
-        width, out_dtype = shape_of("an output", model)[-1], out_dtype or model.dtype
-    elif out_dtype is None:
-        out_dtype = "F16" if type_name(rows.dtype) == "float16" else "BF16"
-    if hidden_size is not None and integer("hidden_size", hidden_size) > rows.shape[-1]:
-        raise InvalidError(f"hidden_size ({hidden_size}) exceeds the {rows.shape[-1]} columns")
-    shape = (shape_of("row_map", row_map, 2)[-2], width if hidden_size is None else hidden_size)
-    results = finalize_results(fields)
-    outputs = {
-        name: call.output(array, shape, out_dtype)
-        for name, array in given.items()
-        if name in results or array is not None
-    }
-    inputs = {"numerics": numerics, "rows": rows, "row_map": row_map, "weights": weights}
-    call.run("finalize", fields | inputs | outputs)
-    return Finalized(*(array_of(outputs.get(name)) for name in given))
+    further: dict[str, Any] = {"numerics": numerics, **shaping, **given, **options}
+    fields, results = prepare_finalize(call, rows, row_map, weights, **further)
+    call.run("finalize", fields)
+    return results
 
 
 def norm(

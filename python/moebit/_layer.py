@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from moebit._arrays import Array, is_array, to_torch
 from moebit._case import Case
@@ -23,6 +23,7 @@ _OF_BATCH = {"x", "logits", "gate_input", "residual", "shared_output", "arrival"
 _OF_BATCH |= {"topk_ids", "topk_weights", "topk_packed", "first_stage", "tile_tokens_dim"}
 _OF_BATCH |= {"x_scale", "x_scale_layout", "x_token_scale"}
 _OF_BATCH |= {"gemm1", "gemm2", "h", "h_scale", "h_token_scale"}
+_Layer = TypeVar("_Layer", bound="Layer")
 _STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args")
 
 
@@ -79,15 +80,18 @@ class Layer:
         for key in options.keys() - WEIGHTS_KEYS - CALL_KEYS:
             raise unknown_argument(key, WEIGHTS_KEYS | CALL_KEYS)
         of_weights = {key: value for key, value in options.items() if key in WEIGHTS_KEYS}
-        self.weights = Weights(w13, w2, context=context, **of_weights)
+        self.weights = self._prepare(w13, w2, context=context, **of_weights)
         self.numerics = Numerics(numerics or "exact")
         self.options = {key: value for key, value in options.items() if key in CALL_KEYS}
         if self.weights.device is not None:
             for key in [key for key, value in self.options.items() if is_array(value)]:
                 self.options[key] = to_torch(self.options[key], f"cuda:{self.weights.device}")
 
+    def _prepare(self, w13: Array, w2: Array, **options: Any) -> Weights:
+        return Weights(w13, w2, **options)
+
     @classmethod
-    def from_case(cls, case: Case, **changes: Any) -> Layer:
+    def from_case(cls: type[_Layer], case: Case, **changes: Any) -> _Layer:
         """The layer of a moe case, without the case's tokens, logits or routes."""
         return cls(**(layer_arguments(case) | changes))
 
@@ -103,7 +107,7 @@ class Layer:
         return moe_outputs(x, self.weights, outputs, **self._options(options))
 
     def __repr__(self) -> str:
-        return f"<moebit.Layer of {self.weights!r} under {self.numerics}>"
+        return f"<moebit.{type(self).__name__} of {self.weights!r} under {self.numerics}>"
 
 
 def options_for_routing(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -173,6 +173,18 @@ class LayerCall:
         (self._finalize if name in ("residual_out", "norm_out") else self.fields)[name] = output
         return output.array
 
+    def add_y(self, given: Array | None) -> Array:
+        if further := " and ".join(self.results()[1:]):
+            raise InvalidError(f"moe returns only y; moe_outputs returns {further} too")
+        return self.add_output("y", given)
+
+    def add_outputs(self, outputs: Iterable[str] | Mapping[str, Array | None]) -> dict[str, Array]:
+        if not isinstance(outputs, Mapping):
+            outputs = dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)
+        sums: list[Array] = [outputs.get(name) for name in Finalized._fields]
+        self._out_dtype = next((a.dtype for a in sums if is_array(a)), self._out_dtype)
+        return {name: self.add_output(name, given) for name, given in outputs.items()}
+
     def arguments(self, numerics: NumericsLike) -> dict[str, Any]:
         plain = all(value is None for value in self._finalize.values())
         return self.fields | {"numerics": numerics, "finalize": None if plain else self._finalize}
@@ -194,9 +206,7 @@ def moe(
     or from `topk_packed`. With quantized tokens in `x_data` and `x_scale`, `x` is None.
     """
     layer = LayerCall(x, weights, options, out_dtype, context)
-    if further := layer.results()[1:]:
-        raise InvalidError(f"moe returns only y; moe_outputs returns {' and '.join(further)} too")
-    y = layer.add_output("y", y)
+    y = layer.add_y(y)
     layer.call.run("moe", layer.arguments(numerics))
     return y
 
@@ -216,13 +226,8 @@ def moe_outputs(
     A mapping also gives arrays to write to. The stages after the last that is asked for do not
     run, so ("gemm2", "row_map", "topk_weights_out") is the unfinalized triple.
     """
-    if not isinstance(outputs, Mapping | None):
-        outputs = dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)
-    sums: list[Array] = [(outputs or {}).get(name) for name in Finalized._fields]
-    out_dtype = out_dtype or next((array.dtype for array in sums if is_array(array)), None)
     layer = LayerCall(x, weights, options, out_dtype, context)
-    wanted = dict.fromkeys(layer.everything()) if outputs is None else outputs
-    made = {name: layer.add_output(name, given) for name, given in wanted.items()}
+    made = layer.add_outputs(layer.everything() if outputs is None else outputs)
     stages = [layer.fields.get("first_stage", "quantize"), *map(_STAGE_OF_OUTPUT.get, made)]
     layer.fields["last_stage"] = max(stages, key=lambda stage: choice_value("stage", stage))
     layer.call.run("moe", layer.arguments(numerics))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from moebit._arrays import Array, device_of, shape_of
@@ -71,7 +71,7 @@ class Weights:
         fields = {"format": format, "act_format": act_format or format, "layout": weight_layout}
         kept = {} if keep is None else {"keep": keep, "keep_count": len(keep)}
         self._handle = handle = ctypes.c_void_p()
-        call.run("weights_create", {**options, **fields, **kept, "w13": w13, "w2": w2}, handle)
+        self._create(call, {**options, **fields, **kept, "w13": w13, "w2": w2})
         weakref.finalize(
             self, release, call.context, lambda owner: c.weights_destroy(owner, handle)
         ).atexit = False
@@ -87,6 +87,9 @@ class Weights:
         self.gemm1_size: int = w13.shape[1]
         self.per_token_scale = bool(options.get("per_token_scale"))
         self.nbytes: int = c.weights_bytes(handle)
+
+    def _create(self, call: Call, fields: Mapping[str, Any]) -> None:
+        call.run("weights_create", fields, self._handle)
 
     @property
     def context(self) -> Context:

@@ -33,3 +33,21 @@ def batch_of(case):
     """The tensors of a moe case that a Layer leaves to the call, but for x."""
     names = ("logits", "topk_ids", "topk_weights", "topk_packed", "residual", "shared_output")
     return {name: case[name] for name in (*names, "gate_input", "arrival") if name in case}
+
+
+def shared_case():
+    keys = {"routing_method": "renormalize", "num_shared_experts": 1}
+    return moebit.Case.generate("moe", shape="128,128,5,3", tokens=7, **keys)
+
+
+def tokens_of(case, scheme, comm):
+    """The tokens and logits that a rank passes under a scheme."""
+    share = moebit.linear_share(len(case["x"]), comm.ranks, comm.rank)
+    own = slice(share.start, share.stop) if scheme.startswith("ep") else slice(None)
+    return case["x"][own], case["logits"][own]
+
+
+def run_ranks(case, scheme, comms):
+    layers = [moebit.ParallelLayer.from_case(case, comm=comm, scheme=scheme) for comm in comms]
+    batches = [tokens_of(case, scheme, comm) for comm in comms]
+    return [layer(x, logits=logits) for layer, (x, logits) in zip(layers, batches, strict=True)]

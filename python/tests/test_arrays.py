@@ -62,7 +62,7 @@ def test_rows_with_gaps_are_not_copied():
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int8, ">f4", ml_dtypes.float4_e2m1fn])
 def test_other_types_are_refused(dtype):
-    with pytest.raises(TypeError, match="x is .*; the types in use are float32"):
+    with pytest.raises(TypeError, match=r"x is .*; the types in use are float32"):
         moebit.evaluate(np.zeros(4, dtype), "exp")
 
 
@@ -113,7 +113,7 @@ def test_contexts():
 
 
 def test_a_gpu_that_is_absent_is_an_error():
-    with pytest.raises((moebit.UnsupportedError, moebit.InvalidError), match="(?i)cuda|device"):
+    with pytest.raises((moebit.UnsupportedError, moebit.InvalidError), match=r"(?i)cuda|device"):
         moebit.Context("cuda", device=999)
 
 

@@ -146,7 +146,7 @@ def test_calls_follow_the_current_stream_and_do_not_wait(gpu):
 def test_devices_are_not_mixed(gpu):
     case, _ = solved("moe", routing_method="renormalize")
     on_gpu = case.to_torch(gpu)
-    with pytest.raises(moebit.InvalidError, match="logits is on the CPU, but .* runs on cuda:0"):
+    with pytest.raises(moebit.InvalidError, match=r"logits is on the CPU, but .* runs on cuda:0"):
         moebit.Layer.from_case(on_gpu)(on_gpu["x"], logits=case["logits"])
-    with pytest.raises(moebit.InvalidError, match="is on cuda:0, but .* runs on the CPU"):
+    with pytest.raises(moebit.InvalidError, match=r"is on cuda:0, but .* runs on the CPU"):
         moebit.Layer.from_case(case)(on_gpu["x"], logits=on_gpu["logits"])
