@@ -35,7 +35,7 @@ from moebit._layout import (
 )
 from moebit._library import c as _c
 from moebit._library import choices
-from moebit._moe import moe, moe_outputs
+from moebit._moe import moe, moe_outputs, rows_are_weighted
 from moebit._numerics import Numerics
 from moebit._parallel import ParallelLayer
 from moebit._quantize import Quantized, dequantize, dot, evaluate, quantize
@@ -94,6 +94,7 @@ __all__ = [
     "quantize",
     "restore",
     "route",
+    "rows_are_weighted",
     "save_html",
     "sequence_share",
     "swizzle",

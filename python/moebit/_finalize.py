@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -144,6 +145,7 @@ def norm(
     format: str | None = None,
     scale_layout: str = "linear",
     global_scale: Array | float | None = None,
+    column_shards: int = 1,
     y: Array | None = None,
     y_scale: Array | None = None,
     residual_out: Array | None = None,
@@ -153,6 +155,8 @@ def norm(
 ) -> Normed:
     """RMSNorm of `x` plus any residual, quantized if there is a `format`."""
     call, shape = Call("x", x, context), shape_of("x", x)
+    if integer("column_shards", column_shards) > 1:
+        shape = (math.prod(shape[:-1]) // column_shards, shape[-1] * column_shards)
     if choice_value("format", format or "none") == 0:
         outputs = {"y": call.output(y, shape, x.dtype)}
         if y_scale is not None:
@@ -167,5 +171,5 @@ def norm(
         outputs["residual_out"] = call.output(residual_out, shape, x.dtype)
     settings = {"variant": variant, "format": format, "scale_layout": scale_layout}
     inputs = {"numerics": numerics, "x": x, "weight": weight, "global_scale": global_scale}
-    call.run("norm", {**options, **settings, **inputs, **outputs})
+    call.run("norm", {**options, **settings, "column_shards": column_shards, **inputs, **outputs})
     return Normed(*(array_of(outputs.get(name)) for name in Normed._fields))

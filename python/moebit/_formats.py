@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -38,12 +37,16 @@ def ceil_div(count: int, step: int) -> int:
 
 
 def padded_scale_shape(scale_layout: str, rows: int, cols: int) -> tuple[int, int]:
-    """The extents of [rows, cols] scales in a layout, with their padding."""
+    """The shape in which a layout stores [rows, cols] scales, with their padding."""
     layout = choice_value("scale_layout", scale_layout)
-    return (
-        c.scale_rows(layout, integer("rows", rows, ctypes.c_int32)),
-        c.scale_cols(layout, integer("cols", cols, ctypes.c_int32)),
-    )
+    rows = c.scale_rows(layout, integer("rows", rows))
+    cols, word = c.scale_cols(layout, integer("cols", cols)), c.scale_cols(layout, 1)
+    by_columns = choices("scale_layout")[layout] in ("transposed", "packed")
+    return (cols // word, rows * word) if by_columns else (rows, cols)
+
+
+def scale_type(format: Format, scale_layout: str) -> str | None:
+    return "U8" if scale_layout.lower() == "packed" else format.scale_dtype
 
 
 def data_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:

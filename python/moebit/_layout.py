@@ -125,9 +125,10 @@ def restore(
     """The inverse of `arrange`. `data` is [E, R, K / packing], also in the block layout."""
     traits, (*experts, rows, cols) = describe_format(format), shape_of("data", data, 2)
     block_rows = traits.block if traits.name == "fp8_block" else 1
+    blocks = ceil_div(cols * traits.packing, traits.block) if traits.block else 1
     return _arrange(
         Arranged(data, scale, bias),
-        (*experts, ceil_div(rows, block_rows), ceil_div(cols * traits.packing, traits.block)),
+        (*experts, ceil_div(rows, block_rows), blocks),
         context,
         layout=weight_layout,
         format=format,

@@ -10,12 +10,12 @@ from moebit._arrays import Array, DType, is_array, shape_of
 from moebit._call import Call, Output
 from moebit._context import Context
 from moebit._errors import InvalidError
-from moebit._fields import fields_of, unknown_argument
+from moebit._fields import fields_of, fill, unknown_argument
 from moebit._finalize import Finalized, FinalizeOptions, finalize_fields, finalize_results
 from moebit._formats import data_shape, describe_format, scale_shape
 from moebit._layout import permuted_rows
-from moebit._library import choice_value, choices
-from moebit._numerics import NumericsLike
+from moebit._library import c, choice_value, choices
+from moebit._numerics import NumericsLike, numerics_struct
 from moebit._route import RouteOptions, route_fields, slot_count
 from moebit._weights import Weights
 
@@ -144,7 +144,7 @@ class LayerCall:
             shapes[data] = (data_shape(format, shape), format.dtype)
             if format.block:
                 shapes[f"{stem}_scale"] = (scale_shape(format, shape), format.scale_dtype)
-            if weights.per_token_scale:
+            if weights.per_token_scale or format.name == "fp8_token":
                 shapes[f"{stem}_token_scale"] = (shape[:-1], "F32")
         return shapes
 
@@ -232,3 +232,21 @@ def moe_outputs(
     layer.fields["last_stage"] = max(stages, key=lambda stage: choice_value("stage", stage))
     layer.call.run("moe", layer.arguments(numerics))
     return made
+
+
+def rows_are_weighted(
+    weights: Weights,
+    *,
+    router_weight_on_input: str | None = None,
+    finalize_variant: str | None = None,
+    numerics: NumericsLike = None,
+) -> bool:
+    """Whether the layer's `gemm2` carries the router weights, so that `finalize` must get none."""
+    arguments = fill(
+        "moe_args",
+        weights=weights._handle,
+        router_weight_on_input=router_weight_on_input,
+        finalize={"variant": finalize_variant},
+        numerics=numerics_struct(numerics or "exact", weights.context.native_preset),
+    )
+    return bool(c.moe_rows_are_weighted(arguments))

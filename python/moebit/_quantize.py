@@ -9,7 +9,7 @@ from moebit._arrays import Array, DType, shape_of
 from moebit._call import Call, array_of
 from moebit._context import Context
 from moebit._fields import integer
-from moebit._formats import ceil_div, data_shape, describe_format, scale_shape
+from moebit._formats import ceil_div, data_shape, describe_format, scale_shape, scale_type
 from moebit._library import choice_value
 from moebit._numerics import NumericsLike
 
@@ -47,7 +47,7 @@ def quantize(
     outputs = {"data": call.output(data, data_shape(traits, shape), traits.dtype)}
     if traits.scale_dtype or scale is not None:
         extents = scale_shape(traits, shape, scale_layout, integer("block_rows", block_rows))
-        outputs["scale"] = call.output(scale, extents, traits.scale_dtype)
+        outputs["scale"] = call.output(scale, extents, scale_type(traits, scale_layout))
     if per_token_base or token_scale is not None:
         outputs["token_scale"] = call.output(token_scale, shape[:-1], "F32")
     elif traits.name == "nvfp4":

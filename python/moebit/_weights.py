@@ -28,7 +28,7 @@ class WeightsOptions(TypedDict, total=False):
     w2_scale: Array | None
     w2_bias: Array | None
     scale_terms: str | None
-    input_scales: str | None
+    input_scales_of_all: bool | None
     w13_global_scale: Array | float | None
     w2_global_scale: Array | float | None
     w13_input_scale: Array | float | None

@@ -30,6 +30,8 @@ RENAMED = {
         {"finalize_variant": "boundary", "post_eps": 1e-5, "next_eps": 1e-6},
         {"norm_variant": "single_rounding", "out_dtype": "f16"},
         {"local_expert_offset": 2},
+        {"format": "fp8_token", "act_format": "fp8_token"},
+        {"numerics": "deepgemm_nvfp4"},
     ],
     ids=str,
 )
@@ -68,12 +70,16 @@ def test_each_form_of_routing_and_of_tokens(routed):
     assert_same_bits(layer(case["x"], topk_packed=packed), layer(case["x"], **rounded))
 
 
-def test_the_unfinalized_triple(routed):
-    case, layer, expected = routed
+@pytest.mark.parametrize(("numerics", "weighted"), [("exact", False), ("deepgemm_nvfp4", True)])
+def test_the_unfinalized_triple(routed, numerics, weighted):
+    case, layer, _ = routed
+    options = {"logits": case["logits"], "numerics": numerics}
     names = ("gemm2", "row_map", "topk_weights_out")
-    triple = layer.outputs(case["x"], names, logits=case["logits"], tile_tokens_dim=8)
-    assert len(triple["gemm2"]) == moebit.permuted_rows(10, 4, 8)
-    assert_same_bits(moebit.finalize(*triple.values()).y, expected["y"])
+    rows, row_map, weights = layer.outputs(case["x"], names, tile_tokens_dim=8, **options).values()
+    assert len(rows) == moebit.permuted_rows(10, 4, 8)
+    assert moebit.rows_are_weighted(layer.weights, numerics=numerics) == weighted
+    y = moebit.finalize(rows, row_map, None if weighted else weights, numerics=numerics).y
+    assert_same_bits(y, layer(case["x"], **options))
 
 
 def test_a_later_first_stage(routed, place):

@@ -18,6 +18,8 @@ FORMATS = [name for name in moebit.choices("format") if name != "none"]
         {"format": "nvfp4", "per_token_base": 1 / 2688},
         {"format": "mxfp8", "alignment": 96},
         {"format": "fp8_block", "block_rows": 128},
+        {"format": "fp8_block", "scale_layout": "transposed"},
+        {"format": "fp8_block", "scale_layout": "packed", "numerics": "exact scale_type=ue8m0"},
         {"format": "fp8_token", "amax_limit": 0.5},
     ],
     ids=str,
@@ -75,7 +77,7 @@ def test_route_behind_a_gate(place):
         {"variant": "round_then_weight"},
         {"gain_center": 1.0, "residual_rounding": "before"},
         {"format": "nvfp4", "scale_layout": "128x4"},
-        {"format": "mxfp8"},
+        {"format": "mxfp8", "column_shards": 2},
     ],
     ids=str,
 )
@@ -121,7 +123,11 @@ def test_swizzle(place, layout):
 
 @pytest.mark.parametrize(
     ("layout", "format"),
-    [*((layout, "nvfp4") for layout in moebit.choices("weight_layout")), ("trtllm", "fp8_block")],
+    [
+        *((layout, "nvfp4") for layout in moebit.choices("weight_layout")),
+        ("trtllm", "fp8_block"),
+        ("cutedsl", "fp8_token"),
+    ],
 )
 def test_arrange(place, layout, format):
     keys = {"weight_layout": layout, "format": format, "gated": True}

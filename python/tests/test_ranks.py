@@ -85,7 +85,8 @@ def test_ranks_stay_in_step_after_a_refusal():
     first.barrier()
     with pytest.raises(moebit.CommError, match="rank 1 has not started"):
         first.barrier()
-    assert [comm.all_gather(x) for comm in (first, second)][0].tolist() == 2 * x.tolist()
+    gathered = [comm.all_gather(x) for comm in (first, second)]
+    assert gathered[0].tolist() == 2 * x.tolist()
     first.close()
     with pytest.raises(moebit.InvalidError, match="closed"):
         first.barrier()
