@@ -45,6 +45,14 @@ template <bool from_norm> __device__ inline uint32_t e2m1_codes(const vector &x,
     return codes - rounder_bits * 0x11111111u;
 }
 
+/* Blackwell has an instruction for this, and an encoder of its own. */
+struct software_encoder {
+    template <moebit_recipe recipe> static __device__ uint32_t codes(const vector &x, float factor)
+    {
+        return e2m1_codes<recipe == MOEBIT_RECIPE_VLLM_NORM>(x, factor);
+    }
+};
+
 /* Two elements of the flashinfer MXFP8 recipe. */
 __device__ inline __nv_fp8x2_storage_t mxfp8_codes(float even, float odd, float factor)
 {
@@ -104,7 +112,7 @@ struct placed_vector {
     bool live;
 };
 
-template <moebit_format format, moebit_recipe recipe>
+template <moebit_format format, moebit_recipe recipe, typename Encoder>
 __device__ inline void store_codes(const moebit_operand &out, const placed_vector &input,
                                    float factor)
 {
@@ -118,13 +126,13 @@ __device__ inline void store_codes(const moebit_operand &out, const placed_vecto
                  {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16});
     } else {
         store_if(input.live, reinterpret_cast<uint32_t *>(data) + input.index,
-                 e2m1_codes<recipe == MOEBIT_RECIPE_VLLM_NORM>(x, factor));
+                 Encoder::template codes<recipe>(x, factor));
     }
 }
 
 /* The whole warp calls this, in whole blocks. Even lanes work out the scale of the first vector's
  * block and odd lanes the second's, which halves that work. */
-template <moebit_format format, moebit_recipe recipe>
+template <moebit_format format, moebit_recipe recipe, typename Encoder = software_encoder>
 __device__ inline void quantize_vectors(const moebit_operand &out, moebit_global_scale global,
                                         const placed_vector &first, const placed_vector &second)
 {
@@ -147,8 +155,8 @@ __device__ inline void quantize_vectors(const moebit_operand &out, moebit_global
                            static_cast<unsigned>(odd ? second.index : first.index) / lanes) =
             scale.byte;
     const float other = __shfl_xor_sync(all_lanes, scale.factor, 1);
-    store_codes<format, recipe>(out, first, odd ? other : scale.factor);
-    store_codes<format, recipe>(out, second, odd ? scale.factor : other);
+    store_codes<format, recipe, Encoder>(out, first, odd ? other : scale.factor);
+    store_codes<format, recipe, Encoder>(out, second, odd ? scale.factor : other);
 }
 
 /* Whether quantize_vectors() can serve: a static scale, whole rows and aligned codes. */

@@ -174,6 +174,22 @@ __device__ __forceinline__ void requantize(const experts_job &job, float encode,
     }
 }
 
+template <decoding kind> struct requantizer {
+    template <int count>
+    static __device__ __forceinline__ void store(const experts_job &job, float encode,
+                                                 float *exchange, const batch<count> &sums)
+    {
+        if constexpr (kind == decoding::fp8_block)
+            requantize_fp8_block(job, exchange, sums);
+        else if constexpr (kind == decoding::nvfp4)
+            requantize<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, sums);
+        else if (job.act_format == MOEBIT_FORMAT_MXFP8)
+            requantize<MOEBIT_FORMAT_MXFP8>(job, 1, exchange, sums);
+        else
+            requantize<MOEBIT_FORMAT_BF16>(job, 1, exchange, sums);
+    }
+};
+
 template <bool biased, int count>
 __device__ __forceinline__ void store_rows(const moebit_down_job &down, int expert,
                                            const batch<count> &sums)
@@ -198,7 +214,7 @@ __device__ __forceinline__ void store_rows(const moebit_down_job &down, int expe
 
 /* Made before the multiplication, so that what it loads has arrived by the end. Sums are in the
  * instruction's order: sums[strip][4 j + 2 half + c] is for route 8 j + 2 (lane % 4) + c of n. */
-template <decoding kind, int n> class unit_epilogue
+template <typename Requantizer, int n> class unit_epilogue
 {
     static constexpr int batches = (n + MOEBIT_WARP - 1) / MOEBIT_WARP;
     static constexpr int count = n < MOEBIT_WARP ? n / 4 : lane_routes;
@@ -242,14 +258,7 @@ template <decoding kind, int n> class unit_epilogue
         else
             activate<MOEBIT_ACTIVATION_SWIGLU_OAI, false>(job, expert, sums);
 
-        if constexpr (kind == decoding::fp8_block)
-            requantize_fp8_block(job, exchange, sums);
-        else if constexpr (kind == decoding::nvfp4)
-            requantize<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, sums);
-        else if (job.act_format == MOEBIT_FORMAT_MXFP8)
-            requantize<MOEBIT_FORMAT_MXFP8>(job, 1, exchange, sums);
-        else
-            requantize<MOEBIT_FORMAT_BF16>(job, 1, exchange, sums);
+        Requantizer::store(job, encode, exchange, sums);
     }
 
   public:

@@ -16,7 +16,7 @@ __device__ __forceinline__ void compute_tile(const experts_job &job, const tile 
                                              ring_position<Tiling::stages> &stage)
 {
     if (n == Tiling::routes || work.routes <= n) {
-        const unit_epilogue<Tiling::kind, n> epilogue(
+        const unit_epilogue<requantizer<Tiling::kind>, n> epilogue(
             job, work, work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP);
         float sums[unit_strips][n / 2] = {};
         Tiling::Multiplier::template multiply<n>(pipe, stage, job.phases[work.phase].chunks, sums);
