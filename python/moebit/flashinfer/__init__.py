@@ -3,6 +3,7 @@
 `install()` makes `import flashinfer` resolve to this package.
 """
 
+from ._device import as_b200
 from ._install import install, uninstall
 from ._numerics import set_numerics
 from .activation import (
@@ -66,6 +67,7 @@ __all__ = [
     "RoutingMethodType",
     "SfLayout",
     "add_rmsnorm_fp4quant",
+    "as_b200",
     "autotune",
     "block_scale_interleave",
     "cute_dsl_fused_moe",

@@ -59,6 +59,8 @@ class _Layer:
         self.a1, self.a2 = (self._scale(f"{name}_input_scale").max() for name in ("w13", "w2"))
         pairs = self._scale("w13_global_scale").reshape(self.experts, -1)
         self.gate, self.up = self.a1 * pairs[:, 0], self.a1 * pairs[:, -1]
+        if "swiglu_limit" in self.keys:  # the kernels have one limit for both, in units of the sums
+            self.up = self.gate
         self.down = self.a2 * self._scale("w2_global_scale")
 
     def _scale(self, name: str) -> Tensor:

@@ -121,15 +121,15 @@ def _fp4_matrices(request: Request, hidden: int, format: str) -> dict[str, Any]:
     shards, given = dict(zip(MATRICES, parts, strict=True)), {}
     for key, name, rows, depth in _gemms(request, hidden):
         require(depth % block == 0, f"the depth of {name} ({depth}) is no multiple of {block}")
+        share = shard_rows(name, rows, len(shards[key]))
+        for data in shards[key]:
+            expect(name, data, torch.uint8, [experts, share, depth // 2])
         bias = name.replace("weights", "bias")
         expect(bias, getattr(request, bias), torch.float32, [experts, rows])
         given |= present(**{f"{key}_bias": getattr(request, bias)})
-        rows = shard_rows(name, rows, len(shards[key]))
-        for data in shards[key]:
-            expect(name, data, torch.uint8, [experts, rows, depth // 2])
         given[key] = shards[key]
         given[f"{key}_scale"] = tuple(
-            _scale_bytes(f"{name}_scale of {format} weights", scale, experts, rows, depth // block)
+            _scale_bytes(f"{name}_scale of {format} weights", scale, experts, share, depth // block)
             for scale in shards[f"{key}_scale"]
         )
     return given
