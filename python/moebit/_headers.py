@@ -50,7 +50,7 @@ def _declarations(text: str) -> Iterator[Declaration]:
     if function := _FUNCTION_POINTER.fullmatch(text.strip()):
         yield Declaration(function[2], "void", 1, None, _signature(function[1], function[3]))
         return
-    base, rest = re.split(r"\b(?<=\w)", text.strip(), maxsplit=1)
+    base, rest = re.split(r"\b(?<=\w)", text.strip().removeprefix("struct "), maxsplit=1)
     for declarator in rest.split(","):
         parts = _DECLARATOR.fullmatch(declarator)
         if not parts:
