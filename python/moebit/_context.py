@@ -37,6 +37,8 @@ class Context:
         raise_for(status, text(message.value))
         self._lock = threading.Lock()
         self._stream: Any = None
+        self._last_call: Any = None  # an event
+        self._captured = False
         self._garbage: list[Callable[[Any], None]] = []
         weakref.finalize(self, _destroy, self._handle, self._garbage).atexit = False
 
@@ -88,18 +90,19 @@ def _capturing(context: Context) -> bool:
     return bool((cuda := _torch_cuda(context)) and cuda.is_current_stream_capturing())
 
 
-def _follow_stream(context: Context) -> None:
-    if not (cuda := _torch_cuda(context)):
-        return
+def _follow_stream(context: Context, cuda: Any, capturing: bool) -> None:
+    """Orders the current stream behind the context's last call, since they share a workspace."""
     stream, last = cuda.current_stream(context.device), context._stream
     if last is not None and stream == last:
         return
-    if last is not None:
+    # A capture cannot wait for work outside it, and need not: PyTorch waits for the device before
+    # it starts one. Outside a capture the last stream may be destroyed, so its event is used.
+    if not capturing and context._last_call is not None:
+        stream.wait_event(context._last_call)
+    elif capturing and context._captured:
         with cuda.stream(last):
-            last_capturing = cuda.is_current_stream_capturing()
-        # Both streams use one workspace. A capture cannot wait for work outside it, and need
-        # not: PyTorch waits for the device before it starts one.
-        if last_capturing == cuda.is_current_stream_capturing():
+            forked = cuda.is_current_stream_capturing()
+        if forked:
             stream.wait_stream(last)
     c.context_set_stream(context._handle, stream.cuda_stream)
     context._stream = stream
@@ -109,10 +112,18 @@ def _follow_stream(context: Context) -> None:
 def held(context: Context) -> Iterator[Any]:
     """The C context, on the current stream, for this thread alone."""
     with context._lock:
-        _follow_stream(context)
-        if context._garbage and not _capturing(context):
+        cuda, capturing = _torch_cuda(context), _capturing(context)
+        if cuda:
+            _follow_stream(context, cuda, capturing)
+        context._captured = capturing
+        if not capturing:
             _collect(context._handle, context._garbage)
-        yield context._handle
+        try:
+            yield context._handle
+        finally:
+            if cuda and not capturing:
+                context._last_call = context._last_call or cuda.Event()
+                context._last_call.record(context._stream)
 
 
 def call(context: Context, function: Any, *arguments: Any) -> None:

@@ -136,3 +136,13 @@ def test_code_for_a_b200_runs_here():
         torch.cuda.synchronize()
     assert_same_bits(y, layer(host))
     assert torch.cuda.is_available() == real and torch.cuda.get_device_capability is query
+
+
+def test_a_call_may_follow_one_whose_stream_is_destroyed(gpu):
+    runtime = pytest.importorskip("cuda.bindings.runtime")
+    arguments = on_device(trtllm_nvfp4_call(checkpoint()), gpu)
+    _, stream = runtime.cudaStreamCreate()
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+        first = layer(arguments).cpu()
+    runtime.cudaStreamDestroy(stream)
+    assert_same_bits(layer(arguments), first)
