@@ -1,82 +1,125 @@
 /* moebit import: one layer of a checkpoint as a moe case. */
-#include "cli/cli.h"
+#include "cli/checkpoint.h"
 
-#include "io/checkpoint_import.h"
-#include "moebit/case.h"
+#include "validate/checkpoint/import.h"
 #include "validate/elements.h"
+#include "validate/ops/moe.h"
 #include "validate/random.h"
-#include "validate/shapes.h"
-#include "validate/text.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #define GENERATED_TOKENS 16
 #define LEAST_CALIBRATION_TOKENS 256 /* generated, so that the scales do not hang on a few */
 
-typedef struct import {
+typedef struct import_job {
     const cli_args *args;
     moebit_context *context;
     moebit_checkpoint *checkpoint;
-    moebit_layer layer;
-    moebit_import_options options;
+    moebit_checkpoint_layer layer;
+    moebit_checkpoint_options options;
     moebit_file *activations;
     moebit_file *output;
     int64_t tokens; /* to keep; -1 for the default */
-} import;
+} import_job;
 
 static const cli_flag flags[] = {
     {"output", "OUT", "the case to write"},
     {"layer", "N", "the layer (default: the first with experts)"},
     {"prefix", "TEXT", "what precedes \"layers.\" in its names, if two models have that layer"},
-    {"format", "F", "nvfp4 (default), mxfp4, mxfp8, fp8_tensor, fp8_block or bf16"},
+    {"experts", "FIRST,COUNT", "only these routed experts"},
+    {"channels", "FIRST,COUNT", "only this part of the intermediate size"},
+    {"routed-only", NULL, "leave the shared expert out"},
+    {"shared-only", NULL, "a layer of the shared expert alone"},
+    {"widest-input-scales", NULL,
+     "keep the widest input scales of all experts, not each one's own"},
+    {"format", "F",
+     "nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block or bf16 (default: as "
+     "stored if that is quantized, else nvfp4)"},
     {"recipe", "NAME", "the weights' quantizer (default: modelopt, rceil, vllm or deepgemm)"},
-    {"activations", "FILE", "safetensors with the layer's input; scales fit all its tokens"},
+    {"activations", "FILE", "safetensors with the layer's input; new scales fit all its tokens"},
     {"tokens", "N", "tokens in the case (default: all given, or 16 generated)"},
     {"seed", "N", "for generated tokens (default 0)"},
     {0},
 };
 
-static moebit_status read_format(const moebit_file *file, const char *key, moebit_format *format,
-                                 moebit_error *error)
+static moebit_status read_range(const cli_args *args, const char *name, int64_t range[2],
+                                moebit_error *error)
 {
-    const char *text = moebit_file_get(file, key);
-    int value = (int)*format;
-    if (text)
-        MOEBIT_PROPAGATE(moebit_parse_word(key, text, moebit_choices("format"), &value, error));
-    *format = (moebit_format)value;
-    return MOEBIT_OK;
+    int count = 0;
+    MOEBIT_PROPAGATE(cli_integers(args, name, 0, INT32_MAX, range, 2, &count, error));
+    return count == 0 || (count == 2 && range[1] > 0)
+               ? MOEBIT_OK
+               : moebit_error_set(error, MOEBIT_INVALID,
+                                  "--%s takes FIRST,COUNT, with a count of at least 1", name);
+}
+
+moebit_status cli_checkpoint_options(const cli_args *args, moebit_checkpoint_options *options,
+                                     moebit_error *error)
+{
+    int64_t experts[2] = {0}, channels[2] = {0};
+    moebit_checkpoint_defaults(options, sizeof *options);
+    MOEBIT_PROPAGATE(read_range(args, "experts", experts, error));
+    MOEBIT_PROPAGATE(read_range(args, "channels", channels, error));
+    options->prefix = cli_text(args, "prefix", NULL);
+    options->first_expert = (int32_t)experts[0];
+    options->expert_count = (int32_t)experts[1];
+    options->first_channel = channels[0];
+    options->channel_count = channels[1];
+    return cli_integer(args, "layer", 0, INT32_MAX, &options->layer, error);
 }
 
 /* Some keys of --set decide which tensors the case needs, so they are read first. */
-static moebit_status read_options(import *job, moebit_error *error)
+static moebit_status read_keys(import_job *job, moebit_file *keys, moebit_error *error)
 {
-    moebit_import_options *options = &job->options;
-    int format = MOEBIT_FORMAT_NVFP4, recipe = 0;
+    moebit_checkpoint_options *options = &job->options;
+    moebit_settings settings;
+    MOEBIT_PROPAGATE(cli_override(job->args, job->context, keys, error));
+    moebit_status status = moebit_settings_read(keys, &settings, error);
+    if (status == MOEBIT_OK) {
+        const moebit_weights_args *set = &((moebit_layer_arguments *)settings.arguments)->weights;
+        options->format = moebit_file_get(keys, "format") ? set->format : options->format;
+        options->act_format = moebit_file_get(keys, "act_format") ? set->act_format : 0;
+        options->per_token_scale = set->per_token_scale;
+    }
+    moebit_settings_release(&settings);
+    return status;
+}
+
+static moebit_status read_options(import_job *job, moebit_error *error)
+{
+    moebit_checkpoint_options *options = &job->options;
+    int format = 0, recipe = 0;
+    MOEBIT_PROPAGATE(cli_checkpoint_options(job->args, options, error));
     MOEBIT_PROPAGATE(cli_choice(job->args, "format", "format", &format, error));
     MOEBIT_PROPAGATE(cli_choice(job->args, "recipe", "recipe", &recipe, error));
     MOEBIT_PROPAGATE(cli_integer(job->args, "tokens", 0, MOEBIT_MAX_EXTENT, &job->tokens, error));
     options->format = (moebit_format)format;
     options->recipe = (moebit_recipe)recipe;
+    options->routed_only = cli_has(job->args, "routed-only");
+    options->shared_only = cli_has(job->args, "shared-only");
+    options->widest_input_scales = cli_has(job->args, "widest-input-scales");
 
-    MOEBIT_PROPAGATE(moebit_case_create("moe", NULL, &job->output, error));
-    MOEBIT_PROPAGATE(cli_override(job->args, job->context, job->output, error));
-    MOEBIT_PROPAGATE(read_format(job->output, "format", &options->format, error));
-    options->act_format = moebit_usual_act_format(options->format);
-    MOEBIT_PROPAGATE(read_format(job->output, "act_format", &options->act_format, error));
-    const char *per_token = moebit_file_get(job->output, "per_token_scale");
-    return per_token
-               ? moebit_parse_flag("per_token_scale", per_token, &options->per_token_scale, error)
-               : MOEBIT_OK;
+    moebit_file *keys = NULL;
+    MOEBIT_PROPAGATE(moebit_case_create("moe", NULL, &keys, error));
+    moebit_status status = read_keys(job, keys, error);
+    moebit_file_close(keys);
+    return status;
 }
 
-static moebit_status read_layer(import *job, int64_t index, moebit_error *error)
+static moebit_status read_layer(import_job *job, moebit_error *error)
 {
+    job->layer.size = sizeof job->layer;
     MOEBIT_PROPAGATE(moebit_checkpoint_open(job->args->operands[0], &job->checkpoint, error));
-    return moebit_layer_read(job->checkpoint, index, cli_text(job->args, "prefix", NULL),
-                             &job->layer, error);
+    MOEBIT_PROPAGATE(
+        moebit_checkpoint_describe(job->checkpoint, &job->options, &job->layer, error));
+    if (job->options.format || moebit_is_quantized(job->layer.stored_format))
+        return MOEBIT_OK;
+    job->options.format = MOEBIT_FORMAT_NVFP4;
+    return moebit_checkpoint_describe(job->checkpoint, &job->options, &job->layer, error);
 }
 
-static moebit_status read_activations(import *job, const char *path, moebit_error *error)
+static moebit_status read_activations(import_job *job, const char *path, moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_file_open(path, &job->activations, error));
     const moebit_entry *entry = moebit_file_find(job->activations, "x");
@@ -87,11 +130,12 @@ static moebit_status read_activations(import *job, const char *path, moebit_erro
     entry = entry ? entry : first;
     moebit_tensor *x = &job->options.calibration;
     MOEBIT_PROPAGATE(moebit_file_view(job->activations, entry->name, x, error));
-    if (!moebit_is_float(x->dtype) || moebit_tensor_cols(x) != job->layer.hidden)
+    if (!moebit_is_float(x->dtype) || moebit_tensor_cols(x) != job->layer.stored_hidden)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "%.100s is %s with rows of %" PRId64
                                 "; the layer takes BF16, F16 or F32 with rows of %" PRId64,
-                                entry->name, entry->type, moebit_tensor_cols(x), job->layer.hidden);
+                                entry->name, entry->type, moebit_tensor_cols(x),
+                                job->layer.stored_hidden);
     if (job->tokens > moebit_tensor_rows(x))
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "has %" PRId64 " tokens, fewer than --tokens (%" PRId64 ")",
@@ -101,58 +145,86 @@ static moebit_status read_activations(import *job, const char *path, moebit_erro
 }
 
 /* Standard normal, like the output of a norm. */
-static moebit_status generate_activations(import *job, moebit_error *error)
+static moebit_status generate_activations(import_job *job, moebit_error *error)
 {
     int64_t seed = 0;
     MOEBIT_PROPAGATE(cli_integer(job->args, "seed", 0, INT64_MAX, &seed, error));
     job->tokens = job->tokens < 0 ? GENERATED_TOKENS : job->tokens;
     int64_t count = job->tokens > LEAST_CALIBRATION_TOKENS ? job->tokens : LEAST_CALIBRATION_TOKENS;
-    moebit_tensor wide = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, count, job->layer.hidden);
+    moebit_tensor wide = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, count, job->layer.stored_hidden);
     moebit_tensor *x = &job->options.calibration;
-    *x = moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, count, job->layer.hidden);
+    *x = moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, count, job->layer.stored_hidden);
     MOEBIT_PROPAGATE(moebit_file_create(&job->activations, error));
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "wide", &wide, error));
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "x", x, error));
     moebit_random random = moebit_random_seeded((uint64_t)seed, 0);
-    for (int64_t i = 0; i < count * job->layer.hidden; i++)
+    for (int64_t i = 0; i < count * job->layer.stored_hidden; i++)
         ((float *)wide.data)[i] = moebit_random_normal(&random);
     return moebit_convert(job->context, wide, *x, error);
 }
 
-static moebit_status report(const import *job, moebit_error *error)
+static moebit_status pad_activations(import_job *job, moebit_error *error)
 {
-    const moebit_layer *layer = &job->layer;
+    moebit_tensor *x = &job->options.calibration;
+    if (job->layer.hidden == job->layer.stored_hidden)
+        return MOEBIT_OK;
+    moebit_tensor padded =
+        moebit_tensor_2d(NULL, x->dtype, moebit_tensor_rows(x), job->layer.hidden);
+    MOEBIT_PROPAGATE(moebit_file_add(job->activations, "padded tokens", &padded, error));
+    size_t size = moebit_dtype_size(x->dtype), bytes = (size_t)job->layer.stored_hidden * size;
+    for (size_t row = 0; row < (size_t)padded.shape[0]; row++)
+        memcpy((char *)padded.data + row * (size_t)job->layer.hidden * size,
+               (char *)x->data + row * bytes, bytes);
+    *x = padded;
+    return MOEBIT_OK;
+}
+
+static moebit_status report(const import_job *job, moebit_error *error)
+{
+    const moebit_checkpoint_layer *layer = &job->layer;
     const char *path = cli_text(job->args, "output", "");
+    const char *stored = moebit_choice_name("format", (int)layer->stored_format);
+    const char *format = moebit_choice_name("format", (int)layer->format);
+    const char *act_format = moebit_choice_name("format", (int)layer->act_format);
+    if (layer->hidden != layer->stored_hidden || layer->intermediate != layer->stored_intermediate)
+        cli_note("%s: hidden %" PRId64 " and intermediate %" PRId64
+                 " are padded with zeros to whole blocks",
+                 path, layer->stored_hidden, layer->stored_intermediate);
     if (job->args->json)
         return cli_print_json(
-            json_pack("{so so ss sI sI si si si sI}", "file", cli_json_text(path), "block",
-                      cli_json_text(layer->block), "model_type", layer->model.type, "hidden",
-                      (json_int_t)layer->hidden, "intermediate", (json_int_t)layer->intermediate,
-                      "experts", layer->routed, "shared_experts", layer->shared, "top_k",
-                      layer->model.route.top_k, "tokens", (json_int_t)job->tokens),
+            json_pack("{so so ss sI sI sI si si si si sI ss ss ss sb}", "file", cli_json_text(path),
+                      "block", cli_json_text(layer->block), "model_type", layer->model_type,
+                      "layer", (json_int_t)layer->layer, "hidden", (json_int_t)layer->hidden,
+                      "intermediate", (json_int_t)layer->intermediate, "experts",
+                      layer->num_experts, "local_experts", layer->num_local_experts,
+                      "shared_experts", layer->num_shared_experts, "top_k", layer->top_k, "tokens",
+                      (json_int_t)job->tokens, "stored_format", stored, "format", format,
+                      "act_format", act_format, "calibrated", layer->needs_calibration),
             error);
     cli_note("%s: %s* of %s, %" PRId32 " experts and %" PRId32 " shared, hidden %" PRId64
-             ", intermediate %" PRId64 ", %" PRId64 " %s tokens",
-             path, layer->block, layer->model.type, layer->routed, layer->shared, layer->hidden,
-             layer->intermediate, job->tokens,
+             ", intermediate %" PRId64 ", %s weights stored as %s, %s activations%s, %" PRId64
+             " %s tokens",
+             path, layer->block, layer->model_type, layer->num_local_experts,
+             layer->num_shared_experts, layer->hidden, layer->intermediate, format, stored,
+             act_format, layer->needs_calibration ? " calibrated here" : "", job->tokens,
              cli_has(job->args, "activations") ? "given" : "generated");
     return MOEBIT_OK;
 }
 
-static moebit_status make_case(import *job, moebit_error *error)
+static moebit_status make_case(import_job *job, moebit_error *error)
 {
     const cli_args *args = job->args;
-    int64_t index = MOEBIT_FIRST_MOE_LAYER;
-    MOEBIT_PROPAGATE(cli_integer(args, "layer", 0, INT32_MAX, &index, error));
     MOEBIT_PROPAGATE(cli_open_context(args, &job->context, error));
+    MOEBIT_PROPAGATE(moebit_expect_host(job->context, error));
     MOEBIT_PROPAGATE(read_options(job, error));
-    MOEBIT_PROPAGATE(cli_about(args->operands[0], read_layer(job, index, error), error));
+    MOEBIT_PROPAGATE(cli_about(args->operands[0], read_layer(job, error), error));
     const char *given = cli_text(args, "activations", NULL);
     MOEBIT_PROPAGATE(given ? cli_about(given, read_activations(job, given, error), error)
                            : generate_activations(job, error));
+    MOEBIT_PROPAGATE(pad_activations(job, error));
 
-    MOEBIT_PROPAGATE(
-        moebit_layer_import(job->context, &job->layer, &job->options, job->output, error));
+    MOEBIT_PROPAGATE(moebit_checkpoint_import(job->context, job->checkpoint, &job->options,
+                                              &job->output, error));
     const moebit_tensor *all = &job->options.calibration;
     moebit_tensor x = moebit_tensor_2d(all->data, all->dtype, job->tokens, job->layer.hidden);
     MOEBIT_PROPAGATE(moebit_file_borrow(job->output, "x", &x, error));
@@ -163,12 +235,11 @@ static moebit_status make_case(import *job, moebit_error *error)
 
 static cli_exit run(const cli_args *args)
 {
-import job = {.args = args, .tokens = - 1 };
+    import_job job = {.args = args, .tokens = -1};
     moebit_error error;
     moebit_status status = make_case(&job, &error);
     moebit_file_close(job.output);
     moebit_file_close(job.activations);
-    moebit_layer_free(&job.layer);
     moebit_checkpoint_close(job.checkpoint);
     moebit_context_destroy(job.context);
     return cli_finish(status, &error);

@@ -1,13 +1,18 @@
 add_library(moebit_io OBJECT
-  checkpoint.c
-  checkpoint_import.c
-  checkpoint_layer.c
-  checkpoint_model.c
-  checkpoint_names.c
-  checkpoint_weights.c
+  checkpoint/folder.c
+  checkpoint/form.c
+  checkpoint/groups.c
+  checkpoint/layer.c
+  checkpoint/linear.c
+  checkpoint/model.c
+  checkpoint/module.c
+  checkpoint/names.c
+  checkpoint/scheme.c
+  checkpoint/selection.c
   error.c
   file.c
   json.c
+  json_file.c
   output.c
   safetensors_read.c
   safetensors_write.c

@@ -6,10 +6,23 @@
 
 #include <jansson.h>
 
+#define MOEBIT_LFS_MESSAGE "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
+
 /* Parses one object, within MOEBIT_MAX_JSON_VALUES and MOEBIT_MAX_JSON_DEPTH, which bound the
  * memory it takes. `flags` are Jansson's. The caller releases `*object`. */
 moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, json_t **object,
                                 moebit_error *error);
+
+/* json_file.c. Reads a file as Python and editors write it, with a byte order mark, Infinity or
+ * NaN. Every number becomes a real, and NaN becomes null. */
+moebit_status moebit_json_read(const char *path, json_t **object, moebit_error *error);
+
+/* A member that is a string, or "". */
+const char *moebit_json_word(const json_t *object, const char *key);
+
+/* These ignore the case of ASCII letters, in every locale. */
+bool moebit_same_letters(const char *a, const char *b);
+bool moebit_json_says(const json_t *object, const char *key, const char *word);
 
 /* These give NULL if memory runs out. The caller frees the text. */
 char *moebit_json_print(const json_t *value, size_t flags);

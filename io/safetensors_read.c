@@ -150,7 +150,7 @@ static moebit_status read_length(const char *bytes, size_t size, size_t *header_
     if (length <= MOEBIT_MAX_HEADER_BYTES && length <= size - LENGTH_BYTES)
         return MOEBIT_OK;
     if (starts_with(bytes, size, "version "))
-        return invalid("this is a Git LFS pointer, not the file itself: run `git lfs pull`");
+        return invalid(MOEBIT_LFS_MESSAGE);
     if (starts_with(bytes, size, "PK\3\4"))
         return invalid("this is a zip archive (torch.save, numpy.savez), not a safetensors file");
     if (length > MOEBIT_MAX_HEADER_BYTES)
@@ -191,7 +191,7 @@ static moebit_status read_descriptor(int descriptor, moebit_file *file, moebit_e
 {
     struct stat about;
     if (fstat(descriptor, &about) != 0)
-        return moebit_error_set(error, MOEBIT_IO_ERROR, "cannot read: %s", strerror(errno));
+        return moebit_error_system(error, "cannot read");
     if (!S_ISREG(about.st_mode))
         return invalid("this is %s, not a file",
                        S_ISDIR(about.st_mode) ? "a directory" : "a pipe or device");
@@ -200,7 +200,7 @@ static moebit_status read_descriptor(int descriptor, moebit_file *file, moebit_e
         return invalid("the file is %s: it has %zu bytes", size ? "truncated" : "empty", size);
     void *mapping = mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (mapping == MAP_FAILED)
-        return moebit_error_set(error, MOEBIT_IO_ERROR, "cannot map: %s", strerror(errno));
+        return moebit_error_system(error, "cannot map");
     moebit_file_own_mapping(file, mapping, size);
     return read_mapping(mapping, size, file, error);
 }
@@ -211,7 +211,7 @@ moebit_status moebit_file_open(const char *path, moebit_file **file, moebit_erro
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
-        return moebit_error_set(error, MOEBIT_IO_ERROR, "cannot open: %s", strerror(errno));
+        return moebit_error_system(error, "cannot open");
     moebit_status status = moebit_file_create(file, error);
     if (status == MOEBIT_OK)
         status = read_descriptor(descriptor, *file, error);

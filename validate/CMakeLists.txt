@@ -39,3 +39,4 @@ add_library(moebit_validate OBJECT
 target_link_libraries(moebit_validate PRIVATE moebit_tools_options)
 add_subdirectory(inputs)
 add_subdirectory(judge)
+add_subdirectory(checkpoint)

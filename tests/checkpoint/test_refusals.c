@@ -37,7 +37,7 @@ static void assert_config_refused(const char *config, const char *cause)
 TEST(bad_configurations)
 {
     save_qwen();
-    assert_config_refused("{\"model_type\": \"llama\"}", "model_type is \"llama\"; import knows");
+    assert_config_refused("{\"model_type\": \"llama\"}", "model_type is \"llama\"; moebit knows");
     assert_config_refused("{\"model_type\": 3}", "model_type is not a string");
     assert_config_refused("{\"model_type\": \"mixtral\",", "config.json: bad JSON");
     assert_config_refused("\"\\", "config.json: bad JSON");
@@ -49,7 +49,7 @@ TEST(bad_configurations)
     assert_config_refused("{\"model_type\": \"deepseek_v3\"}",
                           "e_score_correction_bias is missing");
     assert_int_equal(unlink("model/config.json"), 0);
-    assert_fails("model", "model: config.json: No such file");
+    assert_fails("model", "model: config.json: cannot open: No such file");
 }
 
 static void assert_index_refused(const char *shard, const char *cause)
@@ -63,11 +63,11 @@ static void assert_index_refused(const char *shard, const char *cause)
 TEST(bad_folders_and_shards)
 {
     save_qwen();
-    assert_fails("nowhere", "nowhere: No such file");
+    assert_fails("nowhere", "nowhere: cannot open: No such file");
     assert_fails("model/model.safetensors", "not a folder");
     write_text("model/model.safetensors.index.json", "{}");
     assert_fails("model", "has no weight_map");
-    assert_index_refused("\"absent.safetensors\"", "absent.safetensors");
+    assert_index_refused("\"absent.safetensors\"", "the shard absent.safetensors is missing");
     assert_index_refused("\"model.safetensors\"", "lacks layers.0.mlp.gate.weight");
     assert_index_refused("\"../model/model.safetensors\"", "no file inside the folder");
     assert_index_refused("7", "no file inside the folder");
@@ -93,26 +93,16 @@ TEST(bad_tensors)
 {
     moebit_tensor weight = normal(new_matrix(MOEBIT_DTYPE_BF16, WIDTH, HIDDEN), 1);
     const char *name = "experts.10.up_proj.weight";
-    assert_tensor_refused(name, slice(weight, 0, 16), "[16, 64], not [32, 64]");
+    assert_tensor_refused(name, slice(weight, 0, 16), "[16, 64] weights, not [32, 64]");
     assert_tensor_refused(name, slice(weight, 0, 0), "empty");
     assert_tensor_refused(name, new_vector(MOEBIT_DTYPE_F32, 4), "should have 2 axes");
-    assert_tensor_refused(name, converted(weight, MOEBIT_DTYPE_E4M3), "has the type F8_E4M3");
+    assert_tensor_refused(name, converted(weight, MOEBIT_DTYPE_E4M3), "its weight_scale is missing");
     assert_tensor_refused("shared_expert_gate.weight", weight, "does not know");
     assert_tensor_refused("shared_experts.up_proj.weight", weight, "gate_proj.weight is missing");
     assert_tensor_refused("gate.weight", slice(weight, 0, 13),
                           "experts.12.up_proj.weight is missing");
     set(weight, 3, 3, NAN);
     assert_tensor_refused(name, weight, "experts.10.up_proj.weight holds a NaN");
-}
-
-TEST(a_quantized_checkpoint)
-{
-    tiny_model model = new_qwen();
-    add_tensor(&model, "experts.0.up_proj.weight", new_matrix(MOEBIT_DTYPE_U8, WIDTH, HIDDEN / 2));
-    save_model(&model, "model",
-               "{\"model_type\": \"qwen3_moe\", \"quantization_config\": {\"quant_method\": "
-               "\"modelopt\"}}");
-    assert_fails("model", "quantized already (modelopt)");
 }
 
 TEST(a_layer_that_is_absent_or_ambiguous)
@@ -153,7 +143,6 @@ int main(void)
         cmocka_unit_test(bad_configurations),
         cmocka_unit_test(bad_folders_and_shards),
         cmocka_unit_test(bad_tensors),
-        cmocka_unit_test(a_quantized_checkpoint),
         cmocka_unit_test(a_layer_that_is_absent_or_ambiguous),
         cmocka_unit_test(bad_options_and_activations),
     };

@@ -1,5 +1,7 @@
 /* From config.json to a layer's routing and activation. */
-#include "io/checkpoint_layer.h"
+#include "io/checkpoint/layer.h"
+
+#include "io/json.h"
 
 #include <math.h>
 #include <string.h>
@@ -81,23 +83,22 @@ static moebit_status require_text(const moebit_checkpoint *checkpoint, const cha
 {
     const char *value = only;
     MOEBIT_PROPAGATE(read_text(checkpoint, key, &value, error));
-    return strcmp(value, only) != 0
-               ? invalid("%s is \"%.60s\"; import knows only \"%s\"", key, value, only)
+    return !moebit_same_letters(value, only)
+               ? invalid("%s is \"%.60s\"; moebit knows only \"%s\"", key, value, only)
                : MOEBIT_OK;
 }
 
-static moebit_status find_family(const moebit_checkpoint *checkpoint, const family **found,
-                                 moebit_error *error)
+static moebit_status find_family(const moebit_checkpoint *checkpoint, const char *type,
+                                 const family **found, moebit_error *error)
 {
-    const char *type = "";
     MOEBIT_PROPAGATE(read_text(checkpoint, "model_type", &type, error));
     char known[FAMILY_COUNT * 32], *end = known;
     for (*found = families; *found < families + FAMILY_COUNT; ++*found) {
-        if (strcmp(type, (*found)->type) == 0)
+        if (moebit_same_letters(type, (*found)->type))
             return MOEBIT_OK;
         end = stpcpy(stpcpy(end, end == known ? "" : ", "), (*found)->type);
     }
-    return invalid("model_type is \"%.60s\"; import knows %s", type, known);
+    return invalid("model_type is \"%.60s\"; moebit knows %s", type, known);
 }
 
 static moebit_status read_routing(const moebit_checkpoint *checkpoint, const family *f,
@@ -154,17 +155,17 @@ static moebit_status read_activation(const moebit_checkpoint *checkpoint, moebit
     MOEBIT_PROPAGATE(read_text(checkpoint, key, &name, error));
     for (size_t i = 0; i < sizeof activations / sizeof activations[0]; i++) {
         model->activation = activations[i].activation;
-        if (strcmp(name, activations[i].name) == 0)
+        if (moebit_same_letters(name, activations[i].name))
             return MOEBIT_OK;
     }
     return invalid("%s is \"%.60s\", which is no activation that moebit has", key, name);
 }
 
-moebit_status moebit_model_read(const moebit_checkpoint *checkpoint, moebit_model *model,
-                                moebit_error *error)
+moebit_status moebit_model_read(const moebit_checkpoint *checkpoint, const char *type,
+                                moebit_model *model, moebit_error *error)
 {
     const family *f = NULL;
-    MOEBIT_PROPAGATE(find_family(checkpoint, &f, error));
+    MOEBIT_PROPAGATE(find_family(checkpoint, type ? type : "", &f, error));
     *model = (moebit_model){.type = f->type, .swiglu_alpha = 1, .swiglu_limit = INFINITY};
     if (f->method == MOEBIT_ROUTING_LLAMA4)
         model->router_weight_on_input = MOEBIT_WEIGHT_ON_INPUT_X;

@@ -1,0 +1,283 @@
+#include "io/checkpoint/folder.h"
+
+#include "io/json.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define CONFIG_NAME "config.json"
+#define MODELOPT_NAME "hf_quant_config.json"
+#define INDEX_NAME "model.safetensors.index.json"
+#define SINGLE_NAME "model.safetensors"
+#define SUFFIX ".safetensors"
+#define invalid(...) moebit_error_set(error, MOEBIT_INVALID, __VA_ARGS__)
+
+struct moebit_checkpoint {
+    json_t *config, *modelopt;
+    json_t *shard_names;  /* by tensor name */
+    json_t *shard_places; /* by file name: the index in `shards` */
+    moebit_file **shards; /* those that are open */
+    const char **names;   /* the keys of `shard_names`, sorted */
+    bool *taken;          /* for each of them */
+    char directory[];
+};
+
+static moebit_status path_of(const moebit_checkpoint *checkpoint, const char *name,
+                             char path[PATH_MAX], moebit_error *error)
+{
+    if (snprintf(path, PATH_MAX, "%s/%s", checkpoint->directory, name) >= PATH_MAX)
+        return invalid("the path of %.200s is too long", name);
+    return MOEBIT_OK;
+}
+
+static bool has_file(const moebit_checkpoint *checkpoint, const char *name)
+{
+    char path[PATH_MAX];
+    struct stat about;
+    return path_of(checkpoint, name, path, NULL) == MOEBIT_OK && lstat(path, &about) == 0;
+}
+
+static moebit_status read_json(const moebit_checkpoint *checkpoint, const char *name,
+                               json_t **object, moebit_error *error)
+{
+    char path[PATH_MAX];
+    MOEBIT_PROPAGATE(path_of(checkpoint, name, path, error));
+    moebit_status status = moebit_json_read(path, object, error);
+    if (status != MOEBIT_OK)
+        moebit_error_prefix(error, name);
+    return status;
+}
+
+static moebit_status add_shard(moebit_checkpoint *checkpoint, const char *name, moebit_error *error)
+{
+    char path[PATH_MAX];
+    MOEBIT_PROPAGATE(path_of(checkpoint, name, path, error));
+    size_t count = json_object_size(checkpoint->shard_places);
+    moebit_file **shards =
+        (moebit_file **)realloc((void *)checkpoint->shards, (count + 1) * sizeof(moebit_file *));
+    if (!shards)
+        return moebit_error_memory(error);
+    checkpoint->shards = shards;
+    moebit_status status = moebit_file_open(path, &shards[count], error);
+    if (status != MOEBIT_OK) {
+        moebit_error_prefix(error, name);
+        return status;
+    }
+    if (!json_object_set_new_nocheck(checkpoint->shard_places, name,
+                                     json_integer((json_int_t)count)))
+        return MOEBIT_OK;
+    moebit_file_close(shards[count]);
+    return moebit_error_memory(error);
+}
+
+static moebit_status open_shard(moebit_checkpoint *checkpoint, const char *name,
+                                const moebit_file **file, moebit_error *error)
+{
+    if (!json_object_get(checkpoint->shard_places, name))
+        MOEBIT_PROPAGATE(add_shard(checkpoint, name, error));
+    *file = checkpoint->shards[json_integer_value(json_object_get(checkpoint->shard_places, name))];
+    return MOEBIT_OK;
+}
+
+static bool stays_in_folder(const char *path)
+{
+    return *path && *path != '/' && strcmp(path, "..") != 0 && !moebit_starts_with(path, "../") &&
+           !strstr(path, "/../") && !moebit_ends_with(path, "/..");
+}
+
+static moebit_status read_index(moebit_checkpoint *checkpoint, moebit_error *error)
+{
+    json_t *index = NULL;
+    MOEBIT_PROPAGATE(read_json(checkpoint, INDEX_NAME, &index, error));
+    json_t *map = checkpoint->shard_names = json_incref(json_object_get(index, "weight_map"));
+    json_decref(index);
+    if (!json_is_object(map))
+        return invalid(INDEX_NAME " has no weight_map");
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
+        const char *path = json_string_value(json_object_iter_value(at));
+        if (!path || !stays_in_folder(path))
+            return invalid(INDEX_NAME " maps %.200s to no file inside the folder",
+                           json_object_iter_key(at));
+    }
+    return MOEBIT_OK;
+}
+
+static moebit_status list_shard(moebit_checkpoint *checkpoint, const char *name,
+                                moebit_error *error)
+{
+    const moebit_file *file = NULL;
+    MOEBIT_PROPAGATE(open_shard(checkpoint, name, &file, error));
+    for (const moebit_entry *entry = NULL; (entry = moebit_file_next(file, entry));) {
+        const char *other =
+            json_string_value(json_object_get(checkpoint->shard_names, entry->name));
+        if (other)
+            return invalid("%.200s is in both %.200s and %.200s", entry->name, other, name);
+        if (json_object_set_new(checkpoint->shard_names, entry->name, json_string_nocheck(name)))
+            return moebit_error_memory(error);
+    }
+    return MOEBIT_OK;
+}
+
+static moebit_status list_every_shard(moebit_checkpoint *checkpoint, moebit_error *error)
+{
+    DIR *folder = opendir(checkpoint->directory);
+    if (!folder)
+        return moebit_error_system(error, "cannot list");
+    moebit_status status = MOEBIT_OK;
+    for (const struct dirent *item; status == MOEBIT_OK && (item = readdir(folder));)
+        if (item->d_name[0] != '.' && moebit_ends_with(item->d_name, SUFFIX))
+            status = list_shard(checkpoint, item->d_name, error);
+    closedir(folder);
+    if (status == MOEBIT_OK && !checkpoint->shards)
+        return invalid("the folder has no " SUFFIX " file");
+    return status;
+}
+
+static moebit_status list_tensors(moebit_checkpoint *checkpoint, moebit_error *error)
+{
+    if (has_file(checkpoint, INDEX_NAME))
+        return read_index(checkpoint, error);
+    if (!(checkpoint->shard_names = json_object()))
+        return moebit_error_memory(error);
+    return has_file(checkpoint, SINGLE_NAME) ? list_shard(checkpoint, SINGLE_NAME, error)
+                                             : list_every_shard(checkpoint, error);
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+static moebit_status sort_names(moebit_checkpoint *checkpoint, moebit_error *error)
+{
+    json_t *map = checkpoint->shard_names;
+    size_t count = 0;
+    checkpoint->names = (const char **)calloc(json_object_size(map) + 1, sizeof(char *));
+    checkpoint->taken = calloc(json_object_size(map) + 1, sizeof(bool));
+    if (!checkpoint->names || !checkpoint->taken)
+        return moebit_error_memory(error);
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
+        const char *name = checkpoint->names[count++] = json_object_iter_key(at);
+        if (strlen(name) > MOEBIT_MAX_TENSOR_NAME)
+            return invalid("the name %.100s... is past the limit of %d bytes", name,
+                           MOEBIT_MAX_TENSOR_NAME);
+    }
+    qsort((void *)checkpoint->names, count, sizeof(char *), compare_names);
+    return MOEBIT_OK;
+}
+
+static moebit_status read_folder(moebit_checkpoint *checkpoint, moebit_error *error)
+{
+    struct stat about;
+    if (stat(checkpoint->directory, &about) != 0)
+        return moebit_error_system(error, "cannot open");
+    if (!S_ISDIR(about.st_mode))
+        return invalid("not a folder; name the one with " CONFIG_NAME);
+    MOEBIT_PROPAGATE(read_json(checkpoint, CONFIG_NAME, &checkpoint->config, error));
+    if (has_file(checkpoint, MODELOPT_NAME))
+        MOEBIT_PROPAGATE(read_json(checkpoint, MODELOPT_NAME, &checkpoint->modelopt, error));
+    if (!(checkpoint->shard_places = json_object()))
+        return moebit_error_memory(error);
+    MOEBIT_PROPAGATE(list_tensors(checkpoint, error));
+    return sort_names(checkpoint, error);
+}
+
+moebit_status moebit_checkpoint_open(const char *directory, moebit_checkpoint **checkpoint,
+                                     moebit_error *error)
+{
+    *checkpoint = calloc(1, sizeof **checkpoint + strlen(directory) + 1);
+    if (!*checkpoint)
+        return moebit_error_memory(error);
+    memcpy((*checkpoint)->directory, directory, strlen(directory) + 1);
+    moebit_status status = read_folder(*checkpoint, error);
+    if (status != MOEBIT_OK) {
+        moebit_checkpoint_close(*checkpoint);
+        *checkpoint = NULL;
+    }
+    return status;
+}
+
+void moebit_checkpoint_close(moebit_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < json_object_size(checkpoint->shard_places); i++)
+        moebit_file_close(checkpoint->shards[i]);
+    json_decref(checkpoint->config);
+    json_decref(checkpoint->modelopt);
+    json_decref(checkpoint->shard_names);
+    json_decref(checkpoint->shard_places);
+    free((void *)checkpoint->shards);
+    free((void *)checkpoint->names);
+    free(checkpoint->taken);
+    free(checkpoint);
+}
+
+json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key)
+{
+    json_t *value = json_object_get(json_object_get(checkpoint->config, "text_config"), key);
+    if (!value || json_is_null(value))
+        value = json_object_get(checkpoint->config, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+json_t *moebit_checkpoint_modelopt_file(const moebit_checkpoint *checkpoint)
+{
+    return checkpoint->modelopt;
+}
+
+/* The first name whose start is not below `prefix`, or with `past` the first that is above. */
+static const char *const *bound(const moebit_checkpoint *checkpoint, const char *prefix, bool past)
+{
+    size_t low = 0, high = json_object_size(checkpoint->shard_names), length = strlen(prefix);
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (strncmp(checkpoint->names[middle], prefix, length) < past)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return checkpoint->names + low;
+}
+
+moebit_name_range moebit_checkpoint_names(const moebit_checkpoint *checkpoint, const char *prefix)
+{
+    return (moebit_name_range){bound(checkpoint, prefix, false), bound(checkpoint, prefix, true)};
+}
+
+moebit_status moebit_checkpoint_take(moebit_checkpoint *checkpoint, const char *name,
+                                     const moebit_entry **entry, moebit_error *error)
+{
+    *entry = NULL;
+    const char *shard = json_string_value(json_object_get(checkpoint->shard_names, name));
+    if (!shard)
+        return MOEBIT_OK;
+    const moebit_file *file = NULL;
+    moebit_status status = open_shard(checkpoint, shard, &file, error);
+    if (status == MOEBIT_IO_ERROR && !has_file(checkpoint, shard))
+        return moebit_error_set(error, MOEBIT_IO_ERROR, "the shard %.200s is missing; it holds %s",
+                                shard, name);
+    MOEBIT_PROPAGATE(status);
+    if (!(*entry = moebit_file_find(file, name)))
+        return invalid("%.200s lacks %s, which the index places there", shard, name);
+    checkpoint->taken[bound(checkpoint, name, false) - checkpoint->names] = true;
+    return MOEBIT_OK;
+}
+
+const char *moebit_checkpoint_leftover(const moebit_checkpoint *checkpoint, const char *prefix)
+{
+    moebit_name_range range = moebit_checkpoint_names(checkpoint, prefix);
+    for (const char *const *name = range.begin; name < range.end; name++)
+        if (!checkpoint->taken[name - checkpoint->names])
+            return *name;
+    return NULL;
+}
+
+void moebit_checkpoint_rewind(moebit_checkpoint *checkpoint)
+{
+    memset(checkpoint->taken, 0, json_object_size(checkpoint->shard_names) * sizeof(bool));
+}

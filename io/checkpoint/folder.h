@@ -1,0 +1,47 @@
+/* A checkpoint's files: its configuration, and its tensors by name. */
+#ifndef MOEBIT_IO_CHECKPOINT_FOLDER_H
+#define MOEBIT_IO_CHECKPOINT_FOLDER_H
+
+#include "io/error.h"
+#include "moebit/checkpoint.h"
+
+#include <jansson.h>
+#include <string.h>
+
+#define MOEBIT_MAX_TENSOR_NAME 400 /* bytes */
+#define MOEBIT_NAME_SIZE 512       /* holds such a name, and what is appended in a search */
+
+/* The language model's value for a key of config.json; NULL if it is absent or null. */
+json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key);
+
+/* What ModelOpt writes beside config.json, or NULL. */
+json_t *moebit_checkpoint_modelopt_file(const moebit_checkpoint *checkpoint);
+
+/* Tensor names in the order of strcmp, valid as long as the checkpoint. */
+typedef struct moebit_name_range {
+    const char *const *begin, *const *end;
+} moebit_name_range;
+
+moebit_name_range moebit_checkpoint_names(const moebit_checkpoint *checkpoint, const char *prefix);
+
+/* Opens the tensor's shard if this is its first use. `*entry` is NULL for an unknown name, and
+ * otherwise valid as long as the checkpoint. */
+moebit_status moebit_checkpoint_take(moebit_checkpoint *checkpoint, const char *name,
+                                     const moebit_entry **entry, moebit_error *error);
+
+/* A name that starts with `prefix` and was not taken since the last rewind, or NULL. */
+const char *moebit_checkpoint_leftover(const moebit_checkpoint *checkpoint, const char *prefix);
+void moebit_checkpoint_rewind(moebit_checkpoint *checkpoint);
+
+static inline bool moebit_starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static inline bool moebit_ends_with(const char *text, const char *suffix)
+{
+    size_t length = strlen(text);
+    return length >= strlen(suffix) && strcmp(text + length - strlen(suffix), suffix) == 0;
+}
+
+#endif

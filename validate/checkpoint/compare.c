@@ -1,0 +1,180 @@
+/* Which of a checkpoint's experts and channels a case claims to hold. */
+#include "validate/checkpoint/compare.h"
+
+#include "common/fp_state.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define invalid(...) moebit_error_set(error, MOEBIT_INVALID, __VA_ARGS__)
+
+moebit_arrange_args moebit_claimed_layout(const moebit_comparison *c, int gemm)
+{
+    const moebit_weights_args *weights = &c->given->weights;
+    moebit_arrange_args args;
+    moebit_arrange_defaults(&args, sizeof args);
+    args.layout = weights->layout ? weights->layout : c->given->w13_layout;
+    args.format = weights->format;
+    args.epilogue_tile_m = weights->epilogue_tile_m;
+    args.block_bytes = weights->block_bytes;
+    args.gated = moebit_parts_of_gemm(&c->layer, gemm).count == 2;
+    args.inverse = true;
+    return args;
+}
+
+moebit_tensor moebit_slot_of(const moebit_comparison *c, const moebit_tensor *stack, int32_t slot)
+{
+    return moebit_tensor_1d((char *)stack->data + moebit_count_bytes(stack) / c->slots * slot,
+                            stack->dtype, moebit_count_elements(stack) / c->slots);
+}
+
+static moebit_status read_tensors(moebit_comparison *c, const moebit_file *file,
+                                  moebit_error *error)
+{
+    moebit_layer_arguments *given = c->given;
+    for (const moebit_field *field = moebit_expert_fields; field->name; field++) {
+        bool key = moebit_is_key(field);
+        if ((field->flags & MOEBIT_REQUIRED) &&
+            !(key ? (const void *)moebit_file_get(file, field->name)
+                  : moebit_file_find(file, field->name)))
+            return invalid("the %s %s is missing", key ? "key" : "tensor", field->name);
+        if (key)
+            continue;
+        moebit_tensor *tensor = (moebit_tensor *)((char *)given + field->offset);
+        MOEBIT_PROPAGATE(moebit_file_view(file, field->name, tensor, error));
+        if ((field->flags & MOEBIT_BYTES) && tensor->dtype == MOEBIT_DTYPE_E4M3)
+            tensor->dtype = MOEBIT_DTYPE_U8;
+    }
+    MOEBIT_PROPAGATE(moebit_file_view(file, "keep", &given->keep, error));
+    return moebit_file_view(file, "expert_map", &given->call.expert_map, error);
+}
+
+static moebit_status measure(moebit_comparison *c, moebit_error *error)
+{
+    const moebit_weights_args *w = &c->given->weights;
+    const moebit_format_traits *traits = moebit_format_describe(w->format);
+    if (w->w13.rank != 3 || w->w2.rank != 3 || w->w13.dtype != traits->dtype ||
+        w->w2.dtype != traits->dtype || w->w13.shape[0] < 1 || w->w13.shape[0] > MOEBIT_MAX_EXPERTS)
+        return invalid("w13 and w2 must be %s with 3 axes: 1 to %d experts, rows and columns",
+                       moebit_choice_name("dtype", (int)traits->dtype), MOEBIT_MAX_EXPERTS);
+    c->slots = (int32_t)w->w13.shape[0];
+    c->hidden = w->w13.shape[2] * traits->packing;
+    c->intermediate = w->w2.shape[2] * traits->packing;
+    if (c->hidden < c->layer.hidden || c->intermediate < c->layer.intermediate)
+        return invalid("the case's hidden and intermediate sizes (%" PRId64 ", %" PRId64
+                       ") are below the checkpoint's (%" PRId64 ", %" PRId64
+                       "); for a tensor-parallel rank, name its channels",
+                       c->hidden, c->intermediate, c->layer.hidden, c->layer.intermediate);
+    int64_t rows = moebit_parts_of_gemm(&c->layer, 0).count * c->intermediate;
+    if (w->w2.shape[0] != c->slots || w->w13.shape[1] != rows || w->w2.shape[1] != c->hidden)
+        return invalid("w13 and w2 must have as many experts, of %" PRId64 " and %" PRId64 " rows",
+                       rows, c->hidden);
+    if (traits->block && (c->hidden % traits->block || c->intermediate % traits->block))
+        return invalid("the hidden and intermediate sizes must be multiples of %d", traits->block);
+    return MOEBIT_OK;
+}
+
+/* Entry `index` of a list of integers, or `otherwise` if there is no list. */
+static int64_t look_up(const moebit_tensor *list, int64_t index, int64_t otherwise)
+{
+    if (!moebit_present(list))
+        return otherwise;
+    double value = index < moebit_count_elements(list) ? moebit_element_value(list, index) : -1;
+    return value >= 0 && value <= INT32_MAX ? (int64_t)value : -1;
+}
+
+static moebit_status place_experts(moebit_comparison *c, moebit_error *error)
+{
+    const moebit_moe_args *call = &c->given->call;
+    const moebit_tensor *keep = &c->given->keep;
+    int32_t routed = c->layer.routed, shared = c->given->weights.num_shared_experts;
+    int64_t local = (moebit_present(keep) ? moebit_count_elements(keep) : c->slots) - shared;
+    if (shared != c->layer.shared || (call->num_experts && call->num_experts != routed) ||
+        local < 0 ||
+        (!moebit_present(&call->expert_map) && call->local_expert_offset + local > routed))
+        return invalid("the case's experts are not among the checkpoint's %" PRId32
+                       " routed and %" PRId32 " shared ones",
+                       routed, c->layer.shared);
+    if (!(c->experts = malloc((size_t)c->slots * sizeof *c->experts)))
+        return moebit_error_memory(error);
+    for (int32_t slot = 0; slot < c->slots; slot++)
+        c->experts[slot] = -1;
+    for (int32_t id = 0; id < routed + shared; id++) {
+        int64_t index = id < routed ? look_up(&call->expert_map, id, id - call->local_expert_offset)
+                                    : local + id - routed;
+        if (index < 0 || (id < routed && index >= local))
+            continue;
+        int64_t slot = look_up(keep, index, index);
+        if (slot < 0 || slot >= c->slots || c->experts[slot] >= 0)
+            return invalid("expert_map or keep gives expert %" PRId32 " no weights of its own", id);
+        c->experts[slot] = id;
+        c->defects.all.examined++;
+    }
+    return c->defects.all.examined ? MOEBIT_OK : invalid("expert_map leaves the case no expert");
+}
+
+/* Quantizers differ, so weights that went through one have no single right value. */
+static moebit_status expect_same_format(const moebit_comparison *c, moebit_error *error)
+{
+    moebit_format format = c->given->weights.format;
+    for (int32_t slot = 0; slot < c->slots; slot++) {
+        for (int part = c->layer.first_part; c->experts[slot] >= 0 && part < MOEBIT_PART_COUNT;
+             part++) {
+            const moebit_linear *linear = &c->layer.experts[c->experts[slot]].parts[part];
+            if (!moebit_linear_is(linear, format))
+                return moebit_error_set(error, MOEBIT_UNSUPPORTED,
+                                        "the case's %s weights cannot hold the bytes and scales of "
+                                        "%s, which is %s; converted weights are not compared",
+                                        moebit_choice_name("format", (int)format),
+                                        linear->grids[MOEBIT_ROLE_WEIGHT].entry->name,
+                                        moebit_choice_name("format", (int)linear->format));
+        }
+    }
+    return MOEBIT_OK;
+}
+
+static moebit_status compare(moebit_comparison *c, moebit_checkpoint *checkpoint,
+                             const moebit_file *file, const moebit_checkpoint_options *options,
+                             moebit_error *error)
+{
+    MOEBIT_PROPAGATE(moebit_expect_host(c->context, error));
+    MOEBIT_PROPAGATE(read_tensors(c, file, error));
+    const moebit_checkpoint_options part = {
+        .layer = options->layer,
+        .prefix = options->prefix,
+        .first_channel = options->first_channel,
+        .channel_count = options->channel_count,
+        .routed_only = c->given->weights.num_shared_experts == 0,
+    };
+    MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &part, &c->layer, error));
+    MOEBIT_PROPAGATE(measure(c, error));
+    MOEBIT_PROPAGATE(place_experts(c, error));
+    MOEBIT_PROPAGATE(expect_same_format(c, error));
+    MOEBIT_PROPAGATE(moebit_file_create(&c->buffers, error));
+    MOEBIT_PROPAGATE(moebit_compare_matrices(c, 0, error));
+    MOEBIT_PROPAGATE(moebit_compare_matrices(c, 1, error));
+    return moebit_compare_scales(c, error);
+}
+
+moebit_status moebit_checkpoint_compare(moebit_context *context, moebit_checkpoint *checkpoint,
+                                        const moebit_file *prepared,
+                                        const moebit_checkpoint_options *options,
+                                        moebit_defects **defects, moebit_error *error)
+{
+    moebit_checkpoint_options wanted = moebit_checkpoint_adopt(options);
+    moebit_fp_state saved;
+    moebit_fp_enter(&saved);
+    moebit_settings settings;
+    moebit_status status = moebit_settings_read(prepared, &settings, error);
+    if (status == MOEBIT_OK && settings.operation != &moebit_moe_operation)
+        status = invalid("only a moe case can be compared with a checkpoint");
+    moebit_comparison c = {.context = context, .given = settings.arguments};
+    if (status == MOEBIT_OK)
+        status = compare(&c, checkpoint, prepared, &wanted, error);
+    moebit_file_close(c.buffers);
+    free(c.experts);
+    moebit_layer_free(&c.layer);
+    moebit_settings_release(&settings);
+    moebit_fp_leave(&saved);
+    return moebit_defects_finish(&c.defects, status, defects, error);
+}
