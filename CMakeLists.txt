@@ -30,7 +30,7 @@ if(MOEBIT_CUDA)
 endif()
 
 # Each part of the core is an object library, so that it is compiled once for both libraries.
-set(core_parts common ref cpu)
+set(core_parts common ref cpu comm)
 if(MOEBIT_HAVE_CUDA)
   list(APPEND core_parts cuda)
 endif()

@@ -15,7 +15,7 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?=
 
 BUILD_PACKAGES = gcc g++ libc6-dev make cmake pkg-config libjansson-dev zlib1g-dev
-TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev
+TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev openmpi-bin
 LINT_PACKAGES = $(TEST_PACKAGES) clang-format clang-tidy libomp-dev python3-venv
 FUZZ_PACKAGES = $(TEST_PACKAGES) clang libclang-rt-dev
 FUZZ_FLAGS = -O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all

@@ -2,6 +2,7 @@
 #include "comm/ending.h"
 
 #include "common/presets.h"
+#include "moebit/parallel.h"
 
 static const moebit_tensor *first_output(const moebit_finalize_args *args)
 {

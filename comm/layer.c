@@ -59,7 +59,7 @@ static bool check_experts(moebit_context *context, moebit_layer_call *call)
     if (moebit_present(&args->expert_map))
         return !call->placement.dispatches ||
                moebit_invalid(context, "the scheme %s takes no expert_map", scheme_name(call));
-    return moebit_place_experts(context, &call->placement, call->plan.num_experts,
+    return moebit_own_experts(context, &call->placement, call->plan.num_experts,
                                 &call->experts) &&
            (local == call->experts.count ||
             moebit_invalid(context, "this rank owns %d of %d experts, but its weights hold %d",

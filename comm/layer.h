@@ -3,7 +3,7 @@
 #define MOEBIT_COMM_LAYER_H
 
 #include "comm/ending.h"
-#include "comm/placement.h"
+#include "comm/scheme.h"
 #include "comm/routes.h"
 #include "common/moe.h"
 

@@ -2,6 +2,7 @@
 
 #include "comm/tree_sum.h"
 #include "cpu/cpu.h"
+#include "moebit/quantize.h"
 
 #include <inttypes.h>
 

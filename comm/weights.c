@@ -1,5 +1,5 @@
 /* One rank's experts, and its slice of them, out of a whole layer's tensors. */
-#include "comm/placement.h"
+#include "comm/scheme.h"
 
 #include "common/weights.h"
 
@@ -31,7 +31,7 @@ static bool keep_own_experts(rank_weights *rank, const moebit_placement *placeme
 {
     const int32_t shared = rank->args.num_shared_experts, routed = whole->kept - shared;
     moebit_range own;
-    if (!moebit_place_experts(rank->context, placement, routed, &own))
+    if (!moebit_own_experts(rank->context, placement, routed, &own))
         return false;
     const int32_t count = (int32_t)own.count + shared;
     rank->keep = zeroed(rank->context, count, sizeof *rank->keep);

@@ -1,4 +1,4 @@
-#include "comm/placement.h"
+#include "comm/scheme.h"
 
 void moebit_parallel_defaults(moebit_parallel *parallel, size_t size)
 {
@@ -43,7 +43,7 @@ bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
                                   "tp_size");
 }
 
-bool moebit_place_experts(moebit_context *context, const moebit_placement *placement,
+bool moebit_own_experts(moebit_context *context, const moebit_placement *placement,
                           int32_t experts, moebit_range *own)
 {
     *own = moebit_linear_share(experts, placement->shares, placement->share);

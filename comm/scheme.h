@@ -1,6 +1,6 @@
 /* Which part of the layer a scheme gives to a rank. */
-#ifndef MOEBIT_COMM_PLACEMENT_H
-#define MOEBIT_COMM_PLACEMENT_H
+#ifndef MOEBIT_COMM_SCHEME_H
+#define MOEBIT_COMM_SCHEME_H
 
 #include "comm/comm.h"
 #include "moebit/parallel.h"
@@ -19,7 +19,7 @@ bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
                   moebit_placement *placement);
 
 /* The ids of this rank's experts. Every rank must have one. */
-bool moebit_place_experts(moebit_context *context, const moebit_placement *placement,
+bool moebit_own_experts(moebit_context *context, const moebit_placement *placement,
                           int32_t experts, moebit_range *own);
 
 #endif

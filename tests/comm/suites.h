@@ -1,0 +1,10 @@
+/* Each runs a group of tests in the current world, and gives the number that failed. */
+#ifndef TESTS_COMM_SUITES_H
+#define TESTS_COMM_SUITES_H
+
+int test_all_to_all(void);
+int test_fused_forms(void);
+int test_schemes(void);
+int test_refusals(void);
+
+#endif
