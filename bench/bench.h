@@ -12,6 +12,7 @@ typedef enum bench_operation {
     BENCH_NORM_QUANTIZE,
     BENCH_FINALIZE_NORM,
     BENCH_DOT,
+    BENCH_EXCHANGE, /* has no session; see exchange.h */
 } bench_operation;
 
 typedef struct bench_options {

@@ -1,6 +1,4 @@
-#include "cli/cli.h"
-
-#include "bench/bench.h"
+#include "cli/bench_exchange.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +14,7 @@ static const char *const operations[] = {
     [BENCH_NORM_QUANTIZE] = "norm_quantize",
     [BENCH_FINALIZE_NORM] = "finalize_norm",
     [BENCH_DOT] = "dot",
+    [BENCH_EXCHANGE] = "exchange",
 };
 
 typedef struct request {
@@ -41,7 +40,7 @@ static moebit_status read_operation(const cli_args *args, bench_options *options
     }
     return moebit_error_set(error, MOEBIT_INVALID,
                             "unknown --op \"%.60s\": use moe, quantize, norm_quantize, "
-                            "finalize_norm or dot",
+                            "finalize_norm, dot or exchange",
                             name);
 }
 
@@ -75,7 +74,7 @@ static moebit_status read_formats(const cli_args *args, const moebit_context *co
     int format = (int)options->shape.format;
     MOEBIT_PROPAGATE(cli_choice(args, "format", "format", &format, error));
     options->shape.format = options->act_format = (moebit_format)format;
-    if (options->operation == BENCH_MOE)
+    if (options->operation == BENCH_MOE || options->operation == BENCH_EXCHANGE)
         options->act_format = moebit_usual_act_format(options->shape.format);
     MOEBIT_PROPAGATE(read_settings(args, context, options, error));
     if (format == MOEBIT_FORMAT_NONE || options->act_format == MOEBIT_FORMAT_NONE)
@@ -90,6 +89,9 @@ static moebit_status read_tokens(const cli_args *args, request *wanted, moebit_e
     wanted->rows = 1;
     if (args->config.backend == MOEBIT_BACKEND_REF) {
         wanted->tokens[0] = 1;
+    } else if (wanted->options.operation == BENCH_EXCHANGE) {
+        wanted->rows = 3;
+        memcpy(wanted->tokens, cpu_layer, (size_t)wanted->rows * sizeof *cpu_layer);
     } else if (wanted->options.operation == BENCH_MOE) {
         const size_t bytes = gpu ? sizeof gpu_layer : sizeof cpu_layer;
         memcpy(wanted->tokens, gpu ? gpu_layer : cpu_layer, bytes);
@@ -220,32 +222,41 @@ static moebit_status measure_rows(const cli_args *args, const moebit_context *co
 static cli_exit run(const cli_args *args)
 {
     moebit_error error;
-    moebit_context *context = NULL;
+    cli_ranks ranks = {0};
     bench_session *session = NULL;
     request wanted = {0};
     bool identical = true;
-    moebit_status status = cli_open_context(args, &context, &error);
+    const bool exchanges = strcmp(cli_text(args, "op", ""), operations[BENCH_EXCHANGE]) == 0;
+    moebit_status status =
+        !exchanges && (cli_has(args, "ranks") || cli_has(args, "transport"))
+            ? moebit_error_set(&error, MOEBIT_INVALID, "--ranks and --transport need --op exchange")
+            : cli_open_ranks(args, exchanges, &ranks, &error);
+    moebit_context *context = ranks.context;
     if (status == MOEBIT_OK)
         status = read_request(args, context, &wanted, &error);
-    if (status == MOEBIT_OK)
+    if (status == MOEBIT_OK && exchanges)
+        status = cli_bench_exchange(args, &ranks, &wanted.options, wanted.tokens, wanted.rows,
+                                    &identical, &error);
+    if (status == MOEBIT_OK && !exchanges)
         status = bench_open(context, &wanted.options, &session, &error);
-    if (status == MOEBIT_OK)
+    if (status == MOEBIT_OK && !exchanges)
         status = measure_rows(args, context, &wanted, session, &identical, &error);
     bench_close(session);
-    moebit_context_destroy(context);
+    status = cli_close_ranks(&ranks, status, &error);
     return status == MOEBIT_OK && !identical ? CLI_CHECK_FAILED : cli_finish(status, &error);
 }
 
 static const cli_flag flags[] = {
     {"shape", "NAME", "the layer's sizes (default qwen3-30b; deepseek-ep8 without a GEMM)"},
     {"tokens", "N,N,...", "a row for each count"},
-    {"op", "NAME", "moe (default), quantize, norm_quantize, finalize_norm or dot"},
+    {"op", "NAME", "moe (default), quantize, norm_quantize, finalize_norm, dot or exchange"},
     {"format", "F", "of the weights or a quantizer's output; see also --set act_format=F"},
     {"outliers", NULL, "make one channel in 256 fifty times as large"},
     {"skewed", NULL, "send every token to expert 0 and favour the low ids"},
     {"rounds", "N", "timings of each row (default: what fits a short time)"},
     {"no-baselines", NULL, "skip the floor and the baseline"},
     {"blas-kernel", "NAME", "OpenBLAS's kernel, such as Haswell (default the processor's best)"},
+    CLI_RANK_FLAGS,
     {0},
 };
 

@@ -1,7 +1,10 @@
-#include "cli/cli.h"
+#include "cli/ranks.h"
 
 #include "moebit/case.h"
-#include "validate/registry.h"
+#include "validate/ops/moe_ranks.h"
+
+#include <stdio.h>
+#include <string.h>
 
 static moebit_status print_summary(const cli_args *args, const moebit_file *result,
                                    moebit_error *error)
@@ -17,26 +20,63 @@ static moebit_status print_summary(const cli_args *args, const moebit_file *resu
         error);
 }
 
-static moebit_status compute(const cli_args *args, moebit_context *context, moebit_file *file,
+/* The scheme and the number of ranks are numerics, so they become keys of the case. */
+static moebit_status record_ranks(const cli_args *args, const cli_ranks *ranks, moebit_file *file,
+                                  moebit_error *error)
+{
+    char count[16];
+    snprintf(count, sizeof count, "%d", ranks->count);
+    if (cli_has(args, "parallel"))
+        MOEBIT_PROPAGATE(
+            moebit_case_set(file, MOEBIT_PARALLEL_KEY, cli_text(args, "parallel", NULL), error));
+    if (ranks->count != 0 && !moebit_file_get(file, MOEBIT_PARALLEL_KEY))
+        return moebit_error_set(error, MOEBIT_INVALID, "ranks need a scheme: add --parallel NAME");
+    if (ranks->count != 0)
+        return moebit_case_set(file, MOEBIT_RANKS_KEY, count, error);
+    if (cli_has(args, "parallel") && !moebit_file_get(file, MOEBIT_RANKS_KEY))
+        return moebit_error_set(error, MOEBIT_INVALID, "--parallel needs --ranks N, or mpirun");
+    return MOEBIT_OK;
+}
+
+static moebit_status compute(const cli_args *args, const cli_ranks *ranks, moebit_file *file,
                              moebit_error *error)
 {
     const char *path = args->operands[0];
+    const bool writes = cli_is_first_rank(ranks);
     moebit_run_options options;
     moebit_run_defaults(&options, sizeof options);
     options.stages = cli_has(args, "stages");
     options.results_only = cli_has(args, "results-only");
-    cli_warn_of_misspellings(file, path);
-    MOEBIT_PROPAGATE(cli_about(path, cli_override(args, context, file, error), error));
+    options.comm = ranks->comm;
+    if (writes)
+        cli_warn_of_misspellings(file, path);
+    MOEBIT_PROPAGATE(cli_about(path, cli_override(args, ranks->context, file, error), error));
+    MOEBIT_PROPAGATE(cli_about(path, record_ranks(args, ranks, file, error), error));
 
     moebit_file *result = NULL;
     moebit_status status =
-        cli_about(path, moebit_case_run(context, file, &options, &result, error), error);
-    if (status == MOEBIT_OK)
+        cli_about(path, moebit_case_run(ranks->context, file, &options, &result, error), error);
+    if (status == MOEBIT_OK && options.stages && moebit_file_get(result, MOEBIT_PARALLEL_KEY) &&
+        moebit_file_get(result, MOEBIT_RANKS_KEY) && !moebit_file_find(result, "out.gemm2"))
+        status = moebit_error_set(error, MOEBIT_INVALID,
+                                  "--stages needs emulated ranks, whole experts and input scales "
+                                  "that all ranks share");
+    if (status == MOEBIT_OK && writes)
         status = cli_save(args, result, error);
-    if (status == MOEBIT_OK && args->json)
+    if (status == MOEBIT_OK && writes && args->json)
         status = print_summary(args, result, error);
     moebit_file_close(result);
     return status;
+}
+
+static bool names_a_scheme(const cli_args *args, const moebit_file *file)
+{
+    static const char setting[] = MOEBIT_PARALLEL_KEY "=";
+    bool named = moebit_file_get(file, MOEBIT_PARALLEL_KEY) != NULL;
+    for (const cli_given *flag = args->flags; flag < args->flags + args->flag_count; flag++)
+        if (strcmp(flag->name, "set") == 0 && strncmp(flag->value, setting, strlen(setting)) == 0)
+            named = flag->value[strlen(setting)] != '\0';
+    return named || cli_has(args, "parallel");
 }
 
 static cli_exit run(const cli_args *args)
@@ -44,13 +84,13 @@ static cli_exit run(const cli_args *args)
     const char *path = args->operands[0];
     moebit_error error;
     moebit_file *file = NULL;
-    moebit_context *context = NULL;
+    cli_ranks ranks = {0};
     moebit_status status = cli_about(path, moebit_file_open(path, &file, &error), &error);
     if (status == MOEBIT_OK)
-        status = cli_open_context(args, &context, &error);
+        status = cli_open_ranks(args, names_a_scheme(args, file), &ranks, &error);
     if (status == MOEBIT_OK)
-        status = compute(args, context, file, &error);
-    moebit_context_destroy(context);
+        status = compute(args, &ranks, file, &error);
+    status = cli_close_ranks(&ranks, status, &error);
     moebit_file_close(file);
     return cli_finish(status, &error);
 }
@@ -64,6 +104,9 @@ const cli_command cli_run_command = {
     .flags = (const cli_flag[]){{"output", "OUT", "the file to write; may be CASE"},
                                 {"stages", NULL, "add the intermediates"},
                                 {"results-only", NULL, "leave the inputs out"},
+                                {"parallel", "SCHEME",
+                                 "split the layer: ep, tep, tp, sp, ep_per_route or sp_per_route"},
+                                CLI_RANK_FLAGS,
                                 {0}},
     .run = run,
 };
