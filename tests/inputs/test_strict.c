@@ -28,7 +28,9 @@ static bool is_legitimate(const char *key, int value, moebit_format format)
                               !strstr(moebit_choice_name(key, value), "4over6"));
     if (strcmp(key, "gemm1_out") == 0 && value == MOEBIT_GEMM1_OUT_FP8_BLOCK)
         return format == MOEBIT_FORMAT_FP8_BLOCK;
-    /* These two give scales another range or grid, which makes another format. */
+    /* These give scales another range or grid, or rows another type, which makes another format. */
+    if (strcmp(key, "combine_dtype") == 0)
+        return value <= MOEBIT_COMBINE_DTYPE_BF16;
     if (strcmp(key, "scale_max") == 0)
         return value != MOEBIT_SCALE_MAX_256;
     return strcmp(key, "scale_type") != 0 || value != MOEBIT_SCALE_TYPE_UE8M0;
@@ -38,7 +40,7 @@ static void draw_numerics(moebit_file *file)
 {
     const char *name = moebit_file_get(file, "act_format");
     moebit_format format = name ? (moebit_format)moebit_choice_value("format", name) : 0;
-    int preset = random_between(MOEBIT_PRESET_EXACT, MOEBIT_PRESET_CUTLASS);
+    int preset = random_between(MOEBIT_PRESET_EXACT, MOEBIT_PRESET_CUTEDSL_WIRE);
     assert_done(moebit_file_set(file, "numerics", moebit_choice_name("preset", preset), &error));
     const char *key = NULL;
     for (int i = 0; (key = moebit_numerics_key(i)); i++) {
@@ -46,6 +48,9 @@ static void draw_numerics(moebit_file *file)
         int count = 0;
         while (names && names[count])
             count++;
+        const char *stated = moebit_file_get(file, key);
+        if (stated && names && !is_legitimate(key, moebit_choice_value(key, stated), format))
+            continue;
         int value = random_between(0, names ? count - 1 : 4);
         char number[2] = {(char)('0' + value)};
         bool set = value && is_legitimate(key, value, format);
@@ -55,6 +60,10 @@ static void draw_numerics(moebit_file *file)
                                             : number,
                                     &error));
     }
+    /* A weight that is no power of two moves h. */
+    if (moebit_file_get(file, "routed_scaling_factor") &&
+        !moebit_file_get(file, "apply_routed_scale_to_output"))
+        with_keys(file, "router_weight_at=sum");
 }
 
 /* How many of `count` random variants differ from the exact one. */
@@ -92,16 +101,21 @@ static void expect_agreement(const char *op, const char *keys, const char *shape
         fail_case("%d of %d variants differ", dissent, count);
 }
 
-static const char *const formats[] = {"format=nvfp4",
-                                      "format=nvfp4 per_token_scale=1",
-                                      "format=nvfp4 act_format=bf16",
-                                      "format=mxfp4",
-                                      "format=mxfp4 act_format=mxfp4",
-                                      "format=mxfp4 act_format=bf16",
-                                      "format=mxfp8",
-                                      "format=fp8_tensor",
-                                      "format=fp8_block",
-                                      "format=bf16"};
+static const char *const formats[] = {
+    "format=nvfp4",
+    "format=nvfp4 per_token_scale=1",
+    "format=nvfp4 act_format=bf16",
+    "format=mxfp4",
+    "format=mxfp4 act_format=mxfp4",
+    "format=mxfp4 act_format=bf16",
+    "format=mxfp8",
+    "format=fp8_tensor",
+    "format=fp8_token",
+    "format=fp8_block",
+    "format=fp8_block scale_type=ue8m0",
+    "recipe=flashinfer_4over6 requantize_recipe=flashinfer_4over6",
+    "requantize_recipe=flashinfer_ieee_4over6 per_token_scale=1 scale_max=256",
+    "format=bf16"};
 
 static const char *const activations[] = {
     "activation=silu",
@@ -139,6 +153,8 @@ TEST(so_does_every_form_of_the_layer)
         "input_scales=per_expert scale_layout=8x4",
         "router_weight_on_input=x num_shared_experts=1",
         "router_weight_on_input=accumulator out_dtype=f32",
+        "norm_variant=single_rounding residual_rounding=before",
+        "finalize_variant=trtllm_allreduce",
         "local_expert_offset=1 num_shared_experts=2 routed_scale=2.5"};
     for (int f = 0; f < COUNT(formats); f++)
         for (int i = 0; i < COUNT(forms); i++)
@@ -181,8 +197,7 @@ TEST(what_cannot_be_strict_is_refused)
 {
     static const char *const cases[][3] = {
         {"moe", "routed_scaling_factor=2.827", "power of two"},
-        {"moe", "recipe=flashinfer_4over6", "4-over-6"},
-        {"moe", "norm_variant=single_rounding", "without a norm"},
+        {"moe", "finalize_variant=expert_norm", "before any norm"},
         {"moe", "first_stage=gemm1", "every stage"},
         {"moe", "top_k=9", "top_k"},
         {"moe", "swiglu_limit=1e-9", "no strict weights"},

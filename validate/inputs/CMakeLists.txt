@@ -5,6 +5,7 @@ target_sources(moebit_validate PRIVATE
   matrix.c
   poison.c
   shrink.c
+  strict_bounds.c
   strict_dot.c
   strict_layer.c
   strict_search.c

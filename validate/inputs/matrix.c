@@ -2,13 +2,18 @@
 
 #include "common/numerics/recipe.h"
 
+int64_t moebit_scale_span(moebit_format format, int64_t cols)
+{
+    return format == MOEBIT_FORMAT_FP8_TOKEN ? cols : moebit_format_describe(format)->block;
+}
+
 moebit_matrix moebit_make_matrix(moebit_maker *maker, const char *name, const char *scale_name,
                                  moebit_format format, moebit_tensor plain)
 {
     moebit_matrix matrix = {
         .format = format, .rows = plain.shape[plain.rank - 2], .cols = plain.shape[plain.rank - 1]};
     matrix.data = moebit_make_zeros(maker, name, moebit_data_shape(format, plain));
-    if (moebit_format_describe(format)->block)
+    if (moebit_scale_span(format, matrix.cols))
         matrix.scale = moebit_make_zeros(maker, scale_name,
                                          moebit_scale_shape(format, plain, MOEBIT_FP8_BLOCK));
     return matrix;
@@ -56,7 +61,7 @@ static int64_t scale_index(const moebit_matrix *matrix, int64_t row, int64_t col
         row = row / matrix->rows * scale->shape[scale->rank - 2] +
               row % matrix->rows / MOEBIT_FP8_BLOCK;
     return row * scale->shape[scale->rank - 1] +
-           col / moebit_format_describe(matrix->format)->block;
+           col / moebit_scale_span(matrix->format, matrix->cols);
 }
 
 void moebit_matrix_put_scale(const moebit_matrix *matrix, int64_t row, int64_t col, float value)

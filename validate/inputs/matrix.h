@@ -29,4 +29,7 @@ void moebit_matrix_scramble(const moebit_matrix *matrix, moebit_random *random, 
 /* Rounds to the type of a float tensor. */
 void moebit_float_put(const moebit_tensor *tensor, int64_t index, float value);
 
+/* How many of a row's `cols` elements share a scale; 0 if the row has none of its own. */
+int64_t moebit_scale_span(moebit_format format, int64_t cols);
+
 #endif

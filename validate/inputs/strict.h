@@ -30,7 +30,11 @@ typedef struct moebit_strict {
     /* h keeps 8 bits, or its largest element becomes an fp32 scale. Rounding gate and up to BF16
      * would then show, so they are exact in BF16. */
     bool fine;
-    float factor; /* what the output is multiplied by, beyond powers of two */
+    bool pow2_scales;   /* of fp8_block activations */
+    bool four_over_six; /* for h */
+    bool on_grid;       /* the tokens, so that no other scale of a block has less error */
+    float h_range; /* with per-token scales: the largest element times the largest block scale */
+    float factor;  /* what the output is multiplied by, beyond powers of two */
     float x_decode, h_decode;
 
     int run_length, run_count, pattern_count;
@@ -42,6 +46,12 @@ typedef struct moebit_strict {
     float (*globals)[3]; /* each expert's decode scales of gate, up and down */
     moebit_tensor bias;  /* F32, or absent */
 } moebit_strict;
+
+/* Whether a largest element becomes an fp32 scale. */
+static inline bool moebit_has_float_scales(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_FP8_BLOCK || format == MOEBIT_FORMAT_FP8_TOKEN;
+}
 
 /* strict_tokens.c. Lays out the patterns and adds x. */
 void moebit_make_strict_tokens(moebit_strict *strict);

@@ -22,22 +22,19 @@ static const char *find_obstacle(const moebit_strict *strict)
     if (layer->call.first_stage != MOEBIT_STAGE_QUANTIZE ||
         layer->call.last_stage != MOEBIT_STAGE_FINALIZE || layer->call.x_scale_layout)
         return "run every stage, from unquantized tokens";
-    if (layer->finalize.variant > MOEBIT_FINALIZE_CUTEDSL_ATOMIC || layer->finalize.norm_variant)
-        return "end in a plain sum, without a norm";
-    if (moebit_nvfp4_is_4over6(numerics->recipe) ||
-        moebit_nvfp4_is_4over6(numerics->requantize_recipe) ||
-        numerics->scale_max == MOEBIT_SCALE_MAX_256)
-        return "do not cover the 4-over-6 recipes";
-    if (numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0)
-        return "do not cover scale_type=ue8m0";
+    if (layer->finalize.variant > MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE)
+        return "need an out.y that is the plain sum, before any norm";
     if (numerics->gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK &&
         strict->act_format != MOEBIT_FORMAT_FP8_BLOCK)
         return "cover gemm1_out=fp8_block only with fp8_block activations";
     if (!is_short(strict->factor) || !is_short(layer->route.routed_scaling_factor))
         return "need a routed factor of 1, 3 or 5 times a power of two";
-    if (layer->call.router_weight_on_input && layer->route.routed_scaling_factor != 1 &&
+    bool weighted_early = layer->call.router_weight_on_input ||
+                          moebit_numerics_in_force(numerics, "router_weight_at") ==
+                              MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION;
+    if (weighted_early && layer->route.routed_scaling_factor != 1 &&
         !layer->call.apply_routed_scale_to_output)
-        return "cannot put a routed factor on the input";
+        return "cannot have a routed factor before a quantizer";
     if (layer->route.top_k > layer->call.num_experts)
         return "need at least top_k experts";
     if (layer->call.local_expert_offset >= layer->call.num_experts)
@@ -61,9 +58,18 @@ static void read_keys(moebit_strict *strict)
     strict->experts = (int64_t)layer->call.num_experts - layer->call.local_expert_offset +
                       layer->route.num_shared_experts;
     strict->halves = weights->activation == MOEBIT_ACTIVATION_RELU2 ? 1 : 2;
-    strict->fine = format == MOEBIT_FORMAT_BF16 || format == MOEBIT_FORMAT_FP8_BLOCK ||
-                   weights->per_token_scale;
+    strict->fine =
+        format == MOEBIT_FORMAT_BF16 || moebit_has_float_scales(format) || weights->per_token_scale;
     strict->factor = layer->route.routed_scaling_factor * layer->finalize.routed_scale;
+    const moebit_numerics *numerics = &maker->settings.numerics;
+    strict->pow2_scales =
+        format == MOEBIT_FORMAT_FP8_BLOCK && numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0;
+    strict->on_grid = moebit_nvfp4_is_4over6(numerics->recipe);
+    strict->four_over_six = numerics->requantize_recipe
+                                ? moebit_nvfp4_is_4over6(numerics->requantize_recipe)
+                                : strict->on_grid;
+    strict->h_range =
+        numerics->scale_max == MOEBIT_SCALE_MAX_256 ? MOEBIT_E2M1_MAX * 256 : MOEBIT_NVFP4_RANGE;
     strict->x_decode = strict->h_decode = 1;
     if (format == MOEBIT_FORMAT_FP8_TENSOR || (format == MOEBIT_FORMAT_NVFP4 && !strict->fine)) {
         strict->x_decode = 0x1p-6f;
@@ -137,6 +143,11 @@ void moebit_make_strict_layer(moebit_maker *maker, void *arguments)
         moebit_make_strict_weights(&strict);
         make_routes(&strict, searched);
         moebit_store_strict_weights(&strict);
+        moebit_finalize_args *finalize = &strict.layer->finalize;
+        if (finalize->norm_variant || finalize->variant > MOEBIT_FINALIZE_CUTEDSL_ATOMIC)
+            moebit_make_finalizer(maker, finalize, 1,
+                                  strict.layer->route.top_k +
+                                      strict.layer->route.num_shared_experts);
     } else {
         maker->status = moebit_error_memory(maker->error);
     }

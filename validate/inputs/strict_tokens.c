@@ -27,6 +27,8 @@ static float gap(const moebit_strict *strict, int code, int direction)
 static float off_grid(const moebit_strict *strict, moebit_random *random, int code, bool ties)
 {
     float value = moebit_e2m1_decode((uint8_t)code);
+    if (strict->on_grid)
+        return value;
     if (ties && (code % 2 == 0 || !has_fp4_tokens(strict)))
         return value + gap(strict, code, 1) / 2;
     return value + gap(strict, code, code > 0 && moebit_random_one_in(random, 2) ? -1 : 1) / 4;
@@ -43,9 +45,9 @@ static void draw_run(const moebit_strict *strict, moebit_random *random, float s
     }
     /* One element decides the block's scale. In NVFP4 it makes that scale round up. */
     int64_t peak = moebit_random_between(random, 0, strict->run_length - 1);
-    float top = strict->act_format == MOEBIT_FORMAT_FP8_BLOCK ? 7 : MOEBIT_E2M1_MAX;
+    float top = moebit_has_float_scales(strict->act_format) ? 7 : MOEBIT_E2M1_MAX;
     given[peak] = quantized[peak] = copysignf(top * scale, given[peak]);
-    if (strict->act_format == MOEBIT_FORMAT_NVFP4 && !strict->fine && !ties)
+    if (strict->act_format == MOEBIT_FORMAT_NVFP4 && !strict->fine && !strict->on_grid && !ties)
         given[peak] *= 1 - 0x1p-6f;
 }
 
@@ -70,7 +72,7 @@ static void place_runs(moebit_strict *strict)
     /* FP8 accumulators are too narrow for it, and it would decide a token's own scale. */
     strict->ballast = places >= 4 * edge && spare == 0 && !weights->per_token_scale &&
                       strict->act_format != MOEBIT_FORMAT_FP8_TENSOR &&
-                      strict->act_format != MOEBIT_FORMAT_FP8_BLOCK;
+                      !moebit_has_float_scales(strict->act_format);
     edge = strict->ballast ? edge : 0;
     places -= 2 * edge;
 
@@ -97,7 +99,7 @@ void moebit_make_strict_tokens(moebit_strict *strict)
     moebit_random random = moebit_tensor_stream(maker, "x");
     moebit_tensor x = moebit_make_zeros(
         maker, "x", moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, maker->tokens, strict->hidden));
-    int64_t block = moebit_most(moebit_format_describe(strict->act_format)->block, 1);
+    int64_t block = moebit_most(moebit_scale_span(strict->act_format, strict->hidden), 1);
     float given[MOEBIT_RUN] = {0};
     place_runs(strict);
     for (int index = 0; index < strict->pattern_count; index++) {

@@ -21,7 +21,7 @@ static bool has_global_scale(moebit_format format)
 static float least_block_scale(const moebit_strict *strict)
 {
     moebit_format format = strict->layer->weights.format;
-    if (!moebit_format_describe(format)->block)
+    if (!moebit_scale_span(format, strict->hidden))
         return 1;
     return format == MOEBIT_FORMAT_NVFP4 ? NVFP4_BLOCK_SCALE : UNIT / strict->element_gain;
 }
@@ -37,7 +37,7 @@ static float draw_block_scale(const moebit_strict *strict, int fraction_bits)
 static void draw_block_scales(const moebit_strict *strict, const moebit_matrix *matrix,
                               int fraction_bits)
 {
-    int64_t block = moebit_format_describe(matrix->format)->block;
+    int64_t block = moebit_scale_span(matrix->format, matrix->cols);
     int64_t step = matrix->format == MOEBIT_FORMAT_FP8_BLOCK ? block : 1;
     for (int64_t row = 0; block && row < strict->experts * matrix->rows; row += step)
         for (int64_t col = 0; col < matrix->cols; col += block)

@@ -135,7 +135,7 @@ static int64_t count_blocks(const moebit_file *file, const moebit_entry *entry, 
 int64_t moebit_count_parts(const moebit_file *file, moebit_axis axis)
 {
     const moebit_entry *entry = moebit_file_find(file, "w13");
-    if (moebit_file_get(file, "kind"))
+    if (moebit_file_get(file, "kind") || number(file, "column_shards") > 1)
         return 0;
     if (axis == MOEBIT_AXIS_EXPERTS && entry)
         return moebit_file_find(file, "expert_map") || moebit_file_find(file, "keep")
@@ -187,6 +187,8 @@ static moebit_status cut_swizzled_rows(const moebit_file *file, cut rows, moebit
                                        moebit_error *error)
 {
     moebit_scale_layout layout = token_scale_layout(file);
+    if (layout > MOEBIT_SCALE_LAYOUT_8X4)
+        return MOEBIT_UNSUPPORTED;
     moebit_tensor whole;
     MOEBIT_PROPAGATE(moebit_file_view(file, "x_scale", &whole, error));
     int64_t padded = moebit_scale_rows(layout, rows.count), gone = rows.end - rows.first;
