@@ -25,9 +25,10 @@ static json_t *as_json(const char *path, const moebit_judgement *judgement)
         const moebit_cause *cause = judgement->causes[i];
         ids = with(ids, json_string(cause->id));
         hypotheses =
-            with(hypotheses, json_pack("{s:s, s:s, s:s, s:o, s:b}", "id", cause->id, "stage",
+            with(hypotheses, json_pack("{s:s, s:s, s:s, s:o, s:b, s:b}", "id", cause->id, "stage",
                                        cause->stage, "description", cause->description, "distance",
-                                       number(cause->distance), "reproduces", cause->reproduces));
+                                       number(cause->distance), "reproduces", cause->reproduces,
+                                       "circumstantial", cause->circumstantial));
     }
     for (int i = 0; i < judgement->finding_count; i++) {
         const moebit_finding *at = judgement->findings[i];
@@ -54,9 +55,13 @@ static void print_evidence(const moebit_judgement *judgement)
     }
     for (int i = 0; i < judgement->cause_count && i < SHOWN_CAUSES; i++) {
         const moebit_cause *cause = judgement->causes[i];
-        cli_print("  cause    %s in %s: %s (%s; distance left %.2g)", cause->id, cause->stage,
-                  cause->description, cause->reproduces ? "reproduces it" : "explains a part",
-                  cause->distance);
+        if (cause->circumstantial)
+            cli_print("  cause    %s in %s: %s (a guess from which tokens are wrong)", cause->id,
+                      cause->stage, cause->description);
+        else
+            cli_print("  cause    %s in %s: %s (%s; distance left %.2g)", cause->id, cause->stage,
+                      cause->description, cause->reproduces ? "reproduces it" : "explains a part",
+                      cause->distance);
     }
     if (judgement->verdict == MOEBIT_VERDICT_UNDECIDED)
         cli_print("  next     inputs from `moebit gen --strict`, or intermediates, would decide");

@@ -39,8 +39,9 @@ typedef struct moebit_cause {
     const char *id;    /* "L1" */
     const char *stage; /* where it was put in */
     const char *description;
-    double distance; /* the mean that is left, over the rows that were examined */
-    bool reproduces; /* what is left is within the noise; otherwise it explains only a part */
+    double distance;     /* the mean that is left, over the rows that were examined */
+    bool reproduces;     /* what is left is within the noise; otherwise it explains only a part */
+    bool circumstantial; /* it tells which tokens are wrong, but not their values */
 } moebit_cause;
 
 /* Made by the library, which owns all that it points to. Later releases may add fields to these

@@ -2,8 +2,9 @@ if(NOT MOEBIT_TOOLS)
   return()
 endif()
 
-add_library(test_kernel STATIC kernel.c kernel_formats.c kernel_layer.c)
+add_library(test_kernel STATIC kernel.c kernel_formats.c kernel_layer.c verdicts.c)
 target_link_libraries(test_kernel PUBLIC test_cases)
 
 moebit_add_test(judge_mutations SOURCES test_mutations.c LIBRARIES test_kernel)
 moebit_add_test(judge SOURCES test_judge.c LIBRARIES test_kernel)
+moebit_add_test(judge_evidence SOURCES test_evidence.c LIBRARIES test_kernel)

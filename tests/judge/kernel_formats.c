@@ -72,7 +72,7 @@ row quantized(const kernel *k, const char *format, const float *x, int64_t cols,
         float scale = is(format, "bf16") ? 1 : block_scale(k, format, amax, encode);
         float reciprocal = encode / scale;
         int exponent = 0;
-        if (k->style.division == 2 && frexpf(reciprocal, &exponent) != 0.5f)
+        if (k->style.division == 2 && scale != 0 && frexpf(reciprocal, &exponent) != 0.5f)
             reciprocal = nextafterf(reciprocal, 0);
         for (int64_t i = first; i < first + block; i++) {
             float value = k->style.division ? x[i] * reciprocal : x[i] * encode / scale;

@@ -175,8 +175,9 @@ static void run_expert(const layer *l, int64_t expert, int64_t *routes)
         run_activation(l, routes[i]);
     const float *bias = input(k, "w2_bias"), *calibrated = input(k, "w2_input_scale");
     float alpha = global_scale(k, "w2_global_scale", expert, 0) / l->h_encode;
-    if (has(k, "S5") && extent(k, "w2_input_scale", 0) > 1 && calibrated[expert] == 0)
-        alpha = NAN;
+    if ((has(k, "S5") || has(k, "S5 to zero")) && extent(k, "w2_input_scale", 0) > 1 &&
+        calibrated[expert] == 0)
+        alpha = has(k, "S5") ? NAN : 0;
     if (has(k, "one expert doubled") && expert == 1)
         alpha *= 2;
     for (int64_t col = 0; col < l->hidden; col++) {
@@ -284,6 +285,10 @@ void run_layer(const kernel *k)
         l.ids = floats(routes), l.weights = floats(routes);
         route_tokens(k, scales_output ? 1 : factor, (int)l.top_k, l.ids, l.weights);
     }
+    /* The buffer still holds the id that an earlier batch left in the last slot. */
+    float *stale = &l.ids[l.tokens * l.top_k - 1];
+    if (has(k, "P3"))
+        *stale = fmodf(*stale + (float)l.top_k, (float)l.experts);
     for (int64_t i = 0; k->style.bf16_weights && i < l.tokens * l.top_k; i++)
         l.weights[i] = bf16(l.weights[i]);
     l.xs = scratch((size_t)routes * sizeof *l.xs), l.hs = scratch((size_t)routes * sizeof *l.hs);

@@ -1,56 +1,11 @@
 /* Verdicts, stages and reports of moebit_judge. */
-#include "moebit/judge.h"
 #include "tests/judge/kernel.h"
+#include "tests/judge/verdicts.h"
 #include "validate/elements.h"
 
 #include <dirent.h>
 #include <math.h>
 #include <stdio.h>
-
-static moebit_judgement *last;
-
-static const moebit_judgement *judged_with(const moebit_file *file, bool exact)
-{
-    moebit_judge_options options;
-    moebit_judge_defaults(&options, sizeof options);
-    options.exact = exact;
-    moebit_judgement_destroy(last);
-    assert_done(moebit_judge(context, file, &options, &last, &error));
-    describe("%s", last->detail);
-    return last;
-}
-
-static void assert_holds(const char *text, const char *words)
-{
-    if (!strstr(text, words))
-        fail_case("\"%.300s\" lacks \"%s\"", text, words);
-}
-
-static void assert_judged(const moebit_file *file, moebit_verdict verdict, const char *words)
-{
-    if (judged_with(file, false)->verdict != verdict)
-        fail_case("%s, not %s", moebit_verdict_name(last->verdict), moebit_verdict_name(verdict));
-    assert_holds(last->detail, words);
-}
-
-static moebit_file *without(moebit_file *file, const char *key)
-{
-    assert_done(moebit_file_set(file, key, NULL, &error));
-    return file;
-}
-
-static moebit_file *small_layer(const char *keys)
-{
-    return generated("moe", keys, "128,64,8,2", 8);
-}
-
-static void exchange(moebit_file *file, const char *name, int64_t a, int64_t b)
-{
-    moebit_tensor tensor = editable(file, name);
-    uint64_t bits = moebit_element_bits(&tensor, a);
-    moebit_element_put(&tensor, a, moebit_element_bits(&tensor, b));
-    moebit_element_put(&tensor, b, bits);
-}
 
 TEST(recorded_layers_are_consistent_without_their_rules)
 {

@@ -23,6 +23,7 @@ static const struct mutation {
     {"S3", {"strict-factor"}},
     {"S4", {"dense-divisors"}},
     {"S5", {"dense-uncalibrated"}},
+    {"S5 to zero", {"dense-uncalibrated"}},
     {"S7", {"edges-nvfp4"}},
     {"S8", {"dense-fp8-block"}},
     {"S9", {"dense-fp8-block"}},
@@ -41,6 +42,7 @@ static const struct mutation {
     {"L5", {"strict-factor"}},
     {"P1", {"dense-swizzled-tokens"}},
     {"P2", {"strict-tile-edge"}},
+    {"P3", {"strict-one-token"}},
     {"P4", {"dense-top1"}},
     {"G1", {"strict-tail"}},
     {"G1 in gemm2", {"strict-tail"}},
@@ -52,6 +54,7 @@ static const struct mutation {
     {"R2", {"route-bias"}},
     {"R3", {"dense-deepseek"}},
     {"R4", {"route-negative"}},
+    {"R4", {"edges-nvfp4"}},
     {"R5", {"dense-square"}},
     {"R6", {"dense-llama4"}},
     {"R7", {"strict-factor"}},
@@ -131,8 +134,8 @@ TEST(faults_outside_the_catalogue_are_wrong_and_located)
     static const char *const faults[][3] = {
         {"3% too large", "slope 1.0", "dense-square"},
         {"last columns unwritten", "columns 120-127", "dense-square"},
-        {"two tokens exchanged", "tokens are wrong (0-1)", "dense-square"},
-        {"one expert doubled", "visit expert 1;", "strict-nvfp4"},
+        {"two tokens exchanged", "holds the result of token", "dense-square"},
+        {"one expert doubled", "terms of expert 1 are multiplied by 2;", "strict-nvfp4"},
     };
     for (int i = 0; i < COUNT(faults); i++) {
         moebit_judgement *judgement =

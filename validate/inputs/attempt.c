@@ -3,11 +3,8 @@
 #include "io/safetensors.h"
 #include "moebit/judge.h"
 #include "validate/case_keys.h"
-#include "validate/compare.h"
-#include "validate/inputs/inputs.h"
+#include "validate/registry.h"
 #include "validate/sized.h"
-
-#include <string.h>
 
 #define DEFAULT_TRIALS 300
 #define DEFAULT_ROUNDS 200
@@ -48,27 +45,8 @@ moebit_status moebit_join_case(const moebit_file *inputs, const moebit_file *res
     return MOEBIT_OK;
 }
 
-/* On strict inputs the final result must have the very bits, though the intermediates need not. */
-static void hold_to_strict(const moebit_file *joined, const moebit_file *expected,
+static moebit_status judge(moebit_context *context, const moebit_file *joined, bool exact,
                            moebit_attempt *attempt)
-{
-    const char *name = moebit_file_find(expected, "out.d") ? "out.d" : "out.y";
-    moebit_tensor ours, theirs;
-    if (moebit_file_view(expected, name, &ours, NULL) != MOEBIT_OK ||
-        moebit_file_view(joined, name, &theirs, NULL) != MOEBIT_OK || ours.dtype != theirs.dtype ||
-        !moebit_present(&ours) || moebit_count_elements(&ours) != moebit_count_elements(&theirs))
-        return;
-    moebit_difference difference = moebit_compare(&ours, &theirs);
-    if (difference.count == 0 || difference.distance == 0) /* the sign of a zero is free */
-        return;
-    char text[256];
-    moebit_describe_difference(&ours, &theirs, &difference, text, sizeof text);
-    attempt->end = MOEBIT_ATTEMPT_WRONG;
-    moebit_error_format(&attempt->cause, MOEBIT_OK, "%s, on strict inputs: %s", name, text);
-}
-
-static moebit_status judge(moebit_context *context, const moebit_file *joined,
-                           const moebit_file *expected, bool exact, moebit_attempt *attempt)
 {
     moebit_judge_options options;
     moebit_judge_defaults(&options, sizeof options);
@@ -80,15 +58,11 @@ static moebit_status judge(moebit_context *context, const moebit_file *joined,
         judgement->verdict == MOEBIT_VERDICT_WRONG ? MOEBIT_ATTEMPT_WRONG : MOEBIT_ATTEMPT_PASSED;
     moebit_error_format(&attempt->cause, MOEBIT_OK, "%s", judgement->detail);
     moebit_judgement_destroy(judgement);
-    const char *kind = moebit_file_get(joined, MOEBIT_INPUTS_KEY);
-    if (attempt->end == MOEBIT_ATTEMPT_PASSED && kind && strcmp(kind, "strict") == 0)
-        hold_to_strict(joined, expected, attempt);
     return MOEBIT_OK;
 }
 
 static moebit_status run_and_judge(moebit_context *context, const moebit_file *inputs,
-                                   const moebit_file *expected, const moebit_fuzz_options *options,
-                                   moebit_attempt *attempt)
+                                   const moebit_fuzz_options *options, moebit_attempt *attempt)
 {
     moebit_status status =
         options->kernel(options->user, inputs, &attempt->results, &attempt->cause);
@@ -100,7 +74,7 @@ static moebit_status run_and_judge(moebit_context *context, const moebit_file *i
     moebit_file *joined = NULL;
     status = moebit_join_case(inputs, attempt->results, &joined, &attempt->cause);
     if (status == MOEBIT_OK)
-        status = judge(context, joined, expected, options->exact, attempt);
+        status = judge(context, joined, options->exact, attempt);
     moebit_file_close(joined);
     return status == MOEBIT_INVALID ? MOEBIT_OK : status;
 }
@@ -115,9 +89,9 @@ moebit_status moebit_try_kernel(moebit_context *context, const moebit_file *inpu
     moebit_status status = moebit_case_run(context, inputs, &run, &expected, &attempt->cause);
     if (status == MOEBIT_INVALID || status == MOEBIT_UNSUPPORTED)
         return MOEBIT_OK;
-    if (status == MOEBIT_OK)
-        status = run_and_judge(context, inputs, expected, options, attempt);
     moebit_file_close(expected);
+    if (status == MOEBIT_OK)
+        status = run_and_judge(context, inputs, options, attempt);
     if (status == MOEBIT_OK)
         return MOEBIT_OK;
     moebit_file_close(attempt->results);

@@ -1,8 +1,10 @@
 target_sources(moebit_validate PRIVATE
   blocks.c
   causes.c
+  columns.c
   dumps.c
   faults.c
+  faults_buffers.c
   faults_functions.c
   faults_gemm.c
   faults_layout.c
@@ -14,8 +16,12 @@ target_sources(moebit_validate PRIVATE
   html.c
   inquiry.c
   judge.c
+  last_bits.c
   measure.c
+  patterns.c
   permutation.c
+  probes.c
+  terms.c
   ties.c
   trial.c
   variants.c

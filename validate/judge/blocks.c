@@ -4,6 +4,13 @@
 
 #include <stdio.h>
 
+moebit_tensor moebit_words_as_bytes(moebit_tensor scales)
+{
+    if (scales.dtype != MOEBIT_DTYPE_I32)
+        return scales;
+    return moebit_tensor_1d(scales.data, MOEBIT_DTYPE_U8, (int64_t)moebit_count_bytes(&scales));
+}
+
 moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *file,
                                   const char *name, moebit_format format,
                                   moebit_scale_layout layout)
@@ -16,6 +23,7 @@ moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *fi
     char other[64];
     snprintf(other, sizeof other, "%s_scale", name);
     blocks.scale = moebit_tensor_named(inquiry, file, other);
+    blocks.scale = moebit_words_as_bytes(blocks.scale);
     snprintf(other, sizeof other, "%s_token_scale", name);
     blocks.token_scale = moebit_tensor_named(
         inquiry, file, moebit_file_find(file, "out.token_scale") ? "out.token_scale" : other);
@@ -31,20 +39,21 @@ moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *fi
     return blocks;
 }
 
-int64_t moebit_scale_offset(moebit_scale_layout layout, int64_t row, int64_t col, int64_t cols)
+int64_t moebit_scale_place(moebit_scale_layout layout, int64_t rows, int64_t cols, int64_t row,
+                           int64_t col)
 {
-    int64_t tiles = moebit_parts(cols, 4);
-    if (layout == MOEBIT_SCALE_LAYOUT_128X4)
-        return (row / 128 * tiles + col / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col % 4;
-    if (layout == MOEBIT_SCALE_LAYOUT_8X4)
-        return (row / 8 * tiles + col / 4) * 32 + row % 8 * 4 + col % 4;
-    return row * cols + col;
+    if (layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED)
+        return col * rows + row;
+    if (layout == MOEBIT_SCALE_LAYOUT_PACKED)
+        return (col / 4 * moebit_scale_rows(layout, rows) + row) * 4 + col % 4;
+    return moebit_scale_offset(layout, moebit_scale_cols(layout, cols), row, col);
 }
 
 int64_t moebit_block_of(const moebit_blocks *blocks, int64_t row, int64_t col)
 {
-    return moebit_scale_offset(blocks->layout, row / blocks->block_rows, col / blocks->block,
-                               moebit_parts(blocks->cols, blocks->block));
+    return moebit_scale_place(blocks->layout, moebit_parts(blocks->rows, blocks->block_rows),
+                              moebit_parts(blocks->cols, blocks->block), row / blocks->block_rows,
+                              col / blocks->block);
 }
 
 float moebit_block_scale(const moebit_blocks *blocks, int64_t row, int64_t col)

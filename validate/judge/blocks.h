@@ -2,6 +2,7 @@
 #ifndef MOEBIT_JUDGE_BLOCKS_H
 #define MOEBIT_JUDGE_BLOCKS_H
 
+#include "common/stages/operand.h"
 #include "validate/judge/inquiry.h"
 
 typedef struct moebit_blocks {
@@ -18,8 +19,12 @@ moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *fi
                                   const char *name, moebit_format format,
                                   moebit_scale_layout layout);
 
-/* Where a scale lies in a matrix of `cols` scales a row. */
-int64_t moebit_scale_offset(moebit_scale_layout layout, int64_t row, int64_t col, int64_t cols);
+/* Packed scale bytes may be typed as I32. Other tensors come back as they are. */
+moebit_tensor moebit_words_as_bytes(moebit_tensor scales);
+
+/* Where a scale lies in a matrix of that many rows and columns of scales. */
+int64_t moebit_scale_place(moebit_scale_layout layout, int64_t rows, int64_t cols, int64_t row,
+                           int64_t col);
 
 /* Where the scale of an element lies. */
 int64_t moebit_block_of(const moebit_blocks *blocks, int64_t row, int64_t col);
@@ -33,10 +38,5 @@ void moebit_put_code(const moebit_blocks *blocks, int64_t row, int64_t col, uint
 /* F32 [rows, cols], without any global scale. */
 moebit_tensor moebit_decoded(moebit_inquiry *inquiry, moebit_pool *pool,
                              const moebit_blocks *blocks);
-
-static inline bool moebit_is_fp4(moebit_format format)
-{
-    return moebit_format_describe(format)->packing == 2;
-}
 
 #endif

@@ -10,18 +10,14 @@
 
 /* Models that say what the result is come before those that fit it. */
 static const moebit_model *const catalogue[] = {
-    moebit_scale_faults,
-    moebit_quantizer_faults,
-    moebit_layout_faults,
-    moebit_routing_faults,
-    moebit_function_faults,
-    moebit_gemm_faults,
-    NULL,
+    moebit_scale_faults,    moebit_quantizer_faults, moebit_layout_faults, moebit_routing_faults,
+    moebit_function_faults, moebit_gemm_faults,      moebit_buffer_faults, NULL,
 };
 
 typedef struct candidate {
     moebit_hypothesis hypothesis;
     double distance;
+    bool circumstantial;
 } candidate;
 
 typedef struct ranking {
@@ -53,18 +49,40 @@ static moebit_step first_step(const moebit_claim *claim, const moebit_model *mod
     return MOEBIT_STEP_OTHER;
 }
 
-static void try_models(const moebit_claim *claim, moebit_hypothesis hypothesis, bool costly,
-                       double baseline, ranking *list)
+/* In a large layer, a model must first bring the worst token nearer, which is cheaper to try. */
+typedef struct screen {
+    moebit_claim claim; /* not focused if there is no screening */
+    double baseline;
+} screen;
+
+static screen screen_for(const moebit_claim *claim, const moebit_assessment *assessment)
 {
+    screen first = {*claim, 0};
+    moebit_inquiry *inquiry = claim->inquiry;
+    first.claim.focus = moebit_pool_take(inquiry, &inquiry->pool, claim->tokens, sizeof(bool));
+    first.claim.focused &= first.claim.focus && assessment->wrong_rows > 0;
+    if (first.claim.focused) {
+        first.claim.focus[moebit_token_of(claim, moebit_worst_row(claim, claim->gaps))] = true;
+        first.baseline = moebit_score_of(&first.claim, &assessment->nearest).distance;
+    }
+    return first;
+}
+
+static void try_models(const moebit_claim *claim, const screen *first, moebit_hypothesis hypothesis,
+                       bool costly, double baseline, ranking *list)
+{
+    /* Two sources of noise hide each other, so a small error may not shrink at once. */
+    double limit = costly && baseline < NEAR ? 1 / PROMISING : PROMISING;
     for (size_t i = 0; catalogue[i] && !(list->count && list->best[0].distance == 0); i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (hypothesis.model->costly != costly ||
-                first_step(claim, hypothesis.model) == MOEBIT_STEP_OTHER)
+                first_step(claim, hypothesis.model) == MOEBIT_STEP_OTHER ||
+                (first->claim.focused &&
+                 !(moebit_score_of(&first->claim, &hypothesis).distance < limit * first->baseline)))
                 continue;
-            double distance = moebit_score_of(claim, &hypothesis).distance;
-            /* Two sources of noise hide each other, so a small error may not shrink at once. */
-            if (distance < (costly ? 1 / PROMISING : PROMISING) * baseline)
-                rank(list, (candidate){hypothesis, distance});
+            moebit_score score = moebit_score_of(claim, &hypothesis);
+            if (score.distance < limit * baseline)
+                rank(list, (candidate){hypothesis, score.distance, score.circumstantial});
         }
 }
 
@@ -74,9 +92,13 @@ static void refine(const moebit_claim *claim, bool costly, ranking *list)
     for (int i = 0; i < list->count; i++) {
         candidate at = list->best[i];
         bool near = i == 0 || at.distance < fmin(NEAR, 2 * list->best[0].distance);
-        if (i < REFINED && near && at.hypothesis.model->costly == costly) {
-            double distance = moebit_find_nearest(claim, &at.hypothesis, true).distance;
-            at = distance < at.distance ? (candidate){at.hypothesis, distance} : list->best[i];
+        /* A fit is as near as it gets already. */
+        bool fitted = at.hypothesis.model->after == moebit_fit_other_experts;
+        if (i < REFINED && near && !fitted && at.hypothesis.model->costly == costly) {
+            moebit_score score = moebit_find_nearest(claim, &at.hypothesis, true);
+            at = score.distance < at.distance
+                     ? (candidate){at.hypothesis, score.distance, score.circumstantial}
+                     : list->best[i];
         }
         rank(&refined, at);
     }
@@ -89,7 +111,21 @@ static bool reproduces(double distance, double baseline, const moebit_assessment
            (distance <= assessment->noise && distance <= EXPLAINS * baseline);
 }
 
-int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
+/* Puts a cause first that the last bits give away, although noise may hide it from its model. */
+static int lead_with(moebit_cause lead, moebit_cause causes[MOEBIT_MAX_CAUSES], int count)
+{
+    int at = 0;
+    while (at < count && strcmp(causes[at].id, lead.id) != 0)
+        at++;
+    lead.distance = at < count ? causes[at].distance : lead.distance;
+    count += at == count && count < MOEBIT_MAX_CAUSES;
+    for (at = (int)moebit_least(at, count - 1); at > 0; at--)
+        causes[at] = causes[at - 1];
+    causes[0] = lead;
+    return count;
+}
+
+int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment, bool exact,
                        moebit_cause causes[MOEBIT_MAX_CAUSES])
 {
     claim->inquiry->task = "trying the catalogue's faults";
@@ -101,21 +137,39 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
     if (baseline < EXPLAINS * moebit_score_of(claim, &start).distance)
         start = assessment->nearest;
 
+    screen first = screen_for(claim, assessment);
     ranking list = {0};
-    for (int costly = 0; costly < 2; costly++) {
+    for (int costly = 0; costly < 2 && baseline > 0; costly++) {
         if (list.count && reproduces(list.best[0].distance, baseline, assessment))
             break;
-        try_models(claim, start, costly, baseline, &list);
+        try_models(claim, &first, start, costly, baseline, &list);
         refine(claim, costly, &list);
     }
     int count = 0;
     for (; count < list.count && list.best[count].distance < EXPLAINS * baseline; count++) {
         const moebit_model *model = list.best[count].hypothesis.model;
         double distance = list.best[count].distance;
-        causes[count] = (moebit_cause){model->id, moebit_step_name(first_step(claim, model)),
-                                       model->description, distance,
-                                       reproduces(distance, baseline, assessment)};
+        bool whole = reproduces(distance, baseline, assessment);
+        bool circumstantial = list.best[count].circumstantial;
+        causes[count] = (moebit_cause){model->id,
+                                       moebit_step_name(first_step(claim, model)),
+                                       model->description,
+                                       distance,
+                                       whole && !circumstantial,
+                                       circumstantial};
     }
     claim->focused = false;
+    moebit_cause last_bits = {.stage = moebit_step_name(MOEBIT_STEP_FINALIZE),
+                              .distance = baseline,
+                              .reproduces = assessment->wrong_rows == 0};
+    if (assessment->truncated) {
+        last_bits.id = "G4";
+        last_bits.description = "the output is truncated to BF16";
+    } else if (exact && last_bits.reproduces && moebit_is_summed_in_bf16(claim, assessment)) {
+        last_bits.id = "D4";
+        last_bits.description = "terms are added in BF16, as atomics do in the order of arrival";
+    }
+    if (last_bits.id && !(count > 0 && causes[0].reproduces && !last_bits.reproduces))
+        count = lead_with(last_bits, causes, count);
     return count;
 }

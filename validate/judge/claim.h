@@ -6,6 +6,7 @@
 #include "validate/judge/blocks.h"
 
 #define MOEBIT_MAX_CAUSES 5
+#define MOEBIT_ROWS_FOR_STATISTICS 6
 
 typedef struct moebit_claim {
     moebit_inquiry *inquiry;
@@ -18,6 +19,7 @@ typedef struct moebit_claim {
     moebit_tensor theirs;          /* the stored values: F32 [rows, cols] */
     const float *magnitudes;       /* optional: what errors are relative to, if not the values */
     const struct moebit_gap *gaps; /* by row: to the nearest variant, once that is known */
+    moebit_tensor row_map;         /* optional: where the kernel stored the row of each route */
     int64_t tokens, rows, cols;
     bool *focus;  /* by token: those that a search looks at */
     bool focused; /* whether only those are computed and measured */
@@ -53,6 +55,7 @@ struct moebit_trial {
     moebit_pool pool;
     bool reweighted;      /* the current step needs its weights prepared anew */
     bool *excused;        /* by token: the model says that it is wrong, but not how */
+    moebit_tensor terms;  /* of moebit_split_sum */
     moebit_tensor values; /* as claim->theirs; absent if the hypothesis does not apply */
 };
 
@@ -87,6 +90,9 @@ int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int6
 /* The same for a row between the GEMMs, in a case whose routing is given. */
 int64_t moebit_expert_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t route);
 
+/* One more than the largest id that the weights may hold. */
+int64_t moebit_expert_count(moebit_inquiry *inquiry, const moebit_file *inputs);
+
 /* measure.c */
 
 /* The format of a quantized result, or none. */
@@ -97,8 +103,10 @@ moebit_blocks moebit_result_blocks(const moebit_claim *claim, const moebit_file 
 moebit_tensor moebit_claim_values(const moebit_claim *claim, const moebit_file *results,
                                   moebit_pool *pool);
 
+#define MOEBIT_ALL_NONFINITE 2.0f
+
 typedef struct moebit_gap {
-    float distance; /* above 1 if only one side is finite somewhere */
+    float distance; /* 1 plus the share of such elements, if only one side is finite somewhere */
     float peak;     /* the largest error beyond an element's own rounding, over the row's RMS */
     float slope;
     float rms;
@@ -121,13 +129,17 @@ static inline bool moebit_in_focus(const moebit_claim *claim, int64_t row)
 /* Means over the rows in focus; infinite if the hypothesis does not apply. */
 typedef struct moebit_score {
     double distance;
-    double root; /* of the distances' square roots, which one bad row cannot swamp */
+    double root;         /* of the distances' square roots, which one bad row cannot swamp */
+    bool circumstantial; /* some row was excused, and not reproduced */
 } moebit_score;
 
 moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis *hypothesis);
 
 /* Focuses on as many tokens as are cheap to compute: the worst, and some of the others. */
 void moebit_focus_on(moebit_claim *claim, const moebit_gap *gaps);
+
+/* The row with the largest distance. */
+int64_t moebit_worst_row(const moebit_claim *claim, const moebit_gap *gaps);
 
 /* Sorts `values`. */
 float moebit_median(float *values, int64_t count);
@@ -161,13 +173,37 @@ typedef struct moebit_assessment {
     float slope;  /* the median row's */
     float noise;  /* the distance that a typical row of a correct result may have */
     bool suspect; /* within the limits, but a fault may explain it better */
+    bool strict;  /* no correct kernel gives another value */
+    bool spread;  /* in most rows, noise falls on all columns alike */
+    bool truncated;
+    char pattern[128]; /* a shape that the errors have, or "" */
 } moebit_assessment;
 
 /* Starts from `assessment->stated`. */
 void moebit_assess(moebit_claim *claim, moebit_assessment *assessment);
 
-/* causes.c. Gives the number of causes, likeliest first. */
-int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
+/* probes.c. Hands over the claim's values under each probe. `of_ties` tells those that only
+ * settle the ties of the tokens' quantizer. */
+typedef void (*moebit_probe_visitor)(void *user, const float *moved, bool of_ties);
+void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
+                  moebit_probe_visitor visit, void *user);
+
+/* On strict inputs, marks each row that differs at all. */
+void moebit_hold_to_strict(const moebit_claim *claim, moebit_assessment *assessment);
+
+/* patterns.c. Marks the rows whose errors have a shape that noise has not. `floor` is the distance
+ * that mere roundings reach. */
+void moebit_find_patterns(const moebit_claim *claim, moebit_assessment *assessment, float floor);
+
+/* last_bits.c. Whether the stored values were cut to BF16, and not rounded. */
+bool moebit_is_truncated(const moebit_claim *claim, const moebit_assessment *assessment);
+
+/* Whether they come from additions in BF16, and those of the stated numerics do not. */
+bool moebit_is_summed_in_bf16(const moebit_claim *claim, const moebit_assessment *assessment);
+
+/* causes.c. `exact` says that other bits are a fault in themselves. Gives the number of causes,
+ * likeliest first. */
+int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment, bool exact,
                        moebit_cause causes[MOEBIT_MAX_CAUSES]);
 
 /* finding.c */

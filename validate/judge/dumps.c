@@ -4,6 +4,7 @@
 #include "validate/compare.h"
 #include "validate/job.h"
 
+#define MOST_COMPARED (1 << 18)
 #define MAP "out.expanded_idx_to_permuted_idx"
 
 static void unpack_routing(moebit_inquiry *inquiry, moebit_file *inputs)
@@ -66,7 +67,9 @@ static moebit_tensor gathered(const reader *in, moebit_tensor theirs, moebit_ten
     int64_t cols = ours.rank > 1 ? moebit_tensor_cols(&ours) : 1;
     int64_t count = moebit_count_elements(&theirs), stride = moebit_scale_cols(how.layout, cols);
     int64_t rows = moebit_count_elements(&ours) / cols, held = count / stride;
-    if (count % stride || (how.layout && moebit_dtype_size(theirs.dtype) != 1) ||
+    if (count % stride ||
+        (how.layout && how.layout != MOEBIT_SCALE_LAYOUT_TRANSPOSED &&
+         moebit_dtype_size(theirs.dtype) != 1) ||
         (how.permuted ? !by_route || !in->map.data || held != moebit_scale_rows(how.layout, held)
                       : held != moebit_scale_rows(how.layout, rows)))
         return (moebit_tensor){0};
@@ -81,20 +84,24 @@ static moebit_tensor gathered(const reader *in, moebit_tensor theirs, moebit_ten
         for (int64_t col = 0; col < cols; col++)
             moebit_element_put(
                 &copy, row * cols + col,
-                moebit_element_bits(&theirs,
-                                    moebit_scale_offset(how.layout, (int64_t)from, col, cols)));
+                moebit_element_bits(
+                    &theirs, moebit_scale_place(how.layout, held, cols, (int64_t)from, col)));
     }
     return copy;
 }
 
-static double likeness(const moebit_tensor *ours, const moebit_tensor *theirs)
+/* Counts equal elements, and steps from one to the next that go the same way. */
+double moebit_likeness(const moebit_tensor *ours, const moebit_tensor *theirs)
 {
-    double sum = 0;
-    for (int64_t i = 0; i < moebit_count_elements(ours); i++) {
-        double a = moebit_element_value(ours, i), b = moebit_element_value(theirs, i);
-        sum += a == b || fabs(a - b) < fabs(a) / 64;
+    int64_t count = moebit_least(moebit_count_elements(ours), MOST_COMPARED);
+    double sum = 0, a = 0, b = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double next_a = moebit_element_value(ours, i), next_b = moebit_element_value(theirs, i);
+        bool alike = (next_a > a) == (next_b > b) && (next_a < a) == (next_b < b);
+        sum += (alike ? 0.5 : -0.5) + (next_a == next_b ? 0.5 : -0.5);
+        a = next_a, b = next_b;
     }
-    return sum;
+    return count ? sum / (double)count : 0;
 }
 
 /* Where several layouts have the stored size, the one that agrees best is meant. */
@@ -105,16 +112,41 @@ static moebit_tensor read_intermediate(const reader *in, const char *name, moebi
     bool by_route = (ours.rank > 1 ? moebit_tensor_rows(&ours) : ours.shape[0]) == in->routes &&
                     (!of_x || in->slots > 1);
     bool mapped = in->map.data && strcmp(name, "out.gemm2") == 0;
-    int layouts = strstr(name, "_scale") ? MOEBIT_SCALE_LAYOUT_8X4 + 1 : 1;
+    int layouts = strstr(name, "_scale") ? MOEBIT_SCALE_LAYOUT_PACKED + 1 : 1;
     moebit_tensor best = {0};
+    double most = -INFINITY;
+    bool by_map = false;
     for (int permuted = mapped; permuted < 2; permuted++)
         for (int layout = 0; layout < layouts; layout++) {
             moebit_tensor read =
                 gathered(in, theirs, ours, by_route, (placement){layout, permuted});
-            if (read.data && (!best.data || likeness(&ours, &read) > likeness(&ours, &best)))
-                best = read;
+            double likeness = read.data ? moebit_likeness(&ours, &read) : -INFINITY;
+            if (likeness > most) {
+                best = read, most = likeness;
+                by_map = permuted;
+            }
         }
+    for (moebit_step step = MOEBIT_STEP_QUANTIZE; by_map && step < MOEBIT_STEP_FINALIZE; step++)
+        if (strcmp(name, moebit_step_results(step)[0]) == 0)
+            in->dumps->permuted |= MOEBIT_BIT(step);
     return best;
+}
+
+static bool read_exponents(const reader *in, const char *name, moebit_tensor bytes,
+                           moebit_tensor ours)
+{
+    moebit_inquiry *inquiry = in->inquiry;
+    moebit_tensor floats = moebit_widened(inquiry, &inquiry->pool, ours), exponents = ours;
+    exponents.dtype = MOEBIT_DTYPE_U8;
+    exponents = moebit_new_tensor(inquiry, &inquiry->pool, exponents);
+    int64_t count = exponents.data && floats.data ? moebit_count_elements(&ours) : 0;
+    for (int64_t i = 0; i < count; i++)
+        moebit_element_put(&exponents, i, moebit_e8m0_encode_up(((float *)floats.data)[i]));
+    const uint8_t *read = count ? read_intermediate(in, name, bytes, exponents).data : NULL;
+    for (int64_t i = 0; read && i < count; i++)
+        ((float *)floats.data)[i] = moebit_e8m0_decode(read[i]);
+    moebit_put_tensor(inquiry, in->dumps->stored, name, floats);
+    return read != NULL;
 }
 
 /* Without the slots of the shared experts. */
@@ -136,6 +168,12 @@ static bool read_result(const reader *in, const char *name)
     moebit_inquiry *inquiry = in->inquiry;
     moebit_tensor theirs = moebit_tensor_named(inquiry, in->file, name);
     moebit_tensor ours = moebit_tensor_named(inquiry, in->dumps->computed, name);
+    if (strstr(name, "_scale"))
+        theirs = moebit_words_as_bytes(theirs);
+    /* Packed scales of fp8_block are the exponents of the floats. */
+    if (inquiry->layer && strstr(name, "_scale") && theirs.dtype == MOEBIT_DTYPE_U8 &&
+        ours.dtype == MOEBIT_DTYPE_F32)
+        return read_exponents(in, name, theirs, ours);
     if (!moebit_present(&ours) || !moebit_comparable(ours.dtype, theirs.dtype) ||
         moebit_count_elements(&ours) == 0)
         return false;
@@ -167,6 +205,7 @@ static void begin_layer(reader *in)
     in->map = moebit_tensor_named(inquiry, in->file, MAP);
     if (moebit_count_elements(&in->map) != in->routes)
         in->map.data = NULL;
+    in->dumps->row_map = in->map;
     if (in->routes && moebit_file_find(in->file, "out.topk_ids") && read_result(in, "out.topk_ids"))
         in->ids = moebit_tensor_named(inquiry, in->dumps->stored, "out.topk_ids");
 }

@@ -51,7 +51,7 @@ static float stored_encode_scale(const moebit_trial *trial, bool of_tokens, int6
     const char *name = of_tokens ? "w13_input_scale" : "w2_input_scale";
     bool encodes = terms_of(trial) == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS;
     float scale = entry(trial, name, expert, 0);
-    if (moebit_choice_key(trial->inputs, "input_scales", "input_scales", 0) ==
+    if (moebit_numerics_in_force(&trial->hypothesis.numerics, "input_scales") ==
         MOEBIT_INPUT_SCALES_PER_EXPERT) {
         scale = of_tokens ? 1 : scale;
     } else if (moebit_file_find(trial->inputs, name)) {

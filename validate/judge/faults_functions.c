@@ -71,7 +71,8 @@ static bool replace_eps(moebit_trial *trial)
 static bool add_eps_outside(moebit_trial *trial)
 {
     if (trial->step != MOEBIT_STEP_NORM || strcmp(trial->claim->name, "out.y") != 0 ||
-        moebit_result_format(trial->claim) != MOEBIT_FORMAT_NONE)
+        moebit_result_format(trial->claim) != MOEBIT_FORMAT_NONE ||
+        moebit_number_key(trial->inputs, "column_shards", 1) > 1)
         return false;
     const char *normalised =
         moebit_file_find(trial->results, "out.residual") ? "out.residual" : NULL;

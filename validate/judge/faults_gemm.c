@@ -1,4 +1,4 @@
-/* Faults of the GEMMs, their buffers and the final rounding. */
+/* Faults of the GEMMs and the final rounding. */
 #include "validate/judge/faults.h"
 
 #define MOST_K_STEPS 64
@@ -116,78 +116,6 @@ static bool truncate_output(moebit_trial *trial)
     return y.data && trial->claim->dtype == MOEBIT_DTYPE_BF16;
 }
 
-/* Allows any result in the tokens that have a NaN or Inf where they should not. */
-static bool excuse_nonfinite(moebit_trial *trial)
-{
-    const moebit_claim *claim = trial->claim;
-    bool any = false;
-    for (int64_t row = 0; row < claim->rows; row++)
-        if (claim->gaps[row].nonfinite)
-            any = trial->excused[moebit_token_of(claim, row)] = true;
-    return any;
-}
-
-static bool read_scale_padding(moebit_trial *trial)
-{
-    const moebit_claim *claim = trial->claim;
-    moebit_format format =
-        moebit_format_key(trial, trial->inquiry->layer ? "act_format" : "a_format");
-    if (moebit_format_describe(format)->scale_dtype != MOEBIT_DTYPE_U8)
-        return false;
-    bool swizzled = moebit_choice_key(claim->inputs, "scale_layout", "scale_layout", 0) ||
-                    moebit_choice_key(claim->inputs, "x_scale_layout", "scale_layout", 0);
-    bool any = excuse_nonfinite(trial);
-    for (int64_t token = 0; swizzled && token < claim->tokens; token++)
-        any |= moebit_excuse_poisoned(trial, token);
-    return any;
-}
-
-/* The stored result tells which rows are missing: between the GEMMs they are zero. */
-static bool lose_zero_rows(moebit_trial *trial)
-{
-    const moebit_claim *claim = trial->claim;
-    if (trial->step != claim->last || !trial->inquiry->layer)
-        return false;
-    moebit_tensor rows = moebit_edit_result(trial, claim->name);
-    bool any = false;
-    for (int64_t row = 0; rows.data && row < claim->rows; row++)
-        if (moebit_row_gap(claim, claim->theirs.data, claim->theirs.data, row).rms == 0) {
-            memset((float *)rows.data + row * claim->cols, 0, (size_t)claim->cols * sizeof(float));
-            any = true;
-        }
-    return any;
-}
-
-/* In the sum, each token loses the one term, if any, whose loss explains most of its error. */
-static bool lose_fitting_terms(moebit_trial *trial)
-{
-    const moebit_claim *claim = trial->claim;
-    moebit_inquiry *inquiry = trial->inquiry;
-    if (!inquiry->layer || strcmp(claim->name, "out.y") != 0 ||
-        !moebit_trial_run(trial, trial->inputs, trial->results))
-        return false;
-    const float *y = moebit_claim_values(claim, trial->results, &trial->pool).data;
-    moebit_tensor rows = moebit_edit(trial, "gemm2");
-    const float *terms = moebit_widened(inquiry, &trial->pool, rows).data;
-    int64_t slots = moebit_tensor_rows(&rows) / claim->tokens, cols = claim->cols;
-    bool any = false;
-    for (int64_t route = 0; y && terms && route < claim->tokens * slots; route++) {
-        int64_t at = route / slots * cols;
-        double product = 0, term_size = 0, lack_size = 0;
-        for (int64_t col = 0; col < cols; col++) {
-            double lack = (double)y[at + col] - ((const float *)claim->theirs.data)[at + col];
-            product += lack * terms[route * cols + col];
-            term_size += (double)terms[route * cols + col] * terms[route * cols + col];
-            lack_size += lack * lack;
-        }
-        if (product * product > 0.6 * term_size * lack_size) {
-            memset((uint16_t *)rows.data + route * cols, 0, (size_t)cols * sizeof(uint16_t));
-            any = true;
-        }
-    }
-    return any;
-}
-
 #define TAIL(size, what)                                                             \
     {"G1", MOEBIT_AT(GEMM1), drop_tail, NULL, size, "GEMM1 drops " what, false},     \
         {"G1", MOEBIT_AT(GEMM2), drop_tail, NULL, size, "GEMM2 drops " what, false}, \
@@ -215,12 +143,5 @@ const moebit_model moebit_gemm_faults[] = {
     {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 64, "partial sums are kept in FP16", true},
     {"G4", MOEBIT_AT(FINALIZE), widen_output, truncate_output, 0, "the output is truncated to BF16",
      false},
-    {"P1", MOEBIT_AT(GEMM1), read_scale_padding, NULL, 0,
-     "the unwritten padding of swizzled scales is read (judged by NaN or zero rows alone)", false},
-    {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", false},
-    {"P2", MOEBIT_AT(FINALIZE), lose_fitting_terms, NULL, 0,
-     "rows of an expert's tile are lost: tokens lack exactly one term", false},
-    {"P4", MOEBIT_AT(FINALIZE), excuse_nonfinite, NULL, 0,
-     "a buffer is read that was not written (judged by the NaN alone)", false},
     {0},
 };

@@ -72,9 +72,11 @@ enum {
 static void misread_matrix(const moebit_trial *trial, moebit_tensor right, moebit_tensor read)
 {
     int64_t rows = moebit_tensor_rows(&right), cols = moebit_tensor_cols(&right);
+    int64_t stride = moebit_scale_cols(MOEBIT_SCALE_LAYOUT_128X4, cols);
     memset(read.data, 0, (size_t)(rows * cols));
     for (int64_t at = 0; at < rows * cols; at++) {
-        int64_t other = moebit_scale_offset(MOEBIT_SCALE_LAYOUT_128X4, at / cols, at % cols, cols);
+        int64_t other =
+            moebit_scale_offset(MOEBIT_SCALE_LAYOUT_128X4, stride, at / cols, at % cols);
         if (other < rows * cols && moebit_parameter_of(trial) == READ_SWIZZLED)
             ((uint8_t *)read.data)[at] = ((const uint8_t *)right.data)[other];
         else if (other < rows * cols)

@@ -57,7 +57,9 @@ static bool lose_bias(moebit_trial *trial)
 /* Which experts such a token gets depends on the kernel, so any result is allowed. */
 static bool fail_without_positive_score(moebit_trial *trial)
 {
-    moebit_tensor logits = moebit_logits_of(trial->inquiry, &trial->pool, trial->inputs);
+    if (trial->claim->first != MOEBIT_STEP_ROUTE)
+        return false;
+    moebit_tensor logits = moebit_logits_of(trial->inquiry, &trial->pool, trial->claim->inputs);
     int64_t experts = moebit_tensor_cols(&logits);
     bool any = false;
     for (int64_t token = 0; logits.data && token < trial->claim->tokens; token++) {
@@ -67,6 +69,12 @@ static bool fail_without_positive_score(moebit_trial *trial)
         any |= trial->excused[token] = !positive;
     }
     return any;
+}
+
+/* In a layer's output it can be checked that those tokens went to other experts. */
+static bool check_their_experts(moebit_trial *trial)
+{
+    return trial->step == MOEBIT_STEP_FINALIZE && moebit_fit_other_experts(trial);
 }
 
 static bool renormalize(moebit_trial *trial)
@@ -165,8 +173,8 @@ const moebit_model moebit_routing_faults[] = {
     {"R1", FINALIZE, misapply_output_scale, NULL, 1, "the routed sum is scaled twice", false},
     {"R2", ROUTE, misread_bias, NULL, 0, "the routing bias is read as another type", false},
     {"R3", ROUTE, lose_bias, NULL, 0, "the routing bias is not loaded", false},
-    {"R4", ROUTE, fail_without_positive_score, NULL, 0,
-     "top-k fails where no logit is positive (judged by the tokens alone)", false},
+    {"R4", ROUTE | FINALIZE, fail_without_positive_score, check_their_experts, 1,
+     "top-k fails where no logit is positive", false},
     {"R5", ROUTE, NULL, renormalize, 0, "the weights are renormalized, but should not be", false},
     {"R5", ROUTE, NULL, skip_renormalizing, 0, "the softmax weights are not renormalized", false},
     {"R5", ROUTE, NULL, skip_renormalizing, 1, "the sigmoid weights are not renormalized", false},

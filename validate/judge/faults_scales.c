@@ -62,11 +62,11 @@ static bool raise_both_scales(moebit_trial *trial)
     return raise_input_scale(trial) || changed;
 }
 
-/* What follows from an infinite scale depends on the kernel, so any result is allowed. */
+/* An infinite scale makes the expert's term vanish, or with a parameter of 0 makes it NaN. */
 static bool invert_zero_scale(moebit_trial *trial)
 {
     static const char *const names[] = {"w13_input_scale", "w2_input_scale"};
-    moebit_tensor ids = moebit_input(trial, "topk_ids");
+    moebit_tensor ids = moebit_edit_wide(trial, "topk_ids");
     int64_t experts = moebit_input(trial, "w2").shape[0], top_k = moebit_tensor_cols(&ids);
     bool any = false;
     for (int i = 0; ids.data && i < 2; i++) {
@@ -75,8 +75,13 @@ static bool invert_zero_scale(moebit_trial *trial)
         for (int64_t route = 0; width && route < moebit_count_elements(&ids); route++) {
             int64_t expert = moebit_place_of(trial->inquiry, trial->inputs,
                                              (int64_t)moebit_element_value(&ids, route));
-            if (expert >= 0 && moebit_element_value(&scales, expert * width) == 0)
-                any = trial->excused[route / top_k] = true;
+            if (expert < 0 || moebit_element_value(&scales, expert * width) != 0)
+                continue;
+            if (moebit_parameter_of(trial) != 0)
+                ((int32_t *)ids.data)[route] = -1;
+            else
+                trial->excused[route / top_k] = true;
+            any = true;
         }
     }
     return any;
@@ -173,6 +178,8 @@ const moebit_model moebit_scale_faults[] = {
     SCALE("S4", TOKENS, raise_input_scale, -1, "x's global scale is inverted"),
     SCALE("S4", INTERMEDIATES, raise_input_scale, -1, "h's global scale is inverted"),
     SCALE("S4", TOKENS | INTERMEDIATES, raise_both_scales, -1, "every global scale is inverted"),
+    SCALE("S5", MOEBIT_AT(GEMM1), invert_zero_scale, 1,
+          "an expert's input scale of 0 is inverted, and its terms vanish"),
     SCALE("S5", MOEBIT_AT(GEMM1), invert_zero_scale, 0, "an expert's input scale of 0 is inverted"),
     SCALE("S8", MOEBIT_GEMMS, pack_exponents, 1,
           "fp32 scales are packed as exponent bytes, and their mantissas spill"),

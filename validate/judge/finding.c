@@ -9,6 +9,10 @@
 #define GRID_COLS 128
 #define LISTED 6
 #define STANDS_OUT 0.15f /* of the worst column's errors */
+#define ABOVE_USUAL 2.5f /* and times the median column's */
+#define MUCH_NEARER 0.1f
+#define LEAST_COLUMNS 16
+#define SLIGHT 0.02f
 #define TEXT_BYTES 900
 
 typedef struct description {
@@ -60,7 +64,7 @@ static void say_rows(description *about, const char *unit)
 {
     const moebit_claim *claim = about->claim;
     int64_t wrong = about->assessment->wrong_rows;
-    SAY(about, "%" PRId64 " of %" PRId64 " %s %s wrong", wrong, claim->rows, unit,
+    SAY(about, "%" PRId64 " of %" PRId64 " %ss %s wrong", wrong, claim->rows, unit,
         wrong == 1 ? "is" : "are");
     if (wrong < claim->rows) {
         SAY(about, " (");
@@ -84,10 +88,20 @@ static void say_columns(description *about)
             largest = fmaxf(largest, sums[at % claim->cols] +=
                                      error / about->assessment->gaps[at / claim->cols].rms);
     }
-    int64_t count = 0;
-    for (int64_t col = 0; marked && sums && largest > 0 && col < claim->cols; col++)
-        count += marked[col] = sums[col] >= STANDS_OUT * largest;
-    if (marked && count > 0 && 2 * count <= claim->cols) {
+    float *sorted =
+        moebit_pool_take(claim->inquiry, &claim->inquiry->pool, claim->cols, sizeof *sums);
+    if (!marked || !sums || !sorted)
+        return;
+    float usual =
+        moebit_median(memcpy(sorted, sums, (size_t)claim->cols * sizeof *sums), claim->cols);
+    float least = fmaxf(STANDS_OUT * largest, ABOVE_USUAL * usual);
+    int64_t count = 0, runs = 0;
+    for (int64_t col = 0; largest > 0 && col < claim->cols; col++) {
+        count += marked[col] = sums[col] >= least;
+        runs += marked[col] && (col == 0 || !marked[col - 1]);
+    }
+    /* Scattered columns are chance, unless they are very few. */
+    if (count > 0 && 2 * count <= claim->cols && (runs <= LISTED || count >= 4 * runs)) {
         SAY(about, "the errors are in column%s ", count > 1 ? "s" : "");
         say_runs(about, marked, claim->cols);
         SAY(about, "; ");
@@ -131,7 +145,8 @@ static void say_element(description *about, const moebit_tensor *ids, int64_t ro
         ids->data && claim->last > MOEBIT_STEP_QUANTIZE && claim->last < MOEBIT_STEP_FINALIZE;
     if (one_expert && row % slots < top_k)
         SAY(about, ", expert %" PRId32 ", row %" PRId64,
-            ((const int32_t *)ids->data)[token * top_k + row % slots], row);
+            ((const int32_t *)ids->data)[token * top_k + row % slots],
+            claim->row_map.data ? (int64_t)moebit_element_value(&claim->row_map, row) : row);
     if (claim->last != MOEBIT_STEP_ROUTE)
         SAY(about, ", column %" PRId64, col);
     int32_t block = moebit_format_describe(moebit_result_format(claim))->block;
@@ -139,6 +154,23 @@ static void say_element(description *about, const moebit_tensor *ids, int64_t ro
         SAY(about, ", block %" PRId64, col / block);
     SAY(about, ": %.7g, not %.7g; ", (double)about->theirs[row * claim->cols + col],
         (double)about->ours[row * claim->cols + col]);
+}
+
+/* A row that is right, but in the wrong place. */
+static void say_misplaced(description *about, int64_t row, const char *unit)
+{
+    const moebit_claim *claim = about->claim;
+    moebit_claim one = {.dtype = claim->dtype, .cols = claim->cols};
+    float distance = about->assessment->gaps[row].distance;
+    for (int64_t other = 0; claim->cols >= LEAST_COLUMNS && other < claim->rows; other++) {
+        moebit_gap gap = moebit_row_gap(&one, about->ours + other * claim->cols,
+                                        about->theirs + row * claim->cols, 0);
+        if (gap.rms > 0 && gap.distance < MUCH_NEARER * distance) {
+            SAY(about, "%s %" PRId64 " holds the result of %s %" PRId64 "; ", unit, row, unit,
+                other);
+            return;
+        }
+    }
 }
 
 static void say_where(description *about, const char *unit)
@@ -160,7 +192,14 @@ static void say_where(description *about, const char *unit)
         ids = moebit_tensor_named(claim->inquiry, trial.results, routing.name);
     if (assessment->wrong_rows)
         say_rows(about, unit);
-    if (ids.data)
+    if (assessment->strict && assessment->worst < SLIGHT)
+        SAY(about, "on strict inputs no value may differ; ");
+    if (assessment->truncated)
+        SAY(about, "the values are truncated, not rounded; ");
+    if (*assessment->pattern)
+        SAY(about, "%s; ", assessment->pattern);
+    say_misplaced(about, worst, unit);
+    if (ids.data && !*assessment->pattern)
         say_expert(about, &ids, worst);
     if (claim->last != MOEBIT_STEP_ROUTE)
         say_columns(about);
@@ -212,7 +251,9 @@ moebit_finding *moebit_describe(const moebit_claim *claim, const moebit_assessme
     description about = {claim, assessment, assessment->ours.data, claim->theirs.data, ""};
     draw_grid(&about, finding);
     if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED)
-        say_where(&about, inquiry->layer && claim->rows == claim->tokens ? "tokens" : "rows");
+        say_where(&about, !inquiry->layer                ? "row"
+                          : claim->rows == claim->tokens ? "token"
+                                                         : "route");
     if (assessment->ties)
         SAY(&about, "a near-tie decides the experts of %" PRId64 " token%s; ", assessment->ties,
             assessment->ties > 1 ? "s" : "");

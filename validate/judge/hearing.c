@@ -56,6 +56,8 @@ static bool prepare(moebit_hearing *hearing, moebit_claim *claim)
     moebit_inquiry *inquiry = hearing->inquiry;
     claim->inquiry = inquiry;
     claim->stored = hearing->dumps.stored;
+    if (hearing->dumps.permuted & MOEBIT_BIT(claim->last))
+        claim->row_map = hearing->dumps.row_map;
     claim->theirs = moebit_claim_values(claim, claim->stored, &inquiry->pool);
     if (!claim->theirs.data || moebit_count_elements(&claim->theirs) == 0)
         return false;
@@ -86,16 +88,19 @@ static double mean_distance(const moebit_claim *claim, const moebit_assessment *
 static void seek_causes(moebit_hearing *hearing, moebit_claim *claim, moebit_assessment *assessment)
 {
     bool wrong = assessment->verdict == MOEBIT_VERDICT_WRONG;
-    bool doubted = assessment->verdict == MOEBIT_VERDICT_UNDECIDED || assessment->suspect ||
-                   (hearing->condemned && assessment->worst > 0);
+    bool doubted =
+        assessment->verdict == MOEBIT_VERDICT_UNDECIDED || assessment->suspect ||
+        (hearing->condemned && (assessment->worst > 0 || claim->last == MOEBIT_STEP_FINALIZE));
     if ((hearing->decisive && hearing->decisive->verdict == MOEBIT_VERDICT_WRONG) ||
         (wrong ? hearing->inquiry->options.no_causes : !doubted))
         return;
     moebit_cause causes[MOEBIT_MAX_CAUSES];
-    int count = moebit_find_causes(claim, assessment, causes);
+    int count = moebit_find_causes(claim, assessment, hearing->condemned, causes);
     /* Within the limits, ties that go away from zero may be the last bit of a reciprocal. */
     if (count > 0 && causes[0].reproduces && strcmp(causes[0].id, "Q2") != 0 &&
         causes[0].distance <= CONVINCING * mean_distance(claim, assessment))
+        assessment->verdict = MOEBIT_VERDICT_WRONG;
+    if (count > 0 && strcmp(causes[0].id, "D4") == 0)
         assessment->verdict = MOEBIT_VERDICT_WRONG;
     if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED && !hearing->inquiry->options.no_causes) {
         memcpy(hearing->causes, causes, (size_t)count * sizeof *causes);
@@ -180,11 +185,13 @@ static void hear_layer(moebit_hearing *hearing)
         claim.first = MOEBIT_STEP_QUANTIZE;
         claim.source = "topk_ids";
     }
+    for (moebit_step step = MOEBIT_STEP_QUANTIZE; step < MOEBIT_STEP_FINALIZE; step++)
+        complete(hearing, moebit_step_results(step));
+    moebit_order_gemm1(inquiry, dumps, &hearing->numerics);
     moebit_claim whole = claim;
     claim.inputs = moebit_alias(inquiry, dumps->inputs);
     for (claim.last = MOEBIT_STEP_QUANTIZE;
          moebit_inquiry_ok(inquiry) && claim.last < MOEBIT_STEP_FINALIZE; claim.last++) {
-        complete(hearing, moebit_step_results(claim.last));
         claim.name = moebit_step_results(claim.last)[0];
         if (!hear_claim(hearing, claim))
             continue;

@@ -10,6 +10,7 @@
 
 #define DECADES 4 /* shades for errors from 1e-4 of a row's RMS up to 1, two a decade */
 #define SHADES (2 * DECADES + 1)
+#define VISIBLE 1e-5 /* a distance that would leave the map blank */
 #define NONFINITE (SHADES + 1)
 
 static const char head[] =
@@ -83,7 +84,8 @@ static void put_heat_maps(FILE *page, const moebit_judgement *judgement)
 {
     bool any = false;
     for (int i = 0; i < judgement->finding_count; i++) {
-        if (judgement->findings[i]->worst == 0)
+        if (judgement->findings[i]->worst < VISIBLE &&
+            judgement->findings[i]->verdict < MOEBIT_VERDICT_UNDECIDED)
             continue;
         if (!any) {
             fprintf(page, "<h2>Errors</h2><small>The largest in each cell, over its row's RMS:"
@@ -112,7 +114,11 @@ static void put_causes(FILE *page, const moebit_judgement *judgement)
     for (int i = 0; i < judgement->cause_count; i++) {
         const moebit_cause *cause = judgement->causes[i];
         fprintf(page, "<tr><td>%s<td>%s<td>%s<td>%s<td>%.2g\n", cause->id, cause->stage,
-                cause->description, cause->reproduces ? "all" : "a part", cause->distance);
+                cause->description,
+                cause->circumstantial ? "which tokens"
+                : cause->reproduces   ? "all"
+                                      : "a part",
+                cause->distance);
     }
     fputs("</table></div>\n", page);
 }
@@ -135,9 +141,10 @@ static void put_stages(FILE *page, const moebit_judgement *judgement)
     fputs("</table></div>\n", page);
 }
 
-static void put_judgement(FILE *page, const moebit_judgement *judgement, const char *title)
+static void put_judgement(FILE *page, const moebit_judgement *judgement, const char *title,
+                          size_t number)
 {
-    fputs("<section><h1>", page);
+    fprintf(page, "<section id=\"case%zu\"><h1>", number);
     put_verdict(page, judgement->verdict);
     fputc(' ', page);
     put_text(page, title);
@@ -153,6 +160,28 @@ static void put_judgement(FILE *page, const moebit_judgement *judgement, const c
     fputs("</section>\n", page);
 }
 
+/* The worst first, since they are what a reader of a long page has come for. */
+static void put_index(FILE *page, const moebit_judgement *const *judgements,
+                      const char *const *titles, size_t count)
+{
+    fputs("<section><h1>Cases</h1><div "
+          "class=\"scroll\"><table><tr><th>Verdict<th>Case<th>Stage<th>Cause\n",
+          page);
+    for (int verdict = MOEBIT_VERDICT_WRONG; verdict >= MOEBIT_VERDICT_IDENTICAL; verdict--)
+        for (size_t i = 0; i < count; i++) {
+            const moebit_judgement *at = judgements[i];
+            if ((int)at->verdict != verdict)
+                continue;
+            fputs("<tr><td>", page);
+            put_verdict(page, at->verdict);
+            fprintf(page, "<td><a href=\"#case%zu\">", i);
+            put_text(page, titles[i]);
+            fprintf(page, "</a><td>%s<td>%s\n", at->stage ? at->stage : "",
+                    at->cause_count ? at->causes[0]->id : "");
+        }
+    fputs("</table></div></section>\n", page);
+}
+
 moebit_status moebit_judgement_save_html(const moebit_judgement *const *judgements,
                                          const char *const *titles, size_t count, const char *path,
                                          moebit_error *error)
@@ -163,8 +192,10 @@ moebit_status moebit_judgement_save_html(const moebit_judgement *const *judgemen
     if (!page)
         return moebit_error_memory(error);
     fputs(head, page);
+    if (count > 1)
+        put_index(page, judgements, titles, count);
     for (size_t i = 0; i < count; i++)
-        put_judgement(page, judgements[i], titles[i]);
+        put_judgement(page, judgements[i], titles[i], i);
     fputs("</body></html>\n", page);
     bool written = !ferror(page);
     written = fclose(page) == 0 && written;

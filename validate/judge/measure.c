@@ -109,7 +109,7 @@ moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const fl
 
 moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis *hypothesis)
 {
-    moebit_score score = {INFINITY, INFINITY};
+    moebit_score score = {INFINITY, INFINITY, false};
     moebit_trial trial;
     if (moebit_try(claim, hypothesis, &trial)) {
         double sum = 0, roots = 0, rows = 0;
@@ -120,15 +120,17 @@ moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis 
                 moebit_row_gap(claim, trial.values.data, claim->theirs.data, row).distance;
             float unchanged =
                 trial.excused[moebit_token_of(claim, row)] ? claim->gaps[row].distance : NAN;
-            if (unchanged > PLAINLY_WRONG)
-                distance = fminf(distance, EXCUSED_DISTANCE);
-            else if (unchanged < EXCUSED_DISTANCE)
+            if (unchanged > PLAINLY_WRONG && distance > EXCUSED_DISTANCE) {
+                distance = EXCUSED_DISTANCE;
+                score.circumstantial = true;
+            } else if (unchanged < EXCUSED_DISTANCE) {
                 distance = REFUTED_DISTANCE;
+            }
             sum += distance;
             roots += sqrtf(distance);
             rows++;
         }
-        score = (moebit_score){sum / rows, roots / rows};
+        score = (moebit_score){sum / rows, roots / rows, score.circumstantial};
     }
     moebit_trial_release(&trial);
     return score;
@@ -164,6 +166,14 @@ void moebit_focus_on(moebit_claim *claim, const moebit_gap *gaps)
                 worst = row;
         claim->focus[moebit_token_of(claim, worst)] = true;
     }
+}
+
+int64_t moebit_worst_row(const moebit_claim *claim, const moebit_gap *gaps)
+{
+    int64_t worst = 0;
+    for (int64_t row = 1; row < claim->rows; row++)
+        worst = gaps[row].distance > gaps[worst].distance ? row : worst;
+    return worst;
 }
 
 static int by_value(const void *a, const void *b)

@@ -70,6 +70,17 @@ int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int6
     return moebit_present(&keep) ? (int64_t)moebit_element_value(&keep, place) : place;
 }
 
+int64_t moebit_expert_count(moebit_inquiry *inquiry, const moebit_file *inputs)
+{
+    moebit_tensor map = moebit_tensor_named(inquiry, inputs, "expert_map");
+    if (moebit_present(&map))
+        return map.shape[0];
+    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
+    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(inquiry, inputs, "w2");
+    return held.shape[0] + (int64_t)moebit_number_key(inputs, "local_expert_offset", 0) -
+           (int64_t)moebit_number_key(inputs, "num_shared_experts", 0);
+}
+
 int64_t moebit_expert_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t route)
 {
     moebit_tensor ids = moebit_tensor_named(inquiry, inputs, "topk_ids");

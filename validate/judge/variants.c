@@ -26,6 +26,7 @@ static const struct choice {
     {"gemm1_out", MOEBIT_AT(GEMM1), true},
     {"combine", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), true},
     {"weights_type", MOEBIT_AT(ROUTE), true},
+    {"router_weight_at", MOEBIT_AT(ACTIVATION), true},
     {"scale_max", QUANTIZERS, false},
     {"error_metric", QUANTIZERS, false},
     {"error_domain", QUANTIZERS, false},
@@ -51,6 +52,7 @@ static const struct choice {
     {"sum_order", MOEBIT_AT(ROUTE), false},
     {"division", MOEBIT_AT(ROUTE) | NORMS, false},
     {"norm_tree", NORMS, false},
+    {"norm_mean", NORMS, false},
     {"rsqrt", NORMS, false},
     {"subnormals", NORMS, false},
 };
@@ -87,7 +89,7 @@ static bool matters(const search *state, const char *key)
     if (strncmp(key, "error_", strlen("error_")) == 0 || strcmp(key, "scale_max") == 0)
         return strstr(moebit_choice_name("recipe", (int)numerics->recipe), "4over6") ||
                strstr(moebit_choice_name("recipe", (int)numerics->requantize_recipe), "4over6");
-    if (strcmp(key, "norm_tree") == 0 || strcmp(key, "rsqrt") == 0)
+    if (strncmp(key, "norm_", strlen("norm_")) == 0 || strcmp(key, "rsqrt") == 0)
         return !claim->inquiry->layer || strcmp(claim->name, "out.norm") == 0;
     return moebit_reads_numerics(claim->inquiry->operation, key);
 }
@@ -146,6 +148,19 @@ static void simplify(search *state)
     }
 }
 
+/* Two fields say what is to be computed, and not how it is rounded. They are never searched. */
+static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset preset)
+{
+    static const char *const fixed[] = {"input_scales", "combine_dtype"};
+    moebit_numerics numerics = {.size = sizeof numerics, .preset = preset};
+    for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++) {
+        int value = moebit_numerics_in_force(stated, fixed[i]);
+        if (moebit_numerics_in_force(&numerics, fixed[i]) != value)
+            moebit_numerics_set(&numerics, fixed[i], value);
+    }
+    return numerics;
+}
+
 moebit_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
                                  bool brief)
 {
@@ -154,9 +169,9 @@ moebit_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *h
     vary_roundings(&state);
     /* Another preset would undo the choices that the stages before have settled. */
     bool unsettled = !brief && (!claim->inquiry->layer || claim->first <= MOEBIT_STEP_QUANTIZE);
-    for (moebit_preset preset = MOEBIT_PRESET_EXACT; unsettled && preset <= MOEBIT_PRESET_CUTLASS;
+    for (moebit_preset preset = MOEBIT_PRESET_EXACT; unsettled && moebit_choices("preset")[preset];
          preset++)
-        consider(&state, (moebit_numerics){.size = sizeof start, .preset = preset});
+        consider(&state, under_preset(&start, preset));
     bool better = true;
     for (int pass = 0; better && pass < (brief ? 1 : PASSES); pass++) {
         better =

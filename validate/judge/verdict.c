@@ -3,9 +3,7 @@
  * A quantizer turns a tiny error into a flipped code or into nothing, so the noise of a correct
  * kernel depends on the row. It is measured: probes disturb the computation by about two BF16
  * roundings, and a row's slack is the furthest that they move it. */
-#include "validate/judge/faults.h"
-
-#include "validate/random.h"
+#include "validate/judge/claim.h"
 
 #include <math.h>
 #include <string.h>
@@ -17,7 +15,7 @@
 #define MEDIAN_WRONG 1.0f
 #define MEDIAN_UNDECIDED 0.35f
 #define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
-#define ROWS_FOR_STATISTICS 6
+#define SPREAD_PEAK 6 /* likewise, of noise that no column has to itself */
 #define ROW_SUSPECT 0.06f
 #define SLOPE_SUSPECT 0.0015f
 #define SLOPE_WRONG 0.008f
@@ -43,61 +41,25 @@ static bool is_lone_quantizer(const moebit_claim *claim)
     return claim->last == MOEBIT_STEP_QUANTIZE && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
 }
 
-/* Multiplies the step's input by 1 + parameter, or by 1 +- parameter at random. */
-static bool disturb(moebit_trial *trial)
-{
-    moebit_step step = trial->step;
-    bool scattered = step == MOEBIT_STEP_ACTIVATION || step == MOEBIT_STEP_NORM;
-    const char *name = step == MOEBIT_STEP_ACTIVATION   ? "gemm1"
-                       : step == MOEBIT_STEP_REQUANTIZE ? "activation"
-                                                        : "x";
-    moebit_tensor values = moebit_edit_wide(trial, name);
-    moebit_random random = {0};
-    float size = trial->hypothesis.model->parameter;
-    for (int64_t i = 0; values.data && i < moebit_count_elements(&values); i++)
-        ((float *)values.data)[i] *=
-            1 + (scattered && moebit_random_one_in(&random, 2) ? -size : size);
-    return true;
-}
-
-#define PROBE(step, size)                                                \
-    {                                                                    \
-        .steps = MOEBIT_AT(step), .before = disturb, .parameter = (size) \
-    }
-static const moebit_model probes[] = {
-    PROBE(ACTIVATION, 0x1p-8f),  PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f),
-    PROBE(REQUANTIZE, -0x1p-7f), PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
-};
-
-static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
-{
-
-    if (probe->steps == MOEBIT_AT(NORM))
-        return claim->last == MOEBIT_STEP_NORM && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
-    return claim->inquiry->layer && claim->last >= MOEBIT_STEP_REQUANTIZE &&
-           probe->steps >= MOEBIT_BIT(claim->first);
-}
-
 typedef struct noise {
+    const moebit_claim *claim;
+    const float *ours;
     moebit_gap *slack; /* by row */
     moebit_gap *ties;  /* likewise, from the ties of the tokens' quantizer alone */
     float *leaning;    /* by row: the least distance with those ties settled any one way */
     float *low, *high; /* by element, for a lone quantizer: what either side of a tie gives */
 } noise;
 
-static void widen_slack(const moebit_claim *claim, const moebit_assessment *assessment,
-                        const moebit_hypothesis *probe, noise *found)
+static void widen_slack(void *user, const float *moved, bool of_ties)
 {
-    bool of_ties = probe->model && probe->model->steps == MOEBIT_AT(QUANTIZE);
-    moebit_trial trial;
-    bool done = moebit_try(claim, probe, &trial);
-    const float *moved = trial.values.data;
-    for (int64_t i = 0; done && found->low && i < claim->rows * claim->cols; i++) {
+    noise *found = user;
+    const moebit_claim *claim = found->claim;
+    for (int64_t i = 0; found->low && i < claim->rows * claim->cols; i++) {
         found->low[i] = fminf(found->low[i], moved[i]);
         found->high[i] = fmaxf(found->high[i], moved[i]);
     }
-    for (int64_t row = 0; done && !found->low && row < claim->rows; row++) {
-        moebit_gap gap = moebit_row_gap(claim, assessment->ours.data, moved, row);
+    for (int64_t row = 0; !found->low && row < claim->rows; row++) {
+        moebit_gap gap = moebit_row_gap(claim, found->ours, moved, row);
         moebit_gap *slack = of_ties ? &found->ties[row] : &found->slack[row];
         if (of_ties)
             found->leaning[row] =
@@ -106,41 +68,6 @@ static void widen_slack(const moebit_claim *claim, const moebit_assessment *asse
         slack->distance = fmaxf(slack->distance, gap.distance);
         slack->peak = fmaxf(slack->peak, gap.peak);
         slack->slope = fmaxf(slack->slope, fabsf(gap.slope - 1));
-    }
-    moebit_trial_release(&trial);
-}
-
-static void measure_noise(const moebit_claim *claim, const moebit_assessment *assessment,
-                          noise *found)
-{
-    moebit_hypothesis probe = assessment->nearest;
-    for (size_t i = 0; i < sizeof probes / sizeof *probes; i++) {
-        probe.model = &probes[i];
-        if (probe_applies(claim, probe.model))
-            widen_slack(claim, assessment, &probe, found);
-    }
-    for (int i = 0;
-         claim->first <= MOEBIT_STEP_QUANTIZE && claim->last >= MOEBIT_STEP_QUANTIZE && i < 2;
-         i++) {
-        probe.model = &moebit_tie_probes[i];
-        widen_slack(claim, assessment, &probe, found);
-    }
-    /* A narrow accumulator has as much noise in any other order of the sum. */
-    if (!claim->inquiry->layer && claim->last == MOEBIT_STEP_GEMM1) {
-        probe = assessment->nearest;
-        probe.numerics.accumulate = MOEBIT_ACCUMULATE_SM90;
-        widen_slack(claim, assessment, &probe, found);
-        probe.numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
-        widen_slack(claim, assessment, &probe, found);
-    }
-    /* The orders of an atomic sum differ most where its terms cancel. A layer's rows that were
-     * stored fix whether the sum is atomic. */
-    bool free_sum = !claim->inquiry->layer || claim->first < MOEBIT_STEP_FINALIZE;
-    for (int order = 1; claim->last == MOEBIT_STEP_FINALIZE && order <= 3; order++) {
-        probe = assessment->nearest;
-        probe.numerics.combine = free_sum ? MOEBIT_COMBINE_ATOMIC : probe.numerics.combine;
-        probe.numerics.atomic_order = order;
-        widen_slack(claim, assessment, &probe, found);
     }
 }
 
@@ -187,6 +114,7 @@ static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment,
     const float *theirs = claim->theirs.data;
     for (int64_t i = 0; found->low && i < claim->rows * claim->cols; i++)
         found->low[i] = fminf(fmaxf(theirs[i], found->low[i]), found->high[i]);
+    int64_t peaked = 0;
     for (int64_t row = 0; row < claim->rows; row++) {
         moebit_gap gap = assessment->gaps[row], slack = found->slack[row];
         slack.distance = hypotf(slack.distance, found->ties[row].distance);
@@ -195,8 +123,9 @@ static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment,
             gap = moebit_row_gap(claim, found->low, theirs, row);
         assessment->wrong[row] = gap.distance > floor + ROW_LIMIT * slack.distance ||
                                  gap.peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak;
-        assessment->wrong_rows += assessment->wrong[row];
+        peaked += slack.peak > SPREAD_PEAK * slack.distance;
     }
+    assessment->spread = 4 * peaked <= claim->rows;
 }
 
 /* Errors that no single row gives away: too many flipped codes, or a slope. Rows that are zero on
@@ -229,7 +158,7 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
     if (found->low || moebit_is_index(claim->dtype))
         return MOEBIT_VERDICT_CONSISTENT;
 
-    bool many = count >= ROWS_FOR_STATISTICS;
+    bool many = count >= MOEBIT_ROWS_FOR_STATISTICS;
     bool agree = many && (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
     float bias =
         agree ? fabsf(assessment->slope - 1) - TIE_LIMIT * moebit_median(tie_slopes, count) : 0;
@@ -253,7 +182,8 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
     assessment->ours = moebit_new_tensor(inquiry, pool, claim->theirs);
     assessment->gaps = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
     assessment->wrong = moebit_pool_take(inquiry, pool, claim->rows, sizeof(bool));
-    noise found = {.slack = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap))};
+    noise found = {.claim = claim, .ours = assessment->ours.data};
+    found.slack = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
     found.ties = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
     found.leaning = moebit_pool_take(inquiry, pool, claim->rows, sizeof(float));
     float *work = moebit_pool_take(inquiry, pool, 6 * claim->rows, sizeof(float));
@@ -270,11 +200,18 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
     for (int64_t row = 0; row < claim->rows; row++)
         found.leaning[row] = assessment->gaps[row].distance;
     if (assessment->worst > 0)
-        measure_noise(claim, assessment, &found);
+        moebit_probe(claim, &assessment->nearest, widen_slack, &found);
     if (!moebit_inquiry_ok(inquiry))
         return;
     judge_rows(claim, assessment, &found);
     assessment->verdict = judge_together(claim, assessment, &found, work);
-    if (assessment->wrong_rows)
+    if (assessment->worst > 0) {
+        moebit_hold_to_strict(claim, assessment);
+        moebit_find_patterns(claim, assessment, floor_of(claim));
+        assessment->truncated = moebit_is_truncated(claim, assessment);
+    }
+    for (int64_t row = 0; row < claim->rows; row++)
+        assessment->wrong_rows += assessment->wrong[row];
+    if (assessment->wrong_rows || assessment->truncated)
         assessment->verdict = MOEBIT_VERDICT_WRONG;
 }

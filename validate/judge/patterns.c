@@ -1,0 +1,229 @@
+/* Errors that stay within each row's slack, but have a shape. Flipped codes move a row in no
+ * particular direction, so an error that lies along the row itself, along one expert's terms or in
+ * a few columns is no noise. */
+#include "validate/judge/faults.h"
+
+#include <inttypes.h>
+
+#define LEAST_GAIN 0.02 /* logits that are rounded to BF16 move a weight nearly this far */
+#define MOST_LEFT 0.5   /* of the squared error, once the shape is taken out */
+#define PROBE_LIMIT 1.5
+#define COLUMNS 8
+#define COLUMN_LIMIT 2.5f
+
+typedef enum shape_kind {
+    ALL_ROWS,
+    OFFSET,
+    ONE_ROW,
+    ONE_EXPERT,
+} shape_kind;
+
+typedef struct shape {
+    shape_kind kind;
+    int64_t index; /* of the row or the expert */
+} shape;
+
+typedef struct fit {
+    shape shape;
+    double gain;    /* the error is about this times the shape */
+    double left;    /* the share of the squared error that remains in the shape's rows */
+    double removed; /* the sum of the squared distances that it accounts for */
+} fit;
+
+typedef struct finder {
+    const moebit_claim *claim;
+    moebit_assessment *assessment;
+    const float *ours;
+    const float *terms; /* [slots, rows, cols], or NULL */
+    moebit_tensor ids;
+    const float *ones;
+    fit *candidates;
+    double *probed; /* by candidate: the largest gain that a probe has */
+    int64_t count;
+} finder;
+
+/* What the shape is in one row, or NULL. An offset is in units of the row's RMS. */
+static const float *direction(const finder *in, shape form, int64_t row, double *unit)
+{
+    const moebit_claim *claim = in->claim;
+    const moebit_gap *gap = &in->assessment->gaps[row];
+    int64_t top_k = moebit_tensor_cols(&in->ids);
+    *unit = form.kind == OFFSET ? gap->rms : 1;
+    if (gap->nonfinite || gap->rms == 0 || (form.kind == ONE_ROW && row != form.index))
+        return NULL;
+    if (form.kind != ONE_EXPERT)
+        return form.kind == OFFSET ? in->ones : in->ours + row * claim->cols;
+    for (int64_t slot = 0; slot < top_k; slot++)
+        if (((const int32_t *)in->ids.data)[row * top_k + slot] == form.index)
+            return in->terms + (slot * claim->rows + row) * claim->cols;
+    return NULL;
+}
+
+/* Least squares, in which a row counts by the share of it that the shape makes up. */
+static fit fitted(const finder *in, shape form, const float *values)
+{
+    const moebit_claim *claim = in->claim;
+    double weighted[3] = {0}, plain[3] = {0}; /* error x error, error x shape, shape x shape */
+    int64_t first = form.kind == ONE_ROW ? form.index : 0;
+    for (int64_t row = first; row < (form.kind == ONE_ROW ? first + 1 : claim->rows); row++) {
+        double unit = 1, sums[3] = {0}, rms = in->assessment->gaps[row].rms;
+        const float *along = direction(in, form, row, &unit);
+        for (int64_t col = 0, at = row * claim->cols; along && col < claim->cols; col++, at++) {
+            double error = ((double)values[at] - in->ours[at]) / rms,
+                   part = along[col] * unit / rms;
+            sums[0] += error * error;
+            sums[1] += error * part;
+            sums[2] += part * part;
+        }
+        for (int i = 0; i < 3 && isfinite(sums[0] + sums[2]); i++) {
+            weighted[i] += sums[2] * sums[i];
+            plain[i] += sums[i] / (double)claim->cols;
+        }
+    }
+    if (!(weighted[0] > 0 && weighted[2] > 0))
+        return (fit){form, 0, 1, 0};
+    double gain = weighted[1] / weighted[2];
+    return (fit){form, gain, 1 - gain * weighted[1] / weighted[0],
+                 gain * (2 * plain[1] - gain * plain[2])};
+}
+
+static void consider(finder *in, shape_kind kind, int64_t index)
+{
+    fit found = fitted(in, (shape){kind, index}, in->claim->theirs.data);
+    if (fabs(found.gain) >= (kind == OFFSET ? LEAST_GAIN / 2 : LEAST_GAIN) &&
+        found.left <= MOST_LEFT)
+        in->candidates[in->count++] = found;
+}
+
+/* One large element of h can make up most of a term, and then its flip has such a shape too. */
+static void note_probe(void *user, const float *moved, bool of_ties)
+{
+    (void)of_ties;
+    finder *in = user;
+    for (int64_t i = 0; i < in->count; i++)
+        in->probed[i] = fmax(in->probed[i], fabs(fitted(in, in->candidates[i].shape, moved).gain));
+}
+
+static void say(const fit *best, const char *unit, char *text, size_t size)
+{
+    int64_t index = best->shape.index;
+    if (best->shape.kind == OFFSET)
+        moebit_append(text, size, "%.2g of a row's RMS is added to every element", best->gain);
+    else if (best->shape.kind == ONE_EXPERT)
+        moebit_append(text, size, "the terms of expert %" PRId64 " are multiplied by %.3g", index,
+                      1 + best->gain);
+    else if (best->shape.kind == ONE_ROW)
+        moebit_append(text, size, "%s %" PRId64 " is multiplied by %.3g", unit, index,
+                      1 + best->gain);
+}
+
+static void convict(finder *in, float floor)
+{
+    const moebit_claim *claim = in->claim;
+    moebit_assessment *assessment = in->assessment;
+    bool decided = assessment->verdict == MOEBIT_VERDICT_WRONG;
+    double total = 0;
+    for (int64_t row = 0; row < claim->rows; row++) {
+        decided |= assessment->wrong[row];
+        total += pow(assessment->gaps[row].distance, 2);
+    }
+    /* To tell where a result is wrong, a gain that no probe comes near needs no second look. */
+    bool doubtful = !decided;
+    for (int64_t i = 0; i < in->count; i++)
+        doubtful |=
+            fabs(in->candidates[i].gain) < 5 * LEAST_GAIN && in->candidates[i].removed > total / 2;
+    if (doubtful && in->count)
+        moebit_probe(claim, &assessment->nearest, note_probe, in);
+    const fit *best = NULL;
+    for (int64_t i = 0; i < in->count; i++) {
+        const fit *at = &in->candidates[i];
+        /* The simpler shapes come first, and win a near-tie. */
+        if (fabs(at->gain) > floor + PROBE_LIMIT * in->probed[i] &&
+            (!best || at->removed > 1.05 * best->removed))
+            best = at;
+    }
+    if (!best || (decided && best->removed < total / 2))
+        return;
+    for (int64_t row = 0; row < claim->rows; row++)
+        assessment->wrong[row] |=
+            direction(in, best->shape, row, &(double){0}) && assessment->gaps[row].distance > floor;
+    say(best, claim->rows == claim->tokens ? "token" : "route", assessment->pattern,
+        sizeof assessment->pattern);
+}
+
+static void find_gains(const moebit_claim *claim, moebit_assessment *assessment, float floor)
+{
+    moebit_inquiry *inquiry = claim->inquiry;
+    finder in = {claim, assessment, .ours = assessment->ours.data};
+    moebit_trial trial = {0};
+    moebit_hypothesis split = {assessment->nearest.numerics, &moebit_split_sum};
+    if (strcmp(claim->name, "out.y") == 0 && moebit_try(claim, &split, &trial)) {
+        in.terms = trial.terms.data;
+        in.ids = moebit_tensor_named(inquiry, trial.results, "out.topk_ids");
+    }
+    int64_t experts = in.terms ? moebit_expert_count(inquiry, claim->inputs) : 0;
+    float *ones = moebit_pool_take(inquiry, &trial.pool, claim->cols, sizeof *ones);
+    in.candidates = moebit_pool_take(inquiry, &trial.pool, claim->rows + experts + 2, sizeof(fit));
+    in.probed = moebit_pool_take(inquiry, &trial.pool, claim->rows + experts + 2, sizeof(double));
+    if (in.probed) {
+        for (int64_t col = 0; col < claim->cols; col++)
+            ones[col] = 1;
+        in.ones = ones;
+        consider(&in, ALL_ROWS, 0);
+        consider(&in, OFFSET, 0);
+        for (int64_t row = 0; row < claim->rows; row++)
+            consider(&in, ONE_ROW, row);
+        for (int64_t expert = 0; expert < experts; expert++)
+            consider(&in, ONE_EXPERT, expert);
+        convict(&in, floor);
+    }
+    moebit_trial_release(&trial);
+}
+
+/* The median row's error in a group of columns, over the group's size or the row's. */
+static float group_error(const moebit_claim *claim, const moebit_assessment *assessment,
+                         int64_t group, float *work)
+{
+    const float *ours = assessment->ours.data, *theirs = claim->theirs.data;
+    float *errors = work, *sizes = work + claim->rows;
+    int64_t count = 0;
+    for (int64_t row = 0; row < claim->rows; row++) {
+        double error = 0, size = 0, rms = assessment->gaps[row].rms;
+        for (int64_t i = 0, at = row * claim->cols + group * COLUMNS; i < COLUMNS; i++, at++) {
+            error += pow((double)theirs[at] - ours[at], 2) / COLUMNS;
+            size += pow(ours[at], 2) / COLUMNS;
+        }
+        errors[count] = (float)(sqrt(error) / rms);
+        sizes[count] = (float)(sqrt(size) / rms);
+        count += isfinite(errors[count] + sizes[count]);
+    }
+    if (count < MOEBIT_ROWS_FOR_STATISTICS)
+        return 0;
+    return moebit_median(errors, count) / fmaxf(1, moebit_median(sizes, count));
+}
+
+static void find_columns(const moebit_claim *claim, moebit_assessment *assessment, float floor)
+{
+    int64_t groups = claim->cols / COLUMNS;
+    moebit_pool pool = {0};
+    float *errors = moebit_pool_take(claim->inquiry, &pool, groups, sizeof *errors);
+    float *work = moebit_pool_take(claim->inquiry, &pool, 2 * claim->rows, sizeof *work);
+    for (int64_t group = 0; work && group < groups; group++)
+        errors[group] = group_error(claim, assessment, group, work);
+    float usual = work ? moebit_median(errors, groups) : 0;
+    if (work && groups > 0 && errors[groups - 1] > floor + COLUMN_LIMIT * usual)
+        for (int64_t row = 0; row < claim->rows; row++)
+            assessment->wrong[row] |= assessment->gaps[row].distance > 0;
+    moebit_pool_release(&pool);
+}
+
+void moebit_find_patterns(const moebit_claim *claim, moebit_assessment *assessment, float floor)
+{
+    /* Elsewhere a row has no slack, or its columns do not share their noise. */
+    if (!claim->inquiry->layer || claim->last < MOEBIT_STEP_GEMM2 || assessment->worst <= floor ||
+        claim->cols < 4 * COLUMNS)
+        return;
+    find_gains(claim, assessment, floor);
+    if (assessment->spread && !*assessment->pattern)
+        find_columns(claim, assessment, floor);
+}

@@ -1,0 +1,126 @@
+/* Disturbances of the size by which correct kernels differ. */
+#include "validate/judge/faults.h"
+
+#include "validate/inputs/inputs.h"
+#include "validate/random.h"
+
+/* Multiplies the step's input by 1 + parameter, or by 1 +- parameter at random. */
+static bool disturb(moebit_trial *trial)
+{
+    moebit_step step = trial->step;
+    bool scattered = step == MOEBIT_STEP_ACTIVATION || step == MOEBIT_STEP_NORM;
+    const char *name = step == MOEBIT_STEP_ACTIVATION   ? "gemm1"
+                       : step == MOEBIT_STEP_REQUANTIZE ? "activation"
+                                                        : "x";
+    moebit_tensor values = moebit_edit_wide(trial, name);
+    moebit_random random = {0};
+    float size = trial->hypothesis.model->parameter;
+    for (int64_t i = 0; values.data && i < moebit_count_elements(&values); i++)
+        ((float *)values.data)[i] *=
+            1 + (scattered && moebit_random_one_in(&random, 2) ? -size : size);
+    return true;
+}
+
+#define PROBE(step, size)                                                \
+    {                                                                    \
+        .steps = MOEBIT_AT(step), .before = disturb, .parameter = (size) \
+    }
+static const moebit_model probes[] = {
+    PROBE(ACTIVATION, 0x1p-8f),  PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f),
+    PROBE(REQUANTIZE, -0x1p-7f), PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
+};
+
+static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
+{
+    if (probe->steps == MOEBIT_AT(NORM))
+        return claim->last == MOEBIT_STEP_NORM && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
+    return claim->inquiry->layer && claim->last >= MOEBIT_STEP_REQUANTIZE &&
+           probe->steps >= MOEBIT_BIT(claim->first);
+}
+
+typedef struct prober {
+    const moebit_claim *claim;
+    moebit_probe_visitor visit;
+    void *user;
+} prober;
+
+static void run_probe(const prober *with, const moebit_hypothesis *probe)
+{
+    moebit_trial trial;
+    if (moebit_try(with->claim, probe, &trial))
+        with->visit(with->user, trial.values.data,
+                    probe->model && probe->model->steps == MOEBIT_AT(QUANTIZE));
+    moebit_trial_release(&trial);
+}
+
+void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
+                  moebit_probe_visitor visit, void *user)
+{
+    const prober with = {claim, visit, user};
+    moebit_hypothesis probe = *nearest;
+    for (size_t i = 0; i < sizeof probes / sizeof *probes; i++) {
+        probe.model = &probes[i];
+        if (probe_applies(claim, probe.model))
+            run_probe(&with, &probe);
+    }
+    bool quantizes = claim->first <= MOEBIT_STEP_QUANTIZE && claim->last >= MOEBIT_STEP_QUANTIZE;
+    for (int i = 0; quantizes && i < 2; i++) {
+        probe.model = &moebit_tie_probes[i];
+        run_probe(&with, &probe);
+    }
+    /* A narrow accumulator has as much noise in any other order of the sum. */
+    if (!claim->inquiry->layer && claim->last == MOEBIT_STEP_GEMM1) {
+        probe = *nearest;
+        probe.numerics.accumulate = MOEBIT_ACCUMULATE_SM90;
+        run_probe(&with, &probe);
+        probe.numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
+        run_probe(&with, &probe);
+    }
+    /* The orders of an atomic sum differ most where its terms cancel. A layer's rows that were
+     * stored fix whether the sum is atomic. */
+    bool free_sum = !claim->inquiry->layer || claim->first < MOEBIT_STEP_FINALIZE;
+    for (int order = 1; claim->last == MOEBIT_STEP_FINALIZE && order <= 3; order++) {
+        probe = *nearest;
+        probe.numerics.combine = free_sum ? MOEBIT_COMBINE_ATOMIC : probe.numerics.combine;
+        probe.numerics.atomic_order = order;
+        run_probe(&with, &probe);
+    }
+}
+
+static bool is_promised_strict(const moebit_claim *claim)
+{
+    const char *kind = moebit_file_get(claim->inputs, MOEBIT_INPUTS_KEY);
+    if (!kind || strcmp(kind, "strict") != 0)
+        return false;
+    if (!claim->inquiry->layer)
+        return strcmp(claim->name, "out.d") == 0 && claim->dtype == MOEBIT_DTYPE_F32;
+    return strcmp(claim->name, "out.y") == 0 && claim->first <= MOEBIT_STEP_QUANTIZE &&
+           claim->dtype == MOEBIT_DTYPE_BF16;
+}
+
+/* The key outlives an edit of the inputs, so it is believed only if two variants that round in
+ * unlike places agree on every value. */
+void moebit_hold_to_strict(const moebit_claim *claim, moebit_assessment *assessment)
+{
+    if (!is_promised_strict(claim))
+        return;
+    moebit_hypothesis fine = assessment->nearest, coarse = fine;
+    fine.numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
+    fine.numerics.gemm1_out = MOEBIT_GEMM1_OUT_FP32;
+    fine.numerics.intermediate = MOEBIT_PRECISION_F32;
+    fine.numerics.sigmoid = MOEBIT_SIGMOID_EXACT;
+    coarse.numerics.accumulate = MOEBIT_ACCUMULATE_SM90;
+    coarse.numerics.gemm1_out = MOEBIT_GEMM1_OUT_BF16;
+    coarse.numerics.intermediate = coarse.numerics.weights_type = MOEBIT_PRECISION_BF16;
+    coarse.numerics.sigmoid = MOEBIT_SIGMOID_TANH_APPROX;
+    moebit_trial first, second;
+    bool strict = moebit_try(claim, &fine, &first);
+    strict = moebit_try(claim, &coarse, &second) && strict;
+    for (int64_t row = 0; strict && row < claim->rows; row++)
+        strict = moebit_row_gap(claim, first.values.data, second.values.data, row).distance == 0;
+    for (int64_t row = 0; strict && row < claim->rows; row++)
+        assessment->wrong[row] |= assessment->gaps[row].distance > 0;
+    assessment->strict = strict;
+    moebit_trial_release(&first);
+    moebit_trial_release(&second);
+}

@@ -1,0 +1,178 @@
+/* A layer's output as a sum of its experts' terms. */
+#include "validate/judge/faults.h"
+
+#define PLAINLY_WRONG 0.1f
+#define LEAST_SHARE 0.005 /* of a token's squared norm, for a term to count */
+#define MOST_LEFT 0.35
+#define COLUMNS_PER_TERM 8 /* with fewer, anything could be fitted */
+
+/* Sums with the rows of one slot alone, less the sum with none. */
+static bool split_sum(moebit_trial *trial)
+{
+    moebit_inquiry *inquiry = trial->inquiry;
+    const moebit_claim *claim = trial->claim;
+    moebit_tensor all = moebit_input(trial, "gemm2"), ids = moebit_input(trial, "topk_ids");
+    int64_t top_k = moebit_tensor_cols(&ids), count = claim->tokens * claim->cols;
+    int64_t slots = top_k + (int64_t)moebit_number_key(trial->inputs, "num_shared_experts", 0);
+    if (moebit_count_elements(&all) != slots * count ||
+        moebit_number_key(trial->inputs, "tile_tokens_dim", 0) != 0)
+        return false;
+    moebit_tensor rows = moebit_edit(trial, "gemm2");
+    trial->terms = moebit_new_tensor(
+        inquiry, &trial->pool,
+        moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, top_k, claim->tokens, claim->cols));
+    size_t bytes = (size_t)claim->cols * moebit_dtype_size(rows.dtype);
+    const float *rest = NULL;
+    for (int64_t slot = -1; trial->terms.data && slot < top_k; slot++) {
+        memset(rows.data, 0, moebit_count_bytes(&rows));
+        for (int64_t route = slot; slot >= 0 && route < claim->tokens * slots; route += slots)
+            memcpy((char *)rows.data + (size_t)route * bytes,
+                   (const char *)all.data + (size_t)route * bytes, bytes);
+        if (!moebit_trial_run(trial, trial->inputs, trial->results))
+            return false;
+        moebit_tensor y = moebit_tensor_named(inquiry, trial->results, "out.y");
+        if (slot < 0)
+            rest = moebit_widened(inquiry, &trial->pool, y).data;
+        for (int64_t i = 0; rest && slot >= 0 && i < count; i++)
+            ((float *)trial->terms.data)[slot * count + i] =
+                (float)moebit_element_value(&y, i) - rest[i];
+    }
+    moebit_put_tensor(inquiry, trial->inputs, "gemm2", all);
+    return true;
+}
+
+const moebit_model moebit_split_sum = {.steps = MOEBIT_AT(FINALIZE), .before = split_sum};
+
+/* The tokens under examination, each with a row of GEMM2 for every expert, the shared ones last. */
+typedef struct survey {
+    moebit_trial *trial;
+    int64_t *tokens, token_count;
+    int64_t routed, experts, top_k;
+    float *rows; /* [token_count, experts, cols] */
+} survey;
+
+/* Runs the experts on those tokens, K at a time. */
+static bool run_every_expert(const survey *of)
+{
+    moebit_trial *trial = of->trial;
+    moebit_inquiry *inquiry = trial->inquiry;
+    int64_t cols = trial->claim->cols, slots = of->top_k + of->experts - of->routed;
+    moebit_file *inputs = moebit_alias(inquiry, trial->claim->inputs), *results = NULL;
+    MOEBIT_INQUIRE(inquiry, moebit_file_create(&results, inquiry->error));
+    moebit_put_numerics(inquiry, inputs, &trial->hypothesis.numerics);
+    moebit_put_key(inquiry, inputs, "last_stage", "gemm2");
+    moebit_feed(inquiry, inputs, trial->results, MOEBIT_STEP_ROUTE);
+    moebit_tensor ids = moebit_widened(inquiry, &trial->pool, moebit_input(trial, "topk_ids"));
+    moebit_put_tensor(inquiry, inputs, "topk_ids", ids);
+    bool done = moebit_inquiry_ok(inquiry);
+    for (int64_t first = 0; done && first < of->routed; first += of->top_k) {
+        int64_t count = moebit_least(of->top_k, of->routed - first);
+        memset(ids.data, 0xff, moebit_count_bytes(&ids));
+        for (int64_t i = 0; i < of->token_count * count; i++)
+            ((int32_t *)ids.data)[of->tokens[i / count] * of->top_k + i % count] =
+                (int32_t)(first + i % count);
+        done = moebit_trial_run(trial, inputs, results);
+        moebit_tensor rows = moebit_tensor_named(inquiry, results, "out.gemm2");
+        for (int64_t i = 0; done && rows.data && i < of->token_count * slots; i++) {
+            int64_t slot = i % slots, route = of->tokens[i / slots] * slots + slot;
+            int64_t expert = slot < of->top_k ? first + slot : of->experts - slots + slot;
+            for (int64_t col = 0; (slot < count || slot >= of->top_k) && col < cols; col++)
+                of->rows[(i / slots * of->experts + expert) * cols + col] =
+                    (float)moebit_element_value(&rows, route * cols + col);
+        }
+    }
+    moebit_file_close(results);
+    moebit_file_close(inputs);
+    return done;
+}
+
+static double dot(const float *a, const float *b, int64_t count)
+{
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += (double)a[i] * b[i];
+    return sum;
+}
+
+static void take_out(float *from, const float *along, int64_t count)
+{
+    float part = (float)(dot(from, along, count) / dot(along, along, count));
+    for (int64_t i = 0; i < count; i++)
+        from[i] -= part * along[i];
+}
+
+static bool is_chosen(const survey *of, int64_t token, int64_t expert)
+{
+    moebit_tensor ids = moebit_input(of->trial, "topk_ids");
+    for (int64_t slot = 0; slot < of->top_k; slot++)
+        if (moebit_element_value(&ids, token * of->top_k + slot) == (double)expert)
+            return true;
+    return expert >= of->routed;
+}
+
+/* Orthogonal matching pursuit, which uses up `rows`. Whether it took an expert not chosen. */
+static bool pursue(const survey *of, int64_t token, float *rows, float *left)
+{
+    int64_t cols = of->trial->claim->cols;
+    double least = LEAST_SHARE * dot(left, left, cols);
+    bool foreign = false;
+    for (int64_t taken = 0; taken < cols / COLUMNS_PER_TERM; taken++) {
+        int64_t best = -1;
+        double most = least;
+        for (int64_t expert = 0; expert < of->experts; expert++) {
+            const float *row = rows + expert * cols;
+            double removed = pow(dot(left, row, cols), 2) / dot(row, row, cols);
+            if (removed > most)
+                most = removed, best = expert;
+        }
+        if (best < 0)
+            break;
+        foreign |= !is_chosen(of, token, best);
+        take_out(left, rows + best * cols, cols);
+        for (int64_t expert = 0; expert < of->experts; expert++)
+            if (expert != best)
+                take_out(rows + expert * cols, rows + best * cols, cols);
+        memset(rows + best * cols, 0, (size_t)cols * sizeof *rows);
+    }
+    return foreign;
+}
+
+bool moebit_fit_other_experts(moebit_trial *trial)
+{
+    moebit_inquiry *inquiry = trial->inquiry;
+    const moebit_claim *claim = trial->claim;
+    if (!inquiry->layer || claim->first > MOEBIT_STEP_GEMM1 || strcmp(claim->name, "out.y") != 0)
+        return false;
+    moebit_tensor ids = moebit_input(trial, "topk_ids");
+    survey of = {trial, .routed = moebit_expert_count(inquiry, claim->inputs),
+                 .top_k = moebit_tensor_cols(&ids)};
+    of.experts = of.routed + (int64_t)moebit_number_key(claim->inputs, "num_shared_experts", 0);
+    of.tokens = moebit_pool_take(inquiry, &trial->pool, claim->tokens, sizeof *of.tokens);
+    for (int64_t token = 0; of.tokens && token < claim->tokens; token++)
+        if (moebit_in_focus(claim, token) && claim->gaps[token].distance > PLAINLY_WRONG &&
+            !claim->gaps[token].nonfinite && (!moebit_parameter_of(trial) || trial->excused[token]))
+            of.tokens[of.token_count++] = token;
+    int64_t cols = claim->cols, each = of.experts * cols;
+    of.rows = moebit_pool_take(inquiry, &trial->pool, of.token_count * each, sizeof *of.rows);
+    float *left = moebit_pool_take(inquiry, &trial->pool, cols, sizeof *left);
+    if (!left || of.token_count == 0 || of.top_k == 0 || !run_every_expert(&of))
+        return false;
+
+    float *y = moebit_edit_result(trial, "out.y").data;
+    bool any = false;
+    for (int64_t i = 0; y && i < of.token_count; i++) {
+        int64_t token = of.tokens[i];
+        const float *theirs = (const float *)claim->theirs.data + token * cols;
+        memcpy(left, theirs, (size_t)cols * sizeof *left);
+        bool foreign = pursue(&of, token, of.rows + i * each, left);
+        if (!(foreign || trial->excused[token]) ||
+            sqrt(dot(left, left, cols) / (double)cols) >
+                MOST_LEFT * claim->gaps[token].distance * claim->gaps[token].rms)
+            continue;
+        for (int64_t col = 0; col < cols; col++)
+            y[token * cols + col] = theirs[col] - left[col];
+        trial->excused[token] = false;
+        any = true;
+    }
+    return any;
+}
