@@ -70,7 +70,9 @@ def test_each_form_of_routing_and_of_tokens(routed):
     assert_same_bits(layer(case["x"], topk_packed=packed), layer(case["x"], **rounded))
 
 
-@pytest.mark.parametrize(("numerics", "weighted"), [("exact", False), ("deepgemm_nvfp4", True)])
+@pytest.mark.parametrize(
+    ("numerics", "weighted"), [("exact", False), ("exact router_weight_at=activation", True)]
+)
 def test_the_unfinalized_triple(routed, numerics, weighted):
     case, layer, _ = routed
     options = {"logits": case["logits"], "numerics": numerics}
