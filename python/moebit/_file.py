@@ -33,8 +33,9 @@ def _views(handle: Any, owner: object) -> dict[str, Array]:
         except InvalidError as error:
             warnings.warn(f"{error}; it is left out", stacklevel=4)
             continue
-        memory = (ctypes.c_char * size).from_address(tensor.data) if size else (ctypes.c_char * 0)()
-        memory.owner = owner  # type: ignore[attr-defined]
+        block: Any = ctypes.c_char * size
+        memory = block.from_address(tensor.data) if size else block()
+        memory.owner = owner
         dtype = _arrays.numpy_type(_arrays.c_type_name(tensor.dtype))
         tensors[text(name)] = np.frombuffer(memory, dtype).reshape(tensor.shape[: tensor.rank])
     return tensors
@@ -61,7 +62,7 @@ def adopt(handle: Any, writable: bool = True) -> tuple[dict[str, str], dict[str,
 def host_array(name: str, array: Array) -> np.ndarray[Any, Any]:
     _arrays.device_of(name, array)
     _arrays.view(name, array)  # refuses the types that no file takes
-    return np.require(_arrays.to_numpy(array), requirements="CA")
+    return np.require(_arrays.to_numpy(array), requirements=["C", "A"])
 
 
 def add_copy(handle: Any, name: str, array: Array) -> None:

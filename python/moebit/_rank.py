@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,6 +27,10 @@ def run_held(context: Context, exchange: Callback | None, function: Any, *argume
         raise CommError(message) if status == "io_error" else error_for(status, message)
 
 
+def _destroy(handle: Any, _kept: object, _context: Any) -> None:
+    c.comm_destroy(handle)
+
+
 class Rank:
     """`group` lists the emulated ranks, whose call ends when the last of them has started it."""
 
@@ -43,10 +48,8 @@ class Rank:
         self._started = False
         self._pending: list[Call] = []  # the call, if it was not refused
         # The library may use `kept` and the pending arrays for as long as it has the comm.
-        keeps = (kept, self._pending)
-        self.close = weakref.finalize(
-            self, release, context, lambda _, keeps=keeps: c.comm_destroy(handle)
-        )
+        destroy = functools.partial(_destroy, handle, (kept, self._pending))
+        self.close = weakref.finalize(self, release, context, destroy)
         self.close.atexit = False
 
     @property

@@ -101,9 +101,11 @@ class MoE(torch.nn.Module):
         logits: Array | None = None,
     ) -> Array:
         """Routes by the ids and weights, by the logits, or else by the layer's own gate."""
-        tensors = [t if t is None else t.detach() for t in (x, logits, topk_ids, topk_weights)]
+        logits, topk_weights = (t if t is None else t.detach() for t in (logits, topk_weights))
         run = _operator if torch.compiler.is_compiling() else _run
-        return run(*tensors, self._number, self._out_dtype or x.dtype)
+        return run(
+            x.detach(), logits, topk_ids, topk_weights, self._number, self._out_dtype or x.dtype
+        )
 
     def extra_repr(self) -> str:
         return f"{repr(self.layer.weights)[1:-1].partition(' ')[2]}, numerics={self._numerics}"

@@ -38,7 +38,7 @@ def _mismatches(error: BaseException | None, seen: set[int]) -> Iterator[Any]:
     seen.add(id(error))
     if isinstance(error, testing.Mismatch):
         yield error
-    members = error.exceptions if "ExceptionGroup" in type(error).__name__ else ()  # type: ignore[attr-defined]
+    members = getattr(error, "exceptions", ()) if "ExceptionGroup" in type(error).__name__ else ()
     for inner in (*members, error.__cause__ or error.__context__):
         yield from _mismatches(inner, seen)
 
