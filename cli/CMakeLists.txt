@@ -1,21 +1,28 @@
+add_subdirectory(../probe ${PROJECT_BINARY_DIR}/probe)
+
 add_executable(moebit_cli
   args.c
   bench.c
   check.c
   check_report.c
   command.c
+  defects.c
   fuzz.c
   gen.c
   import.c
   info.c
+  lint.c
   main.c
+  prepared.c
   print.c
+  probe.c
   run.c
   selftest.c
   selftest_report.c
   settings.c
   shrink.c
   subject.c)
-target_link_libraries(moebit_cli PRIVATE moebit_tools_options moebit_bench moebit_tools_static)
+target_link_libraries(moebit_cli PRIVATE
+  moebit_tools_options moebit_bench moebit_probe moebit_probe_gpu moebit_tools_static)
 set_target_properties(moebit_cli PROPERTIES
   OUTPUT_NAME moebit RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

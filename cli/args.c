@@ -11,10 +11,10 @@
 
 const cli_flag cli_common_flags[] = {
     {"backend", "NAME", "ref, cpu (default) or cuda"},
-    {"numerics", "PRESET", "exact, hopper, blackwell, trtllm, cutedsl, cutlass or native"},
+    {"numerics", "PRESET", "native, or one of those below"},
     {"set", "KEY=VALUE", "override one key; may be repeated"},
     {"threads", "N", "CPU threads (default: OpenMP's choice)"},
-    {"isa", "NAME", "c, avx2 or avx512 (default: the best present)"},
+    {"isa", "NAME", "cpu: c, avx2, avx512; cuda: c, sm100_twins, sm120_twins (default: the best)"},
     {"json", NULL, "print one JSON object per line"},
     {"help", NULL, "show this help"},
     {0},

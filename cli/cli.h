@@ -47,7 +47,8 @@ typedef struct cli_command {
 } cli_command;
 
 extern const cli_command cli_run_command, cli_check_command, cli_gen_command, cli_import_command,
-    cli_bench_command, cli_selftest_command, cli_info_command, cli_shrink_command, cli_fuzz_command;
+    cli_bench_command, cli_selftest_command, cli_info_command, cli_shrink_command, cli_fuzz_command,
+    cli_probe_command, cli_lint_command;
 
 /* args.c. A flag that is given twice has its last value. */
 
@@ -86,6 +87,9 @@ void cli_warn_of_misspellings(const moebit_file *file, const char *path);
 
 /* Writes the file named by -o. */
 moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_error *error);
+
+/* Its parent must exist; it may itself. */
+moebit_status cli_make_folder(const char *path, moebit_error *error);
 
 /* print.c. Control characters and bytes that are not UTF-8 are escaped, so that text from a file
  * stays text. Each call prints one line. */

@@ -5,11 +5,9 @@
 #include <string.h>
 
 static const cli_command *const commands[] = {
-    &cli_run_command,   &cli_check_command,
-    &cli_gen_command,   &cli_shrink_command,
-    &cli_fuzz_command,  &cli_import_command,
-    &cli_bench_command, &cli_selftest_command,
-    &cli_info_command,  NULL,
+    &cli_run_command,      &cli_check_command,  &cli_gen_command,  &cli_shrink_command,
+    &cli_fuzz_command,     &cli_import_command, &cli_lint_command, &cli_bench_command,
+    &cli_selftest_command, &cli_probe_command,  &cli_info_command, NULL,
 };
 
 static void print_flags(const cli_flag *flags)
@@ -18,8 +16,16 @@ static void print_flags(const cli_flag *flags)
         char usage[64];
         snprintf(usage, sizeof usage, "%s--%s %s", strcmp(flags->name, "output") ? "" : "-o, ",
                  flags->name, flags->value ? flags->value : "");
-        printf("  %-20s %s\n", usage, flags->help);
+        printf("  %-23s %s\n", usage, flags->help);
     }
+}
+
+static void print_presets(void)
+{
+    const char *const *names = moebit_choices("preset");
+    for (int i = 0; names[i]; i++)
+        printf("%s%s", i ? ", " : "\nPresets: ", names[i]);
+    putchar('\n');
 }
 
 static void print_overview(FILE *stream)
@@ -45,6 +51,7 @@ static cli_exit run_command(const cli_command *command, int count, char **words)
         printf("usage: moebit %s %s\n%s\n\n", command->name, command->synopsis, command->summary);
         print_flags(command->flags);
         print_flags(cli_common_flags);
+        print_presets();
     } else if (result == CLI_FINE) {
         result = command->run(&args);
     }

@@ -42,11 +42,31 @@ static moebit_status open_gpu(const cli_args *args, moebit_panel *panel, moebit_
     return MOEBIT_OK;
 }
 
+static bool asks_for_twins(const cli_args *args)
+{
+    return args->config.isa == MOEBIT_ISA_SM100_TWINS || args->config.isa == MOEBIT_ISA_SM120_TWINS;
+}
+
+/* The twins are slow, so they are checked alone. */
+static moebit_status open_twins(const cli_args *args, moebit_panel *panel, moebit_error *error)
+{
+    if (!is_wanted(args, MOEBIT_BACKEND_CUDA))
+        return moebit_error_set(error, MOEBIT_INVALID, "--isa %s needs --backend cuda",
+                                moebit_choice_name("isa", (int)args->config.isa));
+    MOEBIT_PROPAGATE(open_subject(args, MOEBIT_BACKEND_CPU, 0, 0, &panel->fast, error));
+    MOEBIT_PROPAGATE(
+        open_subject(args, MOEBIT_BACKEND_CUDA, args->config.isa, 0, panel->subjects, error));
+    panel->count = 1;
+    return MOEBIT_OK;
+}
+
 /* What the user names must be there. The lesser instruction sets run on one thread, so that thread
  * counts are compared too. */
 static moebit_status open_panel(const cli_args *args, moebit_panel *panel, moebit_error *error)
 {
     MOEBIT_PROPAGATE(open_subject(args, MOEBIT_BACKEND_REF, 0, 0, &panel->reference, error));
+    if (asks_for_twins(args))
+        return open_twins(args, panel, error);
     MOEBIT_PROPAGATE(
         open_subject(args, MOEBIT_BACKEND_CPU, args->config.isa, 0, &panel->fast, error));
     if (is_wanted(args, MOEBIT_BACKEND_REF))

@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
-#include <sys/stat.h>
 #include <time.h>
 
 /* Seconds since the last call. */
@@ -122,7 +121,7 @@ moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally,
     char path[PATH_MAX] = "";
     const char *directory = cli_text(test->args, "save", NULL);
     if (directory) {
-        (void)mkdir(directory, 0777); /* if this matters, saving fails and says why */
+        MOEBIT_PROPAGATE(cli_make_folder(directory, error));
         snprintf(path, sizeof path, "%s/%s-%" PRIu64 "-%" PRId64 ".safetensors", directory, suite,
                  test->seed, number);
         MOEBIT_PROPAGATE(save_case(path, round->maker.file, finding->expected, error));

@@ -4,8 +4,10 @@
 #include "validate/keys.h"
 #include "validate/text.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 typedef struct setting {
     char key[64];
@@ -130,4 +132,12 @@ moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_err
 {
     const char *path = cli_text(args, "output", NULL);
     return cli_about(path, moebit_file_save(file, path, error), error);
+}
+
+moebit_status cli_make_folder(const char *path, moebit_error *error)
+{
+    if (mkdir(path, 0777) != 0 && errno != EEXIST)
+        return moebit_error_set(error, MOEBIT_IO_ERROR, "%s: cannot make the folder: %s", path,
+                                strerror(errno));
+    return MOEBIT_OK;
 }

@@ -1,0 +1,6 @@
+#include "probe/gpu/tcgen05.cuh"
+
+probe_launch probe_launch_tcgen05(const moebit_dot_args *args)
+{
+    return moebit::probe::launch_tcgen05<moebit::sm100::hardware>(args);
+}
