@@ -17,9 +17,12 @@ add_library(moebit_common OBJECT
   numerics.c
   pack_topk.c
   permute.c
+  placement.c
   presets.c
   quantize.c
   quantized.c
+  rebalance.c
+  replicas.c
   route.c
   tensor.c
   terms.c
@@ -27,6 +30,7 @@ add_library(moebit_common OBJECT
   view.c
   weights.c
   weights_check.c
+  weights_matrices.c
   workspace.c)
 target_link_libraries(moebit_common PRIVATE moebit_options)
 if(MOEBIT_HAVE_CUDA)

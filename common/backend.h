@@ -85,6 +85,9 @@ typedef struct moebit_backend_table {
     void (*route)(moebit_context *, const moebit_route_job *);
     void (*permute)(moebit_context *, const moebit_permute_job *);
     void (*gemm)(moebit_context *, const moebit_gemm_job *);
+    /* Optional: jobs of one shape side by side, on `streams` unless that is NULL. */
+    void (*gemm_shards)(moebit_context *, const moebit_gemm_job *jobs, int32_t count,
+                        void *const *streams);
     /* Optional; each returns false, having done nothing, to leave its work to the stages above. */
     bool (*fused_layer)(moebit_context *, const moebit_layer *);
     /* The norm's y is scratch that only the quantizer reads. */

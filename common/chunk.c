@@ -43,6 +43,7 @@ void moebit_describe_routing(moebit_context *context, moebit_chunk *part)
         .ids = moebit_view_of(&ids),
         .weights = moebit_view_of(&weights),
         .packed = moebit_view_of(&packed),
+        .replicas = plan->replicas,
         .num_experts = plan->num_experts,
         .local_offset = args->local_expert_offset,
         .local_experts = args->weights->experts - args->weights->shared_experts,
@@ -53,6 +54,7 @@ void moebit_describe_routing(moebit_context *context, moebit_chunk *part)
         .route_rows = args->tile_tokens_dim == 0 ? part->row_map.data : NULL,
         .first_row = moebit_present(&args->gemm2) ? part->first_route : 0,
     };
+    layer->slots.replicas.first_token = part->first_token;
     layer->routed = args->route != NULL;
     if (layer->routed) {
         layer->route = moebit_route_prepare(context, &plan->route, part->first_token, part->tokens);

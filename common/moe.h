@@ -3,6 +3,7 @@
 #define MOEBIT_COMMON_MOE_H
 
 #include "common/finalize.h"
+#include "common/replicas.h"
 #include "common/route.h"
 #include "common/weights.h"
 #include "moebit/moe.h"
@@ -24,7 +25,8 @@ typedef struct moebit_moe_plan {
     int64_t tokens;
     int32_t top_k, slots; /* without and with the shared experts */
     int32_t num_experts;
-    int32_t x_rows_per_token;      /* of the quantized tokens */
+    int32_t x_rows_per_token; /* of the quantized tokens */
+    moebit_replica_tables replicas;
     moebit_route_plan route;       /* if args.route */
     moebit_finalize_plan finalize; /* if that stage runs */
 } moebit_moe_plan;

@@ -52,9 +52,12 @@ static bool check_router(moebit_context *context, moebit_moe_plan *plan)
         return false;
     plan->tokens = plan->route.tokens;
     plan->top_k = route->top_k;
-    return plan->args.num_experts == 0 || plan->args.num_experts == plan->route.experts ||
-           moebit_invalid(context, "num_experts is %d, but the router has %d",
-                          plan->args.num_experts, plan->route.experts);
+    const bool replicated = plan->args.replicas != NULL;
+    const int32_t stated = replicated ? plan->replicas.experts : plan->args.num_experts;
+    return stated == 0 || stated == plan->route.experts ||
+           moebit_invalid(context, "%s is %d, but the router has %d",
+                          replicated ? "the number of rows of logical_to_physical" : "num_experts",
+                          stated, plan->route.experts);
 }
 
 static bool check_given_routes(moebit_context *context, moebit_moe_plan *plan)
@@ -83,10 +86,13 @@ static bool check_expert_ids(moebit_context *context, moebit_moe_plan *plan)
         !moebit_expect_range(context, "local_expert_offset", args->local_expert_offset, 0,
                              mapped ? 0 : MOEBIT_MAX_EXPERTS))
         return false;
-    int64_t experts = args->route ? plan->route.experts : args->num_experts;
+    int64_t experts = args->route && !args->replicas ? plan->route.experts : args->num_experts;
+    if (experts == 0 && args->replicas && !mapped)
+        experts = plan->replicas.experts + plan->replicas.width - 1;
     if (experts == 0)
         experts = mapped ? moebit_elements(&args->expert_map) : args->local_expert_offset + local;
-    if (!moebit_expect_range(context, "num_experts", experts, 0, MOEBIT_MAX_EXPERTS))
+    if (!moebit_expect_range(context, "num_experts", experts, plan->replicas.experts,
+                             MOEBIT_MAX_EXPERTS))
         return false;
     plan->num_experts = (int32_t)experts;
     if (mapped)
@@ -104,6 +110,9 @@ static bool check_routing(moebit_context *context, moebit_moe_plan *plan)
     if ((args->route != NULL) + tuple + moebit_present(&args->topk_packed) != 1)
         return moebit_invalid(
             context, "give exactly one of a router, topk_ids with topk_weights, and topk_packed");
+    plan->replicas = (moebit_replica_tables){0};
+    if (args->replicas && !moebit_replicas_check(context, args->replicas, &plan->replicas))
+        return false;
     if (!(args->route ? check_router(context, plan) : check_given_routes(context, plan)))
         return false;
     plan->slots = plan->top_k + args->weights->shared_experts;

@@ -1,5 +1,7 @@
 #include "common/view.h"
 
+#include <stdlib.h>
+
 moebit_tensor moebit_slice(const moebit_tensor *tensor, int64_t first, int64_t count)
 {
     if (!moebit_present(tensor))
@@ -35,4 +37,21 @@ void moebit_fill(moebit_context *context, const moebit_tensor *tensor, int byte)
                               (size_t)moebit_tensor_cols(tensor) * moebit_dtype_size(tensor->dtype),
                               (size_t)moebit_tensor_rows(tensor),
                               (size_t)moebit_stride_bytes(tensor));
+}
+
+moebit_view moebit_fetch(moebit_context *context, const moebit_tensor *tensor)
+{
+    moebit_view copy = {NULL, moebit_stride(tensor), tensor->dtype};
+    if (!moebit_present(tensor) || moebit_elements(tensor) == 0)
+        return copy;
+    const size_t bytes =
+        (size_t)((moebit_tensor_rows(tensor) - 1) * copy.stride + moebit_tensor_cols(tensor)) *
+        moebit_dtype_size(tensor->dtype);
+    copy.data = malloc(bytes);
+    if (copy.data)
+        context->backend.copy(context, copy.data, tensor->data, bytes);
+    else
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
+    moebit_wait(context);
+    return copy;
 }

@@ -47,4 +47,8 @@ moebit_tensor moebit_or_scratch(moebit_context *context, moebit_tensor tensor, m
 
 void moebit_fill(moebit_context *context, const moebit_tensor *tensor, int byte);
 
+/* A copy on the host, wherever the tensor lies; free() its data. It has none if the tensor is
+ * absent or empty, or if memory runs out. */
+moebit_view moebit_fetch(moebit_context *context, const moebit_tensor *tensor);
+
 #endif

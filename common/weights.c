@@ -9,14 +9,14 @@ void moebit_weights_defaults(moebit_weights_args *args, size_t size)
         .format = MOEBIT_FORMAT_NVFP4,
         .act_format = MOEBIT_FORMAT_NVFP4,
         .epilogue_tile_m = 128,
+        .shards = 1,
         .swiglu_alpha = {.value = 1},
         .swiglu_limit = {.value = INFINITY},
     };
     moebit_give_defaults(args, size, &defaults, sizeof defaults);
 }
 
-/* The next `bytes` of the weights' memory, which is not yet allocated when they are measured. */
-static void *carve(moebit_weights *weights, size_t bytes)
+void *moebit_carve(moebit_weights *weights, size_t bytes)
 {
     const size_t start = weights->bytes;
     weights->bytes += (size_t)moebit_round_up((int64_t)bytes, MOEBIT_ALIGNMENT);
@@ -25,38 +25,9 @@ static void *carve(moebit_weights *weights, size_t bytes)
 
 static float *carve_channels(moebit_weights *weights, const moebit_projection *part, bool wanted)
 {
-    return wanted ? carve(weights, (size_t)(weights->experts * part->expert.rows) * sizeof(float))
+    return wanted ? moebit_carve(weights,
+                                 (size_t)(weights->experts * part->expert.rows) * sizeof(float))
                   : NULL;
-}
-
-static void carve_matrices(const moebit_context *context, moebit_weights *weights,
-                           const moebit_projection *part, moebit_matrices *matrices)
-{
-    const moebit_quantized *expert = &part->expert;
-    const moebit_format_traits *traits = moebit_format_describe(expert->format);
-    const size_t experts = (size_t)weights->experts;
-    *matrices = (moebit_matrices){
-        .experts = weights->experts,
-        .rows = expert->rows,
-        .cols = expert->cols,
-        .gated = part->gated,
-        .plain = {.format = expert->format, .block_rows = expert->block_rows},
-        .partner = weights->act_format,
-    };
-    const size_t packed_bytes =
-        context->backend.packed_bytes ? context->backend.packed_bytes(context, matrices) : 0;
-    if (packed_bytes > 0) {
-        matrices->packed = carve(weights, packed_bytes);
-    } else {
-        moebit_operand *plain = &matrices->plain;
-        plain->data_stride =
-            expert->cols / traits->packing * (int64_t)moebit_dtype_size(traits->dtype);
-        plain->scale_stride = moebit_block_scale_cols(expert);
-        plain->data = carve(weights, experts * (size_t)(expert->rows * plain->data_stride));
-        plain->scales = carve(
-            weights, experts * (size_t)(moebit_block_scale_rows(expert) * plain->scale_stride) *
-                         moebit_dtype_size(traits->scale_dtype));
-    }
 }
 
 static size_t terms_bytes(int32_t experts)
@@ -68,32 +39,25 @@ static void carve_all(const moebit_context *context, const moebit_weights_plan *
 {
     moebit_weights *weights = plan->weights;
     weights->bytes = 0;
-    carve_matrices(context, weights, &plan->w13, &weights->w13);
-    carve_matrices(context, weights, &plan->w2, &weights->w2);
+    moebit_carve_matrices(context, plan);
     weights->w13_bias = carve_channels(weights, &plan->w13, moebit_present(plan->w13.bias));
     weights->w2_bias = carve_channels(weights, &plan->w2, moebit_present(plan->w2.bias));
     const bool by_channel = plan->source.args->format == MOEBIT_FORMAT_FP8_TOKEN;
     weights->w13_channel_scale = carve_channels(weights, &plan->w13, by_channel);
     weights->w2_channel_scale = carve_channels(weights, &plan->w2, by_channel);
-    weights->terms = carve(weights, terms_bytes(weights->experts));
+    weights->terms = moebit_carve(weights, terms_bytes(weights->experts));
 }
 
 float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor)
 {
     const int64_t rows = moebit_tensor_rows(tensor), cols = moebit_tensor_cols(tensor);
-    const size_t bytes =
-        (size_t)((rows - 1) * moebit_stride(tensor) + cols) * moebit_dtype_size(tensor->dtype);
-    moebit_view copy = moebit_view_of(tensor);
-    copy.data = malloc(bytes);
+    const moebit_view copy = moebit_fetch(context, tensor);
     float *values = calloc((size_t)(rows * cols), sizeof *values);
-    if (copy.data && values) {
-        context->backend.copy(context, copy.data, tensor->data, bytes);
-        moebit_wait(context);
-        for (int64_t i = 0; moebit_ok(context) && i < rows * cols; i++)
-            values[i] = moebit_load(copy, i / cols, i % cols);
-    } else {
-        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
-    }
+    if (!values)
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "no memory for %lld values",
+                    (long long)(rows * cols));
+    for (int64_t i = 0; values && moebit_ok(context) && i < rows * cols; i++)
+        values[i] = moebit_load(copy, i / cols, i % cols);
     free(copy.data);
     return values;
 }
@@ -123,78 +87,6 @@ static void store_channels(moebit_context *context, const moebit_weights_source 
     free(ordered);
 }
 
-static void copy_matrix(moebit_context *context, const moebit_tensor *to, const moebit_tensor *from)
-{
-    const int64_t rows = moebit_tensor_rows(from);
-    const int64_t row_bytes = moebit_tensor_cols(from) * (int64_t)moebit_dtype_size(from->dtype);
-    const int64_t run = moebit_stride_bytes(from) == row_bytes ? rows : 1;
-    for (int64_t row = 0; row < rows && moebit_running(context); row += run)
-        context->backend.copy(context, moebit_slice(to, row, 1).data,
-                              moebit_slice(from, row, 1).data, (size_t)(run * row_bytes));
-}
-
-/* Brings one expert's data or scales into `plain`, a dense matrix in the context's memory. */
-static void load(moebit_context *context, const moebit_projection *part,
-                 const moebit_arrangement *order, const moebit_tensor *stack, int32_t expert,
-                 const moebit_tensor *plain)
-{
-    const int64_t rows = moebit_tensor_rows(plain), cols = moebit_tensor_cols(plain);
-    moebit_tensor given =
-        order->swizzle == MOEBIT_SCALE_LAYOUT_LINEAR
-            ? moebit_slice(stack, expert * rows, rows)
-            : moebit_slice_flat(stack, expert, 1, moebit_arranged_elements(order, rows, cols));
-    if (part->plain) {
-        copy_matrix(context, plain, &given);
-        return;
-    }
-    const moebit_tensor dense =
-        moebit_or_scratch(context, (moebit_tensor){0}, given.dtype, given.shape[0], given.shape[1]);
-    copy_matrix(context, &dense, &given);
-    const moebit_arrange_job job = moebit_arrange_job_for(*order, plain, rows, dense.data, true);
-    MOEBIT_RUN(context, arrange, &job);
-}
-
-static void store_expert(moebit_context *context, const moebit_projection *part,
-                         const moebit_matrices *matrices, int32_t from, int32_t to)
-{
-    const moebit_format_traits *traits = moebit_format_describe(part->expert.format);
-    const size_t mark = context->workspace.used;
-    moebit_quantized plain = part->expert;
-    const int64_t scale_rows = moebit_block_scale_rows(&plain);
-    if (matrices->packed) {
-        moebit_complete_quantized(context, &plain);
-    } else {
-        const moebit_tensor data = moebit_tensor_1d(matrices->plain.data, traits->dtype, 0);
-        const moebit_tensor scales =
-            moebit_tensor_1d(matrices->plain.scales, traits->scale_dtype, 0);
-        plain.data =
-            moebit_slice_flat(&data, to * plain.rows, plain.rows, plain.cols / traits->packing);
-        plain.scale =
-            moebit_slice_flat(&scales, to * scale_rows, scale_rows, matrices->plain.scale_stride);
-    }
-    load(context, part, &part->order.data, part->data, from, &plain.data);
-    /* Where gate and up share their blocks, each half gets all the scales. */
-    const int64_t given_rows = scale_rows / (part->order.mixed_blocks ? 2 : 1);
-    for (int64_t first = 0; traits->block != 0 && first < scale_rows; first += given_rows) {
-        const moebit_tensor half = moebit_slice(&plain.scale, first, given_rows);
-        load(context, part, &part->order.scale, part->scale, from, &half);
-    }
-    const moebit_operand operand = moebit_operand_of(&plain);
-    if (matrices->packed && moebit_running(context))
-        context->backend.pack(context, matrices, to, &operand);
-    context->workspace.used = mark;
-}
-
-static void store_matrices(moebit_context *context, const void *opaque)
-{
-    const moebit_weights_plan *plan = opaque;
-    for (int32_t i = 0; i < plan->source.kept; i++) {
-        const int32_t from = moebit_kept_expert(&plan->source, i);
-        store_expert(context, &plan->w13, &plan->weights->w13, from, i);
-        store_expert(context, &plan->w2, &plan->weights->w2, from, i);
-    }
-}
-
 static void store(moebit_context *context, const moebit_weights_plan *plan,
                   moebit_expert_terms *terms)
 {
@@ -211,7 +103,7 @@ static void store(moebit_context *context, const moebit_weights_plan *plan,
     store_channels(context, &plan->source, &plan->w2, plan->w2.bias, weights->w2_bias);
     store_channels(context, &plan->source, &plan->w13, plan->w13.scale, weights->w13_channel_scale);
     store_channels(context, &plan->source, &plan->w2, plan->w2.scale, weights->w2_channel_scale);
-    moebit_execute(context, store_matrices, plan);
+    moebit_execute(context, moebit_store_matrices, plan);
     moebit_wait(context);
 }
 
@@ -231,6 +123,7 @@ static moebit_weights *create(moebit_context *context, moebit_weights_plan *plan
                       moebit_present(&args->swiglu_limit.per_expert),
             .experts = plan->source.kept,
             .shared_experts = args->num_shared_experts,
+            .shards = args->shards,
             .hidden = plan->w2.expert.rows,
             .intermediate = plan->w2.expert.cols,
         };

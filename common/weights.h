@@ -16,7 +16,10 @@ struct moebit_weights {
     float h_token_base;              /* the intermediate's per_token_base, or 0 for the usual one */
     int64_t hidden, intermediate;
 
-    moebit_matrices w13, w2;
+    moebit_matrices w13, w2; /* with several shards, only their shapes and formats */
+    int32_t shards;
+    moebit_matrices w13_pieces[2 * MOEBIT_MAX_SHARDS]; /* in the order of their rows */
+    moebit_matrices w2_pieces[MOEBIT_MAX_SHARDS];
     float *w13_bias, *w2_bias;                   /* optional */
     float *w13_channel_scale, *w2_channel_scale; /* fp8_token */
     moebit_expert_terms *terms;                  /* see moebit_terms_offset() */
@@ -64,6 +67,13 @@ static inline int32_t moebit_kept_expert(const moebit_weights_source *source, in
 {
     return source->args->keep ? source->args->keep[index] : index;
 }
+
+/* The next `bytes` of the weights' memory, which is not yet allocated when they are measured. */
+void *moebit_carve(moebit_weights *weights, size_t bytes);
+void moebit_carve_matrices(const moebit_context *context, const moebit_weights_plan *plan);
+
+/* A moebit_composition of a moebit_weights_plan. */
+void moebit_store_matrices(moebit_context *context, const void *opaque);
 
 /* A checked float tensor, wherever it lies, as a dense host array for the caller to free(). */
 float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor);

@@ -16,6 +16,7 @@ static bool check_options(moebit_context *context, const moebit_weights_args *ar
            expect_layer_format(context, "act_format", args->act_format) &&
            moebit_expect_choice(context, "activation", (int)args->activation) &&
            moebit_expect_choice(context, "scale_terms", (int)args->scale_terms) &&
+           moebit_expect_range(context, "shards", args->shards, 1, MOEBIT_MAX_SHARDS) &&
            (!args->per_token_scale || args->act_format == MOEBIT_FORMAT_NVFP4 ||
             moebit_invalid(context, "per_token_scale needs nvfp4 activations, not %s",
                            moebit_format_name(args->act_format)));
@@ -39,7 +40,11 @@ static bool expect_size(moebit_context *context, const moebit_weights_args *args
                                   moebit_format_name(args->format)) &&
            moebit_expect_multiple(context, name, size,
                                   moebit_format_describe(args->act_format)->block,
-                                  moebit_format_name(args->act_format));
+                                  moebit_format_name(args->act_format)) &&
+           moebit_expect_multiple(
+               context, name, size,
+               args->shards * (args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1),
+               "the shards");
 }
 
 static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)

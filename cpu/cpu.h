@@ -65,6 +65,16 @@ typedef void moebit_cpu_task(const void *work, int64_t index, int32_t thread);
 void moebit_cpu_parallel(const moebit_context *context, int64_t count, moebit_cpu_task *task,
                          const void *work);
 
+/* The same for several works at once, each on its own equal share of the threads. */
+typedef struct moebit_cpu_team {
+    const void *work;
+    int64_t count;
+    int64_t next; /* starts at 0 */
+} moebit_cpu_team;
+
+void moebit_cpu_parallel_teams(const moebit_context *context, moebit_cpu_team *teams, int32_t count,
+                               moebit_cpu_task *task);
+
 /* `bytes` of scratch for each thread, on cache lines of its own. */
 typedef struct moebit_cpu_scratch {
     uint8_t *base;
@@ -103,6 +113,8 @@ typedef struct moebit_cpu_epilogue {
 /* `epilogue` may be NULL. */
 void moebit_cpu_multiply(moebit_context *context, const moebit_gemm_job *job,
                          const moebit_cpu_epilogue *epilogue);
+void moebit_cpu_multiply_shards(moebit_context *context, const moebit_gemm_job *jobs, int32_t count,
+                                void *const *streams);
 
 /* layer.c */
 

@@ -101,7 +101,8 @@ static void pack_used_experts(moebit_context *context, moebit_gemm_job *job)
     }
 }
 
-static void run_tasks(moebit_context *context, division *work)
+/* Returns the number of tasks. */
+static int64_t cut_into_tasks(division *work, int64_t threads)
 {
     const moebit_gemm_job *job = &work->job;
     int64_t tiles = 0;
@@ -111,18 +112,16 @@ static void run_tasks(moebit_context *context, division *work)
     }
     work->first_tiles[job->b.experts] = tiles;
     if (tiles == 0 || work->cols == 0)
-        return;
-    const int64_t threads = context->config.threads;
+        return 0;
     const int64_t wanted = threads == 1 || job->paired ? 1 : TASKS_PER_THREAD * threads;
     work->panels = moebit_ceil_div(work->cols, work->kernel->panel_cols);
     work->parts = moebit_least(moebit_ceil_div(wanted, tiles), work->panels);
-    moebit_cpu_parallel(context, tiles * work->parts, run_task, work);
+    return tiles * work->parts;
 }
 
-void moebit_cpu_multiply(moebit_context *context, const moebit_gemm_job *job,
-                         const moebit_cpu_epilogue *epilogue)
+static division prepare(moebit_context *context, const moebit_gemm_job *job,
+                        const moebit_cpu_epilogue *epilogue)
 {
-    const size_t mark = context->workspace.used;
     division work = {*job, choose_kernel(context, job), .epilogue = epilogue};
     if (work.kernel == moebit_cpu_kernels_of(context)->gemm_nvfp4 && !job->b.packed)
         pack_used_experts(context, &work.job);
@@ -137,7 +136,32 @@ void moebit_cpu_multiply(moebit_context *context, const moebit_gemm_job *job,
         moebit_cpu_take_scratch(context, work.kernel->scratch_bytes(routes, job->plan.depth));
     work.sums = moebit_cpu_take_scratch(
         context, epilogue ? (size_t)(routes * work.sums_stride) * sizeof(float) : 0);
+    return work;
+}
+
+void moebit_cpu_multiply(moebit_context *context, const moebit_gemm_job *job,
+                         const moebit_cpu_epilogue *epilogue)
+{
+    const size_t mark = context->workspace.used;
+    division work = prepare(context, job, epilogue);
     if (moebit_running(context))
-        run_tasks(context, &work);
+        moebit_cpu_parallel(context, cut_into_tasks(&work, context->config.threads), run_task,
+                            &work);
     context->workspace.used = mark;
+}
+
+void moebit_cpu_multiply_shards(moebit_context *context, const moebit_gemm_job *jobs, int32_t count,
+                                void *const *streams)
+{
+    (void)streams;
+    division works[MOEBIT_MAX_SHARDS];
+    moebit_cpu_team teams[MOEBIT_MAX_SHARDS];
+    for (int32_t i = 0; i < count; i++)
+        works[i] = prepare(context, &jobs[i], NULL);
+    if (!moebit_running(context))
+        return;
+    const int64_t threads = moebit_ceil_div(context->config.threads, count);
+    for (int32_t i = 0; i < count; i++)
+        teams[i] = (moebit_cpu_team){&works[i], cut_into_tasks(&works[i], threads), 0};
+    moebit_cpu_parallel_teams(context, teams, count, run_task);
 }

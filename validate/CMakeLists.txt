@@ -9,6 +9,7 @@ add_library(moebit_validate OBJECT
   job.c
   keys.c
   maker.c
+  ops/balance.c
   ops/dequantize.c
   ops/dot.c
   ops/evaluate.c
@@ -17,6 +18,7 @@ add_library(moebit_validate OBJECT
   ops/moe_fields.c
   ops/moe_make.c
   ops/moe_make_weights.c
+  ops/moe_replicas.c
   ops/moe_used.c
   ops/moe_weights.c
   ops/norm.c

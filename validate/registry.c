@@ -24,6 +24,8 @@ const moebit_operation *const moebit_operations[] = {
     &moebit_norm_operation,
     &moebit_finalize_operation,
     &moebit_moe_operation,
+    &moebit_replicas_operation,
+    &moebit_rebalance_operation,
     NULL,
 };
 

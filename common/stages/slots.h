@@ -41,12 +41,48 @@ MOEBIT_INLINE void moebit_pack_topk_at(const moebit_pack_topk_job *job, int64_t 
         moebit_store(job->weights, token, slot, moebit_packed_weight(word));
 }
 
+/* From logical experts to physical slots. */
+typedef struct moebit_replica_tables {
+    const int32_t *slots; /* [experts, width]; NULL if there are no replicas */
+    const int32_t *counts;
+    int32_t experts, width;
+    int32_t *load; /* optional */
+    int32_t load_slots, real_tokens;
+    int64_t first_token; /* of the job, within the batch */
+} moebit_replica_tables;
+
+MOEBIT_INLINE void moebit_count_route(int32_t *load)
+{
+#ifdef __CUDACC__
+    atomicAdd(load, 1);
+#else
+    *load = (int32_t)((uint32_t)*load + 1); /* the host backends run this stage on one thread */
+#endif
+}
+
+/* Also counts the route. */
+MOEBIT_INLINE int32_t moebit_take_replica(const moebit_replica_tables *tables, int64_t token,
+                                          int64_t id)
+{
+    if (id < 0 || id >= tables->experts)
+        return -1;
+    token += tables->first_token;
+    const uint32_t count =
+        (uint32_t)moebit_least(moebit_most(tables->counts[id], 1), tables->width);
+    const int32_t slot = tables->slots[id * tables->width + (uint32_t)token * 2654435769u % count];
+    if (tables->load && token < tables->real_tokens && slot >= 0 && slot < tables->load_slots)
+        moebit_count_route(tables->load + slot);
+    return slot;
+}
+
 /* Rows are tokens and columns slots. The outputs have an entry per route. */
 typedef struct moebit_slots_job {
     int64_t rows, cols;
     int32_t top_k;
-    moebit_view ids, weights; /* [rows, top_k]; may be the outputs */
+    moebit_view ids, weights; /* [rows, top_k]; may be the outputs; without weights they are 1 */
     moebit_view packed;       /* instead of the two */
+
+    moebit_replica_tables replicas;
 
     int32_t num_experts;
     int32_t local_offset;
@@ -73,6 +109,8 @@ MOEBIT_INLINE int32_t moebit_slots_put(const moebit_slots_job *job, int64_t toke
                                        int64_t id, float weight)
 {
     const int64_t route = token * job->cols + slot;
+    if (job->replicas.slots && slot < job->top_k)
+        id = moebit_take_replica(&job->replicas, token, id);
     const int32_t expert = slot < job->top_k ? moebit_local_expert(job, id)
                                              : job->local_experts + (int32_t)slot - job->top_k;
     job->route_experts[route] = expert;
@@ -94,7 +132,7 @@ MOEBIT_INLINE void moebit_slots_at(const moebit_slots_job *job, int64_t token, i
         moebit_slots_put(job, token, slot, moebit_packed_id(word), moebit_packed_weight(word));
     } else {
         moebit_slots_put(job, token, slot, moebit_load_index(job->ids, token, slot),
-                         moebit_load(job->weights, token, slot));
+                         moebit_has(job->weights) ? moebit_load(job->weights, token, slot) : 1.0f);
     }
 }
 

@@ -77,7 +77,8 @@ typedef struct moebit_generate_options {
 
 MOEBIT_API void moebit_generate_defaults(moebit_generate_options *options, size_t size);
 
-/* A case with no tensors, or NULL on failure. `kind` may be NULL; only "layout" has kinds. */
+/* A case with no tensors, or NULL on failure. `kind` may be NULL; only "layout" and "balance" have
+ * kinds. */
 MOEBIT_API moebit_status moebit_case_create(const char *op, const char *kind, moebit_file **file,
                                             moebit_error *error);
 

@@ -5,6 +5,7 @@
 #ifndef MOEBIT_MOE_H
 #define MOEBIT_MOE_H
 
+#include "moebit/balance.h"
 #include "moebit/context.h"
 #include "moebit/finalize.h"
 #include "moebit/layout.h"
@@ -45,6 +46,11 @@ typedef struct moebit_moe_args {
     moebit_router_weight_on_input router_weight_on_input;
     bool apply_routed_scale_to_output; /* route with factor 1 and scale the routed sum instead */
 
+    /* Optional: maps the routes to physical slots. `num_experts`, the map, the offset and
+     * topk_ids_out are then about those, and num_experts is by default what the table's shape
+     * implies. The layer supplies the ids and does not write physical_ids. */
+    const moebit_replicas_args *replicas;
+
     /* Options, further inputs and further outputs of the last stage; NULL for the plain sum. The
      * layer supplies rows, row_map, weights and y. */
     const moebit_finalize_args *finalize;
@@ -62,6 +68,9 @@ typedef struct moebit_moe_args {
     int32_t
         tile_tokens_dim; /* if not 0, `gemm2` has the rows of moebit_permute, padding unwritten */
     moebit_scale_layout x_scale_layout; /* of x_scale as an input; default linear */
+    /* Optional, cuda: a cudaStream_t for each of the weights' shards; default the context's own.
+     * The layer orders them with the context's stream. */
+    void *const *shard_streams;
 
     /* Intermediates, each optional. Rows of routes that are not local are zero. With raw scale
      * folding, gemm1 is in units of the sums and activation in units of the intermediate's scale.

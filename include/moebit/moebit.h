@@ -8,6 +8,7 @@
 #ifndef MOEBIT_MOEBIT_H
 #define MOEBIT_MOEBIT_H
 
+#include "moebit/balance.h"
 #include "moebit/base.h"
 #include "moebit/comm.h"
 #include "moebit/context.h"

@@ -11,6 +11,8 @@
 
 typedef struct moebit_weights moebit_weights;
 
+#define MOEBIT_MAX_SHARDS 8
+
 typedef enum moebit_activation {
     MOEBIT_ACTIVATION_SILU, /* SwiGLU, clamped if there is a limit */
     MOEBIT_ACTIVATION_SWIGLU_OAI,
@@ -49,6 +51,9 @@ typedef struct moebit_weights_args {
     int32_t epilogue_tile_m;      /* as in moebit_arrange_args */
     int32_t block_bytes;          /* likewise */
     int32_t num_shared_experts;
+    /* Default 1. Cuts gate, up and down into that many equal runs of rows, one for each die. Each
+     * is laid out alone and multiplied on a stream or thread team of its own. No bit changes. */
+    int32_t shards;
     moebit_scale_terms scale_terms;
     bool per_token_scale; /* NVFP4 activations get a global scale per row, and no input scales */
     bool input_scales_of_all; /* input_scales = max also counts the experts that are not kept */

@@ -1,6 +1,6 @@
 foreach(name
-    dequantize dot errors finalize function invariance layout memory moe norm quantize route scales
-    stages weights)
+    balance dequantize dot errors finalize function invariance layout memory moe norm quantize route
+    scales shards stages weights)
   moebit_add_test(core_${name} SOURCES test_${name}.c LIBRARIES test_oracle)
 endforeach()
 

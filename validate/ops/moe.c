@@ -165,6 +165,7 @@ static moebit_tensor connect(moebit_job *job, moebit_layer_arguments *layer)
     moebit_job_has_rank(job, "w13", &weights->w13, 3, 3);
     moebit_job_has_rank(job, "w2", &weights->w2, 3, 3);
     place_tokens(job, call);
+    moebit_connect_replicas(job, layer);
     return slots;
 }
 

@@ -13,6 +13,9 @@ typedef struct moebit_layer_arguments {
     moebit_scale_layout scale_layout; /* of the weights' scales in a checkpoint's row order */
     moebit_dtype out_dtype;
     moebit_tensor keep;
+    moebit_replicas_args replicas;
+    moebit_tensor placement; /* physical_to_logical */
+    int32_t redundant;
 } moebit_layer_arguments;
 
 /* moe_fields.c */
@@ -33,6 +36,9 @@ static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
 
 /* moe_weights.c. Gives NULL if the job fails. */
 moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *layer);
+
+/* moe_replicas.c. Gives the call its replica tables and the weights their slots, if it has any. */
+void moebit_connect_replicas(moebit_job *job, moebit_layer_arguments *layer);
 
 /* moe_used.c. Narrows the weights to the experts that the tokens reach, without changing a bit of
  * the result. Where that cannot be promised it does nothing. `slots` is [T, K]. */

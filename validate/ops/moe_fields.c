@@ -3,12 +3,14 @@
 typedef moebit_layer_arguments arguments;
 
 #define TOKENS MOEBIT_PER_TOKEN
+#define TABLE (MOEBIT_AS_I32 | MOEBIT_ON_HOST)
 
 static const moebit_field layer_fields[] = {
     {MOEBIT_CHOICE("w13_layout", w13_layout, "weight_layout"), .flags = MOEBIT_RARE},
     {MOEBIT_CHOICE("scale_layout", scale_layout, "scale_layout"), .flags = MOEBIT_RARE},
     {MOEBIT_INTEGER("num_experts", call.num_experts)},
     {MOEBIT_INTEGER("local_expert_offset", call.local_expert_offset), .samples = "0 1 2"},
+    {MOEBIT_INTEGER("num_redundant_experts", redundant), .flags = MOEBIT_RARE, .samples = "1 3 5"},
     {MOEBIT_CHOICE("router_weight_on_input", call.router_weight_on_input,
                    "router_weight_on_input")},
     {MOEBIT_FLAG("apply_routed_scale_to_output", call.apply_routed_scale_to_output)},
@@ -26,8 +28,11 @@ static const moebit_field layer_fields[] = {
     {MOEBIT_INPUT("topk_ids", call.topk_ids), .flags = TOKENS},
     {MOEBIT_INPUT("topk_weights", call.topk_weights), .flags = TOKENS},
     {MOEBIT_INPUT("topk_packed", call.topk_packed), .flags = TOKENS | MOEBIT_AS_I32},
-    {MOEBIT_INPUT("expert_map", call.expert_map), .flags = MOEBIT_AS_I32 | MOEBIT_ON_HOST},
-    {MOEBIT_INPUT("keep", keep), .flags = MOEBIT_AS_I32 | MOEBIT_ON_HOST},
+    {MOEBIT_INPUT("expert_map", call.expert_map), .flags = TABLE},
+    {MOEBIT_INPUT("keep", keep), .flags = TABLE},
+    {MOEBIT_INPUT("physical_to_logical", placement), .flags = TABLE},
+    {MOEBIT_INPUT("logical_to_physical", replicas.logical_to_physical), .flags = TABLE},
+    {MOEBIT_INPUT("replica_count", replicas.replica_count), .flags = TABLE},
     {MOEBIT_INPUT("x_scale", call.x_scale), .flags = MOEBIT_BYTES | MOEBIT_AS_F32 | MOEBIT_ON_HOST},
     {MOEBIT_INPUT("x_token_scale", call.x_token_scale), .flags = MOEBIT_AS_F32},
     {MOEBIT_INPUT("gemm1", call.gemm1), .flags = MOEBIT_AS_F32},
@@ -66,6 +71,7 @@ const moebit_field moebit_expert_fields[] = {
     {MOEBIT_CHOICE("weight_layout", weights.layout, "weight_layout")},
     {MOEBIT_INTEGER("epilogue_tile_m", weights.epilogue_tile_m), .samples = "0 64"},
     {MOEBIT_INTEGER("block_bytes", weights.block_bytes), .samples = "128"},
+    {MOEBIT_INTEGER("shards", weights.shards), .flags = MOEBIT_RARE, .samples = "2 2 4"},
     {MOEBIT_CHOICE("scale_terms", weights.scale_terms, "scale_terms")},
     {MOEBIT_FLAG("per_token_scale", weights.per_token_scale)},
     {MOEBIT_FLAG("input_scales_of_all", weights.input_scales_of_all)},
@@ -107,6 +113,7 @@ static void defaults(void *given)
     moebit_weights_defaults(&layer->weights, sizeof layer->weights);
     moebit_route_defaults(&layer->route, sizeof layer->route);
     moebit_finalize_defaults(&layer->finalize, sizeof layer->finalize);
+    moebit_replicas_defaults(&layer->replicas, sizeof layer->replicas);
     layer->out_dtype = MOEBIT_DTYPE_BF16;
 }
 

@@ -36,6 +36,17 @@ static void fit_stages(moebit_maker *maker, moebit_layer_arguments *layer)
         moebit_finalize_defaults(&layer->finalize, sizeof layer->finalize);
 }
 
+static void make_replicas(moebit_maker *maker, moebit_layer_arguments *layer)
+{
+    if (maker->exploring)
+        layer->call.local_expert_offset = 0;
+    if (moebit_draw_one_in(maker, 4, false))
+        return;
+    moebit_make_placement(maker, maker->shape.experts, layer->redundant);
+    if (moebit_draw_one_in(maker, 2, false))
+        moebit_make_replica_tables(maker, maker->shape.experts, layer->redundant);
+}
+
 /* Places a part of the experts on this rank, by an offset or by a map and perhaps a list to keep.
  * Gives the experts in the weights, the shared ones included. */
 static int64_t make_placement(moebit_maker *maker, moebit_layer_arguments *layer, int64_t *kept)
@@ -43,6 +54,11 @@ static int64_t make_placement(moebit_maker *maker, moebit_layer_arguments *layer
     moebit_moe_args *call = &layer->call;
     int64_t experts = call->num_experts = maker->shape.experts;
     int64_t shared = layer->route.num_shared_experts;
+    if (layer->redundant) {
+        make_replicas(maker, layer);
+        *kept = experts + layer->redundant + shared;
+        return experts + shared;
+    }
     bool mapped = moebit_draw_one_in(maker, 6, false);
     if (maker->exploring && (mapped || call->local_expert_offset >= experts))
         call->local_expert_offset = 0;

@@ -125,6 +125,11 @@ void moebit_draw_layer_widths(moebit_maker *maker, moebit_layer_arguments *layer
                                             &weights->epilogue_tile_m, &weights->block_bytes);
     int64_t block = moebit_format_describe(weights->act_format)->block;
     step = block > step ? block : step;
+    bool fp8_block = weights->format == MOEBIT_FORMAT_FP8_BLOCK;
+    if (maker->exploring && fp8_block && weights->shards > 1) {
+        weights->shards = 2;
+        step = weights->shards * FP8_TILE;
+    }
     int64_t most = moebit_draw_one_in(maker, 16, false) ? 288 : 80;
     maker->shape.hidden = (int32_t)moebit_draw_width(maker, step, most, maker->shape.hidden);
     maker->shape.intermediate =

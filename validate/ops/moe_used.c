@@ -81,8 +81,8 @@ void moebit_keep_used_experts(moebit_job *job, moebit_layer_arguments *layer, mo
     int64_t total = layer->weights.w13.shape[0];
     int64_t local = total - layer->weights.num_shared_experts;
     int64_t experts = count_experts(layer, local);
-    if (moebit_present(&layer->keep) || layer->call.tile_tokens_dim || local < 1 ||
-        total > MOEBIT_MAX_EXPERTS || experts > MOEBIT_MAX_EXPERTS)
+    if (moebit_present(&layer->keep) || layer->call.replicas || layer->call.tile_tokens_dim ||
+        local < 1 || total > MOEBIT_MAX_EXPERTS || experts > MOEBIT_MAX_EXPERTS)
         return;
     moebit_tensor ids = routed_ids(job, layer, slots);
     moebit_tensor map = host_indices(job, "narrowed expert_map", experts);

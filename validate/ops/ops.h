@@ -10,7 +10,8 @@ extern const moebit_operation moebit_evaluate_operation, moebit_quantize_operati
     moebit_weights_operation, moebit_restore_weights_operation, moebit_pack_topk_operation,
     moebit_unpack_topk_operation, moebit_permute_operation, moebit_permute_rows_operation,
     moebit_unpermute_rows_operation, moebit_tile_operation, moebit_dot_operation,
-    moebit_route_operation, moebit_norm_operation, moebit_finalize_operation, moebit_moe_operation;
+    moebit_route_operation, moebit_norm_operation, moebit_finalize_operation, moebit_moe_operation,
+    moebit_replicas_operation, moebit_rebalance_operation;
 
 #define MOEBIT_FORMAT_BIT(name) MOEBIT_BIT(MOEBIT_FORMAT_##name)
 #define MOEBIT_LAYER_FORMATS                                                                       \
@@ -39,6 +40,15 @@ static inline bool moebit_has_weight_scales(moebit_format format)
 {
     return moebit_format_describe(format)->block || format == MOEBIT_FORMAT_FP8_TOKEN;
 }
+
+/* balance.c. The first fails the job unless there can be that many slots. The second gives the
+ * policy's outputs their shapes. */
+bool moebit_slots_fit(moebit_job *job, int64_t experts, int64_t redundant);
+void moebit_shape_replica_tables(moebit_rebalance_args *policy, int64_t experts, int64_t redundant);
+
+/* A physical_to_logical at random, and the two tables that follow from the case's. */
+void moebit_make_placement(moebit_maker *maker, int64_t experts, int64_t redundant);
+void moebit_make_replica_tables(moebit_maker *maker, int64_t experts, int64_t redundant);
 
 /* route.c. The table's offsets count from a moebit_route_args. */
 extern const moebit_field moebit_router_fields[];

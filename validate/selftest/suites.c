@@ -91,6 +91,9 @@ static key_list layer_forms[] = {
     {{"activation", "situ"}, {"situ_linear_beta", "25"}, {"routing_method", "deepseek_v3"}},
     {{"norm_variant", "single_rounding"}, {"residual_rounding", "after"}},
     {{"finalize_variant", "expert_norm"}, {"input_scales", "per_expert"}},
+    {{"activation", "silu"}, {"num_redundant_experts", "3"}},
+    {{"activation", "silu"}, {"router_weight_at", "activation"}, {"combine_dtype", "mxfp8"}},
+    {{"activation", "silu"}, {"combine", "rounded"}},
     {{"activation", "relu2"}, {"per_token_scale", "1"}},
 };
 
@@ -115,6 +118,11 @@ static moebit_status plan_tuned(const moebit_suite *suite, moebit_random *random
         MOEBIT_PROPAGATE(
             set_keys(file, layer_forms[moebit_random_between(random, 0, forms - 1)], error));
     }
+    bool halves =
+        round->maker.shape.hidden % 256 == 0 && round->maker.shape.intermediate % 256 == 0;
+    if (layer && (halves || pair->weights != MOEBIT_FORMAT_FP8_BLOCK) &&
+        moebit_random_one_in(random, 6))
+        MOEBIT_PROPAGATE(moebit_case_set(file, "shards", "2", error));
     return set_keys(
         file,
         (key_list){
