@@ -85,7 +85,7 @@ static void replicate(const moebit_cluster *cluster, const float *loads, int32_t
     }
 }
 
-bool moebit_place_experts(const moebit_cluster *cluster, const float *loads, moebit_replica *slots)
+bool moebit_place_replicas(const moebit_cluster *cluster, const float *loads, moebit_replica *slots)
 {
     const size_t most = (size_t)cluster->slots;
     const int32_t node_slots = cluster->slots / cluster->nodes;

@@ -140,7 +140,7 @@ static bool rebalance(moebit_context *context, rebalancing *work)
         !work->counts)
         return false;
     if (read_placement(context, work) && moebit_present(&work->args.load) &&
-        add_loads(context, work) && !moebit_place_experts(&work->cluster, work->loads, work->slots))
+        add_loads(context, work) && !moebit_place_replicas(&work->cluster, work->loads, work->slots))
         return false;
     if (moebit_ok(context))
         write_tables(context, work);

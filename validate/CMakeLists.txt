@@ -18,6 +18,7 @@ add_library(moebit_validate OBJECT
   ops/moe_fields.c
   ops/moe_make.c
   ops/moe_make_weights.c
+  ops/moe_ranks.c
   ops/moe_replicas.c
   ops/moe_used.c
   ops/moe_weights.c

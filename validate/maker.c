@@ -92,7 +92,8 @@ static void draw_keys(moebit_maker *maker)
     for (const moebit_field *key = fields->at; key < fields->at + fields->count; key++) {
         bool always = key->flags & (MOEBIT_REQUIRED | MOEBIT_STATED);
         int odds = key->flags & MOEBIT_RARE ? 6 : 2;
-        if (!moebit_is_key(key) || !(always || moebit_draw_one_in(maker, odds, false)))
+        if (!moebit_is_key(key) || key->flags & MOEBIT_UNDRAWN ||
+            !(always || moebit_draw_one_in(maker, odds, false)))
             continue;
         if (key->samples)
             draw_sample(maker, key);

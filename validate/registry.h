@@ -30,6 +30,7 @@ enum {
     MOEBIT_DENSE = 1 << 8,     /* takes no row stride */
     MOEBIT_PARTIAL = 1 << 9,   /* an output whose padding is not written, and so starts as zeros */
     MOEBIT_OPTIONAL = 1 << 10, /* an output that is made only with the intermediates */
+    MOEBIT_UNDRAWN = 1 << 11,  /* a key that the cross-check leaves alone */
 };
 
 typedef struct moebit_field {
@@ -80,7 +81,7 @@ enum {
 };
 
 #define MOEBIT_MAX_GROUPS 5
-#define MOEBIT_MAX_FIELDS 128
+#define MOEBIT_MAX_FIELDS 192
 
 struct moebit_job;
 struct moebit_maker;

@@ -169,12 +169,8 @@ static moebit_tensor connect(moebit_job *job, moebit_layer_arguments *layer)
     return slots;
 }
 
-void moebit_run_layer(moebit_job *job, void *arguments)
+static void run_unsplit(moebit_job *job, moebit_layer_arguments *layer, moebit_tensor slots)
 {
-    moebit_layer_arguments *layer = arguments;
-    moebit_tensor slots = connect(job, layer);
-    if (moebit_job_ok(job) && job->options->used_experts_only)
-        moebit_keep_used_experts(job, layer, slots);
     moebit_weights *weights = moebit_prepare_experts(job, layer);
     if (!weights)
         return;
@@ -190,4 +186,21 @@ void moebit_run_layer(moebit_job *job, void *arguments)
         *job->options->prepared = weights;
     else
         moebit_weights_destroy(job->context, weights);
+}
+
+void moebit_run_layer(moebit_job *job, void *arguments)
+{
+    moebit_layer_arguments *layer = arguments;
+    moebit_tensor slots = connect(job, layer);
+    bool split = moebit_has_ranks(job, &layer->ranks);
+    if (moebit_job_ok(job) && job->options->used_experts_only && !split)
+        moebit_keep_used_experts(job, layer, slots);
+    if (!split || moebit_ranks_show_stages(job, &layer->ranks)) {
+        run_unsplit(job, layer, slots);
+    } else if (moebit_job_ok(job)) {
+        moebit_describe_whole_experts(job, layer);
+        ask_result(job, layer, slots.shape[0]);
+    }
+    if (split && moebit_job_ok(job))
+        moebit_run_on_ranks(job, &layer->ranks, &layer->weights, layer->call);
 }

@@ -2,6 +2,7 @@
 #ifndef MOEBIT_VALIDATE_OPS_MOE_H
 #define MOEBIT_VALIDATE_OPS_MOE_H
 
+#include "validate/ops/moe_ranks.h"
 #include "validate/ops/ops.h"
 
 typedef struct moebit_layer_arguments {
@@ -16,6 +17,7 @@ typedef struct moebit_layer_arguments {
     moebit_replicas_args replicas;
     moebit_tensor placement; /* physical_to_logical */
     int32_t redundant;
+    moebit_rank_keys ranks;
 } moebit_layer_arguments;
 
 /* moe_fields.c */
@@ -34,7 +36,9 @@ static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
     return weights->per_token_scale || weights->act_format == MOEBIT_FORMAT_FP8_TOKEN;
 }
 
-/* moe_weights.c. Gives NULL if the job fails. */
+/* moe_weights.c. The first makes layer->weights what the library takes, and the second prepares
+ * them too. It gives NULL if the job fails. */
+void moebit_describe_whole_experts(moebit_job *job, moebit_layer_arguments *layer);
 moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *layer);
 
 /* moe_replicas.c. Gives the call its replica tables and the weights their slots, if it has any. */

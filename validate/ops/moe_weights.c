@@ -36,7 +36,7 @@ static void stage_weights(moebit_job *job, moebit_layer_arguments *layer)
                              arranged ? MOEBIT_DENSE : 0);
 }
 
-moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *layer)
+void moebit_describe_whole_experts(moebit_job *job, moebit_layer_arguments *layer)
 {
     moebit_weights_args *args = &layer->weights;
     settle_layout(job, layer);
@@ -49,10 +49,8 @@ moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *
     if (args->format == MOEBIT_FORMAT_FP8_BLOCK && layer->scale_layout &&
         moebit_scale_layout_applies(layer->scale_layout, args->format))
         moebit_job_refuse(job, "scale_layout must be linear for fp8_block weights");
-    if (!moebit_job_ok(job))
-        return NULL;
-    if (job->options->prepared && *job->options->prepared)
-        return *job->options->prepared;
+    if (!moebit_job_ok(job) || (job->options->prepared && *job->options->prepared))
+        return;
 
     if (layer->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR &&
         moebit_format_describe(args->format)->scale_dtype == MOEBIT_DTYPE_U8 &&
@@ -62,7 +60,14 @@ moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *
     } else if (job->options->ordeal.scattered) {
         stage_weights(job, layer);
     }
+}
+
+moebit_weights *moebit_prepare_experts(moebit_job *job, moebit_layer_arguments *layer)
+{
+    moebit_describe_whole_experts(job, layer);
+    if (moebit_job_ok(job) && job->options->prepared && *job->options->prepared)
+        return *job->options->prepared;
     moebit_weights *weights = NULL;
-    MOEBIT_JOB_CALL(job, moebit_weights_create, args, &weights);
+    MOEBIT_JOB_CALL(job, moebit_weights_create, &layer->weights, &weights);
     return weights;
 }

@@ -120,6 +120,8 @@ moebit_gaps moebit_find_gaps(const moebit_coverage *coverage, const moebit_opera
     moebit_fields fields;
     moebit_list_fields(operation, &fields);
     for (int i = 0; i < fields.count; i++) {
+        if (fields.at[i].flags & MOEBIT_UNDRAWN)
+            continue;
         if (has_values(&fields.at[i]))
             require_values(&gaps, &fields.at[i], coverage->fields[i]);
         else
