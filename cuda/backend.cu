@@ -1,5 +1,5 @@
 /* The device, its memory and its launches. */
-#include "cuda/cuda.cuh"
+#include "cuda/blackwell/blackwell.cuh"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -56,6 +56,7 @@ static void enter(moebit_context *context)
     if (check(context, cudaGetDevice(&state->caller_device), "ask for the current device") &&
         state->caller_device != context->config.device)
         check(context, cudaSetDevice(context->config.device), "select the device");
+    blackwell::report_fault(context);
 }
 
 static void leave(moebit_context *context)
@@ -64,17 +65,21 @@ static void leave(moebit_context *context)
         check(context, cudaSetDevice(state_of(context)->caller_device), "restore the device");
 }
 
-static void *device_alloc(moebit_context *context, size_t bytes)
+bool expect_no_capture(moebit_context *context, const char *action)
 {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    if (!check(context, cudaStreamIsCapturing(stream_of(context), &capture), "query the stream"))
+    return check(context, cudaStreamIsCapturing(stream_of(context), &capture),
+                 "query the stream") &&
+           (capture == cudaStreamCaptureStatusNone ||
+            moebit_fail(context, MOEBIT_INVALID,
+                        "cannot %s while a graph is captured; run or reserve the call beforehand",
+                        action));
+}
+
+static void *device_alloc(moebit_context *context, size_t bytes)
+{
+    if (!expect_no_capture(context, "allocate"))
         return nullptr;
-    if (capture != cudaStreamCaptureStatusNone) {
-        moebit_fail(
-            context, MOEBIT_INVALID,
-            "cannot allocate while a graph is captured; run or reserve the call beforehand");
-        return nullptr;
-    }
     char action[64];
     (void)snprintf(action, sizeof action, "allocate %zu bytes on the GPU", bytes);
     void *memory = nullptr;
@@ -105,6 +110,7 @@ static void fill(moebit_context *context, void *to, int byte, size_t width, size
 static void synchronize(moebit_context *context)
 {
     check(context, cudaStreamSynchronize(stream_of(context)), "finish the queued work");
+    blackwell::report_fault(context);
 }
 
 static bool find_device(moebit_context *context, cudaDeviceProp *properties)
@@ -131,7 +137,19 @@ static bool find_device(moebit_context *context, cudaDeviceProp *properties)
 static void close_device(moebit_context *context)
 {
     device_free(context, state_of(context)->counters);
+    blackwell::close(context);
     free(context->state);
+}
+
+static void describe_device(moebit_context *context, const cudaDeviceProp &properties)
+{
+    const cuda_state &state = *state_of(context);
+    const char *kernels = state.native ? state.native->kernels.name : "portable kernels";
+    context->native_preset = state.native ? MOEBIT_PRESET_BLACKWELL : MOEBIT_PRESET_HOPPER;
+    (void)snprintf(context->description, sizeof context->description,
+                   "%s, sm_%d, %d multiprocessors, %zu MiB%s%s", properties.name, state.capability,
+                   state.multiprocessors, properties.totalGlobalMem >> 20,
+                   state.uses_sm90 ? "" : ", ", state.uses_sm90 ? "" : kernels);
 }
 
 static void open_device(moebit_context *context)
@@ -150,14 +168,9 @@ static void open_device(moebit_context *context)
     state->most_block_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
     state->sole_block_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor / 2);
     context->config.threads = 1;
-    if (context->config.isa != MOEBIT_ISA_C)
+    if (context->config.isa == MOEBIT_ISA_AVX2 || context->config.isa == MOEBIT_ISA_AVX512)
         context->config.isa = MOEBIT_ISA_AUTO;
     state->uses_sm90 = state->capability == 90 && context->config.isa == MOEBIT_ISA_AUTO;
-    context->native_preset = MOEBIT_PRESET_HOPPER;
-    (void)snprintf(context->description, sizeof context->description,
-                   "%s, sm_%d, %d multiprocessors, %zu MiB%s", properties.name, state->capability,
-                   state->multiprocessors, properties.totalGlobalMem >> 20,
-                   state->uses_sm90 ? "" : ", portable kernels");
 
     enter(context);
     state->counters = static_cast<tile_counters *>(device_alloc(context, sizeof(tile_counters)));
@@ -165,8 +178,12 @@ static void open_device(moebit_context *context)
         fill(context, state->counters, 0, sizeof(tile_counters), 1, 0);
         synchronize(context);
     }
+    if (moebit_ok(context))
+        blackwell::open(context);
     leave(context);
-    if (!moebit_ok(context))
+    if (moebit_ok(context))
+        describe_device(context, properties);
+    else
         close_device(context);
 }
 

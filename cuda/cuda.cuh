@@ -21,6 +21,11 @@ struct tile_counters {
     alignas(128) int routes[max_tiled_experts * count_stride];
 };
 
+namespace blackwell
+{
+struct native_state;
+}
+
 struct cuda_state {
     int capability; /* 90 for sm_90 */
     int multiprocessors;
@@ -30,6 +35,7 @@ struct cuda_state {
     int caller_device;
     bool after_experts; /* the last launch was the fused experts kernel */
     tile_counters *counters;
+    blackwell::native_state *native; /* null unless the Blackwell kernels or their twins run */
 };
 
 inline cuda_state *state_of(const moebit_context *context)
@@ -43,6 +49,9 @@ inline cudaStream_t stream_of(const moebit_context *context)
 }
 
 bool check(moebit_context *context, cudaError_t error, const char *action);
+
+/* False after moebit_fail(), which names the `action`, while the stream is captured in a graph. */
+bool expect_no_capture(moebit_context *context, const char *action);
 
 template <typename T> T *take(moebit_context *context, int64_t count)
 {

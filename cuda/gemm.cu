@@ -1,5 +1,6 @@
 /* The general GEMM: any formats and any model, emulated in double arithmetic. */
-#include "cuda/tiled/job.cuh"
+#include "cuda/blackwell/blackwell.cuh"
+#include "cuda/blackwell/slabs.cuh"
 
 namespace moebit
 {
@@ -19,9 +20,11 @@ static __device__ int64_t expert_at(const moebit_gemm_job &job, int64_t position
     return low;
 }
 
-static __device__ moebit_factor b_factor(const moebit_gemm_job &job, int64_t expert, int64_t col,
-                                         int64_t k)
+static __device__ moebit_factor b_factor(const moebit_gemm_job &job, bool in_slabs, int64_t expert,
+                                         int64_t col, int64_t k)
 {
+    if (in_slabs)
+        return blackwell::slab_factor(job.b, job.plan.reading, expert, col, k);
     return job.b.packed ? packed_factor(job.b, job.plan.reading, expert, col, k)
                         : moebit_operand_factor(&job.b.plain, job.plan.reading,
                                                 expert * job.b.rows + col, k);
@@ -37,8 +40,8 @@ static __device__ float interval_scale(const moebit_gemm_job &job, int64_t a_row
 }
 
 /* Up to 16 of one expert's routes by 16 columns, a thread for each result. */
-static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, int64_t first,
-                                    int64_t end, int64_t first_col)
+static __device__ void compute_tile(const moebit_gemm_job &job, bool in_slabs, int64_t expert,
+                                    int64_t first, int64_t end, int64_t first_col)
 {
     /* One spare factor in a row spreads the rows over the banks. */
     __shared__ moebit_factor a[tile_side][MOEBIT_DOT_SPAN + 1], b[tile_side][MOEBIT_DOT_SPAN + 1];
@@ -54,7 +57,7 @@ static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, 
             if (has_route)
                 a[y][k] = moebit_operand_factor(&job.a, job.plan.reading, a_row, span + k);
             if (first_col + y < job.b.rows)
-                b[y][k] = b_factor(job, expert, first_col + y, span + k);
+                b[y][k] = b_factor(job, in_slabs, expert, first_col + y, span + k);
         }
         __syncthreads();
         if (computes)
@@ -68,7 +71,7 @@ static __device__ void compute_tile(const moebit_gemm_job &job, int64_t expert, 
 
 /* A tile is 16 positions of the sorted routes, and is computed once for each expert among them. */
 static __global__ void __launch_bounds__(tile_side *tile_side)
-    gemm_kernel(const __grid_constant__ moebit_gemm_job job)
+    gemm_kernel(const __grid_constant__ moebit_gemm_job job, bool in_slabs)
 {
     const int64_t col_tiles = moebit_ceil_div(job.b.rows, tile_side);
     const int64_t positions = moebit_gemm_offset(&job, job.b.experts);
@@ -78,7 +81,7 @@ static __global__ void __launch_bounds__(tile_side *tile_side)
         while (first < tile_end) {
             const int64_t expert = expert_at(job, first);
             const int64_t end = moebit_least(tile_end, moebit_gemm_offset(&job, expert + 1));
-            compute_tile(job, expert, first, end, tile % col_tiles * tile_side);
+            compute_tile(job, in_slabs, expert, first, end, tile % col_tiles * tile_side);
             first = end;
         }
     }
@@ -112,7 +115,7 @@ void gemm(moebit_context *context, const moebit_gemm_job *job)
             context, gemm_kernel,
             cover(moebit_ceil_div(job->routes, tile_side) * moebit_ceil_div(job->b.rows, tile_side),
                   1),
-            *job);
+            *job, job->b.packed && blackwell::serves(context, job->b));
 }
 
 } // namespace moebit

@@ -1,5 +1,6 @@
 /* The fused layer: one kernel routes the tokens and makes them wide, and the next runs both GEMMs.
  */
+#include "cuda/blackwell/blackwell.cuh"
 #include "cuda/quantize.cuh"
 #include "cuda/route.cuh"
 #include "cuda/tiled/job.cuh"
@@ -210,6 +211,8 @@ static gemm_phase plan_tokens(moebit_context *context, const moebit_layer &layer
     const moebit_view x = layer.quantize.source.x;
     if (layer.quantized)
         return describe_phase(layer.gemm1, tokens_for(context, layer.gemm1));
+    if (blackwell::serves(context, layer.gemm1.b))
+        return describe_phase(layer.gemm1, blackwell::quantize_tokens(context, layer.quantize));
     job->format = layer.quantize.out.format;
     if (job->format == MOEBIT_FORMAT_BF16)
         return describe_phase(layer.gemm1,
@@ -258,7 +261,9 @@ bool fused_layer(moebit_context *context, const moebit_layer *layer)
     job.plain_activation = job.activate.rule.kind == MOEBIT_ACTIVATION_SILU && !layer->clamps &&
                            !job.gate_up.bias && !job.activate.bf16;
     job.act_format = layer->requantize.out.format;
-    const moebit_operand h = take_tokens(context, job.act_format, routes, intermediate);
+    const moebit_operand h = (blackwell::serves(context, layer->gemm2.b)
+                                  ? blackwell::take_tokens
+                                  : take_tokens)(context, job.act_format, routes, intermediate);
     job.h = h.data;
     job.h_scales = static_cast<float *>(h.scales);
     job.first_phase_done = take<int>(context, job.experts);

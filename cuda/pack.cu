@@ -1,10 +1,12 @@
-#include "cuda/packed.cuh"
+#include "cuda/blackwell/blackwell.cuh"
 
 namespace moebit
 {
 
 size_t packed_bytes(const moebit_context *context, const moebit_matrices *matrices)
 {
+    if (blackwell::serves(context, *matrices))
+        return blackwell::packed_bytes(*matrices);
     const bool fp8_block =
         matrices->plain.format == MOEBIT_FORMAT_FP8_BLOCK && state_of(context)->uses_sm90 &&
         matrices->plain.block_rows == MOEBIT_FP8_BLOCK && matrices->cols % MOEBIT_FP8_BLOCK == 0;
@@ -88,6 +90,8 @@ static __global__ void pack_fp8_kernel(const __grid_constant__ moebit_matrices m
 void pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert,
           const moebit_operand *plain)
 {
+    if (blackwell::serves(context, *matrices))
+        return blackwell::pack(context, *matrices, expert, *plain);
     const packed_shape shape(*matrices);
     if (plain->format == MOEBIT_FORMAT_FP8_BLOCK) {
         const int64_t bytes = shape.groups * group_rows * matrices->cols;

@@ -40,10 +40,10 @@ __host__ __device__ constexpr uint64_t swizzled_descriptor(uint32_t address)
     return matrix_descriptor(address, 16, 8 * 128, 2);
 }
 
-/* One tile of the 128x4 scale layout. */
+/* One tile of the 128x4 scale layout, which is 32 rows of a single piece. */
 __host__ __device__ constexpr uint64_t scales_descriptor(uint32_t address)
 {
-    return plain_descriptor(address, 0);
+    return plain_descriptor(address, 16);
 }
 
 __host__ __device__ constexpr uint32_t type_code(mma_kind kind, moebit_format format)

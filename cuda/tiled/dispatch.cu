@@ -1,6 +1,6 @@
 /* When a GEMM can run on the tensor cores, and running one alone. */
+#include "cuda/blackwell/blackwell.cuh"
 #include "cuda/elementwise.cuh"
-#include "cuda/tiled/job.cuh"
 
 namespace moebit
 {
@@ -42,6 +42,8 @@ moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_
 
 moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
 {
+    if (blackwell::serves(context, job.b))
+        return blackwell::tokens_for(context, job);
     if (job.a.format == MOEBIT_FORMAT_FP8_BLOCK)
         return job.a;
     const int64_t rows = job.routes / job.routes_per_row;
@@ -69,14 +71,21 @@ static bool is_native_bf16_chain(const cuda_state &state, const moebit_dot_plan 
     return plan.reading == MOEBIT_READ_AS_BF16 && !plan.promoted && own_model;
 }
 
+static bool has_instruction(const moebit_context *context, const moebit_gemm_job &job)
+{
+    if (blackwell::serves(context, job.b))
+        return job.plan.accumulate == MOEBIT_ACCUMULATE_SM100 ||
+               job.plan.accumulate == MOEBIT_ACCUMULATE_SM120;
+    return job.b.plain.format == MOEBIT_FORMAT_FP8_BLOCK
+               ? is_native_fp8_block(job)
+               : is_native_bf16_chain(*state_of(context), job.plan);
+}
+
 bool runs_on_tensor_cores(const moebit_context *context, const moebit_gemm_job &job)
 {
-    const bool native = job.b.plain.format == MOEBIT_FORMAT_FP8_BLOCK
-                            ? is_native_fp8_block(job)
-                            : is_native_bf16_chain(*state_of(context), job.plan);
     const int64_t tiles =
         (job.routes / 16 + job.b.experts) * moebit_ceil_div(job.b.rows, group_rows);
-    return job.b.packed && native && job.plan.slice >= job.plan.depth &&
+    return job.b.packed && has_instruction(context, job) && job.plan.slice >= job.plan.depth &&
            job.b.experts <= max_tiled_experts && job.plan.depth <= INT32_MAX / 4 &&
            tiles <= most_tiles;
 }
@@ -90,8 +99,9 @@ gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &toke
     phase.token_scales = static_cast<const float *>(tokens.scales);
     phase.token_stride = static_cast<unsigned>(tokens.data_stride);
     phase.scale_stride = static_cast<unsigned>(tokens.scale_stride);
+    const moebit_format_traits *traits = moebit_format_describe(tokens.format);
     phase.token_bytes =
-        static_cast<int>(job.b.cols) * (tokens.format == MOEBIT_FORMAT_BF16 ? 2 : 1);
+        static_cast<int>(job.b.cols / traits->packing * moebit_dtype_size(traits->dtype));
     phase.routes_per_row = job.routes_per_row;
     phase.rows = static_cast<int>(job.b.rows);
     phase.depth = static_cast<int>(job.b.cols);
@@ -110,7 +120,9 @@ static void run_fp4(moebit_context *context, const experts_job &job, experts_lau
 void run_experts(moebit_context *context, const experts_job &job, moebit_format weights,
                  experts_launch size)
 {
-    if (weights == MOEBIT_FORMAT_FP8_BLOCK)
+    if (blackwell::serves(context, weights, job.act_format))
+        state_of(context)->native->kernels.run_experts(context, job, weights, size.routes);
+    else if (weights == MOEBIT_FORMAT_FP8_BLOCK)
         sm90::run<decoding::fp8_block>(context, job, size);
     else if (weights == MOEBIT_FORMAT_MXFP4)
         run_fp4<decoding::mxfp4>(context, job, size);

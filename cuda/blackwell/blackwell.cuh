@@ -1,0 +1,68 @@
+/* What the rest of the backend sees of the native Blackwell kernels.
+ *
+ * They do the jobs of tiled/job.cuh. Weights are the A operand and tokens the B operand, and both
+ * reach the block-scaled instructions as they were quantized. */
+#ifndef MOEBIT_CUDA_BLACKWELL_BLACKWELL_CUH
+#define MOEBIT_CUDA_BLACKWELL_BLACKWELL_CUH
+
+#include "cuda/blackwell/setup.cuh"
+#include "cuda/tiled/job.cuh"
+
+namespace moebit::blackwell
+{
+
+using quantizer_kernel = void (*)(moebit_quantize_job, unsigned);
+
+/* One family's kernels, on its instructions or on their twins. */
+struct kernel_set {
+    const char *name;
+    void (*run_experts)(moebit_context *, const experts_job &, moebit_format weights,
+                        int64_t routes);
+    quantizer_kernel (*choose_quantizer)(const moebit_quantize_job &); /* for FP4; or null */
+};
+
+kernel_set sm100_kernels(), sm100_twin_kernels(), sm120_kernels(), sm120_twin_kernels();
+
+/* In pinned memory, so that the host sees a report without waiting. */
+struct native_state {
+    kernel_set kernels;
+    volatile fault report;
+    unsigned checked_formats; /* a bit for each format of weights that has passed its first use */
+    planted_fault planted;
+};
+
+__host__ __device__ constexpr moebit_format token_format(moebit_format weights)
+{
+    return weights == MOEBIT_FORMAT_NVFP4 ? MOEBIT_FORMAT_NVFP4 : MOEBIT_FORMAT_MXFP8;
+}
+
+/* Whether such weights are packed in slabs, for these kernels. */
+inline bool serves(const moebit_context *context, moebit_format weights, moebit_format tokens)
+{
+    return state_of(context)->native && tokens == token_format(weights) &&
+           (weights == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(weights));
+}
+
+inline bool serves(const moebit_context *context, const moebit_matrices &weights)
+{
+    return serves(context, weights.plain.format, weights.partner);
+}
+
+/* state.cu. Opening leaves state->native null on other GPUs. */
+void open(moebit_context *context);
+void close(moebit_context *context);
+void report_fault(moebit_context *context);
+bool passes_first_use(moebit_context *context, moebit_format weights);
+
+/* operands.cu. The last two are as in tiled/job.cuh. */
+size_t packed_bytes(const moebit_matrices &matrices);
+void pack(moebit_context *context, const moebit_matrices &matrices, int64_t expert,
+          const moebit_operand &plain);
+moebit_operand quantize_tokens(moebit_context *context, moebit_quantize_job job);
+moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
+                           int64_t cols);
+moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job);
+
+} // namespace moebit::blackwell
+
+#endif

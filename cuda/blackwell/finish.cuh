@@ -1,0 +1,89 @@
+/* What becomes of a tile's sums: the shared epilogue, but with h stored as codes and scales. */
+#ifndef MOEBIT_CUDA_BLACKWELL_FINISH_CUH
+#define MOEBIT_CUDA_BLACKWELL_FINISH_CUH
+
+#include "cuda/blackwell/stages.cuh"
+#include "cuda/tiled/epilogue.cuh"
+
+namespace moebit::blackwell
+{
+
+constexpr int batch_routes = 16;
+using batch_sums = float[unit_strips][batch_routes / 2];
+
+template <typename Conversion> struct native_requantizer {
+    template <moebit_format format, int count>
+    static __device__ __forceinline__ void store_as(const experts_job &job, float encode,
+                                                    float *exchange, const batch<count> &h)
+    {
+        constexpr bool nvfp4 = format == MOEBIT_FORMAT_NVFP4;
+        constexpr int block_units = slab_shape(format).block / strip_rows;
+        const gemm_phase &next = job.phases[1];
+        const float amax = block_amax<block_units * strip_rows>(h, exchange);
+        moebit_nvfp4_scale own;
+        if constexpr (nvfp4) {
+            own = moebit_nvfp4_scale_flashinfer(amax, encode);
+        } else {
+            own.byte = moebit_mx_block_scale(MOEBIT_RECIPE_FLASHINFER, false, amax, true);
+            own.factor = moebit_mx_factor(MOEBIT_RECIPE_FLASHINFER, own.byte);
+        }
+        const int line = lane_index() / 4, own_row = h.row(line);
+        if (own_row >= 0 && h.unit % block_units == 0)
+            reinterpret_cast<uint8_t *>(
+                job.h_scales)[int64_t{own_row} * next.scale_stride + h.unit / block_units] =
+                own.byte;
+#pragma unroll
+        for (int i = 0; i < count; i++) {
+            const float factor = __shfl_sync(all_lanes, own.factor, 4 * i + lane_index() % 4);
+            const float even = h.at[0][0][i], odd = h.at[0][1][i];
+            const int row = h.row(i), pair = h.unit * (strip_rows / 2) + line;
+            if (row < 0)
+                continue;
+            uint8_t *out = static_cast<uint8_t *>(job.h) + int64_t{row} * next.token_stride;
+            if constexpr (nvfp4)
+                out[pair] = static_cast<uint8_t>(
+                    Conversion::e2m1_pair(scale_element(even, factor), scale_element(odd, factor)));
+            else
+                reinterpret_cast<uint16_t *>(out)[pair] = mxfp8_codes(even, odd, factor);
+        }
+    }
+
+    template <int count>
+    static __device__ __forceinline__ void store(const experts_job &job, float encode,
+                                                 float *exchange, const batch<count> &h)
+    {
+        if (job.act_format == MOEBIT_FORMAT_NVFP4)
+            store_as<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, h);
+        else
+            store_as<MOEBIT_FORMAT_MXFP8>(job, encode, exchange, h);
+    }
+};
+
+/* By the warps that have a unit each. `fetch` gives the sums of the routes from `first` on. */
+template <typename Conversion, typename Fetch>
+__device__ __forceinline__ void finish_tile(const experts_job &job, const tile &work,
+                                            float *exchange, Fetch fetch)
+{
+    const int unit = work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP;
+#pragma unroll 1
+    for (int first = 0; first < work.routes; first += batch_routes) {
+        tile part = work;
+        part.first += first;
+        part.routes = min(work.routes - first, batch_routes);
+        const unit_epilogue<native_requantizer<Conversion>, batch_routes> epilogue(job, part, unit);
+        batch_sums sums = {};
+        fetch(first, sums);
+        epilogue.finish(sums, exchange);
+    }
+    if (job.fused && work.phase == 0) {
+        constexpr int barrier = 15; /* the epilogue's own count up from 1 */
+        __syncwarp();
+        asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(unit_threads) : "memory");
+        if (threadIdx.x == 0)
+            increment_release(&job.first_phase_done[work.expert]);
+    }
+}
+
+} // namespace moebit::blackwell
+
+#endif

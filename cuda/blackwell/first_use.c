@@ -1,0 +1,281 @@
+#include "cuda/blackwell/first_use.h"
+
+#include "moebit/moebit.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* One whole tile of the widest kernel, and a K that ends within a chunk and within a slab. */
+#define ROWS 128
+#define DEPTH 288
+#define MOST_TENSORS 8
+#define MOST_BYTES (1 << 18) /* in a tensor */
+
+/* A trial runs once on each side, which makes the same inputs. After a failure it does nothing. */
+typedef struct side {
+    moebit_context *context;
+    moebit_format weights, tokens;
+    moebit_numerics numerics;
+    uint8_t *host; /* the tensor being made, and in the end the result */
+    void *held[MOST_TENSORS];
+    int held_count;
+    uint32_t random;
+    moebit_status status;
+} side;
+
+#define ATTEMPT(on, call) ((on)->status = (on)->status == MOEBIT_OK ? (call) : (on)->status)
+
+typedef struct trial {
+    const char *name;
+    moebit_tensor (*run)(side *);
+} trial;
+
+static uint32_t draw(side *on, uint32_t limit)
+{
+    on->random = on->random * 1664525u + 1013904223u;
+    return (on->random >> 8) % limit;
+}
+
+static size_t bytes_of(const moebit_tensor *tensor)
+{
+    return (size_t)(moebit_tensor_rows(tensor) * moebit_tensor_cols(tensor)) *
+           moebit_dtype_size(tensor->dtype);
+}
+
+/* With the bytes that `host` holds. */
+static moebit_tensor upload(side *on, moebit_dtype dtype, int64_t rows, int64_t cols)
+{
+    moebit_tensor tensor = moebit_tensor_2d(NULL, dtype, rows, cols);
+    ATTEMPT(on, moebit_alloc(on->context, bytes_of(&tensor), &tensor.data));
+    on->held[on->held_count++] = tensor.data;
+    ATTEMPT(on, moebit_copy(on->context, tensor.data, on->host, bytes_of(&tensor)));
+    return tensor;
+}
+
+static moebit_tensor make_output(side *on, moebit_dtype dtype, int64_t rows, int64_t cols)
+{
+    memset(on->host, 0xA5, MOST_BYTES);
+    return upload(on, dtype, rows, cols);
+}
+
+/* One-hot rows have a 1.5 at k = 7 row mod K, which meets every block and every place in one. */
+static moebit_tensor make_codes(side *on, moebit_format format, int rows, int cols, bool one_hot)
+{
+    const moebit_format_traits *traits = moebit_format_describe(format);
+    const int row_bytes = cols / traits->packing;
+    for (int i = 0; i < rows * row_bytes; i++) {
+        const uint32_t byte = draw(on, 256);
+        on->host[i] = (uint8_t)(one_hot ? 0 : traits->packing == 1 ? byte & 0xBF : byte);
+    }
+    for (int row = 0; one_hot && row < rows; row++) {
+        const int k = 7 * row % cols;
+        on->host[row * row_bytes + k / traits->packing] =
+            (uint8_t)(traits->packing == 1 ? 0x3C : 3 << 4 * (k % 2));
+    }
+    return upload(on, traits->dtype, rows, row_bytes);
+}
+
+/* Around 1, from so many binades. */
+static moebit_tensor make_scales(side *on, moebit_format format, int rows, int cols, int binades)
+{
+    const int blocks = cols / moebit_format_describe(format)->block;
+    const int steps = format == MOEBIT_FORMAT_NVFP4 ? 8 : 1;
+    const int one = format == MOEBIT_FORMAT_NVFP4 ? 0x38 : 127;
+    for (int i = 0; i < rows * blocks; i++)
+        on->host[i] =
+            (uint8_t)(one - steps * binades / 2 + (int)draw(on, (uint32_t)(steps * binades)));
+    return upload(on, MOEBIT_DTYPE_U8, rows, blocks);
+}
+
+static moebit_tensor run_dot(side *on, int tokens, bool hot_tokens, bool hot_weights)
+{
+    moebit_dot_args dot;
+    moebit_dot_defaults(&dot, sizeof dot);
+    dot.numerics = &on->numerics;
+    dot.a_format = on->tokens;
+    dot.b_format = on->weights;
+    dot.a = make_codes(on, on->tokens, tokens, DEPTH, hot_tokens);
+    dot.a_scale = make_scales(on, on->tokens, tokens, DEPTH, 14);
+    dot.b = make_codes(on, on->weights, ROWS, DEPTH, hot_weights);
+    dot.b_scale = make_scales(on, on->weights, ROWS, DEPTH, 14);
+    dot.d = make_output(on, MOEBIT_DTYPE_F32, tokens, ROWS);
+    ATTEMPT(on, moebit_dot(on->context, &dot));
+    return dot.d;
+}
+
+static moebit_tensor one_hot_weights(side *on)
+{
+    return run_dot(on, 5, false, true);
+}
+
+static moebit_tensor one_hot_tokens(side *on)
+{
+    return run_dot(on, ROWS, true, false);
+}
+
+/* With layouts known to be right, this one is about the arithmetic. */
+static moebit_tensor dense_sums(side *on)
+{
+    return run_dot(on, 20, false, false);
+}
+
+static moebit_tensor stack(moebit_tensor rows, int count)
+{
+    return moebit_tensor_3d(rows.data, rows.dtype, count, rows.shape[0] / count, rows.shape[1]);
+}
+
+static moebit_tensor make_bf16(side *on, int rows, int cols, uint32_t least)
+{
+    uint16_t *codes = (uint16_t *)on->host;
+    for (int i = 0; i < rows * cols; i++) {
+        const uint32_t magnitude = least + draw(on, 0x200);
+        codes[i] = (uint16_t)(draw(on, 2) << 15 | magnitude);
+    }
+    return upload(on, MOEBIT_DTYPE_BF16, rows, cols);
+}
+
+static moebit_tensor small_layer(side *on)
+{
+    const int experts = 3, hidden = 160, intermediate = 96, tokens = 20;
+    moebit_weights_args given;
+    moebit_weights_defaults(&given, sizeof given);
+    given.format = on->weights;
+    given.act_format = on->tokens;
+    const int w13_rows = experts * 2 * intermediate, w2_rows = experts * hidden;
+    given.w13 = stack(make_codes(on, on->weights, w13_rows, hidden, false), experts);
+    given.w13_scale = stack(make_scales(on, on->weights, w13_rows, hidden, 4), experts);
+    given.w2 = stack(make_codes(on, on->weights, w2_rows, intermediate, false), experts);
+    given.w2_scale = stack(make_scales(on, on->weights, w2_rows, intermediate, 4), experts);
+
+    moebit_route_args route;
+    moebit_route_defaults(&route, sizeof route);
+    route.top_k = 2;
+    route.logits = make_bf16(on, tokens, experts, 0x3E00);
+    moebit_moe_args layer;
+    moebit_moe_defaults(&layer, sizeof layer);
+    layer.numerics = &on->numerics;
+    layer.route = &route;
+    layer.x = make_bf16(on, tokens, hidden, 0x3C80);
+    layer.y = make_output(on, MOEBIT_DTYPE_BF16, tokens, hidden);
+
+    moebit_weights *weights = NULL;
+    ATTEMPT(on, moebit_weights_create(on->context, &given, &weights));
+    layer.weights = weights;
+    ATTEMPT(on, moebit_moe(on->context, &layer));
+    ATTEMPT(on, moebit_synchronize(on->context));
+    moebit_weights_destroy(on->context, weights);
+    return layer.y;
+}
+
+/* Every other element is 6, so that the scale is 1 wherever rounding has a choice. */
+static moebit_tensor every_bf16(side *on)
+{
+    const int rows = 256, cols = 512;
+    uint16_t *codes = (uint16_t *)on->host;
+    for (int i = 0; i < rows * cols; i++)
+        codes[i] = (uint16_t)(i % 2 == i / 2 % 2 ? i / 2 : 0x40C0);
+    moebit_quantize_args quantize;
+    moebit_quantize_defaults(&quantize, sizeof quantize);
+    quantize.numerics = &on->numerics;
+    quantize.format = on->weights;
+    quantize.x = upload(on, MOEBIT_DTYPE_BF16, rows, cols);
+    quantize.data = make_output(on, MOEBIT_DTYPE_U8, rows, cols / 2);
+    quantize.scale =
+        make_output(on, MOEBIT_DTYPE_U8, rows, cols / moebit_format_describe(on->weights)->block);
+    ATTEMPT(on, moebit_quantize(on->context, &quantize));
+    return quantize.data;
+}
+
+static moebit_tensor run_side(side *on, const trial *which, char *cause)
+{
+    const moebit_tensor result = which->run(on);
+    ATTEMPT(on, moebit_copy(on->context, on->host, result.data, bytes_of(&result)));
+    if (on->status != MOEBIT_OK)
+        (void)snprintf(cause, MOEBIT_FIRST_USE_CAUSE_BYTES, "%s: %s", which->name,
+                       moebit_last_error(on->context));
+    while (on->held_count > 0)
+        moebit_free(on->context, on->held[--on->held_count]);
+    return result;
+}
+
+static uint32_t bits_at(const uint8_t *elements, int64_t index, size_t size)
+{
+    uint32_t bits = 0;
+    memcpy(&bits, elements + (size_t)index * size, size);
+    return bits;
+}
+
+static moebit_status compare_sides(side *subject, side *reference, const trial *which, char *cause)
+{
+    const moebit_tensor result = run_side(subject, which, cause);
+    if (subject->status != MOEBIT_OK)
+        return subject->status;
+    run_side(reference, which, cause);
+    if (reference->status != MOEBIT_OK)
+        return reference->status;
+    const size_t size = moebit_dtype_size(result.dtype);
+    const int64_t cols = result.shape[1], count = result.shape[0] * cols;
+    int64_t differing = 0, first = 0;
+    for (int64_t i = 0; i < count; i++)
+        if (bits_at(subject->host, i, size) != bits_at(reference->host, i, size) &&
+            differing++ == 0)
+            first = i;
+    if (differing == 0)
+        return MOEBIT_OK;
+    (void)snprintf(cause, MOEBIT_FIRST_USE_CAUSE_BYTES,
+                   "%s: %d of %d results differ; [%d, %d] is 0x%0*" PRIX32 ", not 0x%0*" PRIX32,
+                   which->name, (int)differing, (int)count, (int)(first / cols),
+                   (int)(first % cols), 2 * (int)size, bits_at(subject->host, first, size),
+                   2 * (int)size, bits_at(reference->host, first, size));
+    return MOEBIT_DEVICE_ERROR;
+}
+
+/* Up to the first that fails. */
+static moebit_status run_trials(moebit_context *context, moebit_format format, const trial *trials,
+                                char *cause)
+{
+    side subject = {
+        .context = context,
+        .weights = format,
+        .tokens = format == MOEBIT_FORMAT_NVFP4 ? format : MOEBIT_FORMAT_MXFP8,
+        .host = malloc(2 * MOST_BYTES),
+    };
+    if (!subject.host) {
+        (void)snprintf(cause, MOEBIT_FIRST_USE_CAUSE_BYTES, "out of memory");
+        return MOEBIT_OUT_OF_MEMORY;
+    }
+    moebit_numerics_defaults(&subject.numerics, sizeof subject.numerics);
+    subject.numerics.preset = MOEBIT_PRESET_BLACKWELL;
+    side reference = subject;
+    reference.host += MOST_BYTES;
+    moebit_context_config config;
+    moebit_context_defaults(&config, sizeof config);
+    config.backend = MOEBIT_BACKEND_REF;
+    moebit_status status =
+        moebit_context_create(&config, &reference.context, cause, MOEBIT_FIRST_USE_CAUSE_BYTES);
+    for (; status == MOEBIT_OK && trials->run; trials++)
+        status = compare_sides(&subject, &reference, trials, cause);
+    moebit_context_destroy(reference.context);
+    free(subject.host);
+    return status;
+}
+
+moebit_status moebit_check_conversion(moebit_context *subject, moebit_format format,
+                                      char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
+{
+    static const trial trials[] = {{"conversion to E2M1", every_bf16}, {0}};
+    return run_trials(subject, format, trials, cause);
+}
+
+moebit_status moebit_check_experts(moebit_context *subject, moebit_format format,
+                                   char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
+{
+    static const trial trials[] = {{"one-hot weights", one_hot_weights},
+                                   {"one-hot tokens", one_hot_tokens},
+                                   {"dense sums", dense_sums},
+                                   {"a small layer", small_layer},
+                                   {0}};
+    return run_trials(subject, format, trials, cause);
+}

@@ -1,0 +1,102 @@
+/* Bringing weights and tokens into the form that the native kernels read. */
+#include "cuda/blackwell/blackwell.cuh"
+#include "cuda/blackwell/slabs.cuh"
+#include "cuda/elementwise.cuh"
+
+namespace moebit::blackwell
+{
+
+constexpr int data_alignment = 16; /* of rows, for the asynchronous copies */
+
+size_t packed_bytes(const moebit_matrices &matrices)
+{
+    return static_cast<size_t>(slab_offset(matrices, matrices.experts, 0, 0));
+}
+
+struct pack_job {
+    int64_t rows, cols; /* with padding; cols counts bytes of codes */
+    moebit_matrices matrices;
+    int64_t expert;
+    moebit_operand plain;
+};
+
+static __device__ void pack_at(const pack_job *job, int64_t position, int64_t byte)
+{
+    const moebit_matrices &matrices = job->matrices;
+    const slab_shape shape(matrices.plain.format);
+    const int within = static_cast<int>(position % group_rows);
+    const int64_t group = position / group_rows, col = byte * shape.cols() / shape.row_bytes();
+    const int64_t row = row_at(matrices.rows, matrices.gated, place_in_group(group, within));
+    const bool inside = row < matrices.rows && col < matrices.cols;
+    uint8_t *slab = static_cast<uint8_t *>(matrices.packed) +
+                    slab_offset(matrices, job->expert, group, col / shape.cols());
+    slab[shape.code_offset(within, static_cast<int>(byte % shape.row_bytes()))] =
+        inside ? job->plain.data[row * job->plain.data_stride + byte] : 0;
+    if (col % shape.block == 0)
+        slab[shape.code_bytes() + scale_word_offset(within) + col / shape.block % slab_scales] =
+            inside ? *moebit_scale_byte(&job->plain, row, col / shape.block) : 0;
+}
+
+void pack(moebit_context *context, const moebit_matrices &matrices, int64_t expert,
+          const moebit_operand &plain)
+{
+    const slab_shape shape(plain.format);
+    const pack_job job = {moebit_round_up(matrices.rows, group_rows),
+                          shape.slabs(matrices.cols) * shape.row_bytes(), matrices, expert, plain};
+    if (passes_first_use(context, plain.format))
+        each_position<pack_job, pack_at>(context, &job);
+}
+
+static int64_t row_bytes(moebit_format format, int64_t cols)
+{
+    return cols / moebit_format_describe(format)->packing;
+}
+
+moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
+                           int64_t cols)
+{
+    const int64_t data_stride = moebit_round_up(row_bytes(format, cols), data_alignment);
+    const int64_t scale_stride = slab_shape(format).slabs(cols) * slab_scales;
+    return {format,      MOEBIT_SCALE_LAYOUT_LINEAR,
+            1,           take<uint8_t>(context, rows * data_stride),
+            data_stride, take<uint8_t>(context, rows * scale_stride),
+            scale_stride};
+}
+
+moebit_operand quantize_tokens(moebit_context *context, moebit_quantize_job job)
+{
+    job.out = take_tokens(context, job.out.format, job.rows, job.width);
+    MOEBIT_RUN(context, quantize, &job);
+    return job.out;
+}
+
+struct realign_job {
+    int64_t rows, cols; /* cols counts bytes of codes */
+    int64_t blocks;
+    moebit_operand from, to;
+};
+
+static __device__ void realign_at(const realign_job *job, int64_t row, int64_t byte)
+{
+    job->to.data[row * job->to.data_stride + byte] =
+        job->from.data[row * job->from.data_stride + byte];
+    if (byte < job->blocks)
+        *moebit_scale_byte(&job->to, row, byte) = *moebit_scale_byte(&job->from, row, byte);
+}
+
+moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
+{
+    const moebit_operand &a = job.a;
+    if (aligned(a.data, a.data_stride, data_alignment) &&
+        aligned(a.scales, a.scale_stride, slab_scales) && a.data_stride <= INT32_MAX &&
+        a.scale_stride <= INT32_MAX)
+        return a;
+    const int64_t rows = job.routes / job.routes_per_row, depth = job.plan.depth;
+    const realign_job realign = {rows, row_bytes(a.format, depth),
+                                 depth / slab_shape(a.format).block, a,
+                                 take_tokens(context, a.format, rows, depth)};
+    each_position<realign_job, realign_at>(context, &realign);
+    return realign.to;
+}
+
+} // namespace moebit::blackwell

@@ -1,0 +1,124 @@
+/* A block's shared memory: a queue of tiles, and a ring of stages that each hold a chunk of K. */
+#ifndef MOEBIT_CUDA_BLACKWELL_STAGES_CUH
+#define MOEBIT_CUDA_BLACKWELL_STAGES_CUH
+
+#include "cuda/blackwell/blackwell.cuh"
+#include "cuda/blackwell/slabs.cuh"
+#include "cuda/tiled/pipeline.cuh"
+
+namespace moebit::blackwell
+{
+
+/* The block's first warps finish a unit of rows each, and the next two gather tokens. */
+constexpr int unit_warps = group_units;
+constexpr int unit_threads = unit_warps * MOEBIT_WARP;
+constexpr int weights_warp = unit_warps + gather_threads / MOEBIT_WARP;
+
+constexpr int most_stages = 6;
+constexpr int chunk_instructions = swizzle_row_bytes / instruction_bytes;
+
+/* A chunk is 128 bytes of each token. */
+template <moebit_format format> struct chunk_of {
+    static constexpr moebit_format weights = format, tokens = token_format(format);
+    static constexpr mma_kind kind =
+        format == MOEBIT_FORMAT_NVFP4 ? mma_kind::mxf4nvf4 : mma_kind::mxf8f6f4;
+    static constexpr int slab_instructions = slab_scales / scale_count(kind);
+    static constexpr int slabs = chunk_instructions / slab_instructions;
+
+    /* Calls `work` with the number of slabs in each chunk; the last may be short. */
+    template <typename Work> static __device__ __forceinline__ void each(int depth, Work work)
+    {
+#pragma unroll 1
+        for (int left = slab_shape(format).slabs(depth); left > 0; left -= slabs)
+            work(min(left, slabs));
+    }
+};
+
+/* One kernel serves all formats, so that its epilogue, which is most of it, is compiled once. */
+template <typename Work>
+__device__ __forceinline__ void with_chunk_of(moebit_format weights, Work work)
+{
+    if (weights == MOEBIT_FORMAT_NVFP4)
+        work(chunk_of<MOEBIT_FORMAT_NVFP4>{});
+    else if (weights == MOEBIT_FORMAT_MXFP4)
+        work(chunk_of<MOEBIT_FORMAT_MXFP4>{});
+    else
+        work(chunk_of<MOEBIT_FORMAT_MXFP8>{});
+}
+
+/* NVFP4 has the most slabs in a chunk, and the most bytes. */
+constexpr int most_chunk_slabs = chunk_of<MOEBIT_FORMAT_NVFP4>::slabs;
+
+template <int routes> struct alignas(swizzle_block_bytes) stage {
+    uint8_t tokens[routes * swizzle_row_bytes];
+    uint8_t weights[most_chunk_slabs * slab_shape(MOEBIT_FORMAT_NVFP4).bytes()];
+    uint8_t token_scales[most_chunk_slabs][scale_tile_bytes];
+};
+
+/* As ring_position, for a ring that is as long as the GPU has room for. */
+struct stage_position {
+    int count;
+    int index = 0;
+    uint32_t parity = 0;
+
+    __device__ void advance()
+    {
+        if (++index == count) {
+            index = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+struct native_job {
+    experts_job experts;
+    moebit_format weights;
+    int stages;
+    instruction_setup setup;
+};
+
+/* The stages follow it. */
+template <typename Family> struct alignas(swizzle_block_bytes) shared_state {
+    mbarrier full[most_stages], empty[most_stages];
+    tile tiles[queued_tiles];
+    mbarrier tile_posted[queued_tiles], tile_free[queued_tiles];
+    schedule_table table;
+    float exchange[unit_threads];
+    typename Family::shared_part own;
+
+    /* By one thread. */
+    __device__ __forceinline__ void init()
+    {
+        for (int i = 0; i < most_stages; i++) {
+            full[i].init(gather_threads + MOEBIT_WARP);
+            empty[i].init(Family::stage_readers);
+        }
+        for (int i = 0; i < queued_tiles; i++) {
+            tile_posted[i].init(1);
+            tile_free[i].init(Family::threads - MOEBIT_WARP);
+        }
+        own.init();
+    }
+
+    __device__ __forceinline__ stage<Family::routes> &at(stage_position position)
+    {
+        return reinterpret_cast<stage<Family::routes> *>(this + 1)[position.index];
+    }
+
+    /* For every warp but the one that posts them. */
+    template <typename Work> __device__ __forceinline__ void each_tile(Work work)
+    {
+        for (ring_position<queued_tiles> position;; position.advance()) {
+            tile_posted[position.index].wait(position.parity);
+            const tile next = tiles[position.index];
+            tile_free[position.index].arrive();
+            if (next.phase < 0)
+                return;
+            work(next);
+        }
+    }
+};
+
+} // namespace moebit::blackwell
+
+#endif

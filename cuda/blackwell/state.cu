@@ -1,0 +1,101 @@
+/* Choosing the native kernels, checking them before their first use, and hearing of their faults.
+ */
+#include "cuda/blackwell/blackwell.cuh"
+#include "cuda/blackwell/first_use.h"
+
+#include <stdlib.h>
+
+namespace moebit::blackwell
+{
+
+constexpr char remedy[] = "Select the portable kernels with isa c (--isa c), which give the same "
+                          "bits, and report what `moebit probe` finds";
+
+/* Without a name if there are none. */
+static kernel_set choose_kernels(moebit_isa isa, [[maybe_unused]] int capability)
+{
+    if (isa == MOEBIT_ISA_SM100_TWINS)
+        return sm100_twin_kernels();
+    if (isa == MOEBIT_ISA_SM120_TWINS)
+        return sm120_twin_kernels();
+#ifdef MOEBIT_HAVE_BLACKWELL
+    if (isa == MOEBIT_ISA_AUTO && (capability == 100 || capability == 103))
+        return sm100_kernels();
+    if (isa == MOEBIT_ISA_AUTO && (capability == 120 || capability == 121))
+        return sm120_kernels();
+#endif
+    return {};
+}
+
+/* A call is in progress on the context, so the check runs on a second one. That shares the device's
+ * state and the stream, and has its own workspace and error. */
+static bool passes(moebit_context *context, moebit_first_use_check *check, moebit_format format)
+{
+    moebit_context *subject = static_cast<moebit_context *>(calloc(1, sizeof *subject));
+    if (!subject)
+        return moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory");
+    subject->config = context->config;
+    subject->backend = context->backend;
+    subject->backend.close = nullptr;
+    subject->state = context->state;
+    cuda_state &state = *state_of(context);
+    const int caller_device = state.caller_device;
+    char cause[MOEBIT_FIRST_USE_CAUSE_BYTES];
+    const moebit_status status = check(subject, format, cause);
+    moebit_context_destroy(subject);
+    state.caller_device = caller_device;
+    if (status == MOEBIT_OK)
+        return true;
+    if (status == MOEBIT_OUT_OF_MEMORY)
+        return moebit_fail(context, status, "%s", cause);
+    return moebit_fail(context, MOEBIT_DEVICE_ERROR, "the %s fail their first use for %s: %s. %s",
+                       state.native->kernels.name, moebit_choice_name("format", format), cause,
+                       remedy);
+}
+
+bool passes_first_use(moebit_context *context, moebit_format weights)
+{
+    unsigned &checked = state_of(context)->native->checked_formats;
+    const unsigned bit = 1u << weights;
+    if (checked & bit)
+        return true;
+    if (!expect_no_capture(context, "check a kernel for its first use"))
+        return false;
+    checked |= bit; /* since the check packs weights itself */
+    if (!passes(context, moebit_check_experts, weights))
+        checked &= ~bit;
+    return moebit_ok(context);
+}
+
+void open(moebit_context *context)
+{
+    cuda_state &state = *state_of(context);
+    const kernel_set kernels = choose_kernels(context->config.isa, state.capability);
+    void *pinned = nullptr;
+    if (!kernels.name ||
+        !check(context, cudaMallocHost(&pinned, sizeof(native_state)), "allocate pinned memory"))
+        return;
+    state.native = static_cast<native_state *>(pinned);
+    *state.native = {kernels, fault::none, 0, planted_fault::none};
+    /* Quantizing needs no weights, and must not wait for the host later. */
+    passes(context, moebit_check_conversion, MOEBIT_FORMAT_NVFP4);
+}
+
+void close(moebit_context *context)
+{
+    native_state *native = state_of(context)->native;
+    if (native && cudaFreeHost(native) != cudaSuccess)
+        (void)cudaGetLastError();
+}
+
+void report_fault(moebit_context *context)
+{
+    native_state *native = state_of(context)->native;
+    const fault reported = native ? native->report : fault::none;
+    if (reported == fault::none)
+        return;
+    native->report = fault::none;
+    moebit_fail(context, MOEBIT_DEVICE_ERROR, "in a kernel, %s", describe(reported));
+}
+
+} // namespace moebit::blackwell

@@ -1,0 +1,186 @@
+/* Multiplying on sm_100: one thread issues 128 rows by up to 128 routes into one of two
+ * accumulators in tensor memory, while four warps finish the tile in the other.
+ *
+ * Only the issuing warp waits for tcgen05, and under a time limit; it tells the others through
+ * ordinary barriers. So no mistake about the tensor core can leave a warp waiting. */
+#ifndef MOEBIT_CUDA_SM100_FAMILY_CUH
+#define MOEBIT_CUDA_SM100_FAMILY_CUH
+
+#include "cuda/blackwell/kernel.cuh"
+#include "cuda/sm100/instructions.cuh"
+
+namespace moebit::sm100
+{
+
+struct family {
+    static constexpr int routes = 128, stages = 6, shared_bytes = 232448;
+    static constexpr int issuing_warp = blackwell::weights_warp + 1;
+    static constexpr int threads = (issuing_warp + 1) * MOEBIT_WARP;
+    static constexpr int stage_readers = MOEBIT_WARP;
+    static constexpr bool pads_e2m1 = true; /* 8 bytes of codes in every 16 */
+
+    /* Two chunks are in flight, and each has its own columns for the scales of both operands. */
+    static constexpr int scale_columns = 2 * blackwell::most_chunk_slabs * scale_tile_columns;
+    static_assert(2 * (routes + scale_columns) <= tensor_memory_columns && group_rows == mma_rows);
+
+    struct shared_part {
+        mbarrier committed[2], sums_ready[2], sums_free[2];
+        uint32_t base; /* of tensor memory */
+
+        __device__ void init()
+        {
+            for (int i = 0; i < 2; i++) {
+                committed[i].init(1);
+                sums_ready[i].init(MOEBIT_WARP);
+                sums_free[i].init(blackwell::unit_threads);
+            }
+        }
+    };
+    using shared_state = blackwell::shared_state<family>;
+
+    template <typename Instructions>
+    static __device__ __forceinline__ void start(Instructions &core, shared_state &shared)
+    {
+        if (threadIdx.x / MOEBIT_WARP == issuing_warp) {
+            core.allocate(&shared.own.base, tensor_memory_columns);
+            core.relinquish_allocation();
+        }
+        core.fence_before_sync();
+        __syncthreads();
+        core.fence_after_sync();
+    }
+
+    struct chunk_target {
+        uint32_t sums, scales; /* in tensor memory */
+        uint32_t width;
+        bool accumulates;
+    };
+
+    template <typename Chunk, typename Instructions>
+    static __device__ __forceinline__ void
+    issue_chunk(Instructions &core, const blackwell::stage<routes> &in, int slabs, chunk_target to)
+    {
+        /* Padded, MXFP4 takes the room of MXFP8. */
+        constexpr blackwell::slab_shape shape(Chunk::tokens);
+        const auto weights = [&](int slab) {
+            return shared_address(in.weights) + slab * shape.bytes();
+        };
+        const auto scales = [&](int slab, int operand) {
+            return to.scales + (2 * slab + operand) * scale_tile_columns;
+        };
+#pragma unroll
+        for (int slab = 0; slab < Chunk::slabs && slab < slabs; slab++) {
+            core.copy_scales(scales(slab, 0),
+                             scales_descriptor(weights(slab) + shape.code_bytes()));
+            core.copy_scales(scales(slab, 1),
+                             scales_descriptor(shared_address(in.token_scales[slab])));
+        }
+#pragma unroll
+        for (int i = 0; i < blackwell::chunk_instructions; i++) {
+            const int slab = i / Chunk::slab_instructions, step = i % Chunk::slab_instructions;
+            if (slab < slabs)
+                core.template mma<Chunk::kind>(
+                    {to.sums,
+                     plain_descriptor(weights(slab) + 2 * step * shape.piece_stride(),
+                                      shape.piece_stride()),
+                     swizzled_descriptor(shared_address(in.tokens) +
+                                         i * blackwell::instruction_bytes),
+                     instruction_descriptor(Chunk::kind, Chunk::weights, Chunk::tokens, to.width,
+                                            step),
+                     scales(slab, 0), scales(slab, 1), to.accumulates || i > 0});
+        }
+    }
+
+    /* A chunk's stage is released while the next chunk multiplies. */
+    template <typename Instructions>
+    static __device__ __forceinline__ void
+    issue_tiles(Instructions &core, const blackwell::native_job &job, shared_state &shared)
+    {
+        shared_part &own = shared.own;
+        const uint32_t base = own.base;
+        commit_waiter waiter(job.setup);
+        blackwell::stage_position filled = {job.stages}, released = filled;
+        ring_position<2> issued, retired, sums;
+        const auto retire = [&] {
+            waiter.wait(core, own.committed[retired.index], retired.parity);
+            shared.empty[released.index].arrive();
+            retired.advance();
+            released.advance();
+        };
+        shared.each_tile([&](const tile &work) {
+            own.sums_free[sums.index].wait(sums.parity ^ 1);
+            chunk_target to = {base + sums.index * routes, 0,
+                               static_cast<uint32_t>(blackwell::tile_width(work)), false};
+            blackwell::with_chunk_of(job.weights, [&](auto chunk) {
+                using Chunk = decltype(chunk);
+                Chunk::each(job.experts.phases[work.phase].depth, [&](int slabs) {
+                    shared.full[filled.index].wait(filled.parity);
+                    core.fence_shared_memory();
+                    core.fence_after_sync();
+                    to.scales = base + 2 * routes + issued.index * scale_columns;
+                    if (lane_index() == 0) {
+                        issue_chunk<Chunk>(core, shared.at(filled), slabs, to);
+                        core.commit(own.committed[issued.index]);
+                    }
+                    __syncwarp();
+                    filled.advance();
+                    issued.advance();
+                    if (to.accumulates)
+                        retire();
+                    to.accumulates = true;
+                });
+            });
+            retire();
+            core.fence_before_sync();
+            own.sums_ready[sums.index].arrive();
+            sums.advance();
+        });
+        for (int i = 0; i < 2; i++, sums.advance())
+            own.sums_free[sums.index].wait(sums.parity ^ 1);
+        core.fence_after_sync();
+        __syncwarp();
+        core.deallocate(base, tensor_memory_columns);
+    }
+
+    template <typename Instructions>
+    static __device__ __forceinline__ void finish_tiles(Instructions &core, const experts_job &job,
+                                                        shared_state &shared, int warp)
+    {
+        shared_part &own = shared.own;
+        ring_position<2> sums;
+        shared.each_tile([&](const tile &work) {
+            own.sums_ready[sums.index].wait(sums.parity);
+            core.fence_after_sync();
+            const uint32_t unit = tensor_address(own.base, warp * unit_rows, sums.index * routes);
+            blackwell::finish_tile<Instructions>(
+                job, work, shared.exchange, [&](int first, blackwell::batch_sums &next) {
+                    __syncwarp();
+#pragma unroll
+                    for (int k = 0; k < unit_strips * blackwell::batch_routes / 8; k++) {
+                        const int strip = k % unit_strips, j = k / unit_strips;
+                        if (first + 8 * j < work.routes)
+                            core.load_fragment(
+                                tensor_address(unit, strip * strip_rows, first + 8 * j),
+                                &next[strip][4 * j]);
+                    }
+                });
+            core.fence_before_sync();
+            own.sums_free[sums.index].arrive();
+            sums.advance();
+        });
+    }
+
+    template <typename Instructions>
+    static __device__ __forceinline__ void
+    compute(Instructions &core, const blackwell::native_job &job, shared_state &shared, int warp)
+    {
+        if (warp == issuing_warp)
+            issue_tiles(core, job, shared);
+        else
+            finish_tiles(core, job.experts, shared, warp);
+    }
+};
+
+} // namespace moebit::sm100
+
+#endif

@@ -1,0 +1,6 @@
+#include "cuda/sm100/family.cuh"
+
+moebit::blackwell::kernel_set moebit::blackwell::sm100_kernels()
+{
+    return kernels_of<sm100::family, sm100::hardware>("sm_100 kernels");
+}

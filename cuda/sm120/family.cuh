@@ -1,0 +1,144 @@
+/* Multiplying on sm_120: each of four warps takes 32 rows by up to 64 routes through all of K. */
+#ifndef MOEBIT_CUDA_SM120_FAMILY_CUH
+#define MOEBIT_CUDA_SM120_FAMILY_CUH
+
+#include "cuda/blackwell/kernel.cuh"
+#include "cuda/sm120/instructions.cuh"
+#include "cuda/tiled/multiply.cuh"
+
+namespace moebit::sm120
+{
+
+/* Four packed E2M1 codes, each into bits 5:2 of a byte. */
+__host__ __device__ constexpr uint32_t spread_e2m1(uint32_t codes)
+{
+    const uint32_t pairs = (codes | codes << 8) & 0x00FF00FFu;
+    return (pairs << 2 | pairs << 6) & 0x3C3C3C3Cu;
+}
+
+__device__ __forceinline__ uint32_t load_scales(const uint8_t *tile, int row)
+{
+    return *reinterpret_cast<const uint32_t *>(tile + blackwell::scale_word_offset(row));
+}
+
+/* The 16 rows from `first_row` on, for one of a slab's instructions. */
+template <moebit_format format>
+__device__ __forceinline__ fragment load_weights(const uint8_t *slab, int first_row,
+                                                 int instruction)
+{
+    constexpr blackwell::slab_shape shape(format);
+    const uint8_t *pieces = slab + 2 * instruction * shape.piece_stride();
+    if constexpr (format == MOEBIT_FORMAT_MXFP4) {
+        fragment a;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            a.registers[i] = spread_e2m1(*reinterpret_cast<const uint16_t *>(
+                pieces + shape.code_offset(first_row + i % 2 * 8 + lane_index() / 4,
+                                           i / 2 * 8 + lane_index() % 4 * 2)));
+        return a;
+    } else {
+        return load_token_fragments(shared_address(
+            pieces + shape.code_offset(first_row + lane_index() % 16, lane_index() / 16 * 16)));
+    }
+}
+
+struct family {
+    static constexpr int routes = 64, stages = 3, shared_bytes = 101376;
+    static constexpr int threads = (blackwell::weights_warp + 1) * MOEBIT_WARP;
+    static constexpr int stage_readers = blackwell::unit_threads;
+    static constexpr bool pads_e2m1 = false;
+
+    struct shared_part {
+        __device__ void init() {}
+    };
+    using shared_state = blackwell::shared_state<family>;
+    using tile_sums = float[unit_strips][routes / 2];
+
+    template <typename Instructions> static __device__ void start(Instructions &, shared_state &)
+    {
+        __syncthreads();
+    }
+
+    /* Two instructions along K, which is what one load of eight tokens brings. */
+    template <typename Chunk, typename Instructions>
+    static __device__ __forceinline__ void
+    multiply_pair(Instructions &core, const blackwell::stage<routes> &in, int first, int slabs,
+                  int width, tile_sums &sums)
+    {
+        constexpr blackwell::slab_shape shape(Chunk::weights);
+        const auto slab_of = [&](int i) { return (first + i) / Chunk::slab_instructions; };
+        const auto step_of = [&](int i) { return (first + i) % Chunk::slab_instructions; };
+        fragment a[2][unit_strips] = {};
+        uint32_t a_scales[2][unit_strips] = {};
+#pragma unroll
+        for (int k = 0; k < 2 * unit_strips; k++) {
+            const int i = k / unit_strips, strip = k % unit_strips;
+            const int row = threadIdx.x / MOEBIT_WARP * unit_rows + strip * strip_rows;
+            const uint8_t *slab = in.weights + slab_of(i) * shape.bytes();
+            if (slab_of(i) >= slabs)
+                continue;
+            a[i][strip] = load_weights<Chunk::weights>(slab, row, step_of(i));
+            a_scales[i][strip] = load_scales(slab + shape.code_bytes(),
+                                             row + lane_index() / 4 + lane_index() % 2 * 8);
+        }
+        const int line = lane_index() % 8, piece = 2 * first + lane_index() / 8;
+        const uint32_t tokens =
+            shared_address(in.tokens) + line * swizzle_row_bytes + (piece ^ line) * 16;
+#pragma unroll
+        for (int j = 0; j < routes / 8; j++) {
+            if (8 * j >= width)
+                break;
+            const fragment b = load_token_fragments(tokens + j * swizzle_block_bytes);
+#pragma unroll
+            for (int k = 0; k < 2 * unit_strips; k++) {
+                const int i = k / unit_strips, strip = k % unit_strips;
+                const uint32_t *own = a[i][strip].registers;
+                if (slab_of(i) < slabs)
+                    core.template mma<Chunk::kind, Chunk::weights, Chunk::tokens>(
+                        &sums[strip][4 * j],
+                        {{own[0], own[1], own[2], own[3]},
+                         {b.registers[2 * i], b.registers[2 * i + 1]},
+                         a_scales[i][strip],
+                         load_scales(in.token_scales[slab_of(i)], 8 * j + lane_index() / 4),
+                         static_cast<uint16_t>(step_of(i))});
+            }
+        }
+    }
+
+    template <typename Instructions>
+    static __device__ __forceinline__ void
+    compute(Instructions &core, const blackwell::native_job &job, shared_state &shared, int)
+    {
+        using blackwell::batch_routes;
+        blackwell::stage_position position = {job.stages};
+        shared.each_tile([&](const tile &work) {
+            tile_sums sums = {};
+            blackwell::with_chunk_of(job.weights, [&](auto chunk) {
+                using Chunk = decltype(chunk);
+                Chunk::each(job.experts.phases[work.phase].depth, [&](int slabs) {
+                    shared.full[position.index].wait(position.parity);
+#pragma unroll
+                    for (int first = 0; first < blackwell::chunk_instructions; first += 2)
+                        multiply_pair<Chunk>(core, shared.at(position), first, slabs,
+                                             blackwell::tile_width(work), sums);
+                    shared.empty[position.index].arrive();
+                    position.advance();
+                });
+            });
+            /* The sums move down, since registers cannot be indexed at run time. */
+            blackwell::finish_tile<Instructions>(
+                job.experts, work, shared.exchange, [&](int, blackwell::batch_sums &next) {
+#pragma unroll
+                    for (int k = 0; k < routes; k++) {
+                        const int strip = k % unit_strips, i = k / unit_strips;
+                        (i < batch_routes / 2 ? next[strip][i]
+                                              : sums[strip][i - batch_routes / 2]) = sums[strip][i];
+                    }
+                });
+        });
+    }
+};
+
+} // namespace moebit::sm120
+
+#endif

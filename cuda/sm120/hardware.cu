@@ -1,0 +1,6 @@
+#include "cuda/sm120/family.cuh"
+
+moebit::blackwell::kernel_set moebit::blackwell::sm120_kernels()
+{
+    return kernels_of<sm120::family, sm120::hardware>("sm_120 kernels");
+}

@@ -1,0 +1,201 @@
+/* The Blackwell kernels on their twins, in what `moebit selftest` does not reach. */
+#include "tests/cuda/twins.h"
+#include "tests/support/layer.h"
+
+#include <cuda_runtime_api.h>
+#include <string.h>
+
+static const format_pair native_pairs[] = {
+    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, false},
+    {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, false},
+    {MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8, false},
+};
+
+static moebit_isa isa;
+static moebit_context *cpu;
+
+/* Each test has a context of its own, to which every kernel is new. */
+static int open_twins(void **state)
+{
+    (void)state;
+    context = new_context(MOEBIT_BACKEND_CUDA, isa, 0);
+    return 0;
+}
+
+static size_t bytes_of(moebit_tensor tensor)
+{
+    return (size_t)(rows_of(tensor) * cols_of(tensor)) * moebit_dtype_size(tensor.dtype);
+}
+
+static layer on_cpu(format_pair pair, int64_t tokens, const char *numerics)
+{
+    layer l = with_tokens(new_layer(pair, MOEBIT_ACTIVATION_SILU), tokens);
+    l.moe.numerics = numerics_of(numerics);
+    l.moe.y = new_like(l.moe.x);
+    moebit_context *twins = context;
+    context = cpu;
+    run_in_place(&l);
+    context = twins;
+    describe("%s, %s", moebit_choice_name("format", (int)pair.weights), numerics);
+    return l;
+}
+
+typedef struct device_layer {
+    moebit_weights *weights;
+    moebit_moe_args moe;
+} device_layer;
+
+static void upload(moebit_tensor *tensor)
+{
+    const void *host = tensor->data;
+    assert_ok(moebit_alloc(context, bytes_of(*tensor), &tensor->data));
+    assert_ok(moebit_copy(context, tensor->data, host, bytes_of(*tensor)));
+}
+
+static device_layer to_device(const layer *l)
+{
+    device_layer on = {NULL, l->moe};
+    assert_ok(moebit_weights_create(context, &l->weights, &on.weights));
+    on.moe.weights = on.weights;
+    on.moe.y = new_like(l->moe.y);
+    upload(&on.moe.x);
+    upload(&on.moe.topk_ids);
+    upload(&on.moe.topk_weights);
+    upload(&on.moe.y);
+    return on;
+}
+
+/* Frees the device's side as well. */
+static void assert_same_y(device_layer on, const layer *want)
+{
+    const moebit_tensor y = new_like(want->moe.y);
+    assert_ok(moebit_copy(context, y.data, on.moe.y.data, bytes_of(y)));
+    assert_same("y", y, want->moe.y);
+    moebit_free(context, on.moe.x.data);
+    moebit_free(context, on.moe.topk_ids.data);
+    moebit_free(context, on.moe.topk_weights.data);
+    moebit_free(context, on.moe.y.data);
+    moebit_weights_destroy(context, on.weights);
+}
+
+static void assert_as_on_cpu(format_pair pair, int64_t tokens, const char *numerics)
+{
+    const layer want = on_cpu(pair, tokens, numerics);
+    const device_layer on = to_device(&want);
+    assert_ok(moebit_moe(context, &on.moe));
+    assert_same_y(on, &want);
+}
+
+/* So every ring goes round, with the stages of a B200 and with the fewest that a GPU has. */
+TEST(two_blocks_take_many_tiles)
+{
+    for (int i = 0; i < 2 * COUNT(native_pairs); i++) {
+        shrink_gpu(context, 2, i < COUNT(native_pairs) ? 232448 : 101376);
+        assert_as_on_cpu(native_pairs[i % COUNT(native_pairs)], 300, "blackwell");
+    }
+}
+
+TEST(the_weights_keep_their_size_and_take_other_numerics)
+{
+    for (int i = 0; i < COUNT(native_pairs); i++) {
+        assert_as_on_cpu(native_pairs[i], 5, "hopper");
+        assert_as_on_cpu(native_pairs[i], 5, "exact");
+        assert_as_on_cpu(native_pairs[i], 5, "trtllm");
+
+        layer l = new_layer(native_pairs[i], MOEBIT_ACTIVATION_SILU);
+        l.weights.w13_bias = l.weights.w2_bias = ABSENT;
+        moebit_weights *weights = NULL;
+        assert_ok(moebit_weights_create(context, &l.weights, &weights));
+        const size_t given = bytes_of(l.weights.w13) + bytes_of(l.weights.w13_scale) +
+                             bytes_of(l.weights.w2) + bytes_of(l.weights.w2_scale);
+        assert_in_range(moebit_weights_bytes(weights), given, given + given / 50);
+        moebit_weights_destroy(context, weights);
+    }
+}
+
+TEST(the_layer_replays_from_a_graph)
+{
+    cudaStream_t stream = NULL;
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t replay = NULL;
+    assert_int_equal(cudaStreamCreate(&stream), cudaSuccess);
+    assert_ok(moebit_context_set_stream(context, stream));
+    const layer want = on_cpu(native_pairs[0], 9, "blackwell");
+    const device_layer on = to_device(&want);
+    assert_ok(moebit_moe_reserve(context, &on.moe));
+    assert_int_equal(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+    assert_ok(moebit_moe(context, &on.moe));
+    assert_int_equal(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+    assert_int_equal(cudaGraphInstantiate(&replay, graph, 0), cudaSuccess);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(cudaGraphLaunch(replay, stream), cudaSuccess);
+    assert_same_y(on, &want);
+    assert_ok(moebit_context_set_stream(context, NULL));
+    assert_int_equal(cudaGraphExecDestroy(replay), cudaSuccess);
+    assert_int_equal(cudaGraphDestroy(graph), cudaSuccess);
+    assert_int_equal(cudaStreamDestroy(stream), cudaSuccess);
+}
+
+static void expect_refusal(format_pair pair, twin_fault fault, const char *words)
+{
+    const layer l = new_layer(pair, MOEBIT_ACTIVATION_SILU);
+    moebit_weights *weights = NULL;
+    plant_in_twins(context, fault);
+    expect_status(moebit_weights_create(context, &l.weights, &weights), MOEBIT_DEVICE_ERROR, words,
+                  __FILE__, __LINE__);
+    print_message("%s\n", moebit_last_error(context));
+    assert_non_null(strstr(moebit_last_error(context), "--isa c"));
+    assert_non_null(strstr(moebit_last_error(context), "`moebit probe`"));
+    assert_null(weights);
+}
+
+TEST(first_use_finds_hardware_unlike_the_kernels_idea_of_it)
+{
+    for (int i = 0; i < COUNT(native_pairs); i++) {
+        expect_refusal(native_pairs[i], TWINS_REVERSE_SCALES, "one-hot weights: ");
+        expect_refusal(native_pairs[i], TWINS_SUM_COARSELY, "dense sums: ");
+    }
+    if (isa == MOEBIT_ISA_SM100_TWINS)
+        expect_refusal(native_pairs[0], TWINS_LOSE_COMMITS, "did not arrive within its time limit");
+    plant_in_twins(context, TWINS_SOUND);
+    assert_as_on_cpu(native_pairs[0], 5, "blackwell");
+}
+
+/* This also shows that the layer runs on the native kernels. */
+TEST(a_later_fault_is_reported_once)
+{
+    if (isa != MOEBIT_ISA_SM100_TWINS)
+        return;
+    const layer want = on_cpu(native_pairs[1], 5, "blackwell");
+    const device_layer on = to_device(&want);
+    plant_in_twins(context, TWINS_LOSE_COMMITS);
+    assert_ok(moebit_moe(context, &on.moe));
+    expect_status(moebit_synchronize(context), MOEBIT_DEVICE_ERROR, "time limit", __FILE__,
+                  __LINE__);
+    plant_in_twins(context, TWINS_SOUND);
+    assert_ok(moebit_moe(context, &on.moe));
+    assert_same_y(on, &want);
+}
+
+#define ON_TWINS(test) cmocka_unit_test_setup_teardown(test, open_twins, close_backend)
+
+int main(void)
+{
+    int devices = 0;
+    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0)
+        return 77;
+    const struct CMUnitTest tests[] = {
+        ON_TWINS(two_blocks_take_many_tiles),
+        ON_TWINS(the_weights_keep_their_size_and_take_other_numerics),
+        ON_TWINS(the_layer_replays_from_a_graph),
+        ON_TWINS(first_use_finds_hardware_unlike_the_kernels_idea_of_it),
+        ON_TWINS(a_later_fault_is_reported_once),
+    };
+    cpu = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
+    int failures = 0;
+    for (isa = MOEBIT_ISA_SM100_TWINS; isa <= MOEBIT_ISA_SM120_TWINS; isa++)
+        failures +=
+            cmocka_run_group_tests_name(moebit_choice_name("isa", (int)isa), tests, NULL, NULL);
+    moebit_context_destroy(cpu);
+    return failures != 0;
+}

@@ -1,0 +1,20 @@
+#include "tests/cuda/twins.h"
+
+#include "cuda/blackwell/blackwell.cuh"
+
+#include <algorithm>
+
+void plant_in_twins(moebit_context *twins, twin_fault fault)
+{
+    using planted = moebit::blackwell::planted_fault;
+    const planted faults[] = {planted::none, planted::reversed_scales, planted::coarse_sums,
+                              planted::lost_commit};
+    moebit::state_of(twins)->native->planted = faults[fault];
+}
+
+void shrink_gpu(moebit_context *twins, int multiprocessors, int shared_bytes)
+{
+    moebit::cuda_state &state = *moebit::state_of(twins);
+    state.multiprocessors = multiprocessors;
+    state.most_block_bytes = std::min(state.most_block_bytes, shared_bytes);
+}

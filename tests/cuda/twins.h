@@ -1,0 +1,27 @@
+/* Reaching into a cuda context that runs on the twins. */
+#ifndef TESTS_CUDA_TWINS_H
+#define TESTS_CUDA_TWINS_H
+
+#include "moebit/context.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum twin_fault {
+    TWINS_SOUND,
+    TWINS_REVERSE_SCALES,
+    TWINS_SUM_COARSELY,
+    TWINS_LOSE_COMMITS,
+} twin_fault;
+
+void plant_in_twins(moebit_context *twins, twin_fault fault);
+
+/* As if the GPU were that small. */
+void shrink_gpu(moebit_context *twins, int multiprocessors, int shared_bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
