@@ -1,6 +1,7 @@
 """Low-precision mixture-of-experts layers, to the bit, on NumPy arrays and PyTorch tensors."""
 
 from moebit._arrays import Array, to_numpy, to_torch
+from moebit._balance import Placement, choose_replicas, rebalance
 from moebit._case import Case
 from moebit._checkpoint import Checkpoint, Defect, LayerDescription
 from moebit._comm import Comm, Dispatched, Traffic, linear_share, sequence_share
@@ -70,6 +71,7 @@ __all__ = [
     "OutOfMemoryError",
     "ParallelLayer",
     "Permutation",
+    "Placement",
     "Quantized",
     "Routes",
     "Traffic",
@@ -77,6 +79,7 @@ __all__ = [
     "Weights",
     "arrange",
     "choices",
+    "choose_replicas",
     "dequantize",
     "describe_format",
     "dot",
@@ -92,6 +95,7 @@ __all__ = [
     "permute_rows",
     "permuted_rows",
     "quantize",
+    "rebalance",
     "restore",
     "route",
     "rows_are_weighted",

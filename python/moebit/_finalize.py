@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from moebit._arrays import Array, DType, shape_of, type_name
-from moebit._call import Call, array_of
+from moebit._call import Call, Output, array_of
 from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import integer
@@ -160,7 +160,7 @@ def norm(
     if choice_value("format", format or "none") == 0:
         outputs = {"y": call.output(y, shape, x.dtype)}
         if y_scale is not None:
-            outputs["y_scale"] = call.output(y_scale, (), None)
+            outputs["y_scale"] = Output(y_scale)
     else:
         traits = describe_format(format)
         outputs = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from moebit._arrays import Array, is_array, to_torch
@@ -24,7 +25,17 @@ _OF_BATCH |= {"topk_ids", "topk_weights", "topk_packed", "first_stage", "tile_to
 _OF_BATCH |= {"x_scale", "x_scale_layout", "x_token_scale"}
 _OF_BATCH |= {"gemm1", "gemm2", "h", "h_scale", "h_token_scale"}
 _Layer = TypeVar("_Layer", bound="Layer")
-_STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args")
+_STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args", "replicas_args", "parallel")
+_ELSEWHERE = {
+    "moebit",
+    "op",
+    "numerics",
+    "scale_layout",
+    "source",
+    "inputs",
+    "matched_intermediate",
+}
+_ELSEWHERE |= {"compare", "compare_matched"}
 
 
 def _parsed(key: str, value: str) -> Any:
@@ -41,12 +52,23 @@ def _parsed(key: str, value: str) -> Any:
     return word
 
 
-def layer_arguments(case: Case) -> dict[str, Any]:
-    """The arguments of `Layer` that a moe case holds."""
+def _is_key(key: str, value: str) -> bool:
+    try:
+        return key in Case("moe", **{key: value}).metadata
+    except InvalidError:
+        return False
+
+
+def layer_arguments(case: Case, further: Collection[str] = ()) -> dict[str, Any]:
+    """The arguments of `Layer` that a moe case holds, and any of its `further` keys."""
     if case.op != "moe":
         raise InvalidError(f"the case's op is {case.op!r}, not moe")
     keys = {"weight_layout" if k == "w13_layout" else k: v for k, v in case.metadata.items()}
-    known = (WEIGHTS_KEYS | CALL_KEYS) - _OF_BATCH
+    known = (WEIGHTS_KEYS | CALL_KEYS | set(further)) - _OF_BATCH
+    others = keys.keys() - known - _OF_BATCH - _ELSEWHERE - fields_of("numerics").keys()
+    unread = [key for key in others if _is_key(key, keys[key])]
+    for name in (*unread, *{"physical_to_logical"} & case.tensors.keys()):
+        raise UnsupportedError(f"a Layer cannot follow the case's {name}; Case.run does")
     arguments = {key: _parsed(key, value) for key, value in keys.items() if key in known}
     tensors = {name: array for name, array in case.inputs.items() if name != "activation"}
     arguments |= {name: array for name, array in tensors.items() if name in known}

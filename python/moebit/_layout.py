@@ -13,10 +13,8 @@ from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import integer
 from moebit._formats import ceil_div, describe_format, padded_scale_shape
-from moebit._library import c, choice_value, headers
-from moebit._route import Routes
-
-_MAX_EXPERTS = int(headers.constants["MOEBIT_MAX_EXPERTS"])
+from moebit._library import c, choice_value
+from moebit._route import MAX_EXPERTS, Routes
 
 
 class Arranged(NamedTuple):
@@ -186,7 +184,7 @@ def permute(
     rows = permuted_rows(math.prod(shape), num_experts, tile_tokens_dim)
     outputs = {
         "row_map": call.output(None, shape, "I32"),
-        "expert_offsets": call.output(None, [min(num_experts, _MAX_EXPERTS) + 1], "I32"),
+        "expert_offsets": call.output(None, [min(num_experts, MAX_EXPERTS) + 1], "I32"),
         "row_tokens": call.output(None, [rows], "I32"),
     }
     inputs = {

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from moebit._arrays import Array, DType, is_array, shape_of
@@ -37,6 +38,12 @@ class LayerOptions(RouteOptions, FinalizeOptions, total=False):
     finalize_variant: str | None
     chunk_tokens: int | None
     tile_tokens_dim: int | None
+    shard_streams: Sequence[Any] | None  # a torch.cuda.Stream for each of the weights' shards
+    # With redundant experts.
+    logical_to_physical: Array | None
+    replica_count: Array | None
+    real_tokens: int | None
+    expert_load: Array | None
     # What a stage after the first reads in place of x.
     first_stage: str | None
     x_data: Array | None
@@ -54,6 +61,7 @@ class LayerOptions(RouteOptions, FinalizeOptions, total=False):
 
 ROUTE_KEYS = {"logits", "top_k", *RouteOptions.__annotations__}
 _FINALIZE_KEYS = set(FinalizeOptions.__annotations__)
+_REPLICA_KEYS = {"logical_to_physical", "replica_count", "real_tokens", "expert_load"}
 _ROUTING_SOURCES = ("logits", "topk_ids", "topk_packed", "gate_input")
 _STAGE_OF_OUTPUT = {
     **dict.fromkeys(("topk_ids_out", "topk_weights_out"), "quantize"),
@@ -64,6 +72,12 @@ _STAGE_OF_OUTPUT = {
     **dict.fromkeys(("gemm2", "row_map"), "gemm2"),
     **dict.fromkeys(("y", "residual_out", "norm_out"), "finalize"),
 }
+
+
+def _streams(streams: Sequence[Any], shards: int) -> Any:
+    if len(streams) != shards:
+        raise InvalidError(f"moe: there are {len(streams)} shard_streams for {shards} shards")
+    return (ctypes.c_void_p * shards)(*(stream.cuda_stream for stream in streams))
 
 
 class LayerCall:
@@ -97,6 +111,13 @@ class LayerCall:
         route = {key: value for key, value in given.items() if key in ROUTE_KEYS}
         finalize = {key: value for key, value in given.items() if key in _FINALIZE_KEYS}
         self._finalize = finalize_fields(given.get("finalize_variant"), finalize)
+        if replicas := {key: value for key, value in given.items() if key in _REPLICA_KEYS}:
+            written = (
+                {"expert_load": Output(given["expert_load"])} if "expert_load" in given else {}
+            )
+            fields["replicas"] = replicas | written
+        if "shard_streams" in given:
+            fields["shard_streams"] = _streams(given["shard_streams"], self._weights.shards)
         if "x_data" in given:
             fields.setdefault("first_stage", "gemm1")
         if "logits" in route or "gate_weight" in route:

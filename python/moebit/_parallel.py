@@ -7,8 +7,11 @@ from typing import Any
 
 from moebit._arrays import Array
 from moebit._call import Call
+from moebit._case import Case
 from moebit._comm import Comm
-from moebit._layer import Layer
+from moebit._errors import InvalidError
+from moebit._fields import fields_of
+from moebit._layer import Layer, layer_arguments
 from moebit._library import c
 from moebit._moe import LayerCall
 from moebit._weights import Weights
@@ -41,6 +44,14 @@ class ParallelLayer(Layer):
             "rank_input_scales": rank_input_scales,
         }
         super().__init__(w13, w2, context=comm.context, **options)
+
+    @classmethod
+    def from_case(cls, case: Case, **changes: Any) -> ParallelLayer:
+        """Takes the scheme from the case's key `parallel` unless it is among the changes."""
+        arguments = layer_arguments(case, {"parallel", "ranks", *fields_of("parallel")})
+        if (ranks := arguments.pop("ranks", None)) and int(ranks) != changes["comm"].ranks:
+            raise InvalidError(f"the case is for {ranks} ranks, not {changes['comm'].ranks}")
+        return cls(**({"scheme": arguments.pop("parallel", "ep"), **arguments} | changes))
 
     def _prepare(self, w13: Array, w2: Array, **options: Any) -> Weights:
         return _Part(self, w13, w2, **options)

@@ -16,6 +16,7 @@ from moebit._numerics import NumericsLike
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+MAX_EXPERTS = int(headers.constants["MOEBIT_MAX_EXPERTS"])
 MAX_SLOTS = int(headers.constants["MOEBIT_MAX_SLOTS"])
 
 # Where case files name a field otherwise than the struct does, Python follows the files.

@@ -22,6 +22,7 @@ class WeightsOptions(TypedDict, total=False):
     epilogue_tile_m: int | None
     block_bytes: int | None
     num_shared_experts: int | None
+    shards: int | None
     per_token_scale: bool | None
     w13_scale: Array | None
     w13_bias: Array | None
@@ -86,6 +87,7 @@ class Weights:
         self.intermediate_size: int = w2.shape[2] * describe_format(format).packing
         self.gemm1_size: int = w13.shape[1]
         self.per_token_scale = bool(options.get("per_token_scale"))
+        self.shards = options.get("shards") or 1
         self.nbytes: int = c.weights_bytes(handle)
 
     def _create(self, call: Call, fields: Mapping[str, Any]) -> None:

@@ -70,8 +70,16 @@ REACH = {
     "weights_args": (keywords(moebit.Weights, _weights.WeightsOptions), "layout keep_count"),
     "moe_args": (
         keywords(moebit.moe, _moe.LayerOptions),
-        "route finalize last_stage topk_ids_out topk_weights_out",
+        "route replicas finalize last_stage topk_ids_out topk_weights_out",
     ),
+    "replicas_args": (keywords(moebit.choose_replicas), "physical_ids"),
+    "rebalance_args": (keywords(moebit.rebalance), " ".join(moebit.Placement._fields)),
+    "parallel": (keywords(moebit.ParallelLayer), ""),
+    "dispatch_args": (
+        keywords(moebit.Comm.dispatch),
+        "payload_count received_counts target_ranks target_rows",
+    ),
+    "combine_rows_args": (keywords(moebit.Comm.combine_rows), ""),
     "generate_options": (keywords(moebit.Case.generate), ""),
     "checkpoint_options": (keywords(moebit.Checkpoint.read, _checkpoint.CheckpointOptions), ""),
 }

@@ -41,7 +41,9 @@ def write_model(folder, quantized=False, **changes):
 
 def test_a_layer_has_the_bits_of_the_command(tmp_path):
     checkpoint, path = write_model(tmp_path), tmp_path / "case"
-    subprocess.run([locate().command, "import", tmp_path, "-o", path, "--format=nvfp4"], check=True)
+    save_file({"x": normal(16, 64)}, tmp_path / "tokens")
+    options = ["--format", "nvfp4", "--activations", tmp_path / "tokens"]
+    subprocess.run([locate().command, "import", tmp_path, "-o", path, *options], check=True)
     imported = moebit.Case.load(path).run()
     assert checkpoint.layers() == [1]
     described = checkpoint.describe(format="nvfp4")

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -82,6 +83,19 @@ def test_the_unfinalized_triple(routed, numerics, weighted):
     assert moebit.rows_are_weighted(layer.weights, numerics=numerics) == weighted
     y = moebit.finalize(rows, row_map, None if weighted else weights, numerics=numerics).y
     assert_same_bits(y, layer(case["x"], **options))
+
+
+def test_replicas_and_shards_change_no_bit(routed, place):
+    case, _, expected = routed
+    slots, *tables = (placed(table, place) for table in moebit.rebalance(4, 3))
+    layer = moebit.Layer.from_case(case, keep=slots, num_experts=7, shards=2)
+    options = dict(zip(("logical_to_physical", "replica_count"), tables, strict=True))
+    if place == "cuda":
+        options["shard_streams"] = [sys.modules["torch"].cuda.Stream() for _ in range(2)]
+    load = placed(np.zeros(7, np.int32), place)
+    y = layer(case["x"], logits=case["logits"], expert_load=load, **options)
+    assert_same_bits(y, expected["y"])
+    assert load.sum() == 10 and load[4:].any()
 
 
 def test_a_later_first_stage(routed, place):

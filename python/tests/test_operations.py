@@ -160,6 +160,21 @@ def test_permute(place):
     assert moebit.unpermute_rows(permuted, made.row_map).tolist() == [[1], [2], [3], [0]]
 
 
+def test_rebalance_and_choose_replicas(place):
+    load = np.array([[1, 90, 3, 40]], np.int32)
+    keys = {"num_experts": 4, "num_redundant_experts": 2, "ranks": 2}
+    expected = moebit.Case("balance", kind="rebalance", expert_load=load, **keys).run().results
+    tables = moebit.rebalance(load=placed(load, place), **keys)
+    for name, table in tables._asdict().items():
+        assert_same_bits(table, expected[name])
+    assert moebit.rebalance(4, 2).physical_to_logical.tolist() == [0, 1, 2, 3, 0, 1]
+
+    ids, counts = placed(np.ones((5, 1), np.int64), place), placed(np.ones(6, np.int32), place)
+    slots = moebit.choose_replicas(ids, *tables[1:], real_tokens=4, expert_load=counts)
+    assert expected["physical_to_logical"][moebit.to_numpy(slots)].tolist() == ids.tolist()
+    assert counts.sum() == 6 + 4 and (counts > 1).sum() > 1
+
+
 def test_tile_tokens_dim():
     assert moebit.tile_tokens_dim(100, 8, 2, 128) == 32
     with pytest.raises(moebit.InvalidError, match="no tile"):

@@ -26,7 +26,10 @@ def test_schemes_give_the_bits_of_the_command(tmp_path, place, scheme):
     case.save(path)
     options = ["--parallel", scheme, "--ranks", "3"]
     subprocess.run([locate().command, "run", path, "-o", path, *options], check=True)
-    expected = moebit.Case.load(path).results["y"]
+    case = moebit.Case.load(path)
+    expected = case.results["y"]
+    with pytest.raises(moebit.UnsupportedError, match="cannot follow the case's"):
+        moebit.Layer.from_case(case)
     made = run_ranks(case.to_torch(place) if place else case, scheme, emulate(3, place))
     made = [moebit.to_numpy(y) for y in made]
     for y in [np.concatenate(made)] if scheme.startswith("ep") else made:
