@@ -89,6 +89,9 @@ static void describe_replay(const cli_selftest *test, const char *suite, int64_t
     if (config->backend == MOEBIT_BACKEND_CPU)
         snprintf(processor, sizeof processor, " --isa %s --threads %d",
                  moebit_choice_name("isa", (int)config->isa), config->threads);
+    else if (config->backend == MOEBIT_BACKEND_CUDA && config->isa != MOEBIT_ISA_AUTO)
+        snprintf(processor, sizeof processor, " --isa %s",
+                 moebit_choice_name("isa", (int)config->isa));
     snprintf(text, size,
              "moebit selftest --op %s --seed %" PRIu64 " --first %" PRId64
              " --rounds 1 --backend %s%s%s%s",

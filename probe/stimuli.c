@@ -180,19 +180,23 @@ static void write_spread(row_writer *writer, int top, int spread)
     }
 }
 
-/* c cancels a product. Only c can align a step of NVFP4 so high that its groups are cut. */
+/* c cancels a run of equal products. Only c can align a step of NVFP4 so high that its groups are
+ * cut. */
 static void write_cancelling_c(row_writer *writer, int top)
 {
-    int k = draw(writer, 0, writer->depth - 1);
+    int run = writer->depth / 4 >> draw(writer, 0, 1);
+    int first = draw(writer, 0, writer->depth / run - 1) * run;
     float factors[2];
     writer->rough = false; /* so that the factors are stored as they are */
-    put_term(writer, k, top, 1, factors);
+    put_term(writer, first, top, 1, factors);
     writer->rough = true;
     write_spread(writer, top - draw(writer, 4, WIDEST_GAP - 8), 8);
-    moebit_matrix_put(&writer->a, writer->row, k, factors[0]);
-    moebit_matrix_put(&writer->b, writer->row, k, factors[1]);
-    int exponent = writer->scale_exponent[k / writer->block];
-    writer->c[writer->row] = (float)-ldexp((double)factors[0] * factors[1], exponent);
+    for (int k = first; k < first + run; k++) {
+        moebit_matrix_put(&writer->a, writer->row, k, factors[0]);
+        moebit_matrix_put(&writer->b, writer->row, k, factors[1]);
+    }
+    int exponent = writer->scale_exponent[first / writer->block];
+    writer->c[writer->row] = (float)-ldexp((double)factors[0] * factors[1] * run, exponent);
 }
 
 /* Two large products cancel, and leave what the grid has kept of the others. */
