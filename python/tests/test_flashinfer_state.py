@@ -106,7 +106,7 @@ def test_one_call_makes_flashinfer_resolve_to_the_stand_in():
         from flashinfer.fused_moe.core import ActivationType
 
         assert importlib.import_module("flashinfer") is fi
-        assert importlib.util.find_spec("flashinfer.fused_moe") is not None
+        assert importlib.util.find_spec("flashinfer.comm") is not None
         assert rmsnorm_fp4quant is fi.rmsnorm_fp4quant is fi.cute_dsl.rmsnorm_fp4quant
         assert nvfp4_block_scale_interleave is fi.block_scale_interleave
         assert ActivationType is fi.ActivationType

@@ -3,6 +3,7 @@
 `install()` makes `import flashinfer` resolve to this package.
 """
 
+from . import comm
 from ._device import as_b200
 from ._install import install, uninstall
 from ._numerics import set_numerics
@@ -70,6 +71,7 @@ __all__ = [
     "as_b200",
     "autotune",
     "block_scale_interleave",
+    "comm",
     "cute_dsl_fused_moe",
     "cute_dsl_fused_moe_nvfp4",
     "e2m1_and_ufp8sf_scale_to_float",

@@ -1,0 +1,442 @@
+"""Two ways in which vLLM drives FlashInfer across ranks, and the rest of flashinfer.comm."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from flashinfer_engine import (
+    E4M3,
+    LINEAR,
+    c_results,
+    checkpoint,
+    fi,
+    nvfp4_tokens,
+    random,
+    routes_of,
+    static_scales,
+    torch,
+    trtllm_fp4_arguments,
+    with_routes,
+)
+from support import assert_same_bits
+
+import moebit
+
+comm, expert_norm = fi.comm, fi.comm.mnnvl_cutedsl_moe_finalize
+
+
+def share(case, rank, ranks):
+    count = len(case["w13"]) // ranks
+    return slice(rank * count, (rank + 1) * count)
+
+
+def kept(experts):
+    ids = torch.arange(experts.start, experts.stop, dtype=torch.int32)
+    return {"keep": ids, "local_expert_offset": experts.start}
+
+
+# Small-batch decode with a norm before the experts and on each one's output.
+
+THRESHOLD, HIDDEN = 4, 1024
+PRE_NORM = {"eps": 1e-5, "gain_center": 0.5}
+
+
+def decode_step(case, rank, ranks, workspace, pre_weight, post_weight, post_norm):
+    experts, tokens = share(case, rank, ranks), len(case["x"])
+    x_buffer = torch.full((THRESHOLD, HIDDEN // 2), 0xFF, dtype=torch.uint8)
+    scale_buffer = torch.full((THRESHOLD, HIDDEN // 16), 0x7F, dtype=torch.uint8)
+    x, scales, _ = moebit.norm(
+        case["x"],
+        pre_weight,
+        format="nvfp4",
+        global_scale=static_scales(case, experts)[0],
+        y=x_buffer[:tokens],
+        y_scale=scale_buffer[:tokens],
+        numerics="trtllm",
+        **PRE_NORM,
+    )
+    ids, weights = routes_of(case)
+    arguments = trtllm_fp4_arguments(case, experts) | {"n_group": 0, "topk_group": 0}
+    rows, route_weights, row_map = fi.trtllm_fp4_block_scale_routed_moe(
+        topk_ids=(ids, weights),
+        hidden_states=x,
+        hidden_states_scale=scales.view(E4M3),
+        routing_method_type=7,
+        do_finalize=False,
+        tune_max_num_tokens=THRESHOLD,
+        **arguments,
+    )
+    y = torch.empty_like(case["x"])
+    given = (rows, route_weights.view(tokens, -1), row_map.view(tokens, -1), post_weight, y)
+    assert workspace.check_support(
+        expert_norm.supports_moe_finalize_rmsnorm_allreduce(workspace, *given)
+    )
+    expert_norm.moe_finalize_rmsnorm_allreduce(*given, workspace, **post_norm)
+    return y
+
+
+def expected_decode(case, ranks, pre_weight, post_weight, post_norm):
+    """Each rank quantizes with the largest input scale among its own experts."""
+    norm = moebit.Case(
+        "norm", x=case["x"], weight=pre_weight, variant="single_rounding", **PRE_NORM
+    )
+    layer, parts = with_routes(case, *routes_of(case)), []
+    for experts in (share(case, rank, ranks) for rank in range(ranks)):
+        scale = 1 / case["w13_input_scale"][experts].max()
+        x = c_results(norm, format="nvfp4", global_scale=scale, numerics="trtllm")
+        tokens = {"x": x["y"], "x_scale": x["y_scale"], "last_stage": "gemm2"}
+        parts.append(c_results(layer, numerics="trtllm", **tokens, **kept(experts)))
+    finalize = moebit.Case(
+        "finalize",
+        variant="expert_norm",
+        gemm2_permuted=torch.stack([part["gemm2"] for part in parts]),
+        expanded_idx_to_permuted_idx=torch.stack(
+            [p["expanded_idx_to_permuted_idx"] for p in parts]
+        ),
+        expert_weights=layer["topk_weights"],
+        norm_weight=post_weight,
+    )
+    return c_results(finalize, numerics="cutedsl", **post_norm)["y"]
+
+
+def decode_layer(tokens):
+    case = checkpoint(f"{HIDDEN},64,8,2", tokens)
+    spread = 1 + torch.arange(16).view(8, 2) / 8
+    return case.replace(
+        w13_input_scale=case["w13_input_scale"].max() * spread,
+        w2_input_scale=case["w2_input_scale"].max() * spread[:, 0],
+    )
+
+
+@pytest.mark.parametrize(("ranks", "tokens"), [(4, 1), (8, THRESHOLD)])
+@pytest.mark.parametrize(("center", "weight_first"), [(0.0, True), (0.25, True), (1.0, False)])
+def test_decode_with_a_norm_on_each_expert(ranks, tokens, center, weight_first):
+    case, gains = decode_layer(tokens), (random(HIDDEN, seed=1), random(HIDDEN, seed=2))
+    post_norm = {"eps": 1e-4, "gain_center": center, "weight_before_norm": weight_first}
+    workspaces = [
+        expert_norm.MNNVLCuteDSLMoEFinalizeAllReduceWorkspace(
+            ranks, rank, THRESHOLD, HIDDEN, 2, group=None
+        )
+        for rank in range(ranks)
+    ]
+    for workspace in workspaces:  # with the norm's type, although the routing weights are fp32
+        workspace.compile(row_stride=HIDDEN, weight_dtype=torch.bfloat16, **post_norm)
+    expected = expected_decode(case, ranks, *gains, post_norm)
+    for _ in range(2):
+        results = [
+            decode_step(case, r, ranks, w, *gains, post_norm) for r, w in enumerate(workspaces)
+        ]
+        for y in results:
+            assert_same_bits(y, expected)
+
+
+def test_above_the_threshold_megamoe_reads_the_same_weights():
+    case = decode_layer(THRESHOLD + 1)
+    case, gain = with_routes(case, *routes_of(case)), random(HIDDEN, seed=2)
+    prepared = trtllm_fp4_arguments(case.replace(top_k=2))
+    weights = moebit.Weights(
+        prepared["gemm1_weights"],
+        prepared["gemm2_weights"],
+        w13_scale=prepared["gemm1_weights_scale"].view(torch.uint8),
+        w2_scale=prepared["gemm2_weights_scale"].view(torch.uint8),
+        weight_layout="trtllm",
+        **{
+            name: case[name]
+            for name in case.tensors
+            if name.endswith(("global_scale", "input_scale"))
+        },
+    )
+    options = {"numerics": "deepgemm_nvfp4", "finalize_variant": "expert_norm", "norm_weight": gain}
+    routes = {name: case[name] for name in ("topk_ids", "topk_weights")}
+    assert_same_bits(
+        moebit.moe(case["x"], weights, **routes, **options), c_results(case, **options)["y"]
+    )
+
+    workspace = expert_norm.MNNVLCuteDSLMoEFinalizeAllReduceWorkspace(
+        4, 0, THRESHOLD, HIDDEN, 2, group=None
+    )
+    given = (random(8, HIDDEN), routes["topk_weights"], routes["topk_ids"], gain, case["x"])
+    assert not expert_norm.supports_moe_finalize_rmsnorm_allreduce(workspace, *given)
+    with pytest.raises(ValueError, match=r"5 tokens are not in \[1, 4\]"):
+        expert_norm.moe_finalize_rmsnorm_allreduce(*given, workspace, eps=1e-6)
+    workspace.destroy()
+    with pytest.raises(RuntimeError, match="destroyed"):
+        workspace.compile(row_stride=HIDDEN, weight_dtype=torch.float32, eps=1e-6)
+    for ranks, hidden in ((1, HIDDEN), (4, 512)):
+        with pytest.raises(ValueError, match=r"tp_size|hidden_dim"):
+            expert_norm.MNNVLCuteDSLMoEFinalizeAllReduceWorkspace(
+                ranks, 0, 4, hidden, 2, group=None
+            )
+
+
+# Expert parallelism over the one-sided all-to-all.
+
+TOKEN_LIMIT = 8
+
+
+def all_to_all(rank, ranks, top_k=2, experts=8, **options):
+    mapping = comm.Mapping(ranks, rank, tp_size=ranks, moe_ep_size=ranks)
+    return comm.MoeAlltoAll(mapping, TOKEN_LIMIT, top_k, experts, **options or {"hidden_size": 256})
+
+
+def expert_parallel_step(case, exchange, tokens, longest, mode):
+    """Yields where it needs the other ranks, and then its output."""
+    x, (ids, weights) = case["x"][tokens], (t[tokens] for t in routes_of(case))
+    ranks, encode = exchange.ep_size, static_scales(case)[0] if "w13_input_scale" in case else None
+    if case.metadata.get("router_weight_on_input") == "x":
+        x, weights = x * weights.to(x.dtype), torch.ones_like(weights)
+    if mode == "deferred":
+        quantized = [x]
+    elif mode == "mxfp8":
+        data, scales = fi.mxfp8_quantize(x, False, alignment=128)
+        quantized = [data, scales.view(len(x), 8)]
+    elif mode == "per-token":
+        data, scales, by_row = fi.nvfp4_quantize(x, 1 / 2688, LINEAR, per_token_activation=True)
+        quantized = [data, scales, by_row[:, None]]
+    else:
+        quantized = list(nvfp4_tokens(x, encode).values())
+    received = exchange.dispatch(
+        token_selected_experts=ids,
+        input_payloads=[*quantized, ids, weights],
+        runtime_max_tokens_per_rank=longest,
+        invalid_token_expert_id=-1,
+        expert_id_payload_index=len(quantized),
+    )
+    yield
+    *quantized, ids, weights = (payload.flatten(0, 1) for payload in received)
+    if mode == "deferred":
+        quantized = nvfp4_tokens(quantized[0], encode).values()
+    data, scales, *by_row = quantized
+    arguments = trtllm_fp4_arguments(case, share(case, exchange.ep_rank, ranks))
+    if mode == "swizzled":  # for CUTLASS, which the library has and the stand-in has not
+        experts = share(case, exchange.ep_rank, ranks)
+        stored = {name: t for name, t in case.tensors.items() if name.startswith(("w13", "w2"))}
+        y = moebit.moe(
+            None,
+            moebit.Weights(**stored, keep=range(experts.start, experts.stop)),
+            x_data=data,
+            x_scale=fi.nvfp4_block_scale_interleave(scales.view(torch.uint8)),
+            x_scale_layout="128x4",
+            topk_ids=ids,
+            topk_weights=weights,
+            num_experts=8,
+            local_expert_offset=experts.start,
+            numerics="trtllm",
+        )
+    else:
+        (y,) = fi.trtllm_fp4_block_scale_routed_moe(
+            (ids, weights),
+            hidden_states=data,
+            hidden_states_scale=scales.view(E4M3),
+            per_token_scale=by_row[0][:, 0] if by_row else None,
+            **arguments,
+        )
+    yield exchange.combine(payload=y.view(ranks, longest, -1), runtime_max_tokens_per_rank=longest)
+
+
+def expected_over_ranks(case, ranks):
+    """The ranks' rounded sums; with at most two slots, the order in which they add is no matter."""
+    layer = with_routes(case, *routes_of(case)).replace(numerics="trtllm")
+    parts = [c_results(layer, **kept(share(case, rank, ranks)))["y"] for rank in range(ranks)]
+    return torch.stack(parts).float().sum(0).bfloat16()
+
+
+def expert_parallel_layer(mode):
+    if mode == "on-input":
+        return checkpoint("256,128,8,1", 9, router_weight_on_input="x")
+    case = checkpoint("256,128,8,2", 9, format="mxfp4" if mode == "mxfp8" else "nvfp4")
+    if mode == "per-token":
+        ones = dict.fromkeys(("w13_input_scale", "w2_input_scale"), torch.ones(1))
+        return case.replace(per_token_scale=True, **ones)
+    return case
+
+
+@pytest.mark.parametrize(
+    "mode", ["nvfp4", "swizzled", "per-token", "mxfp8", "deferred", "on-input"]
+)
+def test_expert_parallelism_over_the_all_to_all(mode):
+    case, batches = expert_parallel_layer(mode), torch.arange(9).split([3, 0, 5, 1])
+    top_k = int(case.metadata["top_k"])
+    size = comm.moe_a2a_get_workspace_size_per_rank(4, TOKEN_LIMIT, 512 + 16 + 8 * top_k, 512)
+    exchanges = [all_to_all(rank, 4, top_k, workspace_size_per_rank=size) for rank in range(4)]
+    for longest in (5, TOKEN_LIMIT):
+        pairs = zip(exchanges, batches, strict=True)
+        steps = [expert_parallel_step(case, *pair, longest, mode) for pair in pairs]
+        _, outputs = zip(*steps, strict=True)
+        assert_same_bits(torch.cat(outputs), expected_over_ranks(case, 4))
+
+
+def process_of_two(rank, store):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    case, tokens = expert_parallel_layer("nvfp4"), torch.arange(9).split(6)[rank]
+    through_backend = comm.mnnvl.MnnvlConfig(comm.mnnvl.TorchDistBackend())
+    for config in (None, through_backend):
+        exchange = all_to_all(rank, 2, hidden_size=256, mnnvl_config=config)
+        _, y = expert_parallel_step(case, exchange, tokens, 6, "nvfp4")
+        assert_same_bits(y, expected_over_ranks(case, 2)[tokens])
+    workspace = expert_norm.MNNVLCuteDSLMoEFinalizeAllReduceWorkspace(
+        2, rank, 4, HIDDEN, 2, group=None
+    )
+    assert workspace.check_support(True) and not workspace.check_support(rank == 0)
+    torch.distributed.destroy_process_group()
+
+
+def test_ranks_in_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.multiprocessing.spawn(process_of_two, (tmp_path / "store",), nprocs=2)
+
+
+def test_the_free_functions_on_a_shared_workspace():
+    size = comm.moe_a2a_get_workspace_size_per_rank(4, 16, 64 + 8, 64, 3)
+    assert comm.moe_a2a_get_workspace_size_per_rank(4, 16, 0, 0) == 3200
+    workspace = torch.empty(4, size, dtype=torch.uint8)
+    metainfo, *_ = (comm.moe_a2a_initialize(workspace, rank, 4, 16, 3) for rank in range(4))
+    assert metainfo[:8].tolist() == [0, 4, 8, 24, 128, 256, 384, 1792]
+    x, ids = random(4, 2, 32), torch.tensor([[0, 7], [2, 3]], dtype=torch.int32)
+    sent = []
+    for rank in range(4):
+        statistics = torch.full((3,), rank, dtype=torch.int32)
+        place = (workspace, metainfo, 3, rank, 4, 2)
+        sent.append(comm.moe_a2a_dispatch(ids, [x[rank], ids], *place, 8, None, statistics))
+        comm.moe_a2a_sanitize_expert_ids(sent[rank][0][1], workspace, metainfo, rank, 99)
+    assert sent[1][0][1][2].tolist() == [[2, 3], [99, 99], [99, 99]]
+    assert sent[0][2].tolist() == [[rank] * 3 for rank in range(4)]
+
+    outputs, scales = [], torch.empty(4, 2, 1, dtype=torch.uint8)
+    for rank, ((tokens, _), offset, _) in enumerate(sent):
+        start = rank * size + offset
+        answers = comm.moe_a2a_wrap_payload_tensor_in_workspace(
+            workspace, [4, 3], start, start + tokens.nbytes, x.dtype
+        )
+        place = (workspace, metainfo, 3, rank, 4, 2, offset)
+        outputs.append(
+            comm.moe_a2a_combine(answers.copy_(tokens), 2, *place, True, E4M3, scales[rank])
+        )
+    expected = fi.mxfp8_quantize(x * torch.tensor([[2], [1]]), False)
+    assert_same_bits(torch.stack(outputs), expected[0])
+    assert_same_bits(scales.flatten(), expected[1])
+
+
+def test_the_all_to_alls_phases_and_mistakes():
+    x, ids = random(2, 256), torch.zeros(2, 2, dtype=torch.int32)
+    exchange = all_to_all(0, 1)
+    with pytest.raises(AssertionError, match="combine called before successful dispatch"):
+        exchange.combine(x[None], 2)
+    with pytest.raises(RuntimeError, match="before a dispatch"):
+        exchange.get_combine_payload_tensor_in_workspace(2, 256, x.dtype)
+    with pytest.raises(AssertionError, match="exceeds max_num_tokens"):
+        exchange.dispatch(ids, [x], TOKEN_LIMIT + 1)
+    with pytest.raises(ValueError, match="enable_rank_mask"):
+        exchange.dispatch(ids, [x], 2, active_rank_mask=comm.moe_a2a_active_rank_mask([0], 1))
+    with pytest.raises(RuntimeError, match="but needs"):
+        exchange.dispatch(ids, [x.float()] * 2, TOKEN_LIMIT)
+    (received,) = exchange.dispatch(ids, [x], 2)
+    with pytest.raises(AssertionError, match="dispatch called twice without combine"):
+        exchange.dispatch(ids, [x], 2)
+    with pytest.raises(RuntimeError, match="not the workspace's combine region"):
+        exchange.combine(received, 2, payload_in_workspace=True)
+    assert_same_bits(exchange.combine(received, 2, use_low_precision=True), x.to(E4M3).bfloat16())
+
+
+def test_ranks_that_cannot_meet_raise_instead_of_hanging():
+    x, ids = random(2, 256), torch.zeros(2, 2, dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="cannot reach the other 2"):
+        all_to_all(0, 3).dispatch(ids, [x], 2)
+    first, second = all_to_all(0, 2), all_to_all(1, 2)
+    (received,) = first.dispatch(ids, [x], 2)
+    with pytest.raises(RuntimeError, match="take turns"):
+        first.combine(received, 2)
+    with ThreadPoolExecutor() as pool, pytest.raises(RuntimeError, match="share a thread"):
+        pool.submit(second.dispatch, ids, [x], 2).result()
+
+
+# Finalize fused with an all-reduce.
+
+
+def all_reduce_case(variant):
+    case = moebit.Case.generate(
+        "finalize", shape="256,16,8,4", tokens=3, variant=variant
+    ).to_torch()
+    rows, ranks = case["gemm2_permuted"][..., :256].contiguous(), len(case["gemm2_permuted"])
+    return ranks, case.replace(
+        gemm2_permuted=rows,
+        expert_weights=case["expert_weights"].bfloat16(),
+        shared_output=random(ranks, 3, 256, seed=1),
+        routed_scale=2.5,
+        gain_center=1,
+        eps=1e-5,
+        numerics=variant.removesuffix("_allreduce"),
+    )
+
+
+def test_trtllm_finalize_all_reduce():
+    ranks, case = all_reduce_case("trtllm_allreduce")
+    create, outputs = (
+        comm.trtllm_create_ipc_workspace_for_all_reduce_fusion,
+        random(ranks, 2, 3, 256),
+    )
+    for rank, (_, pointers) in enumerate([create(rank, ranks, 3, 256) for rank in range(ranks)]):
+        comm.trtllm_moe_finalize_allreduce_fusion(
+            *(case["gemm2_permuted"][rank], case["residual"], case["norm_weight"]),
+            *(case["expanded_idx_to_permuted_idx"][rank], *outputs[rank], None, None, pointers),
+            *(
+                False,
+                rank,
+                ranks,
+                1e-5,
+                case["shared_output"][rank],
+                case["expert_weights"],
+                2.5,
+                1.0,
+            ),
+        )
+    expected = c_results(case)
+    for norm, residual in outputs:
+        assert_same_bits(norm, expected["norm"])
+        assert_same_bits(residual, expected["residual"])
+
+
+@pytest.mark.parametrize("backend", ["trtllm", "cutedsl"])
+def test_allreduce_fusion_takes_its_arithmetic_from_the_workspace(backend):
+    ranks, case = all_reduce_case(f"{backend}_allreduce")
+    if backend == "trtllm":
+        case = case.replace(routed_scale=None)
+        create = comm.create_allreduce_fusion_workspace
+        workspaces = [create("auto", ranks, rank, 3, 256, torch.bfloat16) for rank in range(ranks)]
+    else:
+        built = {"top_k": 4, "rms_eps": 1e-5, "routed_scaling_factor": 2.5, "weight_bias": 1.0}
+        create = comm.MNNVLCuteDSLAllReduceFusionWorkspace
+        workspaces = [create(ranks, rank, 3, 256, torch.bfloat16, **built) for rank in range(ranks)]
+    norm = {"residual_in": case["residual"], "rms_gamma": case["norm_weight"]}
+    norm |= {"rms_eps": 1e-5, "weight_bias": 1.0}
+    results = [
+        comm.allreduce_fusion(
+            case["gemm2_permuted"][rank],
+            workspace,
+            comm.AllReduceFusionPattern.kMoEFinalizeARResidualRMSNorm,
+            expanded_idx_to_permuted_idx=case["expanded_idx_to_permuted_idx"][rank],
+            expert_scale_factor=case["expert_weights"],
+            shared_expert_output=case["shared_output"][rank],
+            **norm,
+        )
+        for rank, workspace in enumerate(workspaces)
+    ]
+    assert_same_bits(results[0], c_results(case)["norm"])
+    with pytest.raises(NotImplementedError, match="pattern 3"):
+        comm.allreduce_fusion(case["residual"], workspaces[0], 3, **norm)
+
+
+@pytest.mark.parametrize("fp32_acc", [False, True])
+def test_the_plain_all_reduce_and_its_norm(fp32_acc):
+    x, residual, gain = random(4, 3, 256), random(3, 256, seed=1), random(256, seed=2)
+    workspaces = [comm.create_allreduce_fusion_workspace("trtllm", 4, r, 3, 256) for r in range(4)]
+    terms = x.float() if fp32_acc else x
+    expected = (terms[0] + terms[1] + terms[2] + terms[3]).bfloat16()
+    pairs = list(zip(x, workspaces, strict=True))
+    sums = [comm.allreduce_fusion(*pair, 0, fp32_acc=fp32_acc) for pair in pairs]
+    assert_same_bits(sums[0], expected)
+    options = {"fp32_acc": fp32_acc, "residual_in": residual, "rms_gamma": gain}
+    norms = [comm.allreduce_fusion(*pair, 1, **options) for pair in pairs]
+    assert_same_bits(norms[0], fi.rmsnorm(expected + residual, gain))
