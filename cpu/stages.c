@@ -104,10 +104,18 @@ static void arrange(moebit_context *context, const moebit_arrange_job *job)
     share(context, SPANS(arrange_span), 1);
 }
 
-static void permute_rows_span(const void *job, int64_t row, int64_t first, int64_t end)
+static void permute_rows_span(const void *work, int64_t route, int64_t first, int64_t end)
 {
-    for (int64_t col = first; col < end; col++)
-        moebit_permute_rows_at(job, row, col);
+    const moebit_permute_rows_job *job = work;
+    const int64_t row = job->row_map[route / job->slots * job->map_stride + route % job->slots];
+    const size_t bytes = (size_t)(end - first);
+    uint8_t *expanded = job->expanded + route * job->expanded_stride + first;
+    if (row >= 0 && row < job->permuted_rows) {
+        uint8_t *permuted = job->permuted + row * job->permuted_stride + first;
+        memcpy(job->inverse ? expanded : permuted, job->inverse ? permuted : expanded, bytes);
+    } else if (job->inverse) {
+        memset(expanded, 0, bytes);
+    }
 }
 
 static void permute_rows(moebit_context *context, const moebit_permute_rows_job *job)
