@@ -1,56 +1,112 @@
 #include "io/json.h"
 
 #include <errno.h>
+#include <fenv.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define invalid(...) moebit_error_set(error, MOEBIT_INVALID, __VA_ARGS__)
+#define LEAST_TOKEN_ROOM 32
 
 /* A parsed value takes up to 80 times the memory of its text, so values are counted first. */
-static moebit_status check_limits(const char *text, size_t bytes, moebit_error *error)
+static moebit_status measure(const char *text, size_t bytes, size_t *values, size_t *longest_token,
+                             moebit_error *error)
 {
-    size_t values = 0;
+    size_t start = 0;
     int depth = 0;
     bool in_string = false;
-    for (size_t i = 0; i < bytes && depth >= 0; i++) {
+    *longest_token = 0;
+    for (size_t i = 0; i < bytes; i++) {
         char c = text[i];
+        *longest_token = i - start > *longest_token ? i - start : *longest_token;
         if (in_string) {
             i += c == '\\';
             in_string = c != '"';
             continue;
         }
-        bool opens = c == '{' || c == '[';
+        bool opens = c == '{' || c == '[', closes = c == '}' || c == ']';
         in_string = c == '"';
-        depth += opens - (c == '}' || c == ']');
-        values += opens || c == ',';
+        start = opens || closes || c == ',' || c == ':' || (unsigned char)c <= ' ' ? i : start;
+        depth += opens - closes;
+        *values += opens || c == ',';
+        if (depth < 0)
+            return invalid("bad JSON at byte %zu: a bracket closes nothing", i + 1);
         if (depth > MOEBIT_MAX_JSON_DEPTH)
-            return moebit_error_set(error, MOEBIT_INVALID, "JSON is nested deeper than %d levels",
-                                    MOEBIT_MAX_JSON_DEPTH);
-        if (values > MOEBIT_MAX_JSON_VALUES)
-            return moebit_error_set(error, MOEBIT_INVALID, "JSON has more than %d values",
-                                    MOEBIT_MAX_JSON_VALUES);
+            return invalid("JSON is nested deeper than %d levels", MOEBIT_MAX_JSON_DEPTH);
+        if (*values > MOEBIT_MAX_JSON_VALUES)
+            return invalid("JSON has more than %d values", MOEBIT_MAX_JSON_VALUES);
     }
     return MOEBIT_OK;
 }
 
-moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, json_t **object,
-                                moebit_error *error)
+/* When Jansson 2.14 cannot grow its buffer for a token, it drops a character, aborts or reads out
+ * of bounds. It keeps that buffer, so it is given ["<filler>",<text>]: the buffer then grows only
+ * within the filler, which is cut short if that fails. */
+enum {
+    OPENING,
+    FILLER,
+    COMMA,
+    TEXT,
+    CLOSING,
+    PIECES
+};
+
+typedef struct feed {
+    const char *starts[PIECES]; /* NULL for the filler */
+    size_t left[PIECES];
+    int piece;
+} feed;
+
+static size_t give(void *buffer, size_t room, void *user)
+{
+    feed *source = user;
+    while (source->piece < PIECES && source->left[source->piece] == 0)
+        source->piece++;
+    if (source->piece == PIECES || (source->piece <= COMMA && errno == ENOMEM))
+        return 0;
+    const char **start = &source->starts[source->piece];
+    size_t count = source->left[source->piece] < room ? source->left[source->piece] : room;
+    if (*start) {
+        memcpy(buffer, *start, count);
+        *start += count;
+    } else {
+        memset(buffer, ' ', count);
+    }
+    source->left[source->piece] -= count;
+    return count;
+}
+
+moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, size_t *values,
+                                json_t **object, moebit_error *error)
 {
     *object = NULL;
-    MOEBIT_PROPAGATE(check_limits(text, bytes, error));
+    size_t longest = 0, room = LEAST_TOKEN_ROOM;
+    MOEBIT_PROPAGATE(measure(text, bytes, values, &longest, error));
+    while (room < longest + LEAST_TOKEN_ROOM / 2)
+        room *= 2;
+    /* The buffer doubles, so just over half of it is enough to fill. */
+    feed source = {{"[\"", NULL, "\",", text, "]"}, {2, room / 2 + 2, 2, bytes, 1}, OPENING};
+    int64_t lead = (int64_t)(source.left[OPENING] + source.left[FILLER] + source.left[COMMA]);
 
     json_error_t cause;
+    int rounding = fegetround(); /* which strtod obeys */
+    fesetround(FE_TONEAREST);
     errno = 0;
-    json_t *parsed = json_loadb(text, bytes, flags, &cause);
+    json_t *parsed = json_load_callback(give, &source, flags, &cause);
+    fesetround(rounding);
     /* Jansson reports most failed allocations as syntax errors, or not at all. */
-    if (errno == ENOMEM && !parsed)
+    if (!parsed && errno == ENOMEM)
         return moebit_error_memory(error);
+    if (!parsed && cause.position - lead > (int64_t)bytes)
+        return invalid("bad JSON: it ends before its object does");
     if (!parsed)
-        return moebit_error_set(error, MOEBIT_INVALID, "bad JSON at line %d, byte %d: %s",
-                                cause.line, cause.position, cause.text);
-    if (!json_is_object(parsed)) {
-        json_decref(parsed);
-        return moebit_error_set(error, MOEBIT_INVALID, "the JSON is an array, not an object");
-    }
-    *object = parsed;
-    return MOEBIT_OK;
+        return invalid("bad JSON at line %d, byte %" PRId64 ": %s", cause.line,
+                       cause.position - lead, cause.text);
+    if (json_array_size(parsed) == 2 && json_is_object(json_array_get(parsed, 1)))
+        *object = json_incref(json_array_get(parsed, 1));
+    json_decref(parsed);
+    return *object ? MOEBIT_OK : invalid("the JSON is not an object");
 }
 
 /* Not json_dumps, which leaves out part of a key if its buffer cannot grow. */

@@ -9,13 +9,15 @@
 #define MOEBIT_LFS_MESSAGE "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
 
 /* Parses one object, within MOEBIT_MAX_JSON_VALUES and MOEBIT_MAX_JSON_DEPTH, which bound the
- * memory it takes. `flags` are Jansson's. The caller releases `*object`. */
-moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, json_t **object,
-                                moebit_error *error);
+ * memory it takes. `*values` counts them, over all the texts that share that limit. `flags` are
+ * Jansson's. The caller releases `*object`. */
+moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, size_t *values,
+                                json_t **object, moebit_error *error);
 
-/* json_file.c. Reads a file as Python and editors write it, with a byte order mark, Infinity or
- * NaN. Every number becomes a real, and NaN becomes null. */
-moebit_status moebit_json_read(const char *path, json_t **object, moebit_error *error);
+/* json_file.c. The same for a file as Python and editors write it, with a byte order mark, Infinity
+ * or NaN. Every number becomes a real, and NaN an empty list, which no setting takes. */
+moebit_status moebit_json_read(const char *path, int most_bytes, size_t *values, json_t **object,
+                               moebit_error *error);
 
 /* A member that is a string, or "". */
 const char *moebit_json_word(const json_t *object, const char *key);

@@ -19,7 +19,7 @@ static size_t make_strict(const char *text, size_t bytes, char *strict)
     bool in_string = false;
     for (text += starts_with(text, "\xef\xbb\xbf") ? 3 : 0; text < end;) {
         if (!in_string && (starts_with(text, "Infinity") || starts_with(text, "NaN"))) {
-            out = stpcpy(out, *text == 'I' ? "1e308" : "null");
+            out = stpcpy(out, *text == 'I' ? "1e308" : "[]");
             text += strlen(*text == 'I' ? "Infinity" : "NaN");
             continue;
         }
@@ -32,7 +32,8 @@ static size_t make_strict(const char *text, size_t bytes, char *strict)
     return (size_t)(out - strict);
 }
 
-static moebit_status parse_stream(FILE *stream, size_t bytes, json_t **object, moebit_error *error)
+static moebit_status parse_stream(FILE *stream, size_t bytes, size_t *values, json_t **object,
+                                  moebit_error *error)
 {
     char *text = calloc(bytes + 1, 1);
     char *strict = malloc(bytes + bytes / 3 + 1);
@@ -49,24 +50,25 @@ static moebit_status parse_stream(FILE *stream, size_t bytes, json_t **object, m
         bytes = make_strict(text, bytes, strict);
     free(text);
     if (status == MOEBIT_OK)
-        status = moebit_json_parse(strict, bytes, JSON_DECODE_INT_AS_REAL, object, error);
+        status = moebit_json_parse(strict, bytes, JSON_DECODE_INT_AS_REAL, values, object, error);
     free(strict);
     return status;
 }
 
-moebit_status moebit_json_read(const char *path, json_t **object, moebit_error *error)
+moebit_status moebit_json_read(const char *path, int most_bytes, size_t *values, json_t **object,
+                               moebit_error *error)
 {
     struct stat about;
     *object = NULL;
     if (stat(path, &about) != 0)
         return moebit_error_system(error, "cannot open");
-    if (!S_ISREG(about.st_mode) || about.st_size > MOEBIT_MAX_HEADER_BYTES)
+    if (!S_ISREG(about.st_mode) || about.st_size > most_bytes)
         return moebit_error_set(error, MOEBIT_INVALID, "not a regular file of at most %d bytes",
-                                MOEBIT_MAX_HEADER_BYTES);
+                                most_bytes);
     FILE *stream = fopen(path, "rbe");
     if (!stream)
         return moebit_error_system(error, "cannot open");
-    moebit_status status = parse_stream(stream, (size_t)about.st_size, object, error);
+    moebit_status status = parse_stream(stream, (size_t)about.st_size, values, object, error);
     fclose(stream);
     return status;
 }

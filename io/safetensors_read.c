@@ -173,7 +173,7 @@ static moebit_status read_mapping(const char *bytes, size_t size, moebit_file *f
 
     json_t *header = NULL;
     moebit_status status =
-        moebit_json_parse(text, text_bytes, JSON_REJECT_DUPLICATES, &header, error);
+        moebit_json_parse(text, text_bytes, JSON_REJECT_DUPLICATES, &(size_t){0}, &header, error);
     if (status != MOEBIT_OK) {
         moebit_error_prefix(error, "safetensors header");
         return status;

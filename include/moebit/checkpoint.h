@@ -9,6 +9,11 @@
 
 #define MOEBIT_ANY_LAYER (-1)
 
+/* The index is held to MOEBIT_MAX_HEADER_BYTES. It shares MOEBIT_MAX_JSON_VALUES with the
+ * configuration. */
+#define MOEBIT_MAX_CONFIG_BYTES 32000000
+#define MOEBIT_MAX_TENSOR_NAME 400 /* bytes */
+
 typedef struct moebit_checkpoint moebit_checkpoint;
 
 /* Reads the configuration and the names of the tensors. With an index, a shard is opened when one

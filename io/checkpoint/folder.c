@@ -23,6 +23,7 @@ struct moebit_checkpoint {
     moebit_file **shards; /* those that are open */
     const char **names;   /* the keys of `shard_names`, sorted */
     bool *taken;          /* for each of them */
+    size_t json_values;   /* in the configuration and the index together */
     char directory[];
 };
 
@@ -41,12 +42,14 @@ static bool has_file(const moebit_checkpoint *checkpoint, const char *name)
     return path_of(checkpoint, name, path, NULL) == MOEBIT_OK && lstat(path, &about) == 0;
 }
 
-static moebit_status read_json(const moebit_checkpoint *checkpoint, const char *name,
-                               json_t **object, moebit_error *error)
+static moebit_status read_json(moebit_checkpoint *checkpoint, const char *name, json_t **object,
+                               moebit_error *error)
 {
     char path[PATH_MAX];
     MOEBIT_PROPAGATE(path_of(checkpoint, name, path, error));
-    moebit_status status = moebit_json_read(path, object, error);
+    int most_bytes = strcmp(name, INDEX_NAME) ? MOEBIT_MAX_CONFIG_BYTES : MOEBIT_MAX_HEADER_BYTES;
+    moebit_status status =
+        moebit_json_read(path, most_bytes, &checkpoint->json_values, object, error);
     if (status != MOEBIT_OK)
         moebit_error_prefix(error, name);
     return status;

@@ -8,8 +8,7 @@
 #include <jansson.h>
 #include <string.h>
 
-#define MOEBIT_MAX_TENSOR_NAME 400 /* bytes */
-#define MOEBIT_NAME_SIZE 512       /* holds such a name, and what is appended in a search */
+#define MOEBIT_NAME_SIZE 512 /* holds a tensor's name, and what is appended in a search */
 
 /* The language model's value for a key of config.json; NULL if it is absent or null. */
 json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key);

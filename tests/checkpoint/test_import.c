@@ -79,8 +79,7 @@ TEST(gpt_oss_is_interleaved_and_has_biases)
     add_fused_experts(&model, "experts.gate_up_proj", "experts.down_proj", true, true);
     const moebit_file *file = assert_imports(
         &model, "{\"model_type\": \"gpt_oss\", \"hidden_act\": \"silu\", \"swiglu_limit\": 6.5}",
-        EXPERTS,
-        "activation=swiglu_oai swiglu_alpha=1.702 swiglu_beta=1 swiglu_limit=6.5 top_k=4");
+        EXPERTS, "activation=swiglu_oai swiglu_alpha=1.702 swiglu_beta=1 swiglu_limit=6.5 top_k=4");
     assert_same("w13_bias", view_of(file, "w13_bias"), converted(model.w13_bias, MOEBIT_DTYPE_F32));
     assert_same("w2_bias", view_of(file, "w2_bias"), converted(model.w2_bias, MOEBIT_DTYPE_F32));
     assert_same("gate_bias", view_of(file, "gate_bias"), model.router_bias);

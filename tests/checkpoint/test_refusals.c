@@ -96,7 +96,8 @@ TEST(bad_tensors)
     assert_tensor_refused(name, slice(weight, 0, 16), "[16, 64] weights, not [32, 64]");
     assert_tensor_refused(name, slice(weight, 0, 0), "empty");
     assert_tensor_refused(name, new_vector(MOEBIT_DTYPE_F32, 4), "should have 2 axes");
-    assert_tensor_refused(name, converted(weight, MOEBIT_DTYPE_E4M3), "its weight_scale is missing");
+    assert_tensor_refused(name, converted(weight, MOEBIT_DTYPE_E4M3),
+                          "its weight_scale is missing");
     assert_tensor_refused("shared_expert_gate.weight", weight, "does not know");
     assert_tensor_refused("shared_experts.up_proj.weight", weight, "gate_proj.weight is missing");
     assert_tensor_refused("gate.weight", slice(weight, 0, 13),

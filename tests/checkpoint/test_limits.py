@@ -1,0 +1,131 @@
+"""Files past the limits are refused at once and in little memory; outputs stay whole."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from files import BF16, COMMAND, load, moebit, save, write_raw
+from models import Model
+
+HEADER_BYTES, VALUES, DEPTH = 100_000_000, 2_000_000, 64
+SETTINGS_BYTES, SETTINGS_VALUES = 32_000_000, VALUES // 2
+
+# A child starts with its parent's peak, so a small process in between measures it.
+MEASURE = """
+import resource, subprocess, sys
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def refused(*words):
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", MEASURE, COMMAND, *words], capture_output=True, text=True
+    )
+    status, kibibytes = map(int, done.stdout.split())
+    assert status == 2, done.stderr
+    assert kibibytes < 2**20 or os.environ.get("MOEBIT_SANITIZED")
+    return done.stderr
+
+
+def costliest(values):
+    """JSON of about that many values, in the shape that takes the most memory once parsed."""
+    nest = b'{"":' * (DEPTH - 3) + b"{}" + b"}" * (DEPTH - 3)
+    return b'{"a":[' + b",".join([nest] * (values // (DEPTH - 1) - 1)) + b"]}"
+
+
+def test_headers_at_and_past_the_limits(tmp_path):
+    path = tmp_path / "case"
+    assert "has no dtype" in refused("info", write_raw(path, costliest(VALUES)))
+    assert f"more than {VALUES}" in refused("info", write_raw(path, costliest(VALUES + 200)))
+    assert f"deeper than {DEPTH}" in refused("info", write_raw(path, b"[" * 10**6))
+    with path.open("wb") as stream:
+        stream.write(struct.pack("<Q", HEADER_BYTES + 1))
+        stream.truncate(2**33)
+    assert f"limit of {HEADER_BYTES}" in refused("info", path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "end", "words"),
+    [
+        ([2**40, 2**40], 0, "too large"),
+        ([2**40], 2**40, "truncated"),
+        ([2**64], 0, "too big"),
+        ([1] * 9, 1, "9 axes"),
+        ([3], 1, "takes 3 bytes"),
+    ],
+)
+def test_shapes_that_the_data_cannot_have(tmp_path, shape, end, words):
+    header = json.dumps({"x": {"dtype": "U8", "shape": shape, "data_offsets": [0, end]}})
+    assert words in refused("info", write_raw(tmp_path / "case", header.encode(), b"1"))
+
+
+def test_a_checkpoints_own_files(tmp_path):
+    folder = Model("bf16", 32, 32).save(tmp_path)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a" * 401: "model.safetensors"}}))
+    assert "limit of 400" in refused("lint", folder)
+    (folder / "config.json").write_bytes(costliest(SETTINGS_VALUES))
+    (folder / "hf_quant_config.json").write_bytes(costliest(SETTINGS_VALUES))
+    index.write_bytes(costliest(VALUES))
+    assert "values" in refused("lint", folder)
+    os.truncate(folder / "config.json", SETTINGS_BYTES + 1)
+    assert f"at most {SETTINGS_BYTES}" in refused("lint", folder)
+    (folder / "config.json").unlink()
+    os.mkfifo(folder / "config.json")
+    assert "not a regular file" in refused("lint", folder)
+
+
+@pytest.fixture
+def old(tmp_path):
+    """An output that exists, alone in its folder, and must stay so."""
+    path = tmp_path / "outputs" / "old"
+    path.parent.mkdir()
+    path.write_text("kept")
+    yield path
+    assert path.read_text() == "kept"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_disk_that_fills_up(tmp_path, old):
+    def leave_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    folder = Model("mxfp4", 64, 32).save(tmp_path)
+    done = moebit("import", folder, "-o", old, status=2, preexec_fn=leave_little_room)
+    assert "cannot write" in done.stderr
+    assert "No space left" in moebit("import", folder, "-o", "/dev/full", status=2).stderr
+
+
+def is_writing(process, folder):
+    with contextlib.suppress(OSError):
+        links = Path(f"/proc/{process.pid}/fd").iterdir()
+        return any(link.readlink().parent == folder for link in links)
+    return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupt_while_writing(tmp_path, old, number):
+    """The case carries a hole of 1 GiB along, so that writing it takes a while."""
+    header = {"__metadata__": {"moebit": "1", "op": "evaluate", "function": "exp"}}
+    header["x"] = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+    header["ballast"] = {"dtype": "U8", "shape": [2**30], "data_offsets": [4, 4 + 2**30]}
+    path = write_raw(tmp_path / "case", json.dumps(header).encode())
+    os.truncate(path, path.stat().st_size + 4 + 2**30)
+    with subprocess.Popen(
+        [COMMAND, "run", path, "-o", old],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not is_writing(process, old.parent):
+            assert process.poll() is None
+        process.send_signal(number)
+    assert process.returncode == -number
