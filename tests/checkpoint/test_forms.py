@@ -88,7 +88,9 @@ def test_the_types_of_bytes_and_the_rank_of_scalars_do_not_matter(tmp_path, form
             if name.endswith("_proj.weight"):
                 model.tensors[name] = tensor.view(F4)
             elif "experts" in name:
-                model.tensors[name] = tensor.view(scale_type) if tensor.ndim == 2 else tensor.ravel()
+                model.tensors[name] = (
+                    tensor.view(scale_type) if tensor.ndim == 2 else tensor.ravel()
+                )
         moebit("import", model.save(tmp_path), "-o", tmp_path / "other")
         assert (tmp_path / "other").read_bytes() == (tmp_path / "usual").read_bytes()
 
@@ -106,7 +108,9 @@ def test_partial_blocks_are_padded_with_zeros(tmp_path):
     model = Model("fp8_block", hidden=160, width=200)
     case = imported(model.save(tmp_path))
     w13 = np.pad(model.w13.reshape(EXPERTS, 2, 200, 160), [(0, 0), (0, 0), (0, 56), (0, 96)])
-    assert_values(case, w13.reshape(EXPERTS, 512, 256), np.pad(model.w2, [(0, 0), (0, 96), (0, 56)]))
+    assert_values(
+        case, w13.reshape(EXPERTS, 512, 256), np.pad(model.w2, [(0, 0), (0, 96), (0, 56)])
+    )
     y = case[0]["out.y"].astype(float)
     unpadded = imported(tmp_path, "--format", "bf16")[0]["out.y"].astype(float)
     assert not y[:, 160:].any()

@@ -10,9 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from files import BF16, COMMAND, load, moebit, save, write_raw
+from files import COMMAND, moebit, write_raw
 from models import Model
 
 HEADER_BYTES, VALUES, DEPTH = 100_000_000, 2_000_000, 64

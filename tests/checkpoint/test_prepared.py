@@ -248,7 +248,9 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
     assert "as many experts" in engine.check(status=2, w2=right["w2"][1:])
     assert "w2_alpha" in engine.check(status=2, w2_alpha=right["w2_alpha"][1:])
     assert "no weights of its own" in engine.check(status=2, expert_map=np.zeros(EXPERTS, np.int32))
-    assert "need --checkpoint" in moebit("check", tmp_path / "prepared", "--layer", 1, status=2).stderr
+    assert (
+        "need --checkpoint" in moebit("check", tmp_path / "prepared", "--layer", 1, status=2).stderr
+    )
     engine.keys["local_expert_offset"] = "1"
     assert "not among" in engine.check(status=2)
     engine.keys |= {"local_expert_offset": "0", "format": "mxfp4"}

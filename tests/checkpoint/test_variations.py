@@ -51,7 +51,10 @@ def test_types_and_letters(tmp_path, case):
     for change in changes:
         assert result(save(tmp_path / "other", tensors | change, keys)) == usual, list(change)
     for style in (str.upper, str.title, " {} ".format):
-        assert result(save(tmp_path / "other", tensors, {k: style(v) for k, v in keys.items()})) == usual
+        assert (
+            result(save(tmp_path / "other", tensors, {k: style(v) for k, v in keys.items()}))
+            == usual
+        )
 
 
 @pytest.mark.parametrize("text", ["1,5", "1.5.0", "1 500", "1.5f", ""])
@@ -66,10 +69,15 @@ def test_an_ambiguous_number_is_refused_by_name(tmp_path, text):
 def test_paths_links_and_configurations(tmp_path):
     model = Model("modelopt", 64, 32)
     usual = imported(model.save(tmp_path / "plain"))
-    folder = model.save(tmp_path / os.fsdecode("mod\u00e8le n\u00b0 1 ".encode() + b"\xff"), shards=2)
+    folder = model.save(
+        tmp_path / os.fsdecode("mod\u00e8le n\u00b0 1 ".encode() + b"\xff"), shards=2
+    )
     (folder / "part-0.safetensors").rename(tmp_path / "blob")
     (folder / "part-0.safetensors").symlink_to("../blob")
-    model.config |= {"limit": [float("inf"), float("-inf"), float("nan")], "model_type": "Qwen3_MoE"}
+    model.config |= {
+        "limit": [float("inf"), float("-inf"), float("nan")],
+        "model_type": "Qwen3_MoE",
+    }
     model.config["quantization_config"] = {"quant_method": "ModelOpt", "quant_algo": "nvfp4"}
     for name, text in (
         ("config.json", json.dumps(model.config, indent=2)),
@@ -78,7 +86,9 @@ def test_paths_links_and_configurations(tmp_path):
         (folder / name).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     tensors, keys = imported(folder)
     assert (tensors["out.y"].tobytes(), keys) == (usual[0]["out.y"].tobytes(), usual[1])
-    assert json.loads(moebit("import", f"{folder}/", "-o", folder / "case", "--json").stdout)["file"]
+    assert json.loads(moebit("import", f"{folder}/", "-o", folder / "case", "--json").stdout)[
+        "file"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 target_sources(moebit_validate PRIVATE
   calibrate.c
   compare.c
+  compare_addends.c
   compare_matrices.c
   compare_scales.c
   defects.c

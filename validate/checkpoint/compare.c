@@ -28,6 +28,13 @@ moebit_tensor moebit_slot_of(const moebit_comparison *c, const moebit_tensor *st
                             stack->dtype, moebit_count_elements(stack) / c->slots);
 }
 
+double moebit_slot_value(const moebit_comparison *c, const moebit_tensor *tensor, int32_t slot,
+                         int half)
+{
+    int64_t width = moebit_count_elements(tensor) / c->slots;
+    return moebit_element_value(tensor, width ? slot * width + half % width : 0);
+}
+
 static moebit_status read_tensors(moebit_comparison *c, const moebit_file *file,
                                   moebit_error *error)
 {

@@ -6,8 +6,6 @@
 #include <math.h>
 #include <stdio.h>
 
-/* Integrations fold in different orders, each with a few fp32 roundings. */
-#define FOLDING_ERROR 0x1p-21
 #define CHOICES 6
 
 typedef struct named {
@@ -34,18 +32,9 @@ typedef struct guess {
     const char *id, *text;
 } guess;
 
-static bool near(double a, double b)
-{
-    return a == b || (isfinite(b) && fabs(a - b) <= FOLDING_ERROR * fabs(b));
-}
-
-/* A tensor has one entry, or one or two for each slot; without it a scale is 1. */
 static double given(const folding *f, named n, int half)
 {
-    if (!moebit_present(n.tensor))
-        return 1;
-    int64_t width = moebit_count_elements(n.tensor) / f->c->slots;
-    double value = moebit_element_value(n.tensor, width ? f->slot * width + half % width : 0);
+    double value = moebit_present(n.tensor) ? moebit_slot_value(f->c, n.tensor, f->slot, half) : 1;
     return n.encodes ? 1 / value : value;
 }
 
@@ -62,11 +51,11 @@ static double global_scale(const folding *f, int32_t expert, moebit_part part)
 static void expect(folding *f, named n, const char *what, double got, double wanted,
                    const guess *guesses, size_t count)
 {
-    if (near(got, wanted))
+    if (moebit_near(got, wanted))
         return;
     guess cause = {0, "", ""};
     for (size_t i = count; i-- > 0;)
-        cause = near(got, guesses[i].value) ? guesses[i] : cause;
+        cause = moebit_near(got, guesses[i].value) ? guesses[i] : cause;
     if (!isfinite(got) || got == 0)
         cause = (guess){0, "S5", ", as when a scale of 0 is inverted"};
     moebit_defect_add(&f->c->defects, cause.id, n.name, f->expert, "%s %s %.9g, not %.9g%s", what,
@@ -103,7 +92,7 @@ static void expect_alpha(folding *f, named n, moebit_part part, double factor, d
 static bool is_choice(const folding *f, int gemm, double scale)
 {
     for (int i = 0; i < CHOICES; i++)
-        if (f->choices[gemm][i] && near(scale, f->choices[gemm][i]))
+        if (f->choices[gemm][i] && moebit_near(scale, f->choices[gemm][i]))
             return true;
     return false;
 }
@@ -161,7 +150,7 @@ static void compare_stored_terms(folding *f)
         named input = gemm ? NAMED(w2_input_scale, encodes) : NAMED(w13_input_scale, encodes);
         double got = given(f, input, part == MOEBIT_PART_UP);
         double own = moebit_stored_scale(&stored->parts[part], MOEBIT_ROLE_INPUT_SCALE, false);
-        if (f->fixed && !near(got, own))
+        if (f->fixed && !moebit_near(got, own))
             expect_input_scale(f, input, gemm, got);
     }
 }
@@ -182,7 +171,8 @@ static void settle_token_scale(folding *f, named gate)
         if (!f->calibrated && !votes[0] && implied > 0)
             f->choices[0][0] = implied;
         for (int i = 0; i < CHOICES - 1; i++)
-            if (f->choices[0][i] && near(implied, f->choices[0][i]) && ++votes[i] > votes[best])
+            if (f->choices[0][i] && moebit_near(implied, f->choices[0][i]) &&
+                ++votes[i] > votes[best])
                 best = i;
     }
     f->slot = 0;
@@ -225,67 +215,10 @@ static double compare_folded_terms(folding *f)
     return a2;
 }
 
-static void expect_constant(folding *f, const char *name, const moebit_parameter *parameter,
-                            double stored, double unit)
-{
-    moebit_tensor one = moebit_tensor_1d(&parameter->value, MOEBIT_DTYPE_F32, 1);
-    named n = {name, moebit_present(&parameter->per_expert) ? &parameter->per_expert : &one, false};
-    const guess undivided = {stored, "S4", "; it is not divided by the scale of the sums"};
-    double got = given(f, n, 0);
-    if (!near(got, stored / unit))
-        moebit_defect_add(&f->c->defects, near(got, undivided.value) ? undivided.id : "", name,
-                          f->expert, "it is %.9g, not %.9g%s", got, stored / unit,
-                          near(got, undivided.value) ? undivided.text : "");
-}
-
-/* Counts the entries that are not the stored bias over `units`. */
-static int64_t count_other_biases(const folding *f, moebit_gemm_parts parts,
-                                  const moebit_tensor *bias, const double *units)
-{
-    int64_t band = moebit_count_elements(bias) / parts.count, count = 0;
-    for (int64_t i = 0; i < band * parts.count; i++) {
-        moebit_part part = parts.first + i / band;
-        const moebit_linear *linear = &f->c->layer.experts[f->expert].parts[part];
-        bool has = moebit_linear_has(linear, MOEBIT_ROLE_BIAS) && i % band < linear->rows;
-        double stored = has ? moebit_linear_value(linear, MOEBIT_ROLE_BIAS, i % band, 0) : 0;
-        count += !near(bias->data ? moebit_element_value(bias, i) : 0, stored / units[part]);
-    }
-    return count;
-}
-
-static moebit_status compare_bias(folding *f, int gemm, const double *units, moebit_error *error)
-{
-    static const double ones[] = {1, 1, 1};
-    const moebit_tensor *stack = gemm ? &f->weights->w2_bias : &f->weights->w13_bias;
-    moebit_gemm_parts parts = moebit_parts_of_gemm(&f->c->layer, gemm);
-    moebit_arrange_args args = moebit_claimed_layout(f->c, gemm);
-    args.block_bytes = 0;
-    args.bias = moebit_tensor_2d(NULL, stack->dtype, 1,
-                                 gemm ? f->c->hidden : parts.count * f->c->intermediate);
-    if (moebit_present(stack)) {
-        args.arranged_bias = moebit_slot_of(f->c, stack, f->slot);
-        MOEBIT_PROPAGATE(moebit_file_add(f->c->buffers, "bias", &args.bias, error));
-        MOEBIT_PROPAGATE(
-            moebit_context_status(f->c->context, moebit_arrange(f->c->context, &args), error));
-    }
-    int64_t count = count_other_biases(f, parts, &args.bias, units);
-    if (count == 0)
-        return MOEBIT_OK;
-    guess cause = {0, "", moebit_present(stack) ? "" : "; the case has no bias"};
-    if (count_other_biases(f, parts, &args.bias, ones) == 0)
-        cause = (guess){0, "S4", "; they are not divided by the scale of the sums"};
-    else if (moebit_present(stack) && count_other_biases(f, parts, &args.arranged_bias, units) == 0)
-        cause = (guess){0, "L2", "; they have not moved with their rows"};
-    moebit_defect_add(&f->c->defects, cause.id, gemm ? "w2_bias" : "w13_bias", f->expert,
-                      "%lld entries differ%s", (long long)count, cause.text);
-    return MOEBIT_OK;
-}
-
 /* In TRT-LLM's terms, what is added to a sum or clamps it comes in the units of that sum. */
 static moebit_status compare_slot(folding *f, moebit_error *error)
 {
     const moebit_weights_args *w = f->weights;
-    const moebit_model *model = &f->c->layer.model;
     double units[] = {1, 1, 1}, a2 = 1;
     if (w->scale_terms < MOEBIT_SCALE_TERMS_TRTLLM)
         compare_stored_terms(f);
@@ -294,15 +227,7 @@ static moebit_status compare_slot(folding *f, moebit_error *error)
     for (int part = 0; part < MOEBIT_PART_COUNT && w->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM;
          part++)
         units[part] = (part == MOEBIT_PART_DOWN ? a2 : f->a13) * global_scale(f, f->expert, part);
-    if (model->activation == MOEBIT_ACTIVATION_SWIGLU_OAI && w->activation == model->activation) {
-        expect_constant(f, "swiglu_alpha", &w->swiglu_alpha, model->swiglu_alpha, 1);
-        expect_constant(f, "swiglu_beta", &w->swiglu_beta, model->swiglu_beta,
-                        units[MOEBIT_PART_UP]);
-        expect_constant(f, "swiglu_limit", &w->swiglu_limit, model->swiglu_limit,
-                        units[MOEBIT_PART_GATE]);
-    }
-    MOEBIT_PROPAGATE(compare_bias(f, 0, units, error));
-    return compare_bias(f, 1, units, error);
+    return moebit_compare_addends(f->c, f->slot, units, error);
 }
 
 static moebit_status check_counts(const moebit_comparison *c, moebit_error *error)
