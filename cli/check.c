@@ -1,6 +1,7 @@
 #include "cli/cli.h"
 
 #include "cli/check_report.h"
+#include "cli/checkpoint.h"
 #include "validate/registry.h"
 #include "validate/text.h"
 
@@ -19,6 +20,7 @@
 typedef struct tally {
     const cli_args *args;
     moebit_context *context;
+    moebit_checkpoint *checkpoint; /* of --checkpoint, once it is open */
     int verdicts[MOEBIT_VERDICT_WRONG + 1];
     int failures[CLI_UNDECIDED + 1]; /* files that could not be judged, by exit status */
     int files;
@@ -74,6 +76,14 @@ static moebit_status judge(tally *all, const char *path, moebit_file *file, moeb
     all->last_heard = time(NULL);
     cli_warn_of_misspellings(file, path);
     MOEBIT_PROPAGATE(cli_override(all->args, all->context, file, error));
+    bool settled = false;
+    moebit_verdict verdict = MOEBIT_VERDICT_WRONG;
+    MOEBIT_PROPAGATE(
+        cli_check_prepared(all->args, &all->checkpoint, path, file, &settled, &verdict, error));
+    if (settled) {
+        all->verdicts[verdict]++;
+        return MOEBIT_OK;
+    }
     moebit_judgement *judgement = NULL;
     MOEBIT_PROPAGATE(moebit_judge(all->context, file, &options, &judgement, error));
     all->verdicts[judgement->verdict]++;
@@ -197,6 +207,7 @@ static cli_exit run(const cli_args *args)
         return cli_finish(status, &error);
     for (int i = 0; i < args->operand_count; i++)
         check_path(&all, args->operands[i], NULL);
+    moebit_checkpoint_close(all.checkpoint);
     moebit_context_destroy(all.context);
     save_page(&all);
     return summarize(&all);
@@ -205,6 +216,7 @@ static cli_exit run(const cli_args *args)
 static const cli_flag flags[] = {
     {"exact", NULL, "demand the bits of the case's numerics, or of --numerics"},
     {"html", "FILE", "also write the report as one page"},
+    CLI_PREPARED_FLAGS,
     {0},
 };
 
