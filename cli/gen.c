@@ -4,11 +4,9 @@
 #include "validate/maker.h"
 #include "validate/text.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 
 static moebit_status read_options(const cli_args *args, moebit_generate_options *options,
                                   moebit_error *error)
@@ -80,9 +78,7 @@ static moebit_status write_suite(const cli_args *args, moebit_error *error)
     int64_t seed = 0;
     MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
     const char *directory = cli_text(args, "suite", NULL);
-    if (mkdir(directory, 0777) != 0 && errno != EEXIST)
-        return moebit_error_set(error, MOEBIT_IO_ERROR, "%s: cannot make the folder: %s", directory,
-                                strerror(errno));
+    MOEBIT_PROPAGATE(cli_make_folder(directory, error));
     for (int index = 0; index < moebit_suite_count(); index++)
         MOEBIT_PROPAGATE(write_suite_case(args, index, (uint64_t)seed, error));
     return MOEBIT_OK;

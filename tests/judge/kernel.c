@@ -220,8 +220,10 @@ static void run_quantizer(const kernel *k)
 
 bool run_kernel(moebit_file *file, const style *how, const char *fault)
 {
-    kernel k = {file, *how, fault};
-    if (key_is(&k, "op", "moe"))
+    kernel k = {file, *how, .fault = fault};
+    if (moebit_file_get(file, "parallel"))
+        run_ranks(k);
+    else if (key_is(&k, "op", "moe"))
         run_layer(&k);
     else if (key_is(&k, "op", "route"))
         run_router(&k);

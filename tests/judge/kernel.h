@@ -29,6 +29,7 @@ typedef struct kernel {
     moebit_file *file;
     style style;
     const char *fault;
+    int rank, ranks; /* `ranks` is 0 unless the layer is split */
 } kernel;
 
 static inline bool has(const kernel *k, const char *fault)
@@ -62,5 +63,6 @@ row stored_row(const kernel *k, const char *name, const char *format, int64_t ma
 
 void route_tokens(const kernel *k, float factor, int top_k, float *ids, float *weights);
 void run_layer(const kernel *k);
+void run_ranks(kernel k); /* in the schemes ep and tep */
 
 #endif

@@ -38,6 +38,8 @@ static float encode_scale(const kernel *k, const char *name)
     float widest = 0;
     for (int64_t i = 0; scales && i < extent(k, name, 0) * extent(k, name, 1); i++)
         widest = fmaxf(widest, holds_divisors(k) ? 1 / scales[i] : scales[i]);
+    if (k->ranks && k->rank == k->ranks - 1)
+        widest = has(k, "S6") ? 1e6f * widest : has(k, "S6 of ones") ? 1 : widest;
     return scales ? 1 / widest : 1;
 }
 
@@ -83,15 +85,35 @@ static float activate(const kernel *k, float gate, float up, float limit, const 
     return gate * sigmoid(k, alpha * gate) * (up + offset);
 }
 
+/* What one rank of several makes of a route's expert. The first rank has the shared ones. */
+static int64_t own_expert_of(const layer *l, int64_t route, int64_t expert)
+{
+    const kernel *k = l->k;
+    int64_t routed = l->experts - (l->slots - l->top_k), extra = routed % k->ranks;
+    int64_t first = k->rank * (routed / k->ranks) + (k->rank < extra ? k->rank : extra);
+    int64_t end = first + routed / k->ranks + (k->rank < extra);
+    if (expert >= routed)
+        return k->rank == 0 || has(k, "D2") ? expert : -1;
+    bool received = key_is(k, "parallel", "tep");
+    const float *ids = l->ids + route / l->slots * l->top_k;
+    for (int64_t slot = 0; slot < l->top_k; slot++)
+        received |= ids[slot] >= (float)first && ids[slot] < (float)end;
+    expert += has(k, "D1") ? first : 0;
+    return received && expert >= first && expert < end ? expert : -1;
+}
+
 /* The index in the weights, or -1. */
 static int64_t expert_of(const layer *l, int64_t route)
 {
     int64_t slot = route % l->slots, routed = l->experts - (l->slots - l->top_k);
-    if (slot >= l->top_k)
-        return routed + slot - l->top_k;
-    int64_t id = (int64_t)l->ids[route / l->slots * l->top_k + slot];
-    id -= has(l->k, "D1") ? 0 : (int64_t)number(l->k, "local_expert_offset", 0);
-    return id >= 0 && id < routed ? id : -1;
+    int64_t id = routed + slot - l->top_k;
+    if (slot < l->top_k) {
+        id = (int64_t)l->ids[route / l->slots * l->top_k + slot];
+        id -= has(l->k, "D1") ? 0 : (int64_t)number(l->k, "local_expert_offset", 0);
+        if (id < 0 || id >= routed)
+            return -1;
+    }
+    return l->k->ranks ? own_expert_of(l, route, id) : id;
 }
 
 static float weight_of(const layer *l, int64_t route)
@@ -288,7 +310,7 @@ void run_layer(const kernel *k)
     /* The buffer still holds the id that an earlier batch left in the last slot. */
     float *stale = &l.ids[l.tokens * l.top_k - 1];
     if (has(k, "P3"))
-        *stale = fmodf(*stale + (float)l.top_k, (float)l.experts);
+        *stale = fmodf(*stale + (float)l.top_k, (float)(l.experts - l.slots + l.top_k));
     for (int64_t i = 0; k->style.bf16_weights && i < l.tokens * l.top_k; i++)
         l.weights[i] = bf16(l.weights[i]);
     l.xs = scratch((size_t)routes * sizeof *l.xs), l.hs = scratch((size_t)routes * sizeof *l.hs);

@@ -24,6 +24,8 @@ static const struct mutation {
     {"S4", {"dense-divisors"}},
     {"S5", {"dense-uncalibrated"}},
     {"S5 to zero", {"dense-uncalibrated"}},
+    {"S6", {"ranks-ep"}},
+    {"S6 of ones", {"ranks-tep-norm"}},
     {"S7", {"edges-nvfp4"}},
     {"S8", {"dense-fp8-block"}},
     {"S9", {"dense-fp8-block"}},
@@ -43,6 +45,7 @@ static const struct mutation {
     {"P1", {"dense-swizzled-tokens"}},
     {"P2", {"strict-tile-edge"}},
     {"P3", {"strict-one-token"}},
+    {"P3", {"ranks-ep"}},
     {"P4", {"dense-top1"}},
     {"G1", {"strict-tail"}},
     {"G1 in gemm2", {"strict-tail"}},
@@ -63,11 +66,15 @@ static const struct mutation {
     {"A3", {"strict-clamp"}},
     {"A4", {"strict-factor"}},
     {"D1", {"dense-second-rank"}},
+    {"D1", {"ranks-ep"}},
+    {"D1", {"ranks-tep-norm"}},
+    {"D2", {"ranks-ep"}},
     {"D3", {"dense-gpt-oss"}},
     {"N1", {"norm-quiet"}},
     {"N1 outside", {"norm-quiet"}},
     {"N2", {"norm-centered"}},
     {"N3", {"norm-quiet"}},
+    {"N4", {"ranks-tep-norm"}},
 };
 
 static moebit_file *suite_case(const char *name, uint64_t draw)
@@ -94,6 +101,14 @@ static moebit_judgement *judged(moebit_file *file, const char *fault, uint64_t d
     return judgement;
 }
 
+static const char *causes_of(const moebit_judgement *judgement)
+{
+    char *text = scratch(32);
+    for (int i = 0; i < judgement->cause_count; i++)
+        snprintf(text + strlen(text), 4, " %s", judgement->causes[i]->id);
+    return *text ? text : " none";
+}
+
 static bool names(const moebit_judgement *judgement, const char *fault)
 {
     for (int i = 0; i < judgement->cause_count && i < 3; i++)
@@ -114,9 +129,8 @@ TEST(planted_faults_are_caught_and_named)
             wrong |= judgement->verdict == MOEBIT_VERDICT_WRONG;
             right_cause = judgement->verdict == MOEBIT_VERDICT_WRONG && names(judgement, at->fault);
             if (!right_cause)
-                print_message("%s on %s is %s, cause %s: %s\n", at->fault, at->cases[c],
-                              moebit_verdict_name(judgement->verdict),
-                              judgement->cause_count ? judgement->causes[0]->id : "none",
+                print_message("%s on %s is %s, causes%s: %s\n", at->fault, at->cases[c],
+                              moebit_verdict_name(judgement->verdict), causes_of(judgement),
                               judgement->detail);
             moebit_judgement_destroy(judgement);
         }
@@ -155,7 +169,7 @@ TEST(legitimate_variants_raise_no_alarm)
         "dense-llama4",      "dense-gpt-oss",      "dense-fp8-block",   "dense-uncalibrated",
         "dense-divisors",    "edges-nvfp4",        "dense-second-rank", "dense-swizzled-tokens",
         "edges-fp8-tensor",  "quantize-nvfp4",     "route-bias",        "norm-centered",
-        "finalize-padded",   "quantize-fp8-block",
+        "finalize-padded",   "quantize-fp8-block", "ranks-ep",          "ranks-tep-norm",
     };
     int verdicts[MOEBIT_VERDICT_WRONG + 1] = {0};
     for (int i = 0; i < variants; i++) {
@@ -164,9 +178,8 @@ TEST(legitimate_variants_raise_no_alarm)
         moebit_judgement *judgement = judged(suite_case(name, draw), NULL, draw);
         verdicts[judgement->verdict]++;
         if (judgement->verdict >= MOEBIT_VERDICT_UNDECIDED)
-            print_message("%s, draw %d, is %s, cause %s: %s\n", name, (int)draw,
-                          moebit_verdict_name(judgement->verdict),
-                          judgement->cause_count ? judgement->causes[0]->id : "none",
+            print_message("%s, draw %d, is %s, causes%s: %s\n", name, (int)draw,
+                          moebit_verdict_name(judgement->verdict), causes_of(judgement),
                           judgement->detail);
         moebit_judgement_destroy(judgement);
     }

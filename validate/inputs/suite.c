@@ -77,6 +77,12 @@ static const probe probes[] = {
      "global ids taken for local ones, and the id -1"},
     {"dense-swizzled-tokens", "moe", "272,64,4,2", 3, DENSE, POISONED, "x_scale_layout=128x4",
      "swizzled token scales and their padding"},
+    {"ranks-ep", "moe", "256,64,8,2", 12, DENSE, 0, "parallel=ep ranks=4 num_shared_experts=1",
+     "global ids taken for local ones, a shared expert on every rank, stale rows and unloaded "
+     "scales"},
+    {"ranks-tep-norm", "moe", "256,64,7,4", 8, DENSE, 0,
+     "parallel=tep ranks=2 norm_variant=single_rounding",
+     "uneven shares of the experts, and a norm before the ranks are added"},
     {"edges-nvfp4", "moe", "256,64,4,2", 20, EDGES, 0, "",
      "saturating, vanishing and all-zero blocks, and negative logits"},
     {"edges-fp8-tensor", "moe", "256,64,4,2", 20, EDGES, 0, "format=fp8_tensor",

@@ -9,8 +9,10 @@ target_sources(moebit_validate PRIVATE
   faults_gemm.c
   faults_layout.c
   faults_quantizer.c
+  faults_ranks.c
   faults_routing.c
   faults_scales.c
+  faults_unloaded.c
   finding.c
   hearing.c
   html.c

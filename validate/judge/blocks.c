@@ -111,3 +111,15 @@ moebit_tensor moebit_decoded(moebit_inquiry *inquiry, moebit_pool *pool,
     }
     return values;
 }
+
+void moebit_keep_columns(const moebit_blocks *operand, int64_t from, int64_t to)
+{
+    size_t row_bytes = moebit_count_bytes(&operand->data) / (size_t)operand->rows;
+    size_t first = (size_t)from * row_bytes / (size_t)operand->cols;
+    size_t end = (size_t)moebit_least(to, operand->cols) * row_bytes / (size_t)operand->cols;
+    for (int64_t row = 0; row < operand->rows; row++) {
+        char *bytes = (char *)operand->data.data + (size_t)row * row_bytes;
+        memset(bytes, 0, first);
+        memset(bytes + end, 0, row_bytes - end);
+    }
+}

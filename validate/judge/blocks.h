@@ -35,6 +35,9 @@ float moebit_block_scale(const moebit_blocks *blocks, int64_t row, int64_t col);
 uint32_t moebit_code_at(const moebit_blocks *blocks, int64_t row, int64_t col);
 void moebit_put_code(const moebit_blocks *blocks, int64_t row, int64_t col, uint32_t code);
 
+/* Makes the elements outside these columns zero. */
+void moebit_keep_columns(const moebit_blocks *operand, int64_t from, int64_t to);
+
 /* F32 [rows, cols], without any global scale. */
 moebit_tensor moebit_decoded(moebit_inquiry *inquiry, moebit_pool *pool,
                              const moebit_blocks *blocks);

@@ -6,12 +6,16 @@
 #define EXPLAINS 0.7  /* and after it */
 #define NEAR 0.1      /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
+#define ATOMIC_NOISE 0.01f
 #define SAME_DISTANCE 0.98 /* an earlier row of the catalogue wins a tie */
 
 /* Models that say what the result is come before those that fit it. */
 static const moebit_model *const catalogue[] = {
-    moebit_scale_faults,    moebit_quantizer_faults, moebit_layout_faults, moebit_routing_faults,
-    moebit_function_faults, moebit_gemm_faults,      moebit_buffer_faults, NULL,
+    moebit_scale_faults,    moebit_quantizer_faults,
+    moebit_layout_faults,   moebit_routing_faults,
+    moebit_function_faults, moebit_rank_faults,
+    moebit_unloaded_faults, moebit_gemm_faults,
+    moebit_buffer_faults,   NULL,
 };
 
 typedef struct candidate {
@@ -111,6 +115,17 @@ static bool reproduces(double distance, double baseline, const moebit_assessment
            (distance <= assessment->noise && distance <= EXPLAINS * baseline);
 }
 
+/* Between ranks, the partial sums have the last bits of atomics already. What is left to see is
+ * that the terms were rounded one by one, but not added in fp32. */
+static bool rounds_each_term(const moebit_assessment *assessment)
+{
+    int nearest = moebit_numerics_in_force(&assessment->nearest.numerics, "combine");
+    return moebit_numerics_in_force(&assessment->stated, "combine") == MOEBIT_COMBINE_ORDERED &&
+           (nearest == MOEBIT_COMBINE_ATOMIC ||
+            (nearest == MOEBIT_COMBINE_ROUNDED && assessment->worst > 0 &&
+             assessment->worst < ATOMIC_NOISE));
+}
+
 /* Puts a cause first that the last bits give away, although noise may hide it from its model. */
 static int lead_with(moebit_cause lead, moebit_cause causes[MOEBIT_MAX_CAUSES], int count)
 {
@@ -165,7 +180,8 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
     if (assessment->truncated) {
         last_bits.id = "G4";
         last_bits.description = "the output is truncated to BF16";
-    } else if (exact && last_bits.reproduces && moebit_is_summed_in_bf16(claim, assessment)) {
+    } else if (exact && last_bits.reproduces && claim->last == MOEBIT_STEP_FINALIZE &&
+               (rounds_each_term(assessment) || moebit_is_summed_in_bf16(claim, assessment))) {
         last_bits.id = "D4";
         last_bits.description = "terms are added in BF16, as atomics do in the order of arrival";
     }

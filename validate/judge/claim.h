@@ -84,6 +84,9 @@ void moebit_feed(moebit_inquiry *inquiry, moebit_file *inputs, const moebit_file
 void moebit_put_numerics(moebit_inquiry *inquiry, moebit_file *file,
                          const moebit_numerics *numerics);
 
+/* Copies the keys that split a layer over ranks, or removes them if `from` is NULL. */
+void moebit_put_ranks(moebit_inquiry *inquiry, moebit_file *file, const moebit_file *from);
+
 /* The index in the stored weights of an expert id, or -1. */
 int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t id);
 
@@ -110,6 +113,7 @@ typedef struct moebit_gap {
     float peak;     /* the largest error beyond an element's own rounding, over the row's RMS */
     float slope;
     float rms;
+    float octaves;  /* between the two norms, if neither is 0 */
     bool nonfinite; /* on one side only */
 } moebit_gap;
 

@@ -219,6 +219,8 @@ bool moebit_read_dumps(moebit_inquiry *inquiry, const moebit_file *file, moebit_
         return false;
     free_the_sum(inquiry, inputs, inquiry->layer ? "finalize_variant" : "variant");
     if (inquiry->layer) {
+        inquiry->split = moebit_file_get(file, "parallel") ? file : NULL;
+        moebit_put_ranks(inquiry, inputs, NULL);
         unpack_routing(inquiry, inputs);
         /* The gate must not read the x that a later stage starts from. */
         if (moebit_file_find(inputs, "gate_weight") && !moebit_file_find(inputs, "gate_input"))

@@ -1,6 +1,7 @@
 /* What the models of faults need to know of a case. */
 #include "validate/judge/faults.h"
 
+#include "moebit/parallel.h"
 #include "validate/text.h"
 
 bool moebit_change_key(moebit_trial *trial, const char *key, const char *value)
@@ -123,4 +124,42 @@ moebit_tensor moebit_matrix_of(moebit_tensor tensor, int64_t expert)
     moebit_tensor matrix = moebit_tensor_2d(NULL, tensor.dtype, tensor.shape[1], tensor.shape[2]);
     matrix.data = (char *)tensor.data + (size_t)expert * moebit_count_bytes(&matrix);
     return matrix;
+}
+
+moebit_file *moebit_case_up_to_gemm2(moebit_trial *trial)
+{
+    moebit_inquiry *inquiry = trial->inquiry;
+    moebit_file *inputs = moebit_alias(inquiry, trial->claim->inputs);
+    moebit_put_numerics(inquiry, inputs, &trial->hypothesis.numerics);
+    moebit_put_key(inquiry, inputs, "last_stage", "gemm2");
+    moebit_feed(inquiry, inputs, trial->results, MOEBIT_STEP_ROUTE);
+    /* The results have gained the shared slots since. */
+    moebit_put_tensor(inquiry, inputs, "topk_weights", moebit_input(trial, "topk_weights"));
+    return inputs;
+}
+
+moebit_ranks moebit_ranks_of(const moebit_trial *trial)
+{
+    const moebit_file *split = trial->inquiry->split;
+    if (!trial->inquiry->layer) {
+        moebit_tensor map = moebit_input(trial, "expanded_idx_to_permuted_idx");
+        return (moebit_ranks){.count = map.rank == 3 ? (int32_t)map.shape[0] : 1, .slices = 1};
+    }
+    moebit_ranks all = {1, 1, 1,
+                        .experts = moebit_expert_count(trial->inquiry, trial->claim->inputs)};
+    if (!split)
+        return all;
+    moebit_scheme scheme = moebit_choice_key(split, "parallel", "scheme", 0);
+    all.count = (int32_t)moebit_number_key(split, "ranks", 1);
+    all.slices = (int32_t)moebit_number_key(split, "tp_size", 0);
+    all.slices = all.slices ? all.slices : scheme == MOEBIT_SCHEME_TP ? all.count : 1;
+    all.shares = all.count / all.slices;
+    all.dispatch = scheme != MOEBIT_SCHEME_TEP && scheme != MOEBIT_SCHEME_TP;
+    return all;
+}
+
+bool moebit_owns(const moebit_ranks *all, int32_t rank, int64_t id)
+{
+    moebit_range share = moebit_linear_share(all->experts, all->shares, rank % all->shares);
+    return id >= share.first && id < share.first + share.count;
 }

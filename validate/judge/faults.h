@@ -7,10 +7,12 @@
 #include "validate/judge/claim.h"
 
 #define MOEBIT_QUANTIZERS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(REQUANTIZE))
+#define MOEBIT_EXPERTS (MOEBIT_AT(NORM) - MOEBIT_AT(QUANTIZE)) /* every step after routing */
 #define MOEBIT_GEMMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(GEMM2))
 
 extern const moebit_model moebit_scale_faults[], moebit_quantizer_faults[], moebit_layout_faults[],
-    moebit_gemm_faults[], moebit_buffer_faults[], moebit_routing_faults[], moebit_function_faults[];
+    moebit_gemm_faults[], moebit_buffer_faults[], moebit_rank_faults[], moebit_unloaded_faults[],
+    moebit_routing_faults[], moebit_function_faults[];
 
 /* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. */
 extern const moebit_model moebit_tie_probes[2];
@@ -65,6 +67,20 @@ moebit_blocks moebit_edit_operand(moebit_trial *trial);
  * the experts that are `*used`. Gives the old one, or an absent one. */
 moebit_tensor moebit_edit_experts(moebit_trial *trial, const char *name, moebit_tensor *fresh,
                                   const bool **used);
+
+/* The claim's case with the trial's routing and numerics, ending at GEMM2. Close it. */
+moebit_file *moebit_case_up_to_gemm2(moebit_trial *trial);
+
+/* The ranks that the case names; one if it names none. */
+typedef struct moebit_ranks {
+    int32_t count, slices;
+    int32_t shares; /* of the experts */
+    int64_t experts;
+    bool dispatch; /* a rank gets only the tokens that chose one of its experts */
+} moebit_ranks;
+
+moebit_ranks moebit_ranks_of(const moebit_trial *trial);
+bool moebit_owns(const moebit_ranks *all, int32_t rank, int64_t id);
 
 /* The matrix of one expert. */
 moebit_tensor moebit_matrix_of(moebit_tensor tensor, int64_t expert);

@@ -123,7 +123,7 @@ const moebit_model moebit_buffer_faults[] = {
      "the unwritten padding of swizzled scales is read", false},
     {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", false},
     {"P2", MOEBIT_AT(FINALIZE), lose_fitting_terms, NULL, 0,
-     "rows of an expert's tile are lost: tokens lack whole terms", false},
+     "rows of an expert's tile are lost: tokens lack whole terms", true},
     {"P3", MOEBIT_AT(FINALIZE), NULL, moebit_fit_other_experts, 0,
      "ids of an earlier batch are taken as live: tokens hold terms of experts that they did not "
      "choose",

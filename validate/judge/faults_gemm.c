@@ -4,18 +4,6 @@
 #define MOST_K_STEPS 64
 #define SUM_BITS 20 /* of a sum that is recovered from its scaled value */
 
-static void keep_columns(const moebit_blocks *operand, int64_t from, int64_t to)
-{
-    size_t row_bytes = moebit_count_bytes(&operand->data) / (size_t)operand->rows;
-    size_t first = (size_t)from * row_bytes / (size_t)operand->cols;
-    size_t end = (size_t)moebit_least(to, operand->cols) * row_bytes / (size_t)operand->cols;
-    for (int64_t row = 0; row < operand->rows; row++) {
-        char *bytes = (char *)operand->data.data + (size_t)row * row_bytes;
-        memset(bytes, 0, first);
-        memset(bytes + end, 0, row_bytes - end);
-    }
-}
-
 /* A negative parameter is a tile, of which only whole ones are summed. */
 static bool drop_tail(moebit_trial *trial)
 {
@@ -24,7 +12,7 @@ static bool drop_tail(moebit_trial *trial)
     int64_t tail = size < 0 ? operand.cols % -size : size;
     if (operand.rows == 0 || tail == 0 || tail >= operand.cols)
         return false;
-    keep_columns(&operand, 0, operand.cols - tail);
+    moebit_keep_columns(&operand, 0, operand.cols - tail);
     return true;
 }
 
@@ -82,7 +70,7 @@ static bool sum_narrowly(moebit_trial *trial, float (*narrow)(float))
         memcpy(whole.data, operand.data.data, moebit_count_bytes(&whole));
     for (int64_t k = 0; done && k < operand.cols; k += step) {
         memcpy(operand.data.data, whole.data, moebit_count_bytes(&whole));
-        keep_columns(&operand, k, k + step);
+        moebit_keep_columns(&operand, k, k + step);
         done = moebit_trial_run(trial, trial->inputs, parts);
         moebit_tensor part = moebit_tensor_named(inquiry, parts, name);
         if (done && part.data)

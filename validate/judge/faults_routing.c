@@ -133,15 +133,6 @@ static bool drop_last_slot(moebit_trial *trial)
     return true;
 }
 
-static bool use_global_ids(moebit_trial *trial)
-{
-    bool mapped = moebit_file_find(trial->inputs, "expert_map") != NULL;
-    bool offset = moebit_number_key(trial->inputs, "local_expert_offset", 0) != 0;
-    moebit_file_remove(trial->inputs, "expert_map");
-    moebit_change_key(trial, "local_expert_offset", NULL);
-    return mapped || offset;
-}
-
 static bool leave_bias_unweighted(moebit_trial *trial)
 {
     moebit_inquiry *inquiry = trial->inquiry;
@@ -162,7 +153,6 @@ static bool leave_bias_unweighted(moebit_trial *trial)
     return true;
 }
 
-#define EXPERTS (MOEBIT_AT(NORM) - MOEBIT_AT(QUANTIZE)) /* every step after routing */
 #define ROUTE MOEBIT_AT(ROUTE)
 #define FINALIZE MOEBIT_AT(FINALIZE)
 
@@ -178,14 +168,13 @@ const moebit_model moebit_routing_faults[] = {
     {"R5", ROUTE, NULL, renormalize, 0, "the weights are renormalized, but should not be", false},
     {"R5", ROUTE, NULL, skip_renormalizing, 0, "the softmax weights are not renormalized", false},
     {"R5", ROUTE, NULL, skip_renormalizing, 1, "the sigmoid weights are not renormalized", false},
-    {"R6", EXPERTS, move_weight, NULL, MOEBIT_WEIGHT_ON_INPUT_NONE,
+    {"R6", MOEBIT_EXPERTS, move_weight, NULL, MOEBIT_WEIGHT_ON_INPUT_NONE,
      "the routing weight is applied to the expert's output", false},
-    {"R6", EXPERTS, move_weight, NULL, MOEBIT_WEIGHT_ON_INPUT_X,
+    {"R6", MOEBIT_EXPERTS, move_weight, NULL, MOEBIT_WEIGHT_ON_INPUT_X,
      "the routing weight is applied to the expert's input", false},
-    {"R6", EXPERTS, move_weight, NULL, MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR,
+    {"R6", MOEBIT_EXPERTS, move_weight, NULL, MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR,
      "the routing weight is applied to GEMM1's sums", false},
     {"R7", FINALIZE, drop_last_slot, NULL, 0, "the last slot is left out of the sum", false},
-    {"D1", EXPERTS, use_global_ids, NULL, 0, "global expert ids are used as local ones", false},
     {"D3", FINALIZE, NULL, leave_bias_unweighted, 0,
      "the down bias is not multiplied by the routing weight", false},
     {0},

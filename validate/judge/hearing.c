@@ -201,7 +201,10 @@ static void hear_layer(moebit_hearing *hearing)
         claim.first = claim.last + 1;
         claim.source = claim.name + PREFIX_LENGTH;
     }
-    hear_step(hearing, claim);
+    /* The sum of ranks that round their parts to FP8 is made from the inputs only. */
+    if (claim.first <= MOEBIT_STEP_GEMM1 || !inquiry->split ||
+        !moebit_flag_key(inquiry->split, "fp8_combine", false))
+        hear_step(hearing, claim);
     /* Stages that each pass may still not fit together, as when no stage applies the weights. */
     whole.last = MOEBIT_STEP_FINALIZE;
     if (claim.first > MOEBIT_STEP_QUANTIZE && hearing->decisive &&

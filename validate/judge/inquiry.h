@@ -36,6 +36,7 @@ typedef struct moebit_inquiry {
     moebit_judge_options options;
     const moebit_operation *operation;
     bool layer;
+    const moebit_file *split; /* the case, if it has the key `parallel`; claims lack such keys */
     moebit_weights *prepared;
     moebit_pool pool;    /* lasts as long as the inquiry */
     moebit_pool *report; /* lasts as long as the judgement */

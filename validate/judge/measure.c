@@ -9,7 +9,8 @@
 #define EXCUSED_DISTANCE 0.04f /* behind a model that says what the result is */
 #define PLAINLY_WRONG 0.2f     /* noise is not excused */
 #define REFUTED_DISTANCE 1.0f  /* of a row that should be wrong, and is not */
-#define FOCUS_PRODUCTS 8e7     /* a few milliseconds */
+#define FAR_OCTAVES 4
+#define FOCUS_PRODUCTS 8e7 /* a few milliseconds */
 #define LEAST_FOCUS 2
 #define MOST_FOCUS 64
 
@@ -97,6 +98,8 @@ moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const fl
     basis = fmax(basis, fmax(our_size, their_size));
     double rms = sqrt(basis / (double)claim->cols);
     moebit_gap gap = {.slope = our_size > 0 ? (float)(product / our_size) : 1, .rms = (float)rms};
+    if (our_size > 0 && their_size > 0)
+        gap.octaves = (float)fabs(log2(their_size / our_size)) / 2;
     if (error > 0) {
         gap.distance = moebit_is_index(claim->dtype) ? 1 : (float)sqrt(error / basis);
         gap.peak = (float)(peak / rms);
@@ -105,6 +108,30 @@ moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const fl
     if (unmatched)
         gap.distance = 1 + (float)unmatched / (float)claim->cols;
     return gap;
+}
+
+/* A row's distance, less what a model gets right about a result that depends on the kernel. */
+static float credited_distance(const moebit_trial *trial, int64_t row, bool *circumstantial)
+{
+    const moebit_claim *claim = trial->claim;
+    moebit_gap gap = moebit_row_gap(claim, trial->values.data, claim->theirs.data, row);
+    if (!trial->hypothesis.model || !claim->gaps)
+        return gap.distance;
+    moebit_gap unchanged = claim->gaps[row];
+    bool excused = trial->excused[moebit_token_of(claim, row)];
+    if (excused && unchanged.distance < EXCUSED_DISTANCE)
+        return REFUTED_DISTANCE;
+    if (excused && unchanged.distance > PLAINLY_WRONG && gap.distance > EXCUSED_DISTANCE) {
+        *circumstantial = true;
+        return EXCUSED_DISTANCE;
+    }
+    if (gap.distance == 0 && unchanged.distance >= MOEBIT_ALL_NONFINITE) {
+        *circumstantial = true; /* many faults give a row of NaN */
+        return EXCUSED_DISTANCE / 2;
+    }
+    /* A scale that is far off saturates h, and then any rounding changes the result. */
+    bool right_size = unchanged.octaves > FAR_OCTAVES && gap.octaves > 0 && gap.octaves < 1;
+    return right_size && !gap.nonfinite ? gap.distance / 2 : gap.distance;
 }
 
 moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis *hypothesis)
@@ -116,16 +143,7 @@ moebit_score moebit_score_of(const moebit_claim *claim, const moebit_hypothesis 
         for (int64_t row = 0; row < claim->rows; row++) {
             if (!moebit_in_focus(claim, row))
                 continue;
-            float distance =
-                moebit_row_gap(claim, trial.values.data, claim->theirs.data, row).distance;
-            float unchanged =
-                trial.excused[moebit_token_of(claim, row)] ? claim->gaps[row].distance : NAN;
-            if (unchanged > PLAINLY_WRONG && distance > EXCUSED_DISTANCE) {
-                distance = EXCUSED_DISTANCE;
-                score.circumstantial = true;
-            } else if (unchanged < EXCUSED_DISTANCE) {
-                distance = REFUTED_DISTANCE;
-            }
+            float distance = credited_distance(&trial, row, &score.circumstantial);
             sum += distance;
             roots += sqrtf(distance);
             rows++;

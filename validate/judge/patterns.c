@@ -109,6 +109,8 @@ static void say(const fit *best, const char *unit, char *text, size_t size)
     int64_t index = best->shape.index;
     if (best->shape.kind == OFFSET)
         moebit_append(text, size, "%.2g of a row's RMS is added to every element", best->gain);
+    else if (best->shape.kind == ONE_EXPERT && fabs(1 + best->gain) < LEAST_GAIN)
+        moebit_append(text, size, "the terms of expert %" PRId64 " are missing", index);
     else if (best->shape.kind == ONE_EXPERT)
         moebit_append(text, size, "the terms of expert %" PRId64 " are multiplied by %.3g", index,
                       1 + best->gain);

@@ -57,11 +57,8 @@ static bool run_every_expert(const survey *of)
     moebit_trial *trial = of->trial;
     moebit_inquiry *inquiry = trial->inquiry;
     int64_t cols = trial->claim->cols, slots = of->top_k + of->experts - of->routed;
-    moebit_file *inputs = moebit_alias(inquiry, trial->claim->inputs), *results = NULL;
+    moebit_file *inputs = moebit_case_up_to_gemm2(trial), *results = NULL;
     MOEBIT_INQUIRE(inquiry, moebit_file_create(&results, inquiry->error));
-    moebit_put_numerics(inquiry, inputs, &trial->hypothesis.numerics);
-    moebit_put_key(inquiry, inputs, "last_stage", "gemm2");
-    moebit_feed(inquiry, inputs, trial->results, MOEBIT_STEP_ROUTE);
     moebit_tensor ids = moebit_widened(inquiry, &trial->pool, moebit_input(trial, "topk_ids"));
     moebit_put_tensor(inquiry, inputs, "topk_ids", ids);
     bool done = moebit_inquiry_ok(inquiry);

@@ -2,6 +2,7 @@
 #include "validate/judge/claim.h"
 
 #include "validate/job.h"
+#include "validate/ops/moe_ranks.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -54,6 +55,12 @@ void moebit_put_numerics(moebit_inquiry *inquiry, moebit_file *file,
         else
             moebit_put_key(inquiry, file, key, value ? moebit_choice_name(key, value) : NULL);
     }
+}
+
+void moebit_put_ranks(moebit_inquiry *inquiry, moebit_file *file, const moebit_file *from)
+{
+    for (const moebit_field *key = moebit_rank_fields; key->name; key++)
+        moebit_put_key(inquiry, file, key->name, from ? moebit_file_get(from, key->name) : NULL);
 }
 
 int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t id)
@@ -178,6 +185,23 @@ static void drop_unfocused(moebit_trial *trial)
             ((int32_t *)ids.data)[i] = -1;
 }
 
+/* Ranks cannot stop between the steps, and prepare their weights each time. So models, and the
+ * search in a large layer, run on one rank, which differs by the roundings of the partial sums. */
+static bool run_on_ranks(moebit_trial *trial)
+{
+    const moebit_claim *claim = trial->claim;
+    moebit_inquiry *inquiry = trial->inquiry;
+    if (!inquiry->split || trial->hypothesis.model || claim->focused ||
+        trial->step != MOEBIT_STEP_FINALIZE || claim->first > MOEBIT_STEP_GEMM1)
+        return false;
+    moebit_put_ranks(inquiry, trial->inputs, inquiry->split);
+    trial->reweighted = true;
+    bool done = moebit_trial_run(trial, trial->inputs, trial->results);
+    moebit_put_ranks(inquiry, trial->inputs, NULL);
+    trial->reweighted = false;
+    return done;
+}
+
 static bool changes(const moebit_trial *trial, moebit_step step)
 {
     const moebit_model *model = trial->hypothesis.model;
@@ -203,7 +227,8 @@ static bool advance(moebit_trial *trial, const moebit_file *carried, int *change
     if (model && !*changed && !model->after && model->steps >> trial->step == 1)
         return false;
     if (!moebit_inquiry_ok(inquiry) ||
-        !(routes ? route_layer(trial) : moebit_trial_run(trial, trial->inputs, trial->results)))
+        !(routes ? route_layer(trial)
+                 : run_on_ranks(trial) || moebit_trial_run(trial, trial->inputs, trial->results)))
         return false;
     if (model && model->after)
         *changed += model->after(trial);
