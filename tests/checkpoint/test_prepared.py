@@ -144,6 +144,20 @@ def test_the_experts_of_another_rank(tmp_path):
     assert "D1" in engine.check(expert_map=np.array([1, 0, 2, 3] + [-1] * 8))["causes"]
 
 
+def test_replicas_and_a_shared_expert(tmp_path):
+    model = Model("mxfp4", 64, 32)
+    model.add_expert("shared_experts", "mxfp4", 32)
+    tensors, keys = imported(model.save(tmp_path))
+    slots = [*range(EXPERTS), 5, EXPERTS]
+    tensors = {name: stack[slots] for name, stack in tensors.items() if name.startswith("w")}
+    table = tensors["logical_to_physical"] = np.c_[np.arange(EXPERTS), np.full(EXPERTS, -1)]
+    table[5, 1] = EXPERTS
+    assert "of 14 experts" in check(tmp_path, tensors, keys, status=0)["detail"]
+    table[[4, 5], 1] = EXPERTS, -1
+    report = check(tmp_path, tensors, keys)
+    assert {(d["id"], d["expert"]) for d in report["defects"]} == {("D1", 4)}
+
+
 def test_faults_of_folding(tmp_path):
     engine = Integration(tmp_path, "cutedsl")
     a13, a2, gate, up = engine.a13, engine.a2, engine.gate, engine.up

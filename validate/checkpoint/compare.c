@@ -53,6 +53,12 @@ static moebit_status read_tensors(moebit_comparison *c, const moebit_file *file,
             tensor->dtype = MOEBIT_DTYPE_U8;
     }
     MOEBIT_PROPAGATE(moebit_file_view(file, "keep", &given->keep, error));
+    /* With these two, the case holds each expert once whatever the tables say. */
+    if (!given->redundant && !moebit_file_find(file, "physical_to_logical"))
+        MOEBIT_PROPAGATE(moebit_file_view(file, "logical_to_physical",
+                                          &given->replicas.logical_to_physical, error));
+    MOEBIT_PROPAGATE(
+        moebit_file_view(file, "replica_count", &given->replicas.replica_count, error));
     return moebit_file_view(file, "expert_map", &given->call.expert_map, error);
 }
 
@@ -90,34 +96,60 @@ static int64_t look_up(const moebit_tensor *list, int64_t index, int64_t otherwi
     return value >= 0 && value <= INT32_MAX ? (int64_t)value : -1;
 }
 
-static moebit_status place_experts(moebit_comparison *c, moebit_error *error)
+/* `index` counts the experts that the case keeps. */
+static moebit_status place(moebit_comparison *c, int32_t expert, int64_t index, moebit_error *error)
+{
+    int64_t slot = look_up(&c->given->keep, index, index);
+    if (slot < 0 || slot >= c->slots || (c->experts[slot] >= 0 && c->experts[slot] != expert))
+        return invalid("the case's maps give expert %" PRId32 " no weights of its own", expert);
+    c->defects.all.examined += c->experts[slot] < 0;
+    c->experts[slot] = expert;
+    return MOEBIT_OK;
+}
+
+/* With a table of replicas, the map and the offset are about the ids in that table. */
+static moebit_status place_routed(moebit_comparison *c, int64_t local, moebit_error *error)
 {
     const moebit_moe_args *call = &c->given->call;
+    const moebit_replicas_args *replicas = &c->given->replicas;
+    const moebit_tensor *table = &replicas->logical_to_physical;
+    bool plain = !moebit_present(table);
+    int64_t width = plain ? 1 : moebit_count_elements(table) / c->layer.routed;
+    if (plain && ((call->num_experts && call->num_experts != c->layer.routed) ||
+                  (!moebit_present(&call->expert_map) &&
+                   call->local_expert_offset + local > c->layer.routed)))
+        return invalid("the case's experts are not among the checkpoint's %" PRId32,
+                       c->layer.routed);
+    for (int32_t expert = 0; expert < c->layer.routed; expert++) {
+        for (int64_t i = 0; i < width && i < look_up(&replicas->replica_count, expert, width);
+             i++) {
+            int64_t id = look_up(table, expert * width + i, expert);
+            int64_t index =
+                id < 0 ? -1 : look_up(&call->expert_map, id, id - call->local_expert_offset);
+            if (index >= 0 && index < local)
+                MOEBIT_PROPAGATE(place(c, expert, index, error));
+        }
+    }
+    return MOEBIT_OK;
+}
+
+static moebit_status place_experts(moebit_comparison *c, moebit_error *error)
+{
     const moebit_tensor *keep = &c->given->keep;
-    int32_t routed = c->layer.routed, shared = c->given->weights.num_shared_experts;
+    int32_t shared = c->given->route.num_shared_experts;
     int64_t local = (moebit_present(keep) ? moebit_count_elements(keep) : c->slots) - shared;
-    if (shared != c->layer.shared || (call->num_experts && call->num_experts != routed) ||
-        local < 0 ||
-        (!moebit_present(&call->expert_map) && call->local_expert_offset + local > routed))
-        return invalid("the case's experts are not among the checkpoint's %" PRId32
-                       " routed and %" PRId32 " shared ones",
-                       routed, c->layer.shared);
+    if (shared != c->layer.shared || local < 0)
+        return invalid("num_shared_experts is %" PRId32 ", but the checkpoint has %" PRId32
+                       " and the case has %" PRId64 " experts in all",
+                       shared, c->layer.shared, local + shared);
     if (!(c->experts = malloc((size_t)c->slots * sizeof *c->experts)))
         return moebit_error_memory(error);
     for (int32_t slot = 0; slot < c->slots; slot++)
         c->experts[slot] = -1;
-    for (int32_t id = 0; id < routed + shared; id++) {
-        int64_t index = id < routed ? look_up(&call->expert_map, id, id - call->local_expert_offset)
-                                    : local + id - routed;
-        if (index < 0 || (id < routed && index >= local))
-            continue;
-        int64_t slot = look_up(keep, index, index);
-        if (slot < 0 || slot >= c->slots || c->experts[slot] >= 0)
-            return invalid("expert_map or keep gives expert %" PRId32 " no weights of its own", id);
-        c->experts[slot] = id;
-        c->defects.all.examined++;
-    }
-    return c->defects.all.examined ? MOEBIT_OK : invalid("expert_map leaves the case no expert");
+    MOEBIT_PROPAGATE(place_routed(c, local, error));
+    for (int32_t i = 0; i < shared; i++)
+        MOEBIT_PROPAGATE(place(c, c->layer.routed + i, local + i, error));
+    return c->defects.all.examined ? MOEBIT_OK : invalid("the case's maps leave it no expert");
 }
 
 /* Quantizers differ, so weights that went through one have no single right value. */
@@ -151,7 +183,7 @@ static moebit_status compare(moebit_comparison *c, moebit_checkpoint *checkpoint
         .prefix = options->prefix,
         .first_channel = options->first_channel,
         .channel_count = options->channel_count,
-        .routed_only = c->given->weights.num_shared_experts == 0,
+        .routed_only = c->given->route.num_shared_experts == 0,
     };
     MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &part, &c->layer, error));
     MOEBIT_PROPAGATE(measure(c, error));

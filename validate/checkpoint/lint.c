@@ -199,6 +199,7 @@ static moebit_status read_quantized(linter *l, const char *path, moebit_linear *
                     !(module.tensors[MOEBIT_ROLE_SCALE] && strstr(path, EXPERTS))))
         return MOEBIT_OK;
     MOEBIT_PROPAGATE(moebit_module_extents(&module, stored, error));
+    module.tensors[MOEBIT_ROLE_BIAS] = NULL; /* with one scale, the orientation stays unknown */
     return moebit_module_linear(l->checkpoint, &module, has_inputs_first(&module, stored), linear,
                                 error);
 }
