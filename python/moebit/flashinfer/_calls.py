@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
@@ -28,9 +29,15 @@ TRANSLATIONS: dict[str, Callable[..., Call[Any]]] = {}
 def entry_point(translate: Callable[Arguments, Call[Result]]) -> Callable[Arguments, Result]:
     """Turns a function that translates FlashInfer's arguments into the one that computes."""
 
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return translate(*args, **kwargs).run()
+
     @functools.wraps(translate)
     def compute(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return translate(*args, **kwargs).run()
+        # torch.compile cannot trace ctypes. Disabling it up front would import it for everyone.
+        function = torch.compiler.disable(run) if torch.compiler.is_compiling() else run
+        result: Result = function(*args, **kwargs)
+        return result
 
     TRANSLATIONS[translate.__name__] = translate
     return compute

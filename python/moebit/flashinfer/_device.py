@@ -77,7 +77,7 @@ def as_b200() -> Iterator[None]:
     synchronization do nothing.
     """
     gpu, properties_of = torch.cuda.is_available(), torch.cuda.get_device_properties
-    patches = {
+    patches: dict[str, Any] = {
         "get_device_capability": lambda device=None: COMPUTE_CAPABILITY,
         "get_device_properties": lambda device=None: _Properties(
             properties_of(device) if gpu else B200

@@ -87,7 +87,8 @@ class _Layer:
     def projection(self, name: str, layout: str, **options: Any) -> moebit.Arranged:
         halves = self.halves if name == "w13" else 1
         rows, depth = (self.inner, self.hidden) if name == "w13" else (self.hidden, self.inner)
-        data, scale, bias = (self.given.get(name + part) for part in ("", "_scale", "_bias"))
+        data: Tensor = self.given[name]
+        scale, bias = self.given.get(f"{name}_scale"), self.given.get(f"{name}_bias")
         block, packing = self.traits.block, self.traits.packing
         if self.keys.get("scale_layout", "linear") != "linear":
             shape = (*data.shape[:2], data.shape[2] * packing // block)

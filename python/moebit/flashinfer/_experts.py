@@ -77,7 +77,7 @@ class Experts:
                     part = (part.shape, part.dtype, part.device)
                 kind.append((name, part))
         context = chosen_context(None, device_of("w13", tensors[0]))
-        return tensors, (tensors[0].data_ptr(), context, *kind)
+        return tensors, (tensors[0].storage_offset(), context, *kind)
 
     def prepared(self) -> moebit.Weights:
         tensors, key = self._sorted()

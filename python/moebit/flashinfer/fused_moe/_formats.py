@@ -118,7 +118,8 @@ def _fp4_matrices(request: Request, hidden: int, format: str) -> dict[str, Any]:
         parts = shard_tensors(
             request.localized_weights, request.localized_streams, MATRIX_ARGUMENTS
         )
-    shards, given = dict(zip(MATRICES, parts, strict=True)), {}
+    shards = dict(zip(MATRICES, parts, strict=True))
+    given: dict[str, Any] = {}
     for key, name, rows, depth in _gemms(request, hidden):
         require(depth % block == 0, f"the depth of {name} ({depth}) is no multiple of {block}")
         share = shard_rows(name, rows, len(shards[key]))

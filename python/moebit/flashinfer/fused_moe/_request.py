@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from ..tllm_enums import (
     WeightLayout,
 )
 
-Routes = Tensor | tuple[Tensor, Tensor]
+Routes: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 SCHEDULING = {
     "enable_pdl",

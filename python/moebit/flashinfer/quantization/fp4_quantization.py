@@ -115,7 +115,7 @@ class _Quantizer:
             order = row_order(data, SHUFFLE_TILE).to(data.device)
             scale = shuffle_matrix_sf_a(scale, SHUFFLE_TILE).view(len(data), -1)
             data, token_scale = data[order], None if token_scale is None else token_scale[order]
-        results = (data.view(*self.x.shape[:-1], data.shape[-1]), scale)
+        results: tuple[Tensor, ...] = (data.view(*self.x.shape[:-1], data.shape[-1]), scale)
         if self.transposed:
             results = (results[0].mT, results[1].mT)
         return results if token_scale is None else (*results, token_scale)

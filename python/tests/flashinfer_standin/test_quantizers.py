@@ -8,7 +8,7 @@ from support import assert_same_bits
 
 import moebit
 
-VECTORS = Path(__file__).parents[2] / "tests" / "vectors"
+VECTORS = Path(__file__).parents[3] / "tests" / "vectors"
 RECORDED = sorted(VECTORS.glob("quantize/*[vx]fp[48]-flashinfer*"))
 
 

@@ -137,3 +137,13 @@ def cutedsl_matrices(w13, w13_scale, w2, w2_scale, gated=True, block=16):
 
 def on_device(arguments, device):
     return {k: v.to(device) if torch.is_tensor(v) else v for k, v in arguments.items()}
+
+
+def share(case, rank, ranks):
+    count = len(case["w13"]) // ranks
+    return slice(rank * count, (rank + 1) * count)
+
+
+def kept(experts):
+    ids = torch.arange(experts.start, experts.stop, dtype=torch.int32)
+    return {"keep": ids, "local_expert_offset": experts.start}

@@ -146,3 +146,9 @@ def test_a_call_may_follow_one_whose_stream_is_destroyed(gpu):
         first = layer(arguments).cpu()
     runtime.cudaStreamDestroy(stream)
     assert_same_bits(layer(arguments), first)
+
+
+def test_a_compiled_function_may_call_the_layer():
+    arguments = trtllm_nvfp4_call(checkpoint())
+    compiled = torch.compile(lambda: layer(arguments) * 2, backend="eager")
+    assert_same_bits(compiled(), layer(arguments) * 2)
