@@ -1,0 +1,60 @@
+"""A wheel, built without CUDA and used away from the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import moebit
+
+pytest.importorskip("scikit_build_core")
+
+ROOT = Path(__file__).parents[2]
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+USER_S_TEST = """
+import moebit, moebit.testing
+
+def test_wrong():
+    print(moebit.__file__, open("/proc/self/maps").read())
+    case = moebit.Case.load("case")
+    moebit.testing.assert_matches(-case.run().results["y"], case)
+"""
+
+
+def build_wheel(folder, *definitions):
+    # The other tests cover the optimised build; without the optimiser this one is much quicker.
+    settings = ["cmake.build-type=None", *(f"cmake.define.{d}" for d in definitions)]
+    command = [*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, ROOT]
+    command += [f"--config-settings={setting}" for setting in settings]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_the_wheel_stands_alone(tmp_path):
+    built = build_wheel(tmp_path, "MOEBIT_CUDA=OFF")
+    assert built.returncode == 0, built.stdout
+    [wheel] = tmp_path.glob(f"moebit-{moebit.__version__}-py3-none-linux_*.whl")
+    site = tmp_path / "site"
+    subprocess.run([*PIP, "install", "-q", "--no-deps", "--target", site, wheel], check=True)
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MOEBIT", "PYTEST"))}
+    away = {"cwd": tmp_path, "env": environment | {"PYTHONPATH": str(site)}, "text": True}
+
+    subprocess.run([site / "bin/moebit", "gen", "moe", "-o", "case"], check=True, **away)
+    (tmp_path / "test_user.py").write_text(USER_S_TEST)
+    command = [sys.executable, "-m", "pytest", "--tb=short", "test_user.py"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, **away).stdout
+    assert "moe is wrong" in printed
+    for name in ("__init__.py", "lib/libmoebit.so", "lib/libjansson.so"):
+        assert f"{site}/moebit/{name}" in printed
+    assert all(str(site) in line for line in printed.splitlines() if "omp.so" in line)
+    check = [site / "bin/moebit", "check", "moebit-failures"]
+    assert subprocess.run(check, **away).returncode == 1
+
+
+def test_a_missing_package_is_named(tmp_path):
+    hidden = [f"CMAKE_FIND_ROOT_PATH={tmp_path}", "CMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    built = build_wheel(tmp_path, "MOEBIT_CUDA=OFF", *hidden)
+    assert built.returncode != 0
+    assert "Jansson was not found" in built.stdout
+    assert "dnf install gcc gcc-c++ jansson-devel" in built.stdout
