@@ -80,6 +80,8 @@ static moebit_status publish(survey *run, const probe_item *item, const probe_fi
     MOEBIT_PROPAGATE(path_in(run, item->name, ".safetensors", path, error));
     if (finding->recording)
         MOEBIT_PROPAGATE(cli_about(path, moebit_file_save(finding->recording, path, error), error));
+    else
+        (void)remove(path); /* an earlier run's would pass for this one's */
     probe_describe_finding(item, finding, line);
     MOEBIT_PROPAGATE(report(run, line, error));
     if (!run->args->json)

@@ -93,12 +93,17 @@ static probe_item named(probe_item item, const char *name, int capability)
     return item;
 }
 
+static bool is_16_bit(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_BF16 || format == MOEBIT_FORMAT_FP16;
+}
+
 static probe_item *add_family(probe_item *next, probe_family family, int capability, bool twin)
 {
     if (capability < capabilities[family].first || capability > capabilities[family].last)
         return next;
     for (const probe_instruction *at = instructions; at < instructions + COUNT(instructions); at++)
-        if (at->family == family && (at->depth == 16 || capability >= FIRST_FP8))
+        if (at->family == family && (is_16_bit(at->a_format) || capability >= FIRST_FP8))
             *next++ =
                 named((probe_item){.kind = PROBE_INSTRUCTION, .twin = twin, .instruction = at},
                       at->name, capability);

@@ -8,7 +8,7 @@
 
 #define SAMPLE_ROWS 1024
 
-/* A grouped term of more than 40 bits would overflow the double that sums it. */
+/* With more than 40 grid bits, the sum of a step of FP4 is no longer exact in a double. */
 static const struct {
     int low, high;
 } limits[] = {
@@ -79,7 +79,8 @@ static int64_t count_misses(const evidence *data, const probe_fit *fit, bool sam
 static bool is_possible(const evidence *data, const probe_fit *fit)
 {
     int products = fit->values[PROBE_PRODUCTS], term_products = fit->values[PROBE_TERM_PRODUCTS];
-    if (data->depth % products != 0 || products % term_products != 0)
+    if (products < 1 || term_products < 1 || data->depth % products != 0 ||
+        products % term_products != 0)
         return false;
     if (fit->reading == MOEBIT_READ_AS_FP16)
         return products == 32 && term_products == 1;

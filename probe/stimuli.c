@@ -12,6 +12,11 @@ typedef struct range {
     int low, high;
 } range;
 
+typedef struct factors {
+    float a, b;
+    int exponent; /* of their product */
+} factors;
+
 typedef struct row_writer {
     moebit_matrix a, b;
     float *c;
@@ -75,56 +80,52 @@ static float draw_magnitude(row_writer *writer, int exponent)
     return (1 + fraction) * moebit_pow2(clamp(exponent, -149, 127));
 }
 
-/* Two factors whose exponents add up to `exponent`, or as nearly as they can. Gives that sum. */
-static int draw_factors(row_writer *writer, int exponent, range a, range b, float factors[2])
+/* Their exponents add up to `exponent`, or as nearly as they can. */
+static factors draw_factors(row_writer *writer, int exponent, range a, range b)
 {
-    exponent = clamp(exponent, a.low + b.low, a.high + b.high);
-    int first = draw(writer, clamp(exponent - b.high, a.low, a.high),
-                     clamp(exponent - b.low, a.low, a.high));
-    factors[0] = draw_magnitude(writer, first);
-    factors[1] = draw_magnitude(writer, exponent - first);
-    return exponent;
+    factors drawn = {.exponent = clamp(exponent, a.low + b.low, a.high + b.high)};
+    int first = draw(writer, clamp(drawn.exponent - b.high, a.low, a.high),
+                     clamp(drawn.exponent - b.low, a.low, a.high));
+    drawn.a = draw_magnitude(writer, first);
+    drawn.b = draw_magnitude(writer, drawn.exponent - first);
+    return drawn;
 }
 
 static void put_scales(row_writer *writer, int k, int exponent)
 {
-    float scales[2];
-    writer->scale_exponent[k / writer->block] =
-        draw_factors(writer, exponent, writer->scales, writer->scales, scales);
-    for (int side = 0; side < 2; side++) {
-        const moebit_matrix *matrix = side ? &writer->b : &writer->a;
-        /* E8M0 would round a fraction up. */
-        if (writer->rough && moebit_is_mx(matrix->format))
-            scales[side] /= 2;
-        moebit_matrix_put_scale(matrix, writer->row, k, scales[side]);
-    }
+    factors scales = draw_factors(writer, exponent, writer->scales, writer->scales);
+    float shrink = writer->rough && moebit_is_mx(writer->a.format) ? 0.5f : 1; /* E8M0 rounds up */
+    moebit_matrix_put_scale(&writer->a, writer->row, k, scales.a * shrink);
+    moebit_matrix_put_scale(&writer->b, writer->row, k, scales.b * shrink);
+    writer->scale_exponent[k / writer->block] = scales.exponent;
 }
 
-/* A block's first term chooses its scales so that its elements are large, which leaves the most
- * room for smaller terms. Gives the elements in `factors`. */
-static void put_term(row_writer *writer, int k, int exponent, float sign, float factors[2])
+/* A block's first product chooses its scales so that its elements are large, which leaves the most
+ * room for smaller ones. */
+static factors draw_elements(row_writer *writer, int k, int exponent)
 {
-    if (k == ACCUMULATOR) {
-        writer->c[writer->row] = sign * draw_magnitude(writer, exponent);
-        return;
-    }
     int block = k / writer->block;
     if (!writer->scale_chosen[block]) {
         int elements = writer->a_elements.high + writer->b_elements.high - draw(writer, 0, 3);
         put_scales(writer, k, exponent - elements);
         writer->scale_chosen[block] = true;
     }
-    draw_factors(writer, exponent - writer->scale_exponent[block], writer->a_elements,
-                 writer->b_elements, factors);
-    factors[0] *= sign;
-    moebit_matrix_put(&writer->a, writer->row, k, factors[0]);
-    moebit_matrix_put(&writer->b, writer->row, k, factors[1]);
+    return draw_factors(writer, exponent - writer->scale_exponent[block], writer->a_elements,
+                        writer->b_elements);
+}
+
+static void put_elements(row_writer *writer, int k, factors elements, float sign)
+{
+    moebit_matrix_put(&writer->a, writer->row, k, sign * elements.a);
+    moebit_matrix_put(&writer->b, writer->row, k, elements.b);
 }
 
 static void add_term(row_writer *writer, int k, int exponent, float sign)
 {
-    float factors[2];
-    put_term(writer, k, exponent, sign, factors);
+    if (k == ACCUMULATOR)
+        writer->c[writer->row] = sign * draw_magnitude(writer, exponent);
+    else
+        put_elements(writer, k, draw_elements(writer, k, exponent), sign);
 }
 
 static bool reaches_underflow(const row_writer *writer)
@@ -186,17 +187,14 @@ static void write_cancelling_c(row_writer *writer, int top)
 {
     int run = writer->depth / 4 >> draw(writer, 0, 1);
     int first = draw(writer, 0, writer->depth / run - 1) * run;
-    float factors[2];
     writer->rough = false; /* so that the factors are stored as they are */
-    put_term(writer, first, top, 1, factors);
+    factors large = draw_elements(writer, first, top);
     writer->rough = true;
     write_spread(writer, top - draw(writer, 4, WIDEST_GAP - 8), 8);
-    for (int k = first; k < first + run; k++) {
-        moebit_matrix_put(&writer->a, writer->row, k, factors[0]);
-        moebit_matrix_put(&writer->b, writer->row, k, factors[1]);
-    }
-    int exponent = writer->scale_exponent[first / writer->block];
-    writer->c[writer->row] = (float)-ldexp((double)factors[0] * factors[1] * run, exponent);
+    for (int k = first; k < first + run; k++)
+        put_elements(writer, k, large, 1);
+    writer->c[writer->row] =
+        (float)-ldexp(run, large.exponent + writer->scale_exponent[first / writer->block]);
 }
 
 /* Two large products cancel, and leave what the grid has kept of the others. */
@@ -204,15 +202,10 @@ static void write_cancelling(row_writer *writer, int top)
 {
     int first = draw(writer, 0, writer->depth - 1);
     int second = first ^ draw(writer, 1, writer->block - 1); /* another k of its block */
-    float factors[2];
-    put_term(writer, first, top, 1, factors);
-    int below = draw(writer, 4, WIDEST_GAP - 8);
-    write_spread(writer, top - below, 8);
-    for (int i = 0; i < 2; i++) {
-        moebit_matrix_put(&writer->a, writer->row, i ? second : first,
-                          i ? -factors[0] : factors[0]);
-        moebit_matrix_put(&writer->b, writer->row, i ? second : first, factors[1]);
-    }
+    factors large = draw_elements(writer, first, top);
+    write_spread(writer, top - draw(writer, 4, WIDEST_GAP - 8), 8);
+    put_elements(writer, first, large, 1);
+    put_elements(writer, second, large, -1);
 }
 
 /* An entry of the row becomes a zero, a largest code, or noise, with either sign. */

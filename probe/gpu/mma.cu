@@ -1,5 +1,4 @@
-/* mma.sync without scales. It is built for each architecture, since ptxas decides what FP8 runs on.
- */
+/* mma.sync without scales, built for each architecture: ptxas decides what FP8 runs on. */
 #include "probe/gpu/fragments.cuh"
 
 #define HAS_FP8_MMA (CUDART_VERSION >= 12040)

@@ -41,7 +41,7 @@ static moebit_status multiply(const probe_device *device, const probe_instructio
     if (simulated.alter_plan)
         simulated.alter_plan(&plan);
     for (int64_t row = 0; row < args->d.shape[0]; row++) {
-        moebit_factor a[MOEBIT_DOT_SPAN], b[MOEBIT_DOT_SPAN];
+        moebit_factor a[MOEBIT_DOT_SPAN] = {0}, b[MOEBIT_DOT_SPAN] = {0};
         moebit_dot_sum sum;
         decode_row(args->a_format, &args->a, &args->a_scale, &plan, row, a);
         decode_row(args->b_format, &args->b, &args->b_scale, &plan, row, b);

@@ -104,10 +104,13 @@ TEST(a_rare_difference_is_found_and_kept_in_the_recording)
 
 TEST(a_kernel_that_fails_is_reported_and_the_rest_still_runs)
 {
-    simulated = (simulation){80, MOEBIT_ACCUMULATE_SM80, .trapping = "mma-bf16"};
+    simulated = (simulation){.capability = 80, .accumulate = MOEBIT_ACCUMULATE_SM80};
+    assert_int_equal(probe("--only mma-bf16 -o trap"), CLI_FINE);
+    simulated.trapping = "mma-bf16";
     assert_int_equal(probe("--only mma -o trap"), CLI_UNSUPPORTED);
     expect_words("trap/report.txt", "failed   mma-bf16                  an illegal instruction\n");
     expect_words("trap/report.txt", "1 failed. The tensor cores follow sm80, sm89;");
+    assert_int_not_equal(access("trap/mma-bf16.safetensors", F_OK), 0);
 }
 
 TEST(nothing_is_written_without_a_gpu_or_for_bad_usage)
