@@ -94,7 +94,7 @@ class Call(Filler):
     def _tensor(self, name: str, value: Any) -> Any:
         writes = isinstance(value, Output) and value.given
         array = value.array if isinstance(value, Output) else value
-        if not writes and isinstance(array, numbers.Real):
+        if not writes and not _arrays.is_array(array) and isinstance(array, numbers.Real):
             array = _arrays.scalar(self._like, float(array))
         device, memory = _arrays.device_of(name, array), memory_of(self.context)
         if device != memory and not (device == HOST and self._takes_host):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import numbers
 import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from moebit import _file
-from moebit._arrays import Array, c_type_of, is_array, to_torch
+from moebit._arrays import Array, c_type_of, is_array, scalar, to_torch
 from moebit._context import Context, context_for, held
 from moebit._errors import InvalidError
-from moebit._fields import fill
+from moebit._fields import fields_of, fill
 from moebit._judgement import Judgement
 from moebit._library import c, checked, encoded, encoded_path, text
 from moebit._numerics import Numerics
@@ -24,6 +25,11 @@ def key_text(key: str, value: object) -> str:
     if isinstance(value, bool):
         return str(int(value))
     return c_type_of(value).lower() if key.endswith("_dtype") else str(value)
+
+
+def _is_tensor(name: str) -> bool:
+    fields = (fields_of(struct).get(name) for struct in ("weights_args", "quantize_args"))
+    return any(field and field.base == "moebit_tensor" for field in fields)
 
 
 class Case:
@@ -59,7 +65,9 @@ class Case:
             items = {**numerics.overrides, **items, "numerics": numerics.preset}
         with _file.as_file(self.metadata, {}) as handle:
             for name, value in items.items():
-                if is_array(value):
+                if isinstance(value, numbers.Real) and _is_tensor(name):
+                    self.tensors[name] = scalar(None, float(value))
+                elif is_array(value):
                     self.tensors[name] = value
                 elif value is not None:
                     checked(c.case_set, handle, encoded(name), encoded(key_text(name, value)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import sys
@@ -13,7 +14,7 @@ from moebit._arrays import Array, DType, allocate, shape_of
 from moebit._call import Call
 from moebit._callback import Callback
 from moebit._context import Context, call
-from moebit._errors import InvalidError
+from moebit._errors import Error, InvalidError
 from moebit._fields import fill, integer, read, read_into
 from moebit._finalize import Finalized, prepare_finalize
 from moebit._formats import padded_scale_shape
@@ -144,7 +145,8 @@ class Comm:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Exception) and self._rank.close.alive:
-            self.abort(f"{type(error).__name__}: {error}")
+            with contextlib.suppress(Error):  # the others may be gone, and `error` says more
+                self.abort(f"{type(error).__name__}: {error}")
         self.close()
 
     def close(self) -> None:

@@ -175,7 +175,7 @@ def chosen_context(context: Context | None, device: int | None) -> Context | Non
     return chosen if chosen and device in (None, memory_of(chosen)) else None
 
 
-def shared_context(device: int) -> Context:
+def _shared_context(device: int) -> Context:
     if device == HOST:
         if not hasattr(_of_thread, "context"):
             _of_thread.context = Context()
@@ -186,4 +186,4 @@ def shared_context(device: int) -> Context:
 
 
 def context_for(context: Context | None, device: int | None) -> Context:
-    return chosen_context(context, device) or shared_context(HOST if device is None else device)
+    return chosen_context(context, device) or _shared_context(HOST if device is None else device)

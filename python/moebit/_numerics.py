@@ -17,7 +17,7 @@ class Numerics:
     "hopper gemm1_out=bf16", is accepted wherever numerics are.
     """
 
-    __slots__ = ("_overrides", "_preset")
+    __slots__ = ("_overrides", "_preset", "_text")
 
     def __init__(self, preset: str | Numerics = "exact", **overrides: str | int | None) -> None:
         name, *settings = str(preset).replace(",", " ").split() or [""]
@@ -32,6 +32,7 @@ class Numerics:
             for key, field in fields_of("numerics").items()
             if key != "preset" and (value := getattr(given, key))
         }
+        self._text = " ".join([self._preset, *(f"{k}={v}" for k, v in self._overrides.items())])
 
     @property
     def preset(self) -> str:
@@ -42,7 +43,7 @@ class Numerics:
         return dict(self._overrides)
 
     def __str__(self) -> str:
-        return " ".join([self._preset, *(f"{k}={v}" for k, v in self._overrides.items())])
+        return self._text
 
     def __repr__(self) -> str:
         return f"Numerics({str(self)!r})"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from moebit._arrays import Array, device_of, shape_of
 from moebit._call import Call
-from moebit._context import Context, chosen_context, memory_of, release, shared_context
+from moebit._context import Context, chosen_context, context_for, memory_of, release
 from moebit._formats import describe_format
 from moebit._library import c
 
@@ -96,7 +96,7 @@ class Weights:
     @property
     def context(self) -> Context:
         """The context that the layer runs on unless a call names another."""
-        return self._chosen or shared_context(self._memory)
+        return context_for(self._chosen, self._memory)
 
     def __repr__(self) -> str:
         return (

@@ -15,7 +15,7 @@ except ImportError as error:
 from moebit import _arrays
 from moebit._arrays import HOST, Array
 from moebit._case import Case
-from moebit._context import chosen_context, shared_context
+from moebit._context import chosen_context, context_for
 from moebit._errors import InvalidError
 from moebit._layer import Layer, layer_arguments
 from moebit._numerics import Numerics, NumericsLike
@@ -53,7 +53,8 @@ class MoE(torch.nn.Module):
     """A mixture-of-experts layer for inference. It takes the arguments of `moebit.Layer`.
 
     Its tensors are its state_dict. They stay in host memory and keep their types whatever the
-    model is cast to; `to` moves the prepared copy that the layer computes with.
+    model is cast to; `to` moves the prepared copy that the layer computes with. For a context of
+    its own, make or move it inside `with moebit.use(context)`.
     """
 
     def __init__(
@@ -67,6 +68,8 @@ class MoE(torch.nn.Module):
     ) -> None:
         super().__init__()
         _arrays.device_of("w13", w13)
+        if "context" in options:
+            raise TypeError("a module can move, so give it a context with moebit.use")
         options |= {"w13": w13, "w2": w2}
         self._tensors = {
             name: _arrays.to_torch(value, "cpu").detach()
@@ -87,7 +90,7 @@ class MoE(torch.nn.Module):
 
     def _prepare(self, tensors: dict[str, Array], like: Array) -> None:
         device = _arrays.device_of("the module", like)
-        context = chosen_context(None, device) if device == HOST else shared_context(device)
+        context = chosen_context(None, device) if device == HOST else context_for(None, device)
         self.layer = Layer(**tensors, **self._options, numerics=self._numerics, context=context)
         self._tensors, self.device, self._number = tensors, like.device, next(_numbers)
         _layers[self._number] = self.layer

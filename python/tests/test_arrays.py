@@ -110,6 +110,10 @@ def test_contexts():
         )
         moebit.quantize(normal(4, 128), "fp8_token")
     assert reference.workspace_bytes > 0
+    weights = moebit.Weights(normal(1, 32, 16), normal(1, 16, 16), format="bf16")
+    with moebit.use(moebit.Context(threads=2)) as context:
+        assert weights.context is context
+    assert weights.context is not context
 
 
 def test_a_gpu_that_is_absent_is_an_error():

@@ -40,7 +40,8 @@ def test_saving_and_loading(tmp_path, place):
 
 
 def test_replacing_leaves_the_original():
-    case = moebit.Case("quantize", x=normal(2, 32), format="nvfp4", global_scale=np.ones(1, "f4"))
+    case = moebit.Case("quantize", x=normal(2, 32), format="nvfp4", global_scale=0.5)
+    assert case["global_scale"].tolist() == [0.5]
     changed = case.replace(format="mxfp4", global_scale=None)
     assert changed.run().results["x_scale"].shape == (2, 1)
     assert case.run().results["x_scale"].shape == (2, 2)
