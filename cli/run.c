@@ -58,9 +58,9 @@ static moebit_status compute(const cli_args *args, const cli_ranks *ranks, moebi
         cli_about(path, moebit_case_run(ranks->context, file, &options, &result, error), error);
     if (status == MOEBIT_OK && options.stages && moebit_file_get(result, MOEBIT_PARALLEL_KEY) &&
         moebit_file_get(result, MOEBIT_RANKS_KEY) && !moebit_file_find(result, "out.gemm2"))
-        status = moebit_error_set(error, MOEBIT_INVALID,
-                                  "--stages needs emulated ranks, whole experts and input scales "
-                                  "that all ranks share");
+        status = moebit_error_set(
+            error, MOEBIT_INVALID,
+            "--stages needs emulated ranks that compute the intermediates of the unsplit layer");
     if (status == MOEBIT_OK && writes)
         status = cli_save(args, result, error);
     if (status == MOEBIT_OK && writes && args->json)

@@ -39,8 +39,7 @@ static bool check_payload(moebit_comm *comm, const moebit_dispatch_args *args, i
     if (!moebit_expect_matrix(context, sent, &payload->sent,
                               index == args->id_payload ? MOEBIT_I32 : MOEBIT_ANY_DTYPE,
                               moebit_tensor_rows(&args->topk_ids), cols) ||
-        !moebit_expect_range(context, "a payload's scale_layout", layout, 0,
-                             MOEBIT_SCALE_LAYOUT_8X4))
+        !moebit_expect_choice(context, "scale_layout", (int)layout))
         return false;
     moebit_agree_choice(comm, "a payload's type", "dtype", (int)payload->sent.dtype);
     moebit_agree(comm, "a payload's number of columns", cols);

@@ -15,16 +15,23 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
     moebit_moe_defaults(args, sizeof *args);
     moebit_numerics_defaults(&ending->numerics, sizeof ending->numerics);
     moebit_route_defaults(&call->route, sizeof call->route);
+    moebit_replicas_defaults(&call->replicas, sizeof call->replicas);
     moebit_finalize_defaults(&ending->args, sizeof ending->args);
     if (!moebit_adopt(context, args, sizeof *args, given) ||
         (args->numerics &&
          !moebit_adopt(context, &ending->numerics, sizeof ending->numerics, args->numerics)) ||
         (args->route && !moebit_adopt(context, &call->route, sizeof call->route, args->route)) ||
+        (args->replicas &&
+         !moebit_adopt(context, &call->replicas, sizeof call->replicas, args->replicas)) ||
         (args->finalize &&
          !moebit_adopt(context, &ending->args, sizeof ending->args, args->finalize)))
         return false;
     args->numerics = &ending->numerics;
     args->route = args->route ? &call->route : NULL;
+    args->replicas = args->replicas ? &call->replicas : NULL;
+    if (args->shard_streams && args->weights)
+        args->shard_streams = memcpy(call->shard_streams, args->shard_streams,
+                                     (size_t)args->weights->shards * sizeof(void *));
     args->finalize = &ending->args;
     ending->args.y = args->y;
     return true;
@@ -46,7 +53,8 @@ static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *a
                                        "the end, and gives no intermediates");
     if (args->local_expert_offset != 0)
         return moebit_invalid(context, "local_expert_offset must be 0; the scheme places experts");
-    return args->num_experts != 0 || args->route || moebit_present(&args->expert_map) ||
+    return args->num_experts != 0 || args->route || args->replicas ||
+           moebit_present(&args->expert_map) ||
            moebit_invalid(context, "without a router, num_experts must count all ranks' experts");
 }
 
@@ -59,8 +67,7 @@ static bool check_experts(moebit_context *context, moebit_layer_call *call)
     if (moebit_present(&args->expert_map))
         return !call->placement.dispatches ||
                moebit_invalid(context, "the scheme %s takes no expert_map", scheme_name(call));
-    return moebit_own_experts(context, &call->placement, call->plan.num_experts,
-                                &call->experts) &&
+    return moebit_own_experts(context, &call->placement, call->plan.num_experts, &call->experts) &&
            (local == call->experts.count ||
             moebit_invalid(context, "this rank owns %d of %d experts, but its weights hold %d",
                            (int)call->experts.count, call->plan.num_experts, local));
@@ -125,6 +132,7 @@ static void agree_on_layer(moebit_comm *comm, moebit_layer_call *call)
     moebit_agree(comm, "per_token_scale", weights->per_token_scale);
     moebit_agree_choice(comm, "router_weight_on_input", "router_weight_on_input",
                         (int)plan->args.router_weight_on_input);
+    moebit_agree(comm, "the number of experts that have replicas", plan->replicas.experts);
     moebit_agree(comm, "whether there is a router", plan->args.route != NULL);
     if (plan->args.route)
         agree_on_router(comm, &call->route);

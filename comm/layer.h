@@ -3,8 +3,8 @@
 #define MOEBIT_COMM_LAYER_H
 
 #include "comm/ending.h"
-#include "comm/scheme.h"
 #include "comm/routes.h"
+#include "comm/scheme.h"
 #include "common/moe.h"
 
 /* What travels with a token. */
@@ -22,6 +22,8 @@ typedef struct moebit_layer_call {
     moebit_placement placement;
     moebit_moe_plan plan; /* the caller's arguments, pointing to copies of what they point to */
     moebit_route_args route;
+    moebit_replicas_args replicas;
+    void *shard_streams[MOEBIT_MAX_SHARDS];
     moebit_range experts;    /* the ids of this rank's */
     moebit_weights unshared; /* the same weights, taking the shared experts for routed ones */
 

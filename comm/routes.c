@@ -105,8 +105,8 @@ static void add_token(const void *work, int64_t token, int32_t thread)
 {
     (void)thread;
     const moebit_tree_sum_job *job = work;
-    for (int64_t col = 0; col < job->cols; col++)
-        moebit_tree_sum_at(job, token, col);
+    for (int64_t col = 0; col < job->cols; col += MOEBIT_TREE_RUN)
+        moebit_tree_sum_run(job, token, col);
 }
 
 void moebit_add_answers(moebit_comm *comm, const moebit_tensor *row_map, const moebit_tensor *y)

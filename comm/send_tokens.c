@@ -29,8 +29,13 @@ static moebit_tensor linear_scales(moebit_comm *comm, const moebit_layer_call *c
     swizzle.inverse = true;
     swizzle.swizzled = args->x_scale;
     swizzle.linear = scales_for(comm, args->weights, call->plan.tokens);
-    if (swizzle.swizzled.dtype == MOEBIT_DTYPE_E4M3)
-        swizzle.swizzled.dtype = MOEBIT_DTYPE_U8;
+    if (swizzle.linear.dtype == MOEBIT_DTYPE_U8) /* bytes may come typed as E4M3 or as words */
+        swizzle.swizzled =
+            moebit_tensor_2d(args->x_scale.data, MOEBIT_DTYPE_U8,
+                             moebit_tensor_rows(&args->x_scale), moebit_row_bytes(&args->x_scale));
+    else if (args->x_scale_layout == MOEBIT_SCALE_LAYOUT_PACKED)
+        moebit_fail(comm->context, MOEBIT_UNSUPPORTED,
+                    "packed fp8_block scales cannot be dispatched");
     MOEBIT_STEP_CALL(comm, moebit_swizzle, &swizzle);
     return swizzle.linear;
 }
@@ -66,13 +71,20 @@ static void route_and_quantize(moebit_comm *comm, moebit_layer_call *call)
     for (size_t i = 0; i < sizeof by_token / sizeof by_token[0]; i++)
         *by_token[i] = moebit_rows_in(by_token[i], own);
     args.route = args.route ? &route : NULL;
+    moebit_replicas_args replicas = call->replicas;
+    replicas.real_tokens = (int32_t)moebit_most(replicas.real_tokens - own.first, 0);
+    args.replicas = args.replicas ? &replicas : NULL;
     args.last_stage = args.first_stage;
     args.expert_map = moebit_map_experts(comm, call, false, 0);
     args.topk_ids_out = moebit_comm_matrix(comm, MOEBIT_DTYPE_I32, own.count, call->plan.slots);
     args.topk_weights_out = moebit_comm_matrix(comm, MOEBIT_DTYPE_F32, own.count, call->plan.slots);
     place_quantized(comm, call, &args);
-    if (args.topk_ids.dtype == MOEBIT_DTYPE_I64) /* the layer turns the widest ones into -1 */
-        moebit_check_ids(comm, &args.topk_ids, call->plan.num_experts, own.first);
+    /* The layer turns these into -1 if they are out of range. */
+    if (moebit_present(&args.topk_ids) &&
+        (args.replicas || args.topk_ids.dtype == MOEBIT_DTYPE_I64))
+        moebit_check_ids(comm, &args.topk_ids,
+                         args.replicas ? call->plan.replicas.experts : call->plan.num_experts,
+                         own.first);
     MOEBIT_STEP_CALL(comm, moebit_moe, &args);
     call->own[MOEBIT_SENT_X] = sends_quantized(call) ? args.x_data : args.x;
     call->own[MOEBIT_SENT_X_SCALE] = args.x_scale;
@@ -138,6 +150,7 @@ moebit_moe_args moebit_expert_args(moebit_comm *comm, const moebit_layer_call *c
     args.numerics = &call->ending.numerics;
     args.router_weight_on_input = call->plan.args.router_weight_on_input;
     args.chunk_tokens = call->plan.args.chunk_tokens;
+    args.shard_streams = call->plan.args.shard_streams;
     args.topk_ids = rows[MOEBIT_SENT_IDS];
     args.topk_weights = rows[MOEBIT_SENT_WEIGHTS];
     if (!sends_quantized(call)) {

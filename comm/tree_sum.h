@@ -5,6 +5,11 @@
 #include "common/context.h"
 
 #define MOEBIT_TREE_LEVELS 9 /* enough for MOEBIT_MAX_SLOTS */
+#ifdef __CUDACC__
+#define MOEBIT_TREE_RUN 1 /* columns that are added together */
+#else
+#define MOEBIT_TREE_RUN 256
+#endif
 
 typedef struct moebit_tree_sum_job {
     int64_t rows, cols;
@@ -14,34 +19,36 @@ typedef struct moebit_tree_sum_job {
     moebit_view y;
 } moebit_tree_sum_job;
 
-MOEBIT_INLINE float moebit_tree_term(const moebit_tree_sum_job *job, int64_t token, int32_t slot,
-                                     int64_t col)
+MOEBIT_INLINE float moebit_tree_term(moebit_view answers, int64_t row, int64_t col)
 {
-    const int64_t row = job->row_map[token * job->slots + slot];
     if (row < 0)
         return 0;
-    if (job->answers.dtype != MOEBIT_DTYPE_E4M3)
-        return moebit_load(job->answers, row, col);
-    return moebit_e4m3_decode(
-        ((const uint8_t *)job->answers.data)[row * job->answers.stride + col]);
+    if (answers.dtype != MOEBIT_DTYPE_E4M3)
+        return moebit_load(answers, row, col);
+    return moebit_e4m3_decode(((const uint8_t *)answers.data)[row * answers.stride + col]);
 }
 
-MOEBIT_INLINE void moebit_tree_sum_at(const moebit_tree_sum_job *job, int64_t token, int64_t col)
+/* One run of a token's columns. */
+MOEBIT_INLINE void moebit_tree_sum_run(const moebit_tree_sum_job *job, int64_t token, int64_t first)
 {
     const int32_t slots = job->slots;
+    const int width = (int)moebit_least(job->cols - first, MOEBIT_TREE_RUN);
     const bool in_sequence = slots == 12 || slots == 14 || slots == 18;
     /* Finished subtrees, the largest first. Two of a size merge like the carries of a counter. */
-    float subtrees[MOEBIT_TREE_LEVELS];
-    int count = 0;
-    float sum = 0;
+    float subtrees[MOEBIT_TREE_LEVELS][MOEBIT_TREE_RUN];
+    int top = -1;
     for (int32_t slot = 0; slot < slots; slot++) {
+        const int64_t row = job->row_map[token * slots + slot];
         const bool merges_all = in_sequence || slot == slots - 1;
-        sum = moebit_tree_term(job, token, slot, col);
-        for (int32_t carry = slot; count > 0 && (merges_all || carry % 2 == 1); carry /= 2)
-            sum = subtrees[--count] + sum;
-        subtrees[count++] = sum;
+        top++;
+        for (int i = 0; i < width; i++)
+            subtrees[top][i] = moebit_tree_term(job->answers, row, first + i);
+        for (int32_t carry = slot; top > 0 && (merges_all || carry % 2 == 1); carry /= 2, top--)
+            for (int i = 0; i < width; i++)
+                subtrees[top - 1][i] += subtrees[top][i];
     }
-    moebit_store(job->y, token, col, sum);
+    for (int i = 0; i < width && top == 0; i++)
+        moebit_store(job->y, token, first + i, subtrees[0][i]);
 }
 
 MOEBIT_LINKAGE void moebit_cuda_tree_sum(moebit_context *context, const moebit_tree_sum_job *job);

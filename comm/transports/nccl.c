@@ -26,6 +26,8 @@ typedef struct nccl {
     int (*GetUniqueId)(nccl_id *);
     int (*CommInitRankConfig)(void **, int, nccl_id, int, nccl_config *);
     int (*CommGetAsyncError)(void *, int *);
+    int (*CommFinalize)(void *);
+    int (*CommDestroy)(void *);
     int (*CommAbort)(void *);
     int (*GroupStart)(void);
     int (*GroupEnd)(void);
@@ -55,19 +57,31 @@ static void load(moebit_comm *comm)
     void *library = dlopen("libnccl.so.2", RTLD_NOW);
 #define FIND(name) moebit_find_function(library, "nccl" #name, &state->name)
     if (!(library && FIND(GetUniqueId) && FIND(CommInitRankConfig) && FIND(CommGetAsyncError) &&
-          FIND(CommAbort) && FIND(GroupStart) && FIND(GroupEnd) && FIND(Send) && FIND(Recv) &&
-          FIND(GetErrorString)))
+          FIND(CommFinalize) && FIND(CommDestroy) && FIND(CommAbort) && FIND(GroupStart) &&
+          FIND(GroupEnd) && FIND(Send) && FIND(Recv) && FIND(GetErrorString)))
         moebit_fail(comm->context, MOEBIT_UNSUPPORTED,
                     "libnccl.so.2, 2.14 or later, was not found");
     else if (comm->config.rank == 0)
         check(comm, state->GetUniqueId(&state->own_id), "make an id");
 }
 
+/* Rows that this rank's GPU has sent may still be on their way. Whether they have all gone. */
+static bool drain(moebit_comm *comm)
+{
+    const nccl *state = comm->link_state;
+    const double since = moebit_seconds();
+    int result = state->CommFinalize(state->communicator);
+    while (result == NCCL_IN_PROGRESS && moebit_keep_waiting(comm, since, -1))
+        if (state->CommGetAsyncError(state->communicator, &result) != 0)
+            return false;
+    return result == 0;
+}
+
 static void close_nccl(moebit_comm *comm)
 {
     nccl *state = comm->link_state;
     if (state && state->communicator)
-        state->CommAbort(state->communicator);
+        (!comm->closed && drain(comm) ? state->CommDestroy : state->CommAbort)(state->communicator);
     if (!comm->lent)
         free(state);
 }

@@ -181,7 +181,7 @@ TEST(rounds_of_changing_token_counts_leave_nothing_stale)
 TEST(every_top_k_is_added_in_its_order)
 {
     for (int top_k = 1; top_k <= 23; top_k++) {
-        trip r = {ranks + top_k % 3, top_k, 4, 16, .dtype = MOEBIT_DTYPE_F32};
+        trip r = {ranks + top_k % 3, top_k, 4, top_k == 6 ? 300 : 16, .dtype = MOEBIT_DTYPE_F32};
         describe("top_k %d on %d ranks", top_k, ranks);
         play(&r);
     }
@@ -189,13 +189,13 @@ TEST(every_top_k_is_added_in_its_order)
 
 TEST(scales_are_swizzled_after_the_exchange_and_answers_may_be_fp8)
 {
-    for (int i = 0; i < 6; i++) {
+    for (int i = 0; i < 10; i++) {
         trip r = {3 * ranks,
                   4,
                   40,
                   7,
                   i % 2 ? MOEBIT_DTYPE_F16 : MOEBIT_DTYPE_BF16,
-                  (moebit_scale_layout)(i % 3),
+                  (moebit_scale_layout)(i % 5),
                   .fp8 = i < 3};
         describe("case %d on %d ranks", i, ranks);
         play(&r);

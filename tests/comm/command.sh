@@ -46,6 +46,11 @@ for scheme in ep tep tp sp ep_per_route sp_per_route "tp --set tp_size=2"; do
     done
 done
 
+# Replicas compute the same rows, wherever they are and whichever of them a token takes.
+"$moebit" run case --results-only --parallel sp_per_route --ranks 4 --set num_redundant_experts=5 \
+    --set shards=2 -o redundant
+tail -c $y_bytes redundant | cmp - unsplit.y
+
 # The output names its scheme, so it runs again to the same bits.
 "$moebit" run case --parallel ep --ranks 8 --stages -o split
 "$moebit" run split --stages -o again

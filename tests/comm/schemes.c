@@ -170,17 +170,18 @@ static moebit_tensor cut(moebit_tensor whole, int axis, int runs, moebit_range p
     return made;
 }
 
-/* NVFP4 weights have 8 blocks of 16 along the intermediate size. */
+/* In eighths: NVFP4 weights have that many blocks, and other formats are only halved. */
 static whole_layer sliced(whole_layer l, int slices, int slice)
 {
     const moebit_range part = dealt(8, slices, slice);
     const int runs = l.weights.layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP ? 2 : 1;
     moebit_weights_args *w = &l.weights;
     w->w13 = cut(w->w13, 1, runs, part);
-    w->w13_scale = cut(w->w13_scale, 1, runs, part);
+    w->w13_scale = w->w13_scale.dtype ? cut(w->w13_scale, 1, runs, part) : ABSENT;
     w->w13_bias = cut(w->w13_bias, 1, runs, part);
     w->w2 = cut(w->w2, 2, 1, part);
-    w->w2_scale = cut(w->w2_scale, 2, 1, part);
+    if (moebit_format_describe(w->format)->block)
+        w->w2_scale = cut(w->w2_scale, 2, 1, part);
     w->w2_bias = slice == 0 ? w->w2_bias : ABSENT;
     return l;
 }
@@ -239,6 +240,31 @@ TEST(tp_slices_every_expert_alone_or_with_ep)
     }
 }
 
+/* Two blocks along the intermediate size, where the usual layer has one. */
+static void widen_fp8_block(whole_layer *l)
+{
+    moebit_weights_args *w = &l->weights;
+    w->w13 = normal(new_stack(MOEBIT_DTYPE_E4M3, EXPERTS, 512, l->hidden), 3);
+    w->w2 = normal(new_stack(MOEBIT_DTYPE_E4M3, EXPERTS, l->hidden, 256), 3);
+    w->w13_scale = uniform(new_stack(MOEBIT_DTYPE_F32, EXPERTS, 4, l->hidden / 128), 0.01f, 0.06f);
+    w->w2_scale = uniform(new_stack(MOEBIT_DTYPE_F32, EXPERTS, l->hidden / 128, 2), 0.01f, 0.06f);
+    w->w13_bias = normal(new_matrix(MOEBIT_DTYPE_F32, EXPERTS, 512), 0.5f);
+}
+
+TEST(every_format_can_be_halved)
+{
+    for (int i = 2; i < FORMAT_PAIRS && ranks % 2 == 0; i++) {
+        describe("format pair %d on %d ranks", i, ranks);
+        whole_layer l = new_whole_layer(format_pairs[i], 0, 2, "exact");
+        if (l.weights.format == MOEBIT_FORMAT_FP8_BLOCK)
+            widen_fp8_block(&l);
+        expect_all_reduce(&l, 2, false);
+        moebit_parallel parallel = scheme_of(MOEBIT_SCHEME_TEP);
+        parallel.tp_size = 2;
+        assert_split_gives(&l, parallel);
+    }
+}
+
 /* The same slots hold copies of other experts, and ids name the slots. */
 TEST(keep_places_any_expert_in_any_slot)
 {
@@ -259,6 +285,7 @@ int test_schemes(void)
         cmocka_unit_test(ep_and_sp_add_the_ranks_rounded_sums_in_the_combines_order),
         cmocka_unit_test(tep_adds_the_ranks_rounded_sums_in_rank_order),
         cmocka_unit_test(tp_slices_every_expert_alone_or_with_ep),
+        cmocka_unit_test(every_format_can_be_halved),
         cmocka_unit_test(keep_places_any_expert_in_any_slot),
     };
     return RUN_ON_CPU(tests);

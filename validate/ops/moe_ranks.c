@@ -50,8 +50,15 @@ bool moebit_ranks_show_stages(const moebit_job *job, const moebit_rank_keys *key
     const int32_t slices = parallel->tp_size                      ? parallel->tp_size
                            : parallel->scheme == MOEBIT_SCHEME_TP ? keys->ranks
                                                                   : 1;
+    /* A replica is chosen by the token's index on its own rank. */
+    const bool cuts_tokens =
+        parallel->scheme != MOEBIT_SCHEME_TEP && parallel->scheme != MOEBIT_SCHEME_TP;
+    const bool other_replicas =
+        cuts_tokens && (moebit_file_get(job->file, "num_redundant_experts") ||
+                        moebit_file_find(job->file, "physical_to_logical") ||
+                        moebit_file_find(job->file, "logical_to_physical"));
     return (options->all_outputs || (options->stored_outputs && holds_intermediates(job->file))) &&
-           !options->comm && slices == 1 && !parallel->rank_input_scales;
+           !options->comm && slices == 1 && !parallel->rank_input_scales && !other_replicas;
 }
 
 static bool note(moebit_job *job, moebit_status status)
@@ -195,7 +202,7 @@ void moebit_run_on_ranks(moebit_job *job, const moebit_rank_keys *keys,
                                "local_expert_offset or expert_map");
     if (call.first_stage > MOEBIT_STAGE_GEMM1 || call.last_stage != MOEBIT_STAGE_FINALIZE)
         moebit_job_refuse(job, "a case with a scheme runs from quantize or gemm1 to the end");
-    if (!call.route && !call.num_experts)
+    if (!call.route && !call.replicas && !call.num_experts)
         call.num_experts = (int32_t)(whole->keep ? whole->keep_count : whole->w13.shape[0]) -
                            whole->num_shared_experts;
     /* Swizzled scales cannot be cut by token here, and sp cuts the same tokens to the same bits. */
