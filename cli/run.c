@@ -101,12 +101,14 @@ const cli_command cli_run_command = {
     .summary = "compute a case; OUT is CASE with its out.* tensors made anew",
     .min_operands = 1,
     .max_operands = 1,
-    .flags = (const cli_flag[]){{"output", "OUT", "the file to write; may be CASE"},
-                                {"stages", NULL, "add the intermediates"},
-                                {"results-only", NULL, "leave the inputs out"},
-                                {"parallel", "SCHEME",
-                                 "split the layer: ep, tep, tp, sp, ep_per_route or sp_per_route"},
-                                CLI_RANK_FLAGS,
-                                {0}},
+    .flags =
+        (const cli_flag[]){
+            {"output", "OUT", "the file to write; may be CASE"},
+            {"stages", NULL, "add the intermediates"},
+            {"results-only", NULL, "leave the inputs out"},
+            {"parallel", "SCHEME",
+             "split the layer: ep, tep, tp, sp, ep_per_route, sp_per_route or hybrid"},
+            CLI_RANK_FLAGS,
+            {0}},
     .run = run,
 };

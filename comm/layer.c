@@ -1,6 +1,8 @@
 /* The layer across ranks: its checks, and the schemes that all-reduce. */
 #include "comm/layer.h"
 
+#include "comm/hybrid.h"
+
 static const char *scheme_name(const moebit_layer_call *call)
 {
     return moebit_choice_name("scheme", (int)call->placement.parallel.scheme);
@@ -174,6 +176,7 @@ moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *para
     moebit_layer_call *call = moebit_call_begin(comm, "parallel_moe", sizeof *call);
     if (call && moebit_place(comm, parallel, &call->placement) &&
         copy_arguments(comm->context, call, args) &&
+        (!call->placement.hybrid || moebit_choose_hybrid_path(comm, call)) &&
         expect_whole_layer(comm->context, &call->plan.args) &&
         moebit_moe_check(comm->context, &call->plan) && check_experts(comm->context, call) &&
         check_scheme(comm->context, call)) {

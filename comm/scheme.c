@@ -1,8 +1,10 @@
 #include "comm/scheme.h"
 
+#include "comm/hybrid.h"
+
 void moebit_parallel_defaults(moebit_parallel *parallel, size_t size)
 {
-    const moebit_parallel defaults = {0};
+    const moebit_parallel defaults = {.token_threshold = 16};
     moebit_give_defaults(parallel, size, &defaults, sizeof defaults);
 }
 
@@ -25,6 +27,11 @@ bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
         !moebit_expect_range(context, "tp_size", own->tp_size, 0, ranks))
         return false;
     const moebit_scheme scheme = own->scheme;
+    if (scheme == MOEBIT_SCHEME_HYBRID) /* whose weights are those of its first path */
+        return expect_unset(context, own, own->tp_size > 1, "tp_size") &&
+               expect_unset(context, own, own->fp8_combine, "fp8_combine") &&
+               moebit_place_hybrid(comm, true, placement);
+    placement->hybrid = false;
     placement->dispatches = scheme != MOEBIT_SCHEME_TEP && scheme != MOEBIT_SCHEME_TP;
     placement->per_route =
         scheme == MOEBIT_SCHEME_EP_PER_ROUTE || scheme == MOEBIT_SCHEME_SP_PER_ROUTE;
@@ -43,8 +50,8 @@ bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
                                   "tp_size");
 }
 
-bool moebit_own_experts(moebit_context *context, const moebit_placement *placement,
-                          int32_t experts, moebit_range *own)
+bool moebit_own_experts(moebit_context *context, const moebit_placement *placement, int32_t experts,
+                        moebit_range *own)
 {
     *own = moebit_linear_share(experts, placement->shares, placement->share);
     return experts >= placement->shares ||

@@ -50,7 +50,7 @@ static const struct {
     {"stage", NAMES("quantize", "gemm1", "activation", "requantize", "gemm2", "finalize")},
     {"router_weight_on_input", NAMES("none", "x", "accumulator")},
     {"transport", NAMES("emulated", "mpi", "callback", "nccl", "peer")},
-    {"scheme", NAMES("ep", "tep", "tp", "sp", "ep_per_route", "sp_per_route")},
+    {"scheme", NAMES("ep", "tep", "tp", "sp", "ep_per_route", "sp_per_route", "hybrid")},
     {"preset", NAMES("exact", "hopper", "blackwell", "trtllm", "cutedsl", "cutlass", "deepgemm",
                      "deepgemm_nvfp4", "cutedsl_wire")},
     {"accuracy", ACCURACIES},

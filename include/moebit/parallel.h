@@ -20,6 +20,10 @@ typedef enum moebit_scheme {
     /* As ep and sp, but each route's row comes back, which gives the bits of one rank. */
     MOEBIT_SCHEME_EP_PER_ROUTE,
     MOEBIT_SCHEME_SP_PER_ROUTE,
+    /* Every rank has all tokens. Up to `token_threshold` of them, NVFP4 weights run tep with each
+     * rank's own maxima as input scales; otherwise sp_per_route runs with the experts' own. The
+     * presets trtllm and deepgemm_nvfp4 both mean the first below and the second above. */
+    MOEBIT_SCHEME_HYBRID,
 } moebit_scheme;
 
 typedef struct moebit_parallel {
@@ -31,6 +35,7 @@ typedef struct moebit_parallel {
     bool fp8_combine; /* ep and sp; see moebit_combine_rows_args */
     /* tep and tp: MOEBIT_INPUT_SCALES_MAX runs over the rank's own experts and not over all. */
     bool rank_input_scales;
+    int32_t token_threshold; /* hybrid; default 16; 0 means never tep */
 } moebit_parallel;
 
 MOEBIT_API void moebit_parallel_defaults(moebit_parallel *parallel, size_t size);

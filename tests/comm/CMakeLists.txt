@@ -3,7 +3,8 @@ target_link_libraries(test_world PUBLIC test_support)
 target_compile_definitions(test_world PUBLIC _POSIX_C_SOURCE=200809L)
 
 moebit_add_test(comm LIBRARIES test_world ARGS cpu 1,3,8 emulated
-  SOURCES all_to_all.c endings.c fused_forms.c main.c refusals.c schemes.c split.c)
+  SOURCES all_to_all.c endings.c fused_forms.c hybrid.c main.c redundant.c refusals.c
+    schemes.c split.c)
 moebit_add_test(comm_lost SOURCES lost_rank.c LIBRARIES test_world ARGS cpu 3 emulated)
 
 # The same programs in other worlds. Open MPI must be told that it may run as root and on few cores.

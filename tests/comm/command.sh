@@ -27,7 +27,7 @@ refused() {
     fi
 }
 
-for scheme in ep tep tp sp ep_per_route sp_per_route "tp --set tp_size=2"; do
+for scheme in ep tep tp sp ep_per_route sp_per_route hybrid "tp --set tp_size=2"; do
     for ranks in 2 3 4 8; do
         [ "$scheme $ranks" = "tp --set tp_size=2 3" ] && continue
         echo "$scheme on $ranks ranks"

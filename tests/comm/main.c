@@ -6,6 +6,8 @@ static int run_all(void)
     int failures = test_all_to_all();
     failures += test_fused_forms();
     failures += test_schemes();
+    failures += test_hybrid();
+    failures += test_redundant();
     return failures + test_refusals();
 }
 

@@ -6,5 +6,7 @@ int test_all_to_all(void);
 int test_fused_forms(void);
 int test_schemes(void);
 int test_refusals(void);
+int test_hybrid(void);
+int test_redundant(void);
 
 #endif

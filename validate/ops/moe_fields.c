@@ -114,7 +114,22 @@ static void defaults(void *given)
     moebit_route_defaults(&layer->route, sizeof layer->route);
     moebit_finalize_defaults(&layer->finalize, sizeof layer->finalize);
     moebit_replicas_defaults(&layer->replicas, sizeof layer->replicas);
+    moebit_parallel_defaults(&layer->ranks.parallel, sizeof layer->ranks.parallel);
     layer->out_dtype = MOEBIT_DTYPE_BF16;
+}
+
+/* The hybrid counts the tokens. A replica is chosen by a token's index, which shows in the bits
+ * where the slots decide how rows are added. */
+static bool reads_whole_batch(const moebit_file *file, const void *given,
+                              const moebit_numerics *numerics)
+{
+    const arguments *layer = given;
+    bool replicas = layer->redundant || moebit_file_find(file, "physical_to_logical") ||
+                    moebit_file_find(file, "logical_to_physical");
+    bool atomic = layer->finalize.variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC ||
+                  moebit_numerics_in_force(numerics, "combine") == MOEBIT_COMBINE_ATOMIC;
+    return layer->ranks.parallel.scheme == MOEBIT_SCHEME_HYBRID ||
+           (replicas && (atomic || layer->ranks.ranks > 1));
 }
 
 const moebit_operation moebit_moe_operation = {
@@ -131,4 +146,5 @@ const moebit_operation moebit_moe_operation = {
     .defaults = defaults,
     .run = moebit_run_layer,
     .make = moebit_make_layer,
+    .reads_whole_batch = reads_whole_batch,
 };

@@ -46,7 +46,8 @@ static void make_checkpoint_scales(moebit_maker *maker, const moebit_weights_arg
     int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 && maker->exploring
                          ? 1
                          : moebit_draw(maker, 1, 2, 2);
-    bool by_expert = moebit_key_given(maker, "input_scales") ||
+    bool by_expert = moebit_file_get(maker->file, MOEBIT_PARALLEL_KEY) ||
+                     moebit_key_given(maker, "input_scales") ||
                      moebit_numerics_in_force(&maker->settings.numerics, "input_scales") ==
                          MOEBIT_INPUT_SCALES_PER_EXPERT;
     int64_t calibrated = moebit_draw_one_in(maker, 2, by_expert) ? scales.experts : 0;

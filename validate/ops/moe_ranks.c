@@ -10,6 +10,7 @@ const moebit_field moebit_rank_fields[] = {
     {MOEBIT_INTEGER("tp_size", parallel.tp_size), .flags = MOEBIT_UNDRAWN},
     {MOEBIT_FLAG("fp8_combine", parallel.fp8_combine), .flags = MOEBIT_UNDRAWN},
     {MOEBIT_FLAG("rank_input_scales", parallel.rank_input_scales), .flags = MOEBIT_UNDRAWN},
+    {MOEBIT_INTEGER("token_threshold", parallel.token_threshold), .flags = MOEBIT_UNDRAWN},
     {0},
 };
 
@@ -58,7 +59,8 @@ bool moebit_ranks_show_stages(const moebit_job *job, const moebit_rank_keys *key
                         moebit_file_find(job->file, "physical_to_logical") ||
                         moebit_file_find(job->file, "logical_to_physical"));
     return (options->all_outputs || (options->stored_outputs && holds_intermediates(job->file))) &&
-           !options->comm && slices == 1 && !parallel->rank_input_scales && !other_replicas;
+           !options->comm && slices == 1 && !parallel->rank_input_scales && !other_replicas &&
+           parallel->scheme != MOEBIT_SCHEME_HYBRID;
 }
 
 static bool note(moebit_job *job, moebit_status status)
@@ -196,7 +198,6 @@ void moebit_run_on_ranks(moebit_job *job, const moebit_rank_keys *keys,
                          const moebit_weights_args *whole, moebit_moe_args call)
 {
     players all = {.job = job, .parallel = keys->parallel};
-    all.parallel.size = sizeof all.parallel;
     if (call.local_expert_offset || moebit_present(&call.expert_map))
         moebit_job_refuse(job, "a case with a scheme holds all experts, and so has no "
                                "local_expert_offset or expert_map");
