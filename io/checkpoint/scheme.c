@@ -2,6 +2,7 @@
 
 #include "io/checkpoint/groups.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 
 #define unsupported(...) moebit_error_set(error, MOEBIT_UNSUPPORTED, __VA_ARGS__)
@@ -94,6 +95,15 @@ bool moebit_scheme_block(const moebit_checkpoint *checkpoint, int64_t block[2])
            read_block(moebit_groups_block(settings), block);
 }
 
+/* Cuts a path's last name off, if it has several. */
+static bool go_to_owner(char *path)
+{
+    char *dot = strrchr(path, '.');
+    if (dot)
+        *dot = '\0';
+    return dot != NULL;
+}
+
 /* A mixed checkpoint lists a module, or one that holds it. Gives "" if it does neither. */
 static const char *algorithm_of(const json_t *modelopt, const char *path)
 {
@@ -102,9 +112,27 @@ static const char *algorithm_of(const json_t *modelopt, const char *path)
     const json_t *modules = json_object_get(modelopt, "quantized_layers");
     char owner[MOEBIT_NAME_SIZE];
     snprintf(owner, sizeof owner, "%s", path);
-    for (char *dot; !json_object_get(modules, owner) && (dot = strrchr(owner, '.'));)
-        *dot = '\0';
-    return moebit_json_word(json_object_get(modules, owner), "quant_algo");
+    const json_t *entry = json_object_get(modules, owner);
+    while (!entry && go_to_owner(owner))
+        entry = json_object_get(modules, owner);
+    return moebit_json_word(entry, "quant_algo");
+}
+
+/* Such a module stays as it was, which may be FP8. A pattern covers what lies within its match. */
+static bool is_excluded(const json_t *modelopt, const char *path)
+{
+    const json_t *patterns = json_object_get(modelopt, "exclude_modules");
+    patterns = patterns ? patterns : json_object_get(modelopt, "ignore");
+    char owner[MOEBIT_NAME_SIZE];
+    snprintf(owner, sizeof owner, "%s", path);
+    do {
+        for (size_t i = 0; i < json_array_size(patterns); i++) {
+            const char *pattern = json_string_value(json_array_get(patterns, i));
+            if (pattern && fnmatch(pattern, owner, 0) == 0)
+                return true;
+        }
+    } while (go_to_owner(owner));
+    return false;
 }
 
 static moebit_status contradiction(const char *path, moebit_format format, const char *stated,
@@ -135,8 +163,9 @@ moebit_status moebit_scheme_of_module(const moebit_checkpoint *checkpoint, const
         if (!*name)
             return MOEBIT_OK;
         MOEBIT_PROPAGATE(find_algorithm(name, &stated, error));
-        *act_format = stated->act_format;
-        return moebit_format_agrees(stated->format, format)
+        if (moebit_format_agrees(stated->format, format))
+            *act_format = stated->act_format;
+        return *act_format || is_excluded(modelopt, path)
                    ? MOEBIT_OK
                    : contradiction(path, format, name, error);
     }

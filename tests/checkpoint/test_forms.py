@@ -196,6 +196,14 @@ def test_a_quantized_router_is_decoded(tmp_path):
     assert (imported(model.save(tmp_path))[0]["gate_weight"] == values.astype(np.float32)).all()
 
 
+@pytest.mark.parametrize("pattern", ["model.layers.1*", "*.mlp"])
+def test_a_layer_that_modelopt_left_in_fp8(tmp_path, pattern):
+    model = Model("fp8_block", 128)
+    model.config["quantization_config"] = {"quant_algo": "NVFP4", "ignore": ["lm_head", pattern]}
+    assert formats(imported(model.save(tmp_path))) == ("fp8_block", "fp8_block")
+    assert "no recipe applies" in refusal(tmp_path, "--recipe", "vllm", status=2)
+
+
 def test_modelopts_own_file_comes_first_and_may_be_mixed(tmp_path):
     model = Model("modelopt")
     model.config["quantization_config"] = {"quant_method": "fp8"}

@@ -123,6 +123,15 @@ def test_any_model_and_any_module_will_do_and_names_stay_text(tmp_path):
     assert "\x1b" not in text
 
 
+def test_other_schemes_matter_only_in_the_experts(tmp_path):
+    model = Model("modelopt", 32, 32)
+    awq = {"weight": np.ones((16, 32), np.uint8), "weight_scale": np.ones((32, 1), np.float32)}
+    model.tensors |= {"q_proj." + name: tensor for name, tensor in awq.items()}
+    assert f"in {3 * EXPERTS} quantized" in moebit("lint", model.save(tmp_path)).stderr
+    model.tensors |= {"experts.0.up_proj." + name: tensor for name, tensor in awq.items()}
+    assert "experts.0.up_proj" in moebit("lint", model.save(tmp_path), status=3).stderr
+
+
 def test_text_counts_what_is_alike_and_json_lists_it_in_order(tmp_path):
     folder = Model("modelopt", 32, 32, unequal=True).save(tmp_path)
     assert [expert for *_, expert in findings(folder)[0]] == list(range(EXPERTS))

@@ -230,9 +230,9 @@ static moebit_status lint_module(linter *l, const char *path, moebit_error *erro
     MOEBIT_PROPAGATE(read_quantized(l, path, &stack, &stored, error));
     if (!stack.rows)
         return MOEBIT_OK;
-    l->defects.all.examined++;
     MOEBIT_PROPAGATE(survey_block(l, path, error));
     MOEBIT_PROPAGATE(lint_presence(l, path, &stack, error));
+    l->defects.all.examined++;
     for (int32_t e = 0; e == 0 || e < stored.experts; e++) {
         moebit_linear linear = moebit_linear_of_expert(stack, e);
         if (moebit_linear_has(&linear, MOEBIT_ROLE_SCALE))
@@ -256,8 +256,11 @@ static moebit_status lint_all(linter *l, const moebit_checkpoint_options *option
         if (!moebit_name_is_in_layer(*range.begin, options->layer, options->prefix))
             continue;
         any = true;
-        if (moebit_module_path(*range.begin, path))
-            MOEBIT_PROPAGATE(lint_module(l, path, error));
+        moebit_status status =
+            moebit_module_path(*range.begin, path) ? lint_module(l, path, error) : MOEBIT_OK;
+        /* A mixed checkpoint may have other schemes outside its experts. */
+        if (status != MOEBIT_UNSUPPORTED || strstr(path, EXPERTS))
+            MOEBIT_PROPAGATE(status);
     }
     return any ? MOEBIT_OK
                : moebit_error_set(error, MOEBIT_INVALID, "no tensor has that layer and prefix");

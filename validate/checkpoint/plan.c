@@ -110,8 +110,9 @@ static moebit_status settle_format(moebit_import *job, const moebit_linear **kep
                 *kept = linear;
         }
     }
-    if (job->options.recipe && !job->options.format && *kept)
-        return invalid("the weights are %s already, so no recipe applies", name_of(own));
+    if (job->options.recipe && *kept)
+        return invalid("the weights are %s already, so no recipe applies",
+                       name_of(job->about.format));
     return MOEBIT_OK;
 }
 
