@@ -133,7 +133,8 @@ def _trtllm_routings(layer: _Layer) -> Iterator[tuple[str, dict[str, Any]]]:
             **dict.fromkeys(("routing_bias", "n_group", "topk_group", "routed_scaling_factor")),
         },
     )
-    if "logits" in layer.given and not layer.on_input and keys["routing_method"] in ROUTING_METHODS:
+    methods = ("deepseek_v3",) if layer.shared else ROUTING_METHODS
+    if "logits" in layer.given and not layer.on_input and keys["routing_method"] in methods:
         yield (
             "",
             {
