@@ -193,13 +193,13 @@ static moebit_status run_phase(const player *all, int32_t count, phase what)
 static moebit_status time_phase(const player *all, int32_t count, phase what, double *us,
                                 int64_t *bytes)
 {
-    moebit_traffic before, after;
+    moebit_traffic before = {.size = sizeof before}, after = before;
     MOEBIT_PROPAGATE(run_phase(all, count, MEET));
-    moebit_comm_traffic(all->comm, &before, sizeof before);
+    moebit_comm_traffic(all->comm, &before);
     const double start = now_us();
     MOEBIT_PROPAGATE(run_phase(all, count, what));
     *us = now_us() - start;
-    moebit_comm_traffic(all->comm, &after, sizeof after);
+    moebit_comm_traffic(all->comm, &after);
     *bytes = what == DISPATCH ? after.bytes_sent - before.bytes_sent
                               : after.bytes_received - before.bytes_received;
     return MOEBIT_OK;

@@ -1,6 +1,6 @@
 #include "bench/openblas.h"
 
-#include "comm/library.h"
+#include "common/library.h"
 
 #include <stdlib.h>
 

@@ -66,10 +66,10 @@ static moebit_context *open_context(bench_session *session, moebit_backend backe
     moebit_context_defaults(&config, sizeof config);
     config.backend = backend;
     moebit_context *context = NULL;
-    char message[256];
-    const moebit_status status = moebit_context_create(&config, &context, message, sizeof message);
+    moebit_error refusal;
+    const moebit_status status = moebit_context_create(&config, &context, &refusal);
     if (status != MOEBIT_OK)
-        bench_fail(session, status, "%s", message);
+        bench_fail(session, status, "%s", refusal.message);
     return context;
 }
 

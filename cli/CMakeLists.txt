@@ -3,6 +3,7 @@ add_subdirectory(../probe ${PROJECT_BINARY_DIR}/probe)
 add_executable(moebit_cli
   args.c
   bench.c
+  bench_exchange.c
   check.c
   check_report.c
   command.c
@@ -16,6 +17,7 @@ add_executable(moebit_cli
   prepared.c
   print.c
   probe.c
+  ranks.c
   run.c
   selftest.c
   selftest_report.c

@@ -83,7 +83,7 @@ static moebit_status check_usage(const cli_command *command, const cli_args *arg
                        args->operands[command->max_operands], command->name, command->synopsis);
     if (args->operand_count < command->min_operands)
         fault = "an argument is missing";
-    else if (command->min_operands > 0 && find_flag(command->flags, "output", strlen("output")) &&
+    else if (command->min_operands > 0 && strstr(command->synopsis, " -o ") &&
              !cli_has(args, "output"))
         fault = "-o OUT is missing";
     return fault ? invalid("%s; usage: moebit %s %s", fault, command->name, command->synopsis)

@@ -18,12 +18,13 @@ static moebit_status print_json(const moebit_context *context, const moebit_comm
 {
     const moebit_backend backend = moebit_context_settings(context)->backend;
     return cli_print_json(
-        json_pack("{so sI ss ss sf sn s{} ss ss so si ss sf sf sI sI sf sb}", "shape",
+        json_pack("{so sI ss ss sf sn s{} ss ss ss so si ss sf sf sI sI sf sb}", "shape",
                   cli_json_text(options->shape.name), "tokens", (json_int_t)row->tokens, "backend",
                   moebit_choice_name("backend", (int)backend), "numerics",
                   moebit_choice_name("preset", (int)options->numerics.preset), "us",
                   row->dispatch_us + row->combine_us, "floor_us", "baselines", "op", "exchange",
-                  "act_format", moebit_choice_name("format", (int)options->act_format), "device",
+                  "format", moebit_choice_name("format", (int)options->shape.format), "act_format",
+                  moebit_choice_name("format", (int)options->act_format), "device",
                   cli_json_text(moebit_context_describe(context)), "ranks", config->ranks,
                   "transport", moebit_choice_name("transport", (int)config->transport),
                   "dispatch_us", row->dispatch_us, "combine_us", row->combine_us, "dispatch_bytes",

@@ -38,11 +38,11 @@ typedef struct cli_args {
 
 typedef struct cli_command {
     const char *name;
-    const char *synopsis; /* "CASE -o OUT" */
+    const char *synopsis; /* "CASE -o OUT"; with operands, " -o " in it makes that required */
     const char *summary;
     int min_operands;
     int max_operands;
-    const cli_flag *flags; /* the further ones; ends with {0}. Required operands need "output" */
+    const cli_flag *flags; /* the further ones; ends with {0} */
     cli_exit (*run)(const cli_args *args);
 } cli_command;
 

@@ -1,8 +1,5 @@
 #include "cli/subject.h"
 
-#include "validate/maker.h"
-#include "validate/text.h"
-
 static moebit_status search(const cli_args *args, moebit_file *model, cli_subject *subject,
                             moebit_fuzz_result *result, moebit_error *error)
 {
@@ -13,9 +10,7 @@ static moebit_status search(const cli_args *args, moebit_file *model, cli_subjec
     MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
     MOEBIT_PROPAGATE(cli_integer(args, "first", 0, INT32_MAX, &options->first_round, error));
     MOEBIT_PROPAGATE(cli_integer(args, "rounds", 1, INT32_MAX, &options->rounds, error));
-    if (cli_has(args, "data"))
-        MOEBIT_PROPAGATE(moebit_parse_word("--data", cli_text(args, "data", NULL),
-                                           moebit_data_names, &options->data, error));
+    MOEBIT_PROPAGATE(cli_choice(args, "data", "data", &options->data, error));
     options->seed = (uint64_t)seed;
     options->shape = cli_text(args, "shape", NULL);
     if (cli_has(args, "set") || cli_has(args, "format") || cli_has(args, "numerics"))
@@ -34,8 +29,8 @@ static cli_exit run(const cli_args *args)
         status = search(args, model, &subject, &result, &error);
     cli_close_subject(&subject);
     if (status == MOEBIT_OK)
-        status =
-            cli_report_search(args, &result, cli_text(args, "save", "failing.safetensors"), &error);
+        status = cli_report_search(args, &result, cli_text(args, "output", "failing.safetensors"),
+                                   &error);
     bool failed = result.failing != NULL;
     moebit_file_close(result.failing);
     moebit_file_close(model);
@@ -44,14 +39,14 @@ static cli_exit run(const cli_args *args)
 
 const cli_command cli_fuzz_command = {
     .name = "fuzz",
-    .synopsis = "OP",
+    .synopsis = "OP [-o OUT]",
     .summary = "search for inputs on which a command, a backend or a recipe differs",
     .min_operands = 1,
     .max_operands = 1,
     .flags =
         (const cli_flag[]){
             CLI_SUBJECT_FLAGS,
-            {"save", "FILE", "where the shrunk case goes (default failing.safetensors)"},
+            {"output", "OUT", "where the shrunk case goes (default failing.safetensors)"},
             {"seed", "N", "default 0"},
             {"rounds", "N", "cases to draw (default 200)"},
             {"first", "N", "the round to begin with (default 0)"},

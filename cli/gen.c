@@ -1,8 +1,6 @@
 #include "cli/cli.h"
 
 #include "moebit/suite.h"
-#include "validate/maker.h"
-#include "validate/text.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -14,11 +12,10 @@ static moebit_status read_options(const cli_args *args, moebit_generate_options 
     moebit_generate_defaults(options, sizeof *options);
     options->shape = cli_text(args, "shape", options->shape);
     int64_t seed = 0;
-    int data = 0;
+    int data = (int)options->data;
     MOEBIT_PROPAGATE(cli_integer(args, "tokens", 0, MOEBIT_MAX_EXTENT, &options->tokens, error));
     MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
-    MOEBIT_PROPAGATE(moebit_parse_word("--data", cli_text(args, "data", "gaussian"),
-                                       moebit_data_names, &data, error));
+    MOEBIT_PROPAGATE(cli_choice(args, "data", "data", &data, error));
     options->seed = (uint64_t)seed;
     if (cli_has(args, "strict") && cli_has(args, "data") && data != MOEBIT_DATA_STRICT)
         return moebit_error_set(error, MOEBIT_INVALID, "--strict and --data exclude each other");
@@ -111,8 +108,8 @@ static cli_exit run(const cli_args *args)
 const cli_command cli_gen_command = {
     .name = "gen",
     .synopsis = "OP -o OUT",
-    .summary = "make inputs for moe, quantize, dequantize, dot, route, norm, finalize, layout or "
-               "evaluate",
+    .summary = "make inputs for moe, quantize, dequantize, dot, route, norm, finalize, layout, "
+               "balance or evaluate",
     .min_operands = 0,
     .max_operands = 1,
     .flags =

@@ -195,10 +195,10 @@ static moebit_status report(const import_job *job, moebit_error *error)
             json_pack("{so so ss sI sI sI si si si si sI ss ss ss sb}", "file", cli_json_text(path),
                       "block", cli_json_text(layer->block), "model_type", layer->model_type,
                       "layer", (json_int_t)layer->layer, "hidden", (json_int_t)layer->hidden,
-                      "intermediate", (json_int_t)layer->intermediate, "experts",
-                      layer->num_experts, "local_experts", layer->num_local_experts,
-                      "shared_experts", layer->num_shared_experts, "top_k", layer->top_k, "tokens",
-                      (json_int_t)job->tokens, "stored_format", stored, "format", format,
+                      "intermediate", (json_int_t)layer->intermediate, "num_experts",
+                      layer->num_experts, "num_local_experts", layer->num_local_experts,
+                      "num_shared_experts", layer->num_shared_experts, "top_k", layer->top_k,
+                      "tokens", (json_int_t)job->tokens, "stored_format", stored, "format", format,
                       "act_format", act_format, "calibrated", layer->needs_calibration),
             error);
     cli_note("%s: %s* of %s, %" PRId32 " experts and %" PRId32 " shared, hidden %" PRId64

@@ -6,12 +6,12 @@
 
 static json_t *backend_json(const moebit_context_config *config)
 {
-    char reason[512];
+    moebit_error error;
     moebit_context *context = NULL;
     const char *name = moebit_choice_name("backend", (int)config->backend);
-    if (moebit_context_create(config, &context, reason, sizeof reason) != MOEBIT_OK)
+    if (moebit_context_create(config, &context, &error) != MOEBIT_OK)
         return json_pack("{s:s, s:b, s:o}", "name", name, "available", false, "description",
-                         cli_json_text(reason));
+                         cli_json_text(error.message));
     const moebit_context_config *settings = moebit_context_settings(context);
     bool on_cpu = config->backend == MOEBIT_BACKEND_CPU;
     json_t *entry =

@@ -34,10 +34,10 @@ static json_t *as_json(const char *path, moebit_verdict verdict, const char *det
                    (!*defect->id || is_listed(ids, defect->id) ||
                     json_array_append_new(ids, json_string(defect->id)) == 0);
     }
-    json_t *all =
-        json_pack("{s:o, s:s, s:s?, s:o, s:s, s:o}", "file", cli_json_text(path), "verdict",
-                  moebit_verdict_name(verdict), "stage", defects->count ? "prepare" : NULL,
-                  "causes", ids, "detail", detail, "defects", items);
+    json_t *all = json_pack("{s:o, s:s, s:s?, s:o, s:s, s:n, s:[], s:[], s:o}", "file",
+                            cli_json_text(path), "verdict", moebit_verdict_name(verdict), "stage",
+                            defects->count ? "prepare" : NULL, "causes", ids, "detail", detail,
+                            "numerics", "hypotheses", "stages", "defects", items);
     if (!complete)
         json_decref(all);
     return complete ? all : NULL;

@@ -34,9 +34,11 @@ static moebit_status open_own_context(const cli_args *args, moebit_context **con
         return cli_open_context(args, context, error);
     own.config.device = from_launcher((const char *const[]){
         "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", NULL});
-    while (cli_open_context(&own, context, error) == MOEBIT_INVALID && own.config.device > 0)
+    moebit_status status = MOEBIT_OK;
+    while ((status = cli_open_context(&own, context, error)) == MOEBIT_INVALID &&
+           own.config.device > 0)
         own.config.device--;
-    return error->status;
+    return status;
 }
 
 moebit_status cli_open_ranks(const cli_args *args, bool wanted, cli_ranks *ranks,

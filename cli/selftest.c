@@ -120,7 +120,7 @@ static moebit_status run_round(cli_selftest *test, cli_suite_tally *tally, int64
                                moebit_error *error)
 {
     moebit_round round;
-    moebit_finding finding = {0};
+    moebit_round_result finding = {0};
     moebit_status status = moebit_draw_round(&tally->suite, test->seed, number, &round, error);
     if (status == MOEBIT_OK)
         status = moebit_cross_check(&test->panel, &round, &finding, error);

@@ -29,7 +29,7 @@ moebit_status cli_report_checksums(cli_selftest *test, const char *name,
                                    const moebit_subject *subject, const uint32_t *crcs,
                                    moebit_error *error);
 moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally, int64_t number,
-                               const moebit_round *round, const moebit_finding *finding,
+                               const moebit_round *round, const moebit_round_result *finding,
                                moebit_error *error);
 moebit_status cli_report_suite(cli_selftest *test, const cli_suite_tally *tally,
                                moebit_error *error);

@@ -18,6 +18,38 @@ static double lap(cli_selftest *test)
     return test->reported_at - before;
 }
 
+static const char *outcome_name(bool passed)
+{
+    return passed ? "passed" : "failed";
+}
+
+/* Adds the subject to a line of JSON, and prints that. */
+static moebit_status print_about(const moebit_subject *subject, json_t *line, moebit_error *error)
+{
+    const moebit_context_config *config = moebit_context_settings(subject->context);
+    json_t *more =
+        json_pack("{s:s, s:s}", "backend", moebit_choice_name("backend", (int)config->backend),
+                  "isa", moebit_choice_name("isa", (int)config->isa));
+    const bool complete = json_object_update(line, more) == 0;
+    json_decref(more);
+    if (!complete)
+        json_decref(line);
+    return cli_print_json(complete ? line : NULL, error);
+}
+
+static json_t *checksums_json(const uint32_t *crcs)
+{
+    json_t *all = json_object();
+    for (int i = 0; i < MOEBIT_CHECKSUM_COUNT; i++) {
+        const char *name = moebit_choice_name("function", (int)moebit_checksums[i].function);
+        if (json_object_set_new(all, name, json_sprintf("%08" PRIx32, crcs[i])) != 0) {
+            json_decref(all);
+            return NULL;
+        }
+    }
+    return all;
+}
+
 void cli_report_panel(cli_selftest *test)
 {
     for (int i = 0; i < test->panel.count && !test->args->json; i++) {
@@ -47,9 +79,10 @@ moebit_status cli_report_checksums(cli_selftest *test, const char *name,
     test->failed |= !passed;
     double seconds = lap(test);
     if (test->args->json)
-        return cli_print_json(json_pack("{s:s, s:b, s:s, s:s}", "suite", name, "passed", passed,
-                                        "backend", subject->name, "crcs", list),
-                              error);
+        return print_about(subject,
+                           json_pack("{s:s, s:s, s:o}", "suite", name, "outcome",
+                                     outcome_name(passed), "crcs", checksums_json(crcs)),
+                           error);
     cli_print("%-16s %-6s %5.1f s  %s: %s", name, passed ? "ok" : "FAILED", seconds, subject->name,
               list);
     return MOEBIT_OK;
@@ -59,7 +92,7 @@ static void describe_case(const moebit_round *round, char *text, size_t size)
 {
     const moebit_file *file = round->maker.file;
     char item[256];
-    snprintf(text, size, "%s data%s", moebit_data_names[round->maker.data],
+    snprintf(text, size, "%s data%s", moebit_choice_name("data", (int)round->maker.data),
              round->strided ? ", strided" : "");
     for (const char *key = NULL; (key = moebit_file_next_key(file, key));) {
         snprintf(item, sizeof item, "%s=%s", key, moebit_file_get(file, key));
@@ -101,7 +134,7 @@ static void describe_replay(const cli_selftest *test, const char *suite, int64_t
 }
 
 moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally, int64_t number,
-                               const moebit_round *round, const moebit_finding *finding,
+                               const moebit_round *round, const moebit_round_result *finding,
                                moebit_error *error)
 {
     const char *suite = tally->suite.name;
@@ -130,12 +163,12 @@ moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally,
         MOEBIT_PROPAGATE(save_case(path, round->maker.file, finding->expected, error));
     }
     if (test->args->json)
-        return cli_print_json(json_pack("{s:s, s:b, s:I, s:s, s:o, s:s, s:o}", "suite", suite,
-                                        "passed", false, "round", (json_int_t)number, "backend",
-                                        finding->subject->name, "difference",
-                                        cli_json_text(finding->cause.message), "replay", replay,
-                                        "file", cli_json_text(directory ? path : NULL)),
-                              error);
+        return print_about(finding->subject,
+                           json_pack("{s:s, s:s, s:I, s:o, s:s, s:o}", "suite", suite, "outcome",
+                                     outcome_name(false), "round", (json_int_t)number, "detail",
+                                     cli_json_text(finding->cause.message), "replay", replay,
+                                     "file", cli_json_text(directory ? path : NULL)),
+                           error);
     cli_print("%s round %" PRId64 " on %s: %s", suite, number, finding->subject->name,
               finding->cause.message);
     cli_print("  case:   %s", description);
@@ -159,9 +192,9 @@ moebit_status cli_report_suite(cli_selftest *test, const cli_suite_tally *tally,
     double seconds = lap(test);
     if (test->args->json)
         return cli_print_json(
-            json_pack("{s:s, s:b, s:i, s:i, s:i, s:i, s:i, s:i}", "suite", tally->suite.name,
-                      "passed", passed, "agreed", outcomes[MOEBIT_AGREED], "differed",
-                      outcomes[MOEBIT_DISAGREED], "invalid", outcomes[MOEBIT_REFUSED],
+            json_pack("{s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i}", "suite", tally->suite.name,
+                      "outcome", outcome_name(passed), "agreed", outcomes[MOEBIT_AGREED],
+                      "differed", outcomes[MOEBIT_DISAGREED], "invalid", outcomes[MOEBIT_REFUSED],
                       "unsupported", outcomes[MOEBIT_NOT_OFFERED], "covered",
                       gaps.items - gaps.missing, "items", gaps.items),
             error);

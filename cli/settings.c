@@ -16,9 +16,7 @@ typedef struct setting {
 
 moebit_status cli_open_context(const cli_args *args, moebit_context **context, moebit_error *error)
 {
-    error->status =
-        moebit_context_create(&args->config, context, error->message, sizeof error->message);
-    return error->status;
+    return moebit_context_create(&args->config, context, error);
 }
 
 static const char *preset_name(const char *name, const moebit_context *context)

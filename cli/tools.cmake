@@ -29,4 +29,3 @@ set_target_properties(moebit_tools PROPERTIES
 
 add_subdirectory(bench)
 add_subdirectory(cli)
-target_sources(moebit_cli PRIVATE cli/bench_exchange.c cli/ranks.c)

@@ -13,7 +13,7 @@ typedef struct dispatch_call {
 void moebit_dispatch_defaults(moebit_dispatch_args *args, size_t size)
 {
     const moebit_dispatch_args defaults = {.id_payload = -1, .invalid_id = -1};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static moebit_swizzle_args swizzle_of(const moebit_payload *payload, moebit_tensor linear)
@@ -211,7 +211,7 @@ moebit_status moebit_dispatch(moebit_comm *comm, const moebit_dispatch_args *arg
 void moebit_combine_rows_defaults(moebit_combine_rows_args *args, size_t size)
 {
     const moebit_combine_rows_args defaults = {0};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static bool check_combine(moebit_comm *comm, const moebit_combine_rows_args *args)

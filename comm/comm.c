@@ -10,7 +10,7 @@ void moebit_comm_defaults(moebit_comm_config *config, size_t size)
     const moebit_comm_config defaults = {.transport = MOEBIT_TRANSPORT_MPI,
                                          .mpi_comm = -1,
                                          .timeout_seconds = DEFAULT_TIMEOUT_SECONDS};
-    moebit_give_defaults(config, size, &defaults, sizeof defaults);
+    moebit_sized_write(config, size, &defaults, sizeof defaults);
 }
 
 static bool out_of_memory(moebit_context *context)
@@ -180,10 +180,14 @@ const moebit_comm_config *moebit_comm_settings(const moebit_comm *comm)
     return comm ? &comm->config : NULL;
 }
 
-void moebit_comm_traffic(const moebit_comm *comm, moebit_traffic *traffic, size_t size)
+moebit_status moebit_comm_traffic(const moebit_comm *comm, moebit_traffic *traffic)
 {
-    const moebit_traffic totals = comm ? comm->traffic : (moebit_traffic){0};
-    moebit_give_defaults(traffic, size, &totals, sizeof totals);
+    moebit_context *context = comm ? comm->context : NULL;
+    moebit_traffic checked;
+    if (moebit_begin(context, "traffic") &&
+        moebit_adopt(context, &checked, sizeof checked, traffic))
+        moebit_sized_write(traffic, traffic->size, &comm->traffic, sizeof comm->traffic);
+    return moebit_end(context);
 }
 
 moebit_range moebit_linear_share(int64_t count, int32_t ranks, int32_t rank)

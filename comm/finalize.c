@@ -4,13 +4,6 @@
 #include "common/presets.h"
 #include "moebit/parallel.h"
 
-static const moebit_tensor *first_output(const moebit_finalize_args *args)
-{
-    return moebit_present(&args->y)              ? &args->y
-           : moebit_present(&args->residual_out) ? &args->residual_out
-                                                 : &args->norm_out;
-}
-
 /* Checks what concerns all tokens. moebit_finalize() will check the rank's own inputs. */
 static bool check(moebit_comm *comm, moebit_ending *ending, const moebit_finalize_args *given)
 {
@@ -22,8 +15,8 @@ static bool check(moebit_comm *comm, moebit_ending *ending, const moebit_finaliz
         return false;
     moebit_finalize_plan plan = {.args = *args,
                                  .numerics = ending->numerics,
-                                 .tokens = moebit_tensor_rows(first_output(args)),
-                                 .hidden = moebit_tensor_cols(first_output(args)),
+                                 .tokens = moebit_tensor_rows(moebit_finalize_output(args)),
+                                 .hidden = moebit_tensor_cols(moebit_finalize_output(args)),
                                  .ranks = 1};
     plan.args.arrival = plan.args.shared_output = (moebit_tensor){0};
     if (!moebit_finalize_check(context, &plan))

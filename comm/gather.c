@@ -17,7 +17,7 @@ moebit_status moebit_barrier(moebit_comm *comm)
 void moebit_all_gather_defaults(moebit_all_gather_args *args, size_t size)
 {
     const moebit_all_gather_args defaults = {0};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static void store_rows(moebit_comm *comm)

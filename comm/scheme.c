@@ -5,7 +5,7 @@
 void moebit_parallel_defaults(moebit_parallel *parallel, size_t size)
 {
     const moebit_parallel defaults = {.token_threshold = 16};
-    moebit_give_defaults(parallel, size, &defaults, sizeof defaults);
+    moebit_sized_write(parallel, size, &defaults, sizeof defaults);
 }
 
 static bool expect_unset(moebit_context *context, const moebit_parallel *parallel, bool set,

@@ -17,6 +17,7 @@ add_library(moebit_common OBJECT
   numerics.c
   pack_topk.c
   permute.c
+  permute_rows.c
   placement.c
   presets.c
   quantize.c
@@ -24,10 +25,14 @@ add_library(moebit_common OBJECT
   rebalance.c
   replicas.c
   route.c
+  scale_layout.c
   tensor.c
   terms.c
   terms_read.c
+  tile.c
+  version.c
   view.c
+  weight_layout.c
   weights.c
   weights_check.c
   weights_matrices.c

@@ -1,25 +1,7 @@
-/* Scale swizzles and the kernels' weight layouts. */
+/* Moving a stack of matrices into an arrangement, or back. */
 #include "common/arrange.h"
 
-#define BLOCK_LAYOUT_BYTES 128
-#define CUTEDSL_GROUP 64
-#define WORD_BYTES 4
-
-int64_t moebit_scale_rows(moebit_scale_layout layout, int64_t rows)
-{
-    return moebit_round_up(rows, layout == MOEBIT_SCALE_LAYOUT_128X4    ? 128
-                                 : layout == MOEBIT_SCALE_LAYOUT_8X4    ? 8
-                                 : layout == MOEBIT_SCALE_LAYOUT_PACKED ? WORD_BYTES
-                                                                        : 1);
-}
-
-int64_t moebit_scale_cols(moebit_scale_layout layout, int64_t cols)
-{
-    return moebit_round_up(cols, layout == MOEBIT_SCALE_LAYOUT_LINEAR ||
-                                         layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED
-                                     ? 1
-                                     : WORD_BYTES);
-}
+#define LONGEST_PIECE_BYTES 128
 
 int64_t moebit_arranged_elements(const moebit_arrangement *order, int64_t rows, int64_t cols)
 {
@@ -33,7 +15,7 @@ moebit_arrange_job moebit_arrange_job_for(moebit_arrangement order, const moebit
     int64_t cols = moebit_tensor_cols(plain);
     if (order.swizzle == MOEBIT_SCALE_LAYOUT_LINEAR) { /* rows stay whole, so move long pieces */
         const int64_t row_bytes = cols * element_bytes;
-        element_bytes = BLOCK_LAYOUT_BYTES;
+        element_bytes = LONGEST_PIECE_BYTES;
         while (row_bytes % element_bytes != 0 || order.tile_cols % element_bytes != 0)
             element_bytes /= 2;
         cols = row_bytes / element_bytes;
@@ -57,137 +39,10 @@ moebit_arrange_job moebit_arrange_job_for(moebit_arrangement order, const moebit
     };
 }
 
-moebit_arrange_job moebit_scale_job_for(moebit_scale_layout layout, const moebit_tensor *linear,
-                                        int64_t matrix_rows, void *arranged, bool inverse)
-{
-    moebit_arrange_job job = moebit_arrange_job_for((moebit_arrangement){.swizzle = layout}, linear,
-                                                    matrix_rows, arranged, inverse);
-    job.exponents = layout == MOEBIT_SCALE_LAYOUT_PACKED && linear->dtype == MOEBIT_DTYPE_F32;
-    if (job.exponents)
-        job.element_bytes = 1;
-    return job;
-}
-
-static moebit_quantized with_linear_scratch(moebit_context *context, moebit_quantized matrix)
-{
-    matrix.scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
-    matrix.scale = (moebit_tensor){0};
-    moebit_complete_quantized(context, &matrix);
-    return matrix;
-}
-
-static void move_scales(moebit_context *context, const moebit_quantized *matrix,
-                        const moebit_quantized *linear, bool inverse)
-{
-    const moebit_arrange_job job =
-        moebit_scale_job_for(matrix->scale_layout, &linear->scale, moebit_block_scale_rows(matrix),
-                             matrix->scale.data, inverse);
-    MOEBIT_RUN(context, arrange, &job);
-}
-
-moebit_quantized moebit_readable_scales(moebit_context *context, const moebit_quantized *matrix)
-{
-    if (!moebit_goes_by_columns(matrix->scale_layout))
-        return *matrix;
-    const moebit_quantized linear = with_linear_scratch(context, *matrix);
-    move_scales(context, matrix, &linear, true);
-    return linear;
-}
-
-moebit_quantized moebit_open_scales(moebit_context *context, const moebit_quantized *matrix)
-{
-    if (moebit_goes_by_columns(matrix->scale_layout))
-        return with_linear_scratch(context, *matrix);
-    if (matrix->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR)
-        moebit_fill(context, &matrix->scale, 0);
-    return *matrix;
-}
-
-void moebit_close_scales(moebit_context *context, const moebit_quantized *matrix,
-                         const moebit_quantized *opened)
-{
-    if (opened->scale_layout != matrix->scale_layout)
-        move_scales(context, matrix, opened, false);
-}
-
-static int64_t gate_up_group(moebit_weight_layout layout, moebit_format format, int64_t half)
-{
-    switch (layout) {
-    case MOEBIT_WEIGHT_LAYOUT_GATE_UP:
-        return 0;
-    case MOEBIT_WEIGHT_LAYOUT_INTERLEAVED:
-        return 1;
-    case MOEBIT_WEIGHT_LAYOUT_TRTLLM:
-        return format == MOEBIT_FORMAT_FP8_BLOCK ? half : 1;
-    case MOEBIT_WEIGHT_LAYOUT_CUTEDSL:
-        return CUTEDSL_GROUP;
-    case MOEBIT_WEIGHT_LAYOUT_CUTLASS:
-        return half;
-    default:
-        if (format == MOEBIT_FORMAT_NVFP4)
-            return 16;
-        return format == MOEBIT_FORMAT_MXFP8 || format == MOEBIT_FORMAT_BF16 ? 32 : 8;
-    }
-}
-
-static bool order_fp8_block_scales(moebit_context *context, int64_t rows,
-                                   moebit_weight_order *order)
-{
-    const int64_t group = order->data.group;
-    order->mixed_blocks = group != 0 && 2 * group != rows;
-    order->scale = (moebit_arrangement){0};
-    if (order->mixed_blocks)
-        return true;
-    order->scale.group = group / MOEBIT_FP8_BLOCK;
-    order->scale.up_first = order->data.up_first;
-    return moebit_expect_multiple(context, "the intermediate size", group, MOEBIT_FP8_BLOCK,
-                                  "fp8_block");
-}
-
-bool moebit_order_weights(moebit_context *context, const moebit_arrange_args *args,
-                          const moebit_quantized *matrix, moebit_weight_order *order)
-{
-    const moebit_weight_layout layout = args->layout;
-    const char *name = moebit_choice_name("weight_layout", (int)layout);
-    const bool trtllm = layout == MOEBIT_WEIGHT_LAYOUT_TRTLLM;
-    const moebit_format_traits *traits = moebit_format_describe(args->format);
-    if (!moebit_expect_choice(context, "weight_layout", (int)layout) ||
-        !moebit_expect_range(context, "epilogue_tile_m", args->epilogue_tile_m, 0, INT32_MAX))
-        return false;
-    if (args->block_bytes != 0 && !(trtllm && args->block_bytes == BLOCK_LAYOUT_BYTES))
-        return moebit_invalid(context, "block_bytes (%d) must be 0, or 128 in the trtllm layout",
-                              args->block_bytes);
-
-    const moebit_arrangement rows = {
-        .group = args->gated ? gate_up_group(layout, args->format, matrix->rows / 2) : 0,
-        .up_first =
-            layout != MOEBIT_WEIGHT_LAYOUT_INTERLEAVED && layout != MOEBIT_WEIGHT_LAYOUT_MEGAMOE,
-        .shuffle = !trtllm || args->epilogue_tile_m == 0 ? 0
-                   : args->epilogue_tile_m % 128 == 0    ? 32
-                                                         : 16,
-    };
-    *order = (moebit_weight_order){rows, rows, rows, false};
-    order->data.tile_cols = args->block_bytes;
-    if (layout >= MOEBIT_WEIGHT_LAYOUT_TRTLLM && traits->scale_dtype == MOEBIT_DTYPE_U8)
-        order->scale.swizzle = MOEBIT_SCALE_LAYOUT_128X4;
-    const int64_t row_bytes =
-        matrix->cols / traits->packing * (int64_t)moebit_dtype_size(traits->dtype);
-    return moebit_expect_multiple(context, "the number of rows", matrix->rows, args->gated ? 2 : 1,
-                                  "gate and up") &&
-           moebit_expect_multiple(context, "the intermediate size", matrix->rows / 2, rows.group,
-                                  name) &&
-           moebit_expect_multiple(context, "the number of rows", matrix->rows, rows.shuffle,
-                                  "the row shuffle") &&
-           moebit_expect_multiple(context, "the bytes in a row", row_bytes, args->block_bytes,
-                                  "the block layout") &&
-           (args->format != MOEBIT_FORMAT_FP8_BLOCK ||
-            order_fp8_block_scales(context, matrix->rows, order));
-}
-
 void moebit_swizzle_defaults(moebit_swizzle_args *args, size_t size)
 {
     const moebit_swizzle_args defaults = {.scale_layout = MOEBIT_SCALE_LAYOUT_128X4};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static int64_t rows_of_a_matrix(const moebit_tensor *stack)
@@ -230,7 +85,7 @@ void moebit_arrange_defaults(moebit_arrange_args *args, size_t size)
         .format = MOEBIT_FORMAT_NVFP4,
         .epilogue_tile_m = 128,
     };
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 /* One expert's shape, from whichever tensors there are; they must agree. */
@@ -238,9 +93,8 @@ static bool measure(moebit_context *context, const moebit_arrange_args *args,
                     moebit_quantized *matrix)
 {
     const moebit_format_traits *traits = moebit_format_describe(args->format);
-    const unsigned scales = traits->scale_dtype == MOEBIT_DTYPE_F32
-                                ? MOEBIT_FLOATS
-                                : MOEBIT_ONLY(MOEBIT_DTYPE_U8) | MOEBIT_ONLY(MOEBIT_DTYPE_E4M3);
+    const unsigned scales =
+        traits->scale_dtype == MOEBIT_DTYPE_F32 ? MOEBIT_FLOATS : MOEBIT_SCALE_BYTES;
     if (!moebit_expect_tensor(context, "data", &args->data,
                               MOEBIT_ONLY(traits->dtype) | MOEBIT_OPTIONAL) ||
         !moebit_expect_tensor(context, "scale", &args->scale, scales | MOEBIT_OPTIONAL) ||

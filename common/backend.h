@@ -14,6 +14,7 @@
 #include "common/stages/gemm.h"
 #include "common/stages/norm.h"
 #include "common/stages/permute.h"
+#include "common/stages/permute_rows.h"
 #include "common/stages/quantize.h"
 #include "common/stages/route.h"
 #include "common/stages/slots.h"

@@ -9,30 +9,13 @@ typedef struct phrase {
     char text[112];
 } phrase;
 
-void moebit_give_defaults(void *args, size_t size, const void *defaults, size_t defaults_size)
-{
-    if (!args || size < sizeof size)
-        return;
-    memset(args, 0, size);
-    memcpy(args, defaults, size < defaults_size ? size : defaults_size);
-    memcpy(args, &size, sizeof size);
-}
-
 bool moebit_adopt(moebit_context *context, void *defaulted, size_t size, const void *given)
 {
     if (!given)
         return moebit_invalid(context, "the arguments are NULL");
-    size_t given_size;
-    memcpy(&given_size, given, sizeof given_size);
-    if (given_size <= sizeof given_size || given_size % sizeof given_size != 0)
-        return moebit_invalid(context, "a struct's size is %zu; call its defaults function first",
-                              given_size);
-    if (given_size > size)
-        return moebit_unsupported(context, "a struct has %zu bytes, and release %s knows only %zu",
-                                  given_size, moebit_version(), size);
-    memcpy(defaulted, given, given_size);
-    memcpy(defaulted, &size, sizeof size);
-    return true;
+    moebit_error error;
+    const moebit_status status = moebit_sized_read(defaulted, size, given, &error);
+    return status == MOEBIT_OK || moebit_fail(context, status, "%s", error.message);
 }
 
 bool moebit_expect_choice(moebit_context *context, const char *key, int value)
@@ -85,9 +68,9 @@ static phrase list_dtypes(unsigned dtypes)
 
 static bool expect_extents(moebit_context *context, const char *name, const moebit_tensor *tensor)
 {
-    if (tensor->rank < 0 || tensor->rank > MOEBIT_MAX_RANK)
+    if (tensor->rank < 0 || tensor->rank > MOEBIT_MAX_AXES)
         return moebit_invalid(context, "%s has %d axes; the limit is %d", name, tensor->rank,
-                              MOEBIT_MAX_RANK);
+                              MOEBIT_MAX_AXES);
     int64_t rows = 1;
     for (int axis = 0; axis < tensor->rank; axis++) {
         const int64_t extent = tensor->shape[axis];

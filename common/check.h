@@ -2,6 +2,7 @@
 #ifndef MOEBIT_COMMON_CHECK_H
 #define MOEBIT_COMMON_CHECK_H
 
+#include "common/sized.h"
 #include "common/view.h"
 
 #define MOEBIT_ONLY(dtype) (1u << (dtype))
@@ -16,8 +17,7 @@
 #define moebit_unsupported(context, ...) \
     (moebit_fail(context, MOEBIT_UNSUPPORTED, __VA_ARGS__), false)
 
-/* For structs that begin with their size, which the caller's release decides. */
-void moebit_give_defaults(void *args, size_t size, const void *defaults, size_t defaults_size);
+/* Overwrites the defaults with the fields that the caller's struct has. */
 bool moebit_adopt(moebit_context *context, void *defaulted, size_t size, const void *given);
 
 bool moebit_expect_choice(moebit_context *context, const char *key, int value);

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-#define TEXT(x) #x
-#define VERSION_TEXT(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
 #define NAMES(...)        \
     (const char *const[]) \
     {                     \
@@ -53,6 +51,9 @@ static const struct {
     {"scheme", NAMES("ep", "tep", "tp", "sp", "ep_per_route", "sp_per_route", "hybrid")},
     {"preset", NAMES("exact", "hopper", "blackwell", "trtllm", "cutedsl", "cutlass", "deepgemm",
                      "deepgemm_nvfp4", "cutedsl_wire")},
+    {"verdict", NAMES("identical", "consistent", "undecided", "wrong")},
+    {"data", NAMES("gaussian", "outliers", "spread", "cancelling", "extreme", "nonfinite",
+                   "realistic", "edges", "strict")},
     {"accuracy", ACCURACIES},
     {"precision", PRECISIONS},
     {"order", ORDERS},
@@ -107,11 +108,6 @@ static const char *const synonyms[][2] = {
     {"factor_first", "s*(c/(\xCE\xA3+eps))"},
     {"divide_first", "(s/\xCE\xA3)*c"},
 };
-
-const char *moebit_version(void)
-{
-    return VERSION_TEXT(MOEBIT_VERSION_MAJOR, MOEBIT_VERSION_MINOR, MOEBIT_VERSION_PATCH);
-}
 
 const char *const *moebit_choices(const char *key)
 {

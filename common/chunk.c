@@ -47,7 +47,7 @@ void moebit_describe_routing(moebit_context *context, moebit_chunk *part)
         .num_experts = plan->num_experts,
         .local_offset = args->local_expert_offset,
         .local_experts = args->weights->experts - args->weights->shared_experts,
-        .expert_map = moebit_data(&args->expert_map),
+        .expert_map = moebit_address_of(&args->expert_map),
         .route_ids = ids_out.data,
         .route_weights = part->weights.data,
         .route_experts = moebit_take(context, part->routes, sizeof(int32_t)),

@@ -7,7 +7,7 @@
 void moebit_context_defaults(moebit_context_config *config, size_t size)
 {
     const moebit_context_config defaults = {.device = -1};
-    moebit_give_defaults(config, size, &defaults, sizeof defaults);
+    moebit_sized_write(config, size, &defaults, sizeof defaults);
 }
 
 static bool choose_backend(moebit_context *context)
@@ -41,30 +41,33 @@ static bool configure(moebit_context *context, const moebit_context_config *give
            choose_backend(context);
 }
 
-static moebit_status report(moebit_status status, const char *cause, char *message, size_t size)
+static moebit_status report(moebit_status status, const char *cause, moebit_error *error)
 {
-    if (message && size > 0)
-        (void)snprintf(message, size, "%s", cause);
+    if (error) {
+        error->status = status;
+        (void)snprintf(error->message, sizeof error->message, "%s", cause);
+    }
     return status;
 }
 
 moebit_status moebit_context_create(const moebit_context_config *config, moebit_context **context,
-                                    char *message, size_t message_size)
+                                    moebit_error *error)
 {
     if (!context)
-        return report(MOEBIT_INVALID, "context: nowhere to store it", message, message_size);
+        return report(MOEBIT_INVALID, "context: nowhere to store it", error);
     *context = NULL;
     moebit_context *made = calloc(1, sizeof *made);
     if (!made)
-        return report(MOEBIT_OUT_OF_MEMORY, "context: out of memory", message, message_size);
+        return report(MOEBIT_OUT_OF_MEMORY, "context: out of memory", error);
     made->operation = "context";
     if (configure(made, config) && made->backend.open)
         made->backend.open(made);
-    const moebit_status status = report(made->status, made->message, message, message_size);
-    if (status == MOEBIT_OK)
+    if (moebit_ok(made)) {
         *context = made;
-    else
-        free(made);
+        return MOEBIT_OK;
+    }
+    const moebit_status status = report(made->status, made->message, error);
+    free(made);
     return status;
 }
 

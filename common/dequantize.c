@@ -9,7 +9,7 @@ typedef struct dequantize_plan {
 void moebit_dequantize_defaults(moebit_dequantize_args *args, size_t size)
 {
     const moebit_dequantize_args defaults = {.format = MOEBIT_FORMAT_NVFP4, .block_rows = 1};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static bool check_global_scales(moebit_context *context, const moebit_dequantize_args *args,
@@ -43,7 +43,7 @@ static void compose(moebit_context *context, const void *opaque)
 static void dequantize(moebit_context *context, const moebit_dequantize_args *args)
 {
     const bool by_token = args->format == MOEBIT_FORMAT_FP8_TOKEN;
-    const bool outer = by_token || args->format == MOEBIT_FORMAT_FP8_TENSOR;
+    const bool outer = moebit_has_outer_scale(args->format);
     moebit_quantized x = {
         .format = args->format,
         .scale_layout = args->scale_layout,
@@ -63,8 +63,8 @@ static void dequantize(moebit_context *context, const moebit_dequantize_args *ar
     moebit_dequantize_job job = {
         .rows = x.rows,
         .cols = x.cols,
-        .encode = moebit_data(&args->global_scale),
-        .decode = outer ? args->scale.data : moebit_data(&args->global_decode_scale),
+        .encode = moebit_address_of(&args->global_scale),
+        .decode = outer ? args->scale.data : moebit_address_of(&args->global_decode_scale),
         .y = moebit_view_of(&args->y),
     };
     if (by_token)

@@ -10,7 +10,7 @@ void moebit_dot_defaults(moebit_dot_args *args, size_t size)
 {
     const moebit_dot_args defaults = {.a_format = MOEBIT_FORMAT_NVFP4,
                                       .b_format = MOEBIT_FORMAT_NVFP4};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 typedef struct operand_names {
@@ -21,7 +21,7 @@ static bool check_operand(moebit_context *context, moebit_quantized *operand, op
 {
     if (!moebit_expect_format(context, names.format, operand->format))
         return false;
-    if (operand->format == MOEBIT_FORMAT_FP8_TENSOR || operand->format == MOEBIT_FORMAT_FP8_TOKEN)
+    if (moebit_has_outer_scale(operand->format))
         return moebit_invalid(context,
                               "the scale of %s plays no part in a dot product; make %s e4m3",
                               moebit_format_name(operand->format), names.format);
@@ -68,7 +68,7 @@ static bool plan(moebit_context *context, const moebit_dot_args *args, moebit_ge
         .routes = a.rows,
         .routes_per_row = 1,
         .paired = paired,
-        .c = moebit_data(&args->c),
+        .c = moebit_address_of(&args->c),
         .c_stride = paired ? 1 : moebit_stride(&args->c),
         .d = args->d.data,
         .d_stride = paired ? 1 : moebit_stride(&args->d),

@@ -3,7 +3,7 @@
 void moebit_evaluate_defaults(moebit_evaluate_args *args, size_t size)
 {
     const moebit_evaluate_args defaults = {0};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 moebit_status moebit_evaluate(moebit_context *context, const moebit_evaluate_args *args)

@@ -14,7 +14,7 @@ void moebit_finalize_defaults(moebit_finalize_args *args, size_t size)
         .branch_scale = 1,
         .residual_scale = 1,
     };
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static moebit_finalize_job describe_sum(const moebit_finalize_plan *plan, const moebit_tensor *y)
@@ -153,16 +153,14 @@ static bool check(moebit_context *context, moebit_finalize_plan *plan)
     const int64_t ranks = args->row_map.rank == 3 ? args->row_map.shape[0] : 1;
     const int64_t row_ranks = args->rows.rank == 3 ? args->rows.shape[0] : 1;
     const int64_t slots = moebit_tensor_cols(&args->row_map);
-    if (!moebit_expect_range(context, "the number of ranks", ranks, 1, MOEBIT_MAX_RANKS) ||
+    if (!moebit_expect_range(context, "the number of ranks", ranks, 1, MOEBIT_MAX_FINALIZE_RANKS) ||
         !moebit_expect_range(context, "the number of ranks in rows", row_ranks, ranks, ranks) ||
         !moebit_expect_range(context, "the number of slots", slots, 1, MOEBIT_MAX_SLOTS))
         return false;
     plan->ranks = (int32_t)ranks;
     plan->slots = (int32_t)slots;
     plan->tokens = moebit_tensor_rows(&args->row_map) / ranks;
-    plan->hidden = moebit_tensor_cols(moebit_present(&args->y)              ? &args->y
-                                      : moebit_present(&args->residual_out) ? &args->residual_out
-                                                                            : &args->norm_out);
+    plan->hidden = moebit_tensor_cols(moebit_finalize_output(args));
     return moebit_finalize_check(context, plan) &&
            moebit_expect_range(context, "the hidden size", plan->hidden, 0,
                                moebit_tensor_cols(&args->rows)) &&

@@ -17,6 +17,14 @@ typedef struct moebit_finalize_plan {
     moebit_routes routes;
 } moebit_finalize_plan;
 
+/* The first output that is asked for, which gives the width and the rounding. */
+static inline const moebit_tensor *moebit_finalize_output(const moebit_finalize_args *args)
+{
+    if (moebit_present(&args->y))
+        return &args->y;
+    return moebit_present(&args->residual_out) ? &args->residual_out : &args->norm_out;
+}
+
 /* How a variant adds a token's rows, if the numerics ask for `combine`. */
 moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine);
 

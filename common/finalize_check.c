@@ -11,9 +11,7 @@ static bool check_tensors(moebit_context *context, moebit_finalize_plan *plan)
 {
     const moebit_finalize_args *args = &plan->args;
     const int64_t tokens = plan->tokens, hidden = plan->hidden;
-    const moebit_tensor *output = moebit_present(&args->y)              ? &args->y
-                                  : moebit_present(&args->residual_out) ? &args->residual_out
-                                                                        : &args->norm_out;
+    const moebit_tensor *output = moebit_finalize_output(args);
     if (!moebit_present(output))
         return moebit_invalid(context, "y is missing");
     if (!moebit_expect_tensor(context, "the output", output, MOEBIT_FLOATS))

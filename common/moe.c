@@ -1,11 +1,12 @@
 /* The layer, composed once from the backend's stages, a chunk of tokens at a time. */
 #include "common/chunk.h"
 #include "common/quantize.h"
+#include "common/sort.h"
 
 void moebit_moe_defaults(moebit_moe_args *args, size_t size)
 {
     const moebit_moe_args defaults = {.last_stage = MOEBIT_STAGE_FINALIZE};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 moebit_weighing moebit_weighing_of(const moebit_moe_args *args)
@@ -30,13 +31,6 @@ bool moebit_moe_rows_are_weighted(const moebit_moe_args *args)
     return args && moebit_weighing_of(args) != MOEBIT_WEIGHS_SUM;
 }
 
-static void run_routing(moebit_context *context, const moebit_layer *layer)
-{
-    if (layer->routed)
-        context->backend.route(context, &layer->route);
-    MOEBIT_RUN(context, slots, &layer->slots);
-}
-
 static bool may_fuse(const moebit_moe_plan *plan)
 {
     const moebit_moe_args *args = &plan->args;
@@ -48,25 +42,6 @@ static bool may_fuse(const moebit_moe_plan *plan)
            args->weights->shards == 1 && !moebit_present(&args->gemm1) &&
            !moebit_present(&args->activation) && !moebit_present(&args->h) &&
            !moebit_present(&args->h_scale) && !moebit_present(&args->h_token_scale);
-}
-
-static void sort_routes(moebit_context *context, moebit_chunk *part)
-{
-    moebit_layer *layer = &part->layer;
-    const int32_t experts = part->plan->args.weights->experts;
-    const moebit_permute_job job = {
-        .tokens = part->tokens,
-        .slots = part->plan->slots,
-        .ids = {layer->slots.route_experts, part->plan->slots, MOEBIT_DTYPE_I32},
-        .experts = experts,
-        .tile = 1,
-        .offsets = moebit_take(context, experts + 1, sizeof(int32_t)),
-        .sources = moebit_take(context, part->routes, sizeof(int32_t)),
-        .source_divisor = 1,
-    };
-    context->backend.permute(context, &job);
-    layer->gemm1.offsets = layer->gemm2.offsets = job.offsets;
-    layer->gemm1.order = layer->gemm2.order = job.sources;
 }
 
 /* TRT-LLM-gen's FP8 block GEMM stores gate and up as fp8_block before the activation. */
@@ -114,12 +89,12 @@ static void run_stages(moebit_context *context, moebit_chunk *part)
 {
     const moebit_moe_plan *plan = part->plan;
     moebit_layer *layer = &part->layer;
-    run_routing(context, layer);
+    moebit_run_routing(context, layer);
     if (plan->args.first_stage == MOEBIT_STAGE_FINALIZE)
         return;
     moebit_complete_intermediates(context, part);
     moebit_describe_experts(part);
-    sort_routes(context, part);
+    moebit_sort_routes(context, layer);
     if (moebit_moe_runs(plan, MOEBIT_STAGE_QUANTIZE))
         moebit_quantize_compose(context, layer->quantize);
     if (moebit_moe_runs(plan, MOEBIT_STAGE_GEMM1)) {
@@ -178,7 +153,7 @@ static void note_experts(moebit_context *context, moebit_chunk *part)
     moebit_describe_routing(context, part);
     part->layer.slots.route_experts = part->row_map.data;
     part->layer.slots.replicas.load = NULL; /* the second routing counts */
-    run_routing(context, &part->layer);
+    moebit_run_routing(context, &part->layer);
 }
 
 static void for_each_chunk(moebit_context *context, const moebit_moe_plan *plan,

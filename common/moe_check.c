@@ -35,7 +35,8 @@ static bool check_options(moebit_context *context, moebit_moe_plan *plan)
            moebit_expect_choice(context, "stage", (int)args->last_stage) &&
            moebit_expect_range(context, "first_stage", args->first_stage, 0, args->last_stage) &&
            moebit_expect_range(context, "chunk_tokens", args->chunk_tokens, 0, INT32_MAX) &&
-           moebit_expect_range(context, "tile_tokens_dim", args->tile_tokens_dim, 0, INT32_MAX);
+           moebit_expect_range(context, "tile_tokens_dim", args->tile_tokens_dim, 0,
+                               MOEBIT_MAX_TILE_TOKENS);
 }
 
 static bool check_router(moebit_context *context, moebit_moe_plan *plan)

@@ -110,7 +110,7 @@ void moebit_norm_defaults(moebit_norm_args *args, size_t size)
         .residual_rounding = MOEBIT_ORDER_AFTER,
         .column_shards = 1,
     };
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static moebit_recipe fused_recipe(const norm_plan *plan)
@@ -230,7 +230,7 @@ static void compose(moebit_context *context, const void *opaque)
     const moebit_quantized out = moebit_open_scales(context, &plan->out);
     moebit_quantize_job quantize =
         moebit_quantize_job_for(&plan->numerics, plan->numerics.recipe, &normalised, &out);
-    quantize.encode = moebit_data(&args->global_scale);
+    quantize.encode = moebit_address_of(&args->global_scale);
     if (!context->backend.fused_norm_quantize ||
         !context->backend.fused_norm_quantize(context, &job, &quantize)) {
         MOEBIT_RUN(context, norm, &job);

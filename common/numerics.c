@@ -61,7 +61,7 @@ static bool is_value_of(const struct field *field, int value)
 void moebit_numerics_defaults(moebit_numerics *numerics, size_t size)
 {
     static const moebit_numerics defaults;
-    moebit_give_defaults(numerics, size, &defaults, sizeof defaults);
+    moebit_sized_write(numerics, size, &defaults, sizeof defaults);
 }
 
 const char *moebit_numerics_key(int index)

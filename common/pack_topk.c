@@ -3,7 +3,7 @@
 void moebit_pack_topk_defaults(moebit_pack_topk_args *args, size_t size)
 {
     const moebit_pack_topk_args defaults = {0};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static void pack_topk(moebit_context *context, const moebit_pack_topk_args *args)

@@ -112,12 +112,7 @@ void moebit_quantize_defaults(moebit_quantize_args *args, size_t size)
         .alignment = MOEBIT_MX_BLOCK,
         .amax_limit = INFINITY,
     };
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
-}
-
-static bool has_outer_scale(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN;
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static bool check_global_scales(moebit_context *context, const moebit_quantize_args *args,
@@ -168,7 +163,7 @@ static bool check(moebit_context *context, quantize_plan *plan)
         args->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED &&
         plan->numerics.scale_type != MOEBIT_SCALE_TYPE_UE8M0)
         return moebit_invalid(context, "packed scales of fp8_block need scale_type ue8m0");
-    const bool outer = has_outer_scale(args->format);
+    const bool outer = moebit_has_outer_scale(args->format);
     plan->out = (moebit_quantized){
         .format = args->format,
         .scale_layout = args->scale_layout,
@@ -197,11 +192,11 @@ static void compose(moebit_context *context, const void *opaque)
     job.source.cols = moebit_tensor_cols(&args->x);
     job.per_token_base = args->per_token_base;
     job.amax_limit = args->amax_limit;
-    job.encode = moebit_data(&args->global_scale);
-    job.decode = moebit_data(&args->global_decode_scale);
-    job.token_scale = moebit_data(&args->token_scale);
-    job.encode_out = moebit_data(&args->global_scale_out);
-    job.decode_out = moebit_data(&args->global_decode_scale_out);
+    job.encode = moebit_address_of(&args->global_scale);
+    job.decode = moebit_address_of(&args->global_decode_scale);
+    job.token_scale = moebit_address_of(&args->token_scale);
+    job.encode_out = moebit_address_of(&args->global_scale_out);
+    job.decode_out = moebit_address_of(&args->global_decode_scale_out);
     if (args->format == MOEBIT_FORMAT_FP8_TENSOR)
         job.decode_out = args->scale.data;
     if (args->format == MOEBIT_FORMAT_FP8_TOKEN) {

@@ -17,13 +17,6 @@ bool moebit_expect_format(moebit_context *context, const char *name, moebit_form
            moebit_invalid(context, "%s (%d) names no format", name, (int)format);
 }
 
-bool moebit_scale_layout_applies(moebit_scale_layout layout, moebit_format format)
-{
-    return layout == MOEBIT_SCALE_LAYOUT_LINEAR ||
-           moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_U8 ||
-           (format == MOEBIT_FORMAT_FP8_BLOCK && moebit_goes_by_columns(layout));
-}
-
 bool moebit_expect_blocks(moebit_context *context, const moebit_quantized *matrix,
                           const char *width_name)
 {
@@ -42,9 +35,6 @@ bool moebit_expect_blocks(moebit_context *context, const moebit_quantized *matri
            moebit_expect_multiple(context, width_name, matrix->cols, traits->block, format);
 }
 
-/* Scale bytes are often typed as E4M3, even when they are E8M0. */
-#define SCALE_BYTES (MOEBIT_ONLY(MOEBIT_DTYPE_U8) | MOEBIT_ONLY(MOEBIT_DTYPE_E4M3))
-
 bool moebit_expect_quantized(moebit_context *context, const moebit_quantized *matrix,
                              const char *data_name, const char *scale_name, unsigned optional)
 {
@@ -60,10 +50,10 @@ bool moebit_expect_quantized(moebit_context *context, const moebit_quantized *ma
     const int64_t cols = moebit_scale_cols(matrix->scale_layout, moebit_block_scale_cols(matrix));
     if (matrix->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED)
         return moebit_expect_flat(context, scale_name, &matrix->scale,
-                                  SCALE_BYTES | MOEBIT_I32 | optional,
+                                  MOEBIT_SCALE_BYTES | MOEBIT_I32 | optional,
                                   rows * cols / (matrix->scale.dtype == MOEBIT_DTYPE_I32 ? 4 : 1));
     const unsigned dtypes =
-        (traits->scale_dtype == MOEBIT_DTYPE_U8 ? SCALE_BYTES : MOEBIT_F32) | optional;
+        (traits->scale_dtype == MOEBIT_DTYPE_U8 ? MOEBIT_SCALE_BYTES : MOEBIT_F32) | optional;
     return matrix->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR
                ? moebit_expect_matrix(context, scale_name, &matrix->scale, dtypes, rows, cols)
                : moebit_expect_flat(context, scale_name, &matrix->scale, dtypes, rows * cols);
@@ -108,9 +98,9 @@ moebit_operand moebit_operand_of(const moebit_quantized *matrix)
         .format = matrix->format,
         .scale_layout = matrix->scale_layout,
         .block_rows = matrix->block_rows,
-        .data = moebit_data(&matrix->data),
+        .data = moebit_address_of(&matrix->data),
         .data_stride = moebit_stride_bytes(&matrix->data),
-        .scales = moebit_data(&matrix->scale),
+        .scales = moebit_address_of(&matrix->scale),
         .scale_stride =
             linear ? moebit_stride(&matrix->scale)
                    : moebit_scale_cols(matrix->scale_layout, moebit_block_scale_cols(matrix)),

@@ -4,6 +4,9 @@
 
 #include "common/check.h"
 
+/* Scale bytes are often typed as E4M3, even when they are E8M0. */
+#define MOEBIT_SCALE_BYTES (MOEBIT_ONLY(MOEBIT_DTYPE_U8) | MOEBIT_ONLY(MOEBIT_DTYPE_E4M3))
+
 typedef struct moebit_quantized {
     moebit_format format;
     moebit_scale_layout scale_layout;
@@ -16,6 +19,12 @@ typedef struct moebit_quantized {
 static inline const char *moebit_format_name(moebit_format format)
 {
     return moebit_choice_name("format", (int)format);
+}
+
+/* One scale for the tensor or for each row, and none for blocks. */
+static inline bool moebit_has_outer_scale(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN;
 }
 
 static inline bool moebit_goes_by_columns(moebit_scale_layout layout)

@@ -17,7 +17,7 @@ typedef struct rebalancing {
 void moebit_rebalance_defaults(moebit_rebalance_args *args, size_t size)
 {
     const moebit_rebalance_args defaults = {.ranks = 1, .nodes = 1, .groups = 1};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static bool expect_table(moebit_context *context, const char *name, const moebit_tensor *table)
@@ -140,7 +140,8 @@ static bool rebalance(moebit_context *context, rebalancing *work)
         !work->counts)
         return false;
     if (read_placement(context, work) && moebit_present(&work->args.load) &&
-        add_loads(context, work) && !moebit_place_replicas(&work->cluster, work->loads, work->slots))
+        add_loads(context, work) &&
+        !moebit_place_replicas(&work->cluster, work->loads, work->slots))
         return false;
     if (moebit_ok(context))
         write_tables(context, work);

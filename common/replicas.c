@@ -3,7 +3,7 @@
 void moebit_replicas_defaults(moebit_replicas_args *args, size_t size)
 {
     const moebit_replicas_args defaults = {.real_tokens = INT32_MAX};
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 bool moebit_replicas_check(moebit_context *context, const moebit_replicas_args *given,
@@ -34,7 +34,7 @@ bool moebit_replicas_check(moebit_context *context, const moebit_replicas_args *
         .counts = args.replica_count.data,
         .experts = (int32_t)experts,
         .width = (int32_t)width,
-        .load = moebit_data(load),
+        .load = moebit_address_of(load),
         .load_slots = (int32_t)slots,
         .real_tokens = args.real_tokens,
     };

@@ -14,7 +14,7 @@ void moebit_route_defaults(moebit_route_args *args, size_t size)
         .logits_dtype = MOEBIT_PRECISION_F32,
         .renormalize = true,
     };
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 static bool uses_groups(const moebit_route_args *args)

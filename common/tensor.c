@@ -62,13 +62,13 @@ moebit_tensor moebit_tensor_3d(const void *data, moebit_dtype dtype, int64_t mat
 int64_t moebit_tensor_rows(const moebit_tensor *tensor)
 {
     uint64_t rows = 1; /* unsigned, so that an unchecked shape cannot overflow */
-    for (int axis = 0; axis + 1 < tensor->rank && axis < MOEBIT_MAX_RANK; axis++)
+    for (int axis = 0; axis + 1 < tensor->rank && axis < MOEBIT_MAX_AXES; axis++)
         rows *= (uint64_t)tensor->shape[axis];
     return (int64_t)rows;
 }
 
 int64_t moebit_tensor_cols(const moebit_tensor *tensor)
 {
-    return tensor->rank > 0 && tensor->rank <= MOEBIT_MAX_RANK ? tensor->shape[tensor->rank - 1]
+    return tensor->rank > 0 && tensor->rank <= MOEBIT_MAX_AXES ? tensor->shape[tensor->rank - 1]
                                                                : 1;
 }

@@ -30,7 +30,7 @@ static inline moebit_view moebit_view_of(const moebit_tensor *tensor)
 }
 
 /* The address of an optional tensor. */
-static inline void *moebit_data(const moebit_tensor *tensor)
+static inline void *moebit_address_of(const moebit_tensor *tensor)
 {
     return moebit_present(tensor) ? tensor->data : NULL;
 }

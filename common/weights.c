@@ -13,7 +13,7 @@ void moebit_weights_defaults(moebit_weights_args *args, size_t size)
         .swiglu_alpha = {.value = 1},
         .swiglu_limit = {.value = INFINITY},
     };
-    moebit_give_defaults(args, size, &defaults, sizeof defaults);
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
 void *moebit_carve(moebit_weights *weights, size_t bytes)

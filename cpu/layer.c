@@ -3,6 +3,7 @@
 #include "cpu/cpu.h"
 
 #include "common/quantize.h"
+#include "common/sort.h"
 
 typedef struct fusion {
     const moebit_cpu_kernels *kernels;
@@ -60,26 +61,6 @@ static moebit_operand take_operand(moebit_context *context, const moebit_quantiz
     return moebit_operand_of(&matrix);
 }
 
-static void route_and_sort(moebit_context *context, moebit_layer *layer)
-{
-    if (layer->routed)
-        context->backend.route(context, &layer->route);
-    MOEBIT_RUN(context, slots, &layer->slots);
-    const moebit_permute_job sort = {
-        .tokens = layer->slots.rows,
-        .slots = layer->slots.cols,
-        .ids = {layer->slots.route_experts, layer->slots.cols, MOEBIT_DTYPE_I32},
-        .experts = (int32_t)layer->gemm1.b.experts,
-        .tile = 1,
-        .offsets = moebit_take(context, layer->gemm1.b.experts + 1, sizeof(int32_t)),
-        .sources = moebit_take(context, layer->gemm1.routes, sizeof(int32_t)),
-        .source_divisor = 1,
-    };
-    context->backend.permute(context, &sort);
-    layer->gemm1.offsets = layer->gemm2.offsets = sort.offsets;
-    layer->gemm1.order = layer->gemm2.order = sort.sources;
-}
-
 static void clear_other_routes(const fusion *fused)
 {
     const moebit_down_job *down = &fused->layer.down;
@@ -95,7 +76,8 @@ bool moebit_cpu_fused_layer(moebit_context *context, const moebit_layer *given)
         return false;
     fusion fused = {moebit_cpu_kernels_of(context), *given, NULL};
     moebit_layer *layer = &fused.layer;
-    route_and_sort(context, layer);
+    moebit_run_routing(context, layer);
+    moebit_sort_routes(context, layer);
     if (!layer->quantized) {
         layer->gemm1.a = layer->quantize.out = take_operand(context, &layer->quantize);
         moebit_quantize_compose(context, layer->quantize);

@@ -26,6 +26,8 @@ namespace blackwell
 struct native_state;
 }
 
+struct shard_lanes;
+
 struct cuda_state {
     int capability; /* 90 for sm_90 */
     int multiprocessors;
@@ -35,6 +37,7 @@ struct cuda_state {
     int caller_device;
     bool after_experts; /* the last launch was the fused experts kernel */
     tile_counters *counters;
+    shard_lanes *lanes;              /* null until sharded weights are used */
     blackwell::native_state *native; /* null unless the Blackwell kernels or their twins run */
 };
 
@@ -162,6 +165,9 @@ void quantize(moebit_context *context, const moebit_quantize_job *job);
 void route(moebit_context *context, const moebit_route_job *job);
 void permute(moebit_context *context, const moebit_permute_job *job);
 void gemm(moebit_context *context, const moebit_gemm_job *job);
+void gemm_shards(moebit_context *context, const moebit_gemm_job *jobs, int32_t count,
+                 void *const *streams);
+void close_lanes(moebit_context *context);
 void finalize(moebit_context *context, const moebit_finalize_job *job);
 void norm(moebit_context *context, const moebit_norm_job *job);
 size_t packed_bytes(const moebit_context *context, const moebit_matrices *matrices);

@@ -109,10 +109,10 @@ static bool run_backend(demo *d, moebit_backend backend)
     moebit_context_defaults(&config, sizeof config);
     config.backend = backend;
     moebit_context *context = NULL;
-    char message[256];
-    moebit_status status = moebit_context_create(&config, &context, message, sizeof message);
+    moebit_error error;
+    moebit_status status = moebit_context_create(&config, &context, &error);
     if (status != MOEBIT_OK) {
-        printf("%-8s not run: %s\n", moebit_choice_name("backend", (int)backend), message);
+        printf("%-8s not run: %s\n", moebit_choice_name("backend", (int)backend), error.message);
         return status == MOEBIT_UNSUPPORTED;
     }
     bool fine = run_layer(d, context);
@@ -214,10 +214,9 @@ static bool diagnose(moebit_file *file)
     moebit_context *context = NULL;
     moebit_file *results = NULL;
     moebit_judgement *judgement = NULL;
-    bool fine =
-        moebit_context_create(NULL, &context, error.message, sizeof error.message) == MOEBIT_OK &&
-        add_faulty_output(context, file, &results, &error) == MOEBIT_OK &&
-        moebit_judge(context, file, NULL, &judgement, &error) == MOEBIT_OK;
+    bool fine = moebit_context_create(NULL, &context, &error) == MOEBIT_OK &&
+                add_faulty_output(context, file, &results, &error) == MOEBIT_OK &&
+                moebit_judge(context, file, NULL, &judgement, &error) == MOEBIT_OK;
     if (fine) {
         printf("%-8s %s\n", moebit_verdict_name(judgement->verdict), judgement->detail);
         fine = judgement->cause_count > 0;

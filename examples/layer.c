@@ -65,9 +65,9 @@ static moebit_status run(moebit_context *context, const moebit_weights *weights)
 int main(void)
 {
     moebit_context *context = NULL;
-    char message[256];
-    if (moebit_context_create(NULL, &context, message, sizeof message) != MOEBIT_OK) {
-        fprintf(stderr, "%s\n", message);
+    moebit_error error;
+    if (moebit_context_create(NULL, &context, &error) != MOEBIT_OK) {
+        fprintf(stderr, "%s\n", error.message);
         return 1;
     }
     moebit_weights *weights = NULL;

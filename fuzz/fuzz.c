@@ -40,7 +40,7 @@ static bool open_subject(moebit_backend backend, moebit_isa isa, moebit_subject 
     config.threads = 1;
     snprintf(subject->name, sizeof subject->name, "%s/%s",
              moebit_choice_name("backend", (int)backend), moebit_choice_name("isa", (int)isa));
-    return moebit_context_create(&config, &subject->context, NULL, 0) == MOEBIT_OK;
+    return moebit_context_create(&config, &subject->context, NULL) == MOEBIT_OK;
 }
 
 const moebit_panel *fuzz_panel(void)
@@ -120,7 +120,7 @@ void fuzz_operation(const char *name, const uint8_t *data, size_t size, fuzz_che
     if (copy)
         fuzz_require(moebit_file_save(round.maker.file, copy, &fuzz_error));
 
-    moebit_finding finding;
+    moebit_round_result finding;
     fuzz_require(moebit_cross_check(fuzz_panel(), &round, &finding, &fuzz_error));
     if (finding.outcome > MOEBIT_REFUSED)
         fuzz_fail("%s on %s: %s", suite.name, finding.subject->name, finding.cause.message);

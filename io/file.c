@@ -179,7 +179,7 @@ static moebit_status describe(const char *name, const moebit_tensor *tensor, moe
 {
     const moebit_stored_type *type = moebit_stored_type_of(tensor->dtype);
     *entry = (moebit_entry){.name = name, .dtype = tensor->dtype, .rank = tensor->rank};
-    if (!type || tensor->rank < 0 || tensor->rank > MOEBIT_MAX_RANK ||
+    if (!type || tensor->rank < 0 || tensor->rank > MOEBIT_MAX_AXES ||
         !moebit_stored_bytes(type, tensor->rank, tensor->shape, &entry->bytes))
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "tensor %.100s has no type, a bad shape or too many elements",
@@ -248,9 +248,9 @@ moebit_status moebit_file_view(const moebit_file *file, const char *name, moebit
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "tensor %.100s has the type %s, which no operation takes", name,
                                 entry->type);
-    if (entry->rank > MOEBIT_MAX_RANK)
+    if (entry->rank > MOEBIT_MAX_AXES)
         return moebit_error_set(error, MOEBIT_INVALID, "tensor %.100s has %d axes, more than %d",
-                                name, entry->rank, MOEBIT_MAX_RANK);
+                                name, entry->rank, MOEBIT_MAX_AXES);
     if (nibbles && entry->shape[entry->rank - 1] % 2 != 0)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "F4 tensor %.100s has rows that are not whole bytes", name);

@@ -22,7 +22,7 @@ bool moebit_stored_bytes(const moebit_stored_type *type, int rank, const int64_t
                          size_t *bytes);
 
 /* "[2, 3]", written to `text` and returned. */
-#define MOEBIT_SHAPE_TEXT_SIZE (22 * MOEBIT_MAX_FILE_RANK + 3)
+#define MOEBIT_SHAPE_TEXT_SIZE (22 * MOEBIT_MAX_FILE_AXES + 3)
 const char *moebit_shape_text(int rank, const int64_t *shape, char text[MOEBIT_SHAPE_TEXT_SIZE]);
 
 /* Adds or replaces an entry, which may be another file's. Its data is not copied. */

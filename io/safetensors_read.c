@@ -46,9 +46,9 @@ static moebit_status read_entry(const json_t *fields, moebit_entry *entry, exten
     entry->dtype = type->dtype;
 
     const json_t *shape = json_object_get(fields, "shape");
-    if (json_array_size(shape) > MOEBIT_MAX_FILE_RANK)
+    if (json_array_size(shape) > MOEBIT_MAX_FILE_AXES)
         return invalid("tensor %.100s has %zu axes, more than %d", name, json_array_size(shape),
-                       MOEBIT_MAX_FILE_RANK);
+                       MOEBIT_MAX_FILE_AXES);
     if (!read_counts(shape, entry->shape))
         return invalid("the shape of tensor %.100s is not a list of whole numbers from 0", name);
     entry->rank = (int32_t)json_array_size(shape);

@@ -4,7 +4,7 @@
 
 #include "io/error.h"
 #include "moebit/dot.h"
-#include "moebit/function.h"
+#include "moebit/evaluate.h"
 
 typedef enum probe_family {
     PROBE_MMA,

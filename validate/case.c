@@ -1,11 +1,11 @@
 /* Creating, editing, generating and running cases. */
 #include "moebit/case.h"
 
+#include "common/sized.h"
 #include "io/safetensors.h"
 #include "validate/case_keys.h"
 #include "validate/job.h"
 #include "validate/maker.h"
-#include "validate/sized.h"
 #include "validate/text.h"
 
 #include <inttypes.h>
@@ -66,7 +66,7 @@ moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_opti
 {
     moebit_generate_options wanted;
     moebit_generate_defaults(&wanted, sizeof wanted);
-    moebit_sized_read(&wanted, options);
+    MOEBIT_PROPAGATE(moebit_sized_read(&wanted, sizeof wanted, options, error));
     if (wanted.tokens < 0 || wanted.tokens > MOEBIT_MAX_EXTENT / MOEBIT_MAX_SLOTS)
         return moebit_error_set(error, MOEBIT_INVALID, "tokens (%" PRId64 ") is not from 0 to %d",
                                 wanted.tokens, MOEBIT_MAX_EXTENT / MOEBIT_MAX_SLOTS);
@@ -107,7 +107,8 @@ moebit_status moebit_case_run(moebit_context *context, const moebit_file *file,
 {
     moebit_run_options wanted;
     moebit_run_defaults(&wanted, sizeof wanted);
-    moebit_sized_read(&wanted, options);
+    *result = NULL;
+    MOEBIT_PROPAGATE(moebit_sized_read(&wanted, sizeof wanted, options, error));
     moebit_job_options job = {.all_outputs = wanted.stages,
                               .used_experts_only = wanted.results_only,
                               .comm = wanted.comm};

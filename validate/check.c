@@ -1,11 +1,11 @@
 /* Judging a case's results: identical, within its rule, or wrong. */
 #include "moebit/case.h"
 
+#include "common/sized.h"
 #include "io/safetensors.h"
 #include "validate/case_keys.h"
 #include "validate/compare.h"
 #include "validate/job.h"
-#include "validate/sized.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -25,14 +25,7 @@ typedef struct trial {
 
 const char *moebit_verdict_name(moebit_verdict verdict)
 {
-    static const char *const names[] = {"identical", "consistent", "undecided", "wrong"};
-    return (unsigned)verdict <= MOEBIT_VERDICT_WRONG ? names[verdict] : "?";
-}
-
-void moebit_report_defaults(moebit_report *report, size_t size)
-{
-    moebit_report defaults = {.verdict = MOEBIT_VERDICT_UNDECIDED};
-    moebit_sized_write(report, size, &defaults, sizeof defaults);
+    return moebit_choice_name("verdict", (int)verdict);
 }
 
 /* Results of one token or scale, and swizzled ones, come in many shapes. */
@@ -213,6 +206,7 @@ moebit_status moebit_case_check(moebit_context *context, const moebit_file *file
                                 moebit_report *report, moebit_error *error)
 {
     trial run = {0};
+    MOEBIT_PROPAGATE(moebit_sized_check(report, sizeof *report, error));
     MOEBIT_PROPAGATE(moebit_file_alias(file, &run.stored, error));
     moebit_status status = judge_by_rules(context, &run, error);
     if (status == MOEBIT_OK)

@@ -78,7 +78,7 @@ static element_text describe_element(const moebit_tensor *tensor, int64_t index)
 void moebit_describe_difference(const moebit_tensor *ours, const moebit_tensor *theirs,
                                 const moebit_difference *difference, char *text, size_t size)
 {
-    int64_t place[MOEBIT_MAX_RANK] = {0};
+    int64_t place[MOEBIT_MAX_AXES] = {0};
     int64_t rest = difference->first;
     for (int axis = ours->rank - 1; axis >= 0; axis--) {
         place[axis] = rest % ours->shape[axis];

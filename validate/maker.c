@@ -11,10 +11,6 @@
 
 #define DEFAULT_BINADES 8
 
-const char *const moebit_data_names[] = {"gaussian", "outliers",  "spread",    "cancelling",
-                                         "extreme",  "nonfinite", "realistic", "edges",
-                                         "strict",   NULL};
-
 int64_t moebit_draw(moebit_maker *maker, int64_t low, int64_t high, int64_t usual)
 {
     return maker->exploring ? moebit_random_between(&maker->random, low, high) : usual;

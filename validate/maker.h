@@ -23,9 +23,6 @@ typedef enum moebit_routes {
 /* The kinds that say only how values are drawn. The others are built on Gaussian ones. */
 #define MOEBIT_DATA_COUNT (MOEBIT_DATA_NONFINITE + 1)
 
-/* Indexed by moebit_data and ended by NULL. */
-extern const char *const moebit_data_names[];
-
 typedef struct moebit_maker {
     /* The caller's choices. Exploring draws the shape and the tokens itself. */
     moebit_file *file;

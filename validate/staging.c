@@ -33,9 +33,7 @@ moebit_status moebit_open_reference(moebit_context **context, moebit_error *erro
     moebit_context_config config;
     moebit_context_defaults(&config, sizeof config);
     config.backend = MOEBIT_BACKEND_REF;
-    return moebit_context_create(&config, context, NULL, 0) == MOEBIT_OK
-               ? MOEBIT_OK
-               : moebit_error_memory(error);
+    return moebit_context_create(&config, context, error);
 }
 
 static size_t row_bytes(const moebit_buffer *buffer)

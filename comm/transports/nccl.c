@@ -1,8 +1,8 @@
 /* Rows through NCCL, found at run time; headers through the host. The communicator does not block,
  * so that every wait can end in time. */
-#include "comm/library.h"
 #include "comm/transports/gpu.h"
 #include "comm/transports/transports.h"
+#include "common/library.h"
 
 #include <stdlib.h>
 

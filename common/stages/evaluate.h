@@ -5,7 +5,7 @@
 #include "common/numerics/approx.h"
 #include "common/numerics/elementary.h"
 #include "common/numerics/typed.h"
-#include "moebit/function.h"
+#include "moebit/evaluate.h"
 
 typedef struct moebit_evaluate_job {
     int64_t rows, cols;

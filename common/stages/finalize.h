@@ -130,13 +130,16 @@ MOEBIT_INLINE float moebit_finalize_atomic(const moebit_finalize_job *job, int64
     return sum;
 }
 
-/* Slots [first, end) of one rank, before the rounding that ends the sum. */
+/* One rank's routed slots or its shared ones, before the rounding that ends the sum. */
 MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_t rank,
-                                          int64_t token, int64_t col, int32_t first, int32_t end)
+                                          int64_t token, int64_t col, bool routed)
 {
+    const int32_t first = routed ? 0 : job->routed_slots;
+    const int32_t end = routed ? job->routed_slots : job->slots;
     if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC)
         return moebit_finalize_atomic(job, token, col, first, end);
     const bool flush = job->flush;
+    const float scale = routed ? job->routed_scale : 1.0f;
     float sum = 0;
     bool started = false;
     for (int32_t slot = first; slot < end; slot++) {
@@ -152,7 +155,7 @@ MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_
                 flush, sum, moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight)));
         } else if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
             if (job->rank_sum != MOEBIT_RANK_SUM_SWITCH || term.weight != 0)
-                sum = moebit_fma(flush, term.value, term.weight * job->routed_scale, sum);
+                sum = moebit_fma(flush, term.value, term.weight * scale, sum);
         } else if (job->variant == MOEBIT_FINALIZE_BOUNDARY && !started) {
             sum = moebit_mul(flush, term.value, term.weight); /* keeps a -0 */
         } else {
@@ -168,17 +171,14 @@ MOEBIT_INLINE float moebit_finalize_partial(const moebit_finalize_job *job, int3
                                             int64_t token, int64_t col)
 {
     const bool flush = job->flush;
-    float sum = moebit_finalize_slots(job, rank, token, col, 0, job->routed_slots);
+    float sum = moebit_finalize_slots(job, rank, token, col, true);
     if (job->variant != MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
         sum = moebit_finalize_round(job, sum);
         if (job->routed_scale != 1)
             sum = moebit_finalize_round(job, moebit_mul(flush, sum, job->routed_scale));
     }
     if (job->routed_slots < job->slots) {
-        moebit_finalize_job unscaled = *job;
-        unscaled.routed_scale = 1;
-        const float shared =
-            moebit_finalize_slots(&unscaled, rank, token, col, job->routed_slots, job->slots);
+        const float shared = moebit_finalize_slots(job, rank, token, col, false);
         sum =
             moebit_finalize_round(job, moebit_add(flush, sum, moebit_finalize_round(job, shared)));
     }

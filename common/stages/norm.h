@@ -35,8 +35,7 @@ typedef struct moebit_norm_job {
     bool weight_before_norm, round_residual, approx_rsqrt, flush;
 
     moebit_view x;
-    moebit_view
-        row_map; /* optional, with map_slots columns: row r of the job reads that row of x */
+    moebit_view row_map; /* optional, map_slots wide: the job's row r reads that row of x */
     int64_t map_slots, mapped_rows; /* rows mapped outside [0, mapped_rows) are skipped */
     moebit_view weight, residual;
 

@@ -9,8 +9,7 @@
 typedef struct moebit_operand {
     moebit_format format;
     moebit_scale_layout scale_layout; /* by rows or tiles; linear wherever a GEMM reads it */
-    int32_t block_rows; /* rows that share a row of scales: 1, 128, or 64 once gate and up rows are
-                           parted */
+    int32_t block_rows; /* that share scales: 1, 128, or 64 once gate and up are parted */
     uint8_t *data;
     int64_t data_stride; /* bytes */
     void *scales;

@@ -2,78 +2,8 @@
 #ifndef MOEBIT_STAGES_SLOTS_H
 #define MOEBIT_STAGES_SLOTS_H
 
-#include "common/numerics/typed.h"
-
-typedef struct moebit_pack_topk_job {
-    int64_t rows, cols;
-    bool inverse;
-    moebit_view ids, weights, packed;
-} moebit_pack_topk_job;
-
-MOEBIT_INLINE int32_t moebit_packed_id(int32_t word)
-{
-    return (int32_t)(((uint32_t)word >> 16) ^ 0x8000) - 0x8000;
-}
-
-MOEBIT_INLINE float moebit_packed_weight(int32_t word)
-{
-    return moebit_bf16_decode((uint16_t)word);
-}
-
-MOEBIT_INLINE void moebit_pack_topk_at(const moebit_pack_topk_job *job, int64_t token, int64_t slot)
-{
-    const int64_t at = token * job->weights.stride + slot;
-    const bool copies = job->weights.dtype == MOEBIT_DTYPE_BF16; /* which keeps a NaN's bits */
-    if (!job->inverse) {
-        const uint32_t id = (uint32_t)moebit_load_index(job->ids, token, slot);
-        const uint32_t weight = copies ? ((const uint16_t *)job->weights.data)[at]
-                                       : moebit_bf16_encode(moebit_load(job->weights, token, slot));
-        ((uint32_t *)job->packed.data)[token * job->packed.stride + slot] = id << 16 | weight;
-        return;
-    }
-    const int32_t word = (int32_t)moebit_load_index(job->packed, token, slot);
-    moebit_store_index(job->ids, token, slot, moebit_packed_id(word));
-    if (copies)
-        ((uint16_t *)job->weights.data)[at] = (uint16_t)word;
-    else if (job->weights.dtype == MOEBIT_DTYPE_F32)
-        ((float *)job->weights.data)[at] = moebit_packed_weight(word);
-    else
-        moebit_store(job->weights, token, slot, moebit_packed_weight(word));
-}
-
-/* From logical experts to physical slots. */
-typedef struct moebit_replica_tables {
-    const int32_t *slots; /* [experts, width]; NULL if there are no replicas */
-    const int32_t *counts;
-    int32_t experts, width;
-    int32_t *load; /* optional */
-    int32_t load_slots, real_tokens;
-    int64_t first_token; /* of the job, within the batch */
-} moebit_replica_tables;
-
-MOEBIT_INLINE void moebit_count_route(int32_t *load)
-{
-#ifdef __CUDACC__
-    atomicAdd(load, 1);
-#else
-    *load = (int32_t)((uint32_t)*load + 1); /* the host backends run this stage on one thread */
-#endif
-}
-
-/* Also counts the route. */
-MOEBIT_INLINE int32_t moebit_take_replica(const moebit_replica_tables *tables, int64_t token,
-                                          int64_t id)
-{
-    if (id < 0 || id >= tables->experts)
-        return -1;
-    token += tables->first_token;
-    const uint32_t count =
-        (uint32_t)moebit_least(moebit_most(tables->counts[id], 1), tables->width);
-    const int32_t slot = tables->slots[id * tables->width + (uint32_t)token * 2654435769u % count];
-    if (tables->load && token < tables->real_tokens && slot >= 0 && slot < tables->load_slots)
-        moebit_count_route(tables->load + slot);
-    return slot;
-}
+#include "common/stages/pack_topk.h"
+#include "common/stages/replicas.h"
 
 /* Rows are tokens and columns slots. The outputs have an entry per route. */
 typedef struct moebit_slots_job {

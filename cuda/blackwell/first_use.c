@@ -253,8 +253,10 @@ static moebit_status run_trials(moebit_context *context, moebit_format format, c
     moebit_context_config config;
     moebit_context_defaults(&config, sizeof config);
     config.backend = MOEBIT_BACKEND_REF;
-    moebit_status status =
-        moebit_context_create(&config, &reference.context, cause, MOEBIT_FIRST_USE_CAUSE_BYTES);
+    moebit_error error;
+    moebit_status status = moebit_context_create(&config, &reference.context, &error);
+    if (status != MOEBIT_OK)
+        (void)snprintf(cause, MOEBIT_FIRST_USE_CAUSE_BYTES, "%.100s", error.message);
     for (; status == MOEBIT_OK && trials->run; trials++)
         status = compare_sides(&subject, &reference, trials, cause);
     moebit_context_destroy(reference.context);

@@ -6,9 +6,9 @@
 int main(void)
 {
     moebit_context *context = NULL;
-    char message[256];
-    if (moebit_context_create(NULL, &context, message, sizeof message) != MOEBIT_OK) {
-        fprintf(stderr, "%s\n", message);
+    moebit_error error;
+    if (moebit_context_create(NULL, &context, &error) != MOEBIT_OK) {
+        fprintf(stderr, "%s\n", error.message);
         return 1;
     }
     float x[] = {0.7f, 2.5f, -100}, y[3];

@@ -13,11 +13,10 @@ int main(int count, char **words)
     moebit_file *file = NULL;
     moebit_error error;
     moebit_report report;
-    moebit_report_defaults(&report, sizeof report);
-    bool checked =
-        moebit_context_create(NULL, &context, error.message, sizeof error.message) == MOEBIT_OK &&
-        moebit_file_open(words[1], &file, &error) == MOEBIT_OK &&
-        moebit_case_check(context, file, &report, &error) == MOEBIT_OK;
+    report.size = sizeof report;
+    bool checked = moebit_context_create(NULL, &context, &error) == MOEBIT_OK &&
+                   moebit_file_open(words[1], &file, &error) == MOEBIT_OK &&
+                   moebit_case_check(context, file, &report, &error) == MOEBIT_OK;
     if (checked)
         puts(moebit_verdict_name(report.verdict));
     else

@@ -1,4 +1,11 @@
-/* Version, status codes and the names of enumerated values. */
+/* Version, errors and the names of enumerated values.
+ *
+ * Later releases of the same major version may add functions, values at the end of an enumeration,
+ * and fields at the end of two kinds of struct:
+ *   - one that begins with `size`. Its `_defaults` function sets that; in a struct of results,
+ *     which has no such function, the caller does. A size beyond the library's own is unsupported.
+ *   - one that only the library makes, and hands out by pointer.
+ * Every other struct keeps its layout. */
 #ifndef MOEBIT_BASE_H
 #define MOEBIT_BASE_H
 
@@ -28,8 +35,15 @@ typedef enum moebit_status {
     MOEBIT_UNSUPPORTED,   /* valid, but this build, backend or machine cannot give those bits */
     MOEBIT_OUT_OF_MEMORY, /* host or device memory */
     MOEBIT_DEVICE_ERROR,  /* the GPU or its driver failed; outputs are undefined */
-    MOEBIT_IO_ERROR,
+    MOEBIT_IO_ERROR,      /* a file cannot be read or written, or a rank does not answer */
 } moebit_status;
+
+/* Why a call failed, for the calls that do not leave that in a context. Wherever one is asked for,
+ * it may be NULL, and it says nothing after a success. */
+typedef struct moebit_error {
+    moebit_status status;
+    char message[1024];
+} moebit_error;
 
 /* "major.minor.patch" of the library that is loaded. */
 MOEBIT_API const char *moebit_version(void);

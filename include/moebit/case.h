@@ -40,14 +40,13 @@ typedef enum moebit_verdict {
 
 MOEBIT_API const char *moebit_verdict_name(moebit_verdict verdict);
 
+/* Set `size` before a call. */
 typedef struct moebit_report {
     size_t size;
     moebit_verdict verdict;
     const char *stage; /* static: the first wrong result, without "out."; NULL unless wrong */
     char detail[512];  /* where and by how much the results differ; "" if they are identical */
 } moebit_report;
-
-MOEBIT_API void moebit_report_defaults(moebit_report *report, size_t size);
 
 /* Holds the case's results to its `compare` rule, or else to the bits; moebit_judge needs no rule.
  * A wrong result is a verdict and not a failure. */

@@ -99,8 +99,7 @@ typedef struct moebit_defect {
     const char *detail;
 } moebit_defect;
 
-/* Made by the library, which owns all that it points to. Later releases may add fields to these
- * two structs. */
+/* Made by the library, which owns all that it points to. */
 typedef struct moebit_defects {
     const moebit_defect *const *items;
     int64_t count;

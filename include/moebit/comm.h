@@ -80,7 +80,8 @@ MOEBIT_API moebit_status moebit_comm_wait(moebit_comm *comm);
  * comm is closed on all of them. Needs no wait, and does nothing to a closed comm. */
 MOEBIT_API void moebit_comm_abort(moebit_comm *comm, moebit_status status, const char *reason);
 
-/* Totals since the comm was made. Bytes are those of rows to and from other ranks. */
+/* Totals since the comm was made. Bytes are those of rows to and from other ranks. Set `size`
+ * before a call. */
 typedef struct moebit_traffic {
     size_t size;
     int64_t exchanges;
@@ -88,7 +89,7 @@ typedef struct moebit_traffic {
     int64_t bytes_received;
 } moebit_traffic;
 
-MOEBIT_API void moebit_comm_traffic(const moebit_comm *comm, moebit_traffic *traffic, size_t size);
+MOEBIT_API moebit_status moebit_comm_traffic(const moebit_comm *comm, moebit_traffic *traffic);
 
 typedef struct moebit_range {
     int64_t first;
@@ -112,8 +113,7 @@ typedef struct moebit_all_gather_args {
 MOEBIT_API void moebit_all_gather_defaults(moebit_all_gather_args *args, size_t size);
 MOEBIT_API moebit_status moebit_all_gather(moebit_comm *comm, const moebit_all_gather_args *args);
 
-/* The all-to-all. R ranks own E experts by moebit_linear_share(). A rank has T tokens, at most M.
- */
+/* The all-to-all: R ranks own E experts by moebit_linear_share(); a rank has T <= M tokens. */
 
 typedef struct moebit_payload {
     moebit_tensor sent; /* any type, [T, C] */

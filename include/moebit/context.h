@@ -19,7 +19,7 @@ typedef enum moebit_isa {
     MOEBIT_ISA_C,
     MOEBIT_ISA_AVX2,
     MOEBIT_ISA_AVX512, /* with VNNI */
-    /* cuda only: the Blackwell kernels on any GPU, their instructions emulated. For testing. */
+    /* cuda only, for testing: the Blackwell kernels on sm_90 or later, instructions emulated. */
     MOEBIT_ISA_SM100_TWINS,
     MOEBIT_ISA_SM120_TWINS,
 } moebit_isa;
@@ -37,10 +37,9 @@ typedef struct moebit_context_config {
 
 MOEBIT_API void moebit_context_defaults(moebit_context_config *config, size_t size);
 
-/* `config` may be NULL. On failure `*context` is NULL and `message`, unless NULL, says why. */
+/* `config` may be NULL. On failure `*context` is NULL. */
 MOEBIT_API moebit_status moebit_context_create(const moebit_context_config *config,
-                                               moebit_context **context, char *message,
-                                               size_t message_size);
+                                               moebit_context **context, moebit_error *error);
 
 /* Destroy the context's weights first. NULL is allowed. */
 MOEBIT_API void moebit_context_destroy(moebit_context *context);

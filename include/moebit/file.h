@@ -10,13 +10,7 @@
 #define MOEBIT_MAX_JSON_VALUES 2000000 /* a tensor takes about eight */
 #define MOEBIT_MAX_JSON_DEPTH 64
 #define MOEBIT_MAX_METADATA_KEYS 200000
-#define MOEBIT_MAX_FILE_RANK 8
-
-/* Why a call failed. Wherever one is asked for, it may be NULL. */
-typedef struct moebit_error {
-    moebit_status status;
-    char message[1024];
-} moebit_error;
+#define MOEBIT_MAX_FILE_AXES 8
 
 typedef struct moebit_file moebit_file;
 
@@ -26,7 +20,7 @@ typedef struct moebit_entry {
     const char *type;   /* the format's own name: "BF16", "F4", "F8_E8M0", ... */
     moebit_dtype dtype; /* U8 for F4 and F8_E8M0; NONE if no operation takes the type */
     int32_t rank;
-    int64_t shape[MOEBIT_MAX_FILE_RANK]; /* F4 counts nibbles */
+    int64_t shape[MOEBIT_MAX_FILE_AXES]; /* F4 counts nibbles */
     const void *data;                    /* need not be aligned */
     size_t bytes;
 } moebit_entry;

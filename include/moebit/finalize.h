@@ -6,7 +6,7 @@
 #include "moebit/norm.h"
 #include "moebit/tensor.h"
 
-#define MOEBIT_MAX_RANKS 1024
+#define MOEBIT_MAX_FINALIZE_RANKS 1024
 #define MOEBIT_NO_NORM (-1.0f) /* as post_eps or next_eps */
 
 typedef enum moebit_finalize_variant {

@@ -10,12 +10,12 @@
  *   MOEBIT_UNSUPPORTED    if the kernel does not take such a case, which is then passed over;
  *   MOEBIT_DEVICE_ERROR   if it crashed, which is a finding; equal messages mean the same crash;
  *   any other failure     to end the search with that error. */
-typedef moebit_status (*moebit_kernel)(void *user, const moebit_file *inputs, moebit_file **results,
-                                       moebit_error *error);
+typedef moebit_status (*moebit_kernel_function)(void *user, const moebit_file *inputs,
+                                                moebit_file **results, moebit_error *error);
 
 typedef struct moebit_fuzz_options {
     size_t size;
-    moebit_kernel kernel; /* required */
+    moebit_kernel_function kernel; /* required */
     void *user;
     bool exact;    /* demand the bits of the case's numerics; else any legitimate variant passes */
     bool any_keys; /* the kernel obeys every key, so they may be drawn and removed */

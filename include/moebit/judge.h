@@ -44,8 +44,7 @@ typedef struct moebit_cause {
     bool circumstantial; /* it tells which tokens are wrong, but not their values */
 } moebit_cause;
 
-/* Made by the library, which owns all that it points to. Later releases may add fields to these
- * three structs. */
+/* Made by the library, which owns all that it points to. */
 typedef struct moebit_judgement {
     moebit_verdict verdict;
     const char *stage;    /* the first wrong or undecided result, without "out."; else NULL */

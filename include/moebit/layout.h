@@ -12,8 +12,7 @@ typedef enum moebit_scale_layout {
     MOEBIT_SCALE_LAYOUT_LINEAR,
     MOEBIT_SCALE_LAYOUT_128X4,
     MOEBIT_SCALE_LAYOUT_8X4,
-    MOEBIT_SCALE_LAYOUT_TRANSPOSED, /* [C, R], as TRT-LLM-gen takes the scales of fp8_block tokens
-                                     */
+    MOEBIT_SCALE_LAYOUT_TRANSPOSED, /* [C, R], as TRT-LLM-gen takes fp8_block tokens' scales */
     MOEBIT_SCALE_LAYOUT_PACKED,     /* DeepGEMM's [C / 4, R, 4], with C and R padded to 4 */
 } moebit_scale_layout;
 
@@ -80,6 +79,8 @@ typedef struct moebit_pack_topk_args {
 MOEBIT_API void moebit_pack_topk_defaults(moebit_pack_topk_args *args, size_t size);
 MOEBIT_API moebit_status moebit_pack_topk(moebit_context *context,
                                           const moebit_pack_topk_args *args);
+
+#define MOEBIT_MAX_TILE_TOKENS 4096 /* of tile_tokens_dim */
 
 /* Gives each route a row: grouped by expert, in the order of t * K + k within an expert, each
  * group padded to the tile. Outputs have no row stride. */

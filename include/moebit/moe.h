@@ -30,8 +30,7 @@ typedef enum moebit_router_weight_on_input {
 
 typedef struct moebit_moe_args {
     size_t size;
-    const moebit_numerics
-        *numerics; /* for every stage; those of `route` and `finalize` are unread */
+    const moebit_numerics *numerics; /* for every stage, `route` and `finalize` included */
     const moebit_weights *weights;
 
     /* Routing: `route`, or ids and weights, or packed words. The layer supplies the route's shared
@@ -59,22 +58,20 @@ typedef struct moebit_moe_args {
     moebit_tensor y; /* out: float [T, H]; may be x; optional if `finalize` has an output */
 
     /* The stages to run, by default all. The intermediates of the stage before the first are
-     * inputs, so MOEBIT_STAGE_GEMM1 takes tokens that are quantized already. Routing always runs.
-     */
+     * inputs, so MOEBIT_STAGE_GEMM1 takes quantized tokens. Routing always runs. */
     moebit_stage first_stage;
     moebit_stage last_stage;
 
     int32_t chunk_tokens; /* tokens computed at a time; changes no bit; default 0, the backend's */
-    int32_t
-        tile_tokens_dim; /* if not 0, `gemm2` has the rows of moebit_permute, padding unwritten */
+    /* If not 0, `gemm2` has the rows of moebit_permute, and its padding is not written. */
+    int32_t tile_tokens_dim;
     moebit_scale_layout x_scale_layout; /* of x_scale as an input; default linear */
     /* Optional, cuda: a cudaStream_t for each of the weights' shards; default the context's own.
      * The layer orders them with the context's stream. */
     void *const *shard_streams;
 
     /* Intermediates, each optional. Rows of routes that are not local are zero. With raw scale
-     * folding, gemm1 is in units of the sums and activation in units of the intermediate's scale.
-     */
+     * folding, gemm1 is in units of the sums and activation in those of h's global scale. */
     moebit_tensor topk_ids_out;     /* I32 [T, K + S], no row stride */
     moebit_tensor topk_weights_out; /* F32 [T, K + S], no row stride */
     moebit_tensor row_map;       /* I32 [T, K + S], no row stride: rows in gemm2, which it needs */

@@ -4,7 +4,9 @@
  * `_defaults` function first: it records the struct's size, which lets later releases add fields.
  * Arguments are checked before anything is written, so a call that returns MOEBIT_INVALID or
  * MOEBIT_UNSUPPORTED leaves its outputs as they were. The library keeps no pointer to arguments.
- */
+ *
+ * This header is the library moebit. Those of moebit_tools are included one by one: file.h, case.h,
+ * judge.h, suite.h, fuzz.h and checkpoint.h. */
 #ifndef MOEBIT_MOEBIT_H
 #define MOEBIT_MOEBIT_H
 
@@ -13,8 +15,8 @@
 #include "moebit/comm.h"
 #include "moebit/context.h"
 #include "moebit/dot.h"
+#include "moebit/evaluate.h"
 #include "moebit/finalize.h"
-#include "moebit/function.h"
 #include "moebit/layout.h"
 #include "moebit/moe.h"
 #include "moebit/norm.h"

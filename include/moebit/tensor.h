@@ -4,7 +4,7 @@
 
 #include "moebit/base.h"
 
-#define MOEBIT_MAX_RANK 4
+#define MOEBIT_MAX_AXES 4
 #define MOEBIT_MAX_EXTENT INT32_MAX /* of one axis, and of all leading axes together */
 
 typedef enum moebit_dtype {
@@ -25,8 +25,8 @@ typedef enum moebit_dtype {
 typedef struct moebit_tensor {
     void *data; /* may be NULL if there are no elements */
     moebit_dtype dtype;
-    int32_t rank;
-    int64_t shape[MOEBIT_MAX_RANK];
+    int32_t rank; /* the number of axes */
+    int64_t shape[MOEBIT_MAX_AXES];
     int64_t row_stride; /* elements from one row to the next; 0 means no gap */
 } moebit_tensor;
 

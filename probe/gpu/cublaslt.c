@@ -10,7 +10,7 @@
 
 #if defined(CUBLAS_VERSION) && CUBLAS_VERSION >= LEAST_VERSION
 
-#include "comm/library.h"
+#include "common/library.h"
 
 #define FUNCTIONS(X)                         \
     X(cublasLtGetVersion)                    \

@@ -150,14 +150,15 @@ static moebit_status matmul(const probe_device *device, const moebit_dot_args *o
 
 static moebit_status open_context(moebit_context **context, moebit_error *error)
 {
-    char reason[512];
+    moebit_error refusal;
     moebit_context_config config;
     moebit_context_defaults(&config, sizeof config);
     config.backend = MOEBIT_BACKEND_CUDA;
     config.isa = MOEBIT_ISA_C; /* any other refuses a GPU that differs from the models */
-    moebit_status status = moebit_context_create(&config, context, reason, sizeof reason);
-    return status == MOEBIT_OK ? status
-                               : moebit_error_set(error, status, "probe needs a GPU: %s", reason);
+    moebit_status status = moebit_context_create(&config, context, &refusal);
+    return status == MOEBIT_OK
+               ? status
+               : moebit_error_set(error, status, "probe needs a GPU: %s", refusal.message);
 }
 
 moebit_status probe_open_gpu(probe_device *device, moebit_error *error)

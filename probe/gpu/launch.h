@@ -3,7 +3,7 @@
 #define MOEBIT_PROBE_GPU_LAUNCH_H
 
 #include "moebit/dot.h"
-#include "moebit/function.h"
+#include "moebit/evaluate.h"
 
 #include <cuda_runtime_api.h>
 

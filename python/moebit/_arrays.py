@@ -32,7 +32,7 @@ _C_TYPES = {
     "float4_e2m1fn_x2": "U8",
 }
 _NAMES = {c_type: name for name, c_type in reversed(_C_TYPES.items())}
-_MAX_RANK = int(headers.constants["MOEBIT_MAX_RANK"])
+_MAX_AXES = int(headers.constants["MOEBIT_MAX_AXES"])
 _Tensor = struct("tensor")
 
 
@@ -126,8 +126,8 @@ def view(name: str, array: Array) -> Any:
     if not (dtype := _c_type(array.dtype)):
         raise TypeError(f"{name} is {array.dtype}; the types in use are {', '.join(_C_TYPES)}")
     shape = tuple(array.shape) or (1,)
-    if len(shape) > _MAX_RANK:
-        raise InvalidError(f"{name} has {len(shape)} axes; the limit is {_MAX_RANK}")
+    if len(shape) > _MAX_AXES:
+        raise InvalidError(f"{name} has {len(shape)} axes; the limit is {_MAX_AXES}")
     row_stride: int | None = 0
     if isinstance(array, np.ndarray):
         address = array.ctypes.data

@@ -161,7 +161,7 @@ class Comm:
     def traffic(self) -> Traffic:
         """Totals since the comm was made."""
         totals = fill("traffic")
-        c.comm_traffic(self._rank.handle, totals, ctypes.sizeof(totals))
+        self._rank.run(c.comm_traffic, totals)
         return read_into(Traffic, totals)
 
     def barrier(self) -> None:

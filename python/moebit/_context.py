@@ -13,7 +13,7 @@ from typing import Any
 
 from moebit._arrays import HOST
 from moebit._fields import fill
-from moebit._library import c, choices, raise_for, text
+from moebit._library import c, checked, choices, raise_for, text
 
 
 class Context:
@@ -32,9 +32,8 @@ class Context:
         device: int | None = None,
     ) -> None:
         config = fill("context_config", backend=backend, threads=threads, isa=isa, device=device)
-        self._handle, message = ctypes.c_void_p(), ctypes.create_string_buffer(512)
-        status = c.context_create(config, self._handle, message, len(message))
-        raise_for(status, text(message.value))
+        self._handle = ctypes.c_void_p()
+        checked(c.context_create, config, self._handle)
         self._lock = threading.Lock()
         self._stream: Any = None
         self._last_call: Any = None  # an event

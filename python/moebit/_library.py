@@ -70,22 +70,15 @@ def encoded_path(path: str | os.PathLike[str]) -> bytes:
 @functools.cache
 def choices(key: str) -> tuple[str, ...]:
     """The names of an enumeration ("format", "routing_method") or of a field of the numerics."""
-    if names := c.choices(encoded(key)):
-        listed = itertools.takewhile(bool, (names[i] for i in itertools.count()))
-        return tuple(map(text, listed))
-    if f"moebit_{key}" not in headers.enums:
+    if not (names := c.choices(encoded(key))):
         raise InvalidError(f"there is no enumeration {key!r}")
-    # The tools' enumerations are named as their constants are.
-    words = [constant.lower().split("_") for constant in headers.enums[f"moebit_{key}"]]
-    while len(words) > 1 and all(name[0] == words[0][0] for name in words):
-        words = [name[1:] for name in words]
-    return tuple("_".join(name) for name in words)
+    return tuple(map(text, itertools.takewhile(bool, (names[i] for i in itertools.count()))))
 
 
 @functools.lru_cache(maxsize=1024)
 def _find_choice(key: str, name: str) -> int:
     value: int = c.choice_value(encoded(key), encoded(name))
-    return choices(key).index(name) if value < 0 and name in choices(key) else value
+    return value
 
 
 def choice_value(key: str, name: object, argument: str | None = None) -> int:

@@ -215,7 +215,7 @@ TEST(all_gather_takes_any_number_of_rows_from_each_rank)
         }
         const moebit_tensor all = random_codes(new_matrix(MOEBIT_DTYPE_BF16, rows, widths[i]));
         moebit_tensor ys[MAX_RANKS];
-        moebit_traffic before[MAX_RANKS], after;
+        moebit_traffic before[MAX_RANKS], after = {.size = sizeof after};
         EACH_PLAYED (rank) {
             moebit_all_gather_args args;
             moebit_all_gather_defaults(&args, sizeof args);
@@ -223,13 +223,14 @@ TEST(all_gather_takes_any_number_of_rows_from_each_rank)
             args.y = ys[rank] = new_like(all);
             stage(&args.x);
             stage(&args.y);
-            moebit_comm_traffic(comms[rank], &before[rank], sizeof before[rank]);
+            before[rank].size = sizeof before[rank];
+            moebit_comm_traffic(comms[rank], &before[rank]);
             assert_started(moebit_all_gather(comms[rank], &args));
         }
         wait_for_all();
         EACH_PLAYED (rank) {
             assert_same("y", ys[rank], all);
-            moebit_comm_traffic(comms[rank], &after, sizeof after);
+            moebit_comm_traffic(comms[rank], &after);
             assert_int_equal(after.exchanges - before[rank].exchanges, 1);
             assert_int_equal(after.bytes_sent - before[rank].bytes_sent,
                              (ranks - 1) * own[rank].count * 2 * widths[i]);

@@ -142,7 +142,7 @@ static bool open_device(moebit_backend backend)
     moebit_context_defaults(&config, sizeof config);
     config.backend = backend;
     config.threads = 1;
-    return moebit_context_create(&config, &device, NULL, 0) == MOEBIT_OK;
+    return moebit_context_create(&config, &device, NULL) == MOEBIT_OK;
 }
 
 static int run_as_one_rank(moebit_backend backend, int (*run_suites)(void))

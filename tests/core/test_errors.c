@@ -163,7 +163,7 @@ TEST(layouts_check_their_sizes)
     good.expert_offsets = new_vector(MOEBIT_DTYPE_I32, 3), good.row_map = new_like(good.topk_ids);
     REFUSES(permute, row_map, bad.num_experts = 3, "expert_offsets");
     REFUSES(permute, row_map, bad.tile_tokens_dim = 0, "tile_tokens_dim (0)");
-    REFUSES(permute, row_map, bad.tile_tokens_dim = INT32_MAX, "rows");
+    REFUSES(permute, row_map, bad.tile_tokens_dim = MOEBIT_MAX_TILE_TOKENS + 1, "from 1 to 4096");
     REFUSES_NULL(permute);
 }
 
@@ -229,11 +229,10 @@ TEST(a_context_checks_its_configuration)
     moebit_context_defaults(&config, sizeof config);
     config.threads = -1;
     moebit_context *created = context;
-    char message[24];
-    assert_int_equal(moebit_context_create(&config, &created, message, sizeof message),
-                     MOEBIT_INVALID);
+    moebit_error error;
+    assert_int_equal(moebit_context_create(&config, &created, &error), MOEBIT_INVALID);
     assert_null(created);
-    assert_string_equal(message, "context: threads (-1) m");
+    assert_string_equal(error.message, "context: threads (-1) must be from 0 to 1024");
 }
 
 int main(void)

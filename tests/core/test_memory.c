@@ -70,7 +70,7 @@ static moebit_status create_and_run(const layer *l)
     moebit_context *own = NULL;
     moebit_weights *weights = NULL;
     moebit_moe_args args = l->moe;
-    moebit_status status = moebit_context_create(moebit_context_settings(context), &own, NULL, 0);
+    moebit_status status = moebit_context_create(moebit_context_settings(context), &own, NULL);
     if (status == MOEBIT_OK)
         status = moebit_weights_create(own, &l->weights, &weights);
     args.weights = weights;

@@ -19,7 +19,7 @@ TEST(an_instruction_set_is_used_or_refused)
         moebit_context_defaults(&config, sizeof config);
         config.isa = (moebit_isa)isa;
         moebit_context *made = NULL;
-        assert_int_equal(moebit_context_create(&config, &made, NULL, 0),
+        assert_int_equal(moebit_context_create(&config, &made, NULL),
                          isa <= (int)best ? MOEBIT_OK : MOEBIT_UNSUPPORTED);
         if (made)
             assert_int_equal(moebit_context_settings(made)->isa, isa);

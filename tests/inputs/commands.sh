@@ -41,9 +41,9 @@ expect 0 "the command's output" shrink $case --command true --trials 0 -o small
 expect 2 "cannot be run" shrink $case --command ./missing -o none
 expect 3 "does not take" shrink $case --command "exit 3;" -o none
 
-expect 0 "no failure" fuzz quantize --rounds 40 --save none
-expect 0 "no failure" fuzz moe --rounds 6 --command "./kernel numerics=cutlass" --save none
-expect 1 "x [1, 32]" fuzz quantize --format mxfp4 --against recipe=ocp --save small
+expect 0 "no failure" fuzz quantize --rounds 40 -o none
+expect 0 "no failure" fuzz moe --rounds 6 --command "./kernel numerics=cutlass" -o none
+expect 1 "x [1, 32]" fuzz quantize --format mxfp4 --against recipe=ocp -o small
 expect 1 '"outcome": "wrong"' fuzz norm --set eps=1e-5 --command "./kernel eps=1e-6" --json
 expect 1 wrong check failing.safetensors
 expect 2 "--against" fuzz quantize --against recipe=none

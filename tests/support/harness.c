@@ -19,9 +19,9 @@ moebit_context *new_context(moebit_backend backend, moebit_isa isa, int threads)
     config.isa = isa;
     config.threads = threads;
     moebit_context *created = NULL;
-    char message[256] = "";
-    if (moebit_context_create(&config, &created, message, sizeof message) != MOEBIT_OK)
-        fail_case("%s", message);
+    moebit_error error;
+    if (moebit_context_create(&config, &created, &error) != MOEBIT_OK)
+        fail_case("%s", error.message);
     return created;
 }
 

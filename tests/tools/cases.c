@@ -113,8 +113,7 @@ moebit_file *results_of(const moebit_file *file, bool stages, bool results_only)
 
 moebit_report report_on(const moebit_file *file)
 {
-    moebit_report report;
-    moebit_report_defaults(&report, sizeof report);
+    moebit_report report = {.size = sizeof report};
     assert_done(moebit_case_check(context, file, &report, &error));
     return report;
 }

@@ -21,8 +21,7 @@ static void assert_wrong(const moebit_file *file, const char *stage, const char 
 
 static moebit_status try_check(const moebit_file *file)
 {
-    moebit_report report;
-    moebit_report_defaults(&report, sizeof report);
+    moebit_report report = {.size = sizeof report};
     return moebit_case_check(context, file, &report, &error);
 }
 
@@ -119,6 +118,24 @@ TEST(results_that_cannot_be_judged_are_bad_input)
     assert_refused(try_check(file), "no result named out.z");
 }
 
+TEST(a_struct_needs_a_size_that_this_release_knows)
+{
+    moebit_file *file = generated("evaluate", "function=exp", "4,4,1,1", 1), *result = file;
+    moebit_run_options options = {.stages = true};
+    assert_refused(moebit_case_run(context, file, &options, &result, &error), "size is 0");
+    assert_null(result);
+    options.size = sizeof options + sizeof(size_t);
+    assert_int_equal(moebit_case_run(context, file, &options, &result, &error), MOEBIT_UNSUPPORTED);
+
+    file = results_of(file, false, false);
+    moebit_report report = {.verdict = MOEBIT_VERDICT_WRONG, .detail = "untouched"};
+    assert_refused(moebit_case_check(context, file, &report, &error), "size is 0");
+    report.size = offsetof(moebit_report, detail); /* as an earlier release might have had it */
+    assert_int_equal(moebit_case_check(context, file, &report, &error), MOEBIT_OK);
+    assert_int_equal(report.verdict, MOEBIT_VERDICT_IDENTICAL);
+    assert_string_equal(report.detail, "untouched");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -130,6 +147,7 @@ int main(void)
         cmocka_unit_test(routes_compare_as_sets_in_which_each_id_carries_its_weight),
         cmocka_unit_test(a_result_may_be_stored_in_another_type),
         cmocka_unit_test(results_that_cannot_be_judged_are_bad_input),
+        cmocka_unit_test(a_struct_needs_a_size_that_this_release_knows),
     };
     return RUN_WITH_FILES(tests);
 }

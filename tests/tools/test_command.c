@@ -190,7 +190,7 @@ TEST(a_planted_model_fails_and_the_failure_replays)
 {
     expect("selftest --backend cpu --op dot --rounds 40", 0);
     expect("selftest --backend cpu --op dot --rounds 40 --plant sm80 --save failed --json", 1);
-    const char *difference = field("difference");
+    const char *difference = field("detail");
     assert_holds(difference, "first at [");
     char check[1100];
     snprintf(check, sizeof check, "check --exact %s", field("file"));

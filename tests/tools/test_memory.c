@@ -71,8 +71,7 @@ static void fail_at_every_site(void)
     long site = 0;
     for (bool reached = true; reached; site++) {
         describe("allocation %ld", site);
-        moebit_report report;
-        moebit_report_defaults(&report, sizeof report);
+        moebit_report report = {.size = sizeof report};
         countdown = site;
         failed = false;
         moebit_status status = generate_run_save_and_check(&report);

@@ -117,7 +117,7 @@ static int count_caught(const char *planted, moebit_data data)
         assert_done(moebit_case_create("dot", NULL, &round.maker.file, &error));
         with_keys(kept(round.maker.file), "numerics=hopper");
         assert_done(moebit_make_case(&round.maker, &error));
-        moebit_finding finding;
+        moebit_round_result finding;
         assert_done(moebit_cross_check(&panel, &round, &finding, &error));
         kept(finding.expected);
         caught += finding.outcome == MOEBIT_DISAGREED;

@@ -200,7 +200,9 @@ moebit_status moebit_checkpoint_compare(moebit_context *context, moebit_checkpoi
                                         const moebit_checkpoint_options *options,
                                         moebit_defects **defects, moebit_error *error)
 {
-    moebit_checkpoint_options wanted = moebit_checkpoint_adopt(options);
+    moebit_checkpoint_options wanted;
+    *defects = NULL;
+    MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &wanted, error));
     moebit_fp_state saved;
     moebit_fp_enter(&saved);
     moebit_settings settings;

@@ -77,7 +77,7 @@ static moebit_status check_tokens(const moebit_import *job, moebit_error *error)
     const moebit_tensor *tokens = &job->options.calibration;
     if (!job->about.needs_calibration)
         return MOEBIT_OK;
-    if (!moebit_present(tokens) || tokens->rank < 1 || tokens->rank > MOEBIT_MAX_RANK ||
+    if (!moebit_present(tokens) || tokens->rank < 1 || tokens->rank > MOEBIT_MAX_AXES ||
         moebit_tensor_rows(tokens) < 1)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "the checkpoint has no scales for %s activations, and there is no "

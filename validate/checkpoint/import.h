@@ -38,7 +38,8 @@ moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,
                                  moebit_error *error);
 
 /* Ours, from the caller's, which may be NULL. */
-moebit_checkpoint_options moebit_checkpoint_adopt(const moebit_checkpoint_options *options);
+moebit_status moebit_checkpoint_adopt(const moebit_checkpoint_options *given,
+                                      moebit_checkpoint_options *options, moebit_error *error);
 
 /* What the checkpoint means the module's input to be quantized to. */
 moebit_format moebit_native_act_format(const moebit_stored_layer *layer,

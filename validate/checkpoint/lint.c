@@ -281,7 +281,9 @@ moebit_status moebit_checkpoint_lint(moebit_checkpoint *checkpoint,
                                      const moebit_checkpoint_options *options,
                                      moebit_defects **defects, moebit_error *error)
 {
-    moebit_checkpoint_options wanted = moebit_checkpoint_adopt(options);
+    moebit_checkpoint_options wanted;
+    *defects = NULL;
+    MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &wanted, error));
     linter l = {.checkpoint = checkpoint};
     moebit_fp_state saved;
     moebit_fp_enter(&saved);

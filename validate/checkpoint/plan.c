@@ -1,9 +1,9 @@
 /* The formats and sizes that a layer is imported with. */
 #include "validate/checkpoint/import.h"
 
+#include "common/sized.h"
 #include "validate/elements.h"
 #include "validate/shapes.h"
-#include "validate/sized.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -21,12 +21,11 @@ void moebit_checkpoint_defaults(moebit_checkpoint_options *options, size_t size)
     moebit_sized_write(options, size, &defaults, sizeof defaults);
 }
 
-moebit_checkpoint_options moebit_checkpoint_adopt(const moebit_checkpoint_options *options)
+moebit_status moebit_checkpoint_adopt(const moebit_checkpoint_options *given,
+                                      moebit_checkpoint_options *options, moebit_error *error)
 {
-    moebit_checkpoint_options ours;
-    moebit_checkpoint_defaults(&ours, sizeof ours);
-    moebit_sized_read(&ours, options);
-    return ours;
+    moebit_checkpoint_defaults(options, sizeof *options);
+    return moebit_sized_read(options, sizeof *options, given, error);
 }
 
 moebit_status moebit_expect_host(const moebit_context *context, moebit_error *error)
@@ -165,7 +164,8 @@ moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,
                                  const moebit_checkpoint_options *options, moebit_import *job,
                                  moebit_error *error)
 {
-    *job = (moebit_import){.options = moebit_checkpoint_adopt(options)};
+    *job = (moebit_import){0};
+    MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &job->options, error));
     const moebit_stored_layer *layer = &job->layer;
     MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &job->options, &job->layer, error));
     job->about = (moebit_checkpoint_layer){
@@ -186,8 +186,7 @@ moebit_status moebit_checkpoint_describe(moebit_checkpoint *checkpoint,
                                          const moebit_checkpoint_options *options,
                                          moebit_checkpoint_layer *layer, moebit_error *error)
 {
-    if (!layer || layer->size <= sizeof layer->size)
-        return invalid("the size of the layer's description is not set");
+    MOEBIT_PROPAGATE(moebit_sized_check(layer, sizeof *layer, error));
     moebit_import job;
     moebit_status status = moebit_import_plan(checkpoint, options, &job, error);
     if (status == MOEBIT_OK)

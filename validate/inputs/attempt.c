@@ -1,10 +1,10 @@
 #include "validate/inputs/attempt.h"
 
+#include "common/sized.h"
 #include "io/safetensors.h"
 #include "moebit/judge.h"
 #include "validate/case_keys.h"
 #include "validate/registry.h"
-#include "validate/sized.h"
 
 #define DEFAULT_TRIALS 300
 #define DEFAULT_ROUNDS 200
@@ -20,11 +20,10 @@ moebit_status moebit_begin_search(const moebit_fuzz_options *given, moebit_fuzz_
                                   moebit_fuzz_result *result, moebit_error *error)
 {
     moebit_fuzz_defaults(options, sizeof *options);
-    moebit_sized_read(options, given);
-    if (!result || result->size < offsetof(moebit_fuzz_result, detail))
-        return moebit_error_set(error, MOEBIT_INVALID, "the result's size is not set");
+    MOEBIT_PROPAGATE(moebit_sized_check(result, sizeof *result, error));
     moebit_fuzz_result empty = {.round = -1};
     moebit_sized_write(result, result->size, &empty, sizeof empty);
+    MOEBIT_PROPAGATE(moebit_sized_read(options, sizeof *options, given, error));
     return options->kernel ? MOEBIT_OK
                            : moebit_error_set(error, MOEBIT_INVALID, "there is no kernel to test");
 }

@@ -1,10 +1,10 @@
 /* The seeded search for a failing case. */
 #include "validate/inputs/attempt.h"
 
+#include "common/sized.h"
 #include "io/safetensors.h"
 #include "validate/maker.h"
 #include "validate/ops/ops.h"
-#include "validate/sized.h"
 
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 #define EXPLORING_SPACING 2 /* rounds: the others keep the model's keys, at larger sizes */

@@ -1,11 +1,11 @@
 /* Delta debugging: ever shorter stretches of each axis are dropped while the failure stays. */
 #include "validate/inputs/attempt.h"
 
+#include "common/sized.h"
 #include "io/safetensors.h"
 #include "validate/elements.h"
 #include "validate/inputs/subset.h"
 #include "validate/registry.h"
-#include "validate/sized.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* From the comparison of bits, or the case's rule, and the hearing to one judgement. */
 #include "moebit/judge.h"
 
+#include "common/sized.h"
 #include "validate/judge/hearing.h"
-#include "validate/sized.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -50,8 +50,7 @@ static bool nearest_is_identical(const moebit_hearing *hearing, const moebit_fil
     moebit_file *varied = moebit_alias(inquiry, file);
     moebit_put_numerics(inquiry, varied, &hearing->numerics);
     moebit_put_key(inquiry, varied, "compare", NULL);
-    moebit_report report;
-    moebit_report_defaults(&report, sizeof report);
+    moebit_report report = {.size = sizeof report};
     moebit_status status = MOEBIT_INVALID;
     if (moebit_inquiry_ok(inquiry))
         status = moebit_case_check(inquiry->context, varied, &report, inquiry->error);
@@ -120,8 +119,7 @@ static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *w
         moebit_put_key(inquiry, file, "compare_matched", NULL);
     }
     MOEBIT_PROPAGATE(inquiry->status);
-    moebit_report report;
-    moebit_report_defaults(&report, sizeof report);
+    moebit_report report = {.size = sizeof report};
     moebit_error refusal;
     moebit_status checked = moebit_case_check(inquiry->context, file, &report, &refusal);
     moebit_hearing hearing = {inquiry, .condemned = moebit_file_get(file, "compare") != NULL};
@@ -148,8 +146,7 @@ static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *w
     /* The search edits intermediates in host memory. Every backend gives the same bits. */
     moebit_context *host = NULL;
     if (moebit_context_settings(inquiry->context)->backend == MOEBIT_BACKEND_CUDA) {
-        MOEBIT_INQUIRE(inquiry,
-                       moebit_context_create(NULL, &host, refusal.message, sizeof refusal.message));
+        MOEBIT_INQUIRE(inquiry, moebit_context_create(NULL, &host, &refusal));
         if (!moebit_inquiry_ok(inquiry))
             return moebit_error_set(inquiry->error, inquiry->status, "%s", refusal.message);
         inquiry->context = host;
@@ -167,12 +164,13 @@ moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
                            moebit_error *error)
 {
     *judgement = NULL;
+    moebit_inquiry inquiry = {context, .task = "reading", .error = error};
+    moebit_judge_defaults(&inquiry.options, sizeof inquiry.options);
+    MOEBIT_PROPAGATE(moebit_sized_read(&inquiry.options, sizeof inquiry.options, options, error));
     record *whole = calloc(1, sizeof *whole);
     if (!whole)
         return moebit_error_memory(error);
-    moebit_inquiry inquiry = {context, .report = &whole->pool, .task = "reading", .error = error};
-    moebit_judge_defaults(&inquiry.options, sizeof inquiry.options);
-    moebit_sized_read(&inquiry.options, options);
+    inquiry.report = &whole->pool;
     moebit_file *own = moebit_alias(&inquiry, file);
     moebit_status status =
         moebit_inquiry_ok(&inquiry) ? judge(&inquiry, own, whole) : inquiry.status;

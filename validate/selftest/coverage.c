@@ -22,7 +22,8 @@ static const char *trait_name(int trait)
                                          "all tokens on one expert", "id -1"};
     if (trait >= FIRST_ROUTES)
         return routes[trait - FIRST_ROUTES];
-    return trait >= FIRST_DATA ? moebit_data_names[trait - FIRST_DATA] : general[trait];
+    return trait >= FIRST_DATA ? moebit_choice_name("data", (int)trait - FIRST_DATA)
+                               : general[trait];
 }
 
 static void cover_traits(moebit_coverage *coverage, const moebit_round *round)

@@ -117,7 +117,7 @@ static moebit_outcome hold_against(const moebit_round *round, const attempt *exp
 
 /* Backends fuse stages only when no intermediate is asked for, so the layer is run both ways. */
 static void try_subject(const moebit_round *round, const attempt *expected,
-                        const moebit_subject *subject, moebit_finding *finding)
+                        const moebit_subject *subject, moebit_round_result *finding)
 {
     bool layered = round->maker.settings.operation->numerics & MOEBIT_READS_EXPERTS;
     bool large = round->work_per_token != 0;
@@ -135,12 +135,12 @@ static void try_subject(const moebit_round *round, const attempt *expected,
         moebit_error cause = {0};
         moebit_outcome outcome = hold_against(round, expected, &run, &cause);
         if (outcome > finding->outcome)
-            *finding = (moebit_finding){outcome, subject, finding->expected, cause};
+            *finding = (moebit_round_result){outcome, subject, finding->expected, cause};
     }
 }
 
 moebit_status moebit_cross_check(const moebit_panel *panel, moebit_round *round,
-                                 moebit_finding *finding, moebit_error *error)
+                                 moebit_round_result *finding, moebit_error *error)
 {
     bool large = affordable_tokens(round, &panel->reference) < round->maker.tokens;
     attempt expected = {
@@ -148,7 +148,7 @@ moebit_status moebit_cross_check(const moebit_panel *panel, moebit_round *round,
         .options = {.all_outputs = true, .ordeal = {.guarded = true, .poison = EXPECTED_POISON}},
         .tokens = round->maker.tokens};
     moebit_status status = compute(round, &expected);
-    *finding = (moebit_finding){.expected = expected.results, .cause = expected.error};
+    *finding = (moebit_round_result){.expected = expected.results, .cause = expected.error};
     if (status == MOEBIT_OUT_OF_MEMORY)
         return moebit_error_set(error, status, "%s", expected.error.message);
     if (status != MOEBIT_OK) {

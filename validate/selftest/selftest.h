@@ -70,16 +70,16 @@ typedef enum moebit_outcome {
     MOEBIT_OUTCOME_COUNT,
 } moebit_outcome;
 
-typedef struct moebit_finding {
+typedef struct moebit_round_result {
     moebit_outcome outcome;
     const moebit_subject *subject; /* at fault */
     moebit_file *expected;         /* the reference's results; the caller closes it */
     moebit_error cause;
-} moebit_finding;
+} moebit_round_result;
 
 /* Fails only for lack of memory. */
 moebit_status moebit_cross_check(const moebit_panel *panel, moebit_round *round,
-                                 moebit_finding *finding, moebit_error *error);
+                                 moebit_round_result *finding, moebit_error *error);
 
 /* coverage.c */
 

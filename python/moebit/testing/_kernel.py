@@ -28,7 +28,7 @@ class KernelReport:
 
 
 class _Subject:
-    """The user's function as a moebit_kernel."""
+    """The user's function as a moebit_kernel_function."""
 
     def __init__(self, kernel: Callable[[Case], Results], device: Any) -> None:
         self._kernel, self._device = kernel, device
@@ -74,7 +74,9 @@ def _fail(error: Any, status: str, message: str) -> int:
 
 def _search(function: Any, case: Case, subject: _Subject, context: Context, **options: Any) -> Any:
     callback = Callback(subject, failure=choice_value("status", "io_error"))
-    wanted = fill("fuzz_options", kernel=headers.named("moebit_kernel")(callback), **options)
+    wanted = fill(
+        "fuzz_options", kernel=headers.named("moebit_kernel_function")(callback), **options
+    )
     found = fill("fuzz_result")
     with _file.as_file(case.metadata, case.tensors) as file, held(context) as owner:  # noqa: SIM117
         with callback.raising():

@@ -1,6 +1,6 @@
 /* Functions of libraries that are loaded at run time. */
-#ifndef MOEBIT_COMM_LIBRARY_H
-#define MOEBIT_COMM_LIBRARY_H
+#ifndef MOEBIT_COMMON_LIBRARY_H
+#define MOEBIT_COMMON_LIBRARY_H
 
 #include <dlfcn.h>
 #include <stdbool.h>

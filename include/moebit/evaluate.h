@@ -1,6 +1,6 @@
 /* The scalar functions that the operations are built from, element by element. */
-#ifndef MOEBIT_FUNCTION_H
-#define MOEBIT_FUNCTION_H
+#ifndef MOEBIT_EVALUATE_H
+#define MOEBIT_EVALUATE_H
 
 #include "moebit/context.h"
 #include "moebit/tensor.h"
