@@ -58,6 +58,15 @@ INLINE vint v_encode_magnitude(vfloat x, int fraction_bits, int bias, float larg
            ((binade - least) >> (23 - fraction_bits));
 }
 
+/* The nearest value of a narrow format to a magnitude, and the format's largest for a NaN. */
+INLINE vfloat v_round_magnitude(vfloat x, int fraction_bits, int bias, float largest)
+{
+    const vfloat bounded = v_min(x, v_all(largest));
+    const vfloat binade = (vfloat)vi_max((vint)v_power(bounded), vi_all((128 - bias) << 23));
+    const vfloat shift = v_all(moebit_pow2(23 - fraction_bits));
+    return v_mul_add(binade, -shift, v_mul_add(binade, shift, bounded));
+}
+
 INLINE vfloat v_decode_magnitude(vint code, int fraction_bits, int bias)
 {
     const vfloat if_normal = (vfloat)((code << (23 - fraction_bits)) + ((127 - bias) << 23));
@@ -138,10 +147,15 @@ INLINE vint v_e2m1_encode(vfloat x)
     return v_signed_code(x, v_encode_magnitude(x, 1, 1, MOEBIT_E2M1_MAX), 3, 7);
 }
 
-/* For an x that is not NaN. */
+/* For an x that is not NaN. The code is the lowest of a line for each binade, and adding 2^23
+ * rounds each to a whole number. */
 INLINE vint v_e2m1_encode_number(vfloat x)
 {
-    return v_encode_magnitude(x, 1, 1, MOEBIT_E2M1_MAX) | vi_shift_right(v_sign_bit(x), 28);
+    const float whole = 0x1p23f;
+    const vfloat m = v_abs(x);
+    const vfloat lower = v_min(v_mul_add(m, v_all(2), v_all(whole)), m + (whole + 2));
+    const vfloat upper = v_min(v_mul_add(m, v_all(0.5f), v_all(whole + 4)), v_all(whole + 7));
+    return ((vint)v_min(lower, upper) & 7) | vi_shift_right(v_sign_bit(x), 28);
 }
 
 INLINE vint v_e2m1_sign_if_below_zero(vfloat y)

@@ -36,6 +36,19 @@ INLINE vfloat read_row(const source_row *source, int64_t col, int64_t end)
     return source->weighted ? v_keep(v_round_bf16(x * source->weight), count) : x;
 }
 
+/* Of BF16 columns from `*col` on, which it advances while two whole vectors are left. */
+INLINE vfloat amax_of_pairs(const source_row *source, int64_t *col, int64_t end)
+{
+    const int64_t start = source->row * source->x.stride;
+    vfloat evens = v_all(0), odds = v_all(0);
+    for (; *col + 2 * LANES <= end; *col += 2 * LANES) {
+        const vint pairs = vi_load((const uint16_t *)source->x.data + start + *col) & 0x7FFF7FFF;
+        evens = v_max((vfloat)vi_shift_left(pairs, 16), evens);
+        odds = v_max((vfloat)(pairs & ~0xFFFF), odds);
+    }
+    return v_max(evens, odds);
+}
+
 void KERNEL(amax)(const void *any, int64_t row, int64_t first, int64_t end)
 {
     const moebit_amax_job *job = any;
@@ -43,7 +56,10 @@ void KERNEL(amax)(const void *any, int64_t row, int64_t first, int64_t end)
     for (int64_t group = first; group < end; group++) {
         const int64_t last = moebit_least((group + 1) * job->width, source.cols);
         vfloat lanes = v_all(0);
-        for (int64_t col = group * job->width; col < last; col += LANES)
+        int64_t col = group * job->width;
+        if (!source.weighted && source.x.dtype == MOEBIT_DTYPE_BF16)
+            lanes = amax_of_pairs(&source, &col, last);
+        for (; col < last; col += LANES)
             lanes = v_max(v_abs(read_row(&source, col, last)), lanes);
         vint largest = (vint)lanes;
         for (int left = LANES; left > 1; left /= 2)

@@ -3,38 +3,13 @@
 #ifndef MOEBIT_CPU_RECIPE_NVFP4_H
 #define MOEBIT_CPU_RECIPE_NVFP4_H
 
-#include "cpu/kernels/functions.h"
+#include "cpu/kernels/four_over_six.h"
 
-#include "common/stages/quantize.h"
-
-typedef struct block_scales {
-    vint bytes;
-    vfloat factors;
-} block_scales;
-
-/* A row's global scale, and the decode multiplier that its recipe derives from the encode one. */
-typedef struct row_scale {
-    moebit_global_scale global;
-    float decode;
-    bool ieee;
-} row_scale;
-
-static inline row_scale make_row_scale(const moebit_quantize_job *job, int64_t row)
-{
-    row_scale scale = {.global = moebit_quantize_global(job, row)};
-    scale.ieee = job->recipe == MOEBIT_RECIPE_FLASHINFER_IEEE ||
-                 job->recipe == MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6;
-    scale.decode = scale.ieee ? moebit_div_ftz(1, scale.global.encode)
-                              : moebit_rcp_approx(scale.global.encode);
-    return scale;
-}
-
-static inline block_scales nvfp4_scales_near(vfloat wanted, const row_scale *row)
+INLINE block_scales nvfp4_scales_near(vfloat wanted, const row_scale *row)
 {
     const vint bytes = v_e4m3_encode(wanted);
-    const vfloat step = v_e4m3_decode(bytes) * row->decode;
-    return (block_scales){bytes, row->ieee ? v_min(v_div_ftz(v_all(1), step), v_all(FLT_MAX))
-                                           : v_rcp_approx(step)};
+    return (block_scales){bytes, row->moderate ? nvfp4_candidate(wanted, row).factors
+                                               : nvfp4_factors(v_e4m3_decode(bytes), row)};
 }
 
 static inline vint nvfp4_nonzero_scales(vfloat amax, float encode)
@@ -135,66 +110,12 @@ INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor)
     }
 }
 
-INLINE bool is_moderate(float x)
-{
-    return x >= 0x1p-40f && x <= 0x1p40f;
-}
-
-/* Whether nvfp4_quantize() can do the row. With moderate global scales, 4-over-6 needs no signs and
- * meets subnormals only in its input and in the squares. */
+/* Whether nvfp4_quantize() can do the row. */
 static inline bool nvfp4_can_quantize(moebit_recipe recipe, const row_scale *row)
 {
-    const moebit_global_scale *global = &row->global;
+    const float row_amax = row->global.row_amax;
     return !moebit_nvfp4_is_4over6(recipe) ||
-           (is_moderate(global->encode) &&
-            (global->row_amax == 0 || is_moderate(global->row_amax)));
-}
-
-/* The error of one candidate of 4-over-6. `wanted` is `magnitudes` in the error's domain. */
-static inline vfloat nvfp4_error(const moebit_four_over_six *options, const vfloat *magnitudes,
-                                 const vfloat *wanted, const row_scale *row, block_scales scales)
-{
-    const bool scaled = options->domain == MOEBIT_ERROR_DOMAIN_SCALED;
-    const bool by_token = !scaled && row->global.row_amax > 0;
-    const float to_domain = scaled ? 1 : by_token ? row->global.row_amax : row->decode;
-    const vfloat scale = v_e4m3_decode(scales.bytes);
-    vfloat first_half = v_all(0), error = v_all(0);
-    UNROLLED
-    for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++) {
-        if (i == MOEBIT_NVFP4_BLOCK / 2 && options->sum == MOEBIT_ERROR_SUM_HALVES) {
-            first_half = error;
-            error = v_all(0);
-        }
-        const vfloat y = v_min(magnitudes[i] * scales.factors, v_all(MOEBIT_E2M1_MAX));
-        const vfloat rounder = v_max(v_power(y), v_all(1)) * 0x1p22f;
-        vfloat got = (((y + rounder) - rounder) * scale) * to_domain;
-        if (by_token)
-            got /= MOEBIT_E2M1_MAX * options->scale_max;
-        const vfloat miss = got - wanted[i];
-        error += options->metric == MOEBIT_ERROR_METRIC_MSE ? v_flush(miss * miss) : v_abs(miss);
-    }
-    return first_half + error;
-}
-
-static inline block_scales nvfp4_scales_4over6(const moebit_four_over_six *options, const vfloat *x,
-                                               vfloat amax, const row_scale *row)
-{
-    const float encode = row->global.encode;
-    const float to_domain = options->domain == MOEBIT_ERROR_DOMAIN_SCALED ? encode : 1;
-    vfloat magnitudes[MOEBIT_NVFP4_BLOCK], wanted[MOEBIT_NVFP4_BLOCK];
-    UNROLLED
-    for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++) {
-        magnitudes[i] = v_flush(v_abs(x[i]));
-        wanted[i] = to_domain == 1 ? magnitudes[i] : v_flush(magnitudes[i] * to_domain);
-    }
-    const vfloat to_six =
-        v_mul(true, v_all(encode), row->ieee ? amax / MOEBIT_E2M1_MAX : amax * MOEBIT_ONE_SIXTH);
-    const block_scales six = nvfp4_scales_near(to_six, row);
-    const block_scales four = nvfp4_scales_near(to_six * 1.5f, row);
-    const vint better = nvfp4_error(options, magnitudes, wanted, row, four) <
-                        nvfp4_error(options, magnitudes, wanted, row, six);
-    return (block_scales){vi_select(better, four.bytes, six.bytes),
-                          v_select(better, four.factors, six.factors)};
+           (row->moderate && (row_amax == 0 || is_moderate(row_amax)));
 }
 
 /* Returns the scale bytes. */

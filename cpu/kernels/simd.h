@@ -29,12 +29,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are cut from
 #define LINE_BYTES 64
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOT_INLINED static __attribute__((noinline))
-
-#ifdef MOEBIT_SANITIZED /* with a check on every access, the copies take minutes to compile */
-#define UNROLLED
-#else
 #define UNROLLED _Pragma("GCC unroll 32")
-#endif
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
@@ -50,6 +45,7 @@ typedef int64_t vlong __attribute__((vector_size(4 * LANES)));
  *   vi_widen, v_from_longs         likewise for integers; the second rounds once
  *   v_load_u8, v_load_u16, v_store_u8, v_store_u16, for values that fit
  *   v_evens, v_odds                of the lanes of two vectors
+ *   vi_look_up                     among eight entries, by the low three bits of each lane
  *   v_quadratics                   each lane's table row, as four 32-bit fields */
 #if defined(MOEBIT_KERNELS_AVX512)
 #include "cpu/kernels/simd_avx512.h"
@@ -79,6 +75,13 @@ INLINE vint vi_load(const void *memory)
     vint x;
     memcpy(&x, memory, sizeof x);
     return x;
+}
+
+/* 0, 1, 2, ... */
+INLINE vint vi_lanes(void)
+{
+    static const int32_t lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vi_load(lanes);
 }
 
 INLINE vint vi_select(vint mask, vint yes, vint no)
@@ -179,6 +182,12 @@ INLINE void v_deinterleave(vint *x, int count)
  * x[i]. */
 INLINE void v_transpose(vint *x, int count)
 {
+#ifdef MOEBIT_KERNELS_AVX2
+    if (count == LANES) {
+        transpose_square(x);
+        return;
+    }
+#endif
     const int rounds = __builtin_ctz((unsigned)count);
     UNROLLED
     for (int round = 0; round < rounds; round++)

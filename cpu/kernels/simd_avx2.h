@@ -125,6 +125,38 @@ INLINE vint v_odds(vint a, vint b)
                                        0xD8);
 }
 
+INLINE vint vi_look_up(const int32_t *table, vint index)
+{
+    return (vint)_mm256_permutevar8x32_epi32(_mm256_loadu_si256((const void *)table),
+                                             (__m256i)index);
+}
+
+/* Transposes the 4 x 4 values in each half of the vectors. */
+INLINE void transpose_halves(const __m256i rows[4], vint cols[4])
+{
+    const __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
+    const __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
+    const __m256i high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
+    const __m256i high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
+    cols[0] = (vint)_mm256_unpacklo_epi64(low01, low23);
+    cols[1] = (vint)_mm256_unpackhi_epi64(low01, low23);
+    cols[2] = (vint)_mm256_unpacklo_epi64(high01, high23);
+    cols[3] = (vint)_mm256_unpackhi_epi64(high01, high23);
+}
+
+/* For v_transpose(), whose rounds would cross the halves three times as often. */
+INLINE void transpose_square(vint x[LANES])
+{
+    __m256i rows[LANES];
+    UNROLLED
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2x128_si256((__m256i)x[i], (__m256i)x[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2x128_si256((__m256i)x[i], (__m256i)x[i + 4], 0x31);
+    }
+    transpose_halves(rows, x);
+    transpose_halves(rows + 4, x + 4);
+}
+
 INLINE void v_quadratics(const moebit_quadratic *table, vint row, vint fields[4])
 {
     const volatile vint index = row; /* loads are faster than taking lanes from a register */
@@ -133,14 +165,7 @@ INLINE void v_quadratics(const moebit_quadratic *table, vint row, vint fields[4]
     for (int i = 0; i < 4; i++)
         rows[i] =
             _mm256_loadu2_m128i((const void *)&table[index[i + 4]], (const void *)&table[index[i]]);
-    const __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
-    const __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
-    const __m256i high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
-    const __m256i high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
-    fields[0] = (vint)_mm256_unpacklo_epi64(low01, low23);
-    fields[1] = (vint)_mm256_unpackhi_epi64(low01, low23);
-    fields[2] = (vint)_mm256_unpacklo_epi64(high01, high23);
-    fields[3] = (vint)_mm256_unpackhi_epi64(high01, high23);
+    transpose_halves(rows, fields);
 }
 
 #endif

@@ -114,6 +114,12 @@ INLINE vint v_odds(vint a, vint b)
     return (vint)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(EVEN_LANES + 1), (__m512i)b);
 }
 
+INLINE vint vi_look_up(const int32_t *table, vint index)
+{
+    const __m512i twice = _mm512_broadcast_i32x8(_mm256_loadu_si256((const void *)table));
+    return (vint)_mm512_permutexvar_epi32((__m512i)index, twice);
+}
+
 INLINE void v_quadratics(const moebit_quadratic *table, vint row, vint fields[4])
 {
     const volatile vint index = row; /* loads are faster than taking lanes from a register */

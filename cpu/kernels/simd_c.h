@@ -182,6 +182,13 @@ INLINE vint v_odds(vint a, vint b)
     return SHUFFLE(a, b, 1);
 }
 
+INLINE vint vi_look_up(const int32_t *table, vint index)
+{
+    for (int i = 0; i < LANES; i++)
+        index[i] = table[index[i] & 7];
+    return index;
+}
+
 INLINE void v_quadratics(const moebit_quadratic *table, vint row, vint fields[4])
 {
     moebit_quadratic rows[LANES];

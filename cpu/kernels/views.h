@@ -59,8 +59,7 @@ INLINE void v_store(moebit_view view, int64_t row, int64_t col, int64_t count, v
 /* Zeroes the lanes from `count` on. */
 INLINE vfloat v_keep(vfloat x, int64_t count)
 {
-    static const int32_t lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return count < LANES ? (vfloat)((vi_load(lanes) < (int32_t)count) & (vint)x) : x;
+    return count < LANES ? (vfloat)((vi_lanes() < (int32_t)count) & (vint)x) : x;
 }
 
 #endif

@@ -95,6 +95,8 @@ TEST(every_recipe)
     }
     try_recipe(MOEBIT_FORMAT_NVFP4, "recipe=flashinfer_4over6 error_metric=mse error_sum=halves");
     try_recipe(MOEBIT_FORMAT_NVFP4, "recipe=flashinfer_ieee_4over6 error_domain=scaled");
+    try_recipe(MOEBIT_FORMAT_NVFP4,
+               "recipe=flashinfer_4over6 error_metric=mse error_domain=scaled");
 }
 
 TEST(quantizers_stop_at_the_end_of_a_row)
