@@ -130,12 +130,12 @@ static moebit_status read_activations(import_job *job, const char *path, moebit_
     entry = entry ? entry : first;
     moebit_tensor *x = &job->options.calibration;
     MOEBIT_PROPAGATE(moebit_file_view(job->activations, entry->name, x, error));
-    if (!moebit_is_float(x->dtype) || moebit_tensor_cols(x) != job->layer.stored_hidden)
+    if (!moebit_is_float(x->dtype) || moebit_tensor_cols(x) != job->layer.stored_hidden_size)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "%.100s is %s with rows of %" PRId64
                                 "; the layer takes BF16, F16 or F32 with rows of %" PRId64,
                                 entry->name, entry->type, moebit_tensor_cols(x),
-                                job->layer.stored_hidden);
+                                job->layer.stored_hidden_size);
     if (job->tokens > moebit_tensor_rows(x))
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "has %" PRId64 " tokens, fewer than --tokens (%" PRId64 ")",
@@ -151,14 +151,15 @@ static moebit_status generate_activations(import_job *job, moebit_error *error)
     MOEBIT_PROPAGATE(cli_integer(job->args, "seed", 0, INT64_MAX, &seed, error));
     job->tokens = job->tokens < 0 ? GENERATED_TOKENS : job->tokens;
     int64_t count = job->tokens > LEAST_CALIBRATION_TOKENS ? job->tokens : LEAST_CALIBRATION_TOKENS;
-    moebit_tensor wide = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, count, job->layer.stored_hidden);
+    moebit_tensor wide =
+        moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, count, job->layer.stored_hidden_size);
     moebit_tensor *x = &job->options.calibration;
-    *x = moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, count, job->layer.stored_hidden);
+    *x = moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, count, job->layer.stored_hidden_size);
     MOEBIT_PROPAGATE(moebit_file_create(&job->activations, error));
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "wide", &wide, error));
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "x", x, error));
     moebit_random random = moebit_random_seeded((uint64_t)seed, 0);
-    for (int64_t i = 0; i < count * job->layer.stored_hidden; i++)
+    for (int64_t i = 0; i < count * job->layer.stored_hidden_size; i++)
         ((float *)wide.data)[i] = moebit_random_normal(&random);
     return moebit_convert(job->context, wide, *x, error);
 }
@@ -166,14 +167,14 @@ static moebit_status generate_activations(import_job *job, moebit_error *error)
 static moebit_status pad_activations(import_job *job, moebit_error *error)
 {
     moebit_tensor *x = &job->options.calibration;
-    if (job->layer.hidden == job->layer.stored_hidden)
+    if (job->layer.hidden_size == job->layer.stored_hidden_size)
         return MOEBIT_OK;
     moebit_tensor padded =
-        moebit_tensor_2d(NULL, x->dtype, moebit_tensor_rows(x), job->layer.hidden);
+        moebit_tensor_2d(NULL, x->dtype, moebit_tensor_rows(x), job->layer.hidden_size);
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "padded tokens", &padded, error));
-    size_t size = moebit_dtype_size(x->dtype), bytes = (size_t)job->layer.stored_hidden * size;
+    size_t size = moebit_dtype_size(x->dtype), bytes = (size_t)job->layer.stored_hidden_size * size;
     for (size_t row = 0; row < (size_t)padded.shape[0]; row++)
-        memcpy((char *)padded.data + row * (size_t)job->layer.hidden * size,
+        memcpy((char *)padded.data + row * (size_t)job->layer.hidden_size * size,
                (char *)x->data + row * bytes, bytes);
     *x = padded;
     return MOEBIT_OK;
@@ -186,27 +187,29 @@ static moebit_status report(const import_job *job, moebit_error *error)
     const char *stored = moebit_choice_name("format", (int)layer->stored_format);
     const char *format = moebit_choice_name("format", (int)layer->format);
     const char *act_format = moebit_choice_name("format", (int)layer->act_format);
-    if (layer->hidden != layer->stored_hidden || layer->intermediate != layer->stored_intermediate)
+    if (layer->hidden_size != layer->stored_hidden_size ||
+        layer->intermediate_size != layer->stored_intermediate_size)
         cli_note("%s: hidden %" PRId64 " and intermediate %" PRId64
                  " are padded with zeros to whole blocks",
-                 path, layer->stored_hidden, layer->stored_intermediate);
+                 path, layer->stored_hidden_size, layer->stored_intermediate_size);
     if (job->args->json)
         return cli_print_json(
             json_pack("{so so ss sI sI sI si si si si sI ss ss ss sb}", "file", cli_json_text(path),
                       "block", cli_json_text(layer->block), "model_type", layer->model_type,
-                      "layer", (json_int_t)layer->layer, "hidden", (json_int_t)layer->hidden,
-                      "intermediate", (json_int_t)layer->intermediate, "num_experts",
-                      layer->num_experts, "num_local_experts", layer->num_local_experts,
-                      "num_shared_experts", layer->num_shared_experts, "top_k", layer->top_k,
-                      "tokens", (json_int_t)job->tokens, "stored_format", stored, "format", format,
+                      "layer", (json_int_t)layer->layer, "hidden_size",
+                      (json_int_t)layer->hidden_size, "intermediate_size",
+                      (json_int_t)layer->intermediate_size, "num_experts", layer->num_experts,
+                      "num_local_experts", layer->num_local_experts, "num_shared_experts",
+                      layer->num_shared_experts, "top_k", layer->top_k, "tokens",
+                      (json_int_t)job->tokens, "stored_format", stored, "format", format,
                       "act_format", act_format, "calibrated", layer->needs_calibration),
             error);
     cli_note("%s: %s* of %s, %" PRId32 " experts and %" PRId32 " shared, hidden %" PRId64
              ", intermediate %" PRId64 ", %s weights stored as %s, %s activations%s, %" PRId64
              " %s tokens",
              path, layer->block, layer->model_type, layer->num_local_experts,
-             layer->num_shared_experts, layer->hidden, layer->intermediate, format, stored,
-             act_format, layer->needs_calibration ? " calibrated here" : "", job->tokens,
+             layer->num_shared_experts, layer->hidden_size, layer->intermediate_size, format,
+             stored, act_format, layer->needs_calibration ? " calibrated here" : "", job->tokens,
              cli_has(job->args, "activations") ? "given" : "generated");
     return MOEBIT_OK;
 }
@@ -226,7 +229,7 @@ static moebit_status make_case(import_job *job, moebit_error *error)
     MOEBIT_PROPAGATE(moebit_checkpoint_import(job->context, job->checkpoint, &job->options,
                                               &job->output, error));
     const moebit_tensor *all = &job->options.calibration;
-    moebit_tensor x = moebit_tensor_2d(all->data, all->dtype, job->tokens, job->layer.hidden);
+    moebit_tensor x = moebit_tensor_2d(all->data, all->dtype, job->tokens, job->layer.hidden_size);
     MOEBIT_PROPAGATE(moebit_file_borrow(job->output, "x", &x, error));
     MOEBIT_PROPAGATE(cli_override(args, job->context, job->output, error));
     MOEBIT_PROPAGATE(cli_save(args, job->output, error));

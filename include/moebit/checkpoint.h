@@ -66,9 +66,9 @@ typedef struct moebit_checkpoint_layer {
     const char *model_type; /* static */
     char block[512];        /* what its tensors' names start with, as in "model.layers.3.mlp." */
     /* Stored fp8_block weights with partial blocks are padded with zeros to whole ones. The tokens
-     * must then be padded from `stored_hidden` to `hidden` too. */
-    int64_t hidden, intermediate;
-    int64_t stored_hidden, stored_intermediate;
+     * must then be padded from `stored_hidden_size` to `hidden_size` too. */
+    int64_t hidden_size, intermediate_size;
+    int64_t stored_hidden_size, stored_intermediate_size;
     int32_t num_experts;        /* routed, in the whole layer */
     int32_t num_local_experts;  /* routed, in the part */
     int32_t num_shared_experts; /* one that is S times as wide as the others counts as S */

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define invalid(...) moebit_error_set(error, MOEBIT_INVALID, "config.json: " __VA_ARGS__)
+#define unsupported(...) moebit_error_set(error, MOEBIT_UNSUPPORTED, "config.json: " __VA_ARGS__)
 
 /* The defaults are those of each family's configuration class in transformers. */
 typedef struct family {
@@ -84,7 +85,7 @@ static moebit_status require_text(const moebit_checkpoint *checkpoint, const cha
     const char *value = only;
     MOEBIT_PROPAGATE(read_text(checkpoint, key, &value, error));
     return !moebit_same_letters(value, only)
-               ? invalid("%s is \"%.60s\"; moebit knows only \"%s\"", key, value, only)
+               ? unsupported("%s is \"%.60s\"; moebit knows only \"%s\"", key, value, only)
                : MOEBIT_OK;
 }
 
@@ -98,7 +99,9 @@ static moebit_status find_family(const moebit_checkpoint *checkpoint, const char
             return MOEBIT_OK;
         end = stpcpy(stpcpy(end, end == known ? "" : ", "), (*found)->type);
     }
-    return invalid("model_type is \"%.60s\"; moebit knows %s", type, known);
+    if (!*type)
+        return invalid("there is no model_type");
+    return unsupported("model_type is \"%.60s\"; moebit knows %s", type, known);
 }
 
 static moebit_status read_routing(const moebit_checkpoint *checkpoint, const family *f,
@@ -158,7 +161,7 @@ static moebit_status read_activation(const moebit_checkpoint *checkpoint, moebit
         if (moebit_same_letters(name, activations[i].name))
             return MOEBIT_OK;
     }
-    return invalid("%s is \"%.60s\", which is no activation that moebit has", key, name);
+    return unsupported("%s is \"%.60s\", which is no activation that moebit has", key, name);
 }
 
 moebit_status moebit_model_read(const moebit_checkpoint *checkpoint, const char *type,

@@ -45,10 +45,10 @@ class LayerDescription:
     layer: int
     model_type: str
     block: str  # what its tensors' names start with
-    hidden: int
-    intermediate: int
-    stored_hidden: int  # less than `hidden` if partial fp8_block blocks are padded
-    stored_intermediate: int
+    hidden_size: int
+    intermediate_size: int
+    stored_hidden_size: int  # less than `hidden_size` if partial fp8_block blocks are padded
+    stored_intermediate_size: int
     num_experts: int
     num_local_experts: int
     num_shared_experts: int

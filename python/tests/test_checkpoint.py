@@ -47,7 +47,7 @@ def test_a_layer_has_the_bits_of_the_command(tmp_path):
     imported = moebit.Case.load(path).run()
     assert checkpoint.layers() == [1]
     described = checkpoint.describe(format="nvfp4")
-    assert (described.block, described.hidden, described.stored_format) == (BLOCK, 64, "bf16")
+    assert (described.block, described.hidden_size, described.stored_format) == (BLOCK, 64, "bf16")
     assert described.needs_calibration
     case = checkpoint.read(1, format="nvfp4", calibration=np.asfortranarray(imported["x"]))
     del checkpoint

@@ -196,6 +196,21 @@ def test_a_quantized_router_is_decoded(tmp_path):
     assert (imported(model.save(tmp_path))[0]["gate_weight"] == values.astype(np.float32)).all()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "olmoe"},
+        {"hidden_act": "mish"},
+        {"model_type": "deepseek_v3", "scoring_func": "softmax"},
+    ],
+    ids=str,
+)
+def test_a_sound_model_that_moebit_cannot_compute_is_unsupported(tmp_path, settings):
+    model = Model("bf16", 32, 32)
+    model.config |= settings
+    assert f'"{[*settings.values()][-1]}"' in refusal(model.save(tmp_path), status=3)
+
+
 @pytest.mark.parametrize("pattern", ["model.layers.1*", "*.mlp"])
 def test_a_layer_that_modelopt_left_in_fp8(tmp_path, pattern):
     model = Model("fp8_block", 128)

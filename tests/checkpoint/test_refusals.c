@@ -37,11 +37,10 @@ static void assert_config_refused(const char *config, const char *cause)
 TEST(bad_configurations)
 {
     save_qwen();
-    assert_config_refused("{\"model_type\": \"llama\"}", "model_type is \"llama\"; moebit knows");
+    assert_config_refused("{}", "there is no model_type");
     assert_config_refused("{\"model_type\": 3}", "model_type is not a string");
     assert_config_refused("{\"model_type\": \"mixtral\",", "config.json: bad JSON");
     assert_config_refused("\"\\", "config.json: bad JSON");
-    assert_config_refused("{\"model_type\": \"mixtral\", \"hidden_act\": \"mish\"}", "mish");
     assert_config_refused("{\"model_type\": \"mixtral\", \"hidden_size\": 32}", "hidden_size = 32");
     assert_config_refused("{\"model_type\": \"mixtral\", \"num_experts_per_tok\": 1.5}", "whole");
     assert_config_refused("{\"model_type\": \"mixtral\", \"num_experts_per_tok\": 13}",

@@ -38,7 +38,7 @@ static moebit_status observe(const calibration *c, moebit_tensor x, moebit_tenso
     moebit_moe_args moe = c->moe;
     moe.x = x;
     moe.activation = *values =
-        moebit_tensor_2d(c->values, MOEBIT_DTYPE_F32, routes, job->about.intermediate);
+        moebit_tensor_2d(c->values, MOEBIT_DTYPE_F32, routes, job->about.intermediate_size);
     return moebit_context_status(job->context, moebit_moe(job->context, &moe), error);
 }
 
@@ -84,8 +84,8 @@ static moebit_status add_scales(calibration *c, moebit_error *error)
 
 moebit_status moebit_import_calibrate(moebit_import *job, moebit_error *error)
 {
-    int64_t per_token =
-        (job->route.top_k + job->layer.shared) * job->about.intermediate + job->about.hidden;
+    int64_t per_token = (job->route.top_k + job->layer.shared) * job->about.intermediate_size +
+                        job->about.hidden_size;
     calibration c = {job, {0}, malloc((size_t)per_token * BATCH * sizeof(float))};
     if (!c.values)
         return moebit_error_memory(error);

@@ -66,7 +66,7 @@ static moebit_status check_routing(const moebit_import *job, moebit_error *error
     moebit_route_args route = job->route;
     int64_t slots = (int64_t)route.top_k + job->layer.shared;
     route.num_shared_experts = job->layer.shared;
-    route.x = moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, 0, job->about.hidden);
+    route.x = moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, 0, job->about.hidden_size);
     route.topk_ids = moebit_tensor_2d(NULL, MOEBIT_DTYPE_I32, 0, slots);
     route.topk_weights = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, 0, slots);
     return moebit_context_status(job->context, moebit_route(job->context, &route), error);
@@ -83,10 +83,10 @@ static moebit_status check_tokens(const moebit_import *job, moebit_error *error)
                                 "the checkpoint has no scales for %s activations, and there is no "
                                 "token to calibrate on",
                                 moebit_choice_name("format", (int)job->about.act_format));
-    if (!moebit_is_float(tokens->dtype) || moebit_tensor_cols(tokens) != job->about.hidden)
+    if (!moebit_is_float(tokens->dtype) || moebit_tensor_cols(tokens) != job->about.hidden_size)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "the calibration tokens must be floats in rows of %" PRId64,
-                                job->about.hidden);
+                                job->about.hidden_size);
     return MOEBIT_OK;
 }
 

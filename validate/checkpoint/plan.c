@@ -123,10 +123,10 @@ static moebit_status check_sizes(const moebit_checkpoint_layer *about, moebit_fo
                        "fp8_block or bf16",
                        name_of(format));
     int32_t block = moebit_format_describe(format)->block;
-    if (block && (about->hidden % block || about->intermediate % block))
+    if (block && (about->hidden_size % block || about->intermediate_size % block))
         return invalid("the hidden and intermediate sizes (%" PRId64 ", %" PRId64
                        ") must be multiples of %" PRId32 " for %s",
-                       about->hidden, about->intermediate, block, name_of(format));
+                       about->hidden_size, about->intermediate_size, block, name_of(format));
     return MOEBIT_OK;
 }
 
@@ -154,8 +154,8 @@ static moebit_status settle_formats(moebit_import *job, moebit_error *error)
     about->needs_calibration = fixed && !job->copies_input_scales;
 
     int64_t unit = kept && about->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK_EXTENT : 1;
-    about->hidden = moebit_whole_parts(layer->hidden, unit);
-    about->intermediate = moebit_whole_parts(layer->intermediate, unit);
+    about->hidden_size = moebit_whole_parts(layer->hidden, unit);
+    about->intermediate_size = moebit_whole_parts(layer->intermediate, unit);
     MOEBIT_PROPAGATE(check_sizes(about, about->format, error));
     return check_sizes(about, about->act_format, error);
 }
@@ -171,8 +171,8 @@ moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,
     job->about = (moebit_checkpoint_layer){
         .layer = layer->block.layer,
         .model_type = layer->model.type,
-        .stored_hidden = layer->hidden,
-        .stored_intermediate = layer->intermediate,
+        .stored_hidden_size = layer->hidden,
+        .stored_intermediate_size = layer->intermediate,
         .num_experts = layer->routed,
         .num_local_experts = layer->local,
         .num_shared_experts = layer->shared,

@@ -44,7 +44,7 @@ static moebit_status quantize(const moebit_import *job, const stack *s, int32_t 
     if (moebit_present(s->global_scale)) {
         global = moebit_fitting_scale(
             format, moebit_largest_magnitude(values.data, moebit_count_elements(&values)));
-        int64_t copies = s->global_scale->rank;
+        int64_t copies = s->global_scale->rank; /* absent, [E] or [E, 2] */
         for (int64_t i = 0; i < copies; i++)
             ((float *)s->global_scale->data)[index * copies + i] =
                 job->encodes ? 1 / global : global;
@@ -81,11 +81,11 @@ static moebit_status keep(const moebit_import *job, const stack *s, int32_t inde
         moebit_tensor scale = moebit_band_of(s->scale, index, i, s->parts.count);
         moebit_linear_store(&parts[i], job->about.format, &data, &scale);
     }
-    int64_t copies = s->global_scale->rank;
+    int64_t copies = s->global_scale->rank; /* absent, [E] or [E, 2] */
     for (int64_t i = 0; i < copies; i++)
-        MOEBIT_PROPAGATE(
-            moebit_usable_scale(&parts[i % s->parts.count], MOEBIT_ROLE_GLOBAL_SCALE, job->encodes,
-                                (float *)s->global_scale->data + index * copies + i, error));
+        MOEBIT_PROPAGATE(moebit_usable_scale(
+            &parts[i ? s->parts.count - 1 : 0], MOEBIT_ROLE_GLOBAL_SCALE, job->encodes,
+            (float *)s->global_scale->data + index * copies + i, error));
     return MOEBIT_OK;
 }
 
@@ -148,7 +148,7 @@ moebit_status moebit_import_experts(moebit_import *job, moebit_error *error)
 {
     moebit_weights_args *a = &job->weights;
     int64_t experts = job->layer.local + job->layer.shared;
-    int64_t hidden = job->about.hidden, width = job->about.intermediate;
+    int64_t hidden = job->about.hidden_size, width = job->about.intermediate_size;
     moebit_gemm_parts first = moebit_parts_of_gemm(&job->layer, 0);
     const stack stacks[] = {
         {first, moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, first.count * width, hidden),
@@ -184,7 +184,7 @@ moebit_status moebit_import_router(moebit_import *job, moebit_error *error)
         route->logits_dtype = MOEBIT_PRECISION_F32;
     route->gate_weight =
         moebit_tensor_2d(NULL, plain ? router->grids[MOEBIT_ROLE_WEIGHT].dtype : MOEBIT_DTYPE_F32,
-                         job->layer.routed, job->about.hidden);
+                         job->layer.routed, job->about.hidden_size);
     MOEBIT_PROPAGATE(moebit_file_add(job->file, "gate_weight", &route->gate_weight, error));
     if (plain)
         moebit_linear_copy(router, MOEBIT_ROLE_WEIGHT, 1, 1, &route->gate_weight);
