@@ -34,6 +34,7 @@ class ParallelLayer(Layer):
         tp_size: int | None = None,
         fp8_combine: bool | None = None,
         rank_input_scales: bool | None = None,
+        token_threshold: int | None = None,
         **options: Any,
     ) -> None:
         self.comm = comm
@@ -42,6 +43,7 @@ class ParallelLayer(Layer):
             "tp_size": tp_size,
             "fp8_combine": fp8_combine,
             "rank_input_scales": rank_input_scales,
+            "token_threshold": token_threshold,
         }
         super().__init__(w13, w2, context=comm.context, **options)
 

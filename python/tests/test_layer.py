@@ -47,6 +47,8 @@ def test_every_stage_has_the_bits_of_the_case(place, keys):
 def test_the_suite_s_layers(place):
     tried = 0
     for _, _, case in suite("moe", scale_layout="linear", x_scale_layout="linear"):
+        if "parallel" in case.metadata:
+            continue
         expected = case.run().results["y"]
         case = case if place is None else case.to_torch(place)
         assert_same_bits(moebit.Layer.from_case(case)(case["x"], **batch_of(case)), expected)

@@ -36,6 +36,14 @@ def test_schemes_give_the_bits_of_the_command(tmp_path, place, scheme):
         assert_same_bits(y, expected)
 
 
+@pytest.mark.parametrize(("threshold", "other"), [(0, 16), (16, 0)])
+def test_the_hybrids_threshold_comes_from_the_case(threshold, other):
+    case = shared_case().replace(parallel="hybrid", ranks=2, token_threshold=threshold)
+    [y, _] = run_ranks(case, "hybrid", emulate(2))
+    assert_same_bits(y, case.run().results["y"])
+    assert y.tobytes() != case.replace(token_threshold=other).run().results["y"].tobytes()
+
+
 def test_dispatch_and_combine(place):
     comms = emulate(2, place)
     ids = [np.array([[0, 3], [2, 3]], np.int32), np.array([[1, -1]], np.int32)]

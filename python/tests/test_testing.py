@@ -77,6 +77,11 @@ def test_a_right_kernel_passes(place):
     assert report.random_passed == 2
 
 
+def test_cases_across_ranks_come_on_request():
+    report = check_kernel(right, parallel="ep", **NVFP4)
+    assert "ranks-ep" in report.declined
+
+
 def test_a_fault_is_shrunk_and_named():
     def swaps_gate_and_up(case):
         halves = {n: np.roll(case[n], case[n].shape[1] // 2, 1) for n in ("w13", "w13_scale")}

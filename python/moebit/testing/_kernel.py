@@ -133,13 +133,15 @@ def check_kernel(
     The kernel gets a Case, of NumPy arrays or of PyTorch tensors on `device`, and returns its
     results as `assert_matches` takes them. It raises NotImplementedError for a case that it does
     not take. The first wrong result or other exception is shrunk, in up to `max_trials` runs, and
-    raised as a `Mismatch`.
+    raised as a `Mismatch`. Cases across ranks are run only if `parallel` is among the keys.
     """
     __tracebackhide__ = True
     # A context of its own, since the kernel may use the usual one while the search holds this.
     context, report = Context(backend), KernelReport()
     options = {"exact": exact, "max_trials": max_trials}
     for name, purpose, case in suite(op, seed=seed, **keys):
+        if "parallel" in case.metadata and "parallel" not in keys:
+            continue
         subject = _Subject(kernel, device)
         case = case.replace(numerics=numerics) if numerics else case
         try:
