@@ -1,6 +1,7 @@
-"""A wheel, built without CUDA and used away from the checkout."""
+"""A wheel, built and then used away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,15 +25,24 @@ def test_wrong():
 
 
 def build_wheel(folder, *definitions):
-    # The other tests cover the optimised build; without the optimiser this one is much quicker.
-    settings = ["cmake.build-type=None", *(f"cmake.define.{d}" for d in definitions)]
     command = [*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, ROOT]
-    command += [f"--config-settings={setting}" for setting in settings]
+    command += [f"--config-settings=cmake.define.{definition}" for definition in definitions]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+def reusing_the_finished_build():
+    """With its objects, and so with the CUDA backend if it has one."""
+    if not (build := os.environ.get("MOEBIT_BUILD_DIR")):
+        return ["MOEBIT_CUDA=OFF"]
+    launcher = Path(__file__).with_name("reuse_object.sh")
+    cache = Path(build, "CMakeCache.txt").read_text()
+    kept = re.findall(r"^(MOEBIT_(?:CUDA\w*|OPENMP)|CMAKE_C_COMPILER):[A-Z]+(=.*)", cache, re.M)
+    launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER={launcher}" for language in ("C", "CUDA")]
+    return [*map("".join, kept), *launchers]
+
+
 def test_the_wheel_stands_alone(tmp_path):
-    built = build_wheel(tmp_path, "MOEBIT_CUDA=OFF")
+    built = build_wheel(tmp_path, *reusing_the_finished_build())
     assert built.returncode == 0, built.stdout
     [wheel] = tmp_path.glob(f"moebit-{moebit.__version__}-py3-none-linux_*.whl")
     site = tmp_path / "site"

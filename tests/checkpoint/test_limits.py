@@ -32,7 +32,7 @@ def refused(*words):
     )
     status, kibibytes = map(int, done.stdout.split())
     assert status == 2, done.stderr
-    assert kibibytes < 2**20 or os.environ.get("MOEBIT_SANITIZED")
+    assert kibibytes < 2**20
     return done.stderr
 
 
