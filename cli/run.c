@@ -34,7 +34,8 @@ static moebit_status record_ranks(const cli_args *args, const cli_ranks *ranks, 
     if (ranks->count != 0)
         return moebit_case_set(file, MOEBIT_RANKS_KEY, count, error);
     if (cli_has(args, "parallel") && !moebit_file_get(file, MOEBIT_RANKS_KEY))
-        return moebit_error_set(error, MOEBIT_INVALID, "--parallel needs --ranks N, or mpirun");
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "--parallel needs --ranks N, or mpirun with several processes");
     return MOEBIT_OK;
 }
 
