@@ -58,4 +58,7 @@ moebit_status bench_measure(bench_session *session, int64_t tokens, bench_row *r
 
 void bench_close(bench_session *session);
 
+/* A monotonic clock. */
+double bench_now_us(void);
+
 #endif

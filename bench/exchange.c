@@ -5,7 +5,6 @@
 #include "validate/staging.h"
 
 #include <stdlib.h>
-#include <time.h>
 
 #define MAX_ROUNDS 100
 #define USUAL_ROUNDS 11
@@ -172,13 +171,6 @@ typedef enum phase {
     COMBINE
 } phase;
 
-static double now_us(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return 1e6 * (double)now.tv_sec + 1e-3 * (double)now.tv_nsec;
-}
-
 static moebit_status run_phase(const player *all, int32_t count, phase what)
 {
     for (const player *own = all; own < all + count; own++)
@@ -196,9 +188,9 @@ static moebit_status time_phase(const player *all, int32_t count, phase what, do
     moebit_traffic before = {.size = sizeof before}, after = before;
     MOEBIT_PROPAGATE(run_phase(all, count, MEET));
     moebit_comm_traffic(all->comm, &before);
-    const double start = now_us();
+    const double start = bench_now_us();
     MOEBIT_PROPAGATE(run_phase(all, count, what));
-    *us = now_us() - start;
+    *us = bench_now_us() - start;
     moebit_comm_traffic(all->comm, &after);
     *bytes = what == DISPATCH ? after.bytes_sent - before.bytes_sent
                               : after.bytes_received - before.bytes_received;
@@ -224,6 +216,31 @@ static moebit_status time_rounds(const player *all, int32_t count, int32_t round
     row->dispatch_us = dispatches[1 + rounds / 2];
     row->combine_us = combines[1 + rounds / 2];
     return MOEBIT_OK;
+}
+
+/* Tells each process what the others have found. */
+static moebit_status share_finding(moebit_context *context, moebit_comm *comm, bool *identical,
+                                   moebit_error *error)
+{
+    const int32_t ranks = moebit_comm_settings(comm)->ranks;
+    uint8_t own = *identical, all[MOEBIT_MAX_COMM_RANKS] = {0};
+    moebit_staging staging = {.context = context};
+    moebit_all_gather_args args;
+    moebit_all_gather_defaults(&args, sizeof args);
+    args.x = moebit_tensor_2d(&own, MOEBIT_DTYPE_U8, 1, 1);
+    args.y = moebit_tensor_2d(all, MOEBIT_DTYPE_U8, ranks, 1);
+    moebit_status status = moebit_staging_add(&staging, "finding", &args.x, false, 0, error);
+    if (status == MOEBIT_OK)
+        status = moebit_staging_add(&staging, "findings", &args.y, true, 0, error);
+    if (status == MOEBIT_OK)
+        status = moebit_context_status(context, moebit_all_gather(comm, &args), error);
+    if (status == MOEBIT_OK)
+        status = moebit_context_status(context, moebit_comm_wait(comm), error);
+    if (status == MOEBIT_OK)
+        status = moebit_staging_fetch(&staging, error);
+    moebit_staging_release(&staging);
+    *identical = !memchr(all, false, (size_t)ranks);
+    return status;
 }
 
 moebit_status bench_exchange(moebit_context *context, moebit_comm *const *comms, int32_t count,
@@ -252,5 +269,7 @@ moebit_status bench_exchange(moebit_context *context, moebit_comm *const *comms,
         moebit_file_close(own->host);
     }
     free(all);
+    if (status == MOEBIT_OK && count < moebit_comm_settings(comms[0])->ranks)
+        status = share_finding(context, comms[0], &row->identical, error);
     return status;
 }

@@ -11,7 +11,7 @@ typedef struct bench_exchange_row {
     int64_t tokens; /* of each rank */
     double dispatch_us, combine_us;
     int64_t dispatch_bytes, combine_bytes;
-    bool identical; /* every row that came is the one that was due */
+    bool identical; /* every row that came, on any rank, is the one that was due */
 } bench_exchange_row;
 
 /* `comms` are the `count` ranks that this process plays. */

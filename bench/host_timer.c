@@ -21,7 +21,7 @@
 
 typedef uint64_t line __attribute__((vector_size(64)));
 
-static double now_us(void)
+double bench_now_us(void)
 {
     struct timespec time;
     (void)clock_gettime(CLOCK_MONOTONIC, &time);
@@ -66,13 +66,13 @@ static double read_pieces_us(const bench_session *session, int64_t first, int64_
 {
     const int threads = thread_count(session);
     uint64_t sum = 0;
-    const double start = now_us();
+    const double start = bench_now_us();
 #pragma omp parallel for num_threads(threads) reduction(| : sum) schedule(dynamic)
     for (int64_t piece = first; piece < end; piece++)
         sum |= read_piece((const line *)(session->sweep + piece * PIECE_BYTES), streams);
     const volatile uint64_t used = sum + (uint64_t)threads;
     (void)used;
-    return now_us() - start;
+    return bench_now_us() - start;
 }
 
 /* Returns bytes per microsecond, in the fastest part: on a busy machine the whole is seldom read
@@ -107,14 +107,14 @@ static bool another_round(const bench_session *session, int done, double elapsed
 double bench_host_time(bench_session *session, bench_task *const *tasks, int count)
 {
     double bandwidth = 0;
-    const double first = now_us();
-    for (int round = 0; bench_ok(session) && another_round(session, round, now_us() - first);
+    const double first = bench_now_us();
+    for (int round = 0; bench_ok(session) && another_round(session, round, bench_now_us() - first);
          round++) {
         for (int i = 0; i < count; i++) {
             bandwidth = fmax(bandwidth, sweep(session, 1 << round % 3));
-            const double start = now_us();
+            const double start = bench_now_us();
             tasks[i]->run(session, tasks[i]->argument);
-            const double us = now_us() - start;
+            const double us = bench_now_us() - start;
             tasks[i]->us = round == 0 ? us : fmin(tasks[i]->us, us);
         }
     }

@@ -60,6 +60,9 @@ moebit_status cli_bench_exchange(const cli_args *args, const cli_ranks *ranks,
     moebit_context *context = ranks->context;
     moebit_comm *comms[MOEBIT_MAX_COMM_RANKS] = {ranks->comm};
     const int32_t count = ranks->comm ? 1 : ranks->count ? ranks->count : USUAL_RANKS;
+    if (options->skewed || options->outliers)
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "--skewed and --outliers do not apply to --op exchange");
     if (!ranks->comm)
         MOEBIT_PROPAGATE(
             moebit_context_status(context, moebit_comm_emulate(context, count, comms), error));
@@ -68,12 +71,11 @@ moebit_status cli_bench_exchange(const cli_args *args, const cli_ranks *ranks,
     for (int i = 0; i < rows && status == MOEBIT_OK; i++) {
         bench_exchange_row row = {.tokens = tokens[i]};
         status = bench_exchange(context, comms, count, options, &row, error);
-        if (status == MOEBIT_OK && !row.identical) {
-            cli_note("the rows of %lld tokens are not those that were sent", (long long)row.tokens);
-            *identical = false;
-        }
+        *identical &= row.identical;
         if (status != MOEBIT_OK || config->rank != 0)
             continue;
+        if (!row.identical)
+            cli_note("the rows of %lld tokens are not those that were sent", (long long)row.tokens);
         if (args->json) {
             status = print_json(context, config, options, &row, error);
         } else {
