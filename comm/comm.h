@@ -31,14 +31,13 @@ typedef struct moebit_term {
     bool real;
 } moebit_term;
 
-/* Grow-only memory. */
-typedef struct moebit_block {
+typedef struct moebit_growing_block {
     void *memory;
     size_t bytes;
-} moebit_block;
+} moebit_growing_block;
 
 typedef struct moebit_arena {
-    moebit_block blocks[MOEBIT_MAX_BLOCKS];
+    moebit_growing_block blocks[MOEBIT_MAX_BLOCKS];
     int used;
 } moebit_arena;
 
@@ -53,7 +52,7 @@ typedef struct moebit_dispatched {
     bool awaits_combine;
     int64_t tokens;
     int32_t top_k, max_tokens;
-    moebit_block row_map;
+    moebit_growing_block row_map;
     moebit_range received[MOEBIT_MAX_COMM_RANKS];
 } moebit_dispatched;
 
@@ -137,7 +136,7 @@ bool moebit_check_headers(moebit_comm *comm);
 
 /* scratch.c. Memory lasts until the next call starts. After a failure these do nothing, and give
  * NULL or a tensor without data. */
-void *moebit_grow(moebit_context *context, moebit_block *block, size_t bytes);
+void *moebit_grow(moebit_context *context, moebit_growing_block *block, size_t bytes);
 moebit_tensor moebit_comm_matrix(moebit_comm *comm, moebit_dtype dtype, int64_t rows, int64_t cols);
 void *moebit_host_take(moebit_comm *comm, int64_t count, size_t element_bytes);
 void moebit_free_scratch(moebit_comm *comm);

@@ -1,17 +1,5 @@
-#include "comm/hybrid.h"
-
-bool moebit_place_hybrid(const moebit_comm *comm, bool few, moebit_placement *placement)
-{
-    moebit_parallel path = placement->parallel;
-    path.scheme = few ? MOEBIT_SCHEME_TEP : MOEBIT_SCHEME_SP_PER_ROUTE;
-    path.rank_input_scales = few;
-    if (!moebit_expect_range(comm->context, "token_threshold", path.token_threshold, 0,
-                             INT32_MAX) ||
-        !moebit_place(comm, &path, placement))
-        return false;
-    placement->hybrid = true;
-    return true;
-}
+/* The scheme hybrid, which each call turns into one of two others. */
+#include "comm/layer.h"
 
 /* What only one path could take would work until the batch crosses the threshold. */
 static bool suits_both_paths(moebit_context *context, const moebit_layer_call *call)
@@ -41,5 +29,6 @@ bool moebit_choose_hybrid_path(const moebit_comm *comm, moebit_layer_call *call)
     /* Every rank is given the whole term, which an all-reduce must add once. */
     if (few && comm->config.rank > 0)
         call->ending.args.shared_output = (moebit_tensor){0};
-    return moebit_place_hybrid(comm, few, &call->placement);
+    moebit_take_path(&call->placement, few ? MOEBIT_SCHEME_TEP : MOEBIT_SCHEME_SP_PER_ROUTE);
+    return true;
 }

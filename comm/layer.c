@@ -1,8 +1,6 @@
 /* The layer across ranks: its checks, and the schemes that all-reduce. */
 #include "comm/layer.h"
 
-#include "comm/hybrid.h"
-
 static const char *scheme_name(const moebit_layer_call *call)
 {
     return moebit_choice_name("scheme", (int)call->placement.parallel.scheme);
@@ -60,6 +58,23 @@ static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *a
            moebit_invalid(context, "without a router, num_experts must count all ranks' experts");
 }
 
+/* Weights of the right size may still be another rank's, or have another scheme's scales. */
+static bool check_origin(const moebit_comm *comm, const moebit_layer_call *call)
+{
+    const moebit_weights_origin *origin = &call->plan.args.weights->origin;
+    const moebit_placement *placement = &call->placement;
+    if (origin->ranks == 0)
+        return true;
+    if (origin->rank != comm->config.rank || origin->ranks != comm->config.ranks)
+        return moebit_invalid(comm->context, "the weights were prepared for rank %d of %d",
+                              origin->rank, origin->ranks);
+    return (origin->slices == placement->slices &&
+            (origin->rank_input_scales == placement->rank_input_scales ||
+             call->plan.numerics.input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT)) ||
+           moebit_invalid(comm->context, "the weights were prepared for another scheme, tp_size "
+                                         "or rank_input_scales");
+}
+
 static bool check_experts(moebit_context *context, moebit_layer_call *call)
 {
     const moebit_moe_args *args = &call->plan.args;
@@ -99,48 +114,6 @@ static bool check_scheme(moebit_context *context, const moebit_layer_call *call)
                                 "when other ranks make the sums");
 }
 
-static void agree_on_router(moebit_comm *comm, const moebit_route_args *route)
-{
-    moebit_agree_choice(comm, "the routing method", "routing_method", (int)route->method);
-    moebit_agree_choice(comm, "scoring", "scoring", (int)route->scoring);
-    moebit_agree_choice(comm, "logits_dtype", "precision", (int)route->logits_dtype);
-    moebit_agree(comm, "n_group", route->n_group);
-    moebit_agree(comm, "topk_group", route->topk_group);
-    moebit_agree(comm, "renormalize", route->renormalize);
-    moebit_agree_real(comm, "routed_scaling_factor", route->routed_scaling_factor);
-}
-
-static void agree_on_layer(moebit_comm *comm, moebit_layer_call *call)
-{
-    const moebit_moe_plan *plan = &call->plan;
-    const moebit_placement *placement = &call->placement;
-    const moebit_weights *weights = plan->args.weights;
-    moebit_agree_choice(comm, "the scheme", "scheme", (int)placement->parallel.scheme);
-    moebit_agree(comm, "tp_size", placement->slices);
-    moebit_agree(comm, "fp8_combine", placement->parallel.fp8_combine);
-    moebit_agree(comm, "rank_input_scales", placement->parallel.rank_input_scales);
-    if (!placement->dispatches || placement->gathers)
-        moebit_agree(comm, "the number of tokens", plan->tokens);
-    moebit_agree(comm, "num_experts", plan->num_experts);
-    moebit_agree(comm, "num_shared_experts", weights->shared_experts);
-    moebit_agree(comm, "top_k", plan->top_k);
-    if (placement->slices == 1) {
-        moebit_agree(comm, "the intermediate size", weights->intermediate);
-        moebit_agree(comm, "whether there is w2_bias", weights->w2_bias != NULL);
-    }
-    moebit_agree_choice(comm, "format", "format", (int)weights->w13.plain.format);
-    moebit_agree_choice(comm, "act_format", "format", (int)weights->act_format);
-    moebit_agree_choice(comm, "the activation", "activation", (int)weights->activation);
-    moebit_agree(comm, "per_token_scale", weights->per_token_scale);
-    moebit_agree_choice(comm, "router_weight_on_input", "router_weight_on_input",
-                        (int)plan->args.router_weight_on_input);
-    moebit_agree(comm, "the number of experts that have replicas", plan->replicas.experts);
-    moebit_agree(comm, "whether there is a router", plan->args.route != NULL);
-    if (plan->args.route)
-        agree_on_router(comm, &call->route);
-    moebit_settle_ending(comm, &call->ending, &plan->finalize);
-}
-
 moebit_tensor moebit_map_experts(moebit_comm *comm, const moebit_layer_call *call, bool any,
                                  int32_t shared)
 {
@@ -176,11 +149,12 @@ moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *para
     moebit_layer_call *call = moebit_call_begin(comm, "parallel_moe", sizeof *call);
     if (call && moebit_place(comm, parallel, &call->placement) &&
         copy_arguments(comm->context, call, args) &&
-        (!call->placement.hybrid || moebit_choose_hybrid_path(comm, call)) &&
+        (call->placement.parallel.scheme != MOEBIT_SCHEME_HYBRID ||
+         moebit_choose_hybrid_path(comm, call)) &&
         expect_whole_layer(comm->context, &call->plan.args) &&
-        moebit_moe_check(comm->context, &call->plan) && check_experts(comm->context, call) &&
-        check_scheme(comm->context, call)) {
-        agree_on_layer(comm, call);
+        moebit_moe_check(comm->context, &call->plan) && check_origin(comm, call) &&
+        check_experts(comm->context, call) && check_scheme(comm->context, call)) {
+        moebit_agree_on_layer(comm, call);
         const bool dispatches = call->placement.dispatches;
         (dispatches ? moebit_send_tokens : post_partial_sums)(comm, call);
         comm->steps = dispatches ? moebit_answer_steps(&call->placement) : moebit_all_reduce_steps;

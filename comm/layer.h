@@ -40,6 +40,12 @@ typedef struct moebit_layer_call {
 moebit_tensor moebit_map_experts(moebit_comm *comm, const moebit_layer_call *call, bool any,
                                  int32_t shared);
 
+/* hybrid.c. Takes the copied arguments of a call, and settles its path and numerics. */
+bool moebit_choose_hybrid_path(const moebit_comm *comm, moebit_layer_call *call);
+
+/* agreement.c. What the ranks must have in common, of a checked call. */
+void moebit_agree_on_layer(moebit_comm *comm, moebit_layer_call *call);
+
 /* send_tokens.c. Routes and quantizes the rank's tokens, and posts them. */
 void moebit_send_tokens(moebit_comm *comm, moebit_layer_call *call);
 

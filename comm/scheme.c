@@ -1,53 +1,69 @@
 #include "comm/scheme.h"
 
-#include "comm/hybrid.h"
-
 void moebit_parallel_defaults(moebit_parallel *parallel, size_t size)
 {
-    const moebit_parallel defaults = {.token_threshold = 16};
+    const moebit_parallel defaults = {.token_threshold = MOEBIT_USUAL_TOKEN_THRESHOLD};
     moebit_sized_write(parallel, size, &defaults, sizeof defaults);
 }
 
-static bool expect_unset(moebit_context *context, const moebit_parallel *parallel, bool set,
-                         const char *name)
+static bool all_reduces(moebit_scheme scheme)
 {
-    return !set || moebit_invalid(context, "%s does not apply to the scheme %s", name,
-                                  moebit_choice_name("scheme", (int)parallel->scheme));
+    return scheme == MOEBIT_SCHEME_TEP || scheme == MOEBIT_SCHEME_TP;
+}
+
+/* The name of an option that is set and that the scheme would ignore, or NULL. */
+static const char *stray_option(const moebit_parallel *parallel)
+{
+    const moebit_scheme scheme = parallel->scheme;
+    if (parallel->tp_size > 1 && !all_reduces(scheme))
+        return "tp_size";
+    if (parallel->rank_input_scales && !all_reduces(scheme))
+        return "rank_input_scales";
+    if (parallel->fp8_combine && scheme != MOEBIT_SCHEME_EP && scheme != MOEBIT_SCHEME_SP)
+        return "fp8_combine";
+    if (parallel->token_threshold != MOEBIT_USUAL_TOKEN_THRESHOLD && scheme != MOEBIT_SCHEME_HYBRID)
+        return "token_threshold";
+    return NULL;
+}
+
+static bool check_options(moebit_context *context, const moebit_parallel *parallel, int32_t ranks)
+{
+    if (!moebit_expect_choice(context, "scheme", (int)parallel->scheme) ||
+        !moebit_expect_range(context, "tp_size", parallel->tp_size, 0, ranks) ||
+        !moebit_expect_range(context, "token_threshold", parallel->token_threshold, 0, INT32_MAX))
+        return false;
+    const char *stray = stray_option(parallel);
+    if (stray)
+        return moebit_invalid(context, "%s does not apply to the scheme %s", stray,
+                              moebit_choice_name("scheme", (int)parallel->scheme));
+    return parallel->tp_size == 0 || moebit_expect_multiple(context, "the number of ranks", ranks,
+                                                            parallel->tp_size, "tp_size");
+}
+
+void moebit_take_path(moebit_placement *placement, moebit_scheme path)
+{
+    placement->dispatches = !all_reduces(path);
+    placement->per_route = path == MOEBIT_SCHEME_EP_PER_ROUTE || path == MOEBIT_SCHEME_SP_PER_ROUTE;
+    placement->gathers = path == MOEBIT_SCHEME_SP || path == MOEBIT_SCHEME_SP_PER_ROUTE;
 }
 
 bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
                   moebit_placement *placement)
 {
-    moebit_context *context = comm->context;
     const int32_t ranks = comm->config.ranks;
     moebit_parallel *own = &placement->parallel;
     moebit_parallel_defaults(own, sizeof *own);
-    if ((parallel && !moebit_adopt(context, own, sizeof *own, parallel)) ||
-        !moebit_expect_choice(context, "scheme", (int)own->scheme) ||
-        !moebit_expect_range(context, "tp_size", own->tp_size, 0, ranks))
+    if ((parallel && !moebit_adopt(comm->context, own, sizeof *own, parallel)) ||
+        !check_options(comm->context, own, ranks))
         return false;
-    const moebit_scheme scheme = own->scheme;
-    if (scheme == MOEBIT_SCHEME_HYBRID) /* whose weights are those of its first path */
-        return expect_unset(context, own, own->tp_size > 1, "tp_size") &&
-               expect_unset(context, own, own->fp8_combine, "fp8_combine") &&
-               moebit_place_hybrid(comm, true, placement);
-    placement->hybrid = false;
-    placement->dispatches = scheme != MOEBIT_SCHEME_TEP && scheme != MOEBIT_SCHEME_TP;
-    placement->per_route =
-        scheme == MOEBIT_SCHEME_EP_PER_ROUTE || scheme == MOEBIT_SCHEME_SP_PER_ROUTE;
-    placement->gathers = scheme == MOEBIT_SCHEME_SP || scheme == MOEBIT_SCHEME_SP_PER_ROUTE;
-    placement->slices = own->tp_size ? own->tp_size : scheme == MOEBIT_SCHEME_TP ? ranks : 1;
+    const bool hybrid = own->scheme == MOEBIT_SCHEME_HYBRID;
+    placement->slices = own->tp_size ? own->tp_size : own->scheme == MOEBIT_SCHEME_TP ? ranks : 1;
     placement->shares = ranks / placement->slices;
     placement->slice = comm->config.rank / placement->shares;
     placement->share = comm->config.rank % placement->shares;
-    return expect_unset(context, own, placement->dispatches && placement->slices > 1, "tp_size") &&
-           expect_unset(context, own, placement->dispatches && own->rank_input_scales,
-                        "rank_input_scales") &&
-           expect_unset(context, own,
-                        own->fp8_combine && (!placement->dispatches || placement->per_route),
-                        "fp8_combine") &&
-           moebit_expect_multiple(context, "the number of ranks", ranks, placement->slices,
-                                  "tp_size");
+    placement->rank_input_scales = own->rank_input_scales || hybrid;
+    moebit_take_path(placement, hybrid ? MOEBIT_SCHEME_TEP : own->scheme);
+    return true;
 }
 
 bool moebit_own_experts(moebit_context *context, const moebit_placement *placement, int32_t experts,

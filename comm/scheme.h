@@ -5,19 +5,24 @@
 #include "comm/comm.h"
 #include "moebit/parallel.h"
 
+#define MOEBIT_USUAL_TOKEN_THRESHOLD 16
+
 typedef struct moebit_placement {
-    moebit_parallel parallel;
-    int32_t slices, slice; /* of the intermediate size */
-    int32_t shares, share; /* of the experts */
-    bool dispatches;       /* as against an all-reduce */
+    moebit_parallel parallel; /* as given */
+    int32_t slices, slice;    /* of the intermediate size */
+    int32_t shares, share;    /* of the experts */
+    bool rank_input_scales;
+    bool dispatches; /* as against an all-reduce */
     bool per_route;
-    bool hybrid;  /* `parallel` then names one of its paths */
     bool gathers; /* it dispatches a share of tokens that every rank has */
 } moebit_placement;
 
-/* `parallel` may be NULL. */
+/* `parallel` may be NULL. The hybrid scheme starts on its path for few tokens. */
 bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
                   moebit_placement *placement);
+
+/* Sets how rows travel, as a scheme other than hybrid has it. */
+void moebit_take_path(moebit_placement *placement, moebit_scheme path);
 
 /* The ids of this rank's experts. Every rank must have one. */
 bool moebit_own_experts(moebit_context *context, const moebit_placement *placement, int32_t experts,

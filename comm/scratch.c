@@ -12,17 +12,18 @@ static size_t roomy(size_t bytes)
     return bytes + bytes / 4 + MOEBIT_ALIGNMENT;
 }
 
-void *moebit_grow(moebit_context *context, moebit_block *block, size_t bytes)
+void *moebit_grow(moebit_context *context, moebit_growing_block *block, size_t bytes)
 {
     if (moebit_ok(context) && (!block->memory || block->bytes < bytes)) {
         moebit_free(context, block->memory);
-        *block = (moebit_block){context->backend.alloc(context, roomy(bytes)), roomy(bytes)};
+        *block =
+            (moebit_growing_block){context->backend.alloc(context, roomy(bytes)), roomy(bytes)};
     }
     return moebit_ok(context) ? block->memory : NULL;
 }
 
-static moebit_block *next_block(moebit_context *context, moebit_arena *arena, int64_t count,
-                                int64_t element_bytes)
+static moebit_growing_block *next_block(moebit_context *context, moebit_arena *arena, int64_t count,
+                                        int64_t element_bytes)
 {
     if (arena->used == MOEBIT_MAX_BLOCKS || count > PTRDIFF_MAX / 2 / moebit_most(element_bytes, 1))
         moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "the call needs too much memory");
@@ -34,7 +35,8 @@ moebit_tensor moebit_comm_matrix(moebit_comm *comm, moebit_dtype dtype, int64_t 
     moebit_context *context = comm->context;
     moebit_tensor matrix = moebit_tensor_2d(NULL, dtype, rows, cols);
     moebit_expect_range(context, "the number of rows on a rank", rows, 0, MOEBIT_MAX_EXTENT);
-    moebit_block *block = next_block(context, &comm->scratch, rows, moebit_row_bytes(&matrix));
+    moebit_growing_block *block =
+        next_block(context, &comm->scratch, rows, moebit_row_bytes(&matrix));
     if (block)
         matrix.data = moebit_grow(context, block, (size_t)(rows * moebit_row_bytes(&matrix)));
     return matrix;
@@ -42,14 +44,14 @@ moebit_tensor moebit_comm_matrix(moebit_comm *comm, moebit_dtype dtype, int64_t 
 
 void *moebit_host_take(moebit_comm *comm, int64_t count, size_t element_bytes)
 {
-    moebit_block *block =
+    moebit_growing_block *block =
         next_block(comm->context, &comm->host_scratch, count, (int64_t)element_bytes);
     if (!block)
         return NULL;
     const size_t bytes = (size_t)count * element_bytes;
     if (!block->memory || block->bytes < bytes) {
         free(block->memory);
-        *block = (moebit_block){malloc(roomy(bytes)), roomy(bytes)};
+        *block = (moebit_growing_block){malloc(roomy(bytes)), roomy(bytes)};
     }
     if (!block->memory)
         moebit_fail(comm->context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);

@@ -12,8 +12,8 @@ typedef struct rank_weights {
     moebit_context *context;
     moebit_weights_args args;
     int32_t *keep;
-    int64_t width;      /* the whole intermediate size */
-    moebit_range slice; /* this rank's columns of it */
+    moebit_weights_origin origin;
+    moebit_range slice; /* this rank's columns of the intermediate */
     void *copies[MAX_COPIES];
     int copy_count;
 } rank_weights;
@@ -48,9 +48,9 @@ static void slice_columns(const rank_weights *rank, moebit_tensor *tensor)
 {
     const int64_t cols = moebit_tensor_cols(tensor);
     tensor->row_stride = moebit_stride(tensor);
-    tensor->data = (uint8_t *)tensor->data + rank->slice.first * cols / rank->width *
+    tensor->data = (uint8_t *)tensor->data + rank->slice.first * cols / rank->origin.intermediate *
                                                  (int64_t)moebit_dtype_size(tensor->dtype);
-    tensor->shape[tensor->rank - 1] = rank->slice.count * cols / rank->width;
+    tensor->shape[tensor->rank - 1] = rank->slice.count * cols / rank->origin.intermediate;
 }
 
 /* Slices each of an expert's `runs`, gate and up or a single one, which are `along` the rows or
@@ -64,8 +64,8 @@ static void slice_runs(rank_weights *rank, moebit_tensor *tensor, int64_t runs, 
     const int64_t element = (int64_t)moebit_dtype_size(tensor->dtype);
     const int64_t unit = along_rows ? moebit_stride_bytes(tensor) : element;
     const int64_t length = (along_rows ? rows : cols) / runs;
-    const int64_t first = rank->slice.first * length / rank->width;
-    const int64_t count = rank->slice.count * length / rank->width;
+    const int64_t first = rank->slice.first * length / rank->origin.intermediate;
+    const int64_t count = rank->slice.count * length / rank->origin.intermediate;
     const int64_t bytes = (count - 1) * unit + (along_rows ? cols * element : element);
     uint8_t *copy = zeroed(rank->context, experts * runs * count, (size_t)unit);
     rank->copies[rank->copy_count++] = copy;
@@ -98,7 +98,6 @@ static bool slice_experts(rank_weights *rank, const moebit_placement *placement,
                               ") is too small for %d slices of whole blocks of %" PRId64,
                               whole->w2.expert.cols, placement->slices, block);
     const moebit_range own = moebit_linear_share(blocks, placement->slices, placement->slice);
-    rank->width = whole->w2.expert.cols;
     rank->slice = (moebit_range){own.first * block, own.count * block};
 
     const int64_t runs = whole->w13.gated && args->layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP ? 2 : 1;
@@ -127,7 +126,21 @@ static bool describe(rank_weights *rank, moebit_comm *comm, const moebit_paralle
         !moebit_weights_check(rank->context, &whole, &plan))
         return false;
     rank->args = whole;
-    rank->args.input_scales_of_all = !placement.parallel.rank_input_scales;
+    rank->args.input_scales_of_all = !placement.rank_input_scales;
+    rank->origin = (moebit_weights_origin){
+        .rank = comm->config.rank,
+        .ranks = comm->config.ranks,
+        .slices = placement.slices,
+        .rank_input_scales = placement.rank_input_scales,
+        .intermediate = plan.w2.expert.cols,
+        .layout = whole.layout,
+        .scale_terms = whole.scale_terms,
+        .swiglu_alpha = whole.swiglu_alpha.value,
+        .swiglu_beta = whole.swiglu_beta.value,
+        .swiglu_limit = whole.swiglu_limit.value,
+        .situ_beta = whole.situ_beta.value,
+        .situ_linear_beta = whole.situ_linear_beta.value,
+    };
     return keep_own_experts(rank, &placement, &plan.source) &&
            (placement.slices == 1 || slice_experts(rank, &placement, &plan));
 }
@@ -146,6 +159,8 @@ moebit_status moebit_parallel_weights_create(moebit_comm *comm, const moebit_par
     moebit_status status = moebit_end(rank.context);
     if (status == MOEBIT_OK)
         status = moebit_weights_create(rank.context, &rank.args, weights);
+    if (status == MOEBIT_OK && weights)
+        (*weights)->origin = rank.origin;
     for (int i = 0; i < rank.copy_count; i++)
         free(rank.copies[i]);
     free(rank.keep);

@@ -4,6 +4,16 @@
 
 #include "common/arrange.h"
 
+/* The whole layer that comm/ has cut a rank's weights from. All zero for other weights. */
+typedef struct moebit_weights_origin {
+    int32_t rank, ranks, slices;
+    bool rank_input_scales;
+    int64_t intermediate;
+    moebit_weight_layout layout;
+    moebit_scale_terms scale_terms;
+    float swiglu_alpha, swiglu_beta, swiglu_limit, situ_beta, situ_linear_beta;
+} moebit_weights_origin;
+
 struct moebit_weights {
     moebit_context_config owner; /* decides the packed layout and where the memory is */
     moebit_format act_format;
@@ -15,6 +25,7 @@ struct moebit_weights {
     int32_t uncalibrated;            /* an expert whose w2_input_scale is 0, or -1 */
     float h_token_base;              /* the intermediate's per_token_base, or 0 for the usual one */
     int64_t hidden, intermediate;
+    moebit_weights_origin origin;
 
     moebit_matrices w13, w2; /* with several shards, only their shapes and formats */
     int32_t shards;

@@ -40,16 +40,16 @@ bool moebit_stream_is_busy(moebit_context *context)
 }
 
 template <typename Unit>
-static __device__ void copy_span(const moebit_span &span, int64_t first, int64_t step)
+static __device__ void copy_span(const moebit_gpu_span &span, int64_t first, int64_t step)
 {
     for (int64_t i = first; i < span.bytes / static_cast<int64_t>(sizeof(Unit)); i += step)
         static_cast<Unit *>(span.to)[i] = static_cast<const Unit *>(span.from)[i];
 }
 
 /* Neighbouring blocks serve different spans, so that all links are busy from the start. */
-static __global__ void copy_spans_kernel(const moebit_span *spans, unsigned count)
+static __global__ void copy_spans_kernel(const moebit_gpu_span *spans, unsigned count)
 {
-    const moebit_span span = spans[blockIdx.x % count];
+    const moebit_gpu_span span = spans[blockIdx.x % count];
     const int64_t first = int64_t{blockIdx.x / count} * blockDim.x + threadIdx.x;
     const int64_t step = int64_t{gridDim.x / count} * blockDim.x;
     const uintptr_t bits = reinterpret_cast<uintptr_t>(span.to) |
@@ -61,7 +61,7 @@ static __global__ void copy_spans_kernel(const moebit_span *spans, unsigned coun
         copy_span<uint8_t>(span, first, step);
 }
 
-void moebit_copy_spans(moebit_context *context, const moebit_span *spans, int32_t count,
+void moebit_copy_spans(moebit_context *context, const moebit_gpu_span *spans, int32_t count,
                        int64_t most_bytes)
 {
     constexpr int64_t block_bytes = 4 * block_threads * sizeof(uint4), most_blocks = 1024;

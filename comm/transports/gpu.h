@@ -19,14 +19,14 @@ void moebit_ipc_unmap(void *memory);
 
 bool moebit_stream_is_busy(moebit_context *context);
 
-typedef struct moebit_span {
+typedef struct moebit_gpu_span {
     void *to;
     const void *from;
     int64_t bytes;
-} moebit_span;
+} moebit_gpu_span;
 
 /* Each is one launch on the context's stream, and reads a list in device memory. */
-void moebit_copy_spans(moebit_context *context, const moebit_span *spans, int32_t count,
+void moebit_copy_spans(moebit_context *context, const moebit_gpu_span *spans, int32_t count,
                        int64_t most_bytes);
 /* Whoever sees a flag's new value sees all that the stream wrote before it. */
 void moebit_raise_flags(moebit_context *context, uint64_t *const *flags, int32_t count,

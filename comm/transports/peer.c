@@ -128,23 +128,23 @@ static void send_all(moebit_comm *comm)
     const bool fits = most_bytes <= state->capacity;
 
     /* One upload holds the headers, then two spans for each rank, then its flag's address. */
-    const int64_t each = header_bytes + (int64_t)(2 * sizeof(moebit_span) + sizeof(uint64_t *));
+    const int64_t each = header_bytes + (int64_t)(2 * sizeof(moebit_gpu_span) + sizeof(uint64_t *));
     const moebit_tensor lists = moebit_comm_matrix(comm, MOEBIT_DTYPE_U8, ranks, each);
     moebit_header *headers = moebit_host_take(comm, ranks, (size_t)each);
     if (!headers)
         return;
-    moebit_span *spans = (moebit_span *)(headers + ranks);
+    moebit_gpu_span *spans = (moebit_gpu_span *)(headers + ranks);
     uint64_t **flags = (uint64_t **)(spans + 2 * (size_t)ranks);
     const moebit_header *device_headers = lists.data;
-    const moebit_span *device_spans = (const moebit_span *)(device_headers + ranks);
+    const moebit_gpu_span *device_spans = (const moebit_gpu_span *)(device_headers + ranks);
     for (int32_t rank = 0; rank < ranks; rank++) {
         uint8_t *window = state->windows[rank];
         headers[rank] = comm->sent[rank];
-        spans[rank] = (moebit_span){window + header_offset(comm, half, self), &device_headers[rank],
-                                    header_bytes};
-        spans[ranks + rank] =
-            (moebit_span){window + rows_offset(comm, half, self), moebit_mail(&comm->outbox, rank),
-                          fits && rank != self ? moebit_mail_bytes(&comm->outbox, rank) : 0};
+        spans[rank] = (moebit_gpu_span){window + header_offset(comm, half, self),
+                                        &device_headers[rank], header_bytes};
+        spans[ranks + rank] = (moebit_gpu_span){
+            window + rows_offset(comm, half, self), moebit_mail(&comm->outbox, rank),
+            fits && rank != self ? moebit_mail_bytes(&comm->outbox, rank) : 0};
         flags[rank] = (uint64_t *)window + self;
     }
     moebit_transfer(comm->context, lists.data, headers, ranks * each);
@@ -196,13 +196,13 @@ static void receive_rows(moebit_comm *comm)
         send_all(comm);
         await_flags(comm);
     }
-    moebit_span spans[MOEBIT_MAX_COMM_RANKS];
+    moebit_gpu_span spans[MOEBIT_MAX_COMM_RANKS];
     for (int32_t rank = 0; rank < ranks && moebit_ok(comm->context); rank++)
-        spans[rank] = (moebit_span){moebit_mail(&comm->inbox, rank),
-                                    rank == self ? moebit_mail(&comm->outbox, self)
-                                                 : state->windows[self] +
-                                                       rows_offset(comm, state->round % 2, rank),
-                                    moebit_mail_bytes(&comm->inbox, rank)};
+        spans[rank] = (moebit_gpu_span){
+            moebit_mail(&comm->inbox, rank),
+            rank == self ? moebit_mail(&comm->outbox, self)
+                         : state->windows[self] + rows_offset(comm, state->round % 2, rank),
+            moebit_mail_bytes(&comm->inbox, rank)};
     const moebit_tensor list = moebit_upload(comm, spans, MOEBIT_DTYPE_U8, ranks, sizeof *spans);
     moebit_copy_spans(comm->context, list.data, ranks, most_bytes);
 }

@@ -62,11 +62,19 @@ refused "need a scheme" "$moebit" run case --ranks 2
 refused "too few for 12 ranks" "$moebit" run case --parallel ep --ranks 12
 refused "too small for 9 slices" "$moebit" run case --parallel tp --ranks 9
 refused "stages needs" "$moebit" run case --parallel tp --ranks 2 --stages
+refused "does not apply" "$moebit" run case --parallel ep --ranks 2 --set token_threshold=4
+refused "need a scheme" "$moebit" run case --set token_threshold=4
 refused "but 2 processes" "$mpirun" -n 2 "$moebit" run case --parallel ep --ranks 3 "$@"
 refused "disagree about the preset" "$mpirun" -n 1 "$moebit" run case --parallel ep "$@" -o never \
     : -n 1 "$moebit" run case --parallel ep --numerics hopper "$@"
 refused "rank 1 failed" "$mpirun" -n 1 "$moebit" run case --parallel ep "$@" -o never \
     : -n 1 "$moebit" run case --parallel ep --set no_such_key=1 "$@"
+"$moebit" gen moe --shape 256,256,11,4 --tokens $tokens --set num_shared_experts=1 -o wider
+refused "whole layer's intermediate size" "$mpirun" -n 1 "$moebit" run case --parallel tp "$@" \
+    -o never : -n 1 "$moebit" run wider --parallel tp "$@"
+# The second process never joins.
+refused "did not start within" "$mpirun" -n 1 "$moebit" run case --parallel ep --timeout 1 "$@" \
+    -o never : -n 1 sh -c 'exec sleep 600'
 
 "$mpirun" -n 3 "$moebit" bench --op exchange --shape tiny --tokens 4 --rounds 2 --json "$@" >timed
 [ "$(grep -c '"identical": *true' timed)" = 1 ]

@@ -142,6 +142,16 @@ TEST(ranks_that_disagree_are_told_about_what)
     odd = l;
     odd.ending.routed_scale = 2.5f;
     assert_layer_fails(&l, tep, &odd, tep, "2.5 on rank");
+    odd = l;
+    odd.weights.swiglu_limit.value = 7;
+    assert_layer_fails(&l, ep, &odd, ep, "disagree about swiglu_limit");
+    odd = l;
+    odd.weights.w13_bias = ABSENT;
+    assert_layer_fails(&l, tep, &odd, tep, "disagree about whether there is w13_bias");
+    const moebit_parallel hybrid = scheme_of(MOEBIT_SCHEME_HYBRID);
+    moebit_parallel eager = hybrid;
+    eager.token_threshold = 2;
+    assert_layer_fails(&l, hybrid, &l, eager, "disagree about token_threshold");
 }
 
 TEST(the_layer_refuses_what_its_scheme_cannot_do)
@@ -171,25 +181,51 @@ TEST(the_layer_refuses_what_its_scheme_cannot_do)
     assert_split_gives(&l, scheme_of(MOEBIT_SCHEME_EP_PER_ROUTE));
 }
 
-TEST(a_rank_prepares_only_its_own_experts)
+TEST(an_option_of_another_scheme_is_refused)
 {
     const whole_layer l = new_whole_layer(format_pairs[0], 0, 1, "exact");
-    moebit_weights *whole = NULL, *own = NULL;
-    assert_started(moebit_weights_create(device, &l.weights, &whole));
-    const double each = (double)moebit_weights_bytes(whole) / EXPERTS;
-    moebit_weights_destroy(device, whole);
-    EACH_PLAYED (rank) {
-        assert_started(moebit_parallel_weights_create(comms[rank], NULL, &l.weights, &own));
-        const double held = (double)moebit_weights_bytes(own) / each;
-        moebit_weights_destroy(device, own);
-        assert_int_equal((int)(held + 0.5), dealt(EXPERTS, ranks, rank).count);
+    moebit_parallel odd[] = {scheme_of(MOEBIT_SCHEME_TEP), scheme_of(MOEBIT_SCHEME_SP),
+                             scheme_of(MOEBIT_SCHEME_HYBRID)};
+    odd[0].fp8_combine = true, odd[1].token_threshold = 4, odd[2].rank_input_scales = true;
+    const char *const words[] = {"fp8_combine does not apply to the scheme tep",
+                                 "token_threshold does not apply to the scheme sp",
+                                 "rank_input_scales does not apply to the scheme hybrid"};
+    for (int i = 0; i < COUNT(odd); i++) {
+        moebit_weights *weights = NULL;
+        expect_on_device(
+            moebit_parallel_weights_create(comms[first_played], &odd[i], &l.weights, &weights),
+            MOEBIT_INVALID, words[i]);
+        assert_null(weights);
     }
-    moebit_parallel parallel = scheme_of(MOEBIT_SCHEME_TEP);
-    parallel.fp8_combine = true;
-    expect_on_device(
-        moebit_parallel_weights_create(comms[first_played], &parallel, &l.weights, &own),
-        MOEBIT_INVALID, "fp8_combine does not apply to the scheme tep");
-    assert_null(own);
+}
+
+/* Every rank runs tep on the weights that `maker` prepares under `prepared`. */
+static void assert_weights_are_refused(moebit_comm *maker, moebit_parallel prepared,
+                                       const char *words)
+{
+    const moebit_parallel tep = scheme_of(MOEBIT_SCHEME_TEP);
+    const whole_layer l = new_whole_layer(format_pairs[0], 0, 1, "exact");
+    moebit_status started[MAX_RANKS];
+    EACH_PLAYED (rank) {
+        moebit_weights *weights = NULL;
+        assert_started(moebit_parallel_weights_create(maker ? maker : comms[rank], &prepared,
+                                                      &l.weights, &weights));
+        moebit_moe_args args = l.moe;
+        args.weights = weights, args.y = l.ending.y;
+        started[rank] = started_by(rank, moebit_parallel_moe(comms[rank], &tep, &args));
+        moebit_weights_destroy(device, weights);
+    }
+    assert_all_fail(started, MOEBIT_INVALID, words);
+}
+
+TEST(weights_of_another_rank_or_scheme_are_refused)
+{
+    assert_weights_are_refused(NULL, scheme_of(MOEBIT_SCHEME_HYBRID), "for another scheme");
+    moebit_comm *others[EXPERTS];
+    assert_started(moebit_comm_emulate(device, EXPERTS, others));
+    assert_weights_are_refused(others[9], scheme_of(MOEBIT_SCHEME_TEP), "for rank 9 of 11");
+    for (int i = 0; i < EXPERTS; i++)
+        moebit_comm_destroy(others[i]);
 }
 
 /* This closes the comms, so it comes last. */
@@ -214,7 +250,8 @@ int test_refusals(void)
         cmocka_unit_test(calls_out_of_phase_are_refused),
         cmocka_unit_test(ranks_that_disagree_are_told_about_what),
         cmocka_unit_test(the_layer_refuses_what_its_scheme_cannot_do),
-        cmocka_unit_test(a_rank_prepares_only_its_own_experts),
+        cmocka_unit_test(an_option_of_another_scheme_is_refused),
+        cmocka_unit_test(weights_of_another_rank_or_scheme_are_refused),
         cmocka_unit_test(a_rank_that_gives_up_tells_the_others_why),
     };
     return RUN_ON_CPU(tests);

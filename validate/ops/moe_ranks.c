@@ -29,7 +29,7 @@ bool moebit_has_ranks(moebit_job *job, const moebit_rank_keys *keys)
     if (moebit_file_get(job->file, MOEBIT_PARALLEL_KEY))
         return true;
     if (job->options->comm || keys->ranks > 1 || parallel->tp_size || parallel->fp8_combine ||
-        parallel->rank_input_scales)
+        parallel->rank_input_scales || moebit_file_get(job->file, "token_threshold"))
         moebit_job_refuse(job,
                           "several ranks and their options need a scheme, in the key parallel");
     return false;
