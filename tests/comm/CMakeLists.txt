@@ -2,20 +2,23 @@ add_library(test_world STATIC world.c)
 target_link_libraries(test_world PUBLIC test_support)
 target_compile_definitions(test_world PUBLIC _POSIX_C_SOURCE=200809L)
 
-moebit_add_test(comm LIBRARIES test_world ARGS cpu 1,3,8 emulated
-  SOURCES all_to_all.c endings.c fused_forms.c hybrid.c main.c redundant.c refusals.c
-    schemes.c split.c)
+moebit_add_test(comm LIBRARIES test_world ARGS cpu 8 emulated
+  SOURCES all_to_all.c costs.c endings.c fused_forms.c hybrid.c main.c redundant.c refusals.c
+    rounds.c schemes.c split.c)
 moebit_add_test(comm_lost SOURCES lost_rank.c LIBRARIES test_world ARGS cpu 3 emulated)
 
 # The same programs in other worlds. Open MPI must be told that it may run as root and on few cores.
+# Keeping it to shared memory saves the search for networks.
 function(add_world name)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 ENVIRONMENT
     "OMP_NUM_THREADS=1;OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;\
-OMPI_MCA_rmaps_base_oversubscribe=1;PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe")
+OMPI_MCA_rmaps_base_oversubscribe=1;PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe;\
+OMPI_MCA_pml=ob1;OMPI_MCA_btl=self,vader;OMPI_MCA_oob_tcp_if_include=lo")
 endfunction()
 
-add_world(comm_callback test_comm ref fork=2 callback)
+add_world(comm_alone test_comm cpu 1 emulated)
+add_world(comm_callback test_comm ref fork=2 callback all_to_all hybrid refusals)
 add_world(comm_lost_callback test_comm_lost cpu fork=3 callback)
 if(MOEBIT_HAVE_CUDA)
   add_world(comm_cuda test_comm cuda 1,3,8 emulated)

@@ -63,7 +63,7 @@ moebit_parallel scheme_of(moebit_scheme scheme)
 
 moebit_range tokens_of(moebit_scheme scheme, int64_t tokens, int rank)
 {
-    if (scheme != MOEBIT_SCHEME_EP && scheme != MOEBIT_SCHEME_EP_PER_ROUTE)
+    if (!has_own_tokens(scheme))
         return (moebit_range){0, tokens};
     const int64_t before = rank > 1 ? rank - 1 : rank, first = before < tokens ? before : tokens;
     if (rank == ranks - 1)

@@ -26,6 +26,11 @@ void run_unsplit(const whole_layer *l);
 
 moebit_parallel scheme_of(moebit_scheme scheme);
 
+static inline bool has_own_tokens(moebit_scheme scheme)
+{
+    return scheme == MOEBIT_SCHEME_EP || scheme == MOEBIT_SCHEME_EP_PER_ROUTE;
+}
+
 /* The tokens that a rank is given. Of their own, the second rank has none and the last has most. */
 moebit_range tokens_of(moebit_scheme scheme, int64_t tokens, int rank);
 

@@ -8,5 +8,7 @@ int test_schemes(void);
 int test_refusals(void);
 int test_hybrid(void);
 int test_redundant(void);
+int test_costs(void);
+int test_rounds(void);
 
 #endif

@@ -182,6 +182,7 @@ static void pose_as_machine(int rank)
     setenv("NCCL_HOSTID", name, 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
+    setenv("NCCL_RAS_ENABLE", "0", 1); /* its monitor would listen on a fixed port */
 }
 
 static int run_forked(moebit_backend backend, int (*run_suites)(void))
@@ -236,7 +237,7 @@ static int run_emulated(moebit_backend backend, char *counts, int (*run_suites)(
 
 int run_in_world(int count, char **words, int (*run_suites)(void))
 {
-    if (count != 4)
+    if (count < WORLD_WORDS)
         return 2;
     const moebit_backend backend = (moebit_backend)moebit_choice_value("backend", words[1]);
     moebit_comm_defaults(&comm_config, sizeof comm_config);

@@ -9,6 +9,7 @@
 #include "tests/support/tensors.h"
 
 #define MAX_RANKS 16
+#define WORLD_WORDS 4 /* of the command line, with the program's name */
 
 extern int ranks, first_played, end_played;
 extern moebit_comm *comms[MAX_RANKS];

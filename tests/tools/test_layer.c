@@ -131,6 +131,31 @@ TEST(results_only_reads_no_unused_expert)
     assert_true(same_bytes(y_of(file, true), expected));
 }
 
+TEST(replicas_and_shards_change_no_bit_on_one_rank)
+{
+    const char *plain = "num_shared_experts=1 input_scales=per_expert";
+    moebit_tensor expected = y_of(layer(plain, 9), false);
+    moebit_file *file = with_keys(layer(plain, 9), "num_redundant_experts=4 shards=2");
+    assert_true(same_bytes(y_of(file, true), expected));
+
+    moebit_file *policy = results_of(
+        generated("balance", "kind=rebalance num_redundant_experts=4 ranks=4", "128,64,8,2", 3),
+        false, true);
+    move_output(file, policy, "physical_to_logical");
+    assert_true(same_bytes(y_of(file, false), expected));
+    move_output(file, policy, "logical_to_physical");
+    move_output(file, policy, "replica_count");
+    moebit_file *stages = results_of(file, true, false);
+    assert_true(same_bytes(view_of(stages, "out.y"), expected));
+    assert_false(same_bytes(view_of(stages, "out.topk_ids"),
+                            view_of(results_of(layer(plain, 9), true, false), "out.topk_ids")));
+
+    moebit_file *result = NULL;
+    assert_refused(
+        moebit_case_run(context, with_keys(file, "num_redundant_experts=3"), NULL, &result, &error),
+        "placement");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -140,6 +165,7 @@ int main(void)
         cmocka_unit_test(a_norm_after_the_layer_is_that_of_its_sum),
         cmocka_unit_test(an_unused_expert_still_sets_the_widest_input_scale),
         cmocka_unit_test(results_only_reads_no_unused_expert),
+        cmocka_unit_test(replicas_and_shards_change_no_bit_on_one_rank),
     };
     return RUN_WITH_FILES(tests);
 }
