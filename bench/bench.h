@@ -29,6 +29,11 @@ typedef struct bench_options {
     void (*notice)(const char *text);
 } bench_options;
 
+static inline bool bench_multiplies(const bench_options *options)
+{
+    return options->operation == BENCH_MOE || options->operation == BENCH_DOT;
+}
+
 /* What was not measured is 0. */
 typedef struct bench_row {
     int64_t tokens;

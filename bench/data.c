@@ -103,7 +103,7 @@ bench_matrix bench_quantized(bench_session *session, moebit_tensor x, moebit_for
     args.x = x;
     args.data = matrix.data;
     args.scale = matrix.scale;
-    if (format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (bench_has_global_scale(format))
         args.global_decode_scale = moebit_tensor_1d(&matrix.decode, MOEBIT_DTYPE_F32, 1);
     if (bench_ok(session))
         bench_check(session, session->host, moebit_quantize(session->host, &args));

@@ -56,8 +56,8 @@ static void make(bench_session *session)
 
 static moebit_tensor global_scale(moebit_format format, const float *value)
 {
-    const bool has_one = format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
-    return has_one ? moebit_tensor_1d(value, MOEBIT_DTYPE_F32, 1) : (moebit_tensor){0};
+    return bench_has_global_scale(format) ? moebit_tensor_1d(value, MOEBIT_DTYPE_F32, 1)
+                                          : (moebit_tensor){0};
 }
 
 static void prepare(bench_session *session, bench_side *side)

@@ -80,9 +80,7 @@ static moebit_backend backend_of(const bench_side *side)
 
 static void open_libraries(bench_session *session)
 {
-    const bench_operation operation = session->options->operation;
-    const bool blas =
-        session->options->baselines && (operation == BENCH_MOE || operation == BENCH_DOT);
+    const bool blas = session->options->baselines && bench_multiplies(session->options);
     if (backend_of(&session->timed) == MOEBIT_BACKEND_CUDA)
         bench_gpu_open(session, blas);
     else if (blas)

@@ -15,7 +15,7 @@ static void prepare(bench_session *session, bench_side *side)
     const moebit_format format = session->options->act_format;
     const float encode = 1 / bench_decode_scale(format, bench_token_amax(session));
     side->constants[0] = bench_upload(session, side, session->gain.data);
-    if (format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (bench_has_global_scale(format))
         side->constants[1] =
             bench_upload(session, side, moebit_tensor_1d(&encode, MOEBIT_DTYPE_F32, 1));
 }

@@ -4,6 +4,7 @@ add_executable(moebit_cli
   args.c
   bench.c
   bench_exchange.c
+  bench_report.c
   check.c
   check_report.c
   command.c

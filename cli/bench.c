@@ -1,6 +1,7 @@
 #include "cli/bench_exchange.h"
+#include "cli/bench_report.h"
+#include "validate/text.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,40 +9,23 @@
 #define MAX_TOKENS (1 << 20)
 #define ACT_FORMAT_KEY "act_format="
 
-static const char *const operations[] = {
-    [BENCH_MOE] = "moe",
-    [BENCH_QUANTIZE] = "quantize",
-    [BENCH_NORM_QUANTIZE] = "norm_quantize",
-    [BENCH_FINALIZE_NORM] = "finalize_norm",
-    [BENCH_DOT] = "dot",
-    [BENCH_EXCHANGE] = "exchange",
-};
-
 typedef struct request {
     bench_options options;
     int64_t tokens[MAX_ROWS];
     int rows;
 } request;
 
-static bool multiplies(const bench_options *options)
-{
-    return options->operation == BENCH_MOE || options->operation == BENCH_DOT;
-}
-
 static moebit_status read_operation(const cli_args *args, bench_options *options,
                                     moebit_error *error)
 {
-    const char *name = cli_text(args, "op", "moe");
-    for (size_t i = 0; i < sizeof operations / sizeof *operations; i++) {
-        if (strcmp(name, operations[i]) == 0) {
-            options->operation = (bench_operation)i;
-            return MOEBIT_OK;
-        }
-    }
-    return moebit_error_set(error, MOEBIT_INVALID,
-                            "unknown --op \"%.60s\": use moe, quantize, norm_quantize, "
-                            "finalize_norm, dot or exchange",
-                            name);
+    int operation = BENCH_MOE;
+    MOEBIT_PROPAGATE(moebit_parse_word("--op", cli_text(args, "op", "moe"), cli_bench_operations,
+                                       &operation, error));
+    options->operation = (bench_operation)operation;
+    if (operation != BENCH_EXCHANGE && (cli_has(args, "ranks") || cli_has(args, "transport")))
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "--ranks and --transport need --op exchange");
+    return MOEBIT_OK;
 }
 
 /* --set takes act_format here, beside the numerics. */
@@ -117,8 +101,8 @@ static moebit_status read_request(const cli_args *args, const moebit_context *co
 {
     bench_options *options = &wanted->options;
     int64_t rounds = 0;
-    MOEBIT_PROPAGATE(read_operation(args, options, error));
-    const char *shape = cli_text(args, "shape", multiplies(options) ? "qwen3-30b" : "deepseek-ep8");
+    const char *shape =
+        cli_text(args, "shape", bench_multiplies(options) ? "qwen3-30b" : "deepseek-ep8");
     MOEBIT_PROPAGATE(moebit_shape_parse(shape, &options->shape, error));
     MOEBIT_PROPAGATE(read_formats(args, context, options, error));
     MOEBIT_PROPAGATE(cli_integer(args, "rounds", 1, 100, &rounds, error));
@@ -131,70 +115,6 @@ static moebit_status read_request(const cli_args *args, const moebit_context *co
     return read_tokens(args, wanted, error);
 }
 
-static json_t *measured(double value)
-{
-    return value > 0 ? json_real(value) : json_null();
-}
-
-static moebit_status print_json(const moebit_context *context, const bench_options *options,
-                                const bench_row *row, moebit_error *error)
-{
-    const moebit_context_config *settings = moebit_context_settings(context);
-    json_t *baselines =
-        row->baseline ? json_pack("{sf}", row->baseline, row->baseline_us) : json_object();
-    return cli_print_json(
-        json_pack("{so sI ss ss sf so so ss ss ss so so so so sb}", "shape",
-                  cli_json_text(options->shape.name), "tokens", (json_int_t)row->tokens, "backend",
-                  moebit_choice_name("backend", (int)settings->backend), "numerics",
-                  moebit_choice_name("preset", (int)options->numerics.preset), "us", row->us,
-                  "floor_us", measured(row->floor_us), "baselines", baselines, "op",
-                  operations[options->operation], "format",
-                  moebit_choice_name("format", (int)options->shape.format), "act_format",
-                  moebit_choice_name("format", (int)options->act_format), "device",
-                  cli_json_text(moebit_context_describe(context)), "blas_kernel",
-                  cli_json_text(row->blas_kernel), "bandwidth_gb_s",
-                  measured(row->bytes_per_us / 1e3), "cublas_tflop_s",
-                  measured(row->multiply_adds_per_us * 2e-6), "identical", row->wrong_token < 0),
-        error);
-}
-
-static void print_heading(const moebit_context *context, const bench_options *options,
-                          const bench_row *row)
-{
-    cli_print("%s, %s, %s x %s, %s numerics%s%s", operations[options->operation],
-              options->shape.name, moebit_choice_name("format", (int)options->act_format),
-              moebit_choice_name("format", (int)options->shape.format),
-              moebit_choice_name("preset", (int)options->numerics.preset),
-              options->outliers ? ", outliers" : "", options->skewed ? ", skewed" : "");
-    cli_print("%s", moebit_context_describe(context));
-    if (row->blas_kernel)
-        cli_print("OpenBLAS kernel: %s", row->blas_kernel);
-    if (row->multiply_adds_per_us > 0)
-        cli_print("cuBLAS rate: %.0f TFLOP/s", row->multiply_adds_per_us * 2e-6);
-    cli_print("%7s %11s %10s %10s %8s %8s %11s %8s  bits", "tokens", "us",
-              multiplies(options) ? "G MAC/s" : "G elem/s", "floor us", "x floor", "at GB/s",
-              row->baseline ? row->baseline : "baseline", "speed-up");
-}
-
-static void print_row(const bench_row *row)
-{
-    char floor[64], baseline[64];
-    if (row->floor_us > 0)
-        snprintf(floor, sizeof floor, "%10.1f %8.2f %8.1f", row->floor_us, row->us / row->floor_us,
-                 row->bytes_per_us / 1e3);
-    else
-        snprintf(floor, sizeof floor, "%10s %8s %8s", "-", "-", "-");
-    if (row->baseline)
-        snprintf(baseline, sizeof baseline, "%11.1f %8.2f", row->baseline_us,
-                 row->baseline_us / row->us);
-    else
-        snprintf(baseline, sizeof baseline, "%11s %8s", "-", "-");
-    const double work = row->multiply_adds > 0 ? row->multiply_adds : row->elements;
-    cli_print("%7lld %11.1f %10.2f %s %s  %s %s on %lld", (long long)row->tokens, row->us,
-              work / row->us / 1e3, floor, baseline, row->wrong_token < 0 ? "equal" : "DIFFER from",
-              row->checked_against, (long long)row->checked_tokens);
-}
-
 static moebit_status measure_rows(const cli_args *args, const moebit_context *context,
                                   const request *wanted, bench_session *session, bool *identical,
                                   moebit_error *error)
@@ -202,14 +122,8 @@ static moebit_status measure_rows(const cli_args *args, const moebit_context *co
     for (int i = 0; i < wanted->rows; i++) {
         bench_row row;
         MOEBIT_PROPAGATE(bench_measure(session, wanted->tokens[i], &row));
-        if (args->json) {
-            MOEBIT_PROPAGATE(print_json(context, &wanted->options, &row, error));
-        } else {
-            if (i == 0)
-                print_heading(context, &wanted->options, &row);
-            print_row(&row);
-        }
-        fflush(stdout);
+        MOEBIT_PROPAGATE(
+            cli_report_bench_row(args, context, &wanted->options, &row, i == 0, error));
         if (row.wrong_token >= 0) {
             cli_note("token %lld of %lld differs from the %s backend's", (long long)row.wrong_token,
                      (long long)row.tokens, row.checked_against);
@@ -226,11 +140,10 @@ static cli_exit run(const cli_args *args)
     bench_session *session = NULL;
     request wanted = {0};
     bool identical = true;
-    const bool exchanges = strcmp(cli_text(args, "op", ""), operations[BENCH_EXCHANGE]) == 0;
-    moebit_status status =
-        !exchanges && (cli_has(args, "ranks") || cli_has(args, "transport"))
-            ? moebit_error_set(&error, MOEBIT_INVALID, "--ranks and --transport need --op exchange")
-            : cli_open_ranks(args, exchanges, &ranks, &error);
+    moebit_status status = read_operation(args, &wanted.options, &error);
+    const bool exchanges = wanted.options.operation == BENCH_EXCHANGE;
+    if (status == MOEBIT_OK)
+        status = cli_open_ranks(args, exchanges, &ranks, &error);
     moebit_context *context = ranks.context;
     if (status == MOEBIT_OK)
         status = read_request(args, context, &wanted, &error);

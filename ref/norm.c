@@ -14,7 +14,7 @@ static float sum_of_squares(const moebit_norm_job *job, int64_t row)
     return moebit_ref_butterfly(warps, tree->near_first);
 }
 
-void moebit_ref_norm_row(const moebit_norm_job *job, int64_t row)
+static void norm_row(const moebit_norm_job *job, int64_t row)
 {
     const int64_t source = moebit_norm_source(job, row);
     if (source < 0)
@@ -33,5 +33,5 @@ void moebit_ref_norm(moebit_context *context, const moebit_norm_job *job)
 {
     (void)context;
     for (int64_t row = 0; row < job->rows; row++)
-        moebit_ref_norm_row(job, row);
+        norm_row(job, row);
 }

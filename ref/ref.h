@@ -1,5 +1,5 @@
 /* The reference backend: one obvious loop nest per stage. The cpu backend starts from its table
- * and shares out the row functions below among threads. */
+ * and shares out its routing of a token among threads. */
 #ifndef MOEBIT_REF_REF_H
 #define MOEBIT_REF_REF_H
 
@@ -14,7 +14,6 @@ void moebit_ref_norm(moebit_context *context, const moebit_norm_job *job);
 
 /* `scratch` holds moebit_route_scratch() floats. */
 void moebit_ref_route_token(const moebit_route_job *job, int64_t token, float *scratch);
-void moebit_ref_norm_row(const moebit_norm_job *job, int64_t row);
 
 /* Adds 32 lanes as a warp does, by offsets 16, 8, ... 1 or the other way round. */
 static inline float moebit_ref_butterfly(float lanes[MOEBIT_WARP], bool near_first)

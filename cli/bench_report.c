@@ -1,0 +1,89 @@
+#include "cli/bench_report.h"
+
+#include <stdio.h>
+
+const char *const cli_bench_operations[] = {
+    [BENCH_MOE] = "moe",
+    [BENCH_QUANTIZE] = "quantize",
+    [BENCH_NORM_QUANTIZE] = "norm_quantize",
+    [BENCH_FINALIZE_NORM] = "finalize_norm",
+    [BENCH_DOT] = "dot",
+    [BENCH_EXCHANGE] = "exchange",
+    NULL,
+};
+
+static json_t *measured(double value)
+{
+    return value > 0 ? json_real(value) : json_null();
+}
+
+static moebit_status print_json(const moebit_context *context, const bench_options *options,
+                                const bench_row *row, moebit_error *error)
+{
+    const moebit_context_config *settings = moebit_context_settings(context);
+    json_t *baselines =
+        row->baseline ? json_pack("{sf}", row->baseline, row->baseline_us) : json_object();
+    return cli_print_json(
+        json_pack("{so sI ss ss sf so so ss ss ss so so so so sb}", "shape",
+                  cli_json_text(options->shape.name), "tokens", (json_int_t)row->tokens, "backend",
+                  moebit_choice_name("backend", (int)settings->backend), "numerics",
+                  moebit_choice_name("preset", (int)options->numerics.preset), "us", row->us,
+                  "floor_us", measured(row->floor_us), "baselines", baselines, "op",
+                  cli_bench_operations[options->operation], "format",
+                  moebit_choice_name("format", (int)options->shape.format), "act_format",
+                  moebit_choice_name("format", (int)options->act_format), "device",
+                  cli_json_text(moebit_context_describe(context)), "blas_kernel",
+                  cli_json_text(row->blas_kernel), "bandwidth_gb_s",
+                  measured(row->bytes_per_us / 1e3), "cublas_tflop_s",
+                  measured(row->multiply_adds_per_us * 2e-6), "identical", row->wrong_token < 0),
+        error);
+}
+
+static void print_heading(const moebit_context *context, const bench_options *options,
+                          const bench_row *row)
+{
+    cli_print("%s, %s, %s x %s, %s numerics%s%s", cli_bench_operations[options->operation],
+              options->shape.name, moebit_choice_name("format", (int)options->act_format),
+              moebit_choice_name("format", (int)options->shape.format),
+              moebit_choice_name("preset", (int)options->numerics.preset),
+              options->outliers ? ", outliers" : "", options->skewed ? ", skewed" : "");
+    cli_print("%s", moebit_context_describe(context));
+    if (row->blas_kernel)
+        cli_print("OpenBLAS kernel: %s", row->blas_kernel);
+    if (row->multiply_adds_per_us > 0)
+        cli_print("cuBLAS rate: %.0f TFLOP/s", row->multiply_adds_per_us * 2e-6);
+    cli_print("%7s %11s %10s %10s %8s %8s %11s %8s  bits", "tokens", "us",
+              bench_multiplies(options) ? "G MAC/s" : "G elem/s", "floor us", "x floor", "at GB/s",
+              row->baseline ? row->baseline : "baseline", "speed-up");
+}
+
+static void print_row(const bench_row *row)
+{
+    char floor[64], baseline[64];
+    if (row->floor_us > 0)
+        snprintf(floor, sizeof floor, "%10.1f %8.2f %8.1f", row->floor_us, row->us / row->floor_us,
+                 row->bytes_per_us / 1e3);
+    else
+        snprintf(floor, sizeof floor, "%10s %8s %8s", "-", "-", "-");
+    if (row->baseline)
+        snprintf(baseline, sizeof baseline, "%11.1f %8.2f", row->baseline_us,
+                 row->baseline_us / row->us);
+    else
+        snprintf(baseline, sizeof baseline, "%11s %8s", "-", "-");
+    const double work = row->multiply_adds > 0 ? row->multiply_adds : row->elements;
+    cli_print("%7lld %11.1f %10.2f %s %s  %s %s on %lld", (long long)row->tokens, row->us,
+              work / row->us / 1e3, floor, baseline, row->wrong_token < 0 ? "equal" : "DIFFER from",
+              row->checked_against, (long long)row->checked_tokens);
+}
+
+moebit_status cli_report_bench_row(const cli_args *args, const moebit_context *context,
+                                   const bench_options *options, const bench_row *row, bool first,
+                                   moebit_error *error)
+{
+    if (args->json)
+        return print_json(context, options, row, error);
+    if (first)
+        print_heading(context, options, row);
+    print_row(row);
+    return MOEBIT_OK;
+}
