@@ -9,6 +9,7 @@ add_library(moebit_io OBJECT
   checkpoint/names.c
   checkpoint/scheme.c
   checkpoint/selection.c
+  conventions.c
   error.c
   file.c
   json.c

@@ -1,7 +1,8 @@
 #include "io/json.h"
 
+#include "io/conventions.h"
+
 #include <errno.h>
-#include <fenv.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -90,13 +91,13 @@ moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, si
     int64_t lead = (int64_t)(source.left[OPENING] + source.left[FILLER] + source.left[COMMA]);
 
     json_error_t cause;
-    int rounding = fegetround(); /* which strtod obeys */
-    fesetround(FE_TONEAREST);
+    moebit_conventions saved = moebit_conventions_enter();
     errno = 0;
     json_t *parsed = json_load_callback(give, &source, flags, &cause);
-    fesetround(rounding);
+    bool short_of_memory = errno == ENOMEM;
+    moebit_conventions_leave(&saved);
     /* Jansson reports most failed allocations as syntax errors, or not at all. */
-    if (!parsed && errno == ENOMEM)
+    if (!parsed && short_of_memory)
         return moebit_error_memory(error);
     if (!parsed && cause.position - lead > (int64_t)bytes)
         return invalid("bad JSON: it ends before its object does");
@@ -107,6 +108,17 @@ moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, si
         *object = json_incref(json_array_get(parsed, 1));
     json_decref(parsed);
     return *object ? MOEBIT_OK : invalid("the JSON is not an object");
+}
+
+const char *moebit_json_word(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+bool moebit_json_says(const json_t *object, const char *key, const char *word)
+{
+    return moebit_same_word(moebit_json_word(object, key), word);
 }
 
 /* Not json_dumps, which leaves out part of a key if its buffer cannot grow. */

@@ -3,6 +3,7 @@
 #define MOEBIT_IO_JSON_H
 
 #include "io/error.h"
+#include "io/words.h"
 
 #include <jansson.h>
 
@@ -22,8 +23,7 @@ moebit_status moebit_json_read(const char *path, int most_bytes, size_t *values,
 /* A member that is a string, or "". */
 const char *moebit_json_word(const json_t *object, const char *key);
 
-/* These ignore the case of ASCII letters, in every locale. */
-bool moebit_same_letters(const char *a, const char *b);
+/* Whether that member is the same word. */
 bool moebit_json_says(const json_t *object, const char *key, const char *word);
 
 /* These give NULL if memory runs out. The caller frees the text. */

@@ -6,19 +6,15 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 /* Python writes Infinity and NaN, which JSON lacks. `strict` has room for 4 bytes for every 3. */
 static size_t make_strict(const char *text, size_t bytes, char *strict)
 {
     const char *end = text + bytes;
     char *out = strict;
     bool in_string = false;
-    for (text += starts_with(text, "\xef\xbb\xbf") ? 3 : 0; text < end;) {
-        if (!in_string && (starts_with(text, "Infinity") || starts_with(text, "NaN"))) {
+    for (text += moebit_starts_with(text, "\xef\xbb\xbf") ? 3 : 0; text < end;) {
+        if (!in_string &&
+            (moebit_starts_with(text, "Infinity") || moebit_starts_with(text, "NaN"))) {
             out = stpcpy(out, *text == 'I' ? "1e308" : "[]");
             text += strlen(*text == 'I' ? "Infinity" : "NaN");
             continue;
@@ -42,9 +38,9 @@ static moebit_status parse_stream(FILE *stream, size_t bytes, size_t *values, js
         status = moebit_error_memory(error);
     else if (fread(text, 1, bytes, stream) != bytes)
         status = moebit_error_set(error, MOEBIT_IO_ERROR, "cannot be read to its end");
-    else if (starts_with(text, "version http"))
+    else if (moebit_starts_with(text, "version http"))
         status = moebit_error_set(error, MOEBIT_INVALID, MOEBIT_LFS_MESSAGE);
-    else if (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff"))
+    else if (moebit_starts_with(text, "\xff\xfe") || moebit_starts_with(text, "\xfe\xff"))
         status = moebit_error_set(error, MOEBIT_INVALID, "the text is UTF-16; save it as UTF-8");
     else
         bytes = make_strict(text, bytes, strict);
@@ -71,23 +67,4 @@ moebit_status moebit_json_read(const char *path, int most_bytes, size_t *values,
     moebit_status status = parse_stream(stream, (size_t)about.st_size, values, object, error);
     fclose(stream);
     return status;
-}
-
-const char *moebit_json_word(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
-bool moebit_same_letters(const char *a, const char *b)
-{
-    for (; *a && *b; a++, b++)
-        if (*a != *b && !((*a ^ *b) == 'a' - 'A' && (*a | *b) >= 'a' && (*a | *b) <= 'z'))
-            return false;
-    return *a == *b;
-}
-
-bool moebit_json_says(const json_t *object, const char *key, const char *word)
-{
-    return moebit_same_letters(moebit_json_word(object, key), word);
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,9 +36,15 @@ static bool write_spans(int descriptor, const moebit_span *spans, size_t count)
     return true;
 }
 
-/* Creates the draft under an unused name, or gives such a name to the nameless one. */
+/* Creates the draft under an unused name, or gives such a name to the nameless one. An interrupt
+ * would leave that name behind, so it is held off until replace() ends. */
 static bool name_draft(draft *file)
 {
+    sigset_t interrupts;
+    sigemptyset(&interrupts);
+    for (const int *number = (const int[]){MOEBIT_INTERRUPTS, 0}; *number; number++)
+        sigaddset(&interrupts, *number);
+    sigprocmask(SIG_BLOCK, &interrupts, NULL);
     char self[64];
     snprintf(self, sizeof self, "/proc/self/fd/%d", file->descriptor);
     for (int attempt = 0; attempt < NAME_ATTEMPTS; attempt++) {
@@ -76,16 +83,19 @@ static bool replace(const char *path, const struct stat *old, const moebit_span 
                     size_t count)
 {
     draft file = {.descriptor = -1};
-    if (!open_draft(&file, path))
-        return false;
-    if (old)
+    sigset_t callers_mask;
+    sigprocmask(SIG_BLOCK, NULL, &callers_mask);
+    bool done = open_draft(&file, path);
+    if (done && old)
         (void)fchmod(file.descriptor, old->st_mode & 0777); /* not every file system can */
-    bool done = write_spans(file.descriptor, spans, count) && fsync(file.descriptor) == 0 &&
-                (file.name[0] || name_draft(&file)) && rename(file.name, path) == 0;
+    done = done && write_spans(file.descriptor, spans, count) && fsync(file.descriptor) == 0 &&
+           (file.name[0] || name_draft(&file)) && rename(file.name, path) == 0;
     int cause = errno;
-    close(file.descriptor);
+    if (file.descriptor >= 0)
+        close(file.descriptor);
     if (!done && file.name[0])
         unlink(file.name);
+    sigprocmask(SIG_SETMASK, &callers_mask, NULL);
     errno = cause;
     return done;
 }
@@ -115,6 +125,5 @@ moebit_status moebit_write_whole(const char *path, const moebit_span *spans, siz
                replace(target, &old, spans, count);
     else
         done = write_directly(path, spans, count);
-    return done ? MOEBIT_OK
-                : moebit_error_set(error, MOEBIT_IO_ERROR, "cannot write: %s", strerror(errno));
+    return done ? MOEBIT_OK : moebit_error_system(error, "cannot write");
 }

@@ -135,11 +135,6 @@ static moebit_status read_members(json_t *header, const char *data, size_t data_
     return check_tiling(places, count, data_bytes, error);
 }
 
-static bool starts_with(const char *bytes, size_t size, const char *start)
-{
-    return size >= strlen(start) && memcmp(bytes, start, strlen(start)) == 0;
-}
-
 static moebit_status read_length(const char *bytes, size_t size, size_t *header_bytes,
                                  moebit_error *error)
 {
@@ -149,9 +144,9 @@ static moebit_status read_length(const char *bytes, size_t size, size_t *header_
     *header_bytes = (size_t)length;
     if (length <= MOEBIT_MAX_HEADER_BYTES && length <= size - LENGTH_BYTES)
         return MOEBIT_OK;
-    if (starts_with(bytes, size, "version "))
+    if (moebit_starts_with(bytes, "version "))
         return invalid(MOEBIT_LFS_MESSAGE);
-    if (starts_with(bytes, size, "PK\3\4"))
+    if (moebit_starts_with(bytes, "PK\3\4"))
         return invalid("this is a zip archive (torch.save, numpy.savez), not a safetensors file");
     if (length > MOEBIT_MAX_HEADER_BYTES)
         return invalid("not a safetensors file, or one whose header of %" PRIu64

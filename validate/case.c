@@ -2,6 +2,7 @@
 #include "moebit/case.h"
 
 #include "common/sized.h"
+#include "io/conventions.h"
 #include "io/safetensors.h"
 #include "validate/case_keys.h"
 #include "validate/job.h"
@@ -61,8 +62,8 @@ static moebit_status try_miniature(moebit_maker maker, moebit_error *error)
     return status;
 }
 
-moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_options *options,
-                                   moebit_error *error)
+static moebit_status generate(moebit_file *file, const moebit_generate_options *options,
+                              moebit_error *error)
 {
     moebit_generate_options wanted;
     moebit_generate_defaults(&wanted, sizeof wanted);
@@ -79,6 +80,15 @@ moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_opti
     MOEBIT_PROPAGATE(moebit_shape_parse(wanted.shape ? wanted.shape : "tiny", &maker.shape, error));
     MOEBIT_PROPAGATE(try_miniature(maker, error));
     return moebit_make_case(&maker, error);
+}
+
+moebit_status moebit_case_generate(moebit_file *file, const moebit_generate_options *options,
+                                   moebit_error *error)
+{
+    moebit_conventions saved = moebit_conventions_enter();
+    moebit_status status = generate(file, options, error);
+    moebit_conventions_leave(&saved);
+    return status;
 }
 
 void moebit_run_defaults(moebit_run_options *options, size_t size)

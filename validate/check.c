@@ -2,6 +2,7 @@
 #include "moebit/case.h"
 
 #include "common/sized.h"
+#include "io/conventions.h"
 #include "io/safetensors.h"
 #include "validate/case_keys.h"
 #include "validate/compare.h"
@@ -208,7 +209,9 @@ moebit_status moebit_case_check(moebit_context *context, const moebit_file *file
     trial run = {0};
     MOEBIT_PROPAGATE(moebit_sized_check(report, sizeof *report, error));
     MOEBIT_PROPAGATE(moebit_file_alias(file, &run.stored, error));
+    moebit_conventions saved = moebit_conventions_enter();
     moebit_status status = judge_by_rules(context, &run, error);
+    moebit_conventions_leave(&saved);
     if (status == MOEBIT_OK)
         moebit_sized_write(report, report->size, &run.report, sizeof run.report);
     moebit_file_close(run.computed);

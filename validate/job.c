@@ -1,12 +1,13 @@
 #include "validate/job.h"
 
+#include "io/conventions.h"
 #include "io/safetensors.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-#define MAX_EMPTY_ROWS (1 << 24)
+#define MAX_EMPTY_EXTENT (1 << 20)
 
 void moebit_job_refuse(moebit_job *job, const char *format, ...)
 {
@@ -54,6 +55,23 @@ static void check_extents(moebit_job *job, const char *name, const moebit_tensor
                               moebit_shape_text(tensor->rank, tensor->shape, shape),
                               MOEBIT_MAX_EXTENT);
     }
+}
+
+/* No data vouches for these extents, so a tiny file could ask for minutes and gigabytes. */
+static void check_if_empty(moebit_job *job, const char *name, const moebit_tensor *tensor)
+{
+    if (!moebit_job_ok(job) || moebit_count_elements(tensor) > 0)
+        return;
+    int64_t rows = 1;
+    for (int axis = 0; axis < tensor->rank - 1; axis++)
+        rows *= tensor->shape[axis] ? tensor->shape[axis] : 1;
+    char shape[MOEBIT_SHAPE_TEXT_SIZE];
+    if (rows > MAX_EMPTY_EXTENT || moebit_tensor_cols(tensor) > MAX_EMPTY_EXTENT)
+        moebit_job_refuse(job,
+                          "%s, of shape %s, is past the limit of %d rows or columns for a tensor "
+                          "without elements",
+                          name, moebit_shape_text(tensor->rank, tensor->shape, shape),
+                          MAX_EMPTY_EXTENT);
 }
 
 moebit_tensor moebit_job_host_tensor(moebit_job *job, const char *name, moebit_tensor like)
@@ -112,11 +130,7 @@ static void read_input(moebit_job *job, const moebit_field *field)
     moebit_tensor *tensor = (moebit_tensor *)((char *)job->settings.arguments + field->offset);
     job->status = moebit_file_view(job->file, field->name, tensor, job->error);
     check_extents(job, field->name, tensor);
-    /* A tiny file could otherwise keep a backend walking over rows for minutes. */
-    if (moebit_job_ok(job) && moebit_tensor_cols(tensor) == 0 &&
-        moebit_tensor_rows(tensor) > MAX_EMPTY_ROWS)
-        moebit_job_refuse(job, "%s has no columns, and more than %d rows", field->name,
-                          MAX_EMPTY_ROWS);
+    check_if_empty(job, field->name, tensor);
     if ((field->flags & MOEBIT_BYTES) && tensor->dtype == MOEBIT_DTYPE_E4M3)
         tensor->dtype = MOEBIT_DTYPE_U8;
     if ((field->flags & MOEBIT_AS_I32) && tensor->dtype == MOEBIT_DTYPE_I64)
@@ -150,6 +164,7 @@ moebit_status moebit_job_run(moebit_context *context, const moebit_file *file,
                       .staging = {.context = context, .ordeal = options->ordeal},
                       .result = result,
                       .error = error};
+    moebit_conventions saved = moebit_conventions_enter();
     job.status = moebit_settings_read(file, &job.settings, error);
     if (moebit_job_ok(&job))
         job.status = moebit_file_create(&job.spare, error);
@@ -166,5 +181,6 @@ moebit_status moebit_job_run(moebit_context *context, const moebit_file *file,
     moebit_staging_release(&job.staging);
     moebit_file_close(job.spare);
     moebit_settings_release(&job.settings);
+    moebit_conventions_leave(&saved);
     return job.status;
 }

@@ -1,33 +1,15 @@
 #include "validate/text.h"
 
+#include "io/conventions.h"
+
 #include <errno.h>
-#include <fenv.h>
 #include <inttypes.h>
-#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define BLANKS " \t\r\n"
 #define LONGEST_KEY 48
-
-static int lower(char c)
-{
-    return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c;
-}
-
-static const char *skip_blanks(const char *text)
-{
-    return text + strspn(text, BLANKS);
-}
-
-bool moebit_same_word(const char *a, const char *b)
-{
-    for (a = skip_blanks(a), b = skip_blanks(b); *a && lower(*a) == lower(*b); a++)
-        b++;
-    return !*skip_blanks(a) && !*skip_blanks(b);
-}
 
 int moebit_find_word(const char *const *words, const char *word)
 {
@@ -55,7 +37,7 @@ bool moebit_looks_like(const char *word, const char *known)
         for (size_t j = 0; j <= cols; j++) {
             int best = (int)(i + j);
             if (i && j)
-                best = least(distance[i - 1][j - 1] + (lower(word[i - 1]) != known[j - 1]),
+                best = least(distance[i - 1][j - 1] + (moebit_lower(word[i - 1]) != known[j - 1]),
                              least(distance[i - 1][j], distance[i][j - 1]) + 1);
             if (i > 1 && j > 1 && word[i - 1] == known[j - 2] && word[i - 2] == known[j - 1])
                 best = least(best, distance[i - 2][j - 2] + 1);
@@ -80,10 +62,12 @@ int moebit_parse_integers(const char *text, int64_t min, int64_t max, int64_t *v
         if (end == text || errno == ERANGE || value < min || value > max)
             return 0;
         values[count++] = value;
-        text = skip_blanks(end);
+        text = moebit_skip_blanks(end);
         if (*text != ',')
             return *text ? 0 : count;
         text++;
+        if (text[0] == '0' && text[1] >= '0' && text[1] <= '9') /* "1,024" is not 1 and 24 */
+            return 0;
     }
     return 0;
 }
@@ -98,44 +82,20 @@ moebit_status moebit_parse_integer(const char *what, const char *text, int64_t m
                             what, text, min, max);
 }
 
-/* The C library converts numbers by the caller's locale and rounding mode. */
-typedef struct conventions {
-    locale_t plain;
-    locale_t locale;
-    fenv_t environment;
-} conventions;
-
-static conventions use_plain_conventions(void)
-{
-    conventions saved = {.plain = newlocale(LC_ALL_MASK, "C", (locale_t)0)};
-    saved.locale = uselocale(saved.plain);
-    fegetenv(&saved.environment);
-    fesetenv(FE_DFL_ENV);
-    return saved;
-}
-
-static void restore_conventions(const conventions *saved)
-{
-    fesetenv(&saved->environment);
-    uselocale(saved->locale);
-    if (saved->plain)
-        freelocale(saved->plain);
-}
-
 moebit_status moebit_parse_float(const char *what, const char *text, float *value,
                                  moebit_error *error)
 {
-    conventions saved = use_plain_conventions();
+    moebit_conventions saved = moebit_conventions_enter();
     char *end = NULL;
     errno = 0;
     *value = strtof(text, &end);
     bool overflowed = errno == ERANGE && isinf(*value);
-    restore_conventions(&saved);
+    moebit_conventions_leave(&saved);
 
     const char *fault = NULL;
     if (strchr(text, ','))
         fault = "has a comma; write a decimal point and no thousands separator";
-    else if (end == text || *skip_blanks(end) || isnan(*value))
+    else if (end == text || *moebit_skip_blanks(end) || isnan(*value))
         fault = "is not a number";
     else if (overflowed)
         fault = "is too large for fp32";
@@ -145,13 +105,13 @@ moebit_status moebit_parse_float(const char *what, const char *text, float *valu
 
 const char *moebit_float_text(float value, char text[MOEBIT_FLOAT_TEXT_SIZE])
 {
-    conventions saved = use_plain_conventions();
+    moebit_conventions saved = moebit_conventions_enter();
     for (int digits = 6; digits <= 9; digits++) {
         snprintf(text, MOEBIT_FLOAT_TEXT_SIZE, "%.*g", digits, (double)value);
         if (strtof(text, NULL) == value)
             break;
     }
-    restore_conventions(&saved);
+    moebit_conventions_leave(&saved);
     return text;
 }
 

@@ -4,8 +4,7 @@
 #define MOEBIT_VALIDATE_TEXT_H
 
 #include "io/error.h"
-
-bool moebit_same_word(const char *a, const char *b);
+#include "io/words.h"
 
 /* The index of `word` in a list that ends with NULL, or -1. */
 int moebit_find_word(const char *const *words, const char *word);

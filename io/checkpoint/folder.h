@@ -3,6 +3,7 @@
 #define MOEBIT_IO_CHECKPOINT_FOLDER_H
 
 #include "io/error.h"
+#include "io/words.h"
 #include "moebit/checkpoint.h"
 
 #include <jansson.h>
@@ -31,16 +32,5 @@ moebit_status moebit_checkpoint_take(moebit_checkpoint *checkpoint, const char *
 /* A name that starts with `prefix` and was not taken since the last rewind, or NULL. */
 const char *moebit_checkpoint_leftover(const moebit_checkpoint *checkpoint, const char *prefix);
 void moebit_checkpoint_rewind(moebit_checkpoint *checkpoint);
-
-static inline bool moebit_starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
-static inline bool moebit_ends_with(const char *text, const char *suffix)
-{
-    size_t length = strlen(text);
-    return length >= strlen(suffix) && strcmp(text + length - strlen(suffix), suffix) == 0;
-}
 
 #endif

@@ -84,7 +84,7 @@ static moebit_status require_text(const moebit_checkpoint *checkpoint, const cha
 {
     const char *value = only;
     MOEBIT_PROPAGATE(read_text(checkpoint, key, &value, error));
-    return !moebit_same_letters(value, only)
+    return !moebit_same_word(value, only)
                ? unsupported("%s is \"%.60s\"; moebit knows only \"%s\"", key, value, only)
                : MOEBIT_OK;
 }
@@ -95,7 +95,7 @@ static moebit_status find_family(const moebit_checkpoint *checkpoint, const char
     MOEBIT_PROPAGATE(read_text(checkpoint, "model_type", &type, error));
     char known[FAMILY_COUNT * 32], *end = known;
     for (*found = families; *found < families + FAMILY_COUNT; ++*found) {
-        if (moebit_same_letters(type, (*found)->type))
+        if (moebit_same_word(type, (*found)->type))
             return MOEBIT_OK;
         end = stpcpy(stpcpy(end, end == known ? "" : ", "), (*found)->type);
     }
@@ -158,7 +158,7 @@ static moebit_status read_activation(const moebit_checkpoint *checkpoint, moebit
     MOEBIT_PROPAGATE(read_text(checkpoint, key, &name, error));
     for (size_t i = 0; i < sizeof activations / sizeof activations[0]; i++) {
         model->activation = activations[i].activation;
-        if (moebit_same_letters(name, activations[i].name))
+        if (moebit_same_word(name, activations[i].name))
             return MOEBIT_OK;
     }
     return unsupported("%s is \"%.60s\", which is no activation that moebit has", key, name);

@@ -51,7 +51,7 @@ static moebit_status find_algorithm(const char *name, const algorithm **found, m
 {
     for (*found = algorithms; *found < algorithms + sizeof algorithms / sizeof *algorithms;
          ++*found)
-        if (moebit_same_letters(name, (*found)->name))
+        if (moebit_same_word(name, (*found)->name))
             return MOEBIT_OK;
     return unsupported("the quantization scheme %.60s of ModelOpt is not supported", name);
 }
@@ -66,11 +66,11 @@ moebit_status moebit_scheme_check(const moebit_checkpoint *checkpoint, moebit_er
                    : find_algorithm(moebit_json_word(modelopt, "quant_algo"), &found, error);
     const json_t *settings = quantization(checkpoint);
     const char *method = moebit_json_word(settings, "quant_method");
-    if (moebit_same_letters(method, MOEBIT_COMPRESSED_TENSORS))
+    if (moebit_same_word(method, MOEBIT_COMPRESSED_TENSORS))
         return moebit_groups_check(settings, error);
     const char *const plain[] = {"", "modelopt", "fp8", "mxfp4", "mxfp8"};
     for (size_t i = 0; i < sizeof plain / sizeof *plain; i++)
-        if (moebit_same_letters(method, plain[i]))
+        if (moebit_same_word(method, plain[i]))
             return MOEBIT_OK;
     return unsupported("the quantization scheme %.60s is not supported; moebit reads modelopt, "
                        "compressed-tensors, fp8, mxfp4 and mxfp8",
@@ -171,9 +171,9 @@ moebit_status moebit_scheme_of_module(const moebit_checkpoint *checkpoint, const
     }
     const json_t *settings = quantization(checkpoint);
     const char *method = moebit_json_word(settings, "quant_method");
-    if (moebit_same_letters(method, MOEBIT_COMPRESSED_TENSORS))
+    if (moebit_same_word(method, MOEBIT_COMPRESSED_TENSORS))
         return moebit_groups_of_module(settings, path, format, act_format, error);
-    if (moebit_same_letters(method, "fp8")) {
+    if (moebit_same_word(method, "fp8")) {
         *act_format = fp8_activations(settings, format);
         return moebit_format_describe(format)->dtype == MOEBIT_DTYPE_E4M3
                    ? MOEBIT_OK

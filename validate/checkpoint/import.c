@@ -1,7 +1,7 @@
 /* The order of an import's steps, and the keys of its case. */
 #include "validate/checkpoint/import.h"
 
-#include "common/fp_state.h"
+#include "io/conventions.h"
 #include "moebit/case.h"
 #include "validate/elements.h"
 #include "validate/staging.h"
@@ -125,8 +125,7 @@ moebit_status moebit_checkpoint_import(moebit_context *context, moebit_checkpoin
                                        const moebit_checkpoint_options *options, moebit_file **file,
                                        moebit_error *error)
 {
-    moebit_fp_state saved;
-    moebit_fp_enter(&saved);
+    moebit_conventions saved = moebit_conventions_enter();
     moebit_import job;
     moebit_status status = moebit_import_plan(checkpoint, options, &job, error);
     job.context = context;
@@ -136,6 +135,6 @@ moebit_status moebit_checkpoint_import(moebit_context *context, moebit_checkpoin
     if (status != MOEBIT_OK)
         moebit_file_close(job.file);
     *file = status == MOEBIT_OK ? job.file : NULL;
-    moebit_fp_leave(&saved);
+    moebit_conventions_leave(&saved);
     return status;
 }

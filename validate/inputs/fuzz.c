@@ -2,6 +2,7 @@
 #include "validate/inputs/attempt.h"
 
 #include "common/sized.h"
+#include "io/conventions.h"
 #include "io/safetensors.h"
 #include "validate/maker.h"
 #include "validate/ops/ops.h"
@@ -94,7 +95,7 @@ static moebit_status play_round(moebit_context *context, const moebit_file *mode
     return status;
 }
 
-moebit_status moebit_fuzz(moebit_context *context, const moebit_file *model,
+static moebit_status fuzz(moebit_context *context, const moebit_file *model,
                           const moebit_fuzz_options *options, moebit_fuzz_result *result,
                           moebit_error *error)
 {
@@ -117,4 +118,14 @@ moebit_status moebit_fuzz(moebit_context *context, const moebit_file *model,
         attempt.end == MOEBIT_ATTEMPT_DECLINED ? MOEBIT_UNSUPPORTED : MOEBIT_INVALID;
     return moebit_error_set(error, status, "no case could be tried; the last one: %.900s",
                             attempt.cause.message);
+}
+
+moebit_status moebit_fuzz(moebit_context *context, const moebit_file *model,
+                          const moebit_fuzz_options *options, moebit_fuzz_result *result,
+                          moebit_error *error)
+{
+    moebit_conventions saved = moebit_conventions_enter();
+    moebit_status status = fuzz(context, model, options, result, error);
+    moebit_conventions_leave(&saved);
+    return status;
 }

@@ -2,6 +2,7 @@
 #include "validate/inputs/attempt.h"
 
 #include "common/sized.h"
+#include "io/conventions.h"
 #include "io/safetensors.h"
 #include "validate/elements.h"
 #include "validate/inputs/subset.h"
@@ -163,9 +164,9 @@ moebit_status moebit_shrink_failure(moebit_context *context, const moebit_file *
     return status;
 }
 
-moebit_status moebit_shrink(moebit_context *context, const moebit_file *file,
-                            const moebit_fuzz_options *options, moebit_fuzz_result *result,
-                            moebit_error *error)
+static moebit_status shrink_case(moebit_context *context, const moebit_file *file,
+                                 const moebit_fuzz_options *options, moebit_fuzz_result *result,
+                                 moebit_error *error)
 {
     moebit_fuzz_options wanted;
     MOEBIT_PROPAGATE(moebit_begin_search(options, &wanted, result, error));
@@ -185,5 +186,15 @@ moebit_status moebit_shrink(moebit_context *context, const moebit_file *file,
     moebit_file_close(attempt.results);
     moebit_file_close(inputs);
     moebit_sized_write(result, result->size, &found, sizeof found);
+    return status;
+}
+
+moebit_status moebit_shrink(moebit_context *context, const moebit_file *file,
+                            const moebit_fuzz_options *options, moebit_fuzz_result *result,
+                            moebit_error *error)
+{
+    moebit_conventions saved = moebit_conventions_enter();
+    moebit_status status = shrink_case(context, file, options, result, error);
+    moebit_conventions_leave(&saved);
     return status;
 }

@@ -1,5 +1,6 @@
 #include "moebit/suite.h"
 
+#include "io/conventions.h"
 #include "validate/inputs/inputs.h"
 
 #include <stdio.h>
@@ -162,7 +163,9 @@ moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file, mo
     if (!moebit_suite_name(index))
         return moebit_error_set(error, MOEBIT_INVALID, "the suite has no case %d", index);
     MOEBIT_PROPAGATE(moebit_case_create(probes[index].op, NULL, file, error));
+    moebit_conventions saved = moebit_conventions_enter();
     moebit_status status = fill(&probes[index], seed, *file, error);
+    moebit_conventions_leave(&saved);
     if (status != MOEBIT_OK) {
         moebit_file_close(*file);
         *file = NULL;

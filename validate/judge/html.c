@@ -1,6 +1,7 @@
 /* The report as one page that needs no script and no other file. */
 #include "moebit/judge.h"
 
+#include "io/conventions.h"
 #include "io/output.h"
 
 #include <inttypes.h>
@@ -191,12 +192,14 @@ moebit_status moebit_judgement_save_html(const moebit_judgement *const *judgemen
     FILE *page = open_memstream(&text, &bytes);
     if (!page)
         return moebit_error_memory(error);
+    moebit_conventions saved = moebit_conventions_enter();
     fputs(head, page);
     if (count > 1)
         put_index(page, judgements, titles, count);
     for (size_t i = 0; i < count; i++)
         put_judgement(page, judgements[i], titles[i], i);
     fputs("</body></html>\n", page);
+    moebit_conventions_leave(&saved);
     bool written = !ferror(page);
     written = fclose(page) == 0 && written;
     moebit_status status = written ? moebit_write_whole(path, &(moebit_span){text, bytes}, 1, error)

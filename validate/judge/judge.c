@@ -2,6 +2,7 @@
 #include "moebit/judge.h"
 
 #include "common/sized.h"
+#include "io/conventions.h"
 #include "validate/judge/hearing.h"
 
 #include <stdlib.h>
@@ -172,8 +173,10 @@ moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
         return moebit_error_memory(error);
     inquiry.report = &whole->pool;
     moebit_file *own = moebit_alias(&inquiry, file);
+    moebit_conventions saved = moebit_conventions_enter();
     moebit_status status =
         moebit_inquiry_ok(&inquiry) ? judge(&inquiry, own, whole) : inquiry.status;
+    moebit_conventions_leave(&saved);
     moebit_file_close(own);
     moebit_pool_release(&inquiry.pool);
     if (status == MOEBIT_OK)
