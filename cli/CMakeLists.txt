@@ -24,8 +24,10 @@ add_executable(moebit_cli
   selftest_report.c
   settings.c
   shrink.c
+  signals.c
   subject.c)
-target_link_libraries(moebit_cli PRIVATE
+find_package(Threads REQUIRED)
+target_link_libraries(moebit_cli PRIVATE Threads::Threads
   moebit_tools_options moebit_bench moebit_probe moebit_probe_gpu moebit_tools_static)
 set_target_properties(moebit_cli PROPERTIES
   OUTPUT_NAME moebit RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

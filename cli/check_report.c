@@ -9,36 +9,27 @@ static json_t *number(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-/* Releases the list and gives NULL if the item cannot be added. */
-static json_t *with(json_t *list, json_t *item)
-{
-    if (json_array_append_new(list, item) == 0)
-        return list;
-    json_decref(list);
-    return NULL;
-}
-
 static json_t *as_json(const char *path, const moebit_judgement *judgement)
 {
     json_t *ids = json_array(), *hypotheses = json_array(), *stages = json_array();
     for (int i = 0; i < judgement->cause_count; i++) {
         const moebit_cause *cause = judgement->causes[i];
-        ids = with(ids, json_string(cause->id));
-        hypotheses =
-            with(hypotheses, json_pack("{s:s, s:s, s:s, s:o, s:b, s:b}", "id", cause->id, "stage",
-                                       cause->stage, "description", cause->description, "distance",
-                                       number(cause->distance), "reproduces", cause->reproduces,
-                                       "circumstantial", cause->circumstantial));
+        ids = cli_json_with(ids, json_string(cause->id));
+        hypotheses = cli_json_with(
+            hypotheses,
+            json_pack("{s:s, s:s, s:s, s:o, s:b, s:b}", "id", cause->id, "stage", cause->stage,
+                      "description", cause->description, "distance", number(cause->distance),
+                      "reproduces", cause->reproduces, "circumstantial", cause->circumstantial));
     }
     for (int i = 0; i < judgement->finding_count; i++) {
         const moebit_finding *at = judgement->findings[i];
-        stages = with(stages,
-                      json_pack("{s:s, s:s, s:s, s:s, s:I, s:I, s:o, s:o, s:o, s:s}", "result",
-                                at->result, "source", at->source, "verdict",
-                                moebit_verdict_name(at->verdict), "numerics", at->numerics, "rows",
-                                (json_int_t)at->rows, "wrong_rows", (json_int_t)at->wrong_rows,
-                                "median", number(at->median), "worst", number(at->worst), "slope",
-                                number(at->slope), "detail", at->detail));
+        stages = cli_json_with(
+            stages,
+            json_pack("{s:s, s:s, s:s, s:s, s:I, s:I, s:o, s:o, s:o, s:s}", "result", at->result,
+                      "source", at->source, "verdict", moebit_verdict_name(at->verdict), "numerics",
+                      at->numerics, "rows", (json_int_t)at->rows, "wrong_rows",
+                      (json_int_t)at->wrong_rows, "median", number(at->median), "worst",
+                      number(at->worst), "slope", number(at->slope), "detail", at->detail));
     }
     return json_pack("{s:o, s:s, s:s?, s:o, s:s, s:s, s:o, s:o}", "file", cli_json_text(path),
                      "verdict", moebit_verdict_name(judgement->verdict), "stage", judgement->stage,

@@ -91,6 +91,13 @@ moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_err
 /* Its parent must exist; it may itself. */
 moebit_status cli_make_folder(const char *path, moebit_error *error);
 
+/* signals.c */
+
+void cli_prepare_signals(void);
+
+/* Has `handler` called in place of ending the process, but for interrupts that are ignored. */
+void cli_catch_interrupts(void (*handler)(int));
+
 /* print.c. Control characters and bytes that are not UTF-8 are escaped, so that text from a file
  * stays text. Each call prints one line. */
 
@@ -110,6 +117,9 @@ cli_exit cli_finish(moebit_status status, const moebit_error *error);
 
 /* A JSON string from any bytes; null from NULL. */
 json_t *cli_json_text(const char *text);
+
+/* The list with the item added. If that fails, both are released and the result is NULL. */
+json_t *cli_json_with(json_t *list, json_t *item);
 
 /* Prints and releases `value`. NULL stands for a failed allocation. */
 moebit_status cli_print_json(json_t *value, moebit_error *error);

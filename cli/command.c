@@ -44,8 +44,7 @@ moebit_status cli_prepare_command(const char *command, cli_subject *subject, moe
         return moebit_error_memory(error);
     }
     /* The command has its own process group, so the terminal's signals must be passed on. */
-    signal(SIGINT, note_interruption);
-    signal(SIGTERM, note_interruption);
+    cli_catch_interrupts(note_interruption);
     return MOEBIT_OK;
 }
 

@@ -1,6 +1,5 @@
 #include "cli/cli.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -83,7 +82,7 @@ static cli_exit dispatch(int count, char **words)
 
 int main(int count, char **words)
 {
-    signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails the write, which is reported */
+    cli_prepare_signals();
     cli_exit result = dispatch(count, words);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         cli_note("cannot write to the standard output");

@@ -94,6 +94,14 @@ json_t *cli_json_text(const char *text)
     return value;
 }
 
+json_t *cli_json_with(json_t *list, json_t *item)
+{
+    if (json_array_append_new(list, item) == 0)
+        return list;
+    json_decref(list);
+    return NULL;
+}
+
 moebit_status cli_print_json(json_t *value, moebit_error *error)
 {
     char *line =

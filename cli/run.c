@@ -12,7 +12,7 @@ static moebit_status print_summary(const cli_args *args, const moebit_file *resu
     json_t *names = json_array();
     for (const moebit_entry *at = NULL; (at = moebit_file_next(result, at));)
         if (moebit_is_output_name(at->name))
-            json_array_append_new(names, cli_json_text(at->name));
+            names = cli_json_with(names, cli_json_text(at->name));
     return cli_print_json(
         json_pack("{s:o, s:s, s:o, s:o}", "file", cli_json_text(cli_text(args, "output", NULL)),
                   "backend", moebit_choice_name("backend", (int)args->config.backend), "numerics",

@@ -54,7 +54,7 @@ void *moebit_host_take(moebit_comm *comm, int64_t count, size_t element_bytes)
         *block = (moebit_growing_block){malloc(roomy(bytes)), roomy(bytes)};
     }
     if (!block->memory)
-        moebit_fail(comm->context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
+        moebit_fail(comm->context, MOEBIT_OUT_OF_MEMORY, "out of memory for %zu bytes", bytes);
     return block->memory;
 }
 

@@ -51,7 +51,7 @@ moebit_view moebit_fetch(moebit_context *context, const moebit_tensor *tensor)
     if (copy.data)
         context->backend.copy(context, copy.data, tensor->data, bytes);
     else
-        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory for %zu bytes", bytes);
     moebit_wait(context);
     return copy;
 }

@@ -74,7 +74,7 @@ static void store_channels(moebit_context *context, const moebit_weights_source 
     float *given = moebit_fetch_floats(context, values);
     float *ordered = malloc(bytes);
     if (!ordered)
-        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory for %zu bytes", bytes);
     if (given && ordered && moebit_ok(context)) {
         for (int32_t i = 0; i < source->kept; i++)
             for (int64_t row = 0; row < rows; row++)

@@ -10,7 +10,7 @@ static void *host_alloc(moebit_context *context, size_t bytes)
         MOEBIT_ALIGNMENT;
     void *memory = bytes <= PTRDIFF_MAX / 2 ? aligned_alloc(MOEBIT_ALIGNMENT, padded) : NULL;
     if (!memory)
-        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory for %zu bytes", bytes);
     return memory;
 }
 

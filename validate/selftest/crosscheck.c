@@ -116,8 +116,9 @@ static moebit_outcome hold_against(const moebit_round *round, const attempt *exp
 }
 
 /* Backends fuse stages only when no intermediate is asked for, so the layer is run both ways. */
-static void try_subject(const moebit_round *round, const attempt *expected,
-                        const moebit_subject *subject, moebit_round_result *finding)
+static moebit_status try_subject(const moebit_round *round, const attempt *expected,
+                                 const moebit_subject *subject, moebit_round_result *finding,
+                                 moebit_error *error)
 {
     bool layered = round->maker.settings.operation->numerics & MOEBIT_READS_EXPERTS;
     bool large = round->work_per_token != 0;
@@ -134,9 +135,12 @@ static void try_subject(const moebit_round *round, const attempt *expected,
                                         moebit_random_one_in(&ordeal->random, 4);
         moebit_error cause = {0};
         moebit_outcome outcome = hold_against(round, expected, &run, &cause);
+        if (run.error.status == MOEBIT_OUT_OF_MEMORY)
+            return moebit_error_set(error, MOEBIT_OUT_OF_MEMORY, "%s", run.error.message);
         if (outcome > finding->outcome)
             *finding = (moebit_round_result){outcome, subject, finding->expected, cause};
     }
+    return MOEBIT_OK;
 }
 
 moebit_status moebit_cross_check(const moebit_panel *panel, moebit_round *round,
@@ -158,13 +162,13 @@ moebit_status moebit_cross_check(const moebit_panel *panel, moebit_round *round,
         finding->subject = expected.subject;
     }
     if (large)
-        try_subject(round, &expected, &panel->reference, finding);
+        MOEBIT_PROPAGATE(try_subject(round, &expected, &panel->reference, finding, error));
     for (int i = 0; i < panel->count; i++) {
         const moebit_subject *subject = &panel->subjects[i];
         bool is_reference = subject->context == panel->reference.context && !subject->planted;
         /* The reference is held against itself only for the sake of its strides. */
         if (!is_reference || (round->strided && !round->work_per_token))
-            try_subject(round, &expected, subject, finding);
+            MOEBIT_PROPAGATE(try_subject(round, &expected, subject, finding, error));
     }
     return MOEBIT_OK;
 }
