@@ -23,7 +23,7 @@ function(moebit_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
-foreach(part support oracle core checkpoint cpu tools comm cuda probe package inputs judge)
+foreach(part support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

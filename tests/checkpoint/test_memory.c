@@ -1,70 +1,32 @@
 /* Each allocation of reading a checkpoint fails in turn, Jansson's too, and nothing may leak. */
 #include "moebit/checkpoint.h"
 #include "tests/checkpoint/tiny_model.h"
+#include "tests/support/allocations.h"
 #include "tests/support/samples.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
-static long countdown = -1;
-static bool stays_short; /* once one allocation has failed, so do the rest */
-static bool failed;
-static long blocks; /* that are allocated */
+static moebit_status (*work_in_hand)(void);
+static moebit_status outcome;
 
-static bool fails(void)
+static void run_work(void)
 {
-    if (countdown < 0 || (failed && !stays_short) || (countdown > 0 && countdown--))
-        return false;
-    errno = ENOMEM;
-    return failed = true;
+    outcome = work_in_hand();
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses) */
-#define WRAP(name, parameters, arguments, is_new)               \
-    void *__real_##name parameters;                             \
-    void *__wrap_##name parameters;                             \
-    void *__wrap_##name parameters                              \
-    {                                                           \
-        bool counts = is_new;                                   \
-        void *block = fails() ? NULL : __real_##name arguments; \
-        blocks += block && counts;                              \
-        return block;                                           \
-    }
-WRAP(malloc, (size_t size), (size), true)
-WRAP(calloc, (size_t count, size_t size), (count, size), true)
-WRAP(realloc, (void *old, size_t size), (old, size), !old)
-WRAP(aligned_alloc, (size_t alignment, size_t size), (alignment, size), true)
-
-void __real_free(void *block);
-void __wrap_free(void *block);
-void __wrap_free(void *block)
+static void check_outcome(bool refused)
 {
-    blocks -= block != NULL;
-    __real_free(block);
+    if (outcome != MOEBIT_OUT_OF_MEMORY || !refused)
+        assert_done(outcome);
 }
-/* NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses) */
 
 /* `work` checks its results if it succeeds. */
-static void fail_at_every_site(moebit_status (*work)(void), long least_sites)
+static void fail_each_allocation(moebit_status (*work)(void), int least_sites)
 {
     assert_done(work()); /* which also sizes the context's workspace */
-    for (int mode = 0; mode < 2; mode++) {
-        long site = 0;
-        stays_short = mode;
-        for (failed = true; failed; site++) {
-            describe("allocation %ld", site);
-            long before = blocks;
-            countdown = site;
-            failed = false;
-            moebit_status status = work();
-            countdown = -1;
-            if (status != MOEBIT_OUT_OF_MEMORY || !failed)
-                assert_done(status);
-            assert_int_equal(blocks, before);
-        }
-        assert_true(site > least_sites);
-    }
+    work_in_hand = work;
+    assert_true(fail_at_every_site((shortage){run_work, check_outcome, 0}) > least_sites);
 }
 
 static char token[300];
@@ -90,7 +52,7 @@ TEST(a_token_of_any_length_survives_a_failed_allocation)
                  "1]}, \"__metadata__\": {\"key\": \"%s\"}}",
                  (int)(length % 2 ? length / 2 + 1 : 1), token, token);
         assert_int_equal(rename(write_raw(header, 1), "raw.safetensors"), 0);
-        fail_at_every_site(read_long_tokens, 20);
+        fail_each_allocation(read_long_tokens, 20);
     }
 }
 
@@ -168,7 +130,7 @@ TEST(a_failed_allocation_gives_a_status_and_leaks_nothing)
     add_nvfp4_stack(&model, "down_proj", 16, 1);
     save_model(&model, "part", "{\"model_type\": \"mixtral\", \"a\": [Infinity, 1.5, null]}");
     write_text("model/hf_quant_config.json", "{\"quantization\": {\"quant_algo\": \"NVFP4\"}}");
-    fail_at_every_site(import_lint_and_compare, 300);
+    fail_each_allocation(import_lint_and_compare, 300);
 }
 
 int main(void)

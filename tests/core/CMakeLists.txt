@@ -4,9 +4,7 @@ foreach(name
   moebit_add_test(core_${name} SOURCES test_${name}.c LIBRARIES test_oracle)
 endforeach()
 
-foreach(allocator malloc calloc realloc aligned_alloc posix_memalign)
-  target_link_options(test_core_memory PRIVATE LINKER:--wrap=${allocator})
-endforeach()
+target_link_libraries(test_core_memory PRIVATE test_allocations)
 
 # The test changes the floating-point state of the threads that the library will use.
 if(MOEBIT_OPENMP)

@@ -5,9 +5,6 @@
 
 #include <fenv.h>
 #include <math.h>
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
 
 enum {
     TOKENS = 21
@@ -96,16 +93,6 @@ TEST(the_thread_count_changes_no_bit)
         layer l = layer_number(i);
         assert_same("y", output_with_threads(l, 2 + i % 4), output_of(l));
     }
-}
-
-/* Flush-to-zero and denormals-are-zero, as torch.set_flush_denormal sets them. */
-static void set_flushing(bool on)
-{
-#ifdef __x86_64__
-    _mm_setcsr(on ? _mm_getcsr() | 0x8040 : _mm_getcsr() & ~0x8040u);
-#else
-    (void)on;
-#endif
 }
 
 static void set_state(int rounding, bool flushing)

@@ -3,6 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 moebit_context *context;
 
@@ -127,6 +130,20 @@ moebit_numerics *numerics_of(const char *text)
             fail_case("%s=%s is no option", key, name);
     }
     return numerics;
+}
+
+void set_flushing(bool on)
+{
+#if defined(__x86_64__)
+    _mm_setcsr(on ? _mm_getcsr() | 0x8040 : _mm_getcsr() & ~0x8040u);
+#elif defined(__aarch64__)
+    const uint64_t flush = 1 << 24;
+    uint64_t control = 0;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+    __asm__ volatile("msr fpcr, %0" : : "r"(on ? control | flush : control & ~flush));
+#else
+    (void)on;
+#endif
 }
 
 /* The high half of Knuth's 64-bit linear congruential generator. */

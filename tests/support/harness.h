@@ -57,6 +57,9 @@ moebit_numerics *new_numerics(moebit_preset preset);
 /* A preset's name and overrides, as in "hopper split_k=2 rsqrt=exact". Without a name, exact. */
 moebit_numerics *numerics_of(const char *text);
 
+/* Flush-to-zero and denormals-are-zero for this thread, as torch.set_flush_denormal sets them. */
+void set_flushing(bool on);
+
 uint32_t random_bits(void);
 int random_between(int least, int most);
 float random_normal(void);

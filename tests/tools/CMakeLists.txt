@@ -6,12 +6,17 @@ add_library(test_cases STATIC cases.c)
 target_link_libraries(test_cases PUBLIC moebit_tools_static test_support moebit_tools_options)
 target_compile_definitions(test_cases PRIVATE MOEBIT_TEST_DIR="${PROJECT_SOURCE_DIR}/tests")
 
-foreach(name case check file generate layer memory selftest)
+foreach(name case check file generate host_state layer selftest)
   moebit_add_test(tools_${name} SOURCES test_${name}.c LIBRARIES test_cases)
 endforeach()
-foreach(allocator malloc calloc realloc)
-  target_link_options(test_tools_memory PRIVATE LINKER:--wrap=${allocator})
-endforeach()
+find_package(Threads REQUIRED)
+if(MOEBIT_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+endif()
+target_link_libraries(test_tools_host_state PRIVATE
+  Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
+set_tests_properties(tools_host_state PROPERTIES
+  ENVIRONMENT "LOCPATH=${test_locales};OMP_WAIT_POLICY=passive")
 
 moebit_add_test(tools_command SOURCES test_command.c LIBRARIES test_cases
   ARGS $<TARGET_FILE:moebit_cli>)

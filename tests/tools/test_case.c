@@ -102,7 +102,7 @@ TEST(bad_keys_are_refused_by_name)
         {"moebit", "2", "version"},
         {"op", "attention", "op (\"attention\") is not one of"},
         {"format", NULL, "the key format is missing"},
-        {"format", "fp8_token", "format (\"fp8_token\") is not one of nvfp4"},
+        {"format", "e5m2", "format (\"e5m2\") is not one of nvfp4"},
         {"swiglu_limit", "7,5", "swiglu_limit (\"7,5\") has a comma"},
         {"swiglu_limit", "1e99", "too large"},
         {"swiglu_limit", "nan", "not a number"},
@@ -123,10 +123,14 @@ TEST(bad_keys_are_refused_by_name)
 TEST(extents_past_the_limits_are_refused)
 {
     moebit_file *file = vector("norm/no_weight");
-    copy_tensor(file, "x", moebit_tensor_2d("", MOEBIT_DTYPE_BF16, INT32_MAX, 0));
-    assert_refused(try_run(file), "x has no columns");
+    copy_tensor(file, "x", moebit_tensor_2d("", MOEBIT_DTYPE_BF16, (1 << 20) + 1, 0));
+    assert_refused(try_run(file), "without elements");
+    copy_tensor(file, "x", moebit_tensor_3d("", MOEBIT_DTYPE_BF16, 0, (1 << 20) + 1, 8));
+    assert_refused(try_run(file), "without elements");
+    copy_tensor(file, "x", moebit_tensor_2d("", MOEBIT_DTYPE_BF16, 0, (1 << 20) + 1));
+    assert_refused(try_run(file), "without elements");
     copy_tensor(file, "x", moebit_tensor_2d("", MOEBIT_DTYPE_BF16, 0, (int64_t)1 << 31));
-    assert_refused(try_run(file), "past the limit");
+    assert_refused(try_run(file), "past the limit of 2147483647");
 }
 
 TEST(set_knows_the_keys_of_its_operation)
