@@ -99,8 +99,15 @@ static bool share_widest(moebit_context *context, const moebit_weights_source *s
 {
     if (!source->args->input_scales_of_all)
         return share_input_scales(context, source, given, source->kept, given);
-    moebit_weights_args all = *source->args;
-    all.keep = NULL;
+    /* Of the experts that are not kept, nothing else is read or checked. */
+    const moebit_weights_args *args = source->args;
+    moebit_weights_args all;
+    moebit_weights_defaults(&all, sizeof all);
+    all.scale_terms = args->scale_terms;
+    all.act_format = args->act_format;
+    all.per_token_scale = args->per_token_scale;
+    all.w13_input_scale = args->w13_input_scale;
+    all.w2_input_scale = args->w2_input_scale;
     given_terms *candidates = moebit_read_terms(
         context, &(moebit_weights_source){&all, source->experts, source->experts});
     const bool shared =
