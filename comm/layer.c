@@ -58,6 +58,18 @@ static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *a
            moebit_invalid(context, "without a router, num_experts must count all ranks' experts");
 }
 
+/* Tokens that come weighted and quantized have a row for each route, the shared ones included. */
+static bool check_weighted_tokens(moebit_context *context, const moebit_layer_call *call)
+{
+    const moebit_moe_args *args = &call->plan.args;
+    const bool shared = args->weights && args->weights->shared_experts > 0;
+    if (args->router_weight_on_input != MOEBIT_WEIGHT_ON_INPUT_X ||
+        args->first_stage != MOEBIT_STAGE_GEMM1 || !(call->placement.dispatches || shared))
+        return true;
+    return moebit_unsupported(context, "tokens that come weighted and quantized need the scheme "
+                                       "tep or tp, and no shared experts");
+}
+
 /* Weights of the right size may still be another rank's, or have another scheme's scales. */
 static bool check_origin(const moebit_comm *comm, const moebit_layer_call *call)
 {
@@ -92,19 +104,12 @@ static bool check_experts(moebit_context *context, moebit_layer_call *call)
 
 static bool check_scheme(moebit_context *context, const moebit_layer_call *call)
 {
-    const moebit_moe_args *args = &call->plan.args;
     const moebit_placement *placement = &call->placement;
     const moebit_finalize_variant variant = call->ending.args.variant;
     const bool expert_norm = variant == MOEBIT_FINALIZE_EXPERT_NORM;
     if (expert_norm && placement->slices > 1)
         return moebit_invalid(context, "expert_norm needs whole rows, which sliced experts lack");
-    if (!placement->dispatches)
-        return true;
-    if (args->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_X &&
-        args->first_stage == MOEBIT_STAGE_GEMM1)
-        return moebit_unsupported(context, "tokens that come weighted and quantized have a row for "
-                                           "each route, and cannot be dispatched");
-    if (placement->per_route)
+    if (!placement->dispatches || placement->per_route)
         return true;
     if (moebit_finalize_has_ranks(variant) && !expert_norm)
         return moebit_invalid(context, "%s is an all-reduce, which the scheme %s does not have",
@@ -133,12 +138,17 @@ static void post_partial_sums(moebit_comm *comm, moebit_layer_call *call)
     const moebit_ending *ending = &call->ending;
     moebit_moe_args args = call->plan.args;
     args.y = moebit_comm_matrix(comm, ending->dtype, ending->tokens, ending->hidden);
-    const moebit_finalize_args partial = moebit_partial_args(ending, args.y);
+    moebit_finalize_args partial = moebit_partial_args(ending, args.y);
     args.finalize = &partial;
     if (!moebit_present(&args.expert_map))
         args.expert_map = moebit_map_experts(comm, call, true, 0);
-    if (call->placement.share > 0) /* the shared experts count once */
+    if (call->placement.share > 0) { /* the shared experts count once */
         args.weights = &call->unshared;
+        if (moebit_present(&partial.arrival)) {
+            partial.arrival = moebit_slice(&partial.arrival, 0, ending->tokens);
+            partial.arrival.shape[1] = call->plan.top_k;
+        }
+    }
     MOEBIT_STEP_CALL(comm, moebit_moe, &args);
     moebit_post_partials(comm, args.y);
 }
@@ -152,6 +162,7 @@ moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *para
         (call->placement.parallel.scheme != MOEBIT_SCHEME_HYBRID ||
          moebit_choose_hybrid_path(comm, call)) &&
         expect_whole_layer(comm->context, &call->plan.args) &&
+        check_weighted_tokens(comm->context, call) &&
         moebit_moe_check(comm->context, &call->plan) && check_origin(comm, call) &&
         check_experts(comm->context, call) && check_scheme(comm->context, call)) {
         moebit_agree_on_layer(comm, call);

@@ -7,6 +7,10 @@ moebit_add_test(comm LIBRARIES test_world ARGS cpu 8 emulated
     rounds.c schemes.c split.c)
 moebit_add_test(comm_lost SOURCES lost_rank.c LIBRARIES test_world ARGS cpu 3 emulated)
 
+if(MOEBIT_TOOLS)
+  moebit_add_test(comm_drawn SOURCES drawn.c LIBRARIES test_cases)
+endif()
+
 # The same programs in other worlds. Open MPI must be told that it may run as root and on few cores.
 # Keeping it to shared memory saves the search for networks.
 function(add_world name)

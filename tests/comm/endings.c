@@ -53,7 +53,7 @@ void stage_ending(moebit_finalize_args *args)
     moebit_tensor *const tensors[] = {&args->rows,        &args->row_map,       &args->weights,
                                       &args->residual,    &args->shared_output, &args->norm_weight,
                                       &args->post_weight, &args->next_weight,   &args->y,
-                                      &args->norm_out,    &args->residual_out};
+                                      &args->norm_out,    &args->residual_out,  &args->arrival};
     for (int i = 0; i < COUNT(tensors); i++)
         stage(tensors[i]);
 }

@@ -225,6 +225,19 @@ TEST(tep_adds_the_ranks_rounded_sums_in_rank_order)
     }
 }
 
+/* Only the first rank has the shared slots. */
+TEST(tep_takes_arrival_times_with_shared_experts)
+{
+    whole_layer l = new_whole_layer(NVFP4, 1, 5, "exact atomic_order=slot_reversed");
+    l.ending.variant = MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
+    expect_all_reduce(&l, 1, false);
+    l.moe.numerics = numerics_of("exact");
+    l.ending.arrival = new_matrix(MOEBIT_DTYPE_I32, l.tokens, TOP_K + 1);
+    for (int i = 0; i < l.tokens * (TOP_K + 1); i++)
+        set(l.ending.arrival, 0, i, (float)-i);
+    assert_split_gives(&l, scheme_of(MOEBIT_SCHEME_TEP));
+}
+
 TEST(tp_slices_every_expert_alone_or_with_ep)
 {
     for (int slices = ranks; slices > 0; slices /= 2) {
@@ -284,6 +297,7 @@ int test_schemes(void)
         cmocka_unit_test(per_route_takes_a_router_quantized_tokens_and_no_tokens),
         cmocka_unit_test(ep_and_sp_add_the_ranks_rounded_sums_in_the_combines_order),
         cmocka_unit_test(tep_adds_the_ranks_rounded_sums_in_rank_order),
+        cmocka_unit_test(tep_takes_arrival_times_with_shared_experts),
         cmocka_unit_test(tp_slices_every_expert_alone_or_with_ep),
         cmocka_unit_test(every_format_can_be_halved),
         cmocka_unit_test(keep_places_any_expert_in_any_slot),

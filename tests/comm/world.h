@@ -16,8 +16,10 @@ extern moebit_comm *comms[MAX_RANKS];
 extern moebit_context *device; /* of the comms; `context` makes the expected results */
 extern moebit_comm_config comm_config;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name that is declared */
 #define EACH_RANK(rank) for (int rank = 0; rank < ranks; rank++)
 #define EACH_PLAYED(rank) for (int rank = first_played; rank < end_played; rank++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Gives the program's exit status. */
 int run_in_world(int count, char **words, int (*run_suites)(void));

@@ -198,14 +198,18 @@ void moebit_run_on_ranks(moebit_job *job, const moebit_rank_keys *keys,
                          const moebit_weights_args *whole, moebit_moe_args call)
 {
     players all = {.job = job, .parallel = keys->parallel};
+    const int32_t held = (int32_t)(whole->keep ? whole->keep_count : whole->w13.shape[0]) -
+                         whole->num_shared_experts;
     if (call.local_expert_offset || moebit_present(&call.expert_map))
         moebit_job_refuse(job, "a case with a scheme holds all experts, and so has no "
                                "local_expert_offset or expert_map");
+    if (call.num_experts > held)
+        moebit_job_refuse(job, "a case with a scheme holds all experts, but this has %d of %d",
+                          held, call.num_experts);
     if (call.first_stage > MOEBIT_STAGE_GEMM1 || call.last_stage != MOEBIT_STAGE_FINALIZE)
         moebit_job_refuse(job, "a case with a scheme runs from quantize or gemm1 to the end");
     if (!call.route && !call.replicas && !call.num_experts)
-        call.num_experts = (int32_t)(whole->keep ? whole->keep_count : whole->w13.shape[0]) -
-                           whole->num_shared_experts;
+        call.num_experts = held;
     /* Swizzled scales cannot be cut by token here, and sp cuts the same tokens to the same bits. */
     if (call.x_scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR && has_own_tokens(all.parallel.scheme))
         all.parallel.scheme =
