@@ -12,7 +12,8 @@ typedef struct style {
     int summing;  /* 0 exactly, 1 in fp32 steps of 16, 2 in steps of 64 from the end */
     int sigmoid;  /* 0 accurate, 1 off by 2^-22, 2 from a tanh that is off by 2^-11 */
     bool bf16_gemm1, bf16_h, bf16_gemm2, bf16_weights;
-    bool atomic; /* BF16 additions in a random order */
+    bool bf16_operands; /* GEMM1 decodes both operands to BF16, global scales and all */
+    bool atomic;        /* BF16 additions in a random order */
     bool f32_output;
     bool dumps; /* store the layer's intermediates too */
 } style;

@@ -139,6 +139,14 @@ static row quantized_token(const layer *l, int64_t route)
     return quantized(k, l->act_format, x, l->hidden, has(k, "S3") ? 1 : l->x_encode);
 }
 
+static float decoded_dot(row a, float a_scale, row b, float b_scale, int64_t count)
+{
+    float sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += bf16(a.codes[i] * a.scales[i] * a_scale) * bf16(b.codes[i] * b.scales[i] * b_scale);
+    return sum;
+}
+
 static void run_gemm1(const layer *l, int64_t expert, const int64_t *routes, int64_t count)
 {
     const kernel *k = l->k;
@@ -153,8 +161,11 @@ static void run_gemm1(const layer *l, int64_t expert, const int64_t *routes, int
             row w =
                 stored_row(k, "w13", l->format, expert, index, key_is(k, "scale_layout", "128x4"));
             for (int64_t i = 0; i < count; i++) {
-                float value = dot(k, l->xs[routes[i]], w, l->hidden, true) * alpha +
-                              (bias ? bias[expert * 2 * l->width + index] : 0);
+                row x = l->xs[routes[i]];
+                float value = k->style.bf16_operands ? decoded_dot(x, 1 / l->x_encode, w,
+                                                                   alpha * l->x_encode, l->hidden)
+                                                     : dot(k, x, w, l->hidden, true) * alpha;
+                value += bias ? bias[expert * 2 * l->width + index] : 0;
                 l->gemm1[(2 * routes[i] + half) * l->width + col] =
                     k->style.bf16_gemm1 ? bf16(value) : value;
             }

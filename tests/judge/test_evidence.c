@@ -54,6 +54,17 @@ TEST(so_is_an_expert_whose_scale_is_slightly_off)
     assert_judged(file, MOEBIT_VERDICT_WRONG, "the terms of expert 3 are multiplied by 1.05");
 }
 
+TEST(a_kernel_that_decodes_its_operands_to_bf16_is_not_wrong)
+{
+    const style how = {.bf16_operands = true, .bf16_gemm1 = true, .bf16_h = true};
+    moebit_file *file = generated("moe", "", "64,16,8,1", 400);
+    run_kernel(file, &how, NULL);
+    assert_judged(file, MOEBIT_VERDICT_UNDECIDED, "median distance");
+    file = layer_of(MOEBIT_DATA_STRICT, "");
+    run_kernel(file, &how, NULL);
+    assert_true(judged_with(file, false)->verdict <= MOEBIT_VERDICT_CONSISTENT);
+}
+
 TEST(truncation_is_told_from_a_slope_of_the_same_size)
 {
     assert_judged(dense_result((style){0}, "G4"), MOEBIT_VERDICT_WRONG, "truncated");
@@ -178,6 +189,7 @@ int main(void)
         cmocka_unit_test(
             a_token_or_a_few_columns_that_are_slightly_off_are_found_among_flipped_codes),
         cmocka_unit_test(so_is_an_expert_whose_scale_is_slightly_off),
+        cmocka_unit_test(a_kernel_that_decodes_its_operands_to_bf16_is_not_wrong),
         cmocka_unit_test(truncation_is_told_from_a_slope_of_the_same_size),
         cmocka_unit_test(an_atomic_sum_is_a_fault_only_where_the_bits_are_demanded),
         cmocka_unit_test(one_bit_is_a_fault_on_strict_inputs_but_not_once_they_were_edited),

@@ -1,5 +1,5 @@
-/* The mutation suite. The judge's limits were set with seeds 1 to 3 and 100, and this measures with
- * another. Usage: test_judge_mutations [SEED [VARIANTS]] */
+/* The mutation suite. The judge's limits were set with seeds 1 to 3, 100, 200 and 300, and this
+ * measures with another. Usage: test_judge_mutations [SEED [VARIANTS]] */
 #include "moebit/judge.h"
 #include "moebit/suite.h"
 #include "tests/judge/kernel.h"
@@ -9,7 +9,7 @@
 
 #define MOST_CASES 2
 
-static uint64_t seed = 200;
+static uint64_t seed = 400;
 static int variants = 500;
 
 /* Each fault, and the cases of the suite that it is run on. Words after an id name one of its

@@ -44,7 +44,8 @@ static void draw_block_scales(const moebit_strict *strict, const moebit_matrix *
             moebit_matrix_put_scale(matrix, row, col, draw_block_scale(strict, fraction_bits));
 }
 
-/* Gate and up differ, unless the terms have one scale for both. */
+/* Gate and up differ, unless the terms have one scale for both. A weight times all its scales
+ * still fits BF16, for kernels that decode the weights first. */
 static void draw_globals(moebit_strict *strict)
 {
     moebit_random *random = &strict->maker->random;
@@ -54,7 +55,7 @@ static void draw_globals(moebit_strict *strict)
     for (int64_t expert = 0; expert < strict->experts; expert++) {
         float *scales = strict->globals[expert];
         for (int half = GATE; half <= UP; half++) {
-            float spread = strict->fine ? 1 : 1 + moebit_random_uniform(random) / 4;
+            float spread = strict->fine ? 1 : (float)moebit_random_between(random, 4, 6) / 4;
             scales[half] = global ? unit * spread * ((expert + half) % 2 ? 1 : 0.5f) : 1;
         }
         scales[UP] = paired ? scales[UP] : scales[GATE];

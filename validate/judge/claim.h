@@ -192,6 +192,10 @@ typedef void (*moebit_probe_visitor)(void *user, const float *moved, bool of_tie
 void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
                   moebit_probe_visitor visit, void *user);
 
+/* The same for probes of about twice the size, which only rare rows of a correct kernel need. */
+void moebit_probe_widely(const moebit_claim *claim, const moebit_hypothesis *nearest,
+                         moebit_probe_visitor visit, void *user);
+
 /* On strict inputs, marks each row that differs at all. */
 void moebit_hold_to_strict(const moebit_claim *claim, moebit_assessment *assessment);
 

@@ -11,6 +11,7 @@
 #define STANDS_OUT 0.15f /* of the worst column's errors */
 #define ABOVE_USUAL 2.5f /* and times the median column's */
 #define MUCH_NEARER 0.1f
+#define UNRELATED 0.3f
 #define LEAST_COLUMNS 16
 #define SLIGHT 0.02f
 #define TEXT_BYTES 900
@@ -162,7 +163,8 @@ static void say_misplaced(description *about, int64_t row, const char *unit)
     const moebit_claim *claim = about->claim;
     moebit_claim one = {.dtype = claim->dtype, .cols = claim->cols};
     float distance = about->assessment->gaps[row].distance;
-    for (int64_t other = 0; claim->cols >= LEAST_COLUMNS && other < claim->rows; other++) {
+    for (int64_t other = 0;
+         claim->cols >= LEAST_COLUMNS && distance > UNRELATED && other < claim->rows; other++) {
         moebit_gap gap = moebit_row_gap(&one, about->ours + other * claim->cols,
                                         about->theirs + row * claim->cols, 0);
         if (gap.rms > 0 && gap.distance < MUCH_NEARER * distance) {

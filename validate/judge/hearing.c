@@ -3,6 +3,7 @@
 #include "common/numerics/formats.h"
 
 #define PREFIX_LENGTH (sizeof MOEBIT_OUTPUT_PREFIX - 1)
+#define FLIPPED 0.01f  /* a distance that takes a flipped code */
 #define CONVINCING 0.5 /* of the nearest variant's distance is left by a fault, at most */
 
 /* An F32 tensor may only hold what a BF16 one did. */
@@ -76,12 +77,24 @@ static bool prepare(moebit_hearing *hearing, moebit_claim *claim)
     return moebit_inquiry_ok(inquiry);
 }
 
-static double mean_distance(const moebit_claim *claim, const moebit_assessment *assessment)
+/* Whether a cause makes a result wrong that is within the limits. */
+static bool convinces(const moebit_claim *claim, const moebit_assessment *assessment,
+                      const moebit_cause *cause)
 {
     double sum = 0;
-    for (int64_t row = 0; row < claim->rows; row++)
+    int64_t noisy = 0;
+    for (int64_t row = 0; row < claim->rows; row++) {
         sum += assessment->gaps[row].distance;
-    return sum / (double)claim->rows;
+        noisy += assessment->gaps[row].distance > FLIPPED;
+    }
+    if (strcmp(cause->id, "D4") == 0)
+        return true;
+    /* Ties that go away from zero may be the last bit of a reciprocal, FP16 that does not overflow
+     * is finer than BF16, and any fault of a quantizer may flip the same rare codes by chance. */
+    if (strcmp(cause->id, "Q2") == 0 || strcmp(cause->id, "G3") == 0 ||
+        (cause->id[0] == 'Q' && 4 * noisy < claim->rows))
+        return false;
+    return cause->reproduces && cause->distance <= CONVINCING * sum / (double)claim->rows;
 }
 
 /* A result within the limits is still wrong if a fault explains it far better than any variant. */
@@ -96,11 +109,7 @@ static void seek_causes(moebit_hearing *hearing, moebit_claim *claim, moebit_ass
         return;
     moebit_cause causes[MOEBIT_MAX_CAUSES];
     int count = moebit_find_causes(claim, assessment, hearing->condemned, causes);
-    /* Within the limits, ties that go away from zero may be the last bit of a reciprocal. */
-    if (count > 0 && causes[0].reproduces && strcmp(causes[0].id, "Q2") != 0 &&
-        causes[0].distance <= CONVINCING * mean_distance(claim, assessment))
-        assessment->verdict = MOEBIT_VERDICT_WRONG;
-    if (count > 0 && strcmp(causes[0].id, "D4") == 0)
+    if (count > 0 && convinces(claim, assessment, &causes[0]))
         assessment->verdict = MOEBIT_VERDICT_WRONG;
     if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED && !hearing->inquiry->options.no_causes) {
         memcpy(hearing->causes, causes, (size_t)count * sizeof *causes);

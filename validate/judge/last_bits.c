@@ -2,6 +2,7 @@
 #include "validate/judge/faults.h"
 
 #define CERTAIN 5.5 /* standard errors */
+#define LIKELY 3.5  /* enough beside a loss of the right size, which is rare in itself */
 #define BF16_ULP 0x1p-7f
 #define LOW_BITS 0x30000U /* the last two of a BF16 value */
 #define CANCELLED 0.25f   /* of the row's RMS */
@@ -46,7 +47,7 @@ bool moebit_is_truncated(const moebit_claim *claim, const moebit_assessment *ass
             steps += weight * step * step;
         }
     }
-    return -product > CERTAIN * sqrt(variance) && is_half_a_step_down(product / size) &&
+    return -product > LIKELY * sqrt(variance) && is_half_a_step_down(product / size) &&
            is_half_a_step_down(loss / steps);
 }
 

@@ -28,6 +28,7 @@ typedef struct fit {
     double gain;    /* the error is about this times the shape */
     double left;    /* the share of the squared error that remains in the shape's rows */
     double removed; /* the sum of the squared distances that it accounts for */
+    double reach;   /* the gain if all of the error lay along the shape */
 } fit;
 
 typedef struct finder {
@@ -81,10 +82,10 @@ static fit fitted(const finder *in, shape form, const float *values)
         }
     }
     if (!(weighted[0] > 0 && weighted[2] > 0))
-        return (fit){form, 0, 1, 0};
+        return (fit){form, .left = 1};
     double gain = weighted[1] / weighted[2];
     return (fit){form, gain, 1 - gain * weighted[1] / weighted[0],
-                 gain * (2 * plain[1] - gain * plain[2])};
+                 gain * (2 * plain[1] - gain * plain[2]), sqrt(weighted[0] / weighted[2])};
 }
 
 static void consider(finder *in, shape_kind kind, int64_t index)
@@ -98,10 +99,12 @@ static void consider(finder *in, shape_kind kind, int64_t index)
 /* One large element of h can make up most of a term, and then its flip has such a shape too. */
 static void note_probe(void *user, const float *moved, bool of_ties)
 {
-    (void)of_ties;
     finder *in = user;
-    for (int64_t i = 0; i < in->count; i++)
-        in->probed[i] = fmax(in->probed[i], fabs(fitted(in, in->candidates[i].shape, moved).gain));
+    for (int64_t i = 0; i < in->count; i++) {
+        fit probe = fitted(in, in->candidates[i].shape, moved);
+        /* Ties may be settled in any mixture, and so in any direction. */
+        in->probed[i] = fmax(in->probed[i], of_ties ? probe.reach : fabs(probe.gain));
+    }
 }
 
 static void say(const fit *best, const char *unit, char *text, size_t size)
@@ -134,8 +137,10 @@ static void convict(finder *in, float floor)
     for (int64_t i = 0; i < in->count; i++)
         doubtful |=
             fabs(in->candidates[i].gain) < 5 * LEAST_GAIN && in->candidates[i].removed > total / 2;
-    if (doubtful && in->count)
+    if (doubtful && in->count) {
         moebit_probe(claim, &assessment->nearest, note_probe, in);
+        moebit_probe_widely(claim, &assessment->nearest, note_probe, in);
+    }
     const fit *best = NULL;
     for (int64_t i = 0; i < in->count; i++) {
         const fit *at = &in->candidates[i];

@@ -38,6 +38,26 @@ static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
            probe->steps >= MOEBIT_BIT(claim->first);
 }
 
+/* A kernel that rounds its decoded operands to 16 bits errs by a part of the whole row's size,
+ * however small the sum. The parameter's two bits say which way gate and up move. */
+static bool shift_sums(moebit_trial *trial)
+{
+    moebit_tensor sums = moebit_edit_wide(trial, "gemm1");
+    int64_t cols = moebit_tensor_cols(&sums);
+    int ways = (int)moebit_parameter_of(trial);
+    for (int64_t index = 0; sums.data && index < moebit_tensor_rows(&sums); index++) {
+        float *row = (float *)sums.data + index * cols;
+        double square = 0;
+        for (int64_t col = 0; col < cols; col++)
+            square += (double)row[col] * row[col] / (double)cols;
+        for (int64_t col = 0; col < cols; col++) {
+            float size = 0x1p-8f * (fabsf(row[col]) + (float)sqrt(square));
+            row[col] += ways >> (2 * col >= cols) & 1 ? size : -size;
+        }
+    }
+    return true;
+}
+
 typedef struct prober {
     const moebit_claim *claim;
     moebit_probe_visitor visit;
@@ -84,6 +104,18 @@ void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
         probe.numerics.combine = free_sum ? MOEBIT_COMBINE_ATOMIC : probe.numerics.combine;
         probe.numerics.atomic_order = order;
         run_probe(&with, &probe);
+    }
+}
+
+void moebit_probe_widely(const moebit_claim *claim, const moebit_hypothesis *nearest,
+                         moebit_probe_visitor visit, void *user)
+{
+    const prober with = {claim, visit, user};
+    moebit_model shift = {.steps = MOEBIT_AT(ACTIVATION), .before = shift_sums};
+    for (int ways = 0;
+         ways < 4 && claim->first <= MOEBIT_STEP_GEMM1 && probe_applies(claim, &shift); ways++) {
+        shift.parameter = (float)ways;
+        run_probe(&with, &(moebit_hypothesis){nearest->numerics, &shift});
     }
 }
 

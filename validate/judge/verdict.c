@@ -16,6 +16,7 @@
 #define MEDIAN_UNDECIDED 0.35f
 #define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
 #define SPREAD_PEAK 6 /* likewise, of noise that no column has to itself */
+#define RARE 16       /* one row in so many */
 #define ROW_SUSPECT 0.06f
 #define SLOPE_SUSPECT 0.0015f
 #define SLOPE_WRONG 0.008f
@@ -108,9 +109,9 @@ static void approach(moebit_claim *claim, moebit_assessment *assessment)
     }
 }
 
-static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment, noise *found)
+static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment, noise *found,
+                       float floor)
 {
-    float floor = floor_of(claim);
     const float *theirs = claim->theirs.data;
     for (int64_t i = 0; found->low && i < claim->rows * claim->cols; i++)
         found->low[i] = fminf(fmaxf(theirs[i], found->low[i]), found->high[i]);
@@ -174,6 +175,23 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
                                                              : MOEBIT_VERDICT_CONSISTENT;
 }
 
+/* A kernel that flips codes in many rows will, in a few, flip one that no probe did. */
+static void doubt_rare_rows(const moebit_claim *claim, moebit_assessment *assessment, noise *found)
+{
+    int64_t wrong = 0, noisy = 0;
+    for (int64_t row = 0; row < claim->rows; row++) {
+        wrong += assessment->wrong[row];
+        noisy += !assessment->wrong[row] && assessment->gaps[row].distance > floor_of(claim);
+    }
+    if (!claim->inquiry->layer || claim->first > MOEBIT_STEP_GEMM1 ||
+        claim->last < MOEBIT_STEP_REQUANTIZE || wrong == 0 || noisy < wrong ||
+        RARE * (wrong - 1) > claim->rows || assessment->verdict == MOEBIT_VERDICT_WRONG)
+        return;
+    moebit_probe_widely(claim, &assessment->nearest, widen_slack, found);
+    judge_rows(claim, assessment, found, 2 * floor_of(claim));
+    assessment->verdict = MOEBIT_VERDICT_UNDECIDED;
+}
+
 void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
 {
     moebit_inquiry *inquiry = claim->inquiry;
@@ -203,9 +221,10 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
         moebit_probe(claim, &assessment->nearest, widen_slack, &found);
     if (!moebit_inquiry_ok(inquiry))
         return;
-    judge_rows(claim, assessment, &found);
+    judge_rows(claim, assessment, &found, floor_of(claim));
     assessment->verdict = judge_together(claim, assessment, &found, work);
     if (assessment->worst > 0) {
+        doubt_rare_rows(claim, assessment, &found);
         moebit_hold_to_strict(claim, assessment);
         moebit_find_patterns(claim, assessment, floor_of(claim));
         assessment->truncated = moebit_is_truncated(claim, assessment);
