@@ -8,7 +8,7 @@ add_library(fuzz_replay OBJECT replay.c)
 target_link_libraries(fuzz_replay PUBLIC fuzz_support)
 add_custom_target(fuzzers)
 
-foreach(name case dot layout moe quantize route safetensors sums)
+foreach(name case dot judge layout moe quantize route safetensors sums)
   add_executable(replay_${name} targets/${name}.c)
   target_link_libraries(replay_${name} PRIVATE fuzz_replay)
   file(GLOB corpus CONFIGURE_DEPENDS corpus/${name}/*)

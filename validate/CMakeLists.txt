@@ -7,6 +7,7 @@ add_library(moebit_validate OBJECT
   fill.c
   fill_quantized.c
   job.c
+  key_values.c
   keys.c
   maker.c
   ops/balance.c

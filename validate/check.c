@@ -14,7 +14,7 @@
 #define invalid(...) moebit_error_set(error, MOEBIT_INVALID, __VA_ARGS__)
 
 /* One computation of the case, held against its stored results. */
-typedef struct trial {
+typedef struct comparison {
     const moebit_operation *operation;
     moebit_rule rule;
     moebit_file *stored; /* an alias of the case */
@@ -22,7 +22,7 @@ typedef struct trial {
     moebit_report report;
     double distance;          /* the largest that the rule allowed */
     moebit_dtype other_dtype; /* of a stored result that was computed in another type */
-} trial;
+} comparison;
 
 const char *moebit_verdict_name(moebit_verdict verdict)
 {
@@ -55,7 +55,7 @@ static void swap(const moebit_tensor *tensor, int64_t a, int64_t b)
 }
 
 /* Puts each token's computed slots in the order of its stored ids, as far as they are the same. */
-static moebit_status match_slots(trial *run, moebit_error *error)
+static moebit_status match_slots(comparison *run, moebit_error *error)
 {
     moebit_tensor theirs;
     moebit_tensor ids;
@@ -83,7 +83,7 @@ static moebit_status match_slots(trial *run, moebit_error *error)
     return MOEBIT_OK;
 }
 
-static moebit_status judge_output(trial *run, const char *name, moebit_error *error)
+static moebit_status judge_output(comparison *run, const char *name, moebit_error *error)
 {
     moebit_tensor ours;
     moebit_tensor theirs;
@@ -111,14 +111,14 @@ static moebit_status judge_output(trial *run, const char *name, moebit_error *er
     if (within)
         return MOEBIT_OK;
     moebit_describe_difference(&ours, &theirs, &difference, text + length, size - length);
-    report->stage = name + strlen(MOEBIT_OUTPUT_PREFIX);
+    report->stage = moebit_bare_name(name);
     if (moebit_is_float(ours.dtype) && ours.dtype != theirs.dtype)
         run->other_dtype = theirs.dtype;
     return MOEBIT_OK;
 }
 
 /* Computes the case and judges its results in the order of the stages. */
-static moebit_status judge(moebit_context *context, trial *run, moebit_error *error)
+static moebit_status judge(moebit_context *context, comparison *run, moebit_error *error)
 {
     moebit_file_close(run->computed);
     MOEBIT_PROPAGATE(moebit_file_create(&run->computed, error));
@@ -138,7 +138,8 @@ static moebit_status judge(moebit_context *context, trial *run, moebit_error *er
     return MOEBIT_OK;
 }
 
-static moebit_status check_names(const trial *run, const moebit_fields *fields, moebit_error *error)
+static moebit_status check_names(const comparison *run, const moebit_fields *fields,
+                                 moebit_error *error)
 {
     bool any = false;
     for (const moebit_entry *at = NULL; (at = moebit_file_next(run->stored, at));) {
@@ -153,7 +154,8 @@ static moebit_status check_names(const trial *run, const moebit_fields *fields, 
 }
 
 /* A result may also be what the operation gives when it is asked for the stored type. */
-static moebit_status retry_in_stored_type(moebit_context *context, trial *run, moebit_error *error)
+static moebit_status retry_in_stored_type(moebit_context *context, comparison *run,
+                                          moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_file_set(run->stored, MOEBIT_OUT_DTYPE_KEY,
                                      moebit_choice_name("dtype", (int)run->other_dtype), error));
@@ -165,7 +167,7 @@ static moebit_status retry_in_stored_type(moebit_context *context, trial *run, m
 }
 
 /* The tighter rule holds when the roundings are those of the case's source. */
-static moebit_status judge_matched(moebit_context *context, trial *run, moebit_rule rule,
+static moebit_status judge_matched(moebit_context *context, comparison *run, moebit_rule rule,
                                    moebit_error *error)
 {
     const char *intermediate = moebit_file_get(run->stored, "matched_intermediate");
@@ -183,7 +185,7 @@ static moebit_status judge_matched(moebit_context *context, trial *run, moebit_r
     return MOEBIT_OK;
 }
 
-static moebit_status judge_by_rules(moebit_context *context, trial *run, moebit_error *error)
+static moebit_status judge_by_rules(moebit_context *context, comparison *run, moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_case_operation(run->stored, &run->operation, error));
     moebit_fields fields;
@@ -206,7 +208,7 @@ static moebit_status judge_by_rules(moebit_context *context, trial *run, moebit_
 moebit_status moebit_case_check(moebit_context *context, const moebit_file *file,
                                 moebit_report *report, moebit_error *error)
 {
-    trial run = {0};
+    comparison run = {0};
     MOEBIT_PROPAGATE(moebit_sized_check(report, sizeof *report, error));
     MOEBIT_PROPAGATE(moebit_file_alias(file, &run.stored, error));
     moebit_conventions saved = moebit_conventions_enter();

@@ -47,6 +47,13 @@ void moebit_element_put(const moebit_tensor *tensor, int64_t index, uint64_t bit
 /* U8 and the index types count as integers. */
 double moebit_element_value(const moebit_tensor *tensor, int64_t index);
 
+/* The expert in a word of topk_packed, whose lower half is the weight. */
+#define MOEBIT_PACKED_ID_SHIFT 16
+static inline int16_t moebit_packed_id(const moebit_tensor *packed, int64_t index)
+{
+    return (int16_t)(moebit_element_bits(packed, index) >> MOEBIT_PACKED_ID_SHIFT);
+}
+
 /* Shapes without data. `plain` is [R, K] or [E, R, K] in elements; the scales of a format that has
  * none are absent. */
 moebit_tensor moebit_data_shape(moebit_format format, moebit_tensor plain);

@@ -12,13 +12,13 @@
 #include "validate/random.h"
 #include "validate/shapes.h"
 
-typedef enum moebit_routes {
+typedef enum moebit_route_pattern {
     MOEBIT_ROUTES_EVEN,
     MOEBIT_ROUTES_EMPTY_EXPERTS, /* half of them get no token */
     MOEBIT_ROUTES_ONE_EXPERT,    /* every token has the same one */
     MOEBIT_ROUTES_INVALID_IDS,   /* some are -1 */
     MOEBIT_ROUTES_COUNT,
-} moebit_routes;
+} moebit_route_pattern;
 
 /* The kinds that say only how values are drawn. The others are built on Gaussian ones. */
 #define MOEBIT_DATA_COUNT (MOEBIT_DATA_NONFINITE + 1)
@@ -32,13 +32,13 @@ typedef struct moebit_maker {
     int64_t tokens;
     moebit_data data;
     int binades; /* how far spread and cancelling data range */
-    moebit_routes routes;
+    moebit_route_pattern routes;
     bool realistic, edges, strict; /* the kinds of data past MOEBIT_DATA_COUNT */
     bool poisoned;
 
     /* What the case turned out to hold. */
     bool has_data;
-    uint32_t possible_routes; /* a bit for each moebit_routes that its tensors can follow */
+    uint32_t possible_routes; /* a bit for each moebit_route_pattern that its tensors can follow */
     bool has_width;
     bool has_odd_size; /* a width that is no multiple of 64 */
 

@@ -138,6 +138,12 @@ static inline bool moebit_is_key(const moebit_field *field)
 
 bool moebit_is_output_name(const char *name);
 
+/* "y" for "out.y". */
+static inline const char *moebit_bare_name(const char *output_name)
+{
+    return output_name + sizeof MOEBIT_OUTPUT_PREFIX - 1;
+}
+
 /* A bit for each value that a choice or flag can take. */
 uint32_t moebit_field_values(const moebit_field *field);
 

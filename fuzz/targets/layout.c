@@ -28,16 +28,15 @@ static void undo(moebit_file *file, const moebit_file *results)
         set_number(inverse, "rows", linear.shape[linear.rank - 2]);
         set_number(inverse, "cols", linear.shape[linear.rank - 1]);
     }
-    const size_t prefix = strlen(MOEBIT_OUTPUT_PREFIX);
     for (const moebit_entry *at = NULL; (at = moebit_file_next(results, at));) {
         moebit_entry input = *at;
-        input.name += prefix;
+        input.name = moebit_bare_name(at->name);
         fuzz_require(moebit_file_link(inverse, &input, &fuzz_error));
     }
     fuzz_require(
         moebit_case_run(fuzz_panel()->fast.context, inverse, NULL, &restored, &fuzz_error));
     for (const moebit_entry *at = NULL; (at = moebit_file_next(results, at));)
-        fuzz_expect_same(at->name, fuzz_view(file, at->name + prefix),
+        fuzz_expect_same(at->name, fuzz_view(file, moebit_bare_name(at->name)),
                          fuzz_view(restored, at->name));
     moebit_file_close(restored);
     moebit_file_close(inverse);

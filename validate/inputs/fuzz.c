@@ -58,7 +58,8 @@ static moebit_status draw_case(const moebit_file *model, const moebit_fuzz_optio
     maker->exploring = options->any_keys && !options->shape &&
                        options->data != MOEBIT_DATA_STRICT && round % EXPLORING_SPACING != 0;
     maker->tokens = token_counts[moebit_random_between(&random, 0, COUNT(token_counts) - 1)];
-    maker->routes = (moebit_routes)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
+    maker->routes =
+        (moebit_route_pattern)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
     maker->poisoned = moebit_random_one_in(&random, 2);
     draw_shape(&random, operation, &maker->shape);
     moebit_data data = draw_data(&random, operation, options->exact, maker->exploring);

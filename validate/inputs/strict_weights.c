@@ -217,8 +217,8 @@ static moebit_status arrange(const moebit_strict *strict, moebit_weight_layout l
     for (const moebit_entry *at = NULL; (at = moebit_file_next(*result, at));) {
         moebit_tensor tensor;
         MOEBIT_PROPAGATE(moebit_file_view(*result, at->name, &tensor, maker->error));
-        MOEBIT_PROPAGATE(moebit_file_add(maker->file, at->name + strlen(MOEBIT_OUTPUT_PREFIX),
-                                         &tensor, maker->error));
+        MOEBIT_PROPAGATE(
+            moebit_file_add(maker->file, moebit_bare_name(at->name), &tensor, maker->error));
         memcpy(tensor.data, at->data, at->bytes);
     }
     return MOEBIT_OK;

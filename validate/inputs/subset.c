@@ -3,14 +3,12 @@
 #include "common/stages/operand.h"
 #include "io/safetensors.h"
 #include "validate/inputs/inputs.h"
+#include "validate/key_values.h"
 #include "validate/ops/moe.h"
-#include "validate/text.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-#define PACKED_ID_SHIFT 16
 
 /* Tensors that have an axis, and where; a negative place counts from the end. The first tensor of
  * an axis that a case has gives the axis its length. */
@@ -79,42 +77,27 @@ static int64_t length_at(const moebit_entry *entry, int place)
     return place >= 0 && place < entry->rank ? entry->shape[place] : 0;
 }
 
-static int choice(const moebit_file *file, const char *key, const char *enumeration)
-{
-    const char *text = moebit_file_get(file, key);
-    int value = 0;
-    if (text)
-        moebit_parse_word(key, text, moebit_choices(enumeration), &value, NULL);
-    return value;
-}
-
-static int64_t number(const moebit_file *file, const char *key)
-{
-    const char *text = moebit_file_get(file, key);
-    int64_t value = 0;
-    if (text)
-        moebit_parse_integer(key, text, 0, INT32_MAX, &value, NULL);
-    return value;
-}
-
 /* Lowers a key that the case has. */
 static moebit_status lower(moebit_file *file, const char *key, int64_t value, moebit_error *error)
 {
     char text[24];
     snprintf(text, sizeof text, "%" PRId64, value);
-    return number(file, key) > value ? moebit_file_set(file, key, text, error) : MOEBIT_OK;
+    return moebit_count_key(file, key) > value ? moebit_file_set(file, key, text, error)
+                                               : MOEBIT_OK;
 }
 
 static moebit_weight_layout weight_layout(const moebit_file *file)
 {
-    int layout = choice(file, "weight_layout", "weight_layout");
-    return (moebit_weight_layout)(layout ? layout : choice(file, "w13_layout", "weight_layout"));
+    int layout = moebit_choice_key(file, "weight_layout", "weight_layout", 0);
+    return (moebit_weight_layout)(layout
+                                      ? layout
+                                      : moebit_choice_key(file, "w13_layout", "weight_layout", 0));
 }
 
 static moebit_scale_layout token_scale_layout(const moebit_file *file)
 {
     const char *key = moebit_file_find(file, "w13") ? "x_scale_layout" : "scale_layout";
-    return (moebit_scale_layout)choice(file, key, "scale_layout");
+    return (moebit_scale_layout)moebit_choice_key(file, key, "scale_layout", 0);
 }
 
 /* Columns go by whole blocks, and only where they lie in plain order. */
@@ -123,11 +106,13 @@ static int64_t count_blocks(const moebit_file *file, const moebit_entry *entry, 
     static const char *const keys[] = {"format", "act_format", "a_format", "b_format"};
     bool scaled = moebit_file_find(file, "x_scale") || moebit_file_find(file, "w13_scale");
     if (weight_layout(file) > MOEBIT_WEIGHT_LAYOUT_INTERLEAVED ||
-        (scaled && (token_scale_layout(file) || choice(file, "scale_layout", "scale_layout"))))
+        (scaled &&
+         (token_scale_layout(file) || moebit_choice_key(file, "scale_layout", "scale_layout", 0))))
         return 0;
     int64_t block = MOEBIT_NVFP4_BLOCK;
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
-        block = moebit_most(block, moebit_format_describe(choice(file, keys[i], "format"))->block);
+        block = moebit_most(
+            block, moebit_format_describe(moebit_choice_key(file, keys[i], "format", 0))->block);
     length *= strcmp(entry->type, "U8") == 0 ? 2 : 1;
     return block > 0 && length % block == 0 ? length / block : 0;
 }
@@ -135,12 +120,12 @@ static int64_t count_blocks(const moebit_file *file, const moebit_entry *entry, 
 int64_t moebit_count_parts(const moebit_file *file, moebit_axis axis)
 {
     const moebit_entry *entry = moebit_file_find(file, "w13");
-    if (moebit_file_get(file, "kind") || number(file, "column_shards") > 1)
+    if (moebit_file_get(file, "kind") || moebit_count_key(file, "column_shards") > 1)
         return 0;
     if (axis == MOEBIT_AXIS_EXPERTS && entry)
         return moebit_file_find(file, "expert_map") || moebit_file_find(file, "keep")
                    ? 0
-                   : length_at(entry, 0) - number(file, "num_shared_experts");
+                   : length_at(entry, 0) - moebit_count_key(file, "num_shared_experts");
     if (axis == MOEBIT_AXIS_OUTPUTS && (entry = moebit_file_find(file, "b")))
         return length_at(entry, 0);
     char name[32];
@@ -211,8 +196,7 @@ static moebit_status cut_swizzled_rows(const moebit_file *file, cut rows, moebit
 /* An id, or -1 for one that is out of all range. `shift` is its place in a packed word. */
 static int64_t id_at(const moebit_tensor *ids, int shift, int64_t index)
 {
-    double id = shift ? (int16_t)(moebit_element_bits(ids, index) >> shift)
-                      : moebit_element_value(ids, index);
+    double id = shift ? moebit_packed_id(ids, index) : moebit_element_value(ids, index);
     return id >= 0 && id <= INT32_MAX ? (int64_t)id : -1;
 }
 
@@ -220,7 +204,7 @@ static int64_t id_at(const moebit_tensor *ids, int shift, int64_t index)
 static moebit_status renumber(const moebit_file *file, cut experts, bool *spared,
                               moebit_file *subset, moebit_error *error)
 {
-    int shift = moebit_file_find(file, "topk_packed") ? PACKED_ID_SHIFT : 0;
+    int shift = moebit_file_find(file, "topk_packed") ? MOEBIT_PACKED_ID_SHIFT : 0;
     const char *name = shift ? "topk_packed" : "topk_ids";
     moebit_tensor before;
     MOEBIT_PROPAGATE(moebit_file_view(file, name, &before, error));
@@ -242,11 +226,11 @@ static moebit_status renumber(const moebit_file *file, cut experts, bool *spared
 static moebit_status cut_experts(const moebit_file *file, cut *parts, bool *spared,
                                  moebit_file *subset, moebit_error *error)
 {
-    int64_t offset = number(file, "local_expert_offset");
-    cut local = {parts->count + number(file, "num_shared_experts"), parts->first, parts->end,
-                 spared};
+    int64_t offset = moebit_count_key(file, "local_expert_offset");
+    cut local = {parts->count + moebit_count_key(file, "num_shared_experts"), parts->first,
+                 parts->end, spared};
     const moebit_entry *logits = moebit_file_find(file, "logits");
-    int64_t all = logits ? length_at(logits, -1) : number(file, "num_experts");
+    int64_t all = logits ? length_at(logits, -1) : moebit_count_key(file, "num_experts");
     *parts =
         (cut){all ? all : offset + parts->count, offset + local.first, offset + local.end, spared};
     MOEBIT_PROPAGATE(renumber(file, *parts, spared, subset, error));
@@ -284,7 +268,7 @@ static moebit_status cut_carriers(const moebit_file *file, moebit_axis axis, cut
     if (parts.end > parts.count || count_left(parts) < 1)
         return MOEBIT_UNSUPPORTED;
     bool halves = axis == MOEBIT_AXIS_OUTPUTS && !weight_layout(file) &&
-                  choice(file, "activation", "activation") != MOEBIT_ACTIVATION_RELU2;
+                  moebit_choice_key(file, "activation", "activation", 0) != MOEBIT_ACTIVATION_RELU2;
     bool swizzled =
         axis == MOEBIT_AXIS_TOKENS && token_scale_layout(file) && moebit_file_find(file, "x_scale");
     char name[32];
@@ -295,7 +279,9 @@ static moebit_status cut_carriers(const moebit_file *file, moebit_axis axis, cut
     if (swizzled)
         MOEBIT_PROPAGATE(cut_swizzled_rows(file, parts, subset, error));
     /* Paired rows go together. */
-    for (int i = 0; axis == MOEBIT_AXIS_TOKENS && choice(file, "pairing", "pairing") && i < 2; i++)
+    for (int i = 0;
+         axis == MOEBIT_AXIS_TOKENS && moebit_choice_key(file, "pairing", "pairing", 0) && i < 2;
+         i++)
         MOEBIT_PROPAGATE(cut_tensor(file, i ? "b_scale" : "b", 0, 1, parts, subset, error));
     return follow_with_keys(subset, axis, parts, error);
 }

@@ -1,6 +1,7 @@
 target_sources(moebit_validate PRIVATE
   blocks.c
   causes.c
+  claim.c
   columns.c
   dumps.c
   faults.c
@@ -19,10 +20,11 @@ target_sources(moebit_validate PRIVATE
   inquiry.c
   judge.c
   last_bits.c
-  measure.c
+  layer.c
   patterns.c
   permutation.c
   probes.c
+  score.c
   terms.c
   ties.c
   trial.c

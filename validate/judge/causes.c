@@ -1,4 +1,5 @@
 /* Trying the catalogue's faults, and ranking those that bring the result nearer. */
+#include "validate/judge/assessment.h"
 #include "validate/judge/faults.h"
 
 #define REFINED 3     /* the best, for which the numerics are searched again */
@@ -10,7 +11,7 @@
 #define SAME_DISTANCE 0.98 /* an earlier row of the catalogue wins a tie */
 
 /* Models that say what the result is come before those that fit it. */
-static const moebit_model *const catalogue[] = {
+static const moebit_fault_model *const catalogue[] = {
     moebit_scale_faults,    moebit_quantizer_faults,
     moebit_layout_faults,   moebit_routing_faults,
     moebit_function_faults, moebit_rank_faults,
@@ -45,7 +46,7 @@ static void rank(ranking *list, candidate fresh)
 }
 
 /* The first of the model's steps that the claim has, or MOEBIT_STEP_OTHER. */
-static moebit_step first_step(const moebit_claim *claim, const moebit_model *model)
+static moebit_step first_step(const moebit_claim *claim, const moebit_fault_model *model)
 {
     for (moebit_step step = claim->first; step <= claim->last; step++)
         if (model->steps & MOEBIT_BIT(step))
@@ -84,7 +85,7 @@ static void try_models(const moebit_claim *claim, const screen *first, moebit_hy
                 (first->claim.focused &&
                  !(moebit_score_of(&first->claim, &hypothesis).distance < limit * first->baseline)))
                 continue;
-            moebit_score score = moebit_score_of(claim, &hypothesis);
+            moebit_trial_score score = moebit_score_of(claim, &hypothesis);
             if (score.distance < limit * baseline)
                 rank(list, (candidate){hypothesis, score.distance, score.circumstantial});
         }
@@ -99,7 +100,7 @@ static void refine(const moebit_claim *claim, bool costly, ranking *list)
         /* A fit is as near as it gets already. */
         bool fitted = at.hypothesis.model->after == moebit_fit_other_experts;
         if (i < REFINED && near && !fitted && at.hypothesis.model->costly == costly) {
-            moebit_score score = moebit_find_nearest(claim, &at.hypothesis, true);
+            moebit_trial_score score = moebit_find_nearest(claim, &at.hypothesis, true);
             at = score.distance < at.distance
                      ? (candidate){at.hypothesis, score.distance, score.circumstantial}
                      : list->best[i];
@@ -162,7 +163,7 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
     }
     int count = 0;
     for (; count < list.count && list.best[count].distance < EXPLAINS * baseline; count++) {
-        const moebit_model *model = list.best[count].hypothesis.model;
+        const moebit_fault_model *model = list.best[count].hypothesis.model;
         double distance = list.best[count].distance;
         bool whole = reproduces(distance, baseline, assessment);
         bool circumstantial = list.best[count].circumstantial;

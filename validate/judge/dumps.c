@@ -17,9 +17,8 @@ static void unpack_routing(moebit_inquiry *inquiry, moebit_file *inputs)
     weights.dtype = MOEBIT_DTYPE_BF16;
     weights = moebit_new_tensor(inquiry, &inquiry->pool, weights);
     for (int64_t i = 0; weights.data && i < moebit_count_elements(&ids); i++) {
-        uint64_t word = moebit_element_bits(&packed, i);
-        ((int32_t *)ids.data)[i] = (int16_t)(word >> 16);
-        ((uint16_t *)weights.data)[i] = (uint16_t)word;
+        ((int32_t *)ids.data)[i] = moebit_packed_id(&packed, i);
+        ((uint16_t *)weights.data)[i] = (uint16_t)moebit_element_bits(&packed, i);
     }
     moebit_put_tensor(inquiry, inputs, "topk_ids", ids);
     moebit_put_tensor(inquiry, inputs, "topk_weights", weights);
@@ -52,7 +51,7 @@ typedef struct reader {
 
 static bool is_local(const reader *in, int64_t route)
 {
-    int64_t top_k = in->slots - (int64_t)moebit_number_key(in->file, "num_shared_experts", 0);
+    int64_t top_k = in->slots - moebit_count_key(in->file, "num_shared_experts");
     int64_t cols = moebit_tensor_cols(&in->ids);
     return route % in->slots >= top_k ||
            moebit_place_of(in->inquiry, in->dumps->inputs,
@@ -152,7 +151,7 @@ static bool read_exponents(const reader *in, const char *name, moebit_tensor byt
 /* Without the slots of the shared experts. */
 static moebit_tensor read_routing(const reader *in, moebit_tensor theirs)
 {
-    int64_t top_k = in->slots - (int64_t)moebit_number_key(in->file, "num_shared_experts", 0);
+    int64_t top_k = in->slots - moebit_count_key(in->file, "num_shared_experts");
     int64_t tokens = in->dumps->tokens, cols = moebit_count_elements(&theirs) / tokens;
     if (moebit_count_elements(&theirs) % tokens || (cols != top_k && cols != in->slots))
         return (moebit_tensor){0};

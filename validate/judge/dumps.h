@@ -2,7 +2,7 @@
 #ifndef MOEBIT_JUDGE_DUMPS_H
 #define MOEBIT_JUDGE_DUMPS_H
 
-#include "validate/judge/claim.h"
+#include "validate/judge/trial.h"
 
 typedef struct moebit_dumps {
     moebit_file *inputs; /* routing unpacked, and no permuted rows asked for */

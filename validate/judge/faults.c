@@ -31,8 +31,7 @@ static bool folds_raw(const moebit_trial *trial)
     const moebit_numerics *numerics = &trial->hypothesis.numerics;
     if (terms_of(trial) >= MOEBIT_SCALE_TERMS_TRTLLM)
         return terms_of(trial) == MOEBIT_SCALE_TERMS_TRTLLM;
-    return numerics->scale_folding ? numerics->scale_folding == MOEBIT_SCALE_FOLDING_RAW
-                                   : numerics->preset == MOEBIT_PRESET_TRTLLM;
+    return moebit_numerics_in_force(numerics, "scale_folding") == MOEBIT_SCALE_FOLDING_RAW;
 }
 
 /* Of a tensor that has one entry, or one or two for each expert; 1 if it is absent. */
@@ -106,8 +105,8 @@ moebit_tensor moebit_edit_experts(moebit_trial *trial, const char *name, moebit_
     *fresh = moebit_new_tensor(inquiry, &trial->pool, old);
     bool *marks = moebit_pool_take(inquiry, &trial->pool, old.shape[0], sizeof(bool));
     moebit_tensor ids = moebit_input(trial, "topk_ids");
-    int64_t slots = moebit_tensor_cols(&ids) +
-                    (int64_t)moebit_number_key(trial->inputs, "num_shared_experts", 0);
+    int64_t slots =
+        moebit_tensor_cols(&ids) + moebit_count_key(trial->inputs, "num_shared_experts");
     for (int64_t route = 0; marks && route < trial->claim->tokens * slots; route++) {
         int64_t expert = moebit_expert_of(inquiry, trial->inputs, route);
         if (expert >= 0 && expert < old.shape[0])

@@ -4,22 +4,22 @@
 #define MOEBIT_JUDGE_FAULTS_H
 
 #include "common/numerics/formats.h"
-#include "validate/judge/claim.h"
+#include "validate/judge/trial.h"
 
 #define MOEBIT_QUANTIZERS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(REQUANTIZE))
 #define MOEBIT_EXPERTS (MOEBIT_AT(NORM) - MOEBIT_AT(QUANTIZE)) /* every step after routing */
 #define MOEBIT_GEMMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(GEMM2))
 
-extern const moebit_model moebit_scale_faults[], moebit_quantizer_faults[], moebit_layout_faults[],
-    moebit_gemm_faults[], moebit_buffer_faults[], moebit_rank_faults[], moebit_unloaded_faults[],
-    moebit_routing_faults[], moebit_function_faults[];
+extern const moebit_fault_model moebit_scale_faults[], moebit_quantizer_faults[],
+    moebit_layout_faults[], moebit_gemm_faults[], moebit_buffer_faults[], moebit_rank_faults[],
+    moebit_unloaded_faults[], moebit_routing_faults[], moebit_function_faults[];
 
 /* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. */
-extern const moebit_model moebit_tie_probes[2];
+extern const moebit_fault_model moebit_tie_probes[2];
 
 /* terms.c. Not a fault: leaves what each routed slot adds to out.y in the trial's `terms`, as F32
  * [K, T, H]. */
-extern const moebit_model moebit_split_sum;
+extern const moebit_fault_model moebit_split_sum;
 
 /* Replaces each wrong token of out.y with the sum of a few experts' terms that is nearest to the
  * stored one, if that takes an expert which the token did not choose. With a parameter other than

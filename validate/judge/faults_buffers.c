@@ -118,7 +118,7 @@ static bool overflow_offsets(moebit_trial *trial)
             "a row's offset overflows 32 bits, counted in " what, false \
     }
 
-const moebit_model moebit_buffer_faults[] = {
+const moebit_fault_model moebit_buffer_faults[] = {
     {"P1", MOEBIT_AT(GEMM1), read_scale_padding, NULL, 0,
      "the unwritten padding of swizzled scales is read", false},
     {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", false},

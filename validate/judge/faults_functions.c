@@ -120,7 +120,7 @@ static bool move_gain(moebit_trial *trial)
         "N1", NORMS, replace_eps, NULL, value##f, "the norm's epsilon is " #value, false \
     }
 
-const moebit_model moebit_function_faults[] = {
+const moebit_fault_model moebit_function_faults[] = {
     ACTIVATION("A1", drop_limit, 0, "the clamp limit is ignored"),
     ACTIVATION("A2", exchange_betas, 0, "SiTU's two betas are exchanged"),
     ACTIVATION("A3", drop_offset, 0, "the offset on up is lost"),

@@ -116,7 +116,7 @@ static bool truncate_output(moebit_trial *trial)
             "partial sums are kept in BF16, in steps of " #step, true \
     }
 
-const moebit_model moebit_gemm_faults[] = {
+const moebit_fault_model moebit_gemm_faults[] = {
     TAIL(16, "the last 16 of K"),
     TAIL(32, "the last 32 of K"),
     TAIL(64, "the last 64 of K"),

@@ -199,7 +199,7 @@ static bool write_nibbles_exchanged(moebit_trial *trial)
             false                                                                                \
     }
 
-const moebit_model moebit_layout_faults[] = {
+const moebit_fault_model moebit_layout_faults[] = {
     HALVES_AT(0, "gate and up are exchanged"),
     HALVES_AT(1, "gate and up are exchanged, but not their global scales"),
     GROUPS_OF(1),

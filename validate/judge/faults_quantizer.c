@@ -232,12 +232,12 @@ static bool reformat(moebit_trial *trial)
             text, false                                                                         \
     }
 
-const moebit_model moebit_tie_probes[2] = {
+const moebit_fault_model moebit_tie_probes[2] = {
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_UP},
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_DOWN},
 };
 
-const moebit_model moebit_quantizer_faults[] = {
+const moebit_fault_model moebit_quantizer_faults[] = {
     FLAW("S7", UNCLAMPED_SCALE, "a block scale is cast to E4M3 without a clamp at 448"),
     FLAW("Q1", TRUNCATES, "elements are truncated, not rounded"),
     FLAW("Q2", TIES_AWAY, "ties go away from zero, not to even"),

@@ -9,7 +9,7 @@
 static bool use_global_ids(moebit_trial *trial)
 {
     bool mapped = moebit_file_find(trial->inputs, "expert_map") != NULL;
-    bool offset = moebit_number_key(trial->inputs, "local_expert_offset", 0) != 0;
+    bool offset = moebit_count_key(trial->inputs, "local_expert_offset") != 0;
     moebit_file_remove(trial->inputs, "expert_map");
     moebit_change_key(trial, "local_expert_offset", NULL);
     return mapped || offset;
@@ -87,7 +87,7 @@ static bool multiply(moebit_trial *trial, const char *name, float factor)
 static bool repeat_shared(moebit_trial *trial)
 {
     float factor = copies(trial, moebit_ranks_of(trial).count);
-    int64_t shared = (int64_t)moebit_number_key(trial->inputs, "num_shared_experts", 0);
+    int64_t shared = moebit_count_key(trial->inputs, "num_shared_experts");
     moebit_tensor rows = shared && factor != 1 ? moebit_edit(trial, "gemm2") : (moebit_tensor){0};
     int64_t cols = moebit_tensor_cols(&rows),
             slots = moebit_tensor_rows(&rows) / trial->claim->tokens;
@@ -202,7 +202,7 @@ static bool normalize_parts(moebit_trial *trial)
             "each rank normalizes its partial sum before the reduction", false           \
     }
 
-const moebit_model moebit_rank_faults[] = {
+const moebit_fault_model moebit_rank_faults[] = {
     GLOBAL_IDS(use_global_ids, 0, ""),
     GLOBAL_IDS(look_up_on_every_rank, 0, " on every rank"),
     GLOBAL_IDS(misplace_later_ids, MISSING, ", and only the first rank finds its experts"),

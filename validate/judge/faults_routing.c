@@ -8,8 +8,8 @@ static float routed_factor(const moebit_trial *trial)
 
 static int64_t routed_slots(const moebit_trial *trial, const moebit_tensor *weights)
 {
-    float shared = moebit_number_key(trial->inputs, "num_shared_experts", 0);
-    return moebit_tensor_cols(weights) - (trial->inquiry->layer ? 0 : (int64_t)shared);
+    int64_t shared = moebit_count_key(trial->inputs, "num_shared_experts");
+    return moebit_tensor_cols(weights) - (trial->inquiry->layer ? 0 : shared);
 }
 
 static bool misapply_factor(moebit_trial *trial)
@@ -156,7 +156,7 @@ static bool leave_bias_unweighted(moebit_trial *trial)
 #define ROUTE MOEBIT_AT(ROUTE)
 #define FINALIZE MOEBIT_AT(FINALIZE)
 
-const moebit_model moebit_routing_faults[] = {
+const moebit_fault_model moebit_routing_faults[] = {
     {"R1", ROUTE, NULL, misapply_factor, -1, "the routed scaling factor is left out", false},
     {"R1", ROUTE, NULL, misapply_factor, 1, "the routed scaling factor is applied twice", false},
     {"R1", FINALIZE, misapply_output_scale, NULL, -1, "the routed sum is not scaled", false},

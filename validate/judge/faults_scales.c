@@ -154,7 +154,7 @@ static bool requantize_weights(moebit_trial *trial)
         id, steps, change, NULL, power, text, false \
     }
 
-const moebit_model moebit_scale_faults[] = {
+const moebit_fault_model moebit_scale_faults[] = {
     SCALE("S1", MOEBIT_AT(GEMM1), share_halves, GATES,
           "the gate's global scale is used for up too"),
     SCALE("S2", MOEBIT_AT(GEMM1), share_halves, LARGER,

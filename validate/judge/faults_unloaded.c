@@ -100,7 +100,7 @@ static bool widen_second_scale(moebit_trial *trial)
             true                                                                                   \
     }
 
-const moebit_model moebit_unloaded_faults[] = {
+const moebit_fault_model moebit_unloaded_faults[] = {
     UNLOADED(0, "1"),
     UNLOADED(1e6f, "about a million times too large, or more"),
     UNLOADED(1e5f, "1e5 times too large"),

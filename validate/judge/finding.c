@@ -1,5 +1,5 @@
 /* What can be said of an assessed result: how far off it is, and where. */
-#include "validate/judge/claim.h"
+#include "validate/judge/assessment.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -185,13 +185,9 @@ static void say_where(description *about, const char *unit)
                 ? assessment->wrong[row]
                 : assessment->gaps[row].distance > assessment->gaps[worst].distance)
             worst = row;
-    moebit_claim routing = {claim->inquiry, claim->inputs, claim->stored, "out.topk_ids",
-                            .tokens = claim->tokens};
-    moebit_trial trial = {0};
     moebit_tensor ids = {0};
-    if (claim->inquiry->layer && claim->last > MOEBIT_STEP_QUANTIZE &&
-        moebit_try(&routing, &assessment->nearest, &trial))
-        ids = moebit_tensor_named(claim->inquiry, trial.results, routing.name);
+    if (claim->inquiry->layer && claim->last > MOEBIT_STEP_QUANTIZE)
+        ids = moebit_routed_ids(claim, &assessment->nearest.numerics, &claim->inquiry->pool);
     if (assessment->wrong_rows)
         say_rows(about, unit);
     if (assessment->strict && assessment->worst < SLIGHT)
@@ -206,7 +202,6 @@ static void say_where(description *about, const char *unit)
     if (claim->last != MOEBIT_STEP_ROUTE)
         say_columns(about);
     say_element(about, &ids, worst);
-    moebit_trial_release(&trial);
 }
 
 static void draw_grid(const description *about, moebit_finding *finding)
@@ -241,7 +236,7 @@ moebit_finding *moebit_describe(const moebit_claim *claim, const moebit_assessme
     if (!finding)
         return NULL;
     *finding =
-        (moebit_finding){.result = claim->name + strlen(MOEBIT_OUTPUT_PREFIX),
+        (moebit_finding){.result = moebit_bare_name(claim->name),
                          .source = claim->source,
                          .verdict = assessment->verdict,
                          .numerics = moebit_numerics_text(inquiry, &assessment->nearest.numerics),

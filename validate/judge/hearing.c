@@ -2,7 +2,6 @@
 
 #include "common/numerics/formats.h"
 
-#define PREFIX_LENGTH (sizeof MOEBIT_OUTPUT_PREFIX - 1)
 #define FLIPPED 0.01f  /* a distance that takes a flipped code */
 #define CONVINCING 0.5 /* of the nearest variant's distance is left by a fault, at most */
 
@@ -208,7 +207,7 @@ static void hear_layer(moebit_hearing *hearing)
         if (claim.last == MOEBIT_STEP_GEMM2)
             narrow_rows(inquiry, claim.inputs);
         claim.first = claim.last + 1;
-        claim.source = claim.name + PREFIX_LENGTH;
+        claim.source = moebit_bare_name(claim.name);
     }
     /* The sum of ranks that round their parts to FP8 is made from the inputs only. */
     if (claim.first <= MOEBIT_STEP_GEMM1 || !inquiry->split ||

@@ -2,6 +2,7 @@
 #ifndef MOEBIT_JUDGE_HEARING_H
 #define MOEBIT_JUDGE_HEARING_H
 
+#include "validate/judge/assessment.h"
 #include "validate/judge/dumps.h"
 
 #define MOEBIT_MAX_FINDINGS 16

@@ -103,28 +103,6 @@ void moebit_put_tensor(moebit_inquiry *inquiry, moebit_file *file, const char *n
         moebit_file_remove(file, name);
 }
 
-float moebit_number_key(const moebit_file *file, const char *key, float fallback)
-{
-    const char *text = moebit_file_get(file, key);
-    float value = 0;
-    return text && moebit_parse_float(key, text, &value, NULL) == MOEBIT_OK ? value : fallback;
-}
-
-bool moebit_flag_key(const moebit_file *file, const char *key, bool fallback)
-{
-    const char *text = moebit_file_get(file, key);
-    bool value = false;
-    return text && moebit_parse_flag(key, text, &value, NULL) == MOEBIT_OK ? value : fallback;
-}
-
-int moebit_choice_key(const moebit_file *file, const char *key, const char *enumeration,
-                      int fallback)
-{
-    const char *text = moebit_file_get(file, key);
-    int value = text ? moebit_find_word(moebit_choices(enumeration), text) : -1;
-    return value < 0 ? fallback : value;
-}
-
 moebit_tensor moebit_new_tensor(moebit_inquiry *inquiry, moebit_pool *pool, moebit_tensor like)
 {
     if (!moebit_present(&like))

@@ -5,6 +5,7 @@
 
 #include "moebit/judge.h"
 #include "validate/elements.h"
+#include "validate/key_values.h"
 #include "validate/keys.h"
 
 /* The layer takes the steps from ROUTE to FINALIZE; any other operation is one step. */
@@ -74,10 +75,6 @@ void moebit_put_key(moebit_inquiry *inquiry, moebit_file *file, const char *key,
 void moebit_put_number(moebit_inquiry *inquiry, moebit_file *file, const char *key, float value);
 void moebit_put_tensor(moebit_inquiry *inquiry, moebit_file *file, const char *name,
                        moebit_tensor tensor);
-float moebit_number_key(const moebit_file *file, const char *key, float fallback);
-bool moebit_flag_key(const moebit_file *file, const char *key, bool fallback);
-int moebit_choice_key(const moebit_file *file, const char *key, const char *enumeration,
-                      int fallback);
 
 /* A zeroed tensor of the type and shape of `like`, or an absent one. */
 moebit_tensor moebit_new_tensor(moebit_inquiry *inquiry, moebit_pool *pool, moebit_tensor like);

@@ -1,5 +1,7 @@
 /* What the last bits of a BF16 result tell of its last rounding, whatever noise came before. */
-#include "validate/judge/faults.h"
+#include "validate/judge/assessment.h"
+
+#include "common/numerics/formats.h"
 
 #define CERTAIN 5.5 /* standard errors */
 #define LIKELY 3.5  /* enough beside a loss of the right size, which is rare in itself */

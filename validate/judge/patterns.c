@@ -1,6 +1,7 @@
 /* Errors that stay within each row's slack, but have a shape. Flipped codes move a row in no
  * particular direction, so an error that lies along the row itself, along one expert's terms or in
  * a few columns is no noise. */
+#include "validate/judge/assessment.h"
 #include "validate/judge/faults.h"
 
 #include <inttypes.h>

@@ -1,4 +1,5 @@
 /* Disturbances of the size by which correct kernels differ. */
+#include "validate/judge/assessment.h"
 #include "validate/judge/faults.h"
 
 #include "validate/inputs/inputs.h"
@@ -25,12 +26,12 @@ static bool disturb(moebit_trial *trial)
     {                                                                    \
         .steps = MOEBIT_AT(step), .before = disturb, .parameter = (size) \
     }
-static const moebit_model probes[] = {
+static const moebit_fault_model probes[] = {
     PROBE(ACTIVATION, 0x1p-8f),  PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f),
     PROBE(REQUANTIZE, -0x1p-7f), PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
 };
 
-static bool probe_applies(const moebit_claim *claim, const moebit_model *probe)
+static bool probe_applies(const moebit_claim *claim, const moebit_fault_model *probe)
 {
     if (probe->steps == MOEBIT_AT(NORM))
         return claim->last == MOEBIT_STEP_NORM && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
@@ -111,7 +112,7 @@ void moebit_probe_widely(const moebit_claim *claim, const moebit_hypothesis *nea
                          moebit_probe_visitor visit, void *user)
 {
     const prober with = {claim, visit, user};
-    moebit_model shift = {.steps = MOEBIT_AT(ACTIVATION), .before = shift_sums};
+    moebit_fault_model shift = {.steps = MOEBIT_AT(ACTIVATION), .before = shift_sums};
     for (int ways = 0;
          ways < 4 && claim->first <= MOEBIT_STEP_GEMM1 && probe_applies(claim, &shift); ways++) {
         shift.parameter = (float)ways;

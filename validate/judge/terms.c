@@ -13,9 +13,9 @@ static bool split_sum(moebit_trial *trial)
     const moebit_claim *claim = trial->claim;
     moebit_tensor all = moebit_input(trial, "gemm2"), ids = moebit_input(trial, "topk_ids");
     int64_t top_k = moebit_tensor_cols(&ids), count = claim->tokens * claim->cols;
-    int64_t slots = top_k + (int64_t)moebit_number_key(trial->inputs, "num_shared_experts", 0);
+    int64_t slots = top_k + moebit_count_key(trial->inputs, "num_shared_experts");
     if (moebit_count_elements(&all) != slots * count ||
-        moebit_number_key(trial->inputs, "tile_tokens_dim", 0) != 0)
+        moebit_count_key(trial->inputs, "tile_tokens_dim") != 0)
         return false;
     moebit_tensor rows = moebit_edit(trial, "gemm2");
     trial->terms = moebit_new_tensor(
@@ -41,7 +41,7 @@ static bool split_sum(moebit_trial *trial)
     return true;
 }
 
-const moebit_model moebit_split_sum = {.steps = MOEBIT_AT(FINALIZE), .before = split_sum};
+const moebit_fault_model moebit_split_sum = {.steps = MOEBIT_AT(FINALIZE), .before = split_sum};
 
 /* The tokens under examination, each with a row of GEMM2 for every expert, the shared ones last. */
 typedef struct survey {
@@ -143,7 +143,7 @@ bool moebit_fit_other_experts(moebit_trial *trial)
     moebit_tensor ids = moebit_input(trial, "topk_ids");
     survey of = {trial, .routed = moebit_expert_count(inquiry, claim->inputs),
                  .top_k = moebit_tensor_cols(&ids)};
-    of.experts = of.routed + (int64_t)moebit_number_key(claim->inputs, "num_shared_experts", 0);
+    of.experts = of.routed + moebit_count_key(claim->inputs, "num_shared_experts");
     of.tokens = moebit_pool_take(inquiry, &trial->pool, claim->tokens, sizeof *of.tokens);
     for (int64_t token = 0; of.tokens && token < claim->tokens; token++)
         if (moebit_in_focus(claim, token) && claim->gaps[token].distance > PLAINLY_WRONG &&

@@ -1,9 +1,11 @@
 /* Near-ties in routing. A choice of experts is legitimate if logits that are off by no more than a
  * rounding lead to it, which holds for every routing method alike. */
-#include "validate/judge/claim.h"
+#include "validate/judge/assessment.h"
 
-#include "common/numerics/formats.h"
 #include "validate/random.h"
+
+#include <math.h>
+#include <string.h>
 
 #define DRAWS 24           /* of random nudges, when the stored ids are not known */
 #define WORTH_A_LOOK 0.05f /* another expert moves a token by more than this */
@@ -11,31 +13,6 @@
 
 /* Relative to a logit, or to 1 if it is smaller. The last is for a gate's own rounding. */
 static const float nudges[] = {0x1p-18f, 0x1p-12f, 0x1p-9f, 0x1p-8f};
-
-moebit_tensor moebit_logits_of(moebit_inquiry *inquiry, moebit_pool *pool,
-                               const moebit_file *inputs)
-{
-    if (!moebit_file_find(inputs, "gate_weight"))
-        return moebit_widened(inquiry, pool, moebit_tensor_named(inquiry, inputs, "logits"));
-    const char *name = moebit_file_find(inputs, "gate_input") ? "gate_input" : "x";
-    moebit_tensor x = moebit_widened(inquiry, pool, moebit_tensor_named(inquiry, inputs, name));
-    moebit_tensor gate =
-        moebit_widened(inquiry, pool, moebit_tensor_named(inquiry, inputs, "gate_weight"));
-    moebit_tensor bias = moebit_tensor_named(inquiry, inputs, "gate_bias");
-    int64_t experts = moebit_tensor_rows(&gate), hidden = moebit_tensor_cols(&gate);
-    moebit_tensor logits = moebit_new_tensor(
-        inquiry, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, moebit_tensor_rows(&x), experts));
-    bool bf16 = moebit_choice_key(inputs, "logits_dtype", "precision", 0) == MOEBIT_PRECISION_BF16;
-    for (int64_t i = 0; logits.data && i < moebit_count_elements(&logits); i++) {
-        const float *a = (float *)x.data + i / experts * hidden;
-        const float *b = (float *)gate.data + i % experts * hidden;
-        double sum = moebit_present(&bias) ? moebit_element_value(&bias, i % experts) : 0;
-        for (int64_t k = 0; k < hidden; k++)
-            sum += (double)a[k] * b[k];
-        ((float *)logits.data)[i] = bf16 ? moebit_round_bf16((float)sum) : (float)sum;
-    }
-    return logits;
-}
 
 typedef struct tie_break {
     moebit_claim claim; /* with inputs of its own, whose logits are `nudged` */
@@ -58,19 +35,6 @@ static bool holds(const moebit_tensor *ids, int64_t token, int64_t id)
     return false;
 }
 
-static moebit_tensor route(tie_break *state, moebit_pool *pool)
-{
-    moebit_claim routing = {state->claim.inquiry, state->claim.inputs, state->claim.stored,
-                            "out.topk_ids", .tokens = state->claim.tokens};
-    moebit_trial trial;
-    moebit_tensor ids = {0};
-    if (moebit_try(&routing, state->nearest, &trial))
-        ids = moebit_widened(routing.inquiry, pool,
-                             moebit_tensor_named(routing.inquiry, trial.results, routing.name));
-    moebit_trial_release(&trial);
-    return ids;
-}
-
 /* Focuses on the tokens whose choice the nudge changes. Whether there is any. */
 static bool nudge(tie_break *state, float size)
 {
@@ -83,7 +47,7 @@ static bool nudge(tie_break *state, float size)
         state->nudged[i] = logit + (up ? size : -size) * fmaxf(1, fabsf(logit));
     }
     moebit_pool pool = {0};
-    moebit_tensor ids = route(state, &pool);
+    moebit_tensor ids = moebit_routed_ids(claim, &state->nearest->numerics, &pool);
     int64_t slots = moebit_tensor_cols(&ids);
     bool any = false;
     memset(claim->focus, 0, (size_t)claim->tokens * sizeof(bool));
@@ -148,7 +112,7 @@ int64_t moebit_break_ties(moebit_claim *claim, const moebit_hypothesis *nearest,
     state.claim.focused = true;
     state.stored_ids = moebit_tensor_named(inquiry, claim->stored, "out.topk_ids");
     if (adopted.data)
-        state.usual_ids = route(&state, pool);
+        state.usual_ids = moebit_routed_ids(claim, &nearest->numerics, pool);
     if (!logits.data || !nudged.data || !adopted.data || !state.usual_ids.data ||
         !moebit_inquiry_ok(inquiry))
         return 0;

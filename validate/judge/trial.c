@@ -1,109 +1,9 @@
 /* Computing a claim step by step, with a model's changes between the steps. */
-#include "validate/judge/claim.h"
+#include "validate/judge/trial.h"
 
 #include "validate/job.h"
-#include "validate/ops/moe_ranks.h"
 
-#include <stdio.h>
 #include <string.h>
-
-#define PREFIX_LENGTH (sizeof MOEBIT_OUTPUT_PREFIX - 1)
-
-const char *const *moebit_step_results(moebit_step step)
-{
-    static const char *const names[][4] = {
-        {"out.topk_ids", "out.topk_weights"},
-        {"out.x", "out.x_scale", "out.x_token_scale"},
-        {"out.gemm1"},
-        {"out.activation"},
-        {"out.h", "out.h_scale", "out.h_token_scale"},
-        {"out.gemm2"},
-        {"out.y", "out.residual", "out.norm"},
-    };
-    return names[step];
-}
-
-void moebit_feed(moebit_inquiry *inquiry, moebit_file *inputs, const moebit_file *results,
-                 moebit_step step)
-{
-    static const char *const router[] = {"logits", "gate_weight", "gate_bias", "gate_input",
-                                         "routing_bias"};
-    for (size_t i = 0; step == MOEBIT_STEP_ROUTE && i < sizeof router / sizeof *router; i++)
-        moebit_put_tensor(inquiry, inputs, router[i], (moebit_tensor){0});
-    for (moebit_step earlier = MOEBIT_STEP_QUANTIZE; earlier < step; earlier++)
-        for (const char *const *name = moebit_step_results(earlier); *name; name++)
-            moebit_put_tensor(inquiry, inputs, *name + PREFIX_LENGTH, (moebit_tensor){0});
-    for (const char *const *name = moebit_step_results(step); *name; name++)
-        moebit_put_tensor(inquiry, inputs, *name + PREFIX_LENGTH,
-                          moebit_tensor_named(inquiry, results, *name));
-    if (step != MOEBIT_STEP_ROUTE) {
-        moebit_put_key(inquiry, inputs, "first_stage", moebit_step_name(step + 1));
-        moebit_put_key(inquiry, inputs, "x_scale_layout", NULL);
-    }
-}
-
-void moebit_put_numerics(moebit_inquiry *inquiry, moebit_file *file,
-                         const moebit_numerics *numerics)
-{
-    moebit_put_key(inquiry, file, MOEBIT_PRESET_KEY,
-                   moebit_choice_name("preset", (int)numerics->preset));
-    const char *key = NULL;
-    for (int i = 0; (key = moebit_numerics_key(i)); i++) {
-        int value = moebit_numerics_get(numerics, key);
-        if (value && !moebit_choices(key))
-            moebit_put_number(inquiry, file, key, (float)value);
-        else
-            moebit_put_key(inquiry, file, key, value ? moebit_choice_name(key, value) : NULL);
-    }
-}
-
-void moebit_put_ranks(moebit_inquiry *inquiry, moebit_file *file, const moebit_file *from)
-{
-    for (const moebit_field *key = moebit_rank_fields; key->name; key++)
-        moebit_put_key(inquiry, file, key->name, from ? moebit_file_get(from, key->name) : NULL);
-}
-
-int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t id)
-{
-    moebit_tensor map = moebit_tensor_named(inquiry, inputs, "expert_map");
-    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
-    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(inquiry, inputs, "w2");
-    int64_t routed = held.shape[0] - (int64_t)moebit_number_key(inputs, "num_shared_experts", 0);
-    int64_t place = id - (int64_t)moebit_number_key(inputs, "local_expert_offset", 0);
-    if (moebit_present(&map))
-        place = id >= 0 && id < map.shape[0] ? (int64_t)moebit_element_value(&map, id) : -1;
-    if (place < 0 || place >= routed)
-        return -1;
-    return moebit_present(&keep) ? (int64_t)moebit_element_value(&keep, place) : place;
-}
-
-int64_t moebit_expert_count(moebit_inquiry *inquiry, const moebit_file *inputs)
-{
-    moebit_tensor map = moebit_tensor_named(inquiry, inputs, "expert_map");
-    if (moebit_present(&map))
-        return map.shape[0];
-    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
-    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(inquiry, inputs, "w2");
-    return held.shape[0] + (int64_t)moebit_number_key(inputs, "local_expert_offset", 0) -
-           (int64_t)moebit_number_key(inputs, "num_shared_experts", 0);
-}
-
-int64_t moebit_expert_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t route)
-{
-    moebit_tensor ids = moebit_tensor_named(inquiry, inputs, "topk_ids");
-    if (!moebit_present(&ids))
-        return -1;
-    int64_t top_k = moebit_tensor_cols(&ids);
-    int64_t slots = top_k + (int64_t)moebit_number_key(inputs, "num_shared_experts", 0);
-    int64_t slot = route % slots;
-    if (slot < top_k)
-        return moebit_place_of(inquiry, inputs,
-                               (int64_t)moebit_element_value(&ids, route / slots * top_k + slot));
-    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
-    if (moebit_present(&keep))
-        return (int64_t)moebit_element_value(&keep, keep.shape[0] - slots + slot);
-    return moebit_tensor_named(inquiry, inputs, "w2").shape[0] - slots + slot;
-}
 
 moebit_tensor moebit_edit(moebit_trial *trial, const char *name)
 {
@@ -156,7 +56,7 @@ static bool route_layer(moebit_trial *trial)
     if (moebit_file_find(inputs, "topk_ids")) {
         for (const char *const *name = moebit_step_results(MOEBIT_STEP_ROUTE); *name; name++)
             moebit_put_tensor(inquiry, trial->results, *name,
-                              moebit_edit_wide(trial, *name + PREFIX_LENGTH));
+                              moebit_edit_wide(trial, moebit_bare_name(*name)));
         return moebit_inquiry_ok(inquiry);
     }
     moebit_put_key(inquiry, inputs, "op", "route");
@@ -204,7 +104,7 @@ static bool run_on_ranks(moebit_trial *trial)
 
 static bool changes(const moebit_trial *trial, moebit_step step)
 {
-    const moebit_model *model = trial->hypothesis.model;
+    const moebit_fault_model *model = trial->hypothesis.model;
     return model && step >= trial->claim->first && (model->steps & MOEBIT_BIT(step));
 }
 
@@ -212,7 +112,7 @@ static bool changes(const moebit_trial *trial, moebit_step step)
 static bool advance(moebit_trial *trial, const moebit_file *carried, int *changed)
 {
     moebit_inquiry *inquiry = trial->inquiry;
-    const moebit_model *model = changes(trial, trial->step) ? trial->hypothesis.model : NULL;
+    const moebit_fault_model *model = changes(trial, trial->step) ? trial->hypothesis.model : NULL;
     moebit_file_close(trial->inputs);
     trial->inputs = moebit_alias(inquiry, carried);
     trial->reweighted = false;
@@ -277,4 +177,19 @@ void moebit_trial_release(moebit_trial *trial)
 {
     moebit_file_close(trial->results);
     moebit_pool_release(&trial->pool);
+}
+
+moebit_tensor moebit_routed_ids(const moebit_claim *claim, const moebit_numerics *numerics,
+                                moebit_pool *pool)
+{
+    moebit_inquiry *inquiry = claim->inquiry;
+    moebit_claim routing = {inquiry, claim->inputs, claim->stored, "out.topk_ids",
+                            .tokens = claim->tokens};
+    moebit_trial trial;
+    moebit_tensor ids = {0};
+    if (moebit_try(&routing, &(moebit_hypothesis){.numerics = *numerics}, &trial))
+        ids = moebit_widened(inquiry, pool,
+                             moebit_tensor_named(inquiry, trial.results, routing.name));
+    moebit_trial_release(&trial);
+    return ids;
 }

@@ -1,5 +1,5 @@
 /* The search for the legitimate variant nearest to a stored result. */
-#include "validate/judge/claim.h"
+#include "validate/judge/assessment.h"
 
 #include <string.h>
 
@@ -60,7 +60,7 @@ static const struct choice {
 typedef struct search {
     const moebit_claim *claim;
     moebit_hypothesis *best;
-    moebit_score score;
+    moebit_trial_score score;
 } search;
 
 static bool consider(search *state, moebit_numerics numerics)
@@ -68,7 +68,7 @@ static bool consider(search *state, moebit_numerics numerics)
     if (state->score.root == 0 || memcmp(&numerics, &state->best->numerics, sizeof numerics) == 0)
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
-    moebit_score score = moebit_score_of(state->claim, &candidate);
+    moebit_trial_score score = moebit_score_of(state->claim, &candidate);
     if (!(score.root < PROGRESS * state->score.root && score.root < UNRELATED))
         return false;
     *state->best = candidate;
@@ -140,7 +140,7 @@ static void simplify(search *state)
             !spans(state->claim, choices[i].steps))
             continue;
         moebit_numerics_set(&plainer.numerics, choices[i].key, 0);
-        moebit_score score = moebit_score_of(state->claim, &plainer);
+        moebit_trial_score score = moebit_score_of(state->claim, &plainer);
         if (score.root <= state->score.root) {
             *state->best = plainer;
             state->score = score;
@@ -161,8 +161,8 @@ static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset
     return numerics;
 }
 
-moebit_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
-                                 bool brief)
+moebit_trial_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
+                                       bool brief)
 {
     search state = {claim, hypothesis, moebit_score_of(claim, hypothesis)};
     moebit_numerics start = hypothesis->numerics;

@@ -3,7 +3,7 @@
  * A quantizer turns a tiny error into a flipped code or into nothing, so the noise of a correct
  * kernel depends on the row. It is measured: probes disturb the computation by about two BF16
  * roundings, and a row's slack is the furthest that they move it. */
-#include "validate/judge/claim.h"
+#include "validate/judge/assessment.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,7 +1,5 @@
 #include "validate/ops/moe.h"
 
-#define PACKED_ID_SHIFT 16
-
 /* The ids of all routes, in host memory. */
 static moebit_tensor routed_ids(moebit_job *job, const moebit_layer_arguments *layer,
                                 moebit_tensor slots)
@@ -61,8 +59,7 @@ static bool mark_used(const moebit_tensor *ids, bool packed, const moebit_tensor
 {
     bool any = false;
     for (int64_t route = 0; route < moebit_count_elements(ids); route++) {
-        double id = packed ? (int16_t)(moebit_element_bits(ids, route) >> PACKED_ID_SHIFT)
-                           : moebit_element_value(ids, route);
+        double id = packed ? moebit_packed_id(ids, route) : moebit_element_value(ids, route);
         int32_t place =
             id >= 0 && id < (double)map->shape[0] ? ((int32_t *)map->data)[(int64_t)id] : -1;
         if (place >= 0)

@@ -143,7 +143,8 @@ moebit_status moebit_draw_round(const moebit_suite *suite, uint64_t seed, int64_
     maker->exploring = !suite->tuned;
     maker->shape.name = suite->name;
     maker->data = (moebit_data)moebit_random_between(&random, 0, MOEBIT_DATA_COUNT - 1);
-    maker->routes = (moebit_routes)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
+    maker->routes =
+        (moebit_route_pattern)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
     maker->binades = (int)moebit_random_between(&random, 3, 14);
     round->strided = moebit_random_one_in(&random, suite->tuned ? 4 : 2);
     MOEBIT_PROPAGATE(

@@ -1,0 +1,75 @@
+/* From a claim to its verdict, its causes and its description. */
+#ifndef MOEBIT_JUDGE_ASSESSMENT_H
+#define MOEBIT_JUDGE_ASSESSMENT_H
+
+#include "validate/judge/trial.h"
+
+#define MOEBIT_MAX_CAUSES 5
+#define MOEBIT_ROWS_FOR_STATISTICS 6
+
+/* variants.c. Moves the hypothesis to the numerics nearest the stored result. A brief search tries
+ * only the choices that matter most. */
+moebit_trial_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
+                                       bool brief);
+const char *moebit_numerics_text(moebit_inquiry *inquiry, const moebit_numerics *numerics);
+
+/* ties.c. Where a near-tie in routing explains a token better, nudges its logits in the claim's
+ * inputs. Gives the number of such tokens. */
+int64_t moebit_break_ties(moebit_claim *claim, const moebit_hypothesis *nearest,
+                          const moebit_gap *gaps);
+
+/* verdict.c */
+
+typedef struct moebit_assessment {
+    moebit_numerics stated; /* where the search started */
+    moebit_hypothesis nearest;
+    moebit_verdict verdict;
+    moebit_tensor ours;
+    moebit_gap *gaps; /* by row */
+    bool *wrong;      /* by row */
+    int64_t wrong_rows, ties;
+    float median, worst;
+    float slope;  /* the median row's */
+    float noise;  /* the distance that a typical row of a correct result may have */
+    bool suspect; /* within the limits, but a fault may explain it better */
+    bool strict;  /* no correct kernel gives another value */
+    bool spread;  /* in most rows, noise falls on all columns alike */
+    bool truncated;
+    char pattern[128]; /* a shape that the errors have, or "" */
+} moebit_assessment;
+
+/* Starts from `assessment->stated`. */
+void moebit_assess(moebit_claim *claim, moebit_assessment *assessment);
+
+/* probes.c. Hands over the claim's values under each probe. `of_ties` tells those that only
+ * settle the ties of the tokens' quantizer. */
+typedef void (*moebit_probe_visitor)(void *user, const float *moved, bool of_ties);
+void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
+                  moebit_probe_visitor visit, void *user);
+
+/* The same for probes of about twice the size, which only rare rows of a correct kernel need. */
+void moebit_probe_widely(const moebit_claim *claim, const moebit_hypothesis *nearest,
+                         moebit_probe_visitor visit, void *user);
+
+/* On strict inputs, marks each row that differs at all. */
+void moebit_hold_to_strict(const moebit_claim *claim, moebit_assessment *assessment);
+
+/* patterns.c. Marks the rows whose errors have a shape that noise has not. `floor` is the distance
+ * that mere roundings reach. */
+void moebit_find_patterns(const moebit_claim *claim, moebit_assessment *assessment, float floor);
+
+/* last_bits.c. Whether the stored values were cut to BF16, and not rounded. */
+bool moebit_is_truncated(const moebit_claim *claim, const moebit_assessment *assessment);
+
+/* Whether they come from additions in BF16, and those of the stated numerics do not. */
+bool moebit_is_summed_in_bf16(const moebit_claim *claim, const moebit_assessment *assessment);
+
+/* causes.c. `exact` says that other bits are a fault in themselves. Gives the number of causes,
+ * likeliest first. */
+int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment, bool exact,
+                       moebit_cause causes[MOEBIT_MAX_CAUSES]);
+
+/* finding.c */
+moebit_finding *moebit_describe(const moebit_claim *claim, const moebit_assessment *assessment);
+
+#endif
