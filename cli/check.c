@@ -87,7 +87,8 @@ static moebit_status judge(tally *all, const char *path, moebit_file *file, moeb
     moebit_judgement *judgement = NULL;
     MOEBIT_PROPAGATE(moebit_judge(all->context, file, &options, &judgement, error));
     all->verdicts[judgement->verdict]++;
-    moebit_status status = cli_print_judgement(all->args, path, judgement, error);
+    moebit_status status =
+        cli_print_judgement(all->args, path, moebit_file_get(file, "op"), judgement, error);
     if (status == MOEBIT_OK && cli_has(all->args, "html"))
         return keep(all, judgement, error);
     moebit_judgement_destroy(judgement);

@@ -1,6 +1,9 @@
 #include "cli/check_report.h"
 
+#include "validate/text.h"
+
 #include <math.h>
+#include <string.h>
 
 #define SHOWN_CAUSES 3
 
@@ -54,13 +57,24 @@ static void print_evidence(const moebit_judgement *judgement)
                       cause->description, cause->reproduces ? "reproduces it" : "explains a part",
                       cause->distance);
     }
-    if (judgement->verdict == MOEBIT_VERDICT_UNDECIDED)
-        cli_print("  next     inputs from `moebit gen --strict`, or intermediates, would decide");
-    else if (judgement->cause_count == 0 && judgement->finding_count > 0)
+    if (judgement->verdict == MOEBIT_VERDICT_WRONG && judgement->cause_count == 0 &&
+        judgement->finding_count > 0)
         cli_print("  cause    none in the catalogue");
 }
 
-moebit_status cli_print_judgement(const cli_args *args, const char *path,
+static void print_advice(const moebit_judgement *judgement, const char *op)
+{
+    bool layer = moebit_same_word(op, "moe");
+    bool explained = judgement->cause_count > 0 && judgement->causes[0]->reproduces;
+    if (judgement->verdict == MOEBIT_VERDICT_UNDECIDED && (layer || moebit_same_word(op, "dot")))
+        cli_print("  next     inputs from `moebit gen %s --strict` would decide",
+                  layer ? "moe" : "dot");
+    else if (layer && !explained && judgement->finding_count == 1 &&
+             strcmp(judgement->findings[0]->result, "y") == 0)
+        cli_print("  next     store out.gemm1, out.h or other intermediates to find the stage");
+}
+
+moebit_status cli_print_judgement(const cli_args *args, const char *path, const char *op,
                                   const moebit_judgement *judgement, moebit_error *error)
 {
     if (args->json)
@@ -70,7 +84,9 @@ moebit_status cli_print_judgement(const cli_args *args, const char *path,
         cli_print("%-10s %s  %s", verdict, path, judgement->detail);
     else
         cli_print("%-10s %s  under %s", verdict, path, judgement->numerics);
-    if (judgement->verdict >= MOEBIT_VERDICT_UNDECIDED)
+    if (judgement->verdict >= MOEBIT_VERDICT_UNDECIDED) {
         print_evidence(judgement);
+        print_advice(judgement, op);
+    }
     return MOEBIT_OK;
 }

@@ -5,7 +5,8 @@
 #include "cli/cli.h"
 #include "moebit/judge.h"
 
-moebit_status cli_print_judgement(const cli_args *args, const char *path,
+/* `op` is the case's, and decides what is advised. */
+moebit_status cli_print_judgement(const cli_args *args, const char *path, const char *op,
                                   const moebit_judgement *judgement, moebit_error *error);
 
 #endif

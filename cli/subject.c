@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define DEFAULT_TIMEOUT 120
+#define PROGRESS_SECONDS 10
 #define WIPE_LINE "\r\033[K"
 
 static moebit_status run_here(const cli_subject *subject, const moebit_file *inputs,
@@ -29,12 +30,24 @@ static moebit_status run_here(const cli_subject *subject, const moebit_file *inp
     return status;
 }
 
+/* A counter on a terminal, and elsewhere a line now and then. */
+static void show_progress(cli_subject *subject)
+{
+    if (subject->runs++ == 0)
+        subject->last_heard = time(NULL);
+    if (isatty(STDERR_FILENO)) {
+        fprintf(stderr, WIPE_LINE "run %" PRId64 " ", subject->runs);
+    } else if (difftime(time(NULL), subject->last_heard) >= PROGRESS_SECONDS) {
+        subject->last_heard = time(NULL);
+        cli_note("%" PRId64 " runs so far", subject->runs - 1);
+    }
+}
+
 static moebit_status run_kernel(void *user, const moebit_file *inputs, moebit_file **results,
                                 moebit_error *error)
 {
     cli_subject *subject = user;
-    if (isatty(STDERR_FILENO))
-        fprintf(stderr, WIPE_LINE "run %" PRId64 " ", ++subject->runs);
+    show_progress(subject);
     return subject->script ? cli_run_subject_command(subject, inputs, results, error)
                            : run_here(subject, inputs, results, error);
 }
@@ -88,7 +101,7 @@ moebit_status cli_open_subject(const cli_args *args, moebit_file *file, cli_subj
 
 void cli_close_subject(cli_subject *subject)
 {
-    if (subject->runs)
+    if (subject->runs && isatty(STDERR_FILENO))
         fputs(WIPE_LINE, stderr);
     cli_clean_up_command(subject);
     moebit_context_destroy(subject->other);

@@ -6,6 +6,7 @@
 #include "moebit/fuzz.h"
 
 #include <limits.h>
+#include <time.h>
 
 #define CLI_SUBJECT_FLAGS                                                                        \
     {"command", "CMD", "runs as `CMD IN OUT` and writes the out.* tensors of case IN to OUT"},   \
@@ -25,6 +26,7 @@ typedef struct cli_subject {
     int64_t timeout;
     char directory[PATH_MAX - 32];
     int64_t runs;
+    time_t last_heard;
     moebit_fuzz_options options;
 } cli_subject;
 

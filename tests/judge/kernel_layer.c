@@ -80,6 +80,8 @@ static float activate(const kernel *k, float gate, float up, float limit, const 
     up = up > limit ? limit : up < -limit ? -limit : up;
     if (gate_cap != 0)
         return gate_cap * tanhf(gate / gate_cap) * sigmoid(k, gate) * up_cap * tanhf(up / up_cap);
+    if (has(k, "gate not multiplied"))
+        return sigmoid(k, gate) * up;
     if (has(k, "A4"))
         return 0.5f * gate * (1 + erff(gate / sqrtf(2))) * (up + offset);
     return gate * sigmoid(k, alpha * gate) * (up + offset);
@@ -211,6 +213,8 @@ static void run_expert(const layer *l, int64_t expert, int64_t *routes)
     if ((has(k, "S5") || has(k, "S5 to zero")) && extent(k, "w2_input_scale", 0) > 1 &&
         calibrated[expert] == 0)
         alpha = has(k, "S5") ? NAN : 0;
+    if (has(k, "first expert's alpha"))
+        alpha = global_scale(k, "w2_global_scale", 0, 0) / l->h_encode;
     if (has(k, "one expert doubled") && expert == 1)
         alpha *= 2;
     for (int64_t col = 0; col < l->hidden; col++) {
@@ -236,6 +240,16 @@ static float spoiled(const layer *l, const float *y, int64_t token, int64_t col)
         return 0;
     if (has(k, "two tokens exchanged") && token < 2 && l->tokens > 1)
         token = !token;
+    if (has(k, "neighbours exchanged"))
+        col ^= 1;
+    if (has(k, "row offset"))
+        return token * l->hidden + col < 8 ? 0 : y[token * l->hidden + col - 8];
+    if (has(k, "input added"))
+        return y[token * l->hidden + col] + l->x[token * l->hidden + col];
+    if (has(k, "output not cleared"))
+        return y[token * l->hidden + col] + y[(token + 1) % l->tokens * l->hidden + col] / 2;
+    if (has(k, "nothing stored"))
+        return 0;
     if (has(k, "P4") && l->top_k == 1 && number(k, "routed_scaling_factor", 1) != 1)
         return NAN;
     return y[token * l->hidden + col];
@@ -250,6 +264,8 @@ static void run_finalize(const layer *l, float routed_scale)
         for (int64_t i = 0; i < l->slots; i++) {
             int64_t slot = (i + turn) % l->slots, route = token * l->slots + slot;
             float weight = weights_the_input(k) ? 1 : weight_of(l, route);
+            if (has(k, "weights of other slots"))
+                weight = weight_of(l, token * l->slots + l->slots - 1 - slot);
             weight *= slot < l->top_k ? routed_scale : 1;
             if (has(k, "R7") && slot == l->top_k - 1)
                 continue;

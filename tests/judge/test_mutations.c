@@ -7,74 +7,76 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define MOST_CASES 2
+#define COSTLY_SPACING 12 /* one variant in so many */
 
 static uint64_t seed = 400;
 static int variants = 500;
 
-/* Each fault, and the cases of the suite that it is run on. Words after an id name one of its
+/* Each fault, and the case of the suite that it is run on. Words after an id name one of its
  * forms. */
 static const struct mutation {
     const char *fault;
-    const char *cases[MOST_CASES];
+    const char *inputs;
 } mutations[] = {
-    {"S1", {"strict-factor"}},
-    {"S2", {"strict-factor"}},
-    {"S3", {"strict-factor"}},
-    {"S4", {"dense-divisors"}},
-    {"S5", {"dense-uncalibrated"}},
-    {"S5 to zero", {"dense-uncalibrated"}},
-    {"S6", {"ranks-ep"}},
-    {"S6 of ones", {"ranks-tep-norm"}},
-    {"S7", {"edges-nvfp4"}},
-    {"S8", {"dense-fp8-block"}},
-    {"S9", {"dense-fp8-block"}},
-    {"Q1", {"strict-factor"}},
-    {"Q2", {"strict-factor"}},
-    {"Q3", {"strict-factor"}},
-    {"Q4", {"strict-factor"}},
-    {"Q5", {"strict-factor"}},
-    {"Q6", {"strict-factor"}},
-    {"Q7", {"edges-fp8-tensor"}},
-    {"Q8", {"quantize-fp8-block"}},
-    {"L1", {"strict-factor"}},
-    {"L2", {"strict-factor"}},
-    {"L3", {"dense-square"}},
-    {"L4", {"dense-square"}},
-    {"L5", {"strict-factor"}},
-    {"P1", {"dense-swizzled-tokens"}},
-    {"P2", {"strict-tile-edge"}},
-    {"P3", {"strict-one-token"}},
-    {"P3", {"ranks-ep"}},
-    {"P4", {"dense-top1"}},
-    {"G1", {"strict-tail"}},
-    {"G1 in gemm2", {"strict-tail"}},
-    {"G2", {"strict-factor"}},
-    {"G3", {"strict-factor"}},
-    {"G4", {"dense-deepseek", "finalize-padded"}},
-    {"R1", {"dense-deepseek"}},
-    {"R1 twice", {"strict-factor"}},
-    {"R2", {"route-bias"}},
-    {"R3", {"dense-deepseek"}},
-    {"R4", {"route-negative"}},
-    {"R4", {"edges-nvfp4"}},
-    {"R5", {"dense-square"}},
-    {"R6", {"dense-llama4"}},
-    {"R7", {"strict-factor"}},
-    {"A1", {"strict-clamp"}},
-    {"A2", {"strict-situ"}},
-    {"A3", {"strict-clamp"}},
-    {"A4", {"strict-factor"}},
-    {"D1", {"dense-second-rank"}},
-    {"D1", {"ranks-ep"}},
-    {"D1", {"ranks-tep-norm"}},
-    {"D2", {"ranks-ep"}},
-    {"D3", {"dense-gpt-oss"}},
-    {"N1", {"norm-quiet"}},
-    {"N1 outside", {"norm-quiet"}},
-    {"N2", {"norm-centered"}},
-    {"N3", {"norm-quiet"}},
-    {"N4", {"ranks-tep-norm"}},
+    {"S1", "strict-factor"},
+    {"S2", "strict-factor"},
+    {"S3", "strict-factor"},
+    {"S4", "dense-divisors"},
+    {"S5", "dense-uncalibrated"},
+    {"S5 to zero", "dense-uncalibrated"},
+    {"S6", "ranks-ep"},
+    {"S6 of ones", "ranks-tep-norm"},
+    {"S7", "edges-nvfp4"},
+    {"S8", "dense-fp8-block"},
+    {"S9", "dense-fp8-block"},
+    {"Q1", "strict-factor"},
+    {"Q2", "strict-factor"},
+    {"Q3", "strict-factor"},
+    {"Q4", "strict-factor"},
+    {"Q5", "strict-factor"},
+    {"Q6", "strict-factor"},
+    {"Q7", "edges-fp8-tensor"},
+    {"Q8", "quantize-fp8-block"},
+    {"L1", "strict-factor"},
+    {"L2", "strict-factor"},
+    {"L3", "dense-square"},
+    {"L4", "dense-square"},
+    {"L5", "strict-factor"},
+    {"P1", "dense-swizzled-tokens"},
+    {"P2", "strict-tile-edge"},
+    {"P3", "strict-one-token"},
+    {"P3", "dense-square"},
+    {"P3", "ranks-ep"},
+    {"P4", "dense-top1"},
+    {"G1", "strict-tail"},
+    {"G1 in gemm2", "strict-tail"},
+    {"G2", "strict-factor"},
+    {"G3", "strict-factor"},
+    {"G4", "dense-deepseek"},
+    {"G4", "finalize-padded"},
+    {"R1", "dense-deepseek"},
+    {"R1 twice", "strict-factor"},
+    {"R2", "route-bias"},
+    {"R3", "dense-deepseek"},
+    {"R4", "route-negative"},
+    {"R4", "edges-nvfp4"},
+    {"R5", "dense-square"},
+    {"R6", "dense-llama4"},
+    {"R7", "strict-factor"},
+    {"A1", "strict-clamp"},
+    {"A2", "strict-situ"},
+    {"A3", "strict-clamp"},
+    {"A4", "strict-factor"},
+    {"D1", "dense-second-rank"},
+    {"D1", "ranks-ep"},
+    {"D1", "ranks-tep-norm"},
+    {"D2", "ranks-ep"},
+    {"D3", "dense-gpt-oss"},
+    {"N1", "norm-quiet"},
+    {"N1 outside", "norm-quiet"},
+    {"N2", "norm-centered"},
+    {"N3", "norm-quiet"},
+    {"N4", "ranks-tep-norm"},
 };
 
 static moebit_file *suite_case(const char *name, uint64_t draw)
@@ -122,18 +124,15 @@ TEST(planted_faults_are_caught_and_named)
     int caught = 0, named = 0;
     for (int i = 0; i < COUNT(mutations); i++) {
         const struct mutation *at = &mutations[i];
-        bool wrong = false, right_cause = false;
-        for (int c = 0; c < MOST_CASES && at->cases[c] && !right_cause; c++) {
-            moebit_judgement *judgement =
-                judged(suite_case(at->cases[c], seed), at->fault, 100 * seed + (uint64_t)i);
-            wrong |= judgement->verdict == MOEBIT_VERDICT_WRONG;
-            right_cause = judgement->verdict == MOEBIT_VERDICT_WRONG && names(judgement, at->fault);
-            if (!right_cause)
-                print_message("%s on %s is %s, causes%s: %s\n", at->fault, at->cases[c],
-                              moebit_verdict_name(judgement->verdict), causes_of(judgement),
-                              judgement->detail);
-            moebit_judgement_destroy(judgement);
-        }
+        moebit_judgement *judgement =
+            judged(suite_case(at->inputs, seed), at->fault, 100 * seed + (uint64_t)i);
+        bool wrong = judgement->verdict == MOEBIT_VERDICT_WRONG;
+        bool right_cause = wrong && names(judgement, at->fault);
+        if (!right_cause)
+            print_message("%s on %s is %s, causes%s: %s\n", at->fault, at->inputs,
+                          moebit_verdict_name(judgement->verdict), causes_of(judgement),
+                          judgement->detail);
+        moebit_judgement_destroy(judgement);
         caught += wrong;
         named += right_cause;
     }
@@ -150,6 +149,14 @@ TEST(faults_outside_the_catalogue_are_wrong_and_located)
         {"last columns unwritten", "columns 120-127", "dense-square"},
         {"two tokens exchanged", "holds the result of token", "dense-square"},
         {"one expert doubled", "terms of expert 1 are multiplied by 2;", "strict-nvfp4"},
+        {"first expert's alpha", "right but for a factor for each expert", "dense-square"},
+        {"weights of other slots", "right but for other weights (token", "dense-square"},
+        {"neighbours exchanged", "holds column c XOR 1;", "dense-square"},
+        {"row offset", "moved by +8 columns", "strict-factor"},
+        {"input added", "1 times its input is added", "dense-square"},
+        {"output not cleared", "0.5 times the result of token", "dense-square"},
+        {"nothing stored", "wrong and all zeros", "strict-factor"},
+        {"gate not multiplied", "7 of 7 tokens are wrong; worst at", "strict-factor"},
     };
     for (int i = 0; i < COUNT(faults); i++) {
         moebit_judgement *judgement =
@@ -163,18 +170,19 @@ TEST(faults_outside_the_catalogue_are_wrong_and_located)
 
 TEST(legitimate_variants_raise_no_alarm)
 {
-    static const char *const cases[] = {
-        "strict-factor",     "strict-clamp",       "strict-situ",       "strict-weight-on-input",
-        "strict-mxfp4-bf16", "dense-square",       "dense-deepseek",    "dense-top1",
-        "dense-llama4",      "dense-gpt-oss",      "dense-fp8-block",   "dense-uncalibrated",
-        "dense-divisors",    "edges-nvfp4",        "dense-second-rank", "dense-swizzled-tokens",
-        "edges-fp8-tensor",  "quantize-nvfp4",     "route-bias",        "norm-centered",
-        "finalize-padded",   "quantize-fp8-block", "ranks-ep",          "ranks-tep-norm",
-    };
+    static const char *const cheap[] = {
+        "strict-factor",         "strict-clamp",     "strict-situ",       "strict-weight-on-input",
+        "strict-mxfp4-bf16",     "dense-square",     "dense-top1",        "dense-llama4",
+        "dense-uncalibrated",    "dense-divisors",   "edges-nvfp4",       "dense-second-rank",
+        "dense-swizzled-tokens", "edges-fp8-tensor", "quantize-nvfp4",    "route-bias",
+        "norm-centered",         "finalize-padded",  "quantize-fp8-block"};
+    static const char *const costly[] = {"dense-deepseek", "dense-gpt-oss", "dense-fp8-block",
+                                         "ranks-ep", "ranks-tep-norm"};
     int verdicts[MOEBIT_VERDICT_WRONG + 1] = {0};
     for (int i = 0; i < variants; i++) {
         uint64_t draw = 1000 * seed + (uint64_t)i;
-        const char *name = cases[i % COUNT(cases)];
+        const char *name = i % COSTLY_SPACING ? cheap[i % COUNT(cheap)]
+                                              : costly[i / COSTLY_SPACING % COUNT(costly)];
         moebit_judgement *judgement = judged(suite_case(name, draw), NULL, draw);
         verdicts[judgement->verdict]++;
         if (judgement->verdict >= MOEBIT_VERDICT_UNDECIDED)

@@ -4,6 +4,7 @@ target_sources(moebit_validate PRIVATE
   claim.c
   columns.c
   dumps.c
+  factors.c
   faults.c
   faults_buffers.c
   faults_functions.c
@@ -25,6 +26,7 @@ target_sources(moebit_validate PRIVATE
   permutation.c
   probes.c
   score.c
+  strays.c
   terms.c
   ties.c
   trial.c

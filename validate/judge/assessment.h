@@ -35,7 +35,7 @@ typedef struct moebit_assessment {
     bool strict;  /* no correct kernel gives another value */
     bool spread;  /* in most rows, noise falls on all columns alike */
     bool truncated;
-    char pattern[128]; /* a shape that the errors have, or "" */
+    char pattern[256]; /* a shape that the errors have, or "" */
 } moebit_assessment;
 
 /* Starts from `assessment->stated`. */
@@ -57,6 +57,15 @@ void moebit_hold_to_strict(const moebit_claim *claim, moebit_assessment *assessm
 /* patterns.c. Marks the rows whose errors have a shape that noise has not. `floor` is the distance
  * that mere roundings reach. */
 void moebit_find_patterns(const moebit_claim *claim, moebit_assessment *assessment, float floor);
+
+/* factors.c. Tells in the pattern if the wrong tokens are the right `terms` of moebit_split_sum
+ * under other factors. */
+void moebit_find_factors(const moebit_claim *claim, moebit_assessment *assessment,
+                         const moebit_tensor *terms, const int32_t *ids);
+
+/* strays.c. Adds to `text` if a wrong row holds right values from elsewhere. */
+void moebit_say_strays(const moebit_claim *claim, const moebit_assessment *assessment, int64_t row,
+                       char *text, size_t size);
 
 /* last_bits.c. Whether the stored values were cut to BF16, and not rounded. */
 bool moebit_is_truncated(const moebit_claim *claim, const moebit_assessment *assessment);

@@ -166,7 +166,9 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
         const moebit_fault_model *model = list.best[count].hypothesis.model;
         double distance = list.best[count].distance;
         bool whole = reproduces(distance, baseline, assessment);
-        bool circumstantial = list.best[count].circumstantial;
+        /* Many faults leave nothing but zeros. */
+        bool circumstantial =
+            list.best[count].circumstantial || moebit_stored_zeros(claim, 0, claim->rows);
         causes[count] = (moebit_cause){model->id,
                                        moebit_step_name(first_step(claim, model)),
                                        model->description,

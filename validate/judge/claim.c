@@ -102,6 +102,19 @@ moebit_gap moebit_row_gap(const moebit_claim *claim, const float *ours, const fl
     return gap;
 }
 
+const char *moebit_row_unit(const moebit_claim *claim)
+{
+    return !claim->inquiry->layer ? "row" : claim->rows == claim->tokens ? "token" : "route";
+}
+
+bool moebit_stored_zeros(const moebit_claim *claim, int64_t first, int64_t end)
+{
+    for (int64_t at = first * claim->cols; at < end * claim->cols; at++)
+        if (((const float *)claim->theirs.data)[at] != 0)
+            return false;
+    return true;
+}
+
 int64_t moebit_worst_row(const moebit_claim *claim, const moebit_gap *gaps)
 {
     int64_t worst = 0;

@@ -53,6 +53,12 @@ static inline bool moebit_in_focus(const moebit_claim *claim, int64_t row)
     return !claim->focused || claim->focus[moebit_token_of(claim, row)];
 }
 
+/* What a row is: "token", "route" or "row". */
+const char *moebit_row_unit(const moebit_claim *claim);
+
+/* Whether every stored value of these rows is zero. */
+bool moebit_stored_zeros(const moebit_claim *claim, int64_t first, int64_t end);
+
 /* The row with the largest distance. */
 int64_t moebit_worst_row(const moebit_claim *claim, const moebit_gap *gaps);
 

@@ -21,6 +21,10 @@ extern const moebit_fault_model moebit_tie_probes[2];
  * [K, T, H]. */
 extern const moebit_fault_model moebit_split_sum;
 
+/* Takes the multiples of a token's terms out of `error` that leave least of it, and gives them in
+ * `gains`, one for each slot. False, with nothing done, if so many terms could fit anything. */
+bool moebit_fit_terms(const moebit_tensor *terms, int64_t token, float *error, double *gains);
+
 /* Replaces each wrong token of out.y with the sum of a few experts' terms that is nearest to the
  * stored one, if that takes an expert which the token did not choose. With a parameter other than
  * 0 it takes the excused tokens instead, and any experts; those that it fits need no excuse. */

@@ -54,7 +54,7 @@ static bool lose_zero_rows(moebit_trial *trial)
     moebit_tensor rows = moebit_edit_result(trial, claim->name);
     bool any = false;
     for (int64_t row = 0; rows.data && row < claim->rows; row++)
-        if (moebit_row_gap(claim, claim->theirs.data, claim->theirs.data, row).rms == 0) {
+        if (moebit_stored_zeros(claim, row, row + 1)) {
             memset((float *)rows.data + row * claim->cols, 0, (size_t)claim->cols * sizeof(float));
             any = true;
         }
@@ -74,19 +74,20 @@ static bool lose_fitting_terms(moebit_trial *trial)
     moebit_tensor rows = moebit_edit(trial, "gemm2");
     int64_t slots = moebit_tensor_rows(&rows) / claim->tokens, cols = claim->cols;
     int64_t lost = 0, kept = 0;
-    for (int64_t i = 0; y && rows.data && i < trial->terms.shape[0] * claim->tokens; i++) {
-        int64_t token = i % claim->tokens, route = token * slots + i / claim->tokens;
-        const float *term = (const float *)trial->terms.data + i * cols;
-        double lack = 0, size = 0;
-        for (int64_t col = 0, at = token * cols; col < cols; col++, at++) {
-            lack += ((double)y[at] - theirs[at]) * term[col];
-            size += (double)term[col] * term[col];
-        }
-        if (fabs(lack - size) < size / 3) {
-            memset((uint16_t *)rows.data + route * cols, 0, (size_t)cols * sizeof(uint16_t));
-            lost++;
-        } else {
-            kept += size > 0;
+    float *error = moebit_pool_take(trial->inquiry, &trial->pool, cols, sizeof *error);
+    for (int64_t token = 0; y && rows.data && error && token < claim->tokens; token++) {
+        double gains[MOEBIT_MAX_SLOTS];
+        for (int64_t col = 0, at = token * cols; col < cols; col++, at++)
+            error[col] = theirs[at] - y[at];
+        if (!moebit_in_focus(claim, token) || !moebit_fit_terms(&trial->terms, token, error, gains))
+            continue;
+        for (int64_t slot = 0; slot < trial->terms.shape[0]; slot++) {
+            bool gone = fabs(gains[slot] + 1) < 1.0 / 3;
+            if (gone)
+                memset((uint16_t *)rows.data + (token * slots + slot) * cols, 0,
+                       (size_t)cols * sizeof(uint16_t));
+            lost += gone;
+            kept += !gone && (gains[slot] != 0 || claim->gaps[token].slope != 0);
         }
     }
     for (int64_t row = 0; row < claim->rows; row++)

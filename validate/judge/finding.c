@@ -10,9 +10,6 @@
 #define LISTED 6
 #define STANDS_OUT 0.15f /* of the worst column's errors */
 #define ABOVE_USUAL 2.5f /* and times the median column's */
-#define MUCH_NEARER 0.1f
-#define UNRELATED 0.3f
-#define LEAST_COLUMNS 16
 #define SLIGHT 0.02f
 #define TEXT_BYTES 900
 
@@ -61,17 +58,23 @@ static void say_runs(description *about, const bool *marked, int64_t count)
     }
 }
 
-static void say_rows(description *about, const char *unit)
+static void say_rows(description *about)
 {
     const moebit_claim *claim = about->claim;
     int64_t wrong = about->assessment->wrong_rows;
-    SAY(about, "%" PRId64 " of %" PRId64 " %ss %s wrong", wrong, claim->rows, unit,
-        wrong == 1 ? "is" : "are");
+    SAY(about, "%" PRId64 " of %" PRId64 " %ss %s wrong", wrong, claim->rows,
+        moebit_row_unit(claim), wrong == 1 ? "is" : "are");
     if (wrong < claim->rows) {
         SAY(about, " (");
         say_runs(about, about->assessment->wrong, claim->rows);
         SAY(about, ")");
     }
+    bool zeros = !moebit_is_index(claim->dtype);
+    for (int64_t row = 0; row < claim->rows; row++)
+        zeros =
+            zeros && (!about->assessment->wrong[row] || moebit_stored_zeros(claim, row, row + 1));
+    if (zeros)
+        SAY(about, " and all zeros");
     SAY(about, "; ");
 }
 
@@ -157,25 +160,7 @@ static void say_element(description *about, const moebit_tensor *ids, int64_t ro
         (double)about->ours[row * claim->cols + col]);
 }
 
-/* A row that is right, but in the wrong place. */
-static void say_misplaced(description *about, int64_t row, const char *unit)
-{
-    const moebit_claim *claim = about->claim;
-    moebit_claim one = {.dtype = claim->dtype, .cols = claim->cols};
-    float distance = about->assessment->gaps[row].distance;
-    for (int64_t other = 0;
-         claim->cols >= LEAST_COLUMNS && distance > UNRELATED && other < claim->rows; other++) {
-        moebit_gap gap = moebit_row_gap(&one, about->ours + other * claim->cols,
-                                        about->theirs + row * claim->cols, 0);
-        if (gap.rms > 0 && gap.distance < MUCH_NEARER * distance) {
-            SAY(about, "%s %" PRId64 " holds the result of %s %" PRId64 "; ", unit, row, unit,
-                other);
-            return;
-        }
-    }
-}
-
-static void say_where(description *about, const char *unit)
+static void say_where(description *about)
 {
     const moebit_claim *claim = about->claim;
     const moebit_assessment *assessment = about->assessment;
@@ -189,14 +174,15 @@ static void say_where(description *about, const char *unit)
     if (claim->inquiry->layer && claim->last > MOEBIT_STEP_QUANTIZE)
         ids = moebit_routed_ids(claim, &assessment->nearest.numerics, &claim->inquiry->pool);
     if (assessment->wrong_rows)
-        say_rows(about, unit);
+        say_rows(about);
     if (assessment->strict && assessment->worst < SLIGHT)
         SAY(about, "on strict inputs no value may differ; ");
     if (assessment->truncated)
         SAY(about, "the values are truncated, not rounded; ");
     if (*assessment->pattern)
         SAY(about, "%s; ", assessment->pattern);
-    say_misplaced(about, worst, unit);
+    else
+        moebit_say_strays(claim, assessment, worst, about->text, TEXT_BYTES);
     if (ids.data && !*assessment->pattern)
         say_expert(about, &ids, worst);
     if (claim->last != MOEBIT_STEP_ROUTE)
@@ -248,9 +234,7 @@ moebit_finding *moebit_describe(const moebit_claim *claim, const moebit_assessme
     description about = {claim, assessment, assessment->ours.data, claim->theirs.data, ""};
     draw_grid(&about, finding);
     if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED)
-        say_where(&about, !inquiry->layer                ? "row"
-                          : claim->rows == claim->tokens ? "token"
-                                                         : "route");
+        say_where(&about);
     if (assessment->ties)
         SAY(&about, "a near-tie decides the experts of %" PRId64 " token%s; ", assessment->ties,
             assessment->ties > 1 ? "s" : "");

@@ -86,6 +86,11 @@ static void conclude(record *whole, const moebit_hearing *hearing, const moebit_
     if (judgement->stage)
         judgement->detail =
             moebit_report_text(inquiry, "out.%s: %s", decisive->result, decisive->detail);
+    else if (decisive->worst == 0 && hearing->finding_count > 1)
+        judgement->detail = moebit_report_text(
+            inquiry,
+            "every result has the same values, but not the same bytes or layout; nearest %s",
+            nearest);
     else
         judgement->detail = moebit_report_text(
             inquiry, "out.%s: %s%s; nearest %s", decisive->result, decisive->detail,

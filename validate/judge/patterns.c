@@ -9,6 +9,7 @@
 #define LEAST_GAIN 0.02 /* logits that are rounded to BF16 move a weight nearly this far */
 #define MOST_LEFT 0.5   /* of the squared error, once the shape is taken out */
 #define PROBE_LIMIT 1.5
+#define LITTLE_LEFT 0.05
 #define COLUMNS 8
 #define COLUMN_LIMIT 2.5f
 
@@ -30,6 +31,7 @@ typedef struct fit {
     double left;    /* the share of the squared error that remains in the shape's rows */
     double removed; /* the sum of the squared distances that it accounts for */
     double reach;   /* the gain if all of the error lay along the shape */
+    double rows;    /* how many it rests on, in effect */
 } fit;
 
 typedef struct finder {
@@ -66,6 +68,7 @@ static fit fitted(const finder *in, shape form, const float *values)
 {
     const moebit_claim *claim = in->claim;
     double weighted[3] = {0}, plain[3] = {0}; /* error x error, error x shape, shape x shape */
+    double heaviest = 0;
     int64_t first = form.kind == ONE_ROW ? form.index : 0;
     for (int64_t row = first; row < (form.kind == ONE_ROW ? first + 1 : claim->rows); row++) {
         double unit = 1, sums[3] = {0}, rms = in->assessment->gaps[row].rms;
@@ -80,13 +83,18 @@ static fit fitted(const finder *in, shape form, const float *values)
         for (int i = 0; i < 3 && isfinite(sums[0] + sums[2]); i++) {
             weighted[i] += sums[2] * sums[i];
             plain[i] += sums[i] / (double)claim->cols;
+            heaviest = fmax(heaviest, sums[2] * sums[2]);
         }
     }
     if (!(weighted[0] > 0 && weighted[2] > 0))
         return (fit){form, .left = 1};
     double gain = weighted[1] / weighted[2];
-    return (fit){form, gain, 1 - gain * weighted[1] / weighted[0],
-                 gain * (2 * plain[1] - gain * plain[2]), sqrt(weighted[0] / weighted[2])};
+    return (fit){form,
+                 gain,
+                 1 - gain * weighted[1] / weighted[0],
+                 gain * (2 * plain[1] - gain * plain[2]),
+                 sqrt(weighted[0] / weighted[2]),
+                 weighted[2] / heaviest};
 }
 
 static void consider(finder *in, shape_kind kind, int64_t index)
@@ -118,12 +126,13 @@ static void say(const fit *best, const char *unit, char *text, size_t size)
     else if (best->shape.kind == ONE_EXPERT)
         moebit_append(text, size, "the terms of expert %" PRId64 " are multiplied by %.3g", index,
                       1 + best->gain);
-    else if (best->shape.kind == ONE_ROW)
+    else if (best->shape.kind == ONE_ROW && best->gain != -1)
         moebit_append(text, size, "%s %" PRId64 " is multiplied by %.3g", unit, index,
                       1 + best->gain);
 }
 
-static void convict(finder *in, float floor)
+/* Whether a shape was found and worded that every wrong row has. */
+static bool convict(finder *in, float floor)
 {
     const moebit_claim *claim = in->claim;
     moebit_assessment *assessment = in->assessment;
@@ -145,18 +154,23 @@ static void convict(finder *in, float floor)
     const fit *best = NULL;
     for (int64_t i = 0; i < in->count; i++) {
         const fit *at = &in->candidates[i];
+        /* Flipped codes hardly give several rows the very same gain. */
+        double limit = at->rows >= 2 && at->left < LITTLE_LEFT ? 1 : PROBE_LIMIT;
         /* The simpler shapes come first, and win a near-tie. */
-        if (fabs(at->gain) > floor + PROBE_LIMIT * in->probed[i] &&
+        if (fabs(at->gain) > floor + limit * in->probed[i] &&
             (!best || at->removed > 1.05 * best->removed))
             best = at;
     }
     if (!best || (decided && best->removed < total / 2))
-        return;
-    for (int64_t row = 0; row < claim->rows; row++)
-        assessment->wrong[row] |=
-            direction(in, best->shape, row, &(double){0}) && assessment->gaps[row].distance > floor;
-    say(best, claim->rows == claim->tokens ? "token" : "route", assessment->pattern,
-        sizeof assessment->pattern);
+        return false;
+    bool covers = true;
+    for (int64_t row = 0; row < claim->rows; row++) {
+        bool has_shape = direction(in, best->shape, row, &(double){0});
+        covers &= has_shape || !assessment->wrong[row];
+        assessment->wrong[row] |= has_shape && assessment->gaps[row].distance > floor;
+    }
+    say(best, moebit_row_unit(claim), assessment->pattern, sizeof assessment->pattern);
+    return covers && *assessment->pattern;
 }
 
 static void find_gains(const moebit_claim *claim, moebit_assessment *assessment, float floor)
@@ -183,7 +197,8 @@ static void find_gains(const moebit_claim *claim, moebit_assessment *assessment,
             consider(&in, ONE_ROW, row);
         for (int64_t expert = 0; expert < experts; expert++)
             consider(&in, ONE_EXPERT, expert);
-        convict(&in, floor);
+        if (!convict(&in, floor) && in.terms)
+            moebit_find_factors(claim, assessment, &trial.terms, in.ids.data);
     }
     moebit_trial_release(&trial);
 }

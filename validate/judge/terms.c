@@ -4,6 +4,7 @@
 #define PLAINLY_WRONG 0.1f
 #define LEAST_SHARE 0.005 /* of a token's squared norm, for a term to count */
 #define MOST_LEFT 0.35
+#define SWEEPS 6           /* the terms are nearly orthogonal */
 #define COLUMNS_PER_TERM 8 /* with fewer, anything could be fitted */
 
 /* Sums with the rows of one slot alone, less the sum with none. */
@@ -91,11 +92,26 @@ static double dot(const float *a, const float *b, int64_t count)
     return sum;
 }
 
-static void take_out(float *from, const float *along, int64_t count)
+/* Gives the multiple that it took out. */
+static float take_out(float *from, const float *along, int64_t count)
 {
-    float part = (float)(dot(from, along, count) / dot(along, along, count));
+    double size = dot(along, along, count);
+    float part = size > 0 ? (float)(dot(from, along, count) / size) : 0;
     for (int64_t i = 0; i < count; i++)
         from[i] -= part * along[i];
+    return part;
+}
+
+bool moebit_fit_terms(const moebit_tensor *terms, int64_t token, float *error, double *gains)
+{
+    int64_t slots = terms->shape[0], tokens = terms->shape[1], cols = terms->shape[2];
+    if (slots > 1 && slots * COLUMNS_PER_TERM > cols)
+        return false;
+    memset(gains, 0, (size_t)slots * sizeof *gains);
+    for (int64_t i = 0; i < SWEEPS * slots; i++)
+        gains[i % slots] +=
+            take_out(error, (const float *)terms->data + (i % slots * tokens + token) * cols, cols);
+    return true;
 }
 
 static bool is_chosen(const survey *of, int64_t token, int64_t expert)

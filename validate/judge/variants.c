@@ -4,6 +4,7 @@
 #include <string.h>
 
 #define PASSES 3
+#define REMEMBERED 256
 #define PROGRESS 0.98 /* a smaller gain is chance */
 #define UNRELATED 0.7 /* a mean root distance at which nearer means nothing */
 #define HOPELESS 0.35 /* one that no rounding accounts for */
@@ -61,11 +62,28 @@ typedef struct search {
     const moebit_claim *claim;
     moebit_hypothesis *best;
     moebit_trial_score score;
+    moebit_numerics *tried; /* spelt out; room for REMEMBERED, or NULL */
+    int tried_count;
 } search;
+
+/* The best only gets better, so numerics that were tried once need no second try. */
+static bool is_new(search *state, moebit_numerics numerics)
+{
+    const moebit_numerics given = numerics;
+    const char *key = NULL;
+    for (int i = 0; (key = moebit_numerics_key(i)); i++)
+        moebit_numerics_set(&numerics, key, moebit_numerics_in_force(&given, key));
+    for (int i = 0; i < state->tried_count; i++)
+        if (memcmp(&numerics, &state->tried[i], sizeof numerics) == 0)
+            return false;
+    if (state->tried && state->tried_count < REMEMBERED)
+        state->tried[state->tried_count++] = numerics;
+    return true;
+}
 
 static bool consider(search *state, moebit_numerics numerics)
 {
-    if (state->score.root == 0 || memcmp(&numerics, &state->best->numerics, sizeof numerics) == 0)
+    if (state->score.root == 0 || !is_new(state, numerics))
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
     moebit_trial_score score = moebit_score_of(state->claim, &candidate);
@@ -78,7 +96,33 @@ static bool consider(search *state, moebit_numerics numerics)
 
 static bool spans(const moebit_claim *claim, uint32_t steps)
 {
+    if (claim->inquiry->layer && moebit_file_find(claim->inputs, "topk_ids"))
+        steps &= ~MOEBIT_AT(ROUTE);
     return (steps & (MOEBIT_BIT(claim->last + 1) - MOEBIT_BIT(claim->first))) != 0;
+}
+
+static bool has_format(const moebit_claim *claim, const char *key, moebit_format format)
+{
+    return moebit_choice_key(claim->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
+}
+
+static bool layer_reads(const moebit_claim *claim, const char *key)
+{
+    const moebit_file *inputs = claim->inputs;
+    int activation = moebit_choice_key(inputs, "activation", "activation", 0);
+    if (strncmp(key, "norm_", strlen("norm_")) == 0 || strcmp(key, "rsqrt") == 0)
+        return strcmp(claim->name, "out.norm") == 0;
+    if (strcmp(key, "instruction") == 0 || strcmp(key, "promotion") == 0)
+        return !has_format(claim, "format", MOEBIT_FORMAT_NVFP4);
+    if (strcmp(key, "scale_type") == 0)
+        return has_format(claim, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
+    if (strcmp(key, "tanh") == 0)
+        return activation == MOEBIT_ACTIVATION_GELU_TANH || activation == MOEBIT_ACTIVATION_SITU;
+    if (strcmp(key, "bias2") == 0)
+        return moebit_file_find(inputs, "w2_bias") != NULL;
+    if (strcmp(key, "rank_sum") == 0)
+        return claim->inquiry->split || moebit_file_get(inputs, "finalize_variant");
+    return true;
 }
 
 /* Saves the computations whose outcome is known. */
@@ -89,9 +133,18 @@ static bool matters(const search *state, const char *key)
     if (strncmp(key, "error_", strlen("error_")) == 0 || strcmp(key, "scale_max") == 0)
         return strstr(moebit_choice_name("recipe", (int)numerics->recipe), "4over6") ||
                strstr(moebit_choice_name("recipe", (int)numerics->requantize_recipe), "4over6");
-    if (strncmp(key, "norm_", strlen("norm_")) == 0 || strcmp(key, "rsqrt") == 0)
-        return !claim->inquiry->layer || strcmp(claim->name, "out.norm") == 0;
-    return moebit_reads_numerics(claim->inquiry->operation, key);
+    return moebit_reads_numerics(claim->inquiry->operation, key) &&
+           (!claim->inquiry->layer || layer_reads(claim, key));
+}
+
+/* The models of sm80 and sm89 take a layer a hundred times as long as the others. On NVFP4, sm89
+ * is sm80 and sm120 is sm100. */
+static bool is_needless_model(const search *state, const char *name)
+{
+    if (strcmp(name, "sm89") == 0 || strcmp(name, "sm120") == 0)
+        if (has_format(state->claim, "format", MOEBIT_FORMAT_NVFP4))
+            return true;
+    return strncmp(name, "sm8", strlen("sm8")) == 0 && state->score.root > NEARLY;
 }
 
 static bool vary(search *state, const struct choice *choice)
@@ -101,9 +154,7 @@ static bool vary(search *state, const struct choice *choice)
     bool better = false;
     const char *const *names = moebit_choices(choice->key);
     for (int value = 1; names[value]; value++) {
-        /* These two models take a layer a hundred times as long as the others. */
-        if (strncmp(names[value], "sm8", strlen("sm8")) == 0 && state->claim->inquiry->layer &&
-            state->score.root > NEARLY)
+        if (state->claim->inquiry->layer && is_needless_model(state, names[value]))
             continue;
         moebit_numerics numerics = state->best->numerics;
         moebit_numerics_set(&numerics, choice->key, value);
@@ -148,6 +199,38 @@ static void simplify(search *state)
     }
 }
 
+static int count_overrides(const moebit_numerics *numerics)
+{
+    int count = 0;
+    for (int i = 0; moebit_numerics_key(i); i++)
+        count += moebit_numerics_get(numerics, moebit_numerics_key(i)) != 0;
+    return count;
+}
+
+/* A preset may have won for one of its choices, and then needs the others undone. Those choices
+ * say more as overrides of the stated numerics. */
+static void restate(search *state, const moebit_numerics *stated)
+{
+    moebit_hypothesis plainer = {*stated, state->best->model};
+    int overrides = count_overrides(&state->best->numerics);
+    for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
+        const char *key = choices[i].key;
+        int value = moebit_numerics_in_force(&state->best->numerics, key);
+        if (value != moebit_numerics_in_force(stated, key))
+            moebit_numerics_set(&plainer.numerics, key, value);
+    }
+    if (overrides == 0 || state->best->numerics.preset == stated->preset)
+        return;
+    search other = {state->claim, &plainer, .score = moebit_score_of(state->claim, &plainer)};
+    if (!(other.score.root <= state->score.root))
+        return;
+    simplify(&other);
+    if (count_overrides(&plainer.numerics) <= overrides + 1) {
+        *state->best = plainer;
+        state->score = other.score;
+    }
+}
+
 /* Two fields say what is to be computed, and not how it is rounded. They are never searched. */
 static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset preset)
 {
@@ -164,8 +247,12 @@ static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset
 moebit_trial_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
                                        bool brief)
 {
-    search state = {claim, hypothesis, moebit_score_of(claim, hypothesis)};
+    moebit_pool pool = {0};
+    search state = {
+        claim, hypothesis, moebit_score_of(claim, hypothesis),
+        .tried = moebit_pool_take(claim->inquiry, &pool, REMEMBERED, sizeof(moebit_numerics))};
     moebit_numerics start = hypothesis->numerics;
+    is_new(&state, start);
     vary_roundings(&state);
     /* Another preset would undo the choices that the stages before have settled. */
     bool unsettled = !brief && (!claim->inquiry->layer || claim->first <= MOEBIT_STEP_QUANTIZE);
@@ -180,8 +267,11 @@ moebit_trial_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothe
             if (choices[i].major || (!brief && state.score.root < HOPELESS))
                 better |= vary(&state, &choices[i]);
     }
-    if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0)
+    if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0) {
         simplify(&state);
+        restate(&state, &start);
+    }
+    moebit_pool_release(&pool);
     return state.score;
 }
 
