@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 static double root_mean_square(moebit_tensor tensor)
 {
@@ -26,9 +27,10 @@ TEST(every_choice_gives_a_case_that_runs)
                 if (!(values & MOEBIT_BIT(value)))
                     continue;
                 char keys[128];
-                snprintf(keys, sizeof keys, "%s%s %s=%s", (*op)->kind ? "kind=" : "",
+                snprintf(keys, sizeof keys, "%s%s %s=%s%s", (*op)->kind ? "kind=" : "",
                          (*op)->kind ? (*op)->kind : "", key->name,
-                         moebit_choice_name(key->enumeration, value));
+                         moebit_choice_name(key->enumeration, value),
+                         strcmp(key->name, "parallel") == 0 ? " ranks=2" : "");
                 describe("%s %s", (*op)->name, keys);
                 moebit_file *file = generated((*op)->name, keys, "128,128,2,2", 1);
                 assert_int_equal(report_on(results_of(file, true, false)).verdict,

@@ -3,6 +3,8 @@
 #include "validate/elements.h"
 
 #include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
 
 static moebit_tensor y_of(const moebit_file *file, bool results_only)
 {
@@ -119,16 +121,19 @@ TEST(an_unused_expert_still_sets_the_widest_input_scale)
     }
 }
 
+/* Reading the unused expert's matrix would be a segmentation fault. */
 TEST(results_only_reads_no_unused_expert)
 {
-    moebit_file *file = layer("", 1);
-    moebit_tensor expected = y_of(file, false);
-    int64_t expert = unused_expert(file);
-    moebit_tensor scales = editable(file, "w2_global_scale");
-    moebit_element_put(&scales, expert, 0x7fc00000);
-    moebit_file *result = NULL;
-    assert_refused(moebit_case_run(context, file, NULL, &result, &error), "w2_global_scale");
+    moebit_file *file = generated("moe", "", "1024,128,4,2", 1);
+    moebit_tensor expected = y_of(file, false), w13 = view_of(file, "w13");
+    size_t bytes = moebit_count_bytes(&w13), each = bytes / (size_t)w13.shape[0];
+    char *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(pages != MAP_FAILED);
+    w13.data = memcpy(pages, w13.data, bytes);
+    assert_int_equal(mprotect(pages + (size_t)unused_expert(file) * each, each, PROT_NONE), 0);
+    assert_done(moebit_file_borrow(file, "w13", &w13, &error));
     assert_true(same_bytes(y_of(file, true), expected));
+    munmap(pages, bytes);
 }
 
 TEST(replicas_and_shards_change_no_bit_on_one_rank)
