@@ -198,7 +198,7 @@ static float nvfp4_block(const block *b, const global_scale *global)
         emit(b, e2m1, fminf(rcp_approx(s) * g, FLT_MAX), 1);
         return s;
     case MOEBIT_RECIPE_CUTEDSL_WIRE:
-        emit(b, e2m1, fminf(g * rcp_approx(s), FLT_MAX) * fminf(s * 1e30f, 1), 1);
+        emit(b, e2m1, s == 0 ? 0 : fminf(g * rcp_approx(s), FLT_MAX), 1);
         return s;
     case MOEBIT_RECIPE_MEGAMOE:
         s = round_to(&E4M3, fmaxf(a * SIXTH * g, 0x1p-9f));
