@@ -28,7 +28,7 @@ BUGS = {
 TILE_M, TILE_N, TILE_K = 16, 64, 64
 DECLINED = 3  # tells moebit that the kernel does not take such a case
 # Each key that the kernel reads, and the values that it takes. None is the default.
-SUPPORTED = {
+SUPPORTED: dict[str, set[str | None]] = {
     "op": {"moe"},
     "format": {"nvfp4"},
     "act_format": {"nvfp4"},

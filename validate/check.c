@@ -1,5 +1,5 @@
 /* Judging a case's results: identical, within its rule, or wrong. */
-#include "moebit/case.h"
+#include "validate/check.h"
 
 #include "common/sized.h"
 #include "io/conventions.h"
@@ -19,6 +19,7 @@ typedef struct comparison {
     moebit_rule rule;
     moebit_file *stored; /* an alias of the case */
     moebit_file *computed;
+    moebit_weights **prepared;
     moebit_report report;
     double distance;          /* the largest that the rule allowed */
     moebit_dtype other_dtype; /* of a stored result that was computed in another type */
@@ -122,7 +123,7 @@ static moebit_status judge(moebit_context *context, comparison *run, moebit_erro
 {
     moebit_file_close(run->computed);
     MOEBIT_PROPAGATE(moebit_file_create(&run->computed, error));
-    moebit_job_options options = {.stored_outputs = true};
+    moebit_job_options options = {.stored_outputs = true, .prepared = run->prepared};
     MOEBIT_PROPAGATE(moebit_job_run(context, run->stored, &options, run->computed, error));
 
     run->report = (moebit_report){.verdict = MOEBIT_VERDICT_IDENTICAL};
@@ -205,10 +206,11 @@ static moebit_status judge_by_rules(moebit_context *context, comparison *run, mo
     return MOEBIT_OK;
 }
 
-moebit_status moebit_case_check(moebit_context *context, const moebit_file *file,
-                                moebit_report *report, moebit_error *error)
+moebit_status moebit_check_reusing(moebit_context *context, const moebit_file *file,
+                                   moebit_weights **prepared, moebit_report *report,
+                                   moebit_error *error)
 {
-    comparison run = {0};
+    comparison run = {.prepared = moebit_file_get(file, "parallel") ? NULL : prepared};
     MOEBIT_PROPAGATE(moebit_sized_check(report, sizeof *report, error));
     MOEBIT_PROPAGATE(moebit_file_alias(file, &run.stored, error));
     moebit_conventions saved = moebit_conventions_enter();
@@ -219,4 +221,10 @@ moebit_status moebit_case_check(moebit_context *context, const moebit_file *file
     moebit_file_close(run.computed);
     moebit_file_close(run.stored);
     return status;
+}
+
+moebit_status moebit_case_check(moebit_context *context, const moebit_file *file,
+                                moebit_report *report, moebit_error *error)
+{
+    return moebit_check_reusing(context, file, NULL, report, error);
 }

@@ -3,7 +3,7 @@
 #include "moebit/route.h"
 #include "validate/text.h"
 
-const moebit_shape moebit_shapes[] = {
+static const moebit_shape named_shapes[] = {
     {"tiny", 256, 128, 8, 2, MOEBIT_FORMAT_NVFP4},
     {"qwen3-30b", 2048, 768, 128, 8, MOEBIT_FORMAT_NVFP4},
     {"deepseek-ep8", 7168, 2048, 32, 8, MOEBIT_FORMAT_NVFP4},
@@ -15,7 +15,7 @@ const moebit_shape moebit_shapes[] = {
 
 moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_error *error)
 {
-    for (const moebit_shape *known = moebit_shapes; known->name; known++) {
+    for (const moebit_shape *known = named_shapes; known->name; known++) {
         if (moebit_same_word(known->name, name)) {
             *shape = *known;
             return MOEBIT_OK;
@@ -33,7 +33,7 @@ moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_e
         return MOEBIT_OK;
     }
     char names[128] = "";
-    for (const moebit_shape *known = moebit_shapes; known->name; known++)
+    for (const moebit_shape *known = named_shapes; known->name; known++)
         moebit_list_append(names, sizeof names, known->name);
     return moebit_error_set(error, MOEBIT_INVALID,
                             "unknown shape \"%.60s\": use %s, or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K",

@@ -13,10 +13,7 @@ typedef struct moebit_shape {
     moebit_format format; /* of the model's weights */
 } moebit_shape;
 
-/* Ends with an entry whose name is NULL. */
-extern const moebit_shape moebit_shapes[];
-
-/* `name` is one of moebit_shapes, or "hidden,intermediate,experts,top_k". */
+/* `name` is a known one, such as "tiny", or "hidden,intermediate,experts,top_k". */
 moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_error *error);
 
 /* What weights of this format are run with unless the user says otherwise. */

@@ -3,6 +3,7 @@
 
 #include "common/sized.h"
 #include "io/conventions.h"
+#include "validate/check.h"
 #include "validate/judge/hearing.h"
 
 #include <stdlib.h>
@@ -54,7 +55,8 @@ static bool nearest_is_identical(const moebit_hearing *hearing, const moebit_fil
     moebit_report report = {.size = sizeof report};
     moebit_status status = MOEBIT_INVALID;
     if (moebit_inquiry_ok(inquiry))
-        status = moebit_case_check(inquiry->context, varied, &report, inquiry->error);
+        status = moebit_check_reusing(inquiry->context, varied, &inquiry->prepared, &report,
+                                      inquiry->error);
     if (status != MOEBIT_INVALID && status != MOEBIT_UNSUPPORTED)
         inquiry->status = status;
     moebit_file_close(varied);
@@ -118,6 +120,19 @@ static bool look_closer(record *whole, moebit_hearing *hearing, const moebit_fil
     return heard;
 }
 
+/* The search edits intermediates in host memory. Every backend gives the same bits. */
+static moebit_status move_to_host(moebit_inquiry *inquiry)
+{
+    if (moebit_context_settings(inquiry->context)->backend != MOEBIT_BACKEND_CUDA)
+        return MOEBIT_OK;
+    moebit_context *host = NULL;
+    MOEBIT_PROPAGATE(moebit_context_create(NULL, &host, inquiry->error));
+    moebit_weights_destroy(inquiry->context, inquiry->prepared);
+    inquiry->prepared = NULL;
+    inquiry->context = host;
+    return MOEBIT_OK;
+}
+
 static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *whole)
 {
     if (inquiry->options.exact) {
@@ -127,7 +142,8 @@ static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *w
     MOEBIT_PROPAGATE(inquiry->status);
     moebit_report report = {.size = sizeof report};
     moebit_error refusal;
-    moebit_status checked = moebit_case_check(inquiry->context, file, &report, &refusal);
+    moebit_status checked =
+        moebit_check_reusing(inquiry->context, file, &inquiry->prepared, &report, &refusal);
     moebit_hearing hearing = {inquiry, .condemned = moebit_file_get(file, "compare") != NULL};
     /* Intermediates in a kernel's own layout are refused by the comparison of bits. */
     bool hopeful = checked == MOEBIT_OK || (checked == MOEBIT_INVALID && !hearing.condemned);
@@ -149,17 +165,8 @@ static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *w
     if (checked == MOEBIT_OK && report.verdict != MOEBIT_VERDICT_WRONG)
         return inquiry->status;
 
-    /* The search edits intermediates in host memory. Every backend gives the same bits. */
-    moebit_context *host = NULL;
-    if (moebit_context_settings(inquiry->context)->backend == MOEBIT_BACKEND_CUDA) {
-        MOEBIT_INQUIRE(inquiry, moebit_context_create(NULL, &host, &refusal));
-        if (!moebit_inquiry_ok(inquiry))
-            return moebit_error_set(inquiry->error, inquiry->status, "%s", refusal.message);
-        inquiry->context = host;
-    }
+    MOEBIT_PROPAGATE(move_to_host(inquiry));
     bool heard = look_closer(whole, &hearing, file);
-    moebit_weights_destroy(inquiry->context, inquiry->prepared);
-    moebit_context_destroy(host);
     if (checked != MOEBIT_OK && !heard && inquiry->status != MOEBIT_OUT_OF_MEMORY)
         return moebit_error_set(inquiry->error, checked, "%s", refusal.message);
     return inquiry->status;
@@ -182,6 +189,9 @@ moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
     moebit_status status =
         moebit_inquiry_ok(&inquiry) ? judge(&inquiry, own, whole) : inquiry.status;
     moebit_conventions_leave(&saved);
+    moebit_weights_destroy(inquiry.context, inquiry.prepared);
+    if (inquiry.context != context)
+        moebit_context_destroy(inquiry.context);
     moebit_file_close(own);
     moebit_pool_release(&inquiry.pool);
     if (status == MOEBIT_OK)
