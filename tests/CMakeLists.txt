@@ -2,11 +2,21 @@ find_path(CMOCKA_INCLUDE_DIR cmocka.h)
 find_library(CMOCKA_LIBRARY cmocka)
 find_path(MPFR_INCLUDE_DIR mpfr.h)
 find_library(MPFR_LIBRARY mpfr)
+find_path(GMP_INCLUDE_DIR gmp.h)
 find_library(GMP_LIBRARY gmp)
-if(NOT (CMOCKA_INCLUDE_DIR AND CMOCKA_LIBRARY AND MPFR_INCLUDE_DIR AND MPFR_LIBRARY AND GMP_LIBRARY))
+if(NOT (CMOCKA_INCLUDE_DIR AND CMOCKA_LIBRARY AND MPFR_INCLUDE_DIR AND MPFR_LIBRARY
+        AND GMP_INCLUDE_DIR AND GMP_LIBRARY))
   message(STATUS "moebit: no tests, since cmocka or MPFR is missing (libcmocka-dev, libmpfr-dev)")
   return()
 endif()
+
+# Whether the host can run this build's programs as they are, and link its libraries.
+if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_C_FLAGS MATCHES "-fsanitize|coverage")
+  set(MOEBIT_PLAIN_BUILD ON)
+endif()
+
+# The tests' time goes to the library and to MPFR, so optimising them further only slows the build.
+add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:C>>:-O1>)
 
 # moebit_add_test(NAME SOURCES file... [LIBRARIES target...] [ARGS argument...])
 #
@@ -23,10 +33,10 @@ function(moebit_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
-foreach(part support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
+foreach(part
+    support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults frozen
+    old_x86)
+  add_subdirectory(${part})
 endforeach()
 if(MOEBIT_TOOLS)
   add_subdirectory(../fuzz ${PROJECT_BINARY_DIR}/fuzz)

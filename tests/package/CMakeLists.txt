@@ -5,7 +5,7 @@ if(CMAKE_C_COMPILER_ID STREQUAL Clang) # whose OpenMP runtime g++ would not link
   find_program(MOEBIT_TEST_CLANGXX clang++)
   set(MOEBIT_TEST_CXX ${MOEBIT_TEST_CLANGXX})
 endif()
-if(CMAKE_CROSSCOMPILING OR CMAKE_C_FLAGS MATCHES "-fsanitize|coverage" OR NOT MOEBIT_TEST_CXX)
+if(NOT MOEBIT_PLAIN_BUILD OR NOT MOEBIT_TEST_CXX)
   return()
 endif()
 

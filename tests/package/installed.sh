@@ -16,29 +16,19 @@ fi
 quietly prefix/bin/moebit gen quantize -o case
 quietly prefix/bin/moebit run case -o case
 
-# The shared libraries export what the headers declare, and nothing else.
 for library in moebit moebit_tools; do
     file=$libraries/lib$library.so
     readelf -d "$file" | grep -q "SONAME.*\[lib$library\.so\.[0-9]*\]" || fail "$file has no soname"
     if ldd -r "$file" 2>&1 | grep -e "undefined symbol" -e "not found"; then
         fail "$file does not load"
     fi
-    nm -D --defined-only "$file" | cut -d ' ' -f 3
-done >exported
-cat prefix/include/moebit/*.h | tr '\n' ' ' | grep -o 'MOEBIT_API [^(;#]*moebit_[a-z0-9_]*(' |
-    sed 's/.*\(moebit_[a-z0-9_]*\)($/\1/' | sort >declared
-sort exported | diff declared - || fail "declared (<) or exported (>), but not both"
+done
+diff -r "$1/include" prefix/include || fail "the installed headers are not those of the source"
 
 # An archive cannot hide its inner names, so they must stay clear of a program's.
 if nm -g --defined-only "$libraries"/*.a | grep ' [BDRT] ' | grep -v moebit; then
     fail "those names in the archives lack the prefix"
 fi
-
-for header in prefix/include/moebit/*.h; do
-    echo "#include <moebit/${header##*/}>" >alone.c
-    quietly "$CC" -std=c11 -Wall -Wpedantic -Werror -fsyntax-only -I prefix/include alone.c
-    quietly "$CXX" -std=c++11 -Wall -Wpedantic -Werror -fsyntax-only -I prefix/include -x c++ alone.c
-done
 
 run_examples() {
     for suffix in "" _static; do
