@@ -1,11 +1,17 @@
-# Shortcuts over CMake. `make` installs nothing; test, demo and lint install what they lack.
+# Shortcuts over CMake. `make` installs nothing; the other targets install what they lack.
 #
-#   make         build/moebit and the libraries
-#   make test    run the tests
-#   make demo    run a layer of real size on every backend, compare the bits, diagnose a fault
-#   make lint    clang-format, clang-tidy, ruff and mypy
-#   make fuzz    run each libFuzzer target under ASan and UBSan
-#   make clean   remove what was compiled
+#   make                  build/moebit and the libraries
+#   make test             run the tests
+#   make demo             run a layer of real size on every backend, compare bits, diagnose a fault
+#   make test-python      test the Python package
+#   make test-sanitizers  test a build by Clang under ASan and UBSan, with no CUDA, MPI or OpenMP
+#   make test-memcheck    test under Valgrind
+#   make test-aarch64     test a build for AArch64 under QEMU
+#   make lint             clang-format, clang-tidy, ruff and mypy
+#   make fuzz             run each libFuzzer target under ASan and UBSan
+#   make record           store the hashes of results and the binary interface anew
+#   make packages         install the system packages of all these
+#   make clean            remove what was compiled
 
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -14,50 +20,108 @@ CTEST_FLAGS ?=
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?=
 
-BUILD_PACKAGES = gcc g++ libc6-dev make cmake pkg-config libjansson-dev zlib1g-dev
-TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev openmpi-bin
+# The slower ways to run take a part of the tests. Set one of these to nothing for all of them.
+SANITIZER_TESTS ?= -E '^(core_moe|judge_mutations)$$'
+MEMCHECK_TESTS ?= -R '^(hashes_avx2|vectors_cpu|core_errors|tools_case|checkpoint_refusals)$$'
+AARCH64_TESTS ?= -R '^(hashes_ref|hashes_portable|vectors_cpu|core_invariance)$$'
+
+BUILD_PACKAGES = gcc g++ libc6-dev make cmake ninja-build pkg-config libjansson-dev zlib1g-dev
+TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev locales openmpi-bin \
+  python3 qemu-user
 LINT_PACKAGES = $(TEST_PACKAGES) clang-format clang-tidy libomp-dev python3-venv
-FUZZ_PACKAGES = $(TEST_PACKAGES) clang libclang-rt-dev
-FUZZ_FLAGS = -O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
+CLANG_PACKAGES = $(TEST_PACKAGES) clang libclang-rt-dev
+AARCH64_PACKAGES = $(TEST_PACKAGES) gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+AARCH64_LIBRARIES = libjansson-dev libjansson4 libcmocka-dev libcmocka0 libmpfr-dev libmpfr6 \
+  libgmp-dev libgmp10
+
+SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+BARE_CLANG = -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
+  -DMOEBIT_CUDA=OFF -DMOEBIT_OPENMP=OFF
 LINT_ENV = $(abspath $(BUILD))/lint-env
 
-# Configuring every time finds the packages that were installed since the last time.
-CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS)
-COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
+INSTALL = @sh scripts/install-packages.sh
+# Each takes a build folder. Configuring every time finds the packages that were installed since
+# the last time. Ninja keeps all cores busy across targets, where Make waits for each to end.
+configure = $(shell command -v ninja >/dev/null && echo CMAKE_GENERATOR=Ninja) \
+  cmake -S . -B "$(1)" $(CMAKE_FLAGS)
+compile = MAKEFLAGS=-s cmake --build "$(1)" --parallel $(JOBS)
+# Threads that spin while they wait would starve the tests that run beside them.
+ctest = OMP_WAIT_POLICY=passive ctest --test-dir "$(1)" --parallel $(JOBS) --output-on-failure \
+  --no-tests=error
 
-.PHONY: all test demo lint fuzz clean
+.PHONY: all test demo test-python test-sanitizers test-memcheck test-aarch64 lint fuzz record \
+  packages clean
 .NOTPARALLEL:
 
 all:
 	@command -v cmake >/dev/null || { echo "CMake is missing; 'make demo' installs it" >&2; exit 1; }
-	$(CONFIGURE)
-	$(COMPILE)
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD))
 
 test:
-	@sh scripts/install-packages.sh $(TEST_PACKAGES)
-	$(CONFIGURE)
-	$(COMPILE)
-	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
+	$(INSTALL) $(TEST_PACKAGES)
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD))
+	$(call ctest,$(BUILD)) $(CTEST_FLAGS)
 
 demo:
-	@sh scripts/install-packages.sh $(BUILD_PACKAGES)
-	$(CONFIGURE)
-	$(COMPILE) --target moebit_cli example_demo
+	$(INSTALL) $(BUILD_PACKAGES)
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD)) --target moebit_cli example_demo
 	"$(BUILD)/examples/demo"
 
+test-python:
+	$(INSTALL) $(TEST_PACKAGES)
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD)) --target moebit_tools moebit_cli
+	sh python/tests/run.sh "$(BUILD)"
+
+test-sanitizers:
+	$(INSTALL) $(CLANG_PACKAGES)
+	$(call configure,$(BUILD)-sanitizers) $(BARE_CLANG) -DMOEBIT_MPIRUN=OFF \
+	  -DCMAKE_C_FLAGS="$(SANITIZE)" -DCMAKE_CXX_FLAGS="$(SANITIZE)"
+	$(call compile,$(BUILD)-sanitizers)
+	$(call ctest,$(BUILD)-sanitizers) $(SANITIZER_TESTS) $(CTEST_FLAGS)
+
+test-memcheck:
+	$(INSTALL) $(TEST_PACKAGES) valgrind
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD))
+	$(call ctest,$(BUILD)) -T memcheck $(MEMCHECK_TESTS) $(CTEST_FLAGS) || \
+	  { cat "$(BUILD)"/Testing/Temporary/MemoryChecker.*.log; exit 1; }
+
+test-aarch64:
+	$(INSTALL) $(AARCH64_PACKAGES)
+	sh scripts/unpack-arm64.sh "$(BUILD)-aarch64/root" $(AARCH64_LIBRARIES)
+	$(call configure,$(BUILD)-aarch64) --toolchain cmake/aarch64.cmake -DMOEBIT_CUDA=OFF \
+	  -DCMAKE_FIND_ROOT_PATH="$(abspath $(BUILD))-aarch64/root"
+	$(call compile,$(BUILD)-aarch64)
+	$(call ctest,$(BUILD)-aarch64) $(AARCH64_TESTS) $(CTEST_FLAGS)
+
 lint:
-	@sh scripts/install-packages.sh $(LINT_PACKAGES)
-	$(CONFIGURE)
+	$(INSTALL) $(LINT_PACKAGES)
+	$(call configure,$(BUILD))
 	test -x "$(LINT_ENV)/bin/pip" || python3 -m venv "$(LINT_ENV)"
-	"$(LINT_ENV)/bin/pip" install --quiet --disable-pip-version-check -r scripts/lint-requirements.txt
+	"$(LINT_ENV)/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+	  -r scripts/lint-requirements.txt
 	PATH="$(LINT_ENV)/bin:$$PATH" sh scripts/lint.sh "$(BUILD)" $(JOBS)
 
 fuzz:
-	@sh scripts/install-packages.sh $(FUZZ_PACKAGES)
-	cmake -S . -B "$(BUILD)-fuzz" -DMOEBIT_FUZZ=ON -DMOEBIT_CUDA=OFF -DMOEBIT_OPENMP=OFF \
-	  -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="$(FUZZ_FLAGS)" $(CMAKE_FLAGS)
-	MAKEFLAGS=-s cmake --build "$(BUILD)-fuzz" --parallel $(JOBS) --target fuzzers
+	$(INSTALL) $(CLANG_PACKAGES)
+	$(call configure,$(BUILD)-fuzz) $(BARE_CLANG) -DMOEBIT_FUZZ=ON \
+	  -DCMAKE_C_FLAGS="$(SANITIZE) -fsanitize=fuzzer-no-link"
+	$(call compile,$(BUILD)-fuzz) --target fuzzers
 	sh fuzz/run.sh "$(BUILD)-fuzz" $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
+record:
+	$(INSTALL) $(TEST_PACKAGES)
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD)) --target record
+
+packages:
+	$(INSTALL) $(sort $(LINT_PACKAGES) $(CLANG_PACKAGES) $(AARCH64_PACKAGES)) valgrind
+
 clean:
-	if [ -f "$(BUILD)/CMakeCache.txt" ]; then $(COMPILE) --target clean; fi
+	for build in "$(BUILD)" "$(BUILD)-sanitizers" "$(BUILD)-aarch64" "$(BUILD)-fuzz"; do \
+	  if [ -f "$$build/CMakeCache.txt" ]; then $(call compile,$$build) --target clean; fi; \
+	done

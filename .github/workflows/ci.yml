@@ -14,13 +14,21 @@ concurrency:
 
 jobs:
   ci:
-    # The image has nvcc, so every kernel is compiled; tests that need a GPU skip. Its default
-    # clang-format and clang-tidy are version 14, which the linters expect.
     runs-on: ubuntu-latest
-    container: nvidia/cuda:13.0.1-devel-ubuntu22.04
-    timeout-minutes: 90
+    container: debian:12 # its clang-format and clang-tidy are version 14, which the linters expect
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      # So that every kernel is compiled. Tests that need a GPU report themselves as skipped.
+      - name: Install the CUDA Toolkit
+        env:
+          REPOSITORY: https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64
+        run: |
+          sh scripts/install-packages.sh ca-certificates curl
+          curl --fail --silent --show-error -o /tmp/keyring.deb "$REPOSITORY/cuda-keyring_1.1-1_all.deb"
+          dpkg --install /tmp/keyring.deb
+          sh scripts/install-packages.sh cuda-minimal-build-13-0 libcublas-dev-13-0
+          echo /usr/local/cuda-13.0/bin >>"$GITHUB_PATH"
       - run: .ci/run

@@ -127,8 +127,10 @@ TEST(the_callers_rounding_and_flush_modes_change_no_bit)
         set_state(FE_TONEAREST, false);
 
         assert_int_equal(rounding_after, modes[i % 3]);
-#ifdef __x86_64__
+#if defined(__x86_64__) || defined(__aarch64__)
         assert_bits(halved, 0);
+#else
+        (void)halved;
 #endif
         assert_same("y", got, want);
         assert_same("y of three threads", threaded, want);
