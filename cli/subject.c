@@ -39,7 +39,7 @@ static void show_progress(cli_subject *subject)
         fprintf(stderr, WIPE_LINE "run %" PRId64 " ", subject->runs);
     } else if (difftime(time(NULL), subject->last_heard) >= PROGRESS_SECONDS) {
         subject->last_heard = time(NULL);
-        cli_note("%" PRId64 " runs so far", subject->runs - 1);
+        cli_note("run %" PRId64 " of the kernel", subject->runs);
     }
 }
 

@@ -33,7 +33,7 @@ expect 2 "exclude each other" gen moe --strict --data edges -o case
 
 case=suite/01-strict-factor.safetensors
 expect 0 "w13 [2, 32, 8]" shrink $case --command "./kernel activation=gelu" -o small
-expect 1 wrong check small
+expect 1 "cause    A4" check small
 expect 2 "nothing to shrink" shrink $case --command "./kernel numerics=cutlass" -o none
 expect 0 "status 7" shrink $case --command "exit 7;" --trials 2 -o small
 expect 0 "timed out" shrink $case --command "sleep 30;" --timeout 1 --trials 0 -o small

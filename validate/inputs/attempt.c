@@ -45,23 +45,26 @@ moebit_status moebit_join_case(const moebit_file *inputs, const moebit_file *res
 }
 
 static moebit_status judge(moebit_context *context, const moebit_file *joined, bool exact,
-                           moebit_attempt *attempt)
+                           bool diagnose, moebit_attempt *attempt)
 {
     moebit_judge_options options;
     moebit_judge_defaults(&options, sizeof options);
     options.exact = exact;
-    options.no_causes = true;
+    options.no_causes = !diagnose;
     moebit_judgement *judgement = NULL;
     MOEBIT_PROPAGATE(moebit_judge(context, joined, &options, &judgement, &attempt->cause));
     attempt->end =
         judgement->verdict == MOEBIT_VERDICT_WRONG ? MOEBIT_ATTEMPT_WRONG : MOEBIT_ATTEMPT_PASSED;
     moebit_error_format(&attempt->cause, MOEBIT_OK, "%s", judgement->detail);
+    if (judgement->cause_count > 0 && judgement->causes[0]->reproduces)
+        attempt->fault = judgement->causes[0]->id;
     moebit_judgement_destroy(judgement);
     return MOEBIT_OK;
 }
 
 static moebit_status run_and_judge(moebit_context *context, const moebit_file *inputs,
-                                   const moebit_fuzz_options *options, moebit_attempt *attempt)
+                                   const moebit_fuzz_options *options, bool diagnose,
+                                   moebit_attempt *attempt)
 {
     moebit_status status =
         options->kernel(options->user, inputs, &attempt->results, &attempt->cause);
@@ -73,14 +76,14 @@ static moebit_status run_and_judge(moebit_context *context, const moebit_file *i
     moebit_file *joined = NULL;
     status = moebit_join_case(inputs, attempt->results, &joined, &attempt->cause);
     if (status == MOEBIT_OK)
-        status = judge(context, joined, options->exact, attempt);
+        status = judge(context, joined, options->exact, diagnose, attempt);
     moebit_file_close(joined);
     return status == MOEBIT_INVALID ? MOEBIT_OK : status;
 }
 
 moebit_status moebit_try_kernel(moebit_context *context, const moebit_file *inputs,
-                                const moebit_fuzz_options *options, moebit_attempt *attempt,
-                                moebit_error *error)
+                                const moebit_fuzz_options *options, bool diagnose,
+                                moebit_attempt *attempt, moebit_error *error)
 {
     *attempt = (moebit_attempt){.end = MOEBIT_ATTEMPT_INVALID};
     moebit_run_options run = {.size = sizeof run, .results_only = true};
@@ -90,7 +93,7 @@ moebit_status moebit_try_kernel(moebit_context *context, const moebit_file *inpu
         return MOEBIT_OK;
     moebit_file_close(expected);
     if (status == MOEBIT_OK)
-        status = run_and_judge(context, inputs, options, attempt);
+        status = run_and_judge(context, inputs, options, diagnose, attempt);
     if (status == MOEBIT_OK)
         return MOEBIT_OK;
     moebit_file_close(attempt->results);

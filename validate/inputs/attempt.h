@@ -16,13 +16,14 @@ typedef enum moebit_attempt_end {
 typedef struct moebit_attempt {
     moebit_attempt_end end;
     moebit_error cause;
+    const char *fault; /* static: the id of a catalogued one that reproduces the results, or NULL */
     moebit_file *results; /* the kernel's, or NULL; close them before the inputs */
 } moebit_attempt;
 
-/* Fails only if the search cannot go on. */
+/* Looks for the fault only if `diagnose`. Fails only if the search cannot go on. */
 moebit_status moebit_try_kernel(moebit_context *context, const moebit_file *inputs,
-                                const moebit_fuzz_options *options, moebit_attempt *attempt,
-                                moebit_error *error);
+                                const moebit_fuzz_options *options, bool diagnose,
+                                moebit_attempt *attempt, moebit_error *error);
 
 /* A case with the keys and inputs of `inputs` and the out.* tensors of `results`, which may be
  * NULL. It borrows from both. Close it even after a failure. */

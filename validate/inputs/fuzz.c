@@ -80,7 +80,7 @@ static moebit_status play_round(moebit_context *context, const moebit_file *mode
     *attempt = (moebit_attempt){.end = MOEBIT_ATTEMPT_INVALID};
     moebit_status status = draw_case(model, options, round, &maker, &attempt->cause);
     if (status == MOEBIT_OK)
-        status = moebit_try_kernel(context, maker.file, options, attempt, error);
+        status = moebit_try_kernel(context, maker.file, options, true, attempt, error);
     else if (status == MOEBIT_INVALID)
         status = MOEBIT_OK;
     else

@@ -33,16 +33,25 @@ static bool may_go_on(const shrinker *at)
     return at->trials < at->options->max_trials;
 }
 
+/* In the very smallest case many faults give one result, so a diagnosis has to stay as well. */
+static bool fails_alike(const moebit_attempt *before, const moebit_attempt *now)
+{
+    if (now->end != before->end)
+        return false;
+    if (now->end == MOEBIT_ATTEMPT_CRASHED)
+        return strcmp(now->cause.message, before->cause.message) == 0;
+    return !before->fault || (now->fault && strcmp(now->fault, before->fault) == 0);
+}
+
 /* Takes over `candidate`, which was made with `status`. */
 static moebit_status consider(shrinker *at, moebit_file *candidate, moebit_status status)
 {
     moebit_attempt attempt = {0};
     if (status == MOEBIT_OK)
-        status = moebit_try_kernel(at->context, candidate, at->options, &attempt, at->error);
+        status = moebit_try_kernel(at->context, candidate, at->options, at->failure->fault != NULL,
+                                   &attempt, at->error);
     at->trials += attempt.end != MOEBIT_ATTEMPT_INVALID;
-    bool same = status == MOEBIT_OK && attempt.end == at->failure->end &&
-                (attempt.end == MOEBIT_ATTEMPT_WRONG ||
-                 strcmp(attempt.cause.message, at->failure->cause.message) == 0);
+    bool same = status == MOEBIT_OK && fails_alike(at->failure, &attempt);
     step *next = same ? malloc(sizeof *next) : NULL;
     if (!next) {
         moebit_file_close(attempt.results);
@@ -175,7 +184,7 @@ static moebit_status shrink_case(moebit_context *context, const moebit_file *fil
     moebit_file *inputs = NULL;
     moebit_status status = moebit_join_case(file, NULL, &inputs, error);
     if (status == MOEBIT_OK)
-        status = moebit_try_kernel(context, inputs, &wanted, &attempt, error);
+        status = moebit_try_kernel(context, inputs, &wanted, true, &attempt, error);
     if (status == MOEBIT_OK && attempt.end < MOEBIT_ATTEMPT_PASSED) {
         status = attempt.end == MOEBIT_ATTEMPT_INVALID ? attempt.cause.status : MOEBIT_UNSUPPORTED;
         moebit_error_format(error, status, "%s", attempt.cause.message);

@@ -8,6 +8,7 @@
 #define NEAR 0.1      /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
 #define ATOMIC_NOISE 0.01f
+#define UNAMBIGUOUS 128    /* elements; in fewer, several faults may give the same values */
 #define SAME_DISTANCE 0.98 /* an earlier row of the catalogue wins a tie */
 
 /* Models that say what the result is come before those that fit it. */
@@ -78,7 +79,9 @@ static void try_models(const moebit_claim *claim, const screen *first, moebit_hy
 {
     /* Two sources of noise hide each other, so a small error may not shrink at once. */
     double limit = costly && baseline < NEAR ? 1 / PROMISING : PROMISING;
-    for (size_t i = 0; catalogue[i] && !(list->count && list->best[0].distance == 0); i++)
+    bool one_will_do = claim->rows * claim->cols >= UNAMBIGUOUS;
+    for (size_t i = 0; catalogue[i] && !(one_will_do && list->count && list->best[0].distance == 0);
+         i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (hypothesis.model->costly != costly ||
                 first_step(claim, hypothesis.model) == MOEBIT_STEP_OTHER ||

@@ -24,7 +24,8 @@ static const char head[] =
     "section+section{border-top:1px solid #ccd;margin-top:2.5rem}\n"
     ".scroll{overflow-x:auto}table{border-collapse:collapse;width:100%}\n"
     "th,td{text-align:left;padding:.3rem .8rem .3rem 0;border-bottom:1px solid #e2e5ea;"
-    "vertical-align:top}th,small,figcaption{color:#555e6b}\n"
+    "vertical-align:top}.stages td:not(:last-child),th{white-space:nowrap}\n"
+    "th,small,figcaption{color:#555e6b}\n"
     "b{color:#fff;padding:.1em .5em;border-radius:.3em}\n"
     ".identical,.consistent{background:#1d7240}.undecided{background:#8a5a00}"
     ".wrong{background:#b3261e}\n"
@@ -128,7 +129,7 @@ static void put_stages(FILE *page, const moebit_judgement *judgement)
 {
     if (judgement->finding_count == 0)
         return;
-    fputs("<h2>Stages</h2><div class=\"scroll\"><table><tr><th>Result<th>From<th>Verdict"
+    fputs("<h2>Stages</h2><div class=\"scroll stages\"><table><tr><th>Result<th>From<th>Verdict"
           "<th>Wrong rows<th>Median<th>Worst<th>Slope<th>Nearest variant\n",
           page);
     for (int i = 0; i < judgement->finding_count; i++) {

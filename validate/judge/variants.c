@@ -216,7 +216,7 @@ static void restate(search *state, const moebit_numerics *stated)
     for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
         const char *key = choices[i].key;
         int value = moebit_numerics_in_force(&state->best->numerics, key);
-        if (value != moebit_numerics_in_force(stated, key))
+        if (spans(state->claim, choices[i].steps) && value != moebit_numerics_in_force(stated, key))
             moebit_numerics_set(&plainer.numerics, key, value);
     }
     if (overrides == 0 || state->best->numerics.preset == stated->preset)
