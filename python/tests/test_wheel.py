@@ -34,7 +34,7 @@ def reusing_the_finished_build():
     """With its objects, and so with the CUDA backend if it has one."""
     if not (build := os.environ.get("MOEBIT_BUILD_DIR")):
         return ["MOEBIT_CUDA=OFF"]
-    launcher = Path(__file__).with_name("reuse_object.sh")
+    launcher = ROOT / "tests/package/reuse_object.sh"
     cache = Path(build, "CMakeCache.txt").read_text()
     kept = re.findall(r"^(MOEBIT_(?:CUDA\w*|OPENMP)|CMAKE_C_COMPILER):[A-Z]+(=.*)", cache, re.M)
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER={launcher}" for language in ("C", "CUDA")]

@@ -5,7 +5,7 @@ if(CMAKE_C_COMPILER_ID STREQUAL Clang) # whose OpenMP runtime g++ would not link
   find_program(MOEBIT_TEST_CLANGXX clang++)
   set(MOEBIT_TEST_CXX ${MOEBIT_TEST_CLANGXX})
 endif()
-if(NOT MOEBIT_PLAIN_BUILD OR NOT MOEBIT_TEST_CXX)
+if(NOT MOEBIT_PLAIN_BUILD OR NOT MOEBIT_TOOLS OR NOT MOEBIT_TEST_CXX)
   return()
 endif()
 
@@ -17,7 +17,8 @@ function(add_package_test name)
   set_tests_properties(package_${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-add_package_test(subdirectory ${PROJECT_SOURCE_DIR})
-if(MOEBIT_INSTALL AND MOEBIT_TOOLS AND PKG_CONFIG_FOUND)
+add_package_test(subdirectory ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}
+  -DMOEBIT_CUDA=${MOEBIT_CUDA} -DMOEBIT_OPENMP=${MOEBIT_OPENMP})
+if(MOEBIT_INSTALL AND PKG_CONFIG_FOUND)
   add_package_test(installed ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_INSTALL_LIBDIR})
 endif()

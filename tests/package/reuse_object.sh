@@ -1,5 +1,6 @@
 #!/bin/sh
-# A compiler launcher for test_wheel.py: takes the object from the finished build if that has it.
+# A compiler launcher for projects that add moebit as the subdirectory `moebit`. It takes an object
+# from the finished build in MOEBIT_BUILD_DIR if that has it.
 for word in "$@"; do
     [ "${last-}" = -o ] && object=$word
     last=$word
