@@ -1,14 +1,11 @@
 /* RMSNorm, a block for each row: the general path, and a streaming kernel for BF16 that keeps the
- * row in registers and can take it from finalize or give it to a quantizer. */
+ * row in registers and can take it from finalize. */
 #include "cuda/finalize.cuh"
-#include "cuda/quantize.cuh"
+#include "cuda/norm.cuh"
 
 namespace moebit
 {
 
-constexpr int streaming_threads = 256;
-constexpr int thread_vectors = 4;
-constexpr int line_vectors = 4; /* in the 64 bytes that a prefetch brings */
 constexpr moebit_square_tree block256 = {vector_size, streaming_threads, false, false,
                                          MOEBIT_MEAN_DIVIDE};
 
@@ -61,76 +58,12 @@ constexpr __host__ __device__ int streaming_blocks(bool from_sum)
 struct streaming_job {
     moebit_norm_job norm;
     moebit_finalize_job sum;
-    moebit_quantize_job quantize;
     bool keep_sum;
 };
-
-static bool streams(const moebit_norm_job &job)
-{
-    const auto absent_or_aligned = [](moebit_view view) {
-        return !moebit_has(view) || is_aligned_bf16(view);
-    };
-    return job.variant == MOEBIT_NORM_SINGLE_ROUNDING && !job.weight_before_norm && !job.flush &&
-           !job.rstd && job.branch_scale == 1 && job.residual_scale == 1 &&
-           job.tree.vector == vector_size && job.tree.threads == streaming_threads &&
-           !job.tree.near_first && !job.tree.warps_in_order && job.rows > 0 && job.cols > 0 &&
-           job.cols % vector_size == 0 &&
-           job.cols <= streaming_threads * thread_vectors * vector_size && is_aligned_bf16(job.x) &&
-           is_aligned_bf16(job.y) && absent_or_aligned(job.weight) &&
-           absent_or_aligned(job.residual) && absent_or_aligned(job.residual_out);
-}
-
-static __device__ vector add_residual(const moebit_norm_job &job, int64_t row, int index, vector x)
-{
-    const vector residual = unpack_bf16(*vector_at(job.residual, row, index));
-#pragma unroll
-    for (int k = 0; k < vector_size; k++)
-        x.at[k] += residual.at[k];
-    const uint4 rounded = pack_bf16(x);
-    if (moebit_has(job.residual_out))
-        *vector_at(job.residual_out, row, index) = rounded;
-    return job.round_residual ? unpack_bf16(rounded) : x;
-}
 
 static __device__ int own_index(int i)
 {
     return i * streaming_threads + static_cast<int>(threadIdx.x);
-}
-
-static __device__ vector own_gains(const moebit_norm_job &job, int i)
-{
-    if (!moebit_has(job.weight))
-        return {{1, 1, 1, 1, 1, 1, 1, 1}};
-    vector gains = unpack_bf16(*vector_at(job.weight, 0, own_index(i)));
-#pragma unroll
-    for (float &gain : gains.at)
-        gain += job.gain_center;
-    return gains;
-}
-
-/* A block's gains, worked out once for all its rows. Each thread reads only what it wrote. */
-struct gain_table {
-    float4 halves[thread_vectors][2][streaming_threads];
-
-    __device__ void put(int i, const vector &gains)
-    {
-        halves[i][0][threadIdx.x] = {gains.at[0], gains.at[1], gains.at[2], gains.at[3]};
-        halves[i][1][threadIdx.x] = {gains.at[4], gains.at[5], gains.at[6], gains.at[7]};
-    }
-
-    __device__ vector get(int i) const
-    {
-        const float4 low = halves[i][0][threadIdx.x], high = halves[i][1][threadIdx.x];
-        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    }
-};
-
-static __device__ uint4 normalise(vector x, float rstd, const vector &gains)
-{
-#pragma unroll
-    for (int k = 0; k < vector_size; k++)
-        x.at[k] = (x.at[k] * rstd) * gains.at[k];
-    return pack_bf16(x);
 }
 
 /* Vectors beyond the row's `vectors` are zero. */
@@ -158,7 +91,7 @@ static __device__ void read_row(const streaming_job &job, int64_t row, int vecto
     }
 }
 
-template <bool from_sum, bool to_nvfp4>
+template <bool from_sum>
 static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(from_sum))
     streaming_kernel(const __grid_constant__ streaming_job job)
 {
@@ -166,12 +99,10 @@ static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(fro
     __shared__ float warp_sums[2][MOEBIT_WARP]; /* rows take turns, which saves a barrier */
     const moebit_norm_job &norm = job.norm;
     const int vectors = static_cast<int>(norm.cols) / vector_size;
-    const moebit_global_scale global =
-        to_nvfp4 ? static_global_scale(job.quantize) : moebit_global_scale{};
 #pragma unroll
     for (int i = 0; i < thread_vectors; i++)
         if (!from_sum && own_index(i) < vectors)
-            table.put(i, own_gains(norm, i));
+            table.put(own_index(i), gains_at(norm, own_index(i)));
 
     for (unsigned row = blockIdx.x, turn = 0; row < norm.rows; row += gridDim.x, turn ^= 1) {
         uint4 bits[thread_vectors];
@@ -189,53 +120,34 @@ static __global__ void __launch_bounds__(streaming_threads, streaming_blocks(fro
         }
         const float rstd =
             moebit_norm_rstd(&norm, add_up_squares(block256, squares, warp_sums[turn]));
-        const auto placed = [&](int i) {
-            return placed_vector{
-                normalise(x[i], rstd, from_sum ? own_gains(norm, i) : table.get(i)), row,
-                own_index(i), own_index(i) < vectors};
-        };
 #pragma unroll
-        for (int i = 0; i < thread_vectors; i++) {
-            if (to_nvfp4 && i % 2 == 0 && own_index(i) - lane_index() < vectors)
-                quantize_vectors<MOEBIT_FORMAT_NVFP4, MOEBIT_RECIPE_VLLM_NORM>(
-                    job.quantize.out, global, placed(i), placed(i | 1));
-            if (!to_nvfp4 && own_index(i) < vectors)
-                *vector_at(norm.y, row, own_index(i)) = placed(i).bits;
-        }
+        for (int i = 0; i < thread_vectors; i++)
+            if (own_index(i) < vectors)
+                *vector_at(norm.y, row, own_index(i)) = normalise(
+                    x[i], rstd, from_sum ? gains_at(norm, own_index(i)) : table.get(own_index(i)));
         if (from_sum)
             break;
     }
 }
 
-template <bool from_sum, bool to_nvfp4>
-static void stream_rows(moebit_context *context, const streaming_job &job)
+template <bool from_sum> static void stream_rows(moebit_context *context, const streaming_job &job)
 {
     /* Blocks that stay spread the cost of the gains, but a sum is faster when blocks come and go.
      */
     const int64_t blocks = moebit_least(
         job.norm.rows,
         from_sum ? INT32_MAX : streaming_blocks(from_sum) * state_of(context)->multiprocessors);
-    launch(context, streaming_kernel<from_sum, to_nvfp4>, {blocks, streaming_threads}, job);
+    launch(context, streaming_kernel<from_sum>, {blocks, streaming_threads}, job);
 }
 
 void norm(moebit_context *context, const moebit_norm_job *job)
 {
     if (streams(*job))
-        stream_rows<false, false>(context, {*job, {}, {}, false});
+        stream_rows<false>(context, {*job, {}, false});
     else
         launch(context, general_kernel,
                {job->rows, static_cast<int>(moebit_round_up(job->tree.threads, MOEBIT_WARP))},
                *job);
-}
-
-bool fused_norm_quantize(moebit_context *context, const moebit_norm_job *norm,
-                         const moebit_quantize_job *quantize)
-{
-    if (!streams(*norm) || quantize->recipe != MOEBIT_RECIPE_VLLM_NORM ||
-        !quantizes_by_vectors(*quantize))
-        return false;
-    stream_rows<false, true>(context, {*norm, {}, *quantize, false});
-    return true;
 }
 
 bool fused_finalize_norm(moebit_context *context, const moebit_finalize_job *sum,
@@ -243,7 +155,7 @@ bool fused_finalize_norm(moebit_context *context, const moebit_finalize_job *sum
 {
     if (!streams(*norm) || !sums_by_vectors(*sum))
         return false;
-    stream_rows<true, false>(context, {*norm, *sum, {}, keep_sum});
+    stream_rows<true>(context, {*norm, *sum, keep_sum});
     return true;
 }
 

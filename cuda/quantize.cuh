@@ -27,15 +27,15 @@ __device__ inline float e2m1_magnitude(float y)
 }
 
 /* The code of a magnitude m is the least of 2 m, m + 2, m / 2 + 4 and 7, rounded to even, which
- * adding 2^23 does. `from_norm` is the recipe that keeps subnormals and has no -0. */
-template <bool from_norm> __device__ inline uint32_t e2m1_codes(const vector &x, float factor)
+ * adding 2^23 does. */
+template <typename Scale> __device__ inline uint32_t e2m1_codes(const vector &x, Scale scale)
 {
     constexpr float rounder = 0x1p23f;
     constexpr uint32_t rounder_bits = 0x4B000000u;
     uint32_t codes = 0;
 #pragma unroll
     for (int i = vector_size - 1; i >= 0; i--) {
-        const float y = from_norm ? x.at[i] * factor + 0.0f : scale_element(x.at[i], factor);
+        const float y = scale(x.at[i]);
         const float m = fabsf(y);
         const uint32_t least =
             __vimin3_u32(moebit_bits(fmaf(m, 2, rounder)), moebit_bits(m + (rounder + 2)),
@@ -49,7 +49,7 @@ template <bool from_norm> __device__ inline uint32_t e2m1_codes(const vector &x,
 struct software_encoder {
     template <moebit_recipe recipe> static __device__ uint32_t codes(const vector &x, float factor)
     {
-        return e2m1_codes<recipe == MOEBIT_RECIPE_VLLM_NORM>(x, factor);
+        return e2m1_codes(x, [&](float value) { return scale_element(value, factor); });
     }
 };
 

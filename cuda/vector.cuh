@@ -67,14 +67,31 @@ __device__ inline __nv_bfloat162 as_bf16_pair(uint32_t bits)
     return *reinterpret_cast<const __nv_bfloat162 *>(&bits);
 }
 
-/* NaN is ignored unless there is nothing else. */
+/* The larger magnitudes of two pairs, with any sign. NaN is ignored unless both are. */
+__device__ inline uint32_t larger_pair(uint32_t a, uint32_t b)
+{
+    uint32_t larger;
+#if __CUDA_ARCH__ >= 860
+    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#else
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a & 0x7FFF7FFFu), "r"(b & 0x7FFF7FFFu));
+#endif
+    return larger;
+}
+
+__device__ inline uint32_t largest_pair(uint4 bits)
+{
+    return larger_pair(larger_pair(bits.x, bits.y), larger_pair(bits.z, bits.w));
+}
+
+__device__ inline float pair_amax(uint32_t pair)
+{
+    return fmaxf(fabsf(moebit_float(pair << 16)), fabsf(moebit_float(pair & 0xFFFF0000u)));
+}
+
 __device__ inline float vector_amax(uint4 bits)
 {
-    const auto larger = [](uint32_t a, uint32_t b) {
-        return __hmax2(__habs2(as_bf16_pair(a)), __habs2(as_bf16_pair(b)));
-    };
-    const __nv_bfloat162 pair = __hmax2(larger(bits.x, bits.y), larger(bits.z, bits.w));
-    return __bfloat162float(__hmax(pair.x, pair.y));
+    return pair_amax(largest_pair(bits));
 }
 
 /* Over the block of `lanes` neighbouring threads' vectors; the whole warp calls this. */
