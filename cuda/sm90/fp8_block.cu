@@ -33,21 +33,38 @@ struct strip_chunk {
     }
 };
 
-/* One warpgroup promotes while the other multiplies. */
+/* One warpgroup promotes while the other multiplies. Each strip is read while the one before it
+ * multiplies. */
 struct fp8_multiplier {
-    template <int n>
-    static __device__ __forceinline__ void promote(float (&sums)[n / 2], float (&chain)[n / 2],
-                                                   const float2 (&token_scales)[n / 8],
-                                                   float weight_scale)
-    {
+    /* Of the lane's routes. */
+    template <int n> struct route_scales {
+        float at[n / 4];
+
+        __device__ __forceinline__ explicit route_scales(const float *stage_scales)
+        {
 #pragma unroll
-        for (int i = 0; i < n / 2; i++) {
-            pin(chain[i]);
-            sums[i] =
-                fmaf((i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y) * weight_scale,
-                     chain[i], sums[i]);
+            for (int i = 0; i < n / 16; i++)
+                *reinterpret_cast<float4 *>(&at[4 * i]) =
+                    reinterpret_cast<const float4 *>(stage_scales)[4 * i + lane_index() % 4];
         }
-    }
+
+        __device__ __forceinline__ void multiply_by(float weight_scale)
+        {
+#pragma unroll
+            for (float &scale : at)
+                pin(scale *= weight_scale);
+        }
+
+        __device__ __forceinline__ void promote(float (&sums)[n / 2], float (&chain)[n / 2],
+                                                float weight_scale) const
+        {
+#pragma unroll
+            for (int i = 0; i < n / 2; i++) {
+                pin(chain[i]);
+                sums[i] = fmaf(at[i / 4 * 2 + i % 2] * weight_scale, chain[i], sums[i]);
+            }
+        }
+    };
 
     template <int n, typename Tiling>
     static __device__ __forceinline__ void multiply(pipeline<Tiling> &pipe,
@@ -55,30 +72,32 @@ struct fp8_multiplier {
                                                     int chunks, float (&sums)[unit_strips][n / 2])
     {
         float chain[n / 2] = {};
-        __builtin_assume(chunks > 0);
+        pipe.full[stage.index].wait(stage.parity);
+        strip_chunk first(pipe.own_weights(stage.index), 0);
 #pragma unroll 1
-        for (; chunks > 0; chunks--, stage.advance()) {
-            pipe.full[stage.index].wait(stage.parity);
-            const uint8_t *weights = pipe.own_weights(stage.index);
-            const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[stage.index]));
-            strip_chunk(weights, 0).issue<n>(chain, tokens);
-
-            const strip_chunk second(weights, 1);
+        do {
+            const int current = stage.index;
+            const uint8_t *weights = pipe.own_weights(current);
+            const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[current]));
+            first.issue<n>(chain, tokens);
             const float2 weight_scales =
                 *reinterpret_cast<const float2 *>(weights + fp8_chunk_code_bytes);
-            float2 token_scales[n / 8];
-#pragma unroll
-            for (int j = 0; j < n / 8; j++)
-                token_scales[j] = reinterpret_cast<const float2 *>(
-                    pipe.token_scales[stage.index])[4 * j + lane_index() % 4];
+            route_scales<n> scales(pipe.token_scales[current]);
+            const strip_chunk second(weights, 1);
             wgmma_wait<0>();
-            promote<n>(sums[0], chain, token_scales, weight_scales.x);
+            scales.promote(sums[0], chain, weight_scales.x);
 
             second.issue<n>(chain, tokens);
+            scales.multiply_by(weight_scales.y); /* now, while there is time */
+            stage.advance();
+            if (--chunks > 0) {
+                pipe.full[stage.index].wait(stage.parity);
+                first = strip_chunk(pipe.own_weights(stage.index), 0);
+            }
             wgmma_wait<0>();
-            pipe.empty[stage.index].arrive();
-            promote<n>(sums[1], chain, token_scales, weight_scales.y);
-        }
+            pipe.empty[current].arrive();
+            scales.promote(sums[1], chain, 1);
+        } while (chunks > 0);
     }
 };
 

@@ -34,6 +34,12 @@ __device__ __forceinline__ const void *row_address(const uint8_t *base, unsigned
     return address;
 }
 
+/* Of 16 routes a computing lane has 2 q, 2 q + 1, 2 q + 8 and 2 q + 9, and reads them as one. */
+__device__ __forceinline__ int scale_place(int route)
+{
+    return (route & ~14) | (route & 6) << 1 | (route & 8) >> 2;
+}
+
 __device__ __forceinline__ void wait_for_h(const experts_job &job, const tile &work)
 {
     if (work.phase == 1)
@@ -75,10 +81,10 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
 #pragma unroll
             for (int i = 0; i * gather_threads < n; i++)
                 if (i * gather_threads + thread < n)
-                    copy_4_bytes(shared_address(
-                                     &pipe.token_scales[stage.index][i * gather_threads + thread]),
-                                 phase.token_scales + uint64_t{scale_rows[i]} * phase.scale_stride +
-                                     chunk);
+                    copy_4_bytes(
+                        shared_address(&pipe.token_scales[stage.index][i * gather_threads +
+                                                                       scale_place(thread)]),
+                        phase.token_scales + uint64_t{scale_rows[i]} * phase.scale_stride + chunk);
         pipe.full[stage.index].arrive_after_copies();
     }
 }

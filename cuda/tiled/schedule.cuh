@@ -1,7 +1,8 @@
 /* Dealing tiles to persistent blocks.
  *
- * Tiles are numbered phase by phase, then by expert, routes and rows, and blocks draw numbers from
- * one counter. A tile waits only for lower numbers, which running blocks hold, so none can hang. */
+ * Tiles are numbered phase by phase, then by expert, band of routes, rows and routes, and blocks
+ * draw numbers from one counter. A tile waits only for lower numbers, which running blocks hold, so
+ * none can hang. */
 #ifndef MOEBIT_CUDA_TILED_SCHEDULE_CUH
 #define MOEBIT_CUDA_TILED_SCHEDULE_CUH
 
@@ -26,6 +27,10 @@ struct schedule_table {
 /* Used by one whole warp. */
 template <int tile_routes, int tile_groups> class schedule
 {
+    /* A band's tiles of the same rows run together, so their weights come from memory once, and
+     * its tokens stay in L2 for the next rows. */
+    static constexpr int band_rows = 2560 / tile_routes;
+
     const experts_job &job;
     schedule_table &table;
     int tile_rows = 0;
@@ -113,14 +118,22 @@ template <int tile_routes, int tile_groups> class schedule
         }
         if (work.phase < 0)
             return work;
-        const int tile_row = number / tile_cols(work.phase);
-        work.group = (number - tile_row * tile_cols(work.phase)) * tile_groups;
+        const int cols = tile_cols(work.phase), tile_row = number / cols;
         work.expert = expert_of(tile_row);
         const int routes = table.routes[work.expert];
         const int tiles = (routes + tile_routes - 1) / tile_routes;
-        const int size =
-            ((routes + tiles - 1) / tiles + route_granule - 1) / route_granule * route_granule;
-        const int skipped = (tile_row - (table.tiles_through[work.expert] - tiles)) * size;
+        int row = tile_row - (table.tiles_through[work.expert] - tiles);
+        int col = number - tile_row * cols, size = routes;
+        if (tiles > 1) { /* a lone token would wait for these divisions */
+            size =
+                ((routes + tiles - 1) / tiles + route_granule - 1) / route_granule * route_granule;
+            const int band = row / band_rows * band_rows, height = min(band_rows, tiles - band);
+            const int within = (row - band) * cols + col;
+            col = within / height;
+            row = band + within - col * height;
+        }
+        const int skipped = row * size;
+        work.group = col * tile_groups;
         work.routes = min(size, routes - skipped);
         work.first = skipped +
                      (job.offsets ? job.offsets[work.expert] : int64_t{work.expert} * job.capacity);
