@@ -7,14 +7,39 @@
 namespace moebit
 {
 
-__device__ inline uint64_t warp_best_below(const float *keys, int count, uint64_t bound)
+/* The candidates of some keys, best first. The first 128 stay in registers: a lone token waits for
+ * every round, and would wait for shared memory in each. */
+class warp_ranking
 {
-    const uint64_t own = moebit_best_below(keys, lane_index(), count, MOEBIT_WARP, bound);
-    const unsigned rank = __reduce_max_sync(all_lanes, static_cast<unsigned>(own >> 32));
-    const unsigned tie =
-        __reduce_max_sync(all_lanes, own >> 32 == rank ? static_cast<unsigned>(own) : 0u);
-    return uint64_t{rank} << 32 | tie;
-}
+    static constexpr int held_count = 4;
+    const float *keys;
+    int count;
+    uint64_t held[held_count];
+    uint64_t last = UINT64_MAX;
+
+  public:
+    __device__ warp_ranking(const float *all_keys, int key_count) : keys(all_keys), count(key_count)
+    {
+#pragma unroll
+        for (int i = 0; i < held_count; i++) {
+            const int index = i * MOEBIT_WARP + lane_index();
+            held[i] = index < count ? moebit_candidate(keys[index], index) : 0;
+        }
+    }
+
+    __device__ uint64_t next()
+    {
+        const auto unused = [&](int i) { return held[i] < last ? held[i] : 0; };
+        uint64_t own = max(max(unused(0), unused(1)), max(unused(2), unused(3)));
+        if (count > held_count * MOEBIT_WARP)
+            own = max(own, moebit_best_below(keys, held_count * MOEBIT_WARP + lane_index(), count,
+                                             MOEBIT_WARP, last));
+        const unsigned rank = __reduce_max_sync(all_lanes, static_cast<unsigned>(own >> 32));
+        const unsigned tie =
+            __reduce_max_sync(all_lanes, own >> 32 == rank ? static_cast<unsigned>(own) : 0u);
+        return last = uint64_t{rank} << 32 | tie;
+    }
+};
 
 __device__ inline float warp_add_up(const float *terms, int count, moebit_sum_order order)
 {
@@ -83,9 +108,10 @@ __device__ inline void drop_weak_groups(const moebit_route_job *job, float *keys
     for (int group = lane_index(); group < job->groups; group += MOEBIT_WARP)
         group_scores[group] = moebit_route_group_score(job, keys, group);
     __syncwarp();
+    warp_ranking ranking(group_scores, job->groups);
     uint64_t last_kept = UINT64_MAX;
     for (int kept = 0; kept < job->groups_kept; kept++)
-        last_kept = warp_best_below(group_scores, job->groups, last_kept);
+        last_kept = ranking.next();
     for (int e = lane_index(); e < job->experts; e += MOEBIT_WARP) {
         const int group = e / (job->experts / job->groups);
         if (moebit_candidate(group_scores[group], group) < last_kept)
@@ -109,10 +135,10 @@ __device__ inline void route_token(const moebit_route_job *job, int64_t token, f
     score_experts(job, token, scores, keys);
     if (job->groups > 1)
         drop_weak_groups(job, keys, group_scores);
-    uint64_t chosen = UINT64_MAX;
+    warp_ranking ranking(keys, job->experts);
 #pragma unroll 1
     for (int slot = 0; slot < job->top_k; slot++) {
-        chosen = warp_best_below(keys, job->experts, chosen);
+        const uint64_t chosen = ranking.next();
         if (lane_index() == 0)
             ids[slot] = moebit_candidate_index(chosen);
     }

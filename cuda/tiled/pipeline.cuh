@@ -1,6 +1,6 @@
 /* A block's shared memory, and the roles of the warps that do not compute.
  *
- * One warp draws tiles and streams their weights . Two gather the tokens. One
+ * One warp draws tiles and streams their weights. Two gather the tokens. One
  * tells other blocks when a tile of h is written, so that no computing warp waits for a fence. */
 #ifndef MOEBIT_CUDA_TILED_PIPELINE_CUH
 #define MOEBIT_CUDA_TILED_PIPELINE_CUH
