@@ -7,6 +7,7 @@ set_source_files_properties(test_misuse.cu PROPERTIES COMPILE_OPTIONS "${MOEBIT_
 moebit_add_test(cuda_layouts SOURCES test_layouts.cu)
 moebit_add_test(cuda_first_use SOURCES test_first_use.c LIBRARIES test_support)
 moebit_add_test(cuda_misuse SOURCES test_misuse.cu)
+moebit_add_test(cuda_tuned SOURCES test_tuned.c LIBRARIES test_support CUDA::toolkit)
 moebit_add_test(cuda_twins SOURCES test_twins.c twins.cu LIBRARIES test_support CUDA::toolkit)
 
 if(MOEBIT_HAVE_BLACKWELL)
