@@ -9,6 +9,7 @@
 
 #define invalid(...) moebit_error_set(error, MOEBIT_INVALID, __VA_ARGS__)
 #define LEAST_TOKEN_ROOM 32
+#define QUOTES 3 /* a token is measured with them and with the separator before it */
 
 /* A parsed value takes up to 80 times the memory of its text, so values are counted first. */
 static moebit_status measure(const char *text, size_t bytes, size_t *values, size_t *longest_token,
@@ -21,6 +22,9 @@ static moebit_status measure(const char *text, size_t bytes, size_t *values, siz
     for (size_t i = 0; i < bytes; i++) {
         char c = text[i];
         *longest_token = i - start > *longest_token ? i - start : *longest_token;
+        if (*longest_token > MOEBIT_MAX_JSON_STRING_BYTES + QUOTES)
+            return invalid("JSON has a string or number of more than %d bytes",
+                           MOEBIT_MAX_JSON_STRING_BYTES);
         if (in_string) {
             i += c == '\\';
             in_string = c != '"';
@@ -39,6 +43,11 @@ static moebit_status measure(const char *text, size_t bytes, size_t *values, siz
             return invalid("JSON has more than %d values", MOEBIT_MAX_JSON_VALUES);
     }
     return MOEBIT_OK;
+}
+
+moebit_status moebit_json_check_limits(const char *text, size_t bytes, moebit_error *error)
+{
+    return measure(text, bytes, &(size_t){0}, &(size_t){0}, error);
 }
 
 /* When Jansson 2.14 cannot grow its buffer for a token, it drops a character, aborts or reads out

@@ -9,11 +9,13 @@
 
 #define MOEBIT_LFS_MESSAGE "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
 
-/* Parses one object, within MOEBIT_MAX_JSON_VALUES and MOEBIT_MAX_JSON_DEPTH, which bound the
- * memory it takes. `*values` counts them, over all the texts that share that limit. `flags` are
- * Jansson's. The caller releases `*object`. */
+/* Parses one object, within the MOEBIT_MAX_JSON_ limits, which bound the
+ * memory it takes. `*values` counts its values, over all the texts that share that limit. `flags`
+ * are Jansson's. The caller releases `*object`. */
 moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, size_t *values,
                                 json_t **object, moebit_error *error);
+
+moebit_status moebit_json_check_limits(const char *text, size_t bytes, moebit_error *error);
 
 /* json_file.c. The same for a file as Python and editors write it, with a byte order mark, Infinity
  * or NaN. Every number becomes a real, and NaN an empty list, which no setting takes. */

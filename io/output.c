@@ -66,11 +66,16 @@ static bool name_draft(draft *file)
     return false;
 }
 
-static bool open_draft(draft *file, const char *path)
+/* Of all up to the last slash. */
+static int directory_length(const char *path)
 {
     const char *slash = strrchr(path, '/');
-    snprintf(file->directory, sizeof file->directory, "%.*s.", slash ? (int)(slash - path + 1) : 0,
-             path);
+    return slash ? (int)(slash - path + 1) : 0;
+}
+
+static bool open_draft(draft *file, const char *path)
+{
+    snprintf(file->directory, sizeof file->directory, "%.*s.", directory_length(path), path);
 #ifdef O_TMPFILE
     /* A nameless file leaves nothing behind if the process is killed. */
     if (access("/proc/self/fd", X_OK) == 0)
@@ -100,6 +105,18 @@ static bool replace(const char *path, const struct stat *old, const moebit_span 
     return done;
 }
 
+/* There is no file at `path`, but there may be a link to where one shall be. */
+static bool create(const char *path, const moebit_span *spans, size_t count)
+{
+    char link[PATH_MAX], target[2 * PATH_MAX];
+    ssize_t length = readlink(path, link, sizeof link);
+    if (length <= 0)
+        return replace(path, NULL, spans, count);
+    snprintf(target, sizeof target, "%.*s%.*s", *link == '/' ? 0 : directory_length(path), path,
+             (int)length, link);
+    return create(target, spans, count);
+}
+
 static bool write_directly(const char *path, const moebit_span *spans, size_t count)
 {
     int descriptor = open(path, O_WRONLY | O_CLOEXEC);
@@ -119,7 +136,7 @@ moebit_status moebit_write_whole(const char *path, const moebit_span *spans, siz
     char target[PATH_MAX];
     bool done = false;
     if (stat(path, &old) != 0)
-        done = errno == ENOENT && replace(path, NULL, spans, count);
+        done = errno == ENOENT && create(path, spans, count);
     else if (S_ISREG(old.st_mode))
         done = access(path, W_OK) == 0 && realpath(path, target) &&
                replace(target, &old, spans, count);

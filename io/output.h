@@ -14,7 +14,7 @@ typedef struct moebit_span {
     size_t bytes;
 } moebit_span;
 
-/* Writes the spans one after another. A symbolic link to a file is followed, and a file that is
+/* Writes the spans one after another. A symbolic link is followed, and a file that is
  * replaced keeps its permissions. A pipe or device is written to directly. */
 moebit_status moebit_write_whole(const char *path, const moebit_span *spans, size_t count,
                                  moebit_error *error);

@@ -68,6 +68,7 @@ static moebit_status write_entries(const char *path, const char *text, const moe
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "a header of %zu bytes is past the limit of %d", text_bytes,
                                 MOEBIT_MAX_HEADER_BYTES);
+    MOEBIT_PROPAGATE(moebit_json_check_limits(text, text_bytes, error)); /* or none could read it */
     unsigned char length[8];
     for (size_t i = 0; i < sizeof length; i++)
         length[i] = (unsigned char)((uint64_t)(text_bytes + padding) >> (8 * i));

@@ -77,7 +77,9 @@ const char *moebit_case_misspelling(const moebit_file *file, const char *name)
     moebit_list_fields(operation, &fields);
     if (!moebit_file_find(file, name))
         return is_known_key(&fields, name) ? NULL : resembled_key(&fields, name);
-    for (int i = 0; i < fields.count && !moebit_find_tensor(&fields, name); i++)
+    if (moebit_find_tensor(&fields, name))
+        return NULL;
+    for (int i = 0; i < fields.count; i++)
         if (!moebit_is_key(&fields.at[i]) && moebit_looks_like(name, fields.at[i].name))
             return fields.at[i].name;
     return NULL;

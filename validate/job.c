@@ -157,6 +157,8 @@ moebit_status moebit_job_run(moebit_context *context, const moebit_file *file,
                              const moebit_job_options *options, moebit_file *result,
                              moebit_error *error)
 {
+    if (!context)
+        return moebit_error_set(error, MOEBIT_INVALID, "%s", moebit_last_error(NULL));
     moebit_job job = {.context = context,
                       .file = file,
                       .options = options,

@@ -22,8 +22,13 @@ moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_e
         }
     }
     int64_t sizes[4];
-    if (moebit_parse_integers(name, 1, MAX_WIDTH, sizes, 4) == 4 &&
-        sizes[2] <= MOEBIT_MAX_EXPERTS && sizes[3] <= sizes[2] && sizes[3] <= MOEBIT_MAX_SLOTS) {
+    if (moebit_parse_integers(name, 1, INT64_MAX, sizes, 4) == 4) {
+        if (sizes[0] > MAX_WIDTH || sizes[1] > MAX_WIDTH || sizes[2] > MOEBIT_MAX_EXPERTS ||
+            sizes[3] > sizes[2] || sizes[3] > MOEBIT_MAX_SLOTS)
+            return moebit_error_set(error, MOEBIT_INVALID,
+                                    "the shape %.60s is past the limits: widths of %d, %d experts, "
+                                    "and a top-k of %d and of no more than the experts",
+                                    name, MAX_WIDTH, MOEBIT_MAX_EXPERTS, MOEBIT_MAX_SLOTS);
         *shape = (moebit_shape){name,
                                 (int32_t)sizes[0],
                                 (int32_t)sizes[1],

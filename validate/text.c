@@ -34,6 +34,7 @@ bool moebit_looks_like(const char *word, const char *known)
     /* Edit distance, in which two exchanged neighbours count once. */
     int distance[LONGEST_KEY + 1][LONGEST_KEY + 1];
     for (size_t i = 0; i <= rows; i++) {
+        int nearest = LONGEST_KEY;
         for (size_t j = 0; j <= cols; j++) {
             int best = (int)(i + j);
             if (i && j)
@@ -42,7 +43,10 @@ bool moebit_looks_like(const char *word, const char *known)
             if (i > 1 && j > 1 && word[i - 1] == known[j - 2] && word[i - 2] == known[j - 1])
                 best = least(best, distance[i - 2][j - 2] + 1);
             distance[i][j] = best;
+            nearest = least(nearest, best);
         }
+        if (nearest > (int)slips)
+            return false;
     }
     return distance[rows][cols] <= (int)slips;
 }

@@ -9,6 +9,7 @@
 #define MOEBIT_MAX_HEADER_BYTES 100000000
 #define MOEBIT_MAX_JSON_VALUES 2000000 /* a tensor takes about eight */
 #define MOEBIT_MAX_JSON_DEPTH 64
+#define MOEBIT_MAX_JSON_STRING_BYTES 16000000 /* as written, with escapes */
 #define MOEBIT_MAX_METADATA_KEYS 200000
 #define MOEBIT_MAX_FILE_AXES 8
 

@@ -109,6 +109,8 @@ TEST(bad_keys_are_refused_by_name)
         {"top_k", "2.5", "top_k (\"2.5\")"},
         {"top_k", "99999999999", "top_k"},
         {"top_k", "7", "columns of topk_ids"},
+        {"tile_tokens_dim", "134217728", "from 0 to 4096"},
+        {"shards", "9", "from 1 to 8"},
         {"per_token_scale", "maybe", "per_token_scale"},
         {"accumulate", "sm70", "accumulate (\"sm70\")"},
         {"numerics", "fast", "numerics (\"fast\")"},
@@ -150,7 +152,9 @@ TEST(set_knows_the_keys_of_its_operation)
 
 TEST(a_run_replaces_the_results_and_what_describes_them)
 {
-    moebit_file *staged = results_of(vector(LAYER), true, false);
+    moebit_file *staged = NULL;
+    assert_refused(moebit_case_run(NULL, vector(LAYER), NULL, &staged, &error), "context is NULL");
+    staged = results_of(vector(LAYER), true, false);
     assert_null(moebit_file_get(staged, "compare"));
     assert_null(moebit_file_get(staged, "compare_matched"));
     assert_null(moebit_file_get(staged, "source"));

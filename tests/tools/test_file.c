@@ -161,6 +161,14 @@ TEST(headers_past_the_limits_are_refused)
         end += snprintf(end, 16, ",\"%d\":\"\"", i);
     stpcpy(end, "}}");
     assert_refused(try_open(write_raw(keys, 0)), "keys");
+    const char *longest = header_with("", "a", MOEBIT_MAX_JSON_STRING_BYTES);
+    assert_refused(try_open(write_raw(header_with("{\"aaaa", longest, 1), 0)), "string");
+    moebit_file *file = NULL;
+    assert_done(moebit_file_create(&file, &error));
+    assert_done(moebit_file_set(kept(file), "note", longest, &error));
+    assert_done(moebit_file_save(file, "longest", &error));
+    assert_done(moebit_file_set(file, "note", header_with("a", longest, 1), &error));
+    assert_refused(moebit_file_save(file, "longest", &error), "string");
     /* Brackets in a string are text. */
     const char *start = header_with("{\"__metadata__\":{\"a\":\"\\\"", "[", 1000);
     assert_done(try_open(write_raw(header_with(start, "\"}}", 1), 0)));
@@ -236,6 +244,10 @@ TEST(saving_keeps_links_and_permissions)
     assert_true(lstat("link", &about) == 0 && S_ISLNK(about.st_mode));
     assert_true(stat("target", &about) == 0 && (about.st_mode & 0777) == 0640);
     assert_non_null(moebit_file_find(opened("target"), "wide"));
+
+    assert_true(mkdir("links", 0700) == 0 && symlink("../new", "links/ahead") == 0);
+    assert_done(moebit_file_save(small_file(), "links/ahead", &error));
+    assert_non_null(moebit_file_find(opened("new"), "wide"));
 }
 
 int main(void)

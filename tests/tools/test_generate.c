@@ -82,7 +82,10 @@ TEST(a_shape_must_suit_the_format)
         {"format=fp8_block", "gpt-oss-20b", "2880"},
         {"format=mxfp4", "48,32,4,2", "multiple of 32"},
         {"format=nvfp4", "huge", "qwen3-30b"},
-        {"format=nvfp4", "64,64,2,3", "unknown shape"},
+        {"format=nvfp4", "64,64,2,3", "no more than the experts"},
+        {"format=nvfp4", "64,64,32769,3", "past the limits"},
+        {"format=nvfp4", "7,168,32,8,1", "unknown shape"},
+        {"format=nvfp4", "2,048,768,8", "unknown shape"},
     };
     for (int i = 0; i < COUNT(cases); i++) {
         moebit_file *file = NULL;

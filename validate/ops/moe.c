@@ -158,6 +158,9 @@ static moebit_tensor connect(moebit_job *job, moebit_layer_arguments *layer)
         layer->finalize.routed_scale *= layer->route.routed_scaling_factor;
         call->apply_routed_scale_to_output = false;
     }
+    if (call->tile_tokens_dim > MOEBIT_MAX_TILE_TOKENS) /* before results are sized by it */
+        moebit_job_refuse(job, "tile_tokens_dim (%d) must be from 0 to %d", call->tile_tokens_dim,
+                          MOEBIT_MAX_TILE_TOKENS);
     if (weights->block_bytes) {
         moebit_unblock_shape(&weights->w13);
         moebit_unblock_shape(&weights->w2);
