@@ -34,7 +34,7 @@ function(moebit_add_test name)
 endfunction()
 
 foreach(part
-    support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults frozen
+    support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults limits frozen
     old_x86)
   add_subdirectory(${part})
 endforeach()

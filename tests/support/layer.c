@@ -43,10 +43,13 @@ static bool has_global_scale(moebit_format format)
 
 layer new_layer(format_pair pair, moebit_activation activation)
 {
-    int64_t hidden =
-        pair.weights == MOEBIT_FORMAT_FP8_BLOCK || pair.weights == MOEBIT_FORMAT_FP8_TENSOR ? 256
-                                                                                            : 128;
-    int64_t width = 128, rows = activation == MOEBIT_ACTIVATION_RELU2 ? width : 2 * width;
+    bool wide = pair.weights == MOEBIT_FORMAT_FP8_BLOCK || pair.weights == MOEBIT_FORMAT_FP8_TENSOR;
+    return new_sized_layer(pair, activation, wide ? 256 : 128, 128);
+}
+
+layer new_sized_layer(format_pair pair, moebit_activation activation, int64_t hidden, int64_t width)
+{
+    int64_t rows = activation == MOEBIT_ACTIVATION_RELU2 ? width : 2 * width;
     layer l;
     moebit_weights_args *w = &l.weights;
     moebit_weights_defaults(w, sizeof *w);

@@ -27,6 +27,8 @@ extern const format_pair format_pairs[FORMAT_PAIRS]; /* NVFP4 x NVFP4 is the fir
 
 /* In checkpoint terms, with biases and given routes, of which some are not local. */
 layer new_layer(format_pair pair, moebit_activation activation);
+layer new_sized_layer(format_pair pair, moebit_activation activation, int64_t hidden,
+                      int64_t width);
 
 /* Replaces the tokens and their routes. */
 layer with_tokens(layer l, int64_t tokens);

@@ -1,0 +1,8 @@
+foreach(name large sizes)
+  moebit_add_test(limits_${name} SOURCES test_${name}.c LIBRARIES test_support ARGS cpu)
+  add_test(NAME limits_${name}_cuda COMMAND test_limits_${name} cuda)
+  set_tests_properties(limits_${name}_cuda PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
+target_compile_definitions(test_limits_large PRIVATE _DEFAULT_SOURCE)
+add_test(NAME limits_large_ref COMMAND test_limits_large ref)
+set_tests_properties(limits_large PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
