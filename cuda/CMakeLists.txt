@@ -7,7 +7,8 @@ endfunction()
 
 moebit_add_kernels("${MOEBIT_CUDA_SM90};${MOEBIT_CUDA_PORTABLE}"
   backend.cu elementwise.cu finalize.cu gemm.cu layer.cu norm.cu norm_quantize.cu pack.cu
-  permute.cu quantize.cu route.cu blackwell/operands.cu blackwell/state.cu tiled/dispatch.cu tiled/portable.cu)
+  permute.cu quantize.cu route.cu shards.cu blackwell/operands.cu blackwell/state.cu
+  tiled/dispatch.cu tiled/portable.cu)
 moebit_add_kernels("${MOEBIT_CUDA_SM90}"
   sm90/fp8_block.cu sm90/mxfp4.cu sm90/nvfp4.cu sm90/nvfp4_any.cu)
 moebit_add_kernels("${MOEBIT_CUDA_TWINS}" sm100/twins.cu sm120/twins.cu)

@@ -137,6 +137,7 @@ static bool find_device(moebit_context *context, cudaDeviceProp *properties)
 static void close_device(moebit_context *context)
 {
     device_free(context, state_of(context)->counters);
+    close_lanes(context);
     blackwell::close(context);
     free(context->state);
 }
@@ -211,6 +212,7 @@ void moebit_cuda_backend(moebit_backend_table *table)
     table->route = moebit::route;
     table->permute = moebit::permute;
     table->gemm = moebit::gemm;
+    table->gemm_shards = moebit::gemm_shards;
     table->fused_layer = moebit::fused_layer;
     table->fused_norm_quantize = moebit::fused_norm_quantize;
     table->fused_finalize_norm = moebit::fused_finalize_norm;

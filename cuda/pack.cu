@@ -9,7 +9,7 @@ size_t packed_bytes(const moebit_context *context, const moebit_matrices *matric
         return blackwell::packed_bytes(*matrices);
     const bool fp8_block =
         matrices->plain.format == MOEBIT_FORMAT_FP8_BLOCK && state_of(context)->uses_sm90 &&
-        matrices->plain.block_rows == MOEBIT_FP8_BLOCK && matrices->cols % MOEBIT_FP8_BLOCK == 0;
+        matrices->plain.block_rows % unit_rows == 0 && matrices->cols % MOEBIT_FP8_BLOCK == 0;
     if (!moebit_is_fp4(matrices->plain.format) && !fp8_block)
         return 0;
     return static_cast<size_t>(packed_shape(*matrices).offset(matrices->experts, 0, 0));
