@@ -48,8 +48,8 @@ typedef struct moebit_comm_config {
     moebit_transport transport; /* default mpi */
     int32_t rank;               /* with `exchange`; MPI knows its own */
     int32_t ranks;              /* likewise */
-    /* As MPI_Comm_c2f() gives it; default -1, the world. MPI is started if it has not been, and
-     * then finalized at exit. */
+    /* As MPI_Comm_c2f() gives it; default -1, the world. MPI is started if it has not been, which
+     * has no time limit, and is then finalized at exit. */
     int32_t mpi_comm;
     double timeout_seconds; /* for each wait on other ranks; default 300 */
     moebit_exchange_function exchange;

@@ -40,10 +40,10 @@ typedef struct moebit_parallel {
 
 MOEBIT_API void moebit_parallel_defaults(moebit_parallel *parallel, size_t size);
 
-/* Prepares this rank's part of the layer that `whole` describes, and reads no other weights. It
- * involves no other rank and needs no wait. `keep`, if given, lists the experts of all ranks and
- * may repeat some. Every rank gets the shared experts. Slices are whole blocks, shared out
- * linearly, need the layout gate_up or interleaved, and have w2_bias only in the first. */
+/* Prepares this rank's part of the layer that `whole` describes, for this rank and `parallel` only.
+ * It reads no other matrices, involves no other rank and needs no wait. `keep` lists the experts of
+ * all ranks, repeats allowed. Every rank gets the shared experts. Slices are whole blocks, shared
+ * out linearly, need the layout gate_up or interleaved, and have w2_bias only in the first. */
 MOEBIT_API moebit_status moebit_parallel_weights_create(moebit_comm *comm,
                                                         const moebit_parallel *parallel,
                                                         const moebit_weights_args *whole,
