@@ -123,6 +123,29 @@ def test_cutedsl_with_per_die_shards(freed, overlap):
     assert_same_bits(cutedsl_step(case, "gpt-oss", **options), c_results(case)["y"])
 
 
+def test_bf16_tokens_through_each_front_end():
+    from moebit.flashinfer.fused_moe.cute_dsl.blackwell import moe_w4a16
+
+    case = cutedsl_layer("silu")
+    case = case.replace(act_format="bf16", w13_input_scale=None, w2_input_scale=None)
+    arguments = {
+        "x": case["x"],
+        "token_selected_experts": case["topk_ids"],
+        "token_final_scales": case["topk_weights"],
+        **cutedsl_matrices(*(case[name] for name in ("w13", "w13_scale", "w2", "w2_scale"))),
+        "w1_alpha": case["w13_global_scale"],
+        "w2_alpha": case["w2_global_scale"],
+    }
+    expected, output = c_results(case)["y"], torch.full_like(case["x"], torch.nan)
+    wrapper = fi.CuteDslMoEWrapper(4, 3, 256, 128, quant_mode="w4a16")
+    assert moe_w4a16.DEFAULT_W4A16_MOE_TACTIC in wrapper.get_valid_tactics()
+    assert_same_bits(wrapper.run(x_sf=None, fc2_input_scale=None, **arguments), expected)
+    arguments |= {"num_experts": 4, "num_local_experts": 4, "local_expert_offset": 0}
+    arguments |= {"use_fused_finalize": True, "enable_pdl": False, "activation_type": 3}
+    moe_w4a16.launch_w4a16_moe(moe_output=output, swiglu_alpha=1.0, **arguments)
+    assert_same_bits(output, expected)
+
+
 def test_situ_is_not_an_activation_type_of_cutedsl():
     case = cutedsl_layer("situ")
     with pytest.raises(ValueError, match="SiTU is Swiglu with situ_beta"):

@@ -4,6 +4,7 @@ A tactic names the tiles of FlashInfer's kernels. None of them changes a bit her
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -40,6 +41,16 @@ ALL_BLACKWELL_MOE_TACTICS = [
     for first in get_blackwell_gemm1_valid_tactics(tile_size)
     for second in get_blackwell_gemm2_valid_tactics(tile_size)
 ]
+
+# With BF16 tokens: the routed rows of a tile, and each GEMM's output rows and blocks in a cluster.
+_ALONE, _NARROW, _WIDE = (128, 1), (128, 2), (256, 2)
+_ANY = [(_ALONE, _ALONE), *itertools.product((_NARROW, _WIDE), repeat=2)]
+_W4A16_TILES = {8: _ANY[:2], 16: _ANY, 32: _ANY, 64: _ANY, 128: _ANY, 192: _ANY[-1:]}
+W4A16_MOE_TACTICS = tuple(
+    tuple(((outputs, routed, 256), (blocks, 1), True) for outputs, blocks in gemms)
+    for routed, choices in _W4A16_TILES.items()
+    for gemms in choices
+)
 
 
 class _TokenAxis(NamedTuple):
@@ -78,7 +89,7 @@ class CuteDslFusedMoENvfp4Runner:
         return tuple(self._settings().values())
 
     def get_valid_tactics(self, inputs: object = None, profile: object = None) -> list[Any]:
-        return list(ALL_BLACKWELL_MOE_TACTICS)
+        return list(W4A16_MOE_TACTICS if self.quant_mode == "w4a16" else ALL_BLACKWELL_MOE_TACTICS)
 
     def __call__(self, inputs: Sequence[Tensor | None], **options: Any) -> Tensor:
         """`inputs` are the layer's first eleven arguments."""
