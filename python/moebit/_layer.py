@@ -26,16 +26,9 @@ _OF_BATCH |= {"x_scale", "x_scale_layout", "x_token_scale"}
 _OF_BATCH |= {"gemm1", "gemm2", "h", "h_scale", "h_token_scale"}
 _Layer = TypeVar("_Layer", bound="Layer")
 _STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args", "replicas_args", "parallel")
-_ELSEWHERE = {
-    "moebit",
-    "op",
-    "numerics",
-    "scale_layout",
-    "source",
-    "inputs",
-    "matched_intermediate",
-}
-_ELSEWHERE |= {"compare", "compare_matched"}
+# Keys that are read apart, or that say nothing of the layer.
+_ELSEWHERE = {"moebit", "op", "numerics", "scale_layout", "source", "inputs"}
+_ELSEWHERE |= {"compare", "compare_matched", "matched_intermediate"}
 
 
 def _parsed(key: str, value: str) -> Any:

@@ -17,6 +17,8 @@ import moebit
 from moebit.testing import suite
 from moebit.testing._flashinfer import find_function
 
+__all__ = ["main"]
+
 FINE, FAILED, BAD_USAGE, UNSUPPORTED, UNDECIDED = range(5)
 # The major compute capabilities of FlashInfer's kernels, by a part of their names.
 CAPABILITIES = {"trtllm": (10, 12), "cute_dsl": (10,), "quant": (10, 11, 12)}

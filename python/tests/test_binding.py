@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import moebit
+import moebit.testing
 from moebit import _checkpoint, _finalize, _moe, _route, _weights
 from moebit._fields import fields_of
 from moebit._library import c, headers, paths
@@ -94,6 +95,13 @@ def test_every_field_has_a_keyword(struct):
 def test_no_option_has_outlived_its_field():
     assert _weights.WeightsOptions.__annotations__.keys() <= fields_of("weights_args").keys()
     assert _finalize.FinalizeOptions.__annotations__.keys() <= fields_of("finalize_args").keys()
+
+
+def test_the_manual_has_every_public_name():
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "python.md").read_text() + (docs / "flashinfer.md").read_text()
+    written = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.S))))
+    assert {*moebit.__all__, *moebit.testing.__all__} - written == set()
 
 
 def python(code, **environment):

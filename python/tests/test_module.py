@@ -117,7 +117,7 @@ def test_a_graph_replays_with_new_tokens(gpu):
 
 def test_a_capture_without_a_warm_up_is_refused(gpu):
     layer = moebit.Layer.from_case(gated_case(), context=moebit.Context("cuda"))
-    x = tokens(6, gpu)
+    x = tokens(4000, gpu)  # a few would fit the workspace that preparing the weights has left
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         x += 1
         with pytest.raises(moebit.InvalidError, match="run or reserve the call beforehand"):

@@ -87,7 +87,9 @@ def test_a_fault_is_shrunk_and_named():
         halves = {n: np.roll(case[n], case[n].shape[1] // 2, 1) for n in ("w13", "w13_scale")}
         return right(case.replace(**halves, w13_global_scale=case["w13_global_scale"][:, ::-1]))
 
-    with pytest.raises(Mismatch, match=r"(?s)case strict-nvfp4.*cause L1.*shrunk in") as raised:
+    with pytest.raises(
+        Mismatch, match=r"(?s)case strict-nvfp4.*cause L1.*shrunk in.*top_k=1"
+    ) as raised:
         check_kernel(swaps_gate_and_up, **NVFP4)
     small = raised.value.case
     assert (len(small["x"]), len(small["w13"])) == (1, 1)

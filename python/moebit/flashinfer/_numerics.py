@@ -4,11 +4,7 @@ import functools
 
 import moebit
 
-from ._switches import (
-    NO_FAST_MATH,
-    current_nvfp4_4over6_config,
-    env_flag_enabled,
-)
+from ._switches import NO_FAST_MATH, current_nvfp4_4over6_config, env_flag_enabled
 
 _overrides: dict[str, str | int] = {}
 

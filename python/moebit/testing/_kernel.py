@@ -98,7 +98,9 @@ def _failure(
         for name, array in small.inputs.items()
         if array.ndim > 1 and "scale" not in name
     )
-    shrunk = f"shrunk in {found.trials} runs to {shapes}"
+    # The usual first failure is an option that the kernel neither follows nor declines.
+    keys = [f"{k}={v}" for k, v in small.metadata.items() if k not in ("moebit", "op", "inputs")]
+    shrunk = f"shrunk in {found.trials} runs to {shapes}\n  with the keys {' '.join(keys)}"
     if found.crashed:
         crash = subject.crashes.get(detail)
         what = f"raised {detail}: {crash}" if crash else f"gave results that do not fit: {detail}"

@@ -6,10 +6,7 @@ from torch import Tensor
 
 from .._calls import Call, entry_point
 from ..tllm_enums import ActivationType, WeightLayout
-from ._formats import (
-    bf16_operands,
-    mxint4_operands,
-)
+from ._formats import bf16_operands, mxint4_operands
 from ._request import Request, Routes
 from ._trtllm import bare, listed
 

@@ -6,9 +6,7 @@ from torch import Tensor
 
 from .._calls import Call, entry_point
 from ..tllm_enums import ActivationType
-from ._formats import (
-    fp4_operands,
-)
+from ._formats import fp4_operands
 from ._request import OTHER_FP4_RELEASES, Request, Routes
 from ._trtllm import listed
 

@@ -6,10 +6,7 @@ from torch import Tensor
 
 from .._calls import Call, entry_point
 from ..tllm_enums import ActivationType, Fp8QuantizationType
-from ._formats import (
-    fp8_block_operands,
-    fp8_tensor_operands,
-)
+from ._formats import fp8_block_operands, fp8_tensor_operands
 from ._request import Request, Routes
 from ._trtllm import bare
 
