@@ -11,7 +11,7 @@ moebit_add_kernels("${MOEBIT_CUDA_SM90};${MOEBIT_CUDA_PORTABLE}"
   tiled/dispatch.cu tiled/portable.cu)
 moebit_add_kernels("${MOEBIT_CUDA_SM90}"
   sm90/fp8_block.cu sm90/mxfp4.cu sm90/nvfp4.cu sm90/nvfp4_any.cu)
-moebit_add_kernels("${MOEBIT_CUDA_TWINS}" sm100/twins.cu sm120/twins.cu)
+moebit_add_kernels("${MOEBIT_CUDA_TWINS}" blackwell/twins.cu)
 if(MOEBIT_HAVE_BLACKWELL)
   moebit_add_kernels("${MOEBIT_CUDA_SM100}" sm100/hardware.cu)
   moebit_add_kernels("${MOEBIT_CUDA_SM120}" sm120/hardware.cu)

@@ -28,8 +28,7 @@ set(MOEBIT_CUDA_SM90 "-gencode=arch=compute_90a,code=sm_90a")
 set(MOEBIT_CUDA_PORTABLE "-gencode=arch=compute_80,code=[sm_80,compute_80]" CACHE STRING
     "nvcc targets for GPUs other than sm_90")
 # The twins have no instruction of sm_90a, so that the driver can compile them for any later GPU.
-set(MOEBIT_CUDA_TWINS
-  "-gencode=arch=compute_80,code=sm_80" "-gencode=arch=compute_90,code=[sm_90,compute_90]")
+set(MOEBIT_CUDA_TWINS "-gencode=arch=compute_90,code=[sm_90,compute_90]")
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.9)
   set(MOEBIT_HAVE_BLACKWELL ON)
   set(MOEBIT_CUDA_SM100 "-gencode=arch=compute_100f,code=[sm_100a,sm_103a]")

@@ -2,30 +2,12 @@
 #ifndef MOEBIT_CUDA_BLACKWELL_FEED_CUH
 #define MOEBIT_CUDA_BLACKWELL_FEED_CUH
 
+#include "cuda/blackwell/copy.cuh"
 #include "cuda/blackwell/stages.cuh"
-#include "cuda/sm90/bulk_copy.cuh"
 #include "cuda/tiled/gather.cuh"
 
 namespace moebit::blackwell
 {
-
-/* Of a row of `row_bytes`, from `first` on. What lies beyond its end is not read and becomes zero:
- * a stray NaN scale would spoil the sums even beside zero elements. */
-template <int bytes>
-__device__ __forceinline__ void copy_from_row(uint32_t to, const void *row, int first,
-                                              int row_bytes)
-{
-    const int valid = max(min(row_bytes - first, bytes), 0);
-    const uint8_t *from = static_cast<const uint8_t *>(row) + (valid > 0 ? first : 0);
-    if constexpr (bytes == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(valid)
-                     : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                     "n"(bytes), "r"(valid)
-                     : "memory");
-}
 
 /* By a whole warp, each lane of which arrives once. */
 template <typename Chunk, bool pads_e2m1>
@@ -41,39 +23,33 @@ __device__ __forceinline__ void copy_slabs(uint8_t *to, const uint8_t *from, int
         copy_16_bytes(shared_address(to + 2 * shape.code_bytes() + 16 * lane_index()),
                       from + shape.code_bytes() + 16 * lane_index());
         landed.arrive_after_copies();
+    } else if (lane_index() == 0) {
+        copy_in_bulk(to, from, slabs * shape.bytes(), landed);
     } else {
-#if __CUDA_ARCH__ >= 900
-        sm90::bulk_copier<false>::copy<shape.bytes(), Chunk::slabs>(to, from, shape.bytes(), slabs,
-                                                                    landed);
-        if (lane_index() != 0)
-            landed.arrive();
-#else /* only twins run there */
-        for (int at = 16 * lane_index(); at < slabs * shape.bytes(); at += 16 * MOEBIT_WARP)
-            copy_16_bytes(shared_address(to + at), from + at);
-        landed.arrive_after_copies();
-#endif
+        landed.arrive();
     }
 }
 
 template <typename Chunk, typename Family>
 __device__ __forceinline__ void stream_tile(const gemm_phase &phase, const tile &work,
-                                            shared_state<Family> &shared, stage_position &position)
+                                            shared_state<Family> &shared,
+                                            stage_position<Family> &position)
 {
     constexpr slab_shape shape(Chunk::weights);
     const int64_t group = int64_t{work.expert} * phase.groups + work.group;
     const uint8_t *from = phase.weights + group * shape.slabs(phase.depth) * shape.bytes();
-    const stage_position first = position;
+    const stage_position<Family> first = position;
     int chunks = 0;
     Chunk::each(phase.depth, [&](int slabs) {
         shared.empty[position.index].wait(position.parity ^ 1);
-        copy_slabs<Chunk, Family::pads_e2m1>(shared.at(position).weights, from, slabs,
+        copy_slabs<Chunk, Family::pads_e2m1>(shared.stages[position.index].weights, from, slabs,
                                              shared.full[position.index]);
         from += slabs * shape.bytes();
         chunks++;
         position.advance();
     });
     /* The next tile is drawn only once this one is under way, or one block would hoard them. */
-    if (chunks <= position.count)
+    if (chunks <= Family::stages)
         shared.empty[first.index].wait(first.parity);
     __syncwarp();
 }
@@ -83,7 +59,7 @@ __device__ __forceinline__ void stream_weights(const native_job &job, shared_sta
 {
     using tiles = schedule<Family::routes, 1>;
     const tiles plan(job.experts, shared.table);
-    stage_position position = {job.stages};
+    stage_position<Family> position;
     for (ring_position<queued_tiles> at;; at.advance()) {
         const tile work = plan.at(tiles::draw(job.experts));
         if (lane_index() == 0) {
@@ -110,8 +86,8 @@ __device__ inline int tile_width(const tile &work)
 /* Eight threads copy a row's 128 bytes, and one thread its scales. */
 template <typename Chunk, typename Family>
 __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &work,
-                                            shared_state<Family> &shared, stage_position &position,
-                                            int thread)
+                                            shared_state<Family> &shared,
+                                            stage_position<Family> &position, int thread)
 {
     constexpr int passes = Family::routes / 8, scale_passes = Family::routes / gather_threads;
     const gemm_phase &phase = job.phases[work.phase];
@@ -125,7 +101,7 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
 
     int chunk = 0;
     Chunk::each(phase.depth, [&](int slabs) {
-        auto &to = shared.at(position);
+        auto &to = shared.stages[position.index];
         const uint32_t target =
             shared_address(to.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
         shared.empty[position.index].wait(position.parity ^ 1);
@@ -155,7 +131,7 @@ template <typename Family>
 __device__ __forceinline__ void gather_tokens(const native_job &job, shared_state<Family> &shared)
 {
     const int thread = static_cast<int>(threadIdx.x) - unit_threads;
-    stage_position position = {job.stages};
+    stage_position<Family> position;
     shared.each_tile([&](const tile &work) {
         /* Both MX formats have the same tokens. */
         if (job.weights == MOEBIT_FORMAT_NVFP4)

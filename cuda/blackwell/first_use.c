@@ -7,9 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* One whole tile of the widest kernel, and a K that ends within a chunk and within a slab. */
+/* One whole tile of the widest kernel. Each K ends within a chunk and within a slab, and the longer
+ * one takes any ring of stages round. */
 #define ROWS 128
-#define DEPTH 288
+#define SHORT_DEPTH 288
+#define LONG_DEPTH 1568
 #define MOST_TENSORS 8
 #define MOST_BYTES (1 << 18) /* in a tensor */
 
@@ -89,17 +91,17 @@ static moebit_tensor make_scales(side *on, moebit_format format, int rows, int c
     return upload(on, MOEBIT_DTYPE_U8, rows, blocks);
 }
 
-static moebit_tensor run_dot(side *on, int tokens, bool hot_tokens, bool hot_weights)
+static moebit_tensor run_dot(side *on, int tokens, int depth, bool hot_tokens, bool hot_weights)
 {
     moebit_dot_args dot;
     moebit_dot_defaults(&dot, sizeof dot);
     dot.numerics = &on->numerics;
     dot.a_format = on->tokens;
     dot.b_format = on->weights;
-    dot.a = make_codes(on, on->tokens, tokens, DEPTH, hot_tokens);
-    dot.a_scale = make_scales(on, on->tokens, tokens, DEPTH, 14);
-    dot.b = make_codes(on, on->weights, ROWS, DEPTH, hot_weights);
-    dot.b_scale = make_scales(on, on->weights, ROWS, DEPTH, 14);
+    dot.a = make_codes(on, on->tokens, tokens, depth, hot_tokens);
+    dot.a_scale = make_scales(on, on->tokens, tokens, depth, 14);
+    dot.b = make_codes(on, on->weights, ROWS, depth, hot_weights);
+    dot.b_scale = make_scales(on, on->weights, ROWS, depth, 14);
     dot.d = make_output(on, MOEBIT_DTYPE_F32, tokens, ROWS);
     ATTEMPT(on, moebit_dot(on->context, &dot));
     return dot.d;
@@ -107,18 +109,18 @@ static moebit_tensor run_dot(side *on, int tokens, bool hot_tokens, bool hot_wei
 
 static moebit_tensor one_hot_weights(side *on)
 {
-    return run_dot(on, 5, false, true);
+    return run_dot(on, 5, SHORT_DEPTH, false, true);
 }
 
 static moebit_tensor one_hot_tokens(side *on)
 {
-    return run_dot(on, ROWS, true, false);
+    return run_dot(on, ROWS, SHORT_DEPTH, true, false);
 }
 
 /* With layouts known to be right, this one is about the arithmetic. */
 static moebit_tensor dense_sums(side *on)
 {
-    return run_dot(on, 20, false, false);
+    return run_dot(on, 12, LONG_DEPTH, false, false);
 }
 
 static moebit_tensor stack(moebit_tensor rows, int count)

@@ -9,8 +9,6 @@
 #include "cuda/blackwell/finish.cuh"
 #include "cuda/quantize_kernel.cuh"
 
-#include <algorithm>
-
 namespace moebit::blackwell
 {
 
@@ -21,11 +19,10 @@ __global__ void __launch_bounds__(Family::threads, 1)
     extern __shared__ __align__(swizzle_block_bytes) uint8_t memory[];
     auto &shared = *reinterpret_cast<shared_state<Family> *>(memory);
     Instructions core(job.setup);
-    if (threadIdx.x == 0)
+    if (threadIdx.x == 0) {
         shared.init();
-#if __CUDA_ARCH__ >= 900
-    sm90::bulk_copier<false>::prepare();
-#endif
+        fence_async_proxy();
+    }
     Family::start(core, shared);
     const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / MOEBIT_WARP, 0);
     if (warp == weights_warp)
@@ -40,22 +37,23 @@ template <typename Family, typename Instructions>
 void run_experts(moebit_context *context, const experts_job &experts, moebit_format weights,
                  int64_t routes)
 {
-    constexpr int fixed_bytes = sizeof(shared_state<Family>);
-    constexpr int stage_bytes = sizeof(stage<Family::routes>);
-    static_assert(fixed_bytes + Family::stages * stage_bytes <= Family::shared_bytes);
+    constexpr int shared_bytes = sizeof(shared_state<Family>);
+    static_assert(shared_bytes <= Family::shared_bytes);
     const cuda_state &state = *state_of(context);
+    if (shared_bytes > state.most_block_bytes) { /* twins on a GPU of the other family */
+        moebit_fail(context, MOEBIT_UNSUPPORTED,
+                    "the %s need %d bytes of shared memory, and this GPU has %d",
+                    state.native->kernels.name, shared_bytes, state.most_block_bytes);
+        return;
+    }
     const int64_t tile_rows = routes / Family::routes + moebit_least(routes, experts.experts);
     const int64_t blocks = moebit_least(
         tile_rows * (experts.phases[0].groups + experts.phases[1].groups), state.multiprocessors);
     void *twin_memory = take<uint8_t>(context, blocks * Instructions::bytes);
-
-    /* Only twins can find less shared memory than their family has. */
-    const int stages =
-        std::min(Family::stages, (state.most_block_bytes - fixed_bytes) / stage_bytes);
-    native_job job = {experts, weights, stages, make_setup(&state.native->report, twin_memory)};
+    native_job job = {experts, weights, make_setup(&state.native->report, twin_memory)};
     job.setup.planted = state.native->planted;
-    launch(context, experts_kernel<Family, Instructions>,
-           {blocks, Family::threads, static_cast<size_t>(fixed_bytes + stages * stage_bytes)}, job);
+    launch(context, experts_kernel<Family, Instructions>, {blocks, Family::threads, shared_bytes},
+           job);
 }
 
 template <typename Conversion> struct converting_encoder {

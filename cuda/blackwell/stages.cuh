@@ -14,7 +14,6 @@ constexpr int unit_warps = group_units;
 constexpr int unit_threads = unit_warps * MOEBIT_WARP;
 constexpr int weights_warp = unit_warps + gather_threads / MOEBIT_WARP;
 
-constexpr int most_stages = 6;
 constexpr int chunk_instructions = swizzle_row_bytes / instruction_bytes;
 
 /* A chunk is 128 bytes of each token. */
@@ -55,31 +54,17 @@ template <int routes> struct alignas(swizzle_block_bytes) stage {
     uint8_t token_scales[most_chunk_slabs][scale_tile_bytes];
 };
 
-/* As ring_position, for a ring that is as long as the GPU has room for. */
-struct stage_position {
-    int count;
-    int index = 0;
-    uint32_t parity = 0;
-
-    __device__ void advance()
-    {
-        if (++index == count) {
-            index = 0;
-            parity ^= 1;
-        }
-    }
-};
-
 struct native_job {
     experts_job experts;
     moebit_format weights;
-    int stages;
     instruction_setup setup;
 };
 
-/* The stages follow it. */
-template <typename Family> struct alignas(swizzle_block_bytes) shared_state {
-    mbarrier full[most_stages], empty[most_stages];
+template <typename Family> using stage_position = ring_position<Family::stages>;
+
+template <typename Family> struct shared_state {
+    stage<Family::routes> stages[Family::stages];
+    mbarrier full[Family::stages], empty[Family::stages];
     tile tiles[queued_tiles];
     mbarrier tile_posted[queued_tiles], tile_free[queued_tiles];
     schedule_table table;
@@ -89,7 +74,7 @@ template <typename Family> struct alignas(swizzle_block_bytes) shared_state {
     /* By one thread. */
     __device__ __forceinline__ void init()
     {
-        for (int i = 0; i < most_stages; i++) {
+        for (int i = 0; i < Family::stages; i++) {
             full[i].init(gather_threads + MOEBIT_WARP);
             empty[i].init(Family::stage_readers);
         }
@@ -98,11 +83,6 @@ template <typename Family> struct alignas(swizzle_block_bytes) shared_state {
             tile_free[i].init(Family::threads - MOEBIT_WARP);
         }
         own.init();
-    }
-
-    __device__ __forceinline__ stage<Family::routes> &at(stage_position position)
-    {
-        return reinterpret_cast<stage<Family::routes> *>(this + 1)[position.index];
     }
 
     /* For every warp but the one that posts them. */

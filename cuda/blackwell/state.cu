@@ -1,5 +1,4 @@
-/* Choosing the native kernels, checking them before their first use, and hearing of their faults.
- */
+/* Choosing the native kernels, checking them before first use, and hearing of their faults. */
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/blackwell/first_use.h"
 
@@ -7,6 +6,11 @@
 
 namespace moebit::blackwell
 {
+
+constexpr int least_twin_capability = 90; /* they use its bulk copies */
+
+/* So few that each block takes several tiles, and so reuses its stages and accumulators. */
+constexpr int first_use_blocks = 2;
 
 constexpr char remedy[] = "Select the portable kernels with isa c (--isa c), which give the same "
                           "bits, and report what `moebit probe` finds";
@@ -27,8 +31,8 @@ static kernel_set choose_kernels(moebit_isa isa, [[maybe_unused]] int capability
     return {};
 }
 
-/* A call is in progress on the context, so the check runs on a second one. That shares the device's
- * state and the stream, and has its own workspace and error. */
+/* A call is in progress on the context, so the check runs on a second one. That shares the stream
+ * and what the state points to, and has its own workspace and error. */
 static bool passes(moebit_context *context, moebit_first_use_check *check, moebit_format format)
 {
     moebit_context *subject = static_cast<moebit_context *>(calloc(1, sizeof *subject));
@@ -37,16 +41,15 @@ static bool passes(moebit_context *context, moebit_first_use_check *check, moebi
     subject->config = context->config;
     subject->backend = context->backend;
     subject->backend.close = nullptr;
-    subject->state = context->state;
-    cuda_state &state = *state_of(context);
-    const int caller_device = state.caller_device;
+    cuda_state state = *state_of(context);
+    state.multiprocessors = first_use_blocks;
+    subject->state = &state;
     char cause[MOEBIT_FIRST_USE_CAUSE_BYTES];
     const moebit_status status = check(subject, format, cause);
     moebit_context_destroy(subject);
-    state.caller_device = caller_device;
     if (status == MOEBIT_OK)
         return true;
-    if (status == MOEBIT_OUT_OF_MEMORY)
+    if (status != MOEBIT_DEVICE_ERROR)
         return moebit_fail(context, status, "%s", cause);
     return moebit_fail(context, MOEBIT_DEVICE_ERROR, "the %s fail their first use for %s: %s. %s",
                        state.native->kernels.name, moebit_choice_name("format", format), cause,
@@ -71,9 +74,16 @@ void open(moebit_context *context)
 {
     cuda_state &state = *state_of(context);
     const kernel_set kernels = choose_kernels(context->config.isa, state.capability);
+    if (!kernels.name)
+        return;
+    if (state.capability < least_twin_capability) {
+        moebit_fail(context, MOEBIT_UNSUPPORTED,
+                    "the %s need sm_%d or later, and this GPU is sm_%d", kernels.name,
+                    least_twin_capability, state.capability);
+        return;
+    }
     void *pinned = nullptr;
-    if (!kernels.name ||
-        !check(context, cudaMallocHost(&pinned, sizeof(native_state)), "allocate pinned memory"))
+    if (!check(context, cudaMallocHost(&pinned, sizeof(native_state)), "allocate pinned memory"))
         return;
     state.native = static_cast<native_state *>(pinned);
     *state.native = {kernels, fault::none, 0, planted_fault::none};

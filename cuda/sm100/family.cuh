@@ -99,7 +99,7 @@ struct family {
         shared_part &own = shared.own;
         const uint32_t base = own.base;
         commit_waiter waiter(job.setup);
-        blackwell::stage_position filled = {job.stages}, released = filled;
+        blackwell::stage_position<family> filled, released;
         ring_position<2> issued, retired, sums;
         const auto retire = [&] {
             waiter.wait(core, own.committed[retired.index], retired.parity);
@@ -119,7 +119,7 @@ struct family {
                     core.fence_after_sync();
                     to.scales = base + 2 * routes + issued.index * scale_columns;
                     if (lane_index() == 0) {
-                        issue_chunk<Chunk>(core, shared.at(filled), slabs, to);
+                        issue_chunk<Chunk>(core, shared.stages[filled.index], slabs, to);
                         core.commit(own.committed[issued.index]);
                     }
                     __syncwarp();

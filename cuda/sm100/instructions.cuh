@@ -5,8 +5,8 @@
 #define MOEBIT_CUDA_SM100_INSTRUCTIONS_CUH
 
 #include "cuda/blackwell/convert.cuh"
+#include "cuda/blackwell/copy.cuh"
 #include "cuda/sm100/descriptors.cuh"
-#include "cuda/tiled/barrier.cuh"
 
 namespace moebit::sm100
 {
@@ -59,7 +59,7 @@ struct hardware : blackwell::hardware_conversion {
     /* Between ordinary writes to shared memory and the instructions that read it. */
     __device__ void fence_shared_memory()
     {
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        blackwell::fence_async_proxy();
     }
 
     /* The next three are for one thread, and are asynchronous. */

@@ -9,13 +9,6 @@
 namespace moebit::sm120
 {
 
-/* Four packed E2M1 codes, each into bits 5:2 of a byte. */
-__host__ __device__ constexpr uint32_t spread_e2m1(uint32_t codes)
-{
-    const uint32_t pairs = (codes | codes << 8) & 0x00FF00FFu;
-    return (pairs << 2 | pairs << 6) & 0x3C3C3C3Cu;
-}
-
 __device__ __forceinline__ uint32_t load_scales(const uint8_t *tile, int row)
 {
     return *reinterpret_cast<const uint32_t *>(tile + blackwell::scale_word_offset(row));
@@ -110,7 +103,7 @@ struct family {
     compute(Instructions &core, const blackwell::native_job &job, shared_state &shared, int)
     {
         using blackwell::batch_routes;
-        blackwell::stage_position position = {job.stages};
+        blackwell::stage_position<family> position;
         shared.each_tile([&](const tile &work) {
             tile_sums sums = {};
             blackwell::with_chunk_of(job.weights, [&](auto chunk) {
@@ -119,8 +112,9 @@ struct family {
                     shared.full[position.index].wait(position.parity);
 #pragma unroll
                     for (int first = 0; first < blackwell::chunk_instructions; first += 2)
-                        multiply_pair<Chunk>(core, shared.at(position), first, slabs,
+                        multiply_pair<Chunk>(core, shared.stages[position.index], first, slabs,
                                              blackwell::tile_width(work), sums);
+                    blackwell::fence_async_proxy(); /* or the next copy could overtake a load */
                     shared.empty[position.index].arrive();
                     position.advance();
                 });

@@ -11,8 +11,14 @@ namespace moebit::sm120
 using blackwell::instruction_setup;
 using blackwell::mma_kind;
 
-/* A lane's share of 16 rows of A and 8 of B, with g = lane / 4 and t = lane % 4. Under mxf8f6f4
- * an E2M1 code takes bits 5:2 of a byte. */
+/* Four packed E2M1 codes as mxf8f6f4 reads them, each in bits 5:2 of a byte. */
+__host__ __device__ constexpr uint32_t spread_e2m1(uint32_t codes)
+{
+    const uint32_t pairs = (codes | codes << 8) & 0x00FF00FFu;
+    return (pairs << 2 | pairs << 6) & 0x3C3C3C3Cu;
+}
+
+/* A lane's share of 16 rows of A and 8 of B, with g = lane / 4 and t = lane % 4. */
 struct mma_operands {
     uint32_t a[4];       /* bytes 4t.. of rows g and g + 8, then bytes 16 + 4t.. of the same */
     uint32_t b[2];       /* bytes 4t.. and 16 + 4t.. of row g */

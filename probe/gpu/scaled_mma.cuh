@@ -8,16 +8,11 @@
 namespace moebit::probe
 {
 
-/* Under mxf8f6f4, each E2M1 code goes to bits 5:2 of a byte. */
 __device__ inline uint32_t load_register(const moebit_tensor &data, int row, int word)
 {
     if (fills_instruction(data))
         return load_word(data, row, word);
-    const uint32_t codes = static_cast<const uint16_t *>(data.data)[row * row_words + word];
-    uint32_t bytes = 0;
-    for (int i = 0; i < 4; i++)
-        bytes |= (codes >> 4 * i & 0xF) << (8 * i + 2);
-    return bytes;
+    return sm120::spread_e2m1(static_cast<const uint16_t *>(data.data)[row * row_words + word]);
 }
 
 template <typename Instructions>

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Checks that the library has the native Blackwell instructions for every target, and that the
-# kernels with them use no local memory, so spill nothing.
+# kernels with them use no local memory, so spill nothing, and do not call into the driver.
 # Usage: test_binary.sh LIBRARY TOOLKIT_BIN_DIR
 set -eu
 
@@ -51,6 +51,10 @@ for target in sm_100a sm_103a sm_120a sm_121a; do
     expect streaming_kernel F2FP.SATFINITE.E2M1
     if grep -E '[[:space:]](LDL|STL)[.[:space:]]' "$work/code"; then
         complain "a kernel uses local memory"
+    fi
+    # As ptxas does for a bulk copy to shared::cluster on sm_120.
+    if grep 'CALL.ABS' "$work/code"; then
+        complain "a kernel calls into the driver"
     fi
     echo "$target: $(grep -c 'Function :' "$work/code") kernels checked"
 done

@@ -1,4 +1,4 @@
-/* The kernels' descriptors and layouts, and the twins' reading of them, against CUTLASS 4.2.
+/* The kernels' descriptors and layouts, and the twins' reading of them, against CUTLASS 4.7.
  *
  * Every constant here is what CUTLASS's builders and traits give (include/cute/arch/ and atom/), so
  * kernel and twin cannot agree on a misreading. No GPU is needed. */

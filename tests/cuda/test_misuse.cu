@@ -179,8 +179,9 @@ static void each_mistake_is_named(void **)
 
 int main()
 {
-    int devices = 0;
-    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0)
+    int major = 0;
+    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) != cudaSuccess ||
+        major < 9)
         return 77;
     const CMUnitTest tests[] = {
         cmocka_unit_test(correct_kernels_get_their_sums),

@@ -3,6 +3,7 @@
 #include "tests/support/layer.h"
 
 #include <cuda_runtime_api.h>
+#include <limits.h>
 #include <string.h>
 
 static const format_pair native_pairs[] = {
@@ -86,13 +87,21 @@ static void assert_as_on_cpu(format_pair pair, int64_t tokens, const char *numer
     assert_same_y(on, &want);
 }
 
-/* So every ring goes round, with the stages of a B200 and with the fewest that a GPU has. */
+/* So every ring goes round. */
 TEST(two_blocks_take_many_tiles)
 {
-    for (int i = 0; i < 2 * COUNT(native_pairs); i++) {
-        shrink_gpu(context, 2, i < COUNT(native_pairs) ? 232448 : 101376);
-        assert_as_on_cpu(native_pairs[i % COUNT(native_pairs)], 300, "blackwell");
-    }
+    shrink_gpu(context, 2, INT_MAX);
+    for (int i = 0; i < COUNT(native_pairs); i++)
+        assert_as_on_cpu(native_pairs[i], 300, "blackwell");
+}
+
+TEST(too_little_shared_memory_is_unsupported)
+{
+    const layer l = new_layer(native_pairs[0], MOEBIT_ACTIVATION_SILU);
+    moebit_weights *weights = NULL;
+    shrink_gpu(context, 2, 64 << 10);
+    expect_status(moebit_weights_create(context, &l.weights, &weights), MOEBIT_UNSUPPORTED,
+                  "shared memory, and this GPU has 65536", __FILE__, __LINE__);
 }
 
 TEST(the_weights_keep_their_size_and_take_other_numerics)
@@ -177,15 +186,23 @@ TEST(a_later_fault_is_reported_once)
     assert_same_y(on, &want);
 }
 
+/* Those of sm_100 need a data-centre GPU's shared memory. */
+static bool gpu_runs_all_twins(void)
+{
+    int major = 0;
+    return cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) == cudaSuccess &&
+           major >= 9 && major < 12;
+}
+
 #define ON_TWINS(test) cmocka_unit_test_setup_teardown(test, open_twins, close_backend)
 
 int main(void)
 {
-    int devices = 0;
-    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0)
+    if (!gpu_runs_all_twins())
         return 77;
     const struct CMUnitTest tests[] = {
         ON_TWINS(two_blocks_take_many_tiles),
+        ON_TWINS(too_little_shared_memory_is_unsupported),
         ON_TWINS(the_weights_keep_their_size_and_take_other_numerics),
         ON_TWINS(the_layer_replays_from_a_graph),
         ON_TWINS(first_use_finds_hardware_unlike_the_kernels_idea_of_it),

@@ -1,0 +1,58 @@
+/* Asynchronous copies from global to shared memory. The twins run the same instructions. */
+#ifndef MOEBIT_CUDA_BLACKWELL_COPY_CUH
+#define MOEBIT_CUDA_BLACKWELL_COPY_CUH
+
+#include "cuda/tiled/barrier.cuh"
+
+/* On sm_120 a copy to shared::cluster may call into the driver, which reserves gigabytes for that.
+ * Toolkits without the other spelling build only the twins. */
+#if CUDART_VERSION >= 12080
+#define MOEBIT_BULK_TARGET "shared::cta"
+#else
+#define MOEBIT_BULK_TARGET "shared::cluster"
+#endif
+
+namespace moebit::blackwell
+{
+
+/* Bulk copies and tcgen05 reach shared memory by another path than loads and stores do. A barrier
+ * orders the two only with this fence, even where the earlier access is a load. */
+__device__ __forceinline__ void fence_async_proxy()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* By one thread, as its arrival. Addresses and `bytes` are multiples of 16. */
+__device__ __forceinline__ void copy_in_bulk(void *to, const void *from, int bytes,
+                                             mbarrier &landed)
+{
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+                 "cp.async.bulk." MOEBIT_BULK_TARGET ".global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&landed))
+                 : "memory");
+}
+
+/* Of a row of `row_bytes`, from `first` on. What lies beyond its end is not read and becomes zero:
+ * a stray NaN scale would spoil the sums even beside zero elements. */
+template <int bytes>
+__device__ __forceinline__ void copy_from_row(uint32_t to, const void *row, int first,
+                                              int row_bytes)
+{
+    const int valid = max(min(row_bytes - first, bytes), 0);
+    const uint8_t *from = static_cast<const uint8_t *>(row) + (valid > 0 ? first : 0);
+    if constexpr (bytes == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(valid)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                     "n"(bytes), "r"(valid)
+                     : "memory");
+}
+
+} // namespace moebit::blackwell
+
+#undef MOEBIT_BULK_TARGET
+
+#endif
