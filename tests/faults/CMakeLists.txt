@@ -17,3 +17,12 @@ endforeach()
 foreach(name open64 close write fsync linkat rename)
   target_link_options(test_faults_disk PRIVATE LINKER:--wrap=${name})
 endforeach()
+
+if(MOEBIT_HAVE_CUDA)
+  moebit_add_test(faults_cuda SOURCES test_cuda.c $<TARGET_OBJECTS:moebit_cli>
+    LIBRARIES test_command_inside test_allocations CUDA::toolkit)
+  foreach(name GetDevice StreamSynchronize LaunchKernelExC FuncSetAttribute MemcpyAsync MemsetAsync
+               Malloc Free)
+    target_link_options(test_faults_cuda PRIVATE LINKER:--wrap=cuda${name})
+  endforeach()
+endif()

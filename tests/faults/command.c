@@ -122,6 +122,11 @@ void run_use(void)
     status = call_main(current.line);
 }
 
+int last_exit_status(void)
+{
+    return status;
+}
+
 void expect_whole_files(void)
 {
     uint64_t output = hash_of_output();

@@ -22,6 +22,7 @@ void begin_use(use wanted);
 
 /* Runs the line over an old "out/file", which the two checks below put back. Takes no scratch. */
 void run_use(void);
+int last_exit_status(void);
 
 /* The last run gave what it gives with no fault. Or, if `cause` is not NULL, it ended with the exit
  * status `refusal` and a message that holds `cause`, and left no file but whole ones. */
