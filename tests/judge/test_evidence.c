@@ -131,6 +131,17 @@ TEST(gate_and_up_may_be_stored_in_any_kernels_order)
     }
 }
 
+TEST(intermediates_may_be_stored_narrower_than_they_were_used)
+{
+    static const char *const names[] = {"out.gemm1", "out.activation"};
+    moebit_file *file = results_of(generated("moe", "", "64,16,4,2", 100), true, false);
+    const kernel k = {.file = file};
+    for (int i = 0; i < COUNT(names); i++)
+        store(&k, names[i], input(&k, names[i]), extent(&k, names[i], 0), extent(&k, names[i], 1),
+              MOEBIT_DTYPE_BF16);
+    assert_judged(file, MOEBIT_VERDICT_CONSISTENT, "nearest");
+}
+
 TEST(a_wrong_element_is_named_by_the_row_in_which_it_was_stored)
 {
     moebit_file *file = small_layer("");
@@ -194,6 +205,7 @@ int main(void)
         cmocka_unit_test(an_atomic_sum_is_a_fault_only_where_the_bits_are_demanded),
         cmocka_unit_test(one_bit_is_a_fault_on_strict_inputs_but_not_once_they_were_edited),
         cmocka_unit_test(gate_and_up_may_be_stored_in_any_kernels_order),
+        cmocka_unit_test(intermediates_may_be_stored_narrower_than_they_were_used),
         cmocka_unit_test(a_wrong_element_is_named_by_the_row_in_which_it_was_stored),
         cmocka_unit_test(a_cause_that_only_fits_the_tokens_says_so),
         cmocka_unit_test(rows_past_an_offset_of_32_bits_are_recognised),

@@ -1,5 +1,5 @@
-/* The mutation suite. The judge's limits were set with seeds 1 to 3, 100, 200 and 300, and this
- * measures with another. Usage: test_judge_mutations [SEED [VARIANTS]] */
+/* The mutation suite. The judge's limits were set with seeds 1 to 3, 100, 200, 300 and 400, and
+ * this measures with another. Usage: test_judge_mutations [SEED [VARIANTS]] */
 #include "moebit/judge.h"
 #include "moebit/suite.h"
 #include "tests/judge/kernel.h"
@@ -7,9 +7,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define COSTLY_SPACING 12 /* one variant in so many */
+/* One variant in so many. This and the lists' lengths are odd, so that each case gets odd and even
+ * seeds, which give other ties. */
+#define COSTLY_SPACING 13
 
-static uint64_t seed = 400;
+static uint64_t seed = 500;
 static int variants = 500;
 
 /* Each fault, and the case of the suite that it is run on. Words after an id name one of its

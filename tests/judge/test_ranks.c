@@ -42,6 +42,14 @@ TEST(a_bias_on_every_slice_is_found_even_if_the_case_names_no_ranks)
     assert_holds(last->causes[0]->description, "bias is added on 4 ranks");
 }
 
+TEST(a_bias_that_no_rank_weights_is_found)
+{
+    moebit_file *file = small_layer("parallel=ep ranks=2 activation=swiglu_oai");
+    run_kernel(file, &(style){0}, "D3");
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "out.y");
+    assert_cause("D3", false);
+}
+
 TEST(a_norm_before_a_fused_all_reduce_is_found)
 {
     static const char map[] = "expanded_idx_to_permuted_idx";
@@ -76,6 +84,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_scheme_has_its_numerics_named_and_its_faults_found),
         cmocka_unit_test(a_bias_on_every_slice_is_found_even_if_the_case_names_no_ranks),
+        cmocka_unit_test(a_bias_that_no_rank_weights_is_found),
         cmocka_unit_test(a_norm_before_a_fused_all_reduce_is_found),
         cmocka_unit_test(atomics_are_a_fault_only_where_the_bits_are_demanded),
     };

@@ -51,6 +51,11 @@ void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
 void moebit_probe_widely(const moebit_claim *claim, const moebit_hypothesis *nearest,
                          moebit_probe_visitor visit, void *user);
 
+/* Moves to the numerics that are nearest once the quantizer's ties lean one way, if those are
+ * nearer. Otherwise the ties would choose the recipe, and not what tells recipes apart. Whether it
+ * moved. */
+bool moebit_lean_nearest(const moebit_claim *claim, moebit_assessment *assessment);
+
 /* On strict inputs, marks each row that differs at all. */
 void moebit_hold_to_strict(const moebit_claim *claim, moebit_assessment *assessment);
 

@@ -14,8 +14,9 @@ extern const moebit_fault_model moebit_scale_faults[], moebit_quantizer_faults[]
     moebit_layout_faults[], moebit_gemm_faults[], moebit_buffer_faults[], moebit_rank_faults[],
     moebit_unloaded_faults[], moebit_routing_faults[], moebit_function_faults[];
 
-/* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. */
-extern const moebit_fault_model moebit_tie_probes[2];
+/* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. The last two
+ * settle those of the scales the other way. */
+extern const moebit_fault_model moebit_tie_probes[4];
 
 /* terms.c. Not a fault: leaves what each routed slot adds to out.y in the trial's `terms`, as F32
  * [K, T, H]. */

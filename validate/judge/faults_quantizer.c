@@ -18,6 +18,8 @@ typedef enum flaw {
     DIVIDES_BY_ZERO,
     LEANS_UP, /* no fault: arithmetic that is a few ulps off */
     LEANS_DOWN,
+    ELEMENTS_UP, /* and the scale down */
+    ELEMENTS_DOWN,
 } flaw;
 
 typedef struct quantizer {
@@ -75,14 +77,15 @@ static bool lean_block(const quantizer *q, const float *x, float encode, int64_t
 {
     const moebit_blocks *out = &q->out;
     int64_t count = moebit_least(out->block, out->cols - first);
-    float lean = q->flaw == LEANS_UP ? 1 + 2 * TIE_SLOP : 1 - 2 * TIE_SLOP, amax = 0;
+    float slop = q->flaw == LEANS_UP || q->flaw == ELEMENTS_UP ? 2 * TIE_SLOP : -2 * TIE_SLOP;
+    float lean = 1 + slop, scale_lean = q->flaw >= ELEMENTS_UP ? 1 - slop : lean, amax = 0;
     for (int64_t i = 0; i < count; i++)
         amax = fmaxf(amax, fabsf(x[i]));
     float wanted = amax * encode / q->largest;
     bool rescaled = out->format == MOEBIT_FORMAT_NVFP4 &&
                     moebit_e4m3_encode(wanted * lean) != moebit_e4m3_encode(wanted / lean);
     if (rescaled)
-        rescale(q, moebit_block_of(out, row, first), amax * encode * lean);
+        rescale(q, moebit_block_of(out, row, first), amax * encode * scale_lean);
     float scale = moebit_block_scale(out, row, first);
     bool exact = ((moebit_bits(encode) | moebit_bits(scale)) & ~MOEBIT_INF_BITS) == 0;
     bool changed = rescaled;
@@ -232,9 +235,11 @@ static bool reformat(moebit_trial *trial)
             text, false                                                                         \
     }
 
-const moebit_fault_model moebit_tie_probes[2] = {
+const moebit_fault_model moebit_tie_probes[4] = {
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_UP},
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_DOWN},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = ELEMENTS_UP},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = ELEMENTS_DOWN},
 };
 
 const moebit_fault_model moebit_quantizer_faults[] = {

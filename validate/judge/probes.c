@@ -35,7 +35,9 @@ static bool probe_applies(const moebit_claim *claim, const moebit_fault_model *p
 {
     if (probe->steps == MOEBIT_AT(NORM))
         return claim->last == MOEBIT_STEP_NORM && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
-    return claim->inquiry->layer && claim->last >= MOEBIT_STEP_REQUANTIZE &&
+    /* Even without a quantizer behind it, since out.gemm1 may be narrower than what the kernel
+     * used. */
+    return claim->inquiry->layer && probe->steps <= MOEBIT_BIT(claim->last) &&
            probe->steps >= MOEBIT_BIT(claim->first);
 }
 
@@ -85,7 +87,8 @@ void moebit_probe(const moebit_claim *claim, const moebit_hypothesis *nearest,
             run_probe(&with, &probe);
     }
     bool quantizes = claim->first <= MOEBIT_STEP_QUANTIZE && claim->last >= MOEBIT_STEP_QUANTIZE;
-    for (int i = 0; quantizes && i < 2; i++) {
+    /* Codes are held to the probes one by one, so there every mixture counts. */
+    for (int i = 0; quantizes && i < (claim->last == MOEBIT_STEP_QUANTIZE ? 4 : 2); i++) {
         probe.model = &moebit_tie_probes[i];
         run_probe(&with, &probe);
     }
@@ -118,6 +121,22 @@ void moebit_probe_widely(const moebit_claim *claim, const moebit_hypothesis *nea
         shift.parameter = (float)ways;
         run_probe(&with, &(moebit_hypothesis){nearest->numerics, &shift});
     }
+}
+
+bool moebit_lean_nearest(const moebit_claim *claim, moebit_assessment *assessment)
+{
+    double least = moebit_score_of(claim, &assessment->nearest).root;
+    bool moved = false;
+    for (int i = 0; i < 2; i++) {
+        moebit_hypothesis leaning = {assessment->stated, &moebit_tie_probes[i]};
+        double root = moebit_find_nearest(claim, &leaning, true).root;
+        if (root < least) {
+            least = root;
+            assessment->nearest.numerics = leaning.numerics;
+            moved = true;
+        }
+    }
+    return moved;
 }
 
 static bool is_promised_strict(const moebit_claim *claim)

@@ -18,6 +18,7 @@
 #define SPREAD_PEAK 6 /* likewise, of noise that no column has to itself */
 #define RARE 16       /* one row in so many */
 #define ROW_SUSPECT 0.06f
+#define MEDIAN_SUSPECT 0.015f
 #define SLOPE_SUSPECT 0.0015f
 #define SLOPE_WRONG 0.008f
 #define SLOPE_AGREEMENT 0.9
@@ -163,7 +164,8 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
     bool agree = many && (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
     float bias =
         agree ? fabsf(assessment->slope - 1) - TIE_LIMIT * moebit_median(tie_slopes, count) : 0;
-    assessment->suspect = bias > SLOPE_SUSPECT;
+    assessment->suspect =
+        bias > SLOPE_SUSPECT || (many && moebit_median(leaning, count) > MEDIAN_SUSPECT);
     for (int64_t i = 0; i < count; i++)
         assessment->suspect |= leaning[i] > ROW_SUSPECT;
     if (many && moebit_median(unexplained, count) > floor + MEDIAN_WRONG * slack)
@@ -209,6 +211,8 @@ void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
     if (!work || !measure_gaps(claim, assessment))
         return;
     approach(claim, assessment);
+    if (is_lone_quantizer(claim) && assessment->worst > 0 && moebit_lean_nearest(claim, assessment))
+        measure_gaps(claim, assessment);
 
     inquiry->task = "measuring the noise";
     if (is_lone_quantizer(claim)) {
