@@ -74,7 +74,7 @@ static json_t *file_json(const char *path, const moebit_file *file)
                      moebit_file_get(file, "op"), "metadata", metadata, "tensors", tensors);
 }
 
-static void print_file(const char *path, const moebit_file *file)
+static moebit_status print_file(const char *path, const moebit_file *file, moebit_error *error)
 {
     cli_print("%s", path);
     for (const char *key = NULL; (key = moebit_file_next_key(file, key));)
@@ -85,11 +85,12 @@ static void print_file(const char *path, const moebit_file *file)
                   moebit_shape_text(at->rank, at->shape, shape));
     }
     moebit_settings settings;
-    if (moebit_settings_read(file, &settings, NULL) == MOEBIT_OK &&
-        settings.operation->reads_whole_batch &&
+    moebit_status status = moebit_settings_read(file, &settings, NULL);
+    if (status == MOEBIT_OK && settings.operation->reads_whole_batch &&
         settings.operation->reads_whole_batch(file, settings.arguments, &settings.numerics))
         cli_print("Each row's result depends on the other rows.");
     moebit_settings_release(&settings);
+    return status == MOEBIT_OUT_OF_MEMORY ? moebit_error_memory(error) : MOEBIT_OK;
 }
 
 static moebit_status show_file(const cli_args *args, const char *path, moebit_error *error)
@@ -102,7 +103,7 @@ static moebit_status show_file(const cli_args *args, const char *path, moebit_er
     if (args->json)
         status = cli_print_json(file_json(path, file), error);
     else
-        print_file(path, file);
+        status = print_file(path, file, error);
     moebit_file_close(file);
     return status;
 }

@@ -63,9 +63,9 @@ TEST(running_on_ranks)
 TEST(judging_and_searching)
 {
     static const use uses[] = {
+        {.line = "check other"}, /* first, since its verdict needs the most to go right */
         {.line = "check cases --json"},
         {.line = "check wrong-codes --json --html out/file", .status = 1},
-        {.line = "check other"},
         {.line = "check wrong-sum", .status = 1},
         {.line = "check wrong-gemm --json", .status = 1},
         {.line = "fuzz quantize --against recipe=vllm_ref --trials 4 --json -o out/file",

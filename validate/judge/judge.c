@@ -148,11 +148,13 @@ static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *w
     /* Intermediates in a kernel's own layout are refused by the comparison of bits. */
     bool hopeful = checked == MOEBIT_OK || (checked == MOEBIT_INVALID && !hearing.condemned);
     moebit_settings settings = {0};
-    hopeful = hopeful && moebit_settings_read(file, &settings, NULL) == MOEBIT_OK;
+    moebit_status read = hopeful ? moebit_settings_read(file, &settings, NULL) : MOEBIT_INVALID;
     inquiry->operation = settings.operation;
-    inquiry->layer = hopeful && strcmp(settings.operation->name, "moe") == 0;
+    inquiry->layer = read == MOEBIT_OK && strcmp(settings.operation->name, "moe") == 0;
     hearing.numerics = settings.numerics;
     moebit_settings_release(&settings);
+    if (read == MOEBIT_OUT_OF_MEMORY)
+        return moebit_error_memory(inquiry->error);
     if (checked != MOEBIT_OK && !inquiry->layer)
         return moebit_error_set(inquiry->error, checked, "%s", refusal.message);
 
