@@ -125,9 +125,6 @@ moebit_status moebit_comm_create(moebit_context *context, const moebit_comm_conf
 
 static void emulate(moebit_context *context, int32_t ranks, moebit_comm **comms)
 {
-    moebit_comm **group = calloc((size_t)ranks, sizeof(moebit_comm *));
-    if (!group)
-        out_of_memory(context);
     for (int32_t rank = 0; rank < ranks; rank++) {
         moebit_comm *comm = comms[rank] =
             moebit_ok(context) ? new_comm(context, &moebit_emulated_link) : NULL;
@@ -138,17 +135,12 @@ static void emulate(moebit_context *context, int32_t ranks, moebit_comm **comms)
         comm->config.ranks = ranks;
         take_headers(comm);
     }
+    if (moebit_ok(context) && (moebit_form_group(comms, ranks) || out_of_memory(context)))
+        return;
     for (int32_t rank = 0; rank < ranks; rank++) {
-        if (group && moebit_ok(context) && comms[rank]) {
-            group[rank] = comms[rank];
-            comms[rank]->group = group;
-        } else {
-            moebit_comm_destroy(comms[rank]);
-            comms[rank] = NULL;
-        }
+        moebit_comm_destroy(comms[rank]);
+        comms[rank] = NULL;
     }
-    if (!comms[0])
-        free(group);
 }
 
 moebit_status moebit_comm_emulate(moebit_context *context, int32_t ranks, moebit_comm **comms)
@@ -182,7 +174,9 @@ const moebit_comm_config *moebit_comm_settings(const moebit_comm *comm)
 
 moebit_status moebit_comm_traffic(const moebit_comm *comm, moebit_traffic *traffic)
 {
-    moebit_context *context = comm ? comm->context : NULL;
+    if (!comm)
+        return MOEBIT_INVALID;
+    moebit_context *context = comm->context;
     moebit_traffic checked;
     if (moebit_begin(context, "traffic") &&
         moebit_adopt(context, &checked, sizeof checked, traffic))

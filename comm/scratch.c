@@ -25,8 +25,11 @@ void *moebit_grow(moebit_context *context, moebit_growing_block *block, size_t b
 static moebit_growing_block *next_block(moebit_context *context, moebit_arena *arena, int64_t count,
                                         int64_t element_bytes)
 {
-    if (arena->used == MOEBIT_MAX_BLOCKS || count > PTRDIFF_MAX / 2 / moebit_most(element_bytes, 1))
+    if (arena->used == MOEBIT_MAX_BLOCKS ||
+        count > PTRDIFF_MAX / 2 / moebit_most(element_bytes, 1)) {
         moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "the call needs too much memory");
+        return NULL;
+    }
     return moebit_ok(context) ? &arena->blocks[arena->used++] : NULL;
 }
 

@@ -17,6 +17,16 @@ static void receive_rows(moebit_comm *comm)
                         moebit_mail_bytes(&comm->inbox, rank));
 }
 
+bool moebit_form_group(moebit_comm *const *comms, int32_t ranks)
+{
+    moebit_comm **group = comms[0]->group = calloc((size_t)ranks, sizeof(moebit_comm *));
+    for (int32_t rank = 0; group && rank < ranks; rank++) {
+        group[rank] = comms[rank];
+        comms[rank]->group = group;
+    }
+    return group != NULL;
+}
+
 static void leave_group(moebit_comm *comm)
 {
     if (!comm->group)

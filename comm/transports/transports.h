@@ -9,6 +9,9 @@ extern const moebit_link moebit_host_link; /* MPI or the caller's function */
 extern const moebit_link moebit_nccl_link;
 extern const moebit_link moebit_peer_link;
 
+/* emulated.c. The last rank to close frees the group. False if memory runs out. */
+bool moebit_form_group(moebit_comm *const *comms, int32_t ranks);
+
 /* host.c. Trades `bytes` with each rank through the host's transport. `send` moves on by
  * `send_stride` from rank to rank, and `receive` by `bytes`. */
 bool moebit_trade(moebit_comm *comm, const void *send, size_t send_stride, void *receive,
