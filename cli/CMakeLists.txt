@@ -7,7 +7,7 @@ add_executable(moebit_cli
   bench_report.c
   check.c
   check_report.c
-  command.c
+  checkpoint.c
   defects.c
   fuzz.c
   gen.c
@@ -25,7 +25,8 @@ add_executable(moebit_cli
   settings.c
   shrink.c
   signals.c
-  subject.c)
+  subject.c
+  subject_command.c)
 find_package(Threads REQUIRED)
 target_link_libraries(moebit_cli PRIVATE Threads::Threads
   moebit_tools_options moebit_bench moebit_probe moebit_probe_gpu moebit_tools_static)

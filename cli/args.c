@@ -164,6 +164,14 @@ moebit_status cli_integers(const cli_args *args, const char *name, int64_t min, 
     return MOEBIT_OK;
 }
 
+moebit_status cli_seed(const cli_args *args, uint64_t *seed, moebit_error *error)
+{
+    int64_t value = (int64_t)*seed;
+    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &value, error));
+    *seed = (uint64_t)value;
+    return MOEBIT_OK;
+}
+
 moebit_status cli_choice(const cli_args *args, const char *name, const char *enumeration,
                          int *value, moebit_error *error)
 {

@@ -6,7 +6,7 @@
 #include "moebit/case.h"
 #include "moebit/checkpoint.h"
 
-/* import.c. --layer, --prefix, --experts and --channels, as far as they are given. */
+/* checkpoint.c. --layer, --prefix, --experts and --channels, as far as they are given. */
 moebit_status cli_checkpoint_options(const cli_args *args, moebit_checkpoint_options *options,
                                      moebit_error *error);
 

@@ -65,6 +65,7 @@ moebit_status cli_integer(const cli_args *args, const char *name, int64_t min, i
                           int64_t *value, moebit_error *error);
 moebit_status cli_integers(const cli_args *args, const char *name, int64_t min, int64_t max,
                            int64_t *values, int capacity, int *count, moebit_error *error);
+moebit_status cli_seed(const cli_args *args, uint64_t *seed, moebit_error *error);
 moebit_status cli_choice(const cli_args *args, const char *name, const char *enumeration,
                          int *value, moebit_error *error);
 

@@ -4,14 +4,12 @@ static moebit_status search(const cli_args *args, moebit_file *model, cli_subjec
                             moebit_fuzz_result *result, moebit_error *error)
 {
     moebit_fuzz_options *options = &subject->options;
-    int64_t seed = 0;
     MOEBIT_PROPAGATE(cli_open_subject(args, model, subject, error));
     MOEBIT_PROPAGATE(cli_apply_format(args, model, error));
-    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
+    MOEBIT_PROPAGATE(cli_seed(args, &options->seed, error));
     MOEBIT_PROPAGATE(cli_integer(args, "first", 0, INT32_MAX, &options->first_round, error));
     MOEBIT_PROPAGATE(cli_integer(args, "rounds", 1, INT32_MAX, &options->rounds, error));
     MOEBIT_PROPAGATE(cli_choice(args, "data", "data", &options->data, error));
-    options->seed = (uint64_t)seed;
     options->shape = cli_text(args, "shape", NULL);
     if (cli_has(args, "set") || cli_has(args, "format") || cli_has(args, "numerics"))
         options->any_keys = false;

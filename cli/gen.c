@@ -11,12 +11,10 @@ static moebit_status read_options(const cli_args *args, moebit_generate_options 
 {
     moebit_generate_defaults(options, sizeof *options);
     options->shape = cli_text(args, "shape", options->shape);
-    int64_t seed = 0;
     int data = (int)options->data;
     MOEBIT_PROPAGATE(cli_integer(args, "tokens", 0, MOEBIT_MAX_EXTENT, &options->tokens, error));
-    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
+    MOEBIT_PROPAGATE(cli_seed(args, &options->seed, error));
     MOEBIT_PROPAGATE(cli_choice(args, "data", "data", &data, error));
-    options->seed = (uint64_t)seed;
     if (cli_has(args, "strict") && cli_has(args, "data") && data != MOEBIT_DATA_STRICT)
         return moebit_error_set(error, MOEBIT_INVALID, "--strict and --data exclude each other");
     options->data = cli_has(args, "strict") ? MOEBIT_DATA_STRICT : (moebit_data)data;
@@ -72,12 +70,12 @@ static moebit_status write_suite(const cli_args *args, moebit_error *error)
             return moebit_error_set(error, MOEBIT_INVALID, "--suite takes no --%s", fixed[i]);
     if (args->operand_count)
         return moebit_error_set(error, MOEBIT_INVALID, "--suite takes no operation");
-    int64_t seed = 0;
-    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
+    uint64_t seed = 0;
+    MOEBIT_PROPAGATE(cli_seed(args, &seed, error));
     const char *directory = cli_text(args, "suite", NULL);
     MOEBIT_PROPAGATE(cli_make_folder(directory, error));
     for (int index = 0; index < moebit_suite_count(); index++)
-        MOEBIT_PROPAGATE(write_suite_case(args, index, (uint64_t)seed, error));
+        MOEBIT_PROPAGATE(write_suite_case(args, index, seed, error));
     return MOEBIT_OK;
 }
 
@@ -108,8 +106,7 @@ static cli_exit run(const cli_args *args)
 const cli_command cli_gen_command = {
     .name = "gen",
     .synopsis = "OP -o OUT",
-    .summary = "make inputs for moe, quantize, dequantize, dot, route, norm, finalize, layout, "
-               "balance or evaluate",
+    .summary = "make inputs for moe, quantize, dot or another operation",
     .min_operands = 0,
     .max_operands = 1,
     .flags =

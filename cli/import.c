@@ -43,32 +43,6 @@ static const cli_flag flags[] = {
     {0},
 };
 
-static moebit_status read_range(const cli_args *args, const char *name, int64_t range[2],
-                                moebit_error *error)
-{
-    int count = 0;
-    MOEBIT_PROPAGATE(cli_integers(args, name, 0, INT32_MAX, range, 2, &count, error));
-    return count == 0 || (count == 2 && range[1] > 0)
-               ? MOEBIT_OK
-               : moebit_error_set(error, MOEBIT_INVALID,
-                                  "--%s takes FIRST,COUNT, with a count of at least 1", name);
-}
-
-moebit_status cli_checkpoint_options(const cli_args *args, moebit_checkpoint_options *options,
-                                     moebit_error *error)
-{
-    int64_t experts[2] = {0}, channels[2] = {0};
-    moebit_checkpoint_defaults(options, sizeof *options);
-    MOEBIT_PROPAGATE(read_range(args, "experts", experts, error));
-    MOEBIT_PROPAGATE(read_range(args, "channels", channels, error));
-    options->prefix = cli_text(args, "prefix", NULL);
-    options->first_expert = (int32_t)experts[0];
-    options->expert_count = (int32_t)experts[1];
-    options->first_channel = channels[0];
-    options->channel_count = channels[1];
-    return cli_integer(args, "layer", 0, INT32_MAX, &options->layer, error);
-}
-
 /* Some keys of --set decide which tensors the case needs, so they are read first. */
 static moebit_status read_keys(import_job *job, moebit_file *keys, moebit_error *error)
 {
@@ -147,8 +121,8 @@ static moebit_status read_activations(import_job *job, const char *path, moebit_
 /* Standard normal, like the output of a norm. */
 static moebit_status generate_activations(import_job *job, moebit_error *error)
 {
-    int64_t seed = 0;
-    MOEBIT_PROPAGATE(cli_integer(job->args, "seed", 0, INT64_MAX, &seed, error));
+    uint64_t seed = 0;
+    MOEBIT_PROPAGATE(cli_seed(job->args, &seed, error));
     job->tokens = job->tokens < 0 ? GENERATED_TOKENS : job->tokens;
     int64_t count = job->tokens > LEAST_CALIBRATION_TOKENS ? job->tokens : LEAST_CALIBRATION_TOKENS;
     moebit_tensor wide =
@@ -158,7 +132,7 @@ static moebit_status generate_activations(import_job *job, moebit_error *error)
     MOEBIT_PROPAGATE(moebit_file_create(&job->activations, error));
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "wide", &wide, error));
     MOEBIT_PROPAGATE(moebit_file_add(job->activations, "x", x, error));
-    moebit_random random = moebit_random_seeded((uint64_t)seed, 0);
+    moebit_random random = moebit_random_seeded(seed, 0);
     for (int64_t i = 0; i < count * job->layer.stored_hidden_size; i++)
         ((float *)wide.data)[i] = moebit_random_normal(&random);
     return moebit_convert(job->context, wide, *x, error);

@@ -117,9 +117,7 @@ static moebit_status open_contexts(survey *run, moebit_error *error)
 static moebit_status run_all(survey *run, moebit_error *error)
 {
     const cli_args *args = run->args;
-    int64_t seed = 0;
-    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
-    run->setup.seed = (uint64_t)seed;
+    MOEBIT_PROPAGATE(cli_seed(args, &run->setup.seed, error));
     if (cli_has(args, "numerics") || cli_has(args, "set"))
         cli_note("probe measures the numerics itself; --numerics and --set are ignored");
     MOEBIT_PROPAGATE(open_contexts(run, error));

@@ -190,13 +190,11 @@ static moebit_status check_selection(const cli_args *args, moebit_error *error)
 static moebit_status run_all(cli_selftest *test, moebit_error *error)
 {
     const cli_args *args = test->args;
-    int64_t seed = 0;
     moebit_numerics numerics;
-    MOEBIT_PROPAGATE(cli_integer(args, "seed", 0, INT64_MAX, &seed, error));
+    MOEBIT_PROPAGATE(cli_seed(args, &test->seed, error));
     MOEBIT_PROPAGATE(cli_integer(args, "first", 0, INT32_MAX, &test->first_round, error));
     MOEBIT_PROPAGATE(cli_integer(args, "rounds", 1, INT32_MAX, &test->rounds, error));
     MOEBIT_PROPAGATE(check_selection(args, error));
-    test->seed = (uint64_t)seed;
     const char *planted = cli_text(args, "plant", NULL);
     moebit_numerics_defaults(&numerics, sizeof numerics);
     if (planted)

@@ -1,20 +1,18 @@
 #include "cli/selftest.h"
 
+#include "bench/bench.h"
 #include "io/safetensors.h"
 #include "validate/text.h"
 
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
-#include <time.h>
 
 /* Seconds since the last call. */
 static double lap(cli_selftest *test)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
     double before = test->reported_at;
-    test->reported_at = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    test->reported_at = bench_now_us() * 1e-6;
     return test->reported_at - before;
 }
 

@@ -39,7 +39,7 @@ void cli_close_subject(cli_subject *subject);
 moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *result,
                                 const char *path, moebit_error *error);
 
-/* command.c */
+/* subject_command.c */
 moebit_status cli_prepare_command(const char *command, cli_subject *subject, moebit_error *error);
 moebit_status cli_run_subject_command(cli_subject *subject, const moebit_file *inputs,
                                       moebit_file **results, moebit_error *error);

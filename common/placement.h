@@ -16,6 +16,7 @@ typedef struct moebit_replica {
 } moebit_replica;
 
 /* From a load for each expert to a replica for each slot. False if memory runs out. */
-bool moebit_place_replicas(const moebit_cluster *cluster, const float *loads, moebit_replica *slots);
+bool moebit_place_replicas(const moebit_cluster *cluster, const float *loads,
+                           moebit_replica *slots);
 
 #endif

@@ -1,6 +1,7 @@
 /* Copying a rank's experts into one allocation, in the backend's layout. */
 #include "common/weights.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 void moebit_weights_defaults(moebit_weights_args *args, size_t size)
@@ -54,8 +55,7 @@ float *moebit_fetch_floats(moebit_context *context, const moebit_tensor *tensor)
     const moebit_view copy = moebit_fetch(context, tensor);
     float *values = calloc((size_t)(rows * cols), sizeof *values);
     if (!values)
-        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "no memory for %lld values",
-                    (long long)(rows * cols));
+        moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "no memory for %" PRId64 " values", rows * cols);
     for (int64_t i = 0; values && moebit_ok(context) && i < rows * cols; i++)
         values[i] = moebit_load(copy, i / cols, i % cols);
     free(copy.data);

@@ -1,6 +1,8 @@
 /* Running a user's kernel as a command, on files in a private folder. */
 #include "cli/subject.h"
 
+#include "bench/bench.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -81,20 +83,13 @@ static int start(char *const words[], pid_t *child)
     return failure;
 }
 
-static double seconds_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 static moebit_status await(pid_t child, int64_t timeout, moebit_error *error)
 {
-    double deadline = seconds_now() + (double)timeout;
+    double deadline = bench_now_us() + 1e6 * (double)timeout;
     int status = 0;
     pid_t ended = 0;
     while ((ended = waitpid(child, &status, WNOHANG)) == 0 && !interrupted &&
-           seconds_now() < deadline)
+           bench_now_us() < deadline)
         nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
     if (ended == 0) {
         kill(-child, SIGKILL);
