@@ -21,7 +21,7 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?=
 
 # The slower ways to run take a part of the tests. Set one of these to nothing for all of them.
-SANITIZER_TESTS ?= -E '^(core_moe|judge_mutations)$$'
+SANITIZER_TESTS ?= -E '^(core_moe|judge_mutations|selftest_cpu)$$'
 MEMCHECK_TESTS ?= -R '^(hashes_avx2|vectors_cpu|core_errors|tools_case|checkpoint_refusals)$$'
 AARCH64_TESTS ?= -R '^(hashes_ref|hashes_portable|vectors_cpu|core_invariance)$$'
 

@@ -37,11 +37,7 @@ add_library(moebit_common OBJECT
   weights_check.c
   weights_matrices.c
   workspace.c)
-target_link_libraries(moebit_common PRIVATE moebit_options)
+target_link_libraries(moebit_common PRIVATE moebit_options PUBLIC m)
 if(MOEBIT_HAVE_CUDA)
   target_compile_definitions(moebit_common PRIVATE MOEBIT_HAVE_CUDA)
-endif()
-find_library(MOEBIT_LIBM m)
-if(MOEBIT_LIBM)
-  target_link_libraries(moebit_common PUBLIC m)
 endif()
