@@ -41,3 +41,9 @@ endforeach()
 if(MOEBIT_TOOLS)
   add_subdirectory(../fuzz ${PROJECT_BINARY_DIR}/fuzz)
 endif()
+
+# Short runs of the longest tests, for the builds that are several times slower.
+if(MOEBIT_TOOLS AND NOT MOEBIT_PLAIN_BUILD)
+  add_test(NAME brief_selftest COMMAND moebit_cli selftest --backend cpu --rounds 15)
+  add_test(NAME brief_judge_mutations COMMAND test_judge_mutations 500 26) # each fault once
+endif()

@@ -11,7 +11,7 @@ int main(void)
         fprintf(stderr, "%s\n", error.message);
         return 1;
     }
-    float x[] = {0.7f, 2.5f, -100}, y[3];
+    float x[] = {0.7f, 2.5f, -100}, y[3] = {0};
     moebit_evaluate_args args;
     moebit_evaluate_defaults(&args, sizeof args);
     args.function = MOEBIT_FUNCTION_ROUND_E2M1;
