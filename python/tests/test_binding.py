@@ -112,16 +112,17 @@ def python(code, **environment):
     )
 
 
-def test_torch_and_pytest_are_optional():
+@pytest.mark.parametrize("module", ["moebit.nn", "moebit.flashinfer"])
+def test_torch_and_pytest_are_optional(module):
     finished = python(
         "import sys; sys.modules['torch'] = sys.modules['pytest'] = None\n"
         "import moebit, moebit.testing\n"
         "case = moebit.Case.generate('quantize')\n"
         "print(moebit.testing.assert_matches(case.run().results, case).verdict)\n"
-        "import moebit.nn"
+        f"import {module}"
     )
     assert finished.stdout == "identical\n"
-    assert "moebit.nn needs PyTorch" in finished.stderr
+    assert f"{module} needs PyTorch" in finished.stderr
 
 
 def test_a_wrong_build_folder_is_named(tmp_path):

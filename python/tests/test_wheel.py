@@ -52,7 +52,7 @@ def test_the_wheel_stands_alone(tmp_path):
 
     subprocess.run([site / "bin/moebit", "gen", "moe", "-o", "case"], check=True, **away)
     (tmp_path / "test_user.py").write_text(USER_S_TEST)
-    command = [sys.executable, "-m", "pytest", "--tb=short", "test_user.py"]
+    command = [sys.executable, "-m", "pytest", "--tb=short", "--rootdir=.", "test_user.py"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, **away).stdout
     assert "moe is wrong" in printed
     for name in ("__init__.py", "lib/libmoebit.so", "lib/libjansson.so"):

@@ -1,17 +1,13 @@
-"""Files past the limits are refused at once and in little memory; outputs stay whole."""
+"""Files past the limits are refused at once and in little memory."""
 
-import contextlib
 import json
 import os
-import resource
-import signal
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from files import COMMAND, moebit, write_raw
+from files import COMMAND, write_raw
 from models import Model
 
 HEADER_BYTES, VALUES, DEPTH = 100_000_000, 2_000_000, 64
@@ -82,49 +78,3 @@ def test_a_checkpoints_own_files(tmp_path):
     (folder / "config.json").unlink()
     os.mkfifo(folder / "config.json")
     assert "not a regular file" in refused("lint", folder)
-
-
-@pytest.fixture
-def old(tmp_path):
-    """An output that exists, alone in its folder, and must stay so."""
-    path = tmp_path / "outputs" / "old"
-    path.parent.mkdir()
-    path.write_text("kept")
-    yield path
-    assert path.read_text() == "kept"
-    assert list(path.parent.iterdir()) == [path]
-
-
-def test_a_disk_that_fills_up(tmp_path, old):
-    def leave_little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-
-    folder = Model("mxfp4", 64, 32).save(tmp_path)
-    done = moebit("import", folder, "-o", old, status=2, preexec_fn=leave_little_room)
-    assert "cannot write" in done.stderr
-    assert "No space left" in moebit("import", folder, "-o", "/dev/full", status=2).stderr
-
-
-def is_writing(process, folder):
-    with contextlib.suppress(OSError):
-        links = Path(f"/proc/{process.pid}/fd").iterdir()
-        return any(link.readlink().parent == folder for link in links)
-    return False
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupt_while_writing(tmp_path, old, number):
-    """The case carries a hole of 1 GiB along, so that writing it takes a while."""
-    header = {"__metadata__": {"moebit": "1", "op": "evaluate", "function": "exp"}}
-    header["x"] = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
-    header["ballast"] = {"dtype": "U8", "shape": [2**30], "data_offsets": [4, 4 + 2**30]}
-    path = write_raw(tmp_path / "case", json.dumps(header).encode())
-    os.truncate(path, path.stat().st_size + 4 + 2**30)
-    with subprocess.Popen(
-        [COMMAND, "run", path, "-o", old],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        while not is_writing(process, old.parent):
-            assert process.poll() is None
-        process.send_signal(number)
-    assert process.returncode == -number

@@ -3,6 +3,11 @@
 `install()` makes `import flashinfer` resolve to this package.
 """
 
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError("moebit.flashinfer needs PyTorch: pip install torch") from error
+
 from . import comm
 from ._device import as_b200
 from ._install import install, uninstall
