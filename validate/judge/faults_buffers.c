@@ -107,7 +107,7 @@ static bool overflow_offsets(moebit_trial *trial)
     int64_t slots = moebit_tensor_cols(&map);
     for (int64_t route = 0; route < moebit_count_elements(&map); route++) {
         double row = layer ? (double)route : moebit_element_value(&map, route);
-        if (row < held && (row + 1) * width > exp2(moebit_parameter_of(trial)))
+        if (row < held && (row + 1) * width > ldexp(1, (int)moebit_parameter_of(trial)))
             any = trial->excused[route / slots % claim->tokens] = true;
     }
     return any;

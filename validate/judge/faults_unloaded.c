@@ -56,7 +56,7 @@ static bool widen_input_scales(moebit_trial *trial, bool of_tokens)
     size_t bytes = (size_t)moebit_tensor_cols(&wide) * sizeof(uint16_t);
     double least = wide.data ? distance_of_sum(trial) : NAN;
     bool any = false;
-    for (int32_t rank = 0; least > 0 && rank < all.shares; rank++) {
+    for (int32_t rank = 0; wide.data && least > 0 && rank < all.shares; rank++) {
         moebit_tensor before = moebit_input(trial, "gemm2"), rows = moebit_edit(trial, "gemm2");
         for (int64_t route = 0; rows.data && route < routes; route++)
             if (route % slots >= top_k
