@@ -11,7 +11,8 @@ namespace moebit::sm90
 template <bool read_once> struct bulk_copier {
     static constexpr int arrivals = 1;
 
-    static __device__ __forceinline__ void prepare()
+    /* Orders this thread's use of shared memory before later copies. An arrival alone does not. */
+    static __device__ __forceinline__ void fence()
     {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }

@@ -70,7 +70,7 @@ struct wgmma_multiplier {
             wgmma_wait<1>();
             first.decode(packed, 0);
             wgmma_wait<0>();
-            pipe.empty[current].arrive();
+            pipe.empty[current].arrive(); /* no fence: all that was read has been multiplied */
         } while (chunks > 0);
         pin_sums();
     }

@@ -57,6 +57,7 @@ struct mma_multiplier {
                         mma(&sums[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
                 }
             }
+            Tiling::Copier::fence();
             pipe.empty[stage.index].arrive();
         }
     }

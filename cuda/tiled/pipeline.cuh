@@ -62,7 +62,7 @@ template <typename Tiling> struct pipeline {
             tile_done[i].init(Tiling::compute_threads);
             tile_free[i].init(1);
         }
-        Tiling::Copier::prepare();
+        Tiling::Copier::fence();
         __syncthreads();
     }
 

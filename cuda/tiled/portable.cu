@@ -8,7 +8,7 @@ namespace moebit
 struct warp_copier {
     static constexpr int arrivals = MOEBIT_WARP;
 
-    static __device__ __forceinline__ void prepare() {}
+    static __device__ __forceinline__ void fence() {}
 
     /* Copies one piece; the whole warp calls this. */
     template <int bytes, int most>

@@ -74,7 +74,7 @@ TEST(norm_and_quantize_of_wide_rows)
 static void assert_layer_as_on_cpu(format_pair pair, int64_t tokens)
 {
     describe("%s, %d tokens", moebit_choice_name("format", (int)pair.weights), (int)tokens);
-    layer want = with_tokens(new_layer(pair, MOEBIT_ACTIVATION_SILU), tokens);
+    layer want = with_tokens(new_sized_layer(pair, MOEBIT_ACTIVATION_SILU, 512, 256), tokens);
     want.moe.numerics = numerics_of("hopper");
     want.moe.y = new_like(want.moe.x);
 
