@@ -125,8 +125,8 @@ template <int tile_routes, int tile_groups> class schedule
         int row = tile_row - (table.tiles_through[work.expert] - tiles);
         int col = number - tile_row * cols, size = routes;
         if (tiles > 1) { /* a lone token would wait for these divisions */
-            size =
-                ((routes + tiles - 1) / tiles + route_granule - 1) / route_granule * route_granule;
+            constexpr int granule = tile_routes < route_granule ? tile_routes : route_granule;
+            size = ((routes + tiles - 1) / tiles + granule - 1) / granule * granule;
             const int band = row / band_rows * band_rows, height = min(band_rows, tiles - band);
             const int within = (row - band) * cols + col;
             col = within / height;

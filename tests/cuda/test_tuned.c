@@ -103,6 +103,7 @@ TEST(layers_of_one_token_and_of_many)
                                  {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false}};
     for (int i = 0; i < COUNT(pairs); i++) {
         assert_layer_as_on_cpu(pairs[i], 1);
+        assert_layer_as_on_cpu(pairs[i], 11); /* that tiling still, with two tiles an expert */
         assert_layer_as_on_cpu(pairs[i], 8000);
     }
 }
