@@ -119,7 +119,7 @@ static void dispatch(const trip *r)
 static void combine_and_check(const trip *r, const moebit_tensor *targets,
                               const moebit_tensor *places)
 {
-    moebit_tensor answers[MAX_RANKS], ys[MAX_RANKS];
+    moebit_tensor answers[MAX_RANKS] = {0}, ys[MAX_RANKS] = {0};
     EACH_RANK (rank) {
         answers[rank] = new_matrix(r->dtype, ranks * r->max_tokens, r->hidden);
         answers[rank] = r->fp8 ? normal(answers[rank], 200) : normal(answers[rank], 1);
@@ -156,7 +156,7 @@ static void combine_and_check(const trip *r, const moebit_tensor *targets,
 
 static void play(trip *r)
 {
-    moebit_tensor targets[MAX_RANKS], places[MAX_RANKS];
+    moebit_tensor targets[MAX_RANKS] = {0}, places[MAX_RANKS] = {0};
     EACH_RANK (rank) {
         draw_dispatch(r, rank);
         places[rank] = places_of(r, rank, &targets[rank]);

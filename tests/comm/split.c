@@ -105,8 +105,8 @@ moebit_status start_split(const whole_layer *l, moebit_parallel parallel, int ra
 
 void assert_split_gives(const whole_layer *l, moebit_parallel parallel)
 {
-    moebit_weights *weights[MAX_RANKS];
-    moebit_finalize_args got[MAX_RANKS];
+    moebit_weights *weights[MAX_RANKS] = {0};
+    moebit_finalize_args got[MAX_RANKS] = {0};
     EACH_PLAYED (rank)
         assert_started(start_split(l, parallel, rank, &weights[rank], &got[rank]));
     wait_for_all();
