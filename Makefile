@@ -37,6 +37,7 @@ AARCH64_LIBRARIES = libjansson-dev libjansson4 libcmocka-dev libcmocka0 libmpfr-
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 BARE_CLANG = -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
   -DMOEBIT_CUDA=OFF -DMOEBIT_OPENMP=OFF
+MEMCHECK_LOGS = "$(BUILD)"/Testing/Temporary/MemoryChecker.*.log
 LINT_ENV = $(abspath $(BUILD))/lint-env
 
 INSTALL = @sh scripts/install-packages.sh
@@ -83,12 +84,14 @@ test-sanitizers:
 	$(call compile,$(BUILD)-sanitizers)
 	$(call ctest,$(BUILD)-sanitizers) $(SANITIZER_TESTS) $(CTEST_FLAGS)
 
+# CTest passes a test in which Valgrind finds something, so the logs must be empty too.
 test-memcheck:
 	$(INSTALL) $(TEST_PACKAGES) valgrind
 	$(call configure,$(BUILD))
 	$(call compile,$(BUILD))
-	$(call ctest,$(BUILD)) -T memcheck $(MEMCHECK_TESTS) $(CTEST_FLAGS) || \
-	  { cat "$(BUILD)"/Testing/Temporary/MemoryChecker.*.log; exit 1; }
+	rm -f $(MEMCHECK_LOGS)
+	$(call ctest,$(BUILD)) -T memcheck $(MEMCHECK_TESTS) $(CTEST_FLAGS)
+	! grep -H . $(MEMCHECK_LOGS)
 
 test-aarch64:
 	$(INSTALL) $(AARCH64_PACKAGES)
