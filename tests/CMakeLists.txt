@@ -35,7 +35,7 @@ endfunction()
 
 foreach(part
     support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults limits frozen
-    old_x86)
+    old_x86 docs)
   add_subdirectory(${part})
 endforeach()
 if(MOEBIT_TOOLS)
