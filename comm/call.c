@@ -131,6 +131,9 @@ static bool group_is_ready(moebit_comm *comm)
         if (other && other->posted)
             continue;
         enter(comm);
+        /* It failed within this call, where it could no longer post the cause. */
+        if (other && other->phase == MOEBIT_PHASE_STARTED && other->status != MOEBIT_OK)
+            moebit_fail(comm->context, other->status, "rank %d failed: %s", rank, other->message);
         moebit_fail(comm->context, MOEBIT_IO_ERROR, "rank %d %s", rank,
                     other && !other->closed ? "has not started this call" : "is gone");
         leave(comm);

@@ -59,8 +59,8 @@ WRAP(cudaError_t, cudaFree, void *memory)
 static const use uses[] = {
     {.line = "run layer --numerics hopper --results-only -o out/file" ON_GPU},
     {.line = "run layer --stages -o out/file" ON_GPU},
-    {.line = "run layer --ranks 2 --parallel ep -o out/file" ON_GPU},
     {.line = "check cases/codes.safetensors" ON_GPU},
+    {.line = "run layer --ranks 2 --parallel ep -o out/file" ON_GPU},
 };
 
 /* Memory runs out once, or the GPU fails for good. */
