@@ -21,9 +21,10 @@ struct moebit_checkpoint {
     json_t *shard_names;  /* by tensor name */
     json_t *shard_places; /* by file name: the index in `shards` */
     moebit_file **shards; /* those that are open */
-    const char **names;   /* the keys of `shard_names`, sorted */
-    bool *taken;          /* for each of them */
-    size_t json_values;   /* in the configuration and the index together */
+    size_t shard_count;
+    const char **names; /* the keys of `shard_names`, sorted */
+    bool *taken;        /* for each of them */
+    size_t json_values; /* in the configuration and the index together */
     char directory[];
 };
 
@@ -59,7 +60,7 @@ static moebit_status add_shard(moebit_checkpoint *checkpoint, const char *name, 
 {
     char path[PATH_MAX];
     MOEBIT_PROPAGATE(path_of(checkpoint, name, path, error));
-    size_t count = json_object_size(checkpoint->shard_places);
+    size_t count = checkpoint->shard_count;
     moebit_file **shards =
         (moebit_file **)realloc((void *)checkpoint->shards, (count + 1) * sizeof(moebit_file *));
     if (!shards)
@@ -70,11 +71,11 @@ static moebit_status add_shard(moebit_checkpoint *checkpoint, const char *name, 
         moebit_error_prefix(error, name);
         return status;
     }
-    if (!json_object_set_new_nocheck(checkpoint->shard_places, name,
-                                     json_integer((json_int_t)count)))
-        return MOEBIT_OK;
-    moebit_file_close(shards[count]);
-    return moebit_error_memory(error);
+    checkpoint->shard_count++;
+    if (json_object_set_new_nocheck(checkpoint->shard_places, name,
+                                    json_integer((json_int_t)count)))
+        return moebit_error_memory(error);
+    return MOEBIT_OK;
 }
 
 static moebit_status open_shard(moebit_checkpoint *checkpoint, const char *name,
@@ -208,7 +209,7 @@ void moebit_checkpoint_close(moebit_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    for (size_t i = 0; i < json_object_size(checkpoint->shard_places); i++)
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
         moebit_file_close(checkpoint->shards[i]);
     json_decref(checkpoint->config);
     json_decref(checkpoint->modelopt);

@@ -103,7 +103,8 @@ static bool place_blocks(const form *f, share s, int64_t block_rows, int64_t blo
 {
     int64_t blocks[2];
     count_blocks(f, s, blocks);
-    if (blocks[0] != moebit_ceil_div(f->linear->rows, block_rows) ||
+    if (block_rows < 1 || block_cols < 1 ||
+        blocks[0] != moebit_ceil_div(f->linear->rows, block_rows) ||
         blocks[1] != moebit_ceil_div(f->linear->cols, block_cols))
         return false;
     f->linear->grids[MOEBIT_ROLE_SCALE] =
@@ -154,20 +155,25 @@ static moebit_status place_fp8_scale(const form *f, moebit_error *error)
     if (is_byte(scale) && place_blocks(f, s, 1, MX_BLOCK)) {
         linear->format = MOEBIT_FORMAT_MXFP8;
         linear->grids[MOEBIT_ROLE_SCALE].dtype = MOEBIT_DTYPE_U8;
-    } else if (stated && place_blocks(f, s, block[0], block[1])) {
+        return MOEBIT_OK;
+    }
+    if (stated && place_blocks(f, s, block[0], block[1])) {
         linear->format = MOEBIT_FORMAT_FP8_BLOCK;
-    } else if (s.axes < 2 && (s.count == 1 || (s.count == 2 && f->experts))) {
+        return MOEBIT_OK;
+    }
+    if (s.axes < 2 && (s.count == 1 || (s.count == 2 && f->experts)))
         return place_scalar(f, MOEBIT_ROLE_GLOBAL_SCALE, scale, error);
-    } else if (s.count == linear->rows && (s.axes == 1 || place_blocks(f, s, 1, linear->cols))) {
+    if (s.count == linear->rows && (s.axes == 1 || place_blocks(f, s, 1, linear->cols))) {
         linear->format = MOEBIT_FORMAT_FP8_TOKEN;
         linear->grids[MOEBIT_ROLE_SCALE] = grid_of(f, scale, s.expert_step, 1, MOEBIT_WHOLE);
-    } else if (!stated && place_unstated_blocks(f, s)) {
-        linear->format = MOEBIT_FORMAT_FP8_BLOCK;
-    } else {
-        return s.count == 1 && !stated ? place_scalar(f, MOEBIT_ROLE_GLOBAL_SCALE, scale, error)
-                                       : misfit(f, scale, error);
+        return MOEBIT_OK;
     }
-    return MOEBIT_OK;
+    if (!stated && place_unstated_blocks(f, s)) {
+        linear->format = MOEBIT_FORMAT_FP8_BLOCK;
+        return MOEBIT_OK;
+    }
+    return s.count == 1 && !stated ? place_scalar(f, MOEBIT_ROLE_GLOBAL_SCALE, scale, error)
+                                   : misfit(f, scale, error);
 }
 
 static moebit_status place_scales(const form *f, moebit_error *error)

@@ -155,7 +155,7 @@ static difference differ(const subject *s, twist how, const int64_t filled[2], b
 /* Tries every twist, or failing that every expert, on a matrix that is restored already. */
 static bool explains(const subject *s, int32_t expert, bool any_expert, recipe *r)
 {
-    int64_t filled[2];
+    int64_t filled[2] = {0};
     if (!any_expert) {
         if (!load(s, (int64_t)expert + r->expert_shift, MOEBIT_WHOLE, filled))
             return false;
@@ -253,7 +253,7 @@ static moebit_status compare_stack(subject *s, const recipe *claimed, moebit_err
     int failed_searches = 0;
     for (int32_t slot = 0; slot < s->c->slots && s->status == MOEBIT_OK; slot++) {
         int32_t expert = s->c->experts[slot];
-        int64_t filled[2];
+        int64_t filled[2] = {0};
         if (!load(s, expert, MOEBIT_WHOLE, filled))
             continue;
         MOEBIT_PROPAGATE(moebit_context_status(s->c->context, restore(s, slot, claimed), error));
@@ -290,7 +290,7 @@ static moebit_status make_room(subject *s, moebit_tensor plain, moebit_error *er
         return moebit_error_set(error, MOEBIT_INVALID, "%s is missing or has the wrong size",
                                 s->name);
     moebit_tensor *const buffers[] = {&s->data, &s->scale, &s->restored, s->spares, s->spares + 1};
-    for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++)
+    for (size_t i = 0; i < sizeof buffers / sizeof(moebit_tensor *); i++)
         if (moebit_present(buffers[i]))
             MOEBIT_PROPAGATE(
                 moebit_file_add(s->c->buffers, (char[]){(char)('0' + i), 0}, buffers[i], error));
