@@ -33,22 +33,9 @@ __device__ __forceinline__ void copy_in_bulk(void *to, const void *from, int byt
                  : "memory");
 }
 
-/* Of a row of `row_bytes`, from `first` on. What lies beyond its end is not read and becomes zero:
- * a stray NaN scale would spoil the sums even beside zero elements. */
-template <int bytes>
-__device__ __forceinline__ void copy_from_row(uint32_t to, const void *row, int first,
-                                              int row_bytes)
+__device__ __forceinline__ void copy_8_bytes(uint32_t to, const void *from)
 {
-    const int valid = max(min(row_bytes - first, bytes), 0);
-    const uint8_t *from = static_cast<const uint8_t *>(row) + (valid > 0 ? first : 0);
-    if constexpr (bytes == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(valid)
-                     : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                     "n"(bytes), "r"(valid)
-                     : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
 }
 
 } // namespace moebit::blackwell

@@ -18,7 +18,7 @@ __device__ __forceinline__ void copy_slabs(uint8_t *to, const uint8_t *from, int
     if constexpr (pads_e2m1 && shape.piece_bytes == 8) {
 #pragma unroll 8
         for (int at = 8 * lane_index(); at < shape.code_bytes(); at += 8 * MOEBIT_WARP)
-            copy_from_row<8>(shared_address(to + 2 * at), from + at, 0, 8);
+            copy_8_bytes(shared_address(to + 2 * at), from + at);
         static_assert(scale_tile_bytes == 16 * MOEBIT_WARP && Chunk::slabs == 1);
         copy_16_bytes(shared_address(to + 2 * shape.code_bytes() + 16 * lane_index()),
                       from + shape.code_bytes() + 16 * lane_index());
@@ -83,7 +83,8 @@ __device__ inline int tile_width(const tile &work)
     return (work.routes + 7) / 8 * 8;
 }
 
-/* Eight threads copy a row's 128 bytes, and one thread its scales. */
+/* Eight threads copy a row's 128 bytes, and one thread its scales. Rows are padded with zeros to
+ * whole copies (operands.cu). */
 template <typename Chunk, typename Family>
 __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &work,
                                             shared_state<Family> &shared,
@@ -92,7 +93,6 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
     constexpr int passes = Family::routes / 8, scale_passes = Family::routes / gather_threads;
     const gemm_phase &phase = job.phases[work.phase];
     const int own_row = thread / 8, piece = thread % 8, width = tile_width(work);
-    const int blocks = phase.depth / slab_shape(Chunk::tokens).block;
     const uint8_t *scales = reinterpret_cast<const uint8_t *>(phase.token_scales);
     unsigned rows[passes], scale_rows[scale_passes];
     find_rows(job, work, own_row, 8, rows);
@@ -104,22 +104,24 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
         auto &to = shared.stages[position.index];
         const uint32_t target =
             shared_address(to.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
+        const int first = chunk * swizzle_row_bytes + 16 * piece;
+        const bool beyond = first >= phase.token_bytes;
         shared.empty[position.index].wait(position.parity ^ 1);
 #pragma unroll
         for (int pass = 0; pass < passes; pass++)
             if (8 * pass < width)
-                copy_from_row<16>(target + pass * swizzle_block_bytes,
-                                  row_address(phase.tokens, rows[pass], phase.token_stride),
-                                  chunk * swizzle_row_bytes + 16 * piece, phase.token_bytes);
+                copy_16_bytes(target + pass * swizzle_block_bytes,
+                              row_address(phase.tokens + (beyond ? 0 : first), rows[pass],
+                                          phase.token_stride),
+                              beyond);
 #pragma unroll
         for (int i = 0; i < scale_passes * Chunk::slabs; i++) {
             const int pass = i / Chunk::slabs, slab = i % Chunk::slabs;
             const int row = pass * gather_threads + thread;
             if (row < width && slab < slabs)
-                copy_from_row<slab_scales>(
-                    shared_address(to.token_scales[slab]) + scale_word_offset(row),
-                    row_address(scales, scale_rows[pass], phase.scale_stride),
-                    (chunk * Chunk::slabs + slab) * slab_scales, blocks);
+                copy_4_bytes(shared_address(to.token_scales[slab]) + scale_word_offset(row),
+                             row_address(scales + (chunk * Chunk::slabs + slab) * slab_scales,
+                                         scale_rows[pass], phase.scale_stride));
         }
         shared.full[position.index].arrive_after_copies();
         chunk++;

@@ -52,15 +52,34 @@ static int64_t row_bytes(moebit_format format, int64_t cols)
     return cols / moebit_format_describe(format)->packing;
 }
 
+struct padded_rows {
+    uint8_t *first;
+    int64_t stride;
+};
+
+/* The kernels copy whole `multiple`s, and a stray NaN scale would spoil sums even of zero codes. */
+static padded_rows take_padded(moebit_context *context, int64_t rows, int64_t bytes, int multiple)
+{
+    const int64_t stride = moebit_round_up(bytes, multiple);
+    uint8_t *first = take<uint8_t>(context, rows * stride);
+    if (stride > bytes && rows > 0 && moebit_running(context))
+        context->backend.fill(context, first + bytes, 0, stride - bytes, rows, stride);
+    return {first, stride};
+}
+
+static bool is_whole(const void *first, int64_t stride, int64_t bytes, int multiple)
+{
+    return aligned(first, stride, multiple) && bytes % multiple == 0 && stride <= INT32_MAX;
+}
+
 moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
                            int64_t cols)
 {
-    const int64_t data_stride = moebit_round_up(row_bytes(format, cols), data_alignment);
-    const int64_t scale_stride = slab_shape(format).slabs(cols) * slab_scales;
-    return {format,      MOEBIT_SCALE_LAYOUT_LINEAR,
-            1,           take<uint8_t>(context, rows * data_stride),
-            data_stride, take<uint8_t>(context, rows * scale_stride),
-            scale_stride};
+    const padded_rows codes = take_padded(context, rows, row_bytes(format, cols), data_alignment);
+    const padded_rows scales =
+        take_padded(context, rows, cols / slab_shape(format).block, slab_scales);
+    return {format,       MOEBIT_SCALE_LAYOUT_LINEAR, 1, codes.first, codes.stride, scales.first,
+            scales.stride};
 }
 
 moebit_operand quantize_tokens(moebit_context *context, moebit_quantize_job job)
@@ -87,13 +106,12 @@ static __device__ void realign_at(const realign_job *job, int64_t row, int64_t b
 moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
 {
     const moebit_operand &a = job.a;
-    if (aligned(a.data, a.data_stride, data_alignment) &&
-        aligned(a.scales, a.scale_stride, slab_scales) && a.data_stride <= INT32_MAX &&
-        a.scale_stride <= INT32_MAX)
-        return a;
     const int64_t rows = job.routes / job.routes_per_row, depth = job.plan.depth;
-    const realign_job realign = {rows, row_bytes(a.format, depth),
-                                 depth / slab_shape(a.format).block, a,
+    const int64_t bytes = row_bytes(a.format, depth), blocks = depth / slab_shape(a.format).block;
+    if (is_whole(a.data, a.data_stride, bytes, data_alignment) &&
+        is_whole(a.scales, a.scale_stride, blocks, slab_scales))
+        return a;
+    const realign_job realign = {rows, bytes, blocks, a,
                                  take_tokens(context, a.format, rows, depth)};
     each_position<realign_job, realign_at>(context, &realign);
     return realign.to;

@@ -148,6 +148,10 @@ class twin : public blackwell::twin_conversion
     __device__ explicit twin(const instruction_setup &given)
         : setup(given), core(static_cast<tensor_core *>(given.memory)[blockIdx.x])
     {
+        /* So a cell that nothing has written is a NaN, as a sum or as a scale. */
+        for (size_t i = threadIdx.x; i < bytes / sizeof(uint32_t); i += blockDim.x)
+            reinterpret_cast<uint32_t *>(&core)[i] = UINT32_MAX;
+        __syncthreads();
         for (unsigned i = threadIdx.x; i < tensor_memory_columns; i += blockDim.x)
             core.columns[i] = {};
         if (threadIdx.x == 0) {
