@@ -21,7 +21,7 @@ for name in "$@"; do
         echo "$name: $(tail -n 1 "$name.log")"
     else
         echo "$name: FAILED; see $PWD/$name.log"
-        grep -v "^#[0-9]" "$name.log" | tail -n 40
+        grep -m 1 -B 2 -A 25 -E "ERROR|runtime error" "$name.log" || tail -n 25 "$name.log"
         failed="$failed $name"
     fi
 done

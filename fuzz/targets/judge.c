@@ -38,6 +38,36 @@ static void spoil(moebit_tensor tensor)
         moebit_element_put(&tensor, i, moebit_element_bits(&tensor, i) ^ UINT64_C(1) << bit);
 }
 
+/* Gives a result another type, and perhaps fewer elements. The judge may refuse that. */
+static void try_other_form(moebit_file *joined, const moebit_file *results)
+{
+    static const moebit_dtype types[] = {MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16,
+                                         MOEBIT_DTYPE_U8,  MOEBIT_DTYPE_E4M3, MOEBIT_DTYPE_I32,
+                                         MOEBIT_DTYPE_I64};
+    const moebit_entry *chosen = NULL;
+    int64_t seen = 0;
+    for (const moebit_entry *at = NULL; (at = moebit_file_next(results, at));)
+        if (moebit_random_one_in(&choices, ++seen))
+            chosen = at;
+    if (!chosen || chosen->bytes == 0)
+        return;
+    moebit_tensor old = fuzz_view(results, chosen->name), fresh = old;
+    fresh.dtype = types[moebit_random_bits(&choices) % (sizeof types / sizeof *types)];
+    if (moebit_random_one_in(&choices, 3))
+        fresh =
+            moebit_tensor_1d(NULL, fresh.dtype,
+                             moebit_count_elements(&old) >> moebit_random_between(&choices, 0, 2));
+    fuzz_require(moebit_file_add(joined, chosen->name, &fresh, &fuzz_error));
+    for (int64_t i = 0; i < moebit_count_elements(&fresh); i++)
+        moebit_element_put(&fresh, i, moebit_element_bits(&old, i));
+    moebit_judgement *judgement = NULL;
+    moebit_status status =
+        moebit_judge(fuzz_panel()->fast.context, joined, NULL, &judgement, &fuzz_error);
+    if (status != MOEBIT_INVALID)
+        fuzz_require(status);
+    moebit_judgement_destroy(judgement);
+}
+
 static void check(moebit_file *file, const moebit_file *expected)
 {
     (void)expected;
@@ -65,7 +95,10 @@ static void check(moebit_file *file, const moebit_file *expected)
             spoil(fuzz_view(results, at->name));
         first = false;
     }
-    verdict_on(joined);
+    if (moebit_random_one_in(&choices, 4))
+        try_other_form(joined, results);
+    else
+        verdict_on(joined);
     moebit_file_close(joined);
     moebit_file_close(results);
 }

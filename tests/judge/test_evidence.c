@@ -142,6 +142,14 @@ TEST(intermediates_may_be_stored_narrower_than_they_were_used)
     assert_judged(file, MOEBIT_VERDICT_CONSISTENT, "nearest");
 }
 
+TEST(a_stored_h_is_never_compared_with_bytes_of_another_format)
+{
+    moebit_file *file = results_of(small_layer("act_format=bf16"), true, false);
+    exchange(file, "out.h", 0, 1);
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "out.h: 1 of 16 routes");
+    assert_int_equal(last->cause_count, 0);
+}
+
 TEST(a_wrong_element_is_named_by_the_row_in_which_it_was_stored)
 {
     moebit_file *file = small_layer("");
@@ -206,6 +214,7 @@ int main(void)
         cmocka_unit_test(one_bit_is_a_fault_on_strict_inputs_but_not_once_they_were_edited),
         cmocka_unit_test(gate_and_up_may_be_stored_in_any_kernels_order),
         cmocka_unit_test(intermediates_may_be_stored_narrower_than_they_were_used),
+        cmocka_unit_test(a_stored_h_is_never_compared_with_bytes_of_another_format),
         cmocka_unit_test(a_wrong_element_is_named_by_the_row_in_which_it_was_stored),
         cmocka_unit_test(a_cause_that_only_fits_the_tokens_says_so),
         cmocka_unit_test(rows_past_an_offset_of_32_bits_are_recognised),

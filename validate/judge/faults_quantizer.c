@@ -214,7 +214,8 @@ static bool reformat(moebit_trial *trial)
 {
     moebit_format format = (moebit_format)moebit_parameter_of(trial);
     bool plain = moebit_format_key(trial, "act_format") == MOEBIT_FORMAT_BF16;
-    if (plain == (format == MOEBIT_FORMAT_BF16))
+    /* A stored out.h has the case's format, and would be compared with bytes of another. */
+    if (plain == (format == MOEBIT_FORMAT_BF16) || trial->claim->last == MOEBIT_STEP_REQUANTIZE)
         return false;
     moebit_change_key(trial, "act_format", moebit_choice_name("format", (int)format));
     moebit_change_key(trial, "per_token_scale", NULL);
