@@ -54,6 +54,18 @@ TEST(so_is_an_expert_whose_scale_is_slightly_off)
     assert_judged(file, MOEBIT_VERDICT_WRONG, "the terms of expert 3 are multiplied by 1.05");
 }
 
+TEST(columns_that_stand_out_by_chance_are_not_named)
+{
+    moebit_file *file = dense_result((style){.f32_output = true}, NULL);
+    float *y = editable(file, "out.y").data;
+    for (int col = 0; col < HIDDEN; col++)
+        y[5 * HIDDEN + col] += col == 77 ? 3 : col % 2 ? 1 : -1;
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "wrong (5)");
+    assert_null(strstr(last->detail, "errors are in"));
+    y[5 * HIDDEN + 77] += 10;
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "the errors are in column 77;");
+}
+
 TEST(a_kernel_that_decodes_its_operands_to_bf16_is_not_wrong)
 {
     const style how = {.bf16_operands = true, .bf16_gemm1 = true, .bf16_h = true};
@@ -208,6 +220,7 @@ int main(void)
         cmocka_unit_test(
             a_token_or_a_few_columns_that_are_slightly_off_are_found_among_flipped_codes),
         cmocka_unit_test(so_is_an_expert_whose_scale_is_slightly_off),
+        cmocka_unit_test(columns_that_stand_out_by_chance_are_not_named),
         cmocka_unit_test(a_kernel_that_decodes_its_operands_to_bf16_is_not_wrong),
         cmocka_unit_test(truncation_is_told_from_a_slope_of_the_same_size),
         cmocka_unit_test(an_atomic_sum_is_a_fault_only_where_the_bits_are_demanded),

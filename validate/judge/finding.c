@@ -10,6 +10,7 @@
 #define LISTED 6
 #define STANDS_OUT 0.15f /* of the worst column's errors */
 #define ABOVE_USUAL 2.5f /* and times the median column's */
+#define BEYOND_CHANCE 5.0f
 #define SLIGHT 0.02f
 #define TEXT_BYTES 900
 
@@ -104,8 +105,9 @@ static void say_columns(description *about)
         count += marked[col] = sums[col] >= least;
         runs += marked[col] && (col == 0 || !marked[col - 1]);
     }
-    /* Scattered columns are chance, unless they are very few. */
-    if (count > 0 && 2 * count <= claim->cols && (runs <= LISTED || count >= 4 * runs)) {
+    /* Scattered columns are chance, unless they are very few and stand far above the rest. */
+    bool lone = runs <= LISTED && largest >= BEYOND_CHANCE * usual;
+    if (count > 0 && 2 * count <= claim->cols && (lone || count >= 4 * runs)) {
         SAY(about, "the errors are in column%s ", count > 1 ? "s" : "");
         say_runs(about, marked, claim->cols);
         SAY(about, "; ");
