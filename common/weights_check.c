@@ -1,6 +1,8 @@
 /* The shapes and options that a rank's experts may have. */
 #include "common/weights.h"
 
+#include <inttypes.h>
+
 static bool expect_layer_format(moebit_context *context, const char *name, moebit_format format)
 {
     return (format >= MOEBIT_FORMAT_NVFP4 && format <= MOEBIT_FORMAT_BF16) ||
@@ -45,6 +47,23 @@ static bool expect_size(moebit_context *context, const moebit_weights_args *args
                context, name, size,
                args->shards * (args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1),
                "the shards");
+}
+
+/* Each stack's columns give the other's rows, so either of the two may be at fault. */
+static bool expect_fit(moebit_context *context, const moebit_weights_args *args, int64_t w13_rows,
+                       int64_t w2_rows)
+{
+    const int64_t *first = args->w13.shape, *second = args->w2.shape;
+    const char *packed = moebit_format_describe(args->format)->packing == 2 ? " / 2" : "";
+    return (first[1] == w13_rows && second[1] == w2_rows) ||
+           moebit_invalid(context,
+                          "w13 has shape [%" PRId64 ", %" PRId64 ", %" PRId64 "] and w2 [%" PRId64
+                          ", %" PRId64 ", %" PRId64 "]; for %s and %s they must be [L, %sI, H%s] "
+                          "and [L, H, I%s]",
+                          first[0], first[1], first[2], second[0], second[1], second[2],
+                          moebit_format_name(args->format),
+                          moebit_choice_name("activation", (int)args->activation),
+                          args->activation == MOEBIT_ACTIVATION_RELU2 ? "" : "2 ", packed, packed);
 }
 
 static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)
@@ -109,6 +128,7 @@ bool moebit_weights_check(moebit_context *context, const moebit_weights_args *ar
     const int64_t hidden = args->w13.shape[2] * packing, intermediate = args->w2.shape[2] * packing;
     const int32_t experts = (int32_t)args->w13.shape[0];
     const bool gated = args->activation != MOEBIT_ACTIVATION_RELU2;
+    const int64_t w13_rows = gated ? 2 * intermediate : intermediate;
     plan->source = (moebit_weights_source){args, experts, args->keep ? args->keep_count : experts};
     plan->w13 = (moebit_projection){"w13",         "w13_scale",      "w13_bias",
                                     &args->w13,    &args->w13_scale, &args->w13_bias,
@@ -125,7 +145,7 @@ bool moebit_weights_check(moebit_context *context, const moebit_weights_args *ar
                                moebit_least(plan->source.kept, MOEBIT_MAX_SLOTS - 1)) &&
            expect_size(context, args, "the hidden size", hidden) &&
            expect_size(context, args, "the intermediate size", intermediate) &&
-           check_projection(context, &plan->source, &plan->w13,
-                            gated ? 2 * intermediate : intermediate, hidden) &&
+           expect_fit(context, args, w13_rows, hidden) &&
+           check_projection(context, &plan->source, &plan->w13, w13_rows, hidden) &&
            check_projection(context, &plan->source, &plan->w2, hidden, intermediate);
 }

@@ -187,7 +187,8 @@ TEST(weights_check_their_shapes_and_scales)
     REFUSES_WEIGHTS(bad.w2 = slice(bad.w2, 0, 3), "experts in w2 (3)");
     REFUSES_WEIGHTS(bad.w13_scale = ABSENT, "w13_scale is missing");
     REFUSES_WEIGHTS(bad.format = MOEBIT_FORMAT_MXFP4, "w13_scale has shape");
-    REFUSES_WEIGHTS(bad.activation = MOEBIT_ACTIVATION_RELU2, "w13 has shape");
+    REFUSES_WEIGHTS(bad.activation = MOEBIT_ACTIVATION_RELU2, "relu2 they must be [L, I, H / 2]");
+    REFUSES_WEIGHTS(bad.w2 = bad.w13, "silu they must be [L, 2 I, H / 2] and [L, H, I / 2]");
     REFUSES_WEIGHTS(bad.activation = MOEBIT_ACTIVATION_SITU, "situ_beta");
     REFUSES_WEIGHTS(bad.act_format = MOEBIT_FORMAT_FP16, "act_format is fp16");
     REFUSES_WEIGHTS(bad.w2_global_scale = scalar_of(NAN), "w2_global_scale");
