@@ -68,6 +68,32 @@ static bool is_known_key(const moebit_fields *fields, const char *name)
            general_index(name) >= 0;
 }
 
+/* What vLLM calls a layer's tensors. Most are optional here, so a case would run without them. */
+static const char *tensor_of_vllm(const char *name)
+{
+    static const char *const names[][2] = {
+        {"hidden_states", "x"},
+        {"router_logits", "logits"},
+        {"e_score_correction_bias", "routing_bias"},
+        {"w13_weight", "w13"},
+        {"w13_weight_scale", "w13_scale"},
+        {"w13_weight_scale_inv", "w13_scale"},
+        {"w13_weight_scale_2", "w13_global_scale"},
+        {"w13_weight_global_scale", "w13_global_scale"},
+        {"w13_input_global_scale", "w13_input_scale"},
+        {"w2_weight", "w2"},
+        {"w2_weight_scale", "w2_scale"},
+        {"w2_weight_scale_inv", "w2_scale"},
+        {"w2_weight_scale_2", "w2_global_scale"},
+        {"w2_weight_global_scale", "w2_global_scale"},
+        {"w2_input_global_scale", "w2_input_scale"},
+    };
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (strcmp(name, names[i][0]) == 0)
+            return names[i][1];
+    return NULL;
+}
+
 const char *moebit_case_misspelling(const moebit_file *file, const char *name)
 {
     const moebit_operation *operation = NULL;
@@ -79,6 +105,9 @@ const char *moebit_case_misspelling(const moebit_file *file, const char *name)
         return is_known_key(&fields, name) ? NULL : resembled_key(&fields, name);
     if (moebit_find_tensor(&fields, name))
         return NULL;
+    const char *ours = tensor_of_vllm(name);
+    if (ours && moebit_find_tensor(&fields, ours))
+        return ours;
     for (int i = 0; i < fields.count; i++)
         if (!moebit_is_key(&fields.at[i]) && moebit_looks_like(name, fields.at[i].name))
             return fields.at[i].name;

@@ -7,6 +7,7 @@
 #include "validate/case_keys.h"
 #include "validate/compare.h"
 #include "validate/job.h"
+#include "validate/text.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -139,6 +140,17 @@ static moebit_status judge(moebit_context *context, comparison *run, moebit_erro
     return MOEBIT_OK;
 }
 
+static moebit_status refuse_name(const comparison *run, const moebit_fields *fields,
+                                 const char *name, moebit_error *error)
+{
+    char known[512] = "";
+    for (int i = 0; i < fields->count; i++)
+        if (fields->at[i].type == MOEBIT_FIELD_OUTPUT)
+            moebit_list_append(known, sizeof known, fields->at[i].name);
+    return invalid("%s has no result named %.100s, only %s", moebit_operation_label(run->operation),
+                   name, known);
+}
+
 static moebit_status check_names(const comparison *run, const moebit_fields *fields,
                                  moebit_error *error)
 {
@@ -147,8 +159,7 @@ static moebit_status check_names(const comparison *run, const moebit_fields *fie
         if (!moebit_is_output_name(at->name))
             continue;
         if (!moebit_find_tensor(fields, at->name))
-            return invalid("%s has no result named %.100s", moebit_operation_label(run->operation),
-                           at->name);
+            return refuse_name(run, fields, at->name, error);
         any = true;
     }
     return any ? MOEBIT_OK : invalid("there is no out.* tensor to check; `moebit run` makes them");

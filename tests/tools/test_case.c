@@ -148,6 +148,11 @@ TEST(set_knows_the_keys_of_its_operation)
     assert_null(moebit_case_misspelling(file, "author"));
     copy_tensor(file, "w2_bais", view_of(file, "x"));
     assert_string_equal(moebit_case_misspelling(file, "w2_bais"), "w2_bias");
+    copy_tensor(file, "w2_weight_scale_2", view_of(file, "x"));
+    assert_string_equal(moebit_case_misspelling(file, "w2_weight_scale_2"), "w2_global_scale");
+    file = vector("route/topk_e16_k2");
+    copy_tensor(file, "w2_weight_scale_2", view_of(file, "logits"));
+    assert_null(moebit_case_misspelling(file, "w2_weight_scale_2"));
 }
 
 TEST(a_run_replaces_the_results_and_what_describes_them)

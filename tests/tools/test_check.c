@@ -115,7 +115,7 @@ TEST(results_that_cannot_be_judged_are_bad_input)
     copy_tensor(file, "out.residual", view_of(file, "x"));
     assert_refused(try_check(file), "out.residual does not follow");
     copy_tensor(file, "out.z", view_of(file, "x"));
-    assert_refused(try_check(file), "no result named out.z");
+    assert_refused(try_check(file), "no result named out.z, only out.");
 }
 
 TEST(a_struct_needs_a_size_that_this_release_knows)
