@@ -66,11 +66,16 @@ static void print_advice(const moebit_judgement *judgement, const char *op)
 {
     bool layer = moebit_same_word(op, "moe");
     bool explained = judgement->cause_count > 0 && judgement->causes[0]->reproduces;
+    bool other_experts = judgement->cause_count > 0 && strcmp(judgement->causes[0]->id, "P3") == 0;
+    bool output_alone =
+        judgement->finding_count == 1 && strcmp(judgement->findings[0]->result, "y") == 0;
     if (judgement->verdict == MOEBIT_VERDICT_UNDECIDED && (layer || moebit_same_word(op, "dot")))
         cli_print("  next     inputs from `moebit gen %s --strict` would decide",
                   layer ? "moe" : "dot");
-    else if (layer && !explained && judgement->finding_count == 1 &&
-             strcmp(judgement->findings[0]->result, "y") == 0)
+    else if (layer && output_alone && other_experts)
+        cli_print(
+            "  next     store out.topk_ids: a router that picks other experts looks the same");
+    else if (layer && output_alone && !explained)
         cli_print("  next     store out.gemm1, out.h or other intermediates to find the stage");
 }
 

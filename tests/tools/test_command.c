@@ -85,6 +85,15 @@ TEST(gen_run_and_check_follow_each_other)
     assert_string_equal(field("version"), moebit_version());
 }
 
+TEST(other_experts_point_to_the_router_too)
+{
+    expect("gen moe --shape 64,32,8,2 --set routing_method=deepseek_v3 -o case", 0);
+    expect("run case -o case", 0);
+    expect("check case --set n_group=4 --set topk_group=2", 1);
+    assert_holds(out, "cause    P3");
+    assert_holds(out, "next     store out.topk_ids");
+}
+
 TEST(flags_override_the_file)
 {
     expect("gen dot --format bf16 --set accumulate=sm80 -o dot", 0);
@@ -210,6 +219,7 @@ int main(int count, char **words)
     program = count == 2 ? words[1] : NULL;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gen_run_and_check_follow_each_other),
+        cmocka_unit_test(other_experts_point_to_the_router_too),
         cmocka_unit_test(flags_override_the_file),
         cmocka_unit_test(bad_usage_names_its_cause_and_writes_nothing),
         cmocka_unit_test(a_missing_backend_is_unsupported),
