@@ -29,7 +29,12 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are cut from
 #define LINE_BYTES 64
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOT_INLINED static __attribute__((noinline))
+
+#ifdef MOEBIT_SANITIZED /* with a check on every access, the copies take minutes to compile */
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));

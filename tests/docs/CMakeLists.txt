@@ -1,6 +1,6 @@
 # The examples are built and loaded without this build's flags.
 find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
-if(NOT MOEBIT_TOOLS OR NOT Python3_FOUND OR CMAKE_CROSSCOMPILING OR CMAKE_C_FLAGS MATCHES "-fsanitize")
+if(NOT MOEBIT_TOOLS OR NOT Python3_FOUND OR NOT MOEBIT_PLAIN_BUILD)
   return()
 endif()
 

@@ -48,6 +48,7 @@ for language in C CXX; do
 done
 
 export PKG_CONFIG_PATH="$libraries/pkgconfig"
+expect_output "moebit $("$PKG_CONFIG" --modversion moebit)" prefix/bin/moebit --version
 for language in c c++; do
     compiler=$CC
     [ $language = c ] || compiler=$CXX
