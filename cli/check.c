@@ -137,6 +137,12 @@ static int is_visible(const struct dirent *entry)
     return entry->d_name[0] != '.';
 }
 
+static bool has_case_name(const char *path)
+{
+    const char *extension = strrchr(path, '.');
+    return extension && moebit_same_word(extension, ".safetensors");
+}
+
 static void check_path(tally *all, const char *path, const trail *parent);
 
 static void check_directory(tally *all, const char *path, const trail *here)
@@ -166,8 +172,7 @@ static void check_path(tally *all, const char *path, const trail *parent)
 {
     trail here = {.parent = parent};
     if (stat(path, &here.about) != 0 || !S_ISDIR(here.about.st_mode)) {
-        const char *extension = strrchr(path, '.');
-        if (!parent || (extension && moebit_same_word(extension, ".safetensors")))
+        if (!parent || has_case_name(path))
             check_file(all, path, !parent);
         return;
     }
@@ -199,11 +204,24 @@ static cli_exit summarize(const tally *all)
     return verdicts[MOEBIT_VERDICT_UNDECIDED] ? CLI_UNDECIDED : CLI_FINE;
 }
 
+/* `check --html *.safetensors` would replace the first case with the page. */
+static moebit_status check_page_name(const cli_args *args, moebit_error *error)
+{
+    const char *path = cli_text(args, "html", "");
+    if (has_case_name(path))
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "--html (\"%.200s\") names a case; it takes the page to write",
+                                path);
+    return MOEBIT_OK;
+}
+
 static cli_exit run(const cli_args *args)
 {
     moebit_error error;
     tally all = {.args = args};
-    moebit_status status = cli_open_context(args, &all.context, &error);
+    moebit_status status = check_page_name(args, &error);
+    if (status == MOEBIT_OK)
+        status = cli_open_context(args, &all.context, &error);
     if (status != MOEBIT_OK)
         return cli_finish(status, &error);
     for (int i = 0; i < args->operand_count; i++)

@@ -134,6 +134,7 @@ TEST(bad_usage_names_its_cause_and_writes_nothing)
         {"gen moe -o kept --set top_k=9", "top_k"},
         {"gen quantize -o kept --format mxfp8 --set recipe=modelopt", "modelopt"},
         {"check good", "no out.* tensor"},
+        {"check --html first.safetensors good", "names a case"},
         {"selftest --op attention", "--op (\"attention\")"},
         {"selftest --plant sm70", "sm70"},
     };
