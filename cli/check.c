@@ -81,6 +81,8 @@ static moebit_status judge(tally *all, const char *path, moebit_file *file, moeb
     MOEBIT_PROPAGATE(
         cli_check_prepared(all->args, &all->checkpoint, path, file, &settled, &verdict, error));
     if (settled) {
+        if (cli_has(all->args, "html"))
+            cli_note("%s: left off the page, which draws results and not weights", path);
         all->verdicts[verdict]++;
         return MOEBIT_OK;
     }

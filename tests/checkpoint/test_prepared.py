@@ -158,6 +158,14 @@ def test_replicas_and_a_shared_expert(tmp_path):
     assert {(d["id"], d["expert"]) for d in report["defects"]} == {("D1", 4)}
 
 
+def test_a_case_that_its_weights_settle_is_said_to_be_off_the_page(tmp_path):
+    Integration(tmp_path, "trtllm").check(status=0)
+    page = tmp_path / "page.html"
+    done = moebit("check", tmp_path / "prepared", "--checkpoint", tmp_path, "--html", page)
+    assert "left off the page" in done.stderr
+    assert not page.exists()
+
+
 def test_faults_of_folding(tmp_path):
     engine = Integration(tmp_path, "cutedsl")
     a13, a2, gate, up = engine.a13, engine.a2, engine.gate, engine.up
