@@ -6,6 +6,7 @@ moebit_add_test(comm LIBRARIES test_world ARGS cpu 8 emulated
   SOURCES all_to_all.c costs.c endings.c fused_forms.c hybrid.c main.c redundant.c refusals.c
     rounds.c schemes.c split.c)
 moebit_add_test(comm_lost SOURCES lost_rank.c LIBRARIES test_world ARGS cpu 3 emulated)
+moebit_add_test(comm_memory SOURCES memory.c LIBRARIES test_allocations ARGS cpu callback)
 
 if(MOEBIT_TOOLS)
   moebit_add_test(comm_drawn SOURCES drawn.c LIBRARIES test_cases)
@@ -30,6 +31,7 @@ if(MOEBIT_HAVE_CUDA)
   foreach(transport callback peer nccl)
     add_world(comm_cuda_${transport} test_comm cuda fork=2 ${transport})
     add_world(comm_lost_cuda_${transport} test_comm_lost cuda fork=3 ${transport})
+    add_world(comm_memory_cuda_${transport} test_comm_memory cuda ${transport})
   endforeach()
 endif()
 
@@ -41,6 +43,7 @@ endif()
 foreach(ranks 2 3 4)
   add_world(comm_mpi_${ranks} ${MOEBIT_MPIRUN} -n ${ranks} $<TARGET_FILE:test_comm> cpu mpirun mpi)
 endforeach()
+add_world(comm_memory_mpi ${MOEBIT_MPIRUN} -n 1 $<TARGET_FILE:test_comm_memory> cpu mpi)
 # mpirun itself fails, since a rank leaves without finalizing.
 add_world(comm_lost_mpi ${MOEBIT_MPIRUN} -n 2 $<TARGET_FILE:test_comm_lost> cpu mpirun mpi)
 set_tests_properties(comm_lost_mpi PROPERTIES PASS_REGULAR_EXPRESSION "PASSED  . 1 test")
