@@ -13,7 +13,7 @@ install(TARGETS moebit moebit_tools moebit_cli
   RUNTIME DESTINATION moebit/bin COMPONENT python)
 install(DIRECTORY ../include DESTINATION moebit COMPONENT python)
 
-# Carry what they link (Jansson, OpenMP's runtime), but for what every Linux has.
+# Carry what they link (Jansson, OpenMP's runtime) and its licence, but for what every Linux has.
 install(CODE [[
   file(GET_RUNTIME_DEPENDENCIES
     LIBRARIES $<TARGET_FILE:moebit> $<TARGET_FILE:moebit_tools>
@@ -22,6 +22,14 @@ install(CODE [[
     PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread|gcc_s|stdc[+][+]|moebit)[.]")
   foreach(library IN LISTS libraries)
     cmake_path(GET library FILENAME name)
-    file(COPY_FILE "${library}" "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/moebit/lib/${name}")
+    set(copy "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/moebit/lib/${name}")
+    file(COPY_FILE "${library}" "${copy}")
+    execute_process(COMMAND dpkg-query --search "*/${name}" OUTPUT_VARIABLE owners ERROR_QUIET)
+    string(REGEX MATCH "^[^:]+" package "${owners}")
+    if(EXISTS "/usr/share/doc/${package}/copyright")
+      file(COPY_FILE "/usr/share/doc/${package}/copyright" "${copy}.LICENSE")
+    else()
+      message(WARNING "The wheel carries ${name}; add its licence before you pass the wheel on")
+    endif()
   endforeach()
 ]] COMPONENT python)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,8 @@ def test_the_wheel_stands_alone(tmp_path):
     for name in ("__init__.py", "lib/libmoebit.so", "lib/libjansson.so"):
         assert f"{site}/moebit/{name}" in printed
     assert all(str(site) in line for line in printed.splitlines() if "omp.so" in line)
+    if shutil.which("dpkg-query"):
+        assert "Permission is" in (site / "moebit/lib/libjansson.so.4.LICENSE").read_text()
     check = [site / "bin/moebit", "check", "moebit-failures"]
     assert subprocess.run(check, **away).returncode == 1
 
