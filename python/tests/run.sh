@@ -10,4 +10,4 @@ sh python/tests/environment.sh "$build"
 
 export MOEBIT_BUILD_DIR="$build" MOEBIT_COMMAND="$build/moebit" PYTHONPATH="$PWD/python"
 export MOEBIT_SKIP_ONLY_GPU=1 OMP_NUM_THREADS=1
-exec "$build/python-env/bin/python" -m pytest --quiet "$@"
+exec "$build/python-env/bin/python" -m pytest --quiet --timeout=600 "$@"

@@ -132,6 +132,15 @@ def test_a_kernel_that_tries_nothing_fails():
         check_kernel(lambda case: None, "route")
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupt_ends_the_search():
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
 
