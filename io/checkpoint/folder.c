@@ -221,11 +221,16 @@ void moebit_checkpoint_close(moebit_checkpoint *checkpoint)
     free(checkpoint);
 }
 
+json_t *moebit_checkpoint_stated(const moebit_checkpoint *checkpoint, const char *key)
+{
+    json_t *nested = json_object_get(json_object_get(checkpoint->config, "text_config"), key);
+    json_t *outer = json_object_get(checkpoint->config, key);
+    return outer && (!nested || json_is_null(nested)) ? outer : nested;
+}
+
 json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key)
 {
-    json_t *value = json_object_get(json_object_get(checkpoint->config, "text_config"), key);
-    if (!value || json_is_null(value))
-        value = json_object_get(checkpoint->config, key);
+    json_t *value = moebit_checkpoint_stated(checkpoint, key);
     return json_is_null(value) ? NULL : value;
 }
 

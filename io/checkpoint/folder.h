@@ -11,7 +11,10 @@
 
 #define MOEBIT_NAME_SIZE 512 /* holds a tensor's name, and what is appended in a search */
 
-/* The language model's value for a key of config.json; NULL if it is absent or null. */
+/* The language model's value for a key of config.json, or NULL if it is absent. */
+json_t *moebit_checkpoint_stated(const moebit_checkpoint *checkpoint, const char *key);
+
+/* The same, for a key whose null says as much as its absence. */
 json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key);
 
 /* What ModelOpt writes beside config.json, or NULL. */

@@ -144,7 +144,9 @@ static moebit_status read_fused_experts(const reader *r, const moebit_module *fi
 static moebit_status check_setting(const reader *r, const char *key, int64_t found,
                                    moebit_error *error)
 {
-    int32_t stated = (int32_t)found;
+    if (!moebit_checkpoint_setting(r->checkpoint, key))
+        return MOEBIT_OK;
+    int32_t stated = 0;
     MOEBIT_PROPAGATE(moebit_model_count(r->checkpoint, key, &stated, error));
     return stated == found
                ? MOEBIT_OK

@@ -9,7 +9,8 @@
 #define invalid(...) moebit_error_set(error, MOEBIT_INVALID, "config.json: " __VA_ARGS__)
 #define unsupported(...) moebit_error_set(error, MOEBIT_UNSUPPORTED, "config.json: " __VA_ARGS__)
 
-/* The defaults are those of each family's configuration class in transformers. */
+/* The defaults are those of each family's configuration class in transformers. They stand in for an
+ * absent key only: transformers reads a null as false, or fails on it. */
 typedef struct family {
     const char *type;
     moebit_routing_method method;
@@ -47,7 +48,7 @@ static const struct {
 moebit_status moebit_model_count(const moebit_checkpoint *checkpoint, const char *key,
                                  int32_t *value, moebit_error *error)
 {
-    const json_t *setting = moebit_checkpoint_setting(checkpoint, key);
+    const json_t *setting = moebit_checkpoint_stated(checkpoint, key);
     if (!setting)
         return MOEBIT_OK;
     double number = json_number_value(setting);
@@ -60,7 +61,7 @@ moebit_status moebit_model_count(const moebit_checkpoint *checkpoint, const char
 static moebit_status read_number(const moebit_checkpoint *checkpoint, const char *key, float *value,
                                  moebit_error *error)
 {
-    const json_t *setting = moebit_checkpoint_setting(checkpoint, key);
+    const json_t *setting = moebit_checkpoint_stated(checkpoint, key);
     if (setting && !(json_number_value(setting) > 0))
         return invalid("%s is not a positive number", key);
     if (setting)
@@ -71,7 +72,7 @@ static moebit_status read_number(const moebit_checkpoint *checkpoint, const char
 static moebit_status read_text(const moebit_checkpoint *checkpoint, const char *key,
                                const char **value, moebit_error *error)
 {
-    const json_t *setting = moebit_checkpoint_setting(checkpoint, key);
+    const json_t *setting = moebit_checkpoint_stated(checkpoint, key);
     if (setting && !json_is_string(setting))
         return invalid("%s is not a string", key);
     if (setting)
@@ -113,7 +114,7 @@ static moebit_status read_routing(const moebit_checkpoint *checkpoint, const fam
     MOEBIT_PROPAGATE(moebit_model_count(checkpoint, "experts_per_token", &route->top_k, error));
     MOEBIT_PROPAGATE(moebit_model_count(checkpoint, "num_experts_per_tok", &route->top_k, error));
     const json_t *norm =
-        f->reads_norm_topk_prob ? moebit_checkpoint_setting(checkpoint, "norm_topk_prob") : NULL;
+        f->reads_norm_topk_prob ? moebit_checkpoint_stated(checkpoint, "norm_topk_prob") : NULL;
     if (norm && !json_is_boolean(norm))
         return invalid("norm_topk_prob is neither true nor false");
     bool normalized = norm ? json_is_true(norm) : f->norm_topk_prob;

@@ -51,6 +51,26 @@ TEST(bad_configurations)
     assert_fails("model", "model: config.json: cannot open: No such file");
 }
 
+TEST(a_null_is_not_taken_for_the_default_of_the_family)
+{
+    save_qwen();
+    static const char *const keys[][2] = {
+        {"qwen3_moe", "num_experts_per_tok"}, {"qwen3_moe", "hidden_act"},
+        {"deepseek_v3", "norm_topk_prob"},    {"deepseek_v3", "n_group"},
+        {"deepseek_v3", "scoring_func"},      {"deepseek_v3", "routed_scaling_factor"},
+        {"gpt_oss", "swiglu_limit"},
+    };
+    for (size_t i = 0; i < sizeof keys / sizeof keys[0]; i++) {
+        char config[128];
+        snprintf(config, sizeof config, "{\"model_type\": \"%s\", \"%s\": null}", keys[i][0],
+                 keys[i][1]);
+        assert_config_refused(config, keys[i][1]);
+        snprintf(config, sizeof config, "{\"text_config\": {\"model_type\": \"%s\", \"%s\": null}}",
+                 keys[i][0], keys[i][1]);
+        assert_config_refused(config, keys[i][1]);
+    }
+}
+
 static void assert_index_refused(const char *shard, const char *cause)
 {
     char index[256];
@@ -141,6 +161,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bad_configurations),
+        cmocka_unit_test(a_null_is_not_taken_for_the_default_of_the_family),
         cmocka_unit_test(bad_folders_and_shards),
         cmocka_unit_test(bad_tensors),
         cmocka_unit_test(a_layer_that_is_absent_or_ambiguous),
