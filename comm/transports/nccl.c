@@ -16,6 +16,11 @@ typedef struct nccl_id {
     char bytes[128];
 } nccl_id;
 
+typedef struct invitation {
+    int result;
+    nccl_id id;
+} invitation;
+
 typedef struct nccl_config {
     size_t size;
     unsigned magic, version;
@@ -36,7 +41,7 @@ typedef struct nccl {
     const char *(*GetErrorString)(int);
 
     void *communicator;
-    nccl_id own_id, ids[MOEBIT_MAX_COMM_RANKS]; /* rank 0's is used */
+    invitation own, received[MOEBIT_MAX_COMM_RANKS]; /* rank 0's is used */
 } nccl;
 
 static bool check(moebit_comm *comm, int result, const char *action)
@@ -61,8 +66,6 @@ static void load(moebit_comm *comm)
           FIND(GroupEnd) && FIND(Send) && FIND(Recv) && FIND(GetErrorString)))
         moebit_fail(comm->context, MOEBIT_UNSUPPORTED,
                     "libnccl.so.2, 2.14 or later, was not found");
-    else if (comm->config.rank == 0)
-        check(comm, state->GetUniqueId(&state->own_id), "make an id");
 }
 
 /* Rows that this rank's GPU has sent may still be on their way. Whether they have all gone. */
@@ -108,10 +111,14 @@ static void open_nccl(moebit_comm *comm)
     static const char action[] = "start, for which each rank needs a GPU of its own";
     nccl *state = comm->link_state;
     nccl_config config = {sizeof config, NCCL_CONFIG_MAGIC, NCCL_2_14, .blocking = 0};
-    if (!moebit_trade(comm, &state->own_id, 0, state->ids, sizeof(nccl_id)))
+    /* An id holds a thread and a socket until all ranks join, so none is made before they agree. */
+    if (comm->config.rank == 0)
+        state->own.result = state->GetUniqueId(&state->own.id);
+    if (!moebit_trade(comm, &state->own, 0, state->received, sizeof(invitation)) ||
+        !check(comm, state->received[0].result, "make an id on rank 0"))
         return;
     check(comm,
-          state->CommInitRankConfig(&state->communicator, comm->config.ranks, state->ids[0],
+          state->CommInitRankConfig(&state->communicator, comm->config.ranks, state->received[0].id,
                                     comm->config.rank, &config),
           action);
     finish(comm, action);
