@@ -130,6 +130,10 @@ moebit_status moebit_block_find(const moebit_checkpoint *checkpoint, int64_t lay
                 r.name, (int)(chosen.at.word - chosen.name), chosen.name);
         chosen = r;
     }
+    if (!chosen.name && first == last)
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "layer %" PRId64 " has no experts; only layer %" PRId64 " does",
+                                layer, first);
     if (!chosen.name)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "layer %" PRId64 " has no experts; %" PRId64 " layers from %" PRId64

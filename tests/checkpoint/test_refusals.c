@@ -133,7 +133,7 @@ TEST(a_layer_that_is_absent_or_ambiguous)
     save_model(&model, "model", QWEN_CONFIG);
     assert_fails("model", "choose a prefix");
     assert_fails("model --prefix mod", "no layer with the prefix mod");
-    assert_fails("model --prefix model --layer 0", "layer 0 has no experts");
+    assert_fails("model --prefix model --layer 0", "layer 0 has no experts; only layer 1 does");
     assert_non_null(moebit_file_find(imported("--prefix model"), "w13"));
 }
 
