@@ -1,7 +1,9 @@
-# What must not change unnoticed: the bits of results, and the binary interface.
+# What must not change unnoticed: the bits of results, the binary interface, and what old files mean.
 if(NOT MOEBIT_TOOLS)
   return()
 endif()
+
+add_test(NAME files_1_0 COMMAND moebit_cli check --exact ${CMAKE_CURRENT_SOURCE_DIR}/files-1.0)
 
 set(stored ${CMAKE_CURRENT_SOURCE_DIR}/hashes.txt)
 add_executable(test_hashes hashes.c)
