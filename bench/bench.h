@@ -2,7 +2,7 @@
 #ifndef MOEBIT_BENCH_H
 #define MOEBIT_BENCH_H
 
-#include "validate/shapes.h"
+#include "validate/generate/shapes.h"
 
 #include "moebit/moebit.h"
 

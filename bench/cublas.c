@@ -2,7 +2,7 @@
  * product is asked for as d^T = b a^T. */
 #include "bench/gpu.h"
 
-#include "common/library.h"
+#include "common/runtime/dynlib.h"
 
 #include <cublasLt.h>
 #include <cublas_v2.h>

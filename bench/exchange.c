@@ -1,14 +1,14 @@
 #include "bench/exchange.h"
 
 #include "common/numerics/formats.h"
-#include "validate/elements.h"
-#include "validate/staging.h"
+#include "validate/case/elements.h"
+#include "validate/case/staging.h"
 
 #include <stdlib.h>
 
 #define MAX_ROUNDS 100
 #define USUAL_ROUNDS 11
-#define MARKS 15 /* a token's bytes and the answers to it are its mark, from 1 to this */
+#define MARKS 15 /* a token's bytes and its outputs are its mark, from 1 to this */
 
 enum {
     DATA,
@@ -132,10 +132,10 @@ static moebit_status prepare(player *own, const bench_options *options, int64_t 
     for (int64_t token = 0; token < tokens; token++)
         memset((char *)payloads[DATA].sent.data + token * bytes, mark_of(config->rank, token),
                bytes);
-    uint16_t *answer = own->combine.payload.data;
+    uint16_t *output = own->combine.payload.data;
     for (int64_t place = 0; place < config->ranks * tokens; place++)
         for (int32_t col = 0; col < options->shape.hidden; col++)
-            *answer++ = moebit_bf16_encode((float)own->marks[place]);
+            *output++ = moebit_bf16_encode((float)own->marks[place]);
 
     own->received = payloads[DATA].received;
     own->y = own->combine.y;

@@ -1,6 +1,6 @@
 #include "bench/openblas.h"
 
-#include "common/library.h"
+#include "common/runtime/dynlib.h"
 
 #include <stdlib.h>
 

@@ -4,7 +4,7 @@
 #define MOEBIT_BENCH_SESSION_H
 
 #include "bench/bench.h"
-#include "validate/random.h"
+#include "validate/generate/random.h"
 
 #define BENCH_MAX_BUFFERS 96
 #define BENCH_MAX_OUTPUTS 2

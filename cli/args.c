@@ -1,6 +1,6 @@
 #include "cli/cli.h"
 
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "cli/bench_exchange.h"
 #include "cli/bench_report.h"
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "cli/bench_exchange.h"
 
 #include "bench/exchange.h"
-#include "validate/staging.h"
+#include "validate/case/staging.h"
 
 #include <stdio.h>
 

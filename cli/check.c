@@ -2,8 +2,8 @@
 
 #include "cli/check_report.h"
 #include "cli/checkpoint.h"
-#include "validate/registry.h"
-#include "validate/text.h"
+#include "io/text.h"
+#include "validate/case/registry.h"
 
 #include <dirent.h>
 #include <errno.h>

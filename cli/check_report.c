@@ -1,6 +1,6 @@
 #include "cli/check_report.h"
 
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <math.h>
 #include <string.h>

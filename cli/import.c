@@ -1,10 +1,10 @@
 /* moebit import: one layer of a checkpoint as a moe case. */
 #include "cli/checkpoint.h"
 
+#include "validate/case/elements.h"
 #include "validate/checkpoint/import.h"
-#include "validate/elements.h"
-#include "validate/ops/moe.h"
-#include "validate/random.h"
+#include "validate/generate/random.h"
+#include "validate/ops/moe/moe.h"
 
 #include <inttypes.h>
 #include <string.h>

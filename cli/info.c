@@ -2,7 +2,7 @@
 
 #include "io/json.h"
 #include "io/safetensors.h"
-#include "validate/keys.h"
+#include "validate/case/keys.h"
 
 static json_t *backend_json(const moebit_context_config *config)
 {

@@ -1,7 +1,7 @@
 /* moebit check --checkpoint: the stage before the kernel. */
 #include "cli/checkpoint.h"
 
-#include "validate/registry.h"
+#include "validate/case/registry.h"
 
 #include <inttypes.h>
 #include <stdio.h>

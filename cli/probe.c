@@ -1,8 +1,8 @@
 #include "cli/cli.h"
 
 #include "io/output.h"
+#include "io/text.h"
 #include "probe/probe.h"
-#include "validate/text.h"
 
 #include <limits.h>
 #include <stdio.h>

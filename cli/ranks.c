@@ -1,7 +1,7 @@
 #include "cli/ranks.h"
 
-#include "validate/staging.h"
-#include "validate/text.h"
+#include "io/text.h"
+#include "validate/case/staging.h"
 
 #include <signal.h>
 #include <stdlib.h>

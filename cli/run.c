@@ -1,7 +1,7 @@
 #include "cli/ranks.h"
 
 #include "moebit/case.h"
-#include "validate/ops/moe_ranks.h"
+#include "validate/ops/moe/ranks.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "cli/selftest.h"
 
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -131,12 +131,13 @@ static moebit_status run_round(cli_selftest *test, cli_suite_tally *tally, int64
         status = cli_report_round(test, tally, number, &round, &finding, error);
     }
     moebit_file_close(finding.expected);
-    moebit_file_close(round.maker.file);
+    moebit_file_close(round.generator.file);
     return status;
 }
 
 /* Left to itself, a sweep goes on until it has had every value. */
-static moebit_status run_suite(cli_selftest *test, const moebit_suite *suite, moebit_error *error)
+static moebit_status run_suite(cli_selftest *test, const moebit_selftest_group *suite,
+                               moebit_error *error)
 {
     cli_suite_tally tally = {.suite = *suite, .must_cover = !suite->tuned && !test->rounds};
     int64_t rounds = test->rounds ? test->rounds : suite->rounds;
@@ -151,7 +152,7 @@ static moebit_status run_suite(cli_selftest *test, const moebit_suite *suite, mo
 }
 
 /* --op names a suite, an operation with all its suites, or "tuned". */
-static bool is_selected(const cli_args *args, const moebit_suite *suite, int only_flag)
+static bool is_selected(const cli_args *args, const moebit_selftest_group *suite, int only_flag)
 {
     if (!cli_has(args, "op"))
         return true;
@@ -168,15 +169,15 @@ static bool is_selected(const cli_args *args, const moebit_suite *suite, int onl
     return false;
 }
 
-static const moebit_suite checksum_suite = {.name = CHECKSUMS};
+static const moebit_selftest_group checksum_suite = {.name = CHECKSUMS};
 
 static moebit_status check_selection(const cli_args *args, moebit_error *error)
 {
     for (int flag = 0; flag < args->flag_count; flag++) {
         char names[512] = CHECKSUMS ", layout, tuned";
         bool known = is_selected(args, &checksum_suite, flag);
-        moebit_suite suite;
-        for (int i = 0; moebit_suite_at(i, &suite); i++) {
+        moebit_selftest_group suite;
+        for (int i = 0; moebit_selftest_group_at(i, &suite); i++) {
             known |= is_selected(args, &suite, flag);
             moebit_list_append(names, sizeof names, suite.name);
         }
@@ -207,8 +208,8 @@ static moebit_status run_all(cli_selftest *test, moebit_error *error)
     cli_report_panel(test);
     if (is_selected(args, &checksum_suite, -1))
         MOEBIT_PROPAGATE(run_checksums(test, error));
-    moebit_suite suite;
-    for (int i = 0; moebit_suite_at(i, &suite); i++)
+    moebit_selftest_group suite;
+    for (int i = 0; moebit_selftest_group_at(i, &suite); i++)
         if (is_selected(args, &suite, -1))
             MOEBIT_PROPAGATE(run_suite(test, &suite, error));
     return MOEBIT_OK;

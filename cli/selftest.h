@@ -17,7 +17,7 @@ typedef struct cli_selftest {
 } cli_selftest;
 
 typedef struct cli_suite_tally {
-    moebit_suite suite;
+    moebit_selftest_group suite;
     bool must_cover;
     int outcomes[MOEBIT_OUTCOME_COUNT];
     moebit_coverage coverage;

@@ -2,7 +2,7 @@
 
 #include "bench/bench.h"
 #include "io/safetensors.h"
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -88,9 +88,9 @@ moebit_status cli_report_checksums(cli_selftest *test, const char *name,
 
 static void describe_case(const moebit_round *round, char *text, size_t size)
 {
-    const moebit_file *file = round->maker.file;
+    const moebit_file *file = round->generator.file;
     char item[256];
-    snprintf(text, size, "%s data%s", moebit_choice_name("data", (int)round->maker.data),
+    snprintf(text, size, "%s data%s", moebit_choice_name("data", (int)round->generator.data),
              round->strided ? ", strided" : "");
     for (const char *key = NULL; (key = moebit_file_next_key(file, key));) {
         snprintf(item, sizeof item, "%s=%s", key, moebit_file_get(file, key));
@@ -158,7 +158,7 @@ moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally,
         MOEBIT_PROPAGATE(cli_make_folder(directory, error));
         snprintf(path, sizeof path, "%s/%s-%" PRIu64 "-%" PRId64 ".safetensors", directory, suite,
                  test->seed, number);
-        MOEBIT_PROPAGATE(save_case(path, round->maker.file, finding->expected, error));
+        MOEBIT_PROPAGATE(save_case(path, round->generator.file, finding->expected, error));
     }
     if (test->args->json)
         return print_about(finding->subject,

@@ -1,8 +1,8 @@
 #include "cli/cli.h"
 
+#include "io/text.h"
 #include "moebit/case.h"
-#include "validate/keys.h"
-#include "validate/text.h"
+#include "validate/case/keys.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "cli/subject.h"
 
 #include "io/safetensors.h"
-#include "validate/registry.h"
+#include "validate/case/registry.h"
 
 #include <inttypes.h>
 #include <stdio.h>

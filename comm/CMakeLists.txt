@@ -1,7 +1,6 @@
 # MPI and NCCL are loaded at run time, so neither is needed to build.
-add_library(moebit_comm OBJECT
-  agreement.c alltoall.c answers.c call.c comm.c ending.c finalize.c gather.c headers.c hybrid.c
-  layer.c routes.c scheme.c scratch.c send_tokens.c weights.c
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_library(moebit_comm OBJECT ${sources}
   transports/emulated.c transports/host.c transports/mpi.c transports/waiting.c)
 target_link_libraries(moebit_comm PRIVATE moebit_options PUBLIC ${CMAKE_DL_LIBS})
 target_compile_definitions(moebit_comm PRIVATE _POSIX_C_SOURCE=200809L)

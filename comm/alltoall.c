@@ -7,7 +7,7 @@
 typedef struct dispatch_call {
     moebit_dispatch_args args;
     moebit_tensor sent[MOEBIT_MAX_PAYLOADS];
-    moebit_itinerary plan;
+    moebit_dispatch_plan plan;
 } dispatch_call;
 
 void moebit_dispatch_defaults(moebit_dispatch_args *args, size_t size)
@@ -122,7 +122,7 @@ static void store_table(moebit_comm *comm, const moebit_tensor *table, const int
 static void keep_for_combine(moebit_comm *comm, dispatch_call *call)
 {
     moebit_dispatched *kept = &comm->dispatched;
-    moebit_itinerary *plan = &call->plan;
+    moebit_dispatch_plan *plan = &call->plan;
     const int64_t routes = plan->tokens * plan->slots, bytes = routes * (int64_t)sizeof(int32_t);
     moebit_transfer(comm->context, moebit_grow(comm->context, &kept->row_map, (size_t)bytes),
                     plan->row_map, bytes);
@@ -135,7 +135,7 @@ static void keep_for_combine(moebit_comm *comm, dispatch_call *call)
 
 static void store_tables(moebit_comm *comm, const dispatch_call *call)
 {
-    const moebit_itinerary *plan = &call->plan;
+    const moebit_dispatch_plan *plan = &call->plan;
     const int64_t routes = plan->tokens * plan->slots;
     int32_t counts[MOEBIT_MAX_COMM_RANKS];
     int32_t *rows = moebit_host_take(comm, routes, sizeof *rows);
@@ -169,19 +169,19 @@ static void store_payloads(moebit_comm *comm)
         moebit_gather_rows(comm, &linear, &rows, &places);
         const moebit_swizzle_args swizzle = swizzle_of(payload, linear);
         if (swizzles)
-            MOEBIT_STEP_CALL(comm, moebit_swizzle, &swizzle);
+            MOEBIT_COMM_CALL(comm, moebit_swizzle, &swizzle);
     }
     store_tables(comm, call);
 }
 
 static void post_payloads(moebit_comm *comm, dispatch_call *call)
 {
-    static moebit_step *const steps[] = {store_payloads, NULL};
+    static moebit_comm_step *const steps[] = {store_payloads, NULL};
     const moebit_dispatch_args *args = &call->args;
-    const moebit_itinerary_args routes = {.ids = &args->topk_ids,
-                                          .top_k = (int32_t)moebit_tensor_cols(&args->topk_ids),
-                                          .experts = args->num_experts};
-    if (!moebit_plan_itinerary(comm, routes, &call->plan))
+    const moebit_dispatch_plan_args routes = {.ids = &args->topk_ids,
+                                              .top_k = (int32_t)moebit_tensor_cols(&args->topk_ids),
+                                              .experts = args->num_experts};
+    if (!moebit_plan_dispatch(comm, routes, &call->plan))
         return;
     for (int32_t i = 0; i < args->payload_count; i++)
         call->sent[i] = args->payloads[i].sent;
@@ -229,19 +229,19 @@ static bool check_combine(moebit_comm *comm, const moebit_combine_rows_args *arg
            moebit_expect_matrix(context, "y", &args->y, MOEBIT_FLOATS, kept->tokens, hidden);
 }
 
-static void add_answers(moebit_comm *comm)
+static void add_outputs(moebit_comm *comm)
 {
     const moebit_combine_rows_args *args = comm->call;
     moebit_dispatched *kept = &comm->dispatched;
     const moebit_tensor row_map =
         moebit_tensor_2d(kept->row_map.memory, MOEBIT_DTYPE_I32, kept->tokens, kept->top_k);
-    moebit_add_answers(comm, &row_map, &args->y);
+    moebit_finish_combine(comm, &row_map, &args->y);
     kept->awaits_combine = false;
 }
 
 static void post_used_rows(moebit_comm *comm, const moebit_combine_rows_args *args)
 {
-    static moebit_step *const steps[] = {add_answers, NULL};
+    static moebit_comm_step *const steps[] = {add_outputs, NULL};
     const moebit_dispatched *kept = &comm->dispatched;
     const moebit_range last = kept->received[comm->config.ranks - 1];
     const int64_t count = last.first + last.count;
@@ -253,7 +253,7 @@ static void post_used_rows(moebit_comm *comm, const moebit_combine_rows_args *ar
     const moebit_tensor rows =
         moebit_comm_matrix(comm, args->payload.dtype, count, moebit_tensor_cols(&args->payload));
     moebit_gather_rows(comm, &rows, &args->payload, &map);
-    moebit_post_answers(comm, rows, kept->received, args->fp8);
+    moebit_post_combine(comm, rows, kept->received, args->fp8);
     comm->steps = steps;
 }
 

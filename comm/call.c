@@ -39,7 +39,7 @@ void moebit_post(moebit_comm *comm, moebit_tensor rows, const moebit_range *of)
         comm->outbox.of[rank] = of ? of[rank] : (moebit_range){0, moebit_tensor_rows(&rows)};
 }
 
-bool moebit_use_link(moebit_comm *comm, moebit_step *part)
+bool moebit_use_link(moebit_comm *comm, moebit_comm_step *part)
 {
     moebit_context *context = comm->context;
     const moebit_status status = context->status;
@@ -93,8 +93,8 @@ static void receive_inbox(moebit_comm *comm)
 
 static void run_step(moebit_comm *comm)
 {
-    moebit_step *step = *comm->steps++;
-    comm->header.term_count = 0;
+    moebit_comm_step *step = *comm->steps++;
+    comm->header.setting_count = 0;
     step(comm);
     if (*comm->steps)
         send_outbox(comm);
@@ -159,7 +159,7 @@ void *moebit_call_begin(moebit_comm *comm, const char *operation, size_t call_by
     }
     comm->phase = MOEBIT_PHASE_STARTING;
     comm->operation = operation;
-    comm->header.term_count = 0;
+    comm->header.setting_count = 0;
     comm->scratch.used = comm->host_scratch.used = 0;
     comm->counting = (moebit_tensor){0};
     moebit_post(comm, moebit_tensor_2d(NULL, MOEBIT_DTYPE_U8, 0, 0), NULL);
@@ -172,7 +172,7 @@ moebit_status moebit_call_started(moebit_comm *comm)
     if (!comm || comm->phase != MOEBIT_PHASE_STARTING)
         return moebit_end(comm ? comm->context : NULL);
     send_outbox(comm);
-    /* The others hear of a refusal now. Emulated ones find it when they wait, unless this rank has
+    /* The others learn of a refusal now. Emulated ones find it when they wait, unless this rank has
      * started another call by then. */
     if (!moebit_ok(comm->context) && comm->posted && !comm->group)
         receive_inbox(comm);

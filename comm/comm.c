@@ -87,7 +87,7 @@ static void open_link(moebit_comm *comm)
 /* The first call runs on the host's transport, so that a rank can say why it has no other. */
 static moebit_status meet(moebit_comm *comm)
 {
-    static moebit_step *const steps[] = {open_link, NULL};
+    static moebit_comm_step *const steps[] = {open_link, NULL};
     const moebit_link *link = &moebit_host_link;
     const moebit_link **chosen = moebit_call_begin(comm, "comm", sizeof(const moebit_link *));
     if (chosen) {

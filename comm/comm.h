@@ -3,10 +3,10 @@
 #ifndef MOEBIT_COMM_COMM_H
 #define MOEBIT_COMM_COMM_H
 
-#include "common/check.h"
+#include "common/runtime/arguments.h"
 #include "moebit/comm.h"
 
-#define MOEBIT_MAX_TERMS 128
+#define MOEBIT_MAX_SHARED_SETTINGS 128
 #define MOEBIT_MAX_BLOCKS 48 /* of scratch, in one call */
 
 /* What one rank tells another before the rows. It is all that they can fail or disagree by. */
@@ -14,22 +14,22 @@ typedef struct moebit_header {
     int32_t rank;
     int32_t status;
     int32_t aborts;
-    int32_t term_count;
+    int32_t setting_count;
     int64_t rows, row_bytes;
     int64_t most_bytes; /* of the sender's messages in this exchange */
     char operation[24];
     union {
-        int32_t terms[MOEBIT_MAX_TERMS];
+        int32_t settings[MOEBIT_MAX_SHARED_SETTINGS];
         char failure[MOEBIT_MESSAGE_BYTES];
     };
 } moebit_header;
 
-/* How to print a term that the ranks must agree on. */
-typedef struct moebit_term {
+/* How to print a setting that the ranks must agree on. */
+typedef struct moebit_shared_setting {
     const char *name;
     const char *enumeration; /* or NULL for a number */
     bool real;
-} moebit_term;
+} moebit_shared_setting;
 
 typedef struct moebit_growing_block {
     void *memory;
@@ -62,16 +62,16 @@ typedef enum moebit_phase {
     MOEBIT_PHASE_STARTED, /* until the wait */
 } moebit_phase;
 
-typedef void moebit_step(moebit_comm *comm);
+typedef void moebit_comm_step(moebit_comm *comm);
 
 /* A transport. It reports a failure through moebit_fail(), which closes the comm. */
 typedef struct moebit_link {
-    moebit_step *load;  /* optional: finds out alone whether it can work */
-    moebit_step *open;  /* optional: with all ranks */
-    moebit_step *close; /* optional; also after a failure of the two above */
-    moebit_step *send;  /* optional: starts an exchange without waiting for anyone */
-    moebit_step *receive_headers;
-    moebit_step *receive_rows; /* if all headers are in order */
+    moebit_comm_step *load;  /* optional: finds out alone whether it can work */
+    moebit_comm_step *open;  /* optional: with all ranks */
+    moebit_comm_step *close; /* optional; also after a failure of the two above */
+    moebit_comm_step *send;  /* optional: starts an exchange without waiting for anyone */
+    moebit_comm_step *receive_headers;
+    moebit_comm_step *receive_rows; /* if all headers are in order */
 } moebit_link;
 
 struct moebit_comm {
@@ -88,14 +88,14 @@ struct moebit_comm {
 
     moebit_phase phase;
     const char *operation;
-    moebit_step *const *steps; /* those yet to run; ends with NULL */
-    void *call;                /* what the steps share */
-    bool posted;               /* an exchange is due */
-    moebit_status status;      /* the call's, kept between its steps */
+    moebit_comm_step *const *steps; /* those yet to run; ends with NULL */
+    void *call;                     /* what the steps share */
+    bool posted;                    /* an exchange is due */
+    moebit_status status;           /* the call's, kept between its steps */
     char message[MOEBIT_MESSAGE_BYTES];
 
-    moebit_header header; /* with the terms so far */
-    moebit_term terms[MOEBIT_MAX_TERMS];
+    moebit_header header; /* with the settings so far */
+    moebit_shared_setting settings[MOEBIT_MAX_SHARED_SETTINGS];
     moebit_header *sent, *received; /* one for each rank */
     moebit_mailbox outbox, inbox;
 
@@ -109,7 +109,7 @@ void *moebit_call_begin(moebit_comm *comm, const char *operation, size_t call_by
 moebit_status moebit_call_started(moebit_comm *comm);
 
 /* A step's way to the public API. */
-#define MOEBIT_STEP_CALL(comm, function, args)     \
+#define MOEBIT_COMM_CALL(comm, function, args)     \
     do {                                           \
         if (moebit_ok((comm)->context)) {          \
             moebit_end((comm)->context);           \
@@ -120,12 +120,12 @@ moebit_status moebit_call_started(moebit_comm *comm);
 void moebit_call_resume(moebit_comm *comm);
 
 /* Runs a part of the transport even if the call has failed. Whether that part worked. */
-bool moebit_use_link(moebit_comm *comm, moebit_step *part);
+bool moebit_use_link(moebit_comm *comm, moebit_comm_step *part);
 
 /* Posts dense rows: `of` names each rank's, or is NULL to send all to every rank. */
 void moebit_post(moebit_comm *comm, moebit_tensor rows, const moebit_range *of);
 
-/* headers.c. Terms are compared in the next exchange; those that decide which others follow come
+/* headers.c. Settings are compared in the next exchange; those that decide which others follow come
  * first. The names are static. */
 void moebit_agree(moebit_comm *comm, const char *name, int64_t value);
 void moebit_agree_choice(moebit_comm *comm, const char *name, const char *enumeration, int value);

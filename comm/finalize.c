@@ -1,20 +1,20 @@
 /* Finalize fused with an all-reduce or an all-gather. */
-#include "comm/ending.h"
+#include "comm/reduce.h"
 
-#include "common/presets.h"
+#include "common/options/presets.h"
 #include "moebit/parallel.h"
 
 /* Checks what concerns all tokens. moebit_finalize() will check the rank's own inputs. */
-static bool check(moebit_comm *comm, moebit_ending *ending, const moebit_finalize_args *given)
+static bool check(moebit_comm *comm, moebit_reduction *reduction, const moebit_finalize_args *given)
 {
     moebit_context *context = comm->context;
-    moebit_finalize_args *args = &ending->args;
+    moebit_finalize_args *args = &reduction->args;
     moebit_finalize_defaults(args, sizeof *args);
     if (!moebit_adopt(context, args, sizeof *args, given) ||
-        !moebit_resolve(context, args->numerics, &ending->numerics))
+        !moebit_resolve(context, args->numerics, &reduction->numerics))
         return false;
     moebit_finalize_plan plan = {.args = *args,
-                                 .numerics = ending->numerics,
+                                 .numerics = reduction->numerics,
                                  .tokens = moebit_tensor_rows(moebit_finalize_output(args)),
                                  .hidden = moebit_tensor_cols(moebit_finalize_output(args)),
                                  .ranks = 1};
@@ -25,17 +25,18 @@ static bool check(moebit_comm *comm, moebit_ending *ending, const moebit_finaliz
         return moebit_invalid(context, "row_map must be this rank's alone");
     moebit_agree(comm, "the number of tokens", plan.tokens);
     moebit_agree(comm, "the number of slots", moebit_tensor_cols(&args->row_map));
-    moebit_settle_ending(comm, ending, &plan);
+    moebit_settle_reduction(comm, reduction, &plan);
     return true;
 }
 
 moebit_status moebit_finalize_all_reduce(moebit_comm *comm, const moebit_finalize_args *args)
 {
-    moebit_ending *ending = moebit_call_begin(comm, "finalize_all_reduce", sizeof *ending);
-    if (ending && check(comm, ending, args)) {
+    moebit_reduction *reduction = moebit_call_begin(comm, "finalize_all_reduce", sizeof *reduction);
+    if (reduction && check(comm, reduction, args)) {
         const moebit_finalize_args own = moebit_partial_args(
-            ending, moebit_comm_matrix(comm, ending->dtype, ending->tokens, ending->hidden));
-        MOEBIT_STEP_CALL(comm, moebit_finalize, &own);
+            reduction,
+            moebit_comm_matrix(comm, reduction->dtype, reduction->tokens, reduction->hidden));
+        MOEBIT_COMM_CALL(comm, moebit_finalize, &own);
         moebit_post_partials(comm, own.y);
         comm->steps = moebit_all_reduce_steps;
     }
@@ -56,17 +57,17 @@ static void keep_first_rows(moebit_context *context, const char *name, moebit_te
 
 moebit_status moebit_finalize_all_gather(moebit_comm *comm, const moebit_finalize_args *args)
 {
-    static moebit_step *const steps[] = {moebit_store_shares, NULL};
-    moebit_ending *ending = moebit_call_begin(comm, "finalize_all_gather", sizeof *ending);
-    if (ending && check(comm, ending, args)) {
-        const int64_t tokens = moebit_own_tokens(comm, ending->tokens).count;
-        moebit_finalize_args own = ending->args;
+    static moebit_comm_step *const steps[] = {moebit_store_shares, NULL};
+    moebit_reduction *reduction = moebit_call_begin(comm, "finalize_all_gather", sizeof *reduction);
+    if (reduction && check(comm, reduction, args)) {
+        const int64_t tokens = moebit_own_tokens(comm, reduction->tokens).count;
+        moebit_finalize_args own = reduction->args;
         keep_first_rows(comm->context, "row_map", &own.row_map, tokens);
         keep_first_rows(comm->context, "weights", &own.weights, tokens);
         keep_first_rows(comm->context, "arrival", &own.arrival, tokens);
         keep_first_rows(comm->context, "shared_output", &own.shared_output, tokens);
-        moebit_post_share(comm, ending, &own);
-        MOEBIT_STEP_CALL(comm, moebit_finalize, &own);
+        moebit_post_share(comm, reduction, &own);
+        MOEBIT_COMM_CALL(comm, moebit_finalize, &own);
         comm->steps = steps;
     }
     return moebit_call_started(comm);

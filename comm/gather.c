@@ -8,7 +8,7 @@ static void do_nothing(moebit_comm *comm)
 
 moebit_status moebit_barrier(moebit_comm *comm)
 {
-    static moebit_step *const steps[] = {do_nothing, NULL};
+    static moebit_comm_step *const steps[] = {do_nothing, NULL};
     if (moebit_call_begin(comm, "barrier", 0))
         comm->steps = steps;
     return moebit_call_started(comm);
@@ -31,7 +31,7 @@ static void store_rows(moebit_comm *comm)
 
 static void post_rows(moebit_comm *comm, const moebit_all_gather_args *args)
 {
-    static moebit_step *const steps[] = {store_rows, NULL};
+    static moebit_comm_step *const steps[] = {store_rows, NULL};
     const int64_t cols = moebit_tensor_cols(&args->x);
     if (!moebit_expect_tensor(comm->context, "x", &args->x, MOEBIT_ANY_DTYPE) ||
         !moebit_expect_matrix(comm->context, "y", &args->y, MOEBIT_ONLY(args->x.dtype),

@@ -7,29 +7,30 @@ typedef struct printed {
     char text[32];
 } printed;
 
-static void add_term(moebit_comm *comm, moebit_term term, int32_t value)
+static void add_setting(moebit_comm *comm, moebit_shared_setting setting, int32_t value)
 {
-    if (comm->header.term_count == MOEBIT_MAX_TERMS) {
+    if (comm->header.setting_count == MOEBIT_MAX_SHARED_SETTINGS) {
         moebit_fail(comm->context, MOEBIT_UNSUPPORTED, "the ranks have too much to agree on");
         return;
     }
-    comm->terms[comm->header.term_count] = term;
-    comm->header.terms[comm->header.term_count++] = value;
+    comm->settings[comm->header.setting_count] = setting;
+    comm->header.settings[comm->header.setting_count++] = value;
 }
 
 void moebit_agree(moebit_comm *comm, const char *name, int64_t value)
 {
-    add_term(comm, (moebit_term){.name = name}, (int32_t)value);
+    add_setting(comm, (moebit_shared_setting){.name = name}, (int32_t)value);
 }
 
 void moebit_agree_choice(moebit_comm *comm, const char *name, const char *enumeration, int value)
 {
-    add_term(comm, (moebit_term){.name = name, .enumeration = enumeration}, value);
+    add_setting(comm, (moebit_shared_setting){.name = name, .enumeration = enumeration}, value);
 }
 
 void moebit_agree_real(moebit_comm *comm, const char *name, float value)
 {
-    add_term(comm, (moebit_term){.name = name, .real = true}, (int32_t)moebit_bits(value));
+    add_setting(comm, (moebit_shared_setting){.name = name, .real = true},
+                (int32_t)moebit_bits(value));
 }
 
 void moebit_agree_numerics(moebit_comm *comm, const moebit_numerics *numerics)
@@ -63,13 +64,13 @@ void moebit_write_headers(moebit_comm *comm)
     }
 }
 
-static printed print_term(const moebit_term *term, int32_t value)
+static printed print_setting(const moebit_shared_setting *setting, int32_t value)
 {
     printed out;
-    if (term->enumeration)
+    if (setting->enumeration)
         (void)snprintf(out.text, sizeof out.text, "%s",
-                       moebit_choice_name(term->enumeration, value));
-    else if (term->real)
+                       moebit_choice_name(setting->enumeration, value));
+    else if (setting->real)
         (void)snprintf(out.text, sizeof out.text, "%.9g", moebit_float((uint32_t)value));
     else
         (void)snprintf(out.text, sizeof out.text, "%d", value);
@@ -84,13 +85,13 @@ static bool check_agreement(moebit_comm *comm, const moebit_header *other)
     if (strncmp(other->operation, own->operation, sizeof own->operation) != 0)
         return moebit_invalid(context, "rank %d is out of step: it has called %.*s", other->rank,
                               (int)sizeof other->operation, other->operation);
-    for (int32_t i = 0; i < own->term_count && i < other->term_count; i++)
-        if (own->terms[i] != other->terms[i])
+    for (int32_t i = 0; i < own->setting_count && i < other->setting_count; i++)
+        if (own->settings[i] != other->settings[i])
             return moebit_invalid(
                 context, "the ranks disagree about %s: %s on rank %d, %s on rank %d",
-                comm->terms[i].name, print_term(&comm->terms[i], own->terms[i]).text, own->rank,
-                print_term(&comm->terms[i], other->terms[i]).text, other->rank);
-    return (own->term_count == other->term_count && own->row_bytes == other->row_bytes) ||
+                comm->settings[i].name, print_setting(&comm->settings[i], own->settings[i]).text,
+                own->rank, print_setting(&comm->settings[i], other->settings[i]).text, other->rank);
+    return (own->setting_count == other->setting_count && own->row_bytes == other->row_bytes) ||
            moebit_invalid(context, "rank %d runs another release of the library", other->rank);
 }
 

@@ -3,7 +3,7 @@
 
 static const char *scheme_name(const moebit_layer_call *call)
 {
-    return moebit_choice_name("scheme", (int)call->placement.parallel.scheme);
+    return moebit_choice_name("scheme", (int)call->rank_share.parallel.scheme);
 }
 
 /* The caller's structs need not outlive the start. */
@@ -11,29 +11,29 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
                            const moebit_moe_args *given)
 {
     moebit_moe_args *args = &call->plan.args;
-    moebit_ending *ending = &call->ending;
+    moebit_reduction *reduction = &call->reduction;
     moebit_moe_defaults(args, sizeof *args);
-    moebit_numerics_defaults(&ending->numerics, sizeof ending->numerics);
+    moebit_numerics_defaults(&reduction->numerics, sizeof reduction->numerics);
     moebit_route_defaults(&call->route, sizeof call->route);
     moebit_replicas_defaults(&call->replicas, sizeof call->replicas);
-    moebit_finalize_defaults(&ending->args, sizeof ending->args);
+    moebit_finalize_defaults(&reduction->args, sizeof reduction->args);
     if (!moebit_adopt(context, args, sizeof *args, given) ||
-        (args->numerics &&
-         !moebit_adopt(context, &ending->numerics, sizeof ending->numerics, args->numerics)) ||
+        (args->numerics && !moebit_adopt(context, &reduction->numerics, sizeof reduction->numerics,
+                                         args->numerics)) ||
         (args->route && !moebit_adopt(context, &call->route, sizeof call->route, args->route)) ||
         (args->replicas &&
          !moebit_adopt(context, &call->replicas, sizeof call->replicas, args->replicas)) ||
         (args->finalize &&
-         !moebit_adopt(context, &ending->args, sizeof ending->args, args->finalize)))
+         !moebit_adopt(context, &reduction->args, sizeof reduction->args, args->finalize)))
         return false;
-    args->numerics = &ending->numerics;
+    args->numerics = &reduction->numerics;
     args->route = args->route ? &call->route : NULL;
     args->replicas = args->replicas ? &call->replicas : NULL;
     if (args->shard_streams && args->weights)
         args->shard_streams = memcpy(call->shard_streams, args->shard_streams,
                                      (size_t)args->weights->shards * sizeof(void *));
-    args->finalize = &ending->args;
-    ending->args.y = args->y;
+    args->finalize = &reduction->args;
+    reduction->args.y = args->y;
     return true;
 }
 
@@ -64,7 +64,7 @@ static bool check_weighted_tokens(moebit_context *context, const moebit_layer_ca
     const moebit_moe_args *args = &call->plan.args;
     const bool shared = args->weights && args->weights->shared_experts > 0;
     if (args->router_weight_on_input != MOEBIT_WEIGHT_ON_INPUT_X ||
-        args->first_stage != MOEBIT_STAGE_GEMM1 || !(call->placement.dispatches || shared))
+        args->first_stage != MOEBIT_STAGE_GEMM1 || !(call->rank_share.dispatches || shared))
         return true;
     return moebit_unsupported(context, "tokens that come weighted and quantized need the scheme "
                                        "tep or tp, and no shared experts");
@@ -74,14 +74,14 @@ static bool check_weighted_tokens(moebit_context *context, const moebit_layer_ca
 static bool check_origin(const moebit_comm *comm, const moebit_layer_call *call)
 {
     const moebit_weights_origin *origin = &call->plan.args.weights->origin;
-    const moebit_placement *placement = &call->placement;
+    const moebit_rank_share *rank_share = &call->rank_share;
     if (origin->ranks == 0)
         return true;
     if (origin->rank != comm->config.rank || origin->ranks != comm->config.ranks)
         return moebit_invalid(comm->context, "the weights were prepared for rank %d of %d",
                               origin->rank, origin->ranks);
-    return (origin->slices == placement->slices &&
-            (origin->rank_input_scales == placement->rank_input_scales ||
+    return (origin->slices == rank_share->slices &&
+            (origin->rank_input_scales == rank_share->rank_input_scales ||
              call->plan.numerics.input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT)) ||
            moebit_invalid(comm->context, "the weights were prepared for another scheme, tp_size "
                                          "or rank_input_scales");
@@ -94,9 +94,9 @@ static bool check_experts(moebit_context *context, moebit_layer_call *call)
     call->unshared = *args->weights;
     call->unshared.shared_experts = 0;
     if (moebit_present(&args->expert_map))
-        return !call->placement.dispatches ||
+        return !call->rank_share.dispatches ||
                moebit_invalid(context, "the scheme %s takes no expert_map", scheme_name(call));
-    return moebit_own_experts(context, &call->placement, call->plan.num_experts, &call->experts) &&
+    return moebit_own_experts(context, &call->rank_share, call->plan.num_experts, &call->experts) &&
            (local == call->experts.count ||
             moebit_invalid(context, "this rank owns %d of %d experts, but its weights hold %d",
                            (int)call->experts.count, call->plan.num_experts, local));
@@ -104,18 +104,18 @@ static bool check_experts(moebit_context *context, moebit_layer_call *call)
 
 static bool check_scheme(moebit_context *context, const moebit_layer_call *call)
 {
-    const moebit_placement *placement = &call->placement;
-    const moebit_finalize_variant variant = call->ending.args.variant;
+    const moebit_rank_share *rank_share = &call->rank_share;
+    const moebit_finalize_variant variant = call->reduction.args.variant;
     const bool expert_norm = variant == MOEBIT_FINALIZE_EXPERT_NORM;
-    if (expert_norm && placement->slices > 1)
+    if (expert_norm && rank_share->slices > 1)
         return moebit_invalid(context, "expert_norm needs whole rows, which sliced experts lack");
-    if (!placement->dispatches || placement->per_route)
+    if (!rank_share->dispatches || rank_share->per_route)
         return true;
     if (moebit_finalize_has_ranks(variant) && !expert_norm)
         return moebit_invalid(context, "%s is an all-reduce, which the scheme %s does not have",
                               moebit_choice_name("finalize_variant", (int)variant),
                               scheme_name(call));
-    return moebit_expect_absent(context, "arrival", &call->ending.args.arrival,
+    return moebit_expect_absent(context, "arrival", &call->reduction.args.arrival,
                                 "when other ranks make the sums");
 }
 
@@ -135,21 +135,21 @@ moebit_tensor moebit_map_experts(moebit_comm *comm, const moebit_layer_call *cal
 
 static void post_partial_sums(moebit_comm *comm, moebit_layer_call *call)
 {
-    const moebit_ending *ending = &call->ending;
+    const moebit_reduction *reduction = &call->reduction;
     moebit_moe_args args = call->plan.args;
-    args.y = moebit_comm_matrix(comm, ending->dtype, ending->tokens, ending->hidden);
-    moebit_finalize_args partial = moebit_partial_args(ending, args.y);
+    args.y = moebit_comm_matrix(comm, reduction->dtype, reduction->tokens, reduction->hidden);
+    moebit_finalize_args partial = moebit_partial_args(reduction, args.y);
     args.finalize = &partial;
     if (!moebit_present(&args.expert_map))
         args.expert_map = moebit_map_experts(comm, call, true, 0);
-    if (call->placement.share > 0) { /* the shared experts count once */
+    if (call->rank_share.share > 0) { /* the shared experts count once */
         args.weights = &call->unshared;
         if (moebit_present(&partial.arrival)) {
-            partial.arrival = moebit_slice(&partial.arrival, 0, ending->tokens);
+            partial.arrival = moebit_slice(&partial.arrival, 0, reduction->tokens);
             partial.arrival.shape[1] = call->plan.top_k;
         }
     }
-    MOEBIT_STEP_CALL(comm, moebit_moe, &args);
+    MOEBIT_COMM_CALL(comm, moebit_moe, &args);
     moebit_post_partials(comm, args.y);
 }
 
@@ -157,18 +157,19 @@ moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *para
                                   const moebit_moe_args *args)
 {
     moebit_layer_call *call = moebit_call_begin(comm, "parallel_moe", sizeof *call);
-    if (call && moebit_place(comm, parallel, &call->placement) &&
+    if (call && moebit_share_layer(comm, parallel, &call->rank_share) &&
         copy_arguments(comm->context, call, args) &&
-        (call->placement.parallel.scheme != MOEBIT_SCHEME_HYBRID ||
+        (call->rank_share.parallel.scheme != MOEBIT_SCHEME_HYBRID ||
          moebit_choose_hybrid_path(comm, call)) &&
         expect_whole_layer(comm->context, &call->plan.args) &&
         check_weighted_tokens(comm->context, call) &&
         moebit_moe_check(comm->context, &call->plan) && check_origin(comm, call) &&
         check_experts(comm->context, call) && check_scheme(comm->context, call)) {
         moebit_agree_on_layer(comm, call);
-        const bool dispatches = call->placement.dispatches;
-        (dispatches ? moebit_send_tokens : post_partial_sums)(comm, call);
-        comm->steps = dispatches ? moebit_answer_steps(&call->placement) : moebit_all_reduce_steps;
+        const bool dispatches = call->rank_share.dispatches;
+        (dispatches ? moebit_dispatch_tokens : post_partial_sums)(comm, call);
+        comm->steps =
+            dispatches ? moebit_combine_steps(&call->rank_share) : moebit_all_reduce_steps;
     }
     return moebit_call_started(comm);
 }

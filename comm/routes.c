@@ -31,8 +31,8 @@ static int32_t owner_of(int32_t id, int32_t experts, int32_t ranks)
     return id < more * (each + 1) ? id / (each + 1) : more + (id - more * (each + 1)) / each;
 }
 
-static void choose_targets(moebit_comm *comm, moebit_itinerary_args args, moebit_view ids,
-                           moebit_itinerary *plan)
+static void choose_targets(moebit_comm *comm, moebit_dispatch_plan_args args, moebit_view ids,
+                           moebit_dispatch_plan *plan)
 {
     int64_t last_token[MOEBIT_MAX_COMM_RANKS];
     memset(last_token, 0xFF, sizeof last_token);
@@ -53,10 +53,11 @@ static void choose_targets(moebit_comm *comm, moebit_itinerary_args args, moebit
     }
 }
 
-bool moebit_plan_itinerary(moebit_comm *comm, moebit_itinerary_args args, moebit_itinerary *plan)
+bool moebit_plan_dispatch(moebit_comm *comm, moebit_dispatch_plan_args args,
+                          moebit_dispatch_plan *plan)
 {
-    *plan = (moebit_itinerary){.tokens = moebit_tensor_rows(args.ids),
-                               .slots = (int32_t)moebit_tensor_cols(args.ids)};
+    *plan = (moebit_dispatch_plan){.tokens = moebit_tensor_rows(args.ids),
+                                   .slots = (int32_t)moebit_tensor_cols(args.ids)};
     const int64_t routes = plan->tokens * plan->slots;
     moebit_tensor routed = moebit_slice(args.ids, 0, plan->tokens);
     routed.shape[1] = args.top_k;
@@ -78,7 +79,8 @@ bool moebit_plan_itinerary(moebit_comm *comm, moebit_itinerary_args args, moebit
     return true;
 }
 
-moebit_tensor moebit_row_sources(moebit_comm *comm, const moebit_itinerary *plan, int32_t divisor)
+moebit_tensor moebit_row_sources(moebit_comm *comm, const moebit_dispatch_plan *plan,
+                                 int32_t divisor)
 {
     int32_t *sources = moebit_host_take(comm, plan->rows, sizeof *sources);
     for (int32_t route = 0; sources && route < plan->tokens * plan->slots; route++)
@@ -87,7 +89,7 @@ moebit_tensor moebit_row_sources(moebit_comm *comm, const moebit_itinerary *plan
     return moebit_upload(comm, sources, MOEBIT_DTYPE_I32, plan->rows, 1);
 }
 
-void moebit_post_answers(moebit_comm *comm, moebit_tensor rows, const moebit_range *of, bool fp8)
+void moebit_post_combine(moebit_comm *comm, moebit_tensor rows, const moebit_range *of, bool fp8)
 {
     if (fp8) {
         moebit_quantize_args narrow;
@@ -96,7 +98,7 @@ void moebit_post_answers(moebit_comm *comm, moebit_tensor rows, const moebit_ran
         narrow.x = rows;
         narrow.data = rows =
             moebit_comm_matrix(comm, MOEBIT_DTYPE_E4M3, rows.shape[0], rows.shape[1]);
-        MOEBIT_STEP_CALL(comm, moebit_quantize, &narrow);
+        MOEBIT_COMM_CALL(comm, moebit_quantize, &narrow);
     }
     moebit_post(comm, rows, of);
 }
@@ -109,14 +111,14 @@ static void add_token(const void *work, int64_t token, int32_t thread)
         moebit_tree_sum_run(job, token, col);
 }
 
-void moebit_add_answers(moebit_comm *comm, const moebit_tensor *row_map, const moebit_tensor *y)
+void moebit_finish_combine(moebit_comm *comm, const moebit_tensor *row_map, const moebit_tensor *y)
 {
     const moebit_tree_sum_job job = {
         .rows = moebit_tensor_rows(y),
         .cols = moebit_tensor_cols(y),
         .slots = (int32_t)moebit_tensor_cols(row_map),
         .row_map = row_map->data,
-        .answers = moebit_view_of(&comm->inbox.rows),
+        .outputs = moebit_view_of(&comm->inbox.rows),
         .y = moebit_view_of(y),
     };
     if (!moebit_ok(comm->context))

@@ -40,37 +40,38 @@ static bool check_options(moebit_context *context, const moebit_parallel *parall
                                                             parallel->tp_size, "tp_size");
 }
 
-void moebit_take_path(moebit_placement *placement, moebit_scheme path)
+void moebit_take_path(moebit_rank_share *rank_share, moebit_scheme path)
 {
-    placement->dispatches = !all_reduces(path);
-    placement->per_route = path == MOEBIT_SCHEME_EP_PER_ROUTE || path == MOEBIT_SCHEME_SP_PER_ROUTE;
-    placement->gathers = path == MOEBIT_SCHEME_SP || path == MOEBIT_SCHEME_SP_PER_ROUTE;
+    rank_share->dispatches = !all_reduces(path);
+    rank_share->per_route =
+        path == MOEBIT_SCHEME_EP_PER_ROUTE || path == MOEBIT_SCHEME_SP_PER_ROUTE;
+    rank_share->gathers = path == MOEBIT_SCHEME_SP || path == MOEBIT_SCHEME_SP_PER_ROUTE;
 }
 
-bool moebit_place(const moebit_comm *comm, const moebit_parallel *parallel,
-                  moebit_placement *placement)
+bool moebit_share_layer(const moebit_comm *comm, const moebit_parallel *parallel,
+                        moebit_rank_share *rank_share)
 {
     const int32_t ranks = comm->config.ranks;
-    moebit_parallel *own = &placement->parallel;
+    moebit_parallel *own = &rank_share->parallel;
     moebit_parallel_defaults(own, sizeof *own);
     if ((parallel && !moebit_adopt(comm->context, own, sizeof *own, parallel)) ||
         !check_options(comm->context, own, ranks))
         return false;
     const bool hybrid = own->scheme == MOEBIT_SCHEME_HYBRID;
-    placement->slices = own->tp_size ? own->tp_size : own->scheme == MOEBIT_SCHEME_TP ? ranks : 1;
-    placement->shares = ranks / placement->slices;
-    placement->slice = comm->config.rank / placement->shares;
-    placement->share = comm->config.rank % placement->shares;
-    placement->rank_input_scales = own->rank_input_scales || hybrid;
-    moebit_take_path(placement, hybrid ? MOEBIT_SCHEME_TEP : own->scheme);
+    rank_share->slices = own->tp_size ? own->tp_size : own->scheme == MOEBIT_SCHEME_TP ? ranks : 1;
+    rank_share->shares = ranks / rank_share->slices;
+    rank_share->slice = comm->config.rank / rank_share->shares;
+    rank_share->share = comm->config.rank % rank_share->shares;
+    rank_share->rank_input_scales = own->rank_input_scales || hybrid;
+    moebit_take_path(rank_share, hybrid ? MOEBIT_SCHEME_TEP : own->scheme);
     return true;
 }
 
-bool moebit_own_experts(moebit_context *context, const moebit_placement *placement, int32_t experts,
-                        moebit_range *own)
+bool moebit_own_experts(moebit_context *context, const moebit_rank_share *rank_share,
+                        int32_t experts, moebit_range *own)
 {
-    *own = moebit_linear_share(experts, placement->shares, placement->share);
-    return experts >= placement->shares ||
+    *own = moebit_linear_share(experts, rank_share->shares, rank_share->share);
+    return experts >= rank_share->shares ||
            moebit_invalid(context, "%d experts are too few for %d ranks to have one each", experts,
-                          placement->shares);
+                          rank_share->shares);
 }

@@ -1,8 +1,8 @@
-/* The sum of a token's answers, in the order of FlashInfer's combine kernel. */
+/* The sum of a token's outputs, in the order of FlashInfer's combine kernel. */
 #ifndef MOEBIT_COMM_TREE_SUM_H
 #define MOEBIT_COMM_TREE_SUM_H
 
-#include "common/context.h"
+#include "common/runtime/context.h"
 
 #define MOEBIT_TREE_LEVELS 9 /* enough for MOEBIT_MAX_SLOTS */
 #ifdef __CUDACC__
@@ -14,18 +14,18 @@
 typedef struct moebit_tree_sum_job {
     int64_t rows, cols;
     int32_t slots;
-    const int32_t *row_map; /* [rows, slots]: a row of `answers`, or -1 for +0 */
-    moebit_view answers;    /* float or E4M3 */
+    const int32_t *row_map; /* [rows, slots]: a row of `outputs`, or -1 for +0 */
+    moebit_view outputs;    /* float or E4M3 */
     moebit_view y;
 } moebit_tree_sum_job;
 
-MOEBIT_INLINE float moebit_tree_term(moebit_view answers, int64_t row, int64_t col)
+MOEBIT_INLINE float moebit_tree_term(moebit_view outputs, int64_t row, int64_t col)
 {
     if (row < 0)
         return 0;
-    if (answers.dtype != MOEBIT_DTYPE_E4M3)
-        return moebit_load(answers, row, col);
-    return moebit_e4m3_decode(((const uint8_t *)answers.data)[row * answers.stride + col]);
+    if (outputs.dtype != MOEBIT_DTYPE_E4M3)
+        return moebit_load(outputs, row, col);
+    return moebit_e4m3_decode(((const uint8_t *)outputs.data)[row * outputs.stride + col]);
 }
 
 /* One run of a token's columns. */
@@ -42,7 +42,7 @@ MOEBIT_INLINE void moebit_tree_sum_run(const moebit_tree_sum_job *job, int64_t t
         const bool merges_all = in_sequence || slot == slots - 1;
         top++;
         for (int i = 0; i < width; i++)
-            subtrees[top][i] = moebit_tree_term(job->answers, row, first + i);
+            subtrees[top][i] = moebit_tree_term(job->outputs, row, first + i);
         for (int32_t carry = slot; top > 0 && (merges_all || carry % 2 == 1); carry /= 2, top--)
             for (int i = 0; i < width; i++)
                 subtrees[top - 1][i] += subtrees[top][i];

@@ -1,7 +1,7 @@
 /* One rank's experts, and its slice of them, out of a whole layer's tensors. */
 #include "comm/scheme.h"
 
-#include "common/weights.h"
+#include "common/weights/weights.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -26,12 +26,12 @@ static void *zeroed(moebit_context *context, int64_t count, size_t element_bytes
     return memory;
 }
 
-static bool keep_own_experts(rank_weights *rank, const moebit_placement *placement,
+static bool keep_own_experts(rank_weights *rank, const moebit_rank_share *rank_share,
                              const moebit_weights_source *whole)
 {
     const int32_t shared = rank->args.num_shared_experts, routed = whole->kept - shared;
     moebit_range own;
-    if (!moebit_own_experts(rank->context, placement, routed, &own))
+    if (!moebit_own_experts(rank->context, rank_share, routed, &own))
         return false;
     const int32_t count = (int32_t)own.count + shared;
     rank->keep = zeroed(rank->context, count, sizeof *rank->keep);
@@ -80,7 +80,7 @@ static void slice_runs(rank_weights *rank, moebit_tensor *tensor, int64_t runs, 
     tensor->row_stride = along_rows ? unit / element : 0;
 }
 
-static bool slice_experts(rank_weights *rank, const moebit_placement *placement,
+static bool slice_experts(rank_weights *rank, const moebit_rank_share *rank_share,
                           const moebit_weights_plan *whole)
 {
     moebit_weights_args *args = &rank->args;
@@ -92,12 +92,12 @@ static bool slice_experts(rank_weights *rank, const moebit_placement *placement,
         return moebit_unsupported(rank->context,
                                   "weights in the layout %s cannot be sliced; slice them first",
                                   moebit_choice_name("weight_layout", (int)args->layout));
-    if (blocks < placement->slices)
+    if (blocks < rank_share->slices)
         return moebit_invalid(rank->context,
                               "the intermediate size (%" PRId64
                               ") is too small for %d slices of whole blocks of %" PRId64,
-                              whole->w2.expert.cols, placement->slices, block);
-    const moebit_range own = moebit_linear_share(blocks, placement->slices, placement->slice);
+                              whole->w2.expert.cols, rank_share->slices, block);
+    const moebit_range own = moebit_linear_share(blocks, rank_share->slices, rank_share->slice);
     rank->slice = (moebit_range){own.first * block, own.count * block};
 
     const int64_t runs = whole->w13.gated && args->layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP ? 2 : 1;
@@ -108,7 +108,7 @@ static bool slice_experts(rank_weights *rank, const moebit_placement *placement,
     slice_columns(rank, &args->w2);
     if (traits->block != 0)
         slice_columns(rank, &args->w2_scale);
-    if (placement->slice > 0)
+    if (rank_share->slice > 0)
         args->w2_bias = (moebit_tensor){0};
     moebit_wait(rank->context);
     return moebit_ok(rank->context);
@@ -119,19 +119,19 @@ static bool describe(rank_weights *rank, moebit_comm *comm, const moebit_paralle
 {
     moebit_weights_args whole;
     moebit_weights_plan plan;
-    moebit_placement placement;
+    moebit_rank_share rank_share;
     moebit_weights_defaults(&whole, sizeof whole);
-    if (!moebit_place(comm, parallel, &placement) ||
+    if (!moebit_share_layer(comm, parallel, &rank_share) ||
         !moebit_adopt(rank->context, &whole, sizeof whole, given) ||
         !moebit_weights_check(rank->context, &whole, &plan))
         return false;
     rank->args = whole;
-    rank->args.input_scales_of_all = !placement.rank_input_scales;
+    rank->args.input_scales_of_all = !rank_share.rank_input_scales;
     rank->origin = (moebit_weights_origin){
         .rank = comm->config.rank,
         .ranks = comm->config.ranks,
-        .slices = placement.slices,
-        .rank_input_scales = placement.rank_input_scales,
+        .slices = rank_share.slices,
+        .rank_input_scales = rank_share.rank_input_scales,
         .intermediate = plan.w2.expert.cols,
         .layout = whole.layout,
         .scale_terms = whole.scale_terms,
@@ -141,8 +141,8 @@ static bool describe(rank_weights *rank, moebit_comm *comm, const moebit_paralle
         .situ_beta = whole.situ_beta.value,
         .situ_linear_beta = whole.situ_linear_beta.value,
     };
-    return keep_own_experts(rank, &placement, &plan.source) &&
-           (placement.slices == 1 || slice_experts(rank, &placement, &plan));
+    return keep_own_experts(rank, &rank_share, &plan.source) &&
+           (rank_share.slices == 1 || slice_experts(rank, &rank_share, &plan));
 }
 
 moebit_status moebit_parallel_weights_create(moebit_comm *comm, const moebit_parallel *parallel,

@@ -3,7 +3,7 @@
 #ifndef MOEBIT_CPU_CPU_H
 #define MOEBIT_CPU_CPU_H
 
-#include "common/context.h"
+#include "common/runtime/context.h"
 
 #define MOEBIT_CPU_MAX_TILE 128
 

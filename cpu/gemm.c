@@ -3,6 +3,7 @@
 #include "cpu/cpu.h"
 
 #include "cpu/nvfp4.h"
+#include "ref/gemm.h"
 
 #define TASKS_PER_THREAD 12
 #define PAIRED_ROUTES 16

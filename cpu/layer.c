@@ -2,8 +2,8 @@
  * rounding. The fp32 sums never leave a thread's cache. */
 #include "cpu/cpu.h"
 
-#include "common/quantize.h"
-#include "common/sort.h"
+#include "common/layer/routing.h"
+#include "common/ops/quantize.h"
 
 typedef struct fusion {
     const moebit_cpu_kernels *kernels;

@@ -13,7 +13,7 @@
 #ifndef MOEBIT_CPU_NVFP4_H
 #define MOEBIT_CPU_NVFP4_H
 
-#include "common/stages/gemm.h"
+#include "common/jobs/gemm.h"
 
 #include <stddef.h>
 

@@ -3,7 +3,7 @@
 #ifndef MOEBIT_CPU_ROUNDING_H
 #define MOEBIT_CPU_ROUNDING_H
 
-#include "common/fp_state.h"
+#include "common/runtime/fp_state.h"
 
 #include <stdbool.h>
 

@@ -1,6 +1,8 @@
 /* Shares out the stages that work a row at a time. */
 #include "cpu/cpu.h"
 
+#include "ref/layout.h"
+#include "ref/quantize.h"
 #include "ref/ref.h"
 
 #define TASK_ELEMENTS 16384 /* a few microseconds; a multiple of every format's block */

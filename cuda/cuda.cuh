@@ -2,7 +2,7 @@
 #ifndef MOEBIT_CUDA_CUDA_CUH
 #define MOEBIT_CUDA_CUDA_CUH
 
-#include "common/context.h"
+#include "common/runtime/context.h"
 
 #include <cuda_runtime.h>
 

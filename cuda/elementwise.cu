@@ -1,5 +1,10 @@
 /* The stages that are a function of a row and a column. */
 #include "cuda/elementwise.cuh"
+#include "ref/evaluate.h"
+#include "ref/experts.h"
+#include "ref/layout.h"
+#include "ref/quantize.h"
+#include "ref/slots.h"
 
 namespace moebit
 {

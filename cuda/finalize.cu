@@ -1,5 +1,6 @@
 #include "cuda/elementwise.cuh"
 #include "cuda/finalize.cuh"
+#include "ref/finalize.h"
 
 namespace moebit
 {

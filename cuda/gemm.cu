@@ -1,6 +1,7 @@
 /* The general GEMM: any formats and any model, emulated in double arithmetic. */
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/blackwell/slabs.cuh"
+#include "ref/gemm.h"
 
 namespace moebit
 {

@@ -4,6 +4,7 @@
 #include "cuda/quantize.cuh"
 #include "cuda/route.cuh"
 #include "cuda/tiled/job.cuh"
+#include "ref/slots.h"
 
 namespace moebit
 {
@@ -53,7 +54,7 @@ static __device__ void enlist(const prologue_job &job, int64_t token, int slot, 
 static __host__ __device__ moebit_route_job as_renormalize(moebit_route_job job)
 {
     job.score = MOEBIT_SCORE_LOGIT;
-    job.weighting = MOEBIT_WEIGHT_SOFTMAX;
+    job.weight_rule = MOEBIT_WEIGHT_SOFTMAX;
     job.exp = job.division = MOEBIT_ACCURACY_APPROX;
     job.softmax = MOEBIT_SOFTMAX_DIVIDE;
     job.sum_order = MOEBIT_SUM_ORDER_BUTTERFLY;
@@ -66,8 +67,8 @@ static __host__ __device__ moebit_route_job as_renormalize(moebit_route_job job)
 static bool is_renormalize(const moebit_route_job &job)
 {
     const moebit_route_job plain = as_renormalize(job);
-    return job.score == plain.score && job.weighting == plain.weighting && job.exp == plain.exp &&
-           job.division == plain.division && job.softmax == plain.softmax &&
+    return job.score == plain.score && job.weight_rule == plain.weight_rule &&
+           job.exp == plain.exp && job.division == plain.division && job.softmax == plain.softmax &&
            job.sum_order == plain.sum_order && job.groups == 1 && !job.bf16_logits &&
            !moebit_has(job.gate_bias) && !moebit_has(job.routing_bias);
 }

@@ -2,6 +2,7 @@
  * row in registers and can take it from finalize. */
 #include "cuda/finalize.cuh"
 #include "cuda/norm.cuh"
+#include "ref/norm.h"
 
 namespace moebit
 {

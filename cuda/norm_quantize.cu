@@ -2,6 +2,7 @@
  * which need no shuffle, and stands for two neighbouring threads of the tree. */
 #include "cuda/norm.cuh"
 #include "cuda/quantize.cuh"
+#include "ref/norm.h"
 
 namespace moebit
 {

@@ -1,6 +1,7 @@
 /* A stable counting sort. Each warp owns a stretch of routes and a row of per-expert counts, which
  * a scan turns into the rows where that stretch's routes begin. */
 #include "cuda/cuda.cuh"
+#include "ref/layout.h"
 
 namespace moebit
 {

@@ -2,6 +2,7 @@
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/elementwise.cuh"
 #include "cuda/quantize_kernel.cuh"
+#include "ref/quantize.h"
 
 namespace moebit
 {

@@ -3,6 +3,7 @@
 #define MOEBIT_CUDA_QUANTIZE_CUH
 
 #include "cuda/vector.cuh"
+#include "ref/quantize.h"
 
 #include <cuda_fp8.h>
 

@@ -1,4 +1,5 @@
 #include "cuda/route.cuh"
+#include "ref/route.h"
 
 namespace moebit
 {

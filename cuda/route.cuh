@@ -3,6 +3,7 @@
 #define MOEBIT_CUDA_ROUTE_CUH
 
 #include "cuda/cuda.cuh"
+#include "ref/route.h"
 
 namespace moebit
 {

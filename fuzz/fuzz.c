@@ -1,6 +1,6 @@
 #include "fuzz/fuzz.h"
 
-#include "validate/compare.h"
+#include "validate/judge/compare.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -94,11 +94,11 @@ static void patch(const moebit_file *file, const uint8_t *data, size_t size)
     }
 }
 
-static moebit_suite choose_suite(const char *name, uint64_t seed)
+static moebit_selftest_group choose_suite(const char *name, uint64_t seed)
 {
-    moebit_suite suite, kinds[16];
+    moebit_selftest_group suite, kinds[16];
     uint64_t count = 0;
-    for (int i = 0; moebit_suite_at(i, &suite); i++)
+    for (int i = 0; moebit_selftest_group_at(i, &suite); i++)
         if (!suite.tuned && strcmp(suite.operation->name, name) == 0)
             kinds[count++] = suite;
     if (count == 0)
@@ -111,23 +111,23 @@ void fuzz_operation(const char *name, const uint8_t *data, size_t size, fuzz_che
     uint64_t seed = 0;
     for (size_t i = 0; i < SEED_BYTES && i < size; i++)
         seed |= (uint64_t)data[i] << 8 * i;
-    moebit_suite suite = choose_suite(name, seed);
+    moebit_selftest_group suite = choose_suite(name, seed);
     moebit_round round;
     fuzz_require(moebit_draw_round(&suite, seed, 0, &round, &fuzz_error));
     if (size > SEED_BYTES)
-        patch(round.maker.file, data + SEED_BYTES, size - SEED_BYTES);
+        patch(round.generator.file, data + SEED_BYTES, size - SEED_BYTES);
     const char *copy = getenv("MOEBIT_FUZZ_SAVE");
     if (copy)
-        fuzz_require(moebit_file_save(round.maker.file, copy, &fuzz_error));
+        fuzz_require(moebit_file_save(round.generator.file, copy, &fuzz_error));
 
     moebit_round_result finding;
     fuzz_require(moebit_cross_check(fuzz_panel(), &round, &finding, &fuzz_error));
     if (finding.outcome > MOEBIT_REFUSED)
         fuzz_fail("%s on %s: %s", suite.name, finding.subject->name, finding.cause.message);
     if (finding.outcome == MOEBIT_AGREED && check)
-        check(round.maker.file, finding.expected);
+        check(round.generator.file, finding.expected);
     moebit_file_close(finding.expected);
-    moebit_file_close(round.maker.file);
+    moebit_file_close(round.generator.file);
 }
 
 moebit_file *fuzz_open(const uint8_t *data, size_t size)

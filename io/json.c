@@ -1,6 +1,6 @@
 #include "io/json.h"
 
-#include "io/conventions.h"
+#include "io/c_environment.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -100,11 +100,11 @@ moebit_status moebit_json_parse(const char *text, size_t bytes, size_t flags, si
     int64_t lead = (int64_t)(source.left[OPENING] + source.left[FILLER] + source.left[COMMA]);
 
     json_error_t cause;
-    moebit_conventions saved = moebit_conventions_enter();
+    moebit_c_environment saved = moebit_c_environment_enter();
     errno = 0;
     json_t *parsed = json_load_callback(give, &source, flags, &cause);
     bool short_of_memory = errno == ENOMEM;
-    moebit_conventions_leave(&saved);
+    moebit_c_environment_leave(&saved);
     /* Jansson reports most failed allocations as syntax errors, or not at all. */
     if (!parsed && short_of_memory)
         return moebit_error_memory(error);

@@ -3,7 +3,7 @@
 #define MOEBIT_IO_JSON_H
 
 #include "io/error.h"
-#include "io/words.h"
+#include "io/text.h"
 
 #include <jansson.h>
 

@@ -2,7 +2,7 @@
  * a sample of the rows, and the best is refined on all of them, a parameter at a time. */
 #include "probe/fit.h"
 
-#include "common/stages/operand.h"
+#include "common/jobs/operand.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* Whether cuBLASLt gives the exact product on inputs where every correct kernel must. */
 #include "probe/recording.h"
 
-#include "validate/maker.h"
+#include "validate/generate/generator.h"
 
 /* Several tiles of scales along each axis, none of them partial, and no two axes alike. */
 #define A_ROWS 256

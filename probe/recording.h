@@ -3,7 +3,7 @@
 #define MOEBIT_PROBE_RECORDING_H
 
 #include "probe/probe.h"
-#include "validate/compare.h"
+#include "validate/judge/compare.h"
 
 /* Makes finding->recording, without tensors. */
 moebit_status probe_start_recording(const probe_setup *setup, const probe_item *item,

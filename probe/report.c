@@ -1,7 +1,7 @@
 /* Findings as lines of text and as JSON. */
 #include "probe/probe.h"
 
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

@@ -1,8 +1,8 @@
 /* Recipes ask for terms of given exponents, and a format gives the nearest that it can. */
 #include "probe/stimuli.h"
 
-#include "common/stages/operand.h"
-#include "validate/inputs/matrix.h"
+#include "common/jobs/operand.h"
+#include "validate/generate/matrix.h"
 
 #define MOST_BLOCKS 4
 #define WIDEST_GAP 44    /* between two terms: more than any grid that is fitted */
@@ -268,7 +268,7 @@ static void write_row(row_writer *writer)
 moebit_status probe_make_stimuli(const probe_instruction *instruction, uint64_t seed,
                                  moebit_file *file, moebit_dot_args *args, moebit_error *error)
 {
-    moebit_maker maker = {.file = file, .error = error};
+    moebit_generator generator = {.file = file, .error = error};
     moebit_tensor plain = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, PROBE_ROWS, instruction->depth);
     moebit_tensor sums = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, PROBE_ROWS);
     int block = moebit_format_describe(instruction->a_format)->block;
@@ -278,8 +278,8 @@ moebit_status probe_make_stimuli(const probe_instruction *instruction, uint64_t 
                          .scales = scale_range(instruction->a_format),
                          .depth = instruction->depth,
                          .block = block ? block : instruction->depth};
-    writer.a = moebit_make_matrix(&maker, "a", "a_scale", instruction->a_format, plain);
-    writer.b = moebit_make_matrix(&maker, "b", "b_scale", instruction->b_format, plain);
+    writer.a = moebit_make_matrix(&generator, "a", "a_scale", instruction->a_format, plain);
+    writer.b = moebit_make_matrix(&generator, "b", "b_scale", instruction->b_format, plain);
 
     moebit_dot_defaults(args, sizeof *args);
     args->a_format = instruction->a_format;
@@ -289,10 +289,10 @@ moebit_status probe_make_stimuli(const probe_instruction *instruction, uint64_t 
     args->a_scale = writer.a.scale;
     args->b = writer.b.data;
     args->b_scale = writer.b.scale;
-    args->c = moebit_make_zeros(&maker, "c", sums);
-    args->d = moebit_make_zeros(&maker, "out.d", sums);
+    args->c = moebit_make_zeros(&generator, "c", sums);
+    args->d = moebit_make_zeros(&generator, "out.d", sums);
     writer.c = args->c.data;
-    for (; moebit_maker_ok(&maker) && writer.row < PROBE_ROWS; writer.row++)
+    for (; moebit_generator_ok(&generator) && writer.row < PROBE_ROWS; writer.row++)
         write_row(&writer);
-    return maker.status;
+    return generator.status;
 }

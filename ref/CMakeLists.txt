@@ -1,2 +1,3 @@
-add_library(moebit_ref OBJECT backend.c elementwise.c gemm.c memory.c norm.c permute.c route.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+add_library(moebit_ref OBJECT ${sources})
 target_link_libraries(moebit_ref PRIVATE moebit_options)

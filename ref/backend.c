@@ -16,11 +16,22 @@ void moebit_ref_backend(moebit_backend_table *table)
     *table = (moebit_backend_table){
         .open = open_ref,
         .chunk_tokens = REF_CHUNK_TOKENS,
+        .evaluate = moebit_ref_evaluate,
+        .amax = moebit_ref_amax,
+        .quantize = moebit_ref_quantize,
+        .dequantize = moebit_ref_dequantize,
+        .arrange = moebit_ref_arrange,
+        .permute_rows = moebit_ref_permute_rows,
+        .pack_topk = moebit_ref_pack_topk,
+        .slots = moebit_ref_slots,
+        .gate_up = moebit_ref_gate_up,
+        .activate = moebit_ref_activate,
+        .down = moebit_ref_down,
+        .finalize = moebit_ref_finalize,
         .route = moebit_ref_route,
         .permute = moebit_ref_permute,
         .gemm = moebit_ref_gemm,
         .norm = moebit_ref_norm,
     };
     moebit_ref_memory(table);
-    moebit_ref_elementwise(table);
 }

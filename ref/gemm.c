@@ -1,3 +1,4 @@
+#include "ref/gemm.h"
 #include "ref/ref.h"
 
 /* Rows of `a` that are decoded at a time, so that a row of `b` is not decoded for each of them. */

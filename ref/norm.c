@@ -1,3 +1,4 @@
+#include "ref/norm.h"
 #include "ref/ref.h"
 
 static float sum_of_squares(const moebit_norm_job *job, int64_t row)

@@ -3,10 +3,25 @@
 #ifndef MOEBIT_REF_REF_H
 #define MOEBIT_REF_REF_H
 
-#include "common/context.h"
+#include "common/runtime/context.h"
+
+#define FOR_EACH_POSITION(job)                      \
+    for (int64_t row = 0; row < (job)->rows; row++) \
+        for (int64_t col = 0; col < (job)->cols; col++)
 
 void moebit_ref_memory(moebit_backend_table *table);
-void moebit_ref_elementwise(moebit_backend_table *table);
+void moebit_ref_evaluate(moebit_context *context, const moebit_evaluate_job *job);
+void moebit_ref_amax(moebit_context *context, const moebit_amax_job *job);
+void moebit_ref_quantize(moebit_context *context, const moebit_quantize_job *job);
+void moebit_ref_dequantize(moebit_context *context, const moebit_dequantize_job *job);
+void moebit_ref_arrange(moebit_context *context, const moebit_arrange_job *job);
+void moebit_ref_permute_rows(moebit_context *context, const moebit_permute_rows_job *job);
+void moebit_ref_pack_topk(moebit_context *context, const moebit_pack_topk_job *job);
+void moebit_ref_slots(moebit_context *context, const moebit_slots_job *job);
+void moebit_ref_gate_up(moebit_context *context, const moebit_gate_up_job *job);
+void moebit_ref_activate(moebit_context *context, const moebit_activate_job *job);
+void moebit_ref_down(moebit_context *context, const moebit_down_job *job);
+void moebit_ref_finalize(moebit_context *context, const moebit_finalize_job *job);
 void moebit_ref_route(moebit_context *context, const moebit_route_job *job);
 void moebit_ref_permute(moebit_context *context, const moebit_permute_job *job);
 void moebit_ref_gemm(moebit_context *context, const moebit_gemm_job *job);

@@ -1,3 +1,4 @@
+#include "ref/route.h"
 #include "ref/ref.h"
 
 static float add_up(const float *terms, int32_t count, moebit_sum_order order)

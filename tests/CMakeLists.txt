@@ -34,8 +34,8 @@ function(moebit_add_test name)
 endfunction()
 
 foreach(part
-    support oracle core checkpoint cpu tools comm cuda probe package inputs judge faults limits frozen
-    old_x86 docs)
+    support oracle core checkpoint cpu case cli comm cuda probe package generate search judge
+    failures limits frozen old_x86 docs)
   add_subdirectory(${part})
 endforeach()
 if(MOEBIT_TOOLS)

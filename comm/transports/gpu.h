@@ -2,7 +2,7 @@
 #ifndef MOEBIT_COMM_GPU_H
 #define MOEBIT_COMM_GPU_H
 
-#include "common/context.h"
+#include "common/runtime/context.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -1,7 +1,7 @@
 /* MPI, found at run time, so that one build works with none and with either binary interface:
  * Open MPI's, whose handles are addresses, and MPICH's, whose handles are ints. */
 #include "comm/transports/transports.h"
-#include "common/library.h"
+#include "common/runtime/dynlib.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
  * so that every wait can end in time. */
 #include "comm/transports/gpu.h"
 #include "comm/transports/transports.h"
-#include "common/library.h"
+#include "common/runtime/dynlib.h"
 
 #include <stdlib.h>
 

@@ -56,7 +56,7 @@ static void send_offer(moebit_comm *comm)
     moebit_trade(comm, &state->offer, 0, state->offers, sizeof state->offer);
 }
 
-/* Tells the others how this rank has fared, even after a failure, and hears how they have. */
+/* Tells the others how this rank has fared, even after a failure, and learns how they have. */
 static bool trade_offers(moebit_comm *comm)
 {
     moebit_context *context = comm->context;

@@ -15,7 +15,7 @@ typedef struct moebit_activation_rule {
 
 /* One expert's constants. The three scales are 1 unless scales are folded raw, where gate and up
  * arrive in units of the sums and h leaves in units of the intermediate's global scale. */
-typedef struct moebit_activation_terms {
+typedef struct moebit_activation_constants {
     float gate_limit; /* infinity for none */
     float up_limit;
     float gate_scale; /* after the clamp */
@@ -25,7 +25,7 @@ typedef struct moebit_activation_terms {
     float beta;
     float situ_beta;
     float situ_linear_beta; /* 0 for none */
-} moebit_activation_terms;
+} moebit_activation_constants;
 
 MOEBIT_INLINE float moebit_sigmoid_from_tanh(float half_tanh)
 {
@@ -98,34 +98,35 @@ MOEBIT_INLINE float moebit_capped_tanh(const moebit_activation_rule *rule, float
 }
 
 MOEBIT_INLINE float moebit_situ(const moebit_activation_rule *rule,
-                                const moebit_activation_terms *terms, float g, float u)
+                                const moebit_activation_constants *constants, float g, float u)
 {
-    const float capped = moebit_capped_tanh(rule, g, terms->situ_beta);
+    const float capped = moebit_capped_tanh(rule, g, constants->situ_beta);
     const float sigmoid = moebit_logistic(rule->sigmoid, g);
     const float gate = rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS
-                           ? (capped * sigmoid) * terms->situ_beta
-                           : (terms->situ_beta * capped) * sigmoid;
-    const float cap = terms->situ_linear_beta;
+                           ? (capped * sigmoid) * constants->situ_beta
+                           : (constants->situ_beta * capped) * sigmoid;
+    const float cap = constants->situ_linear_beta;
     return gate * (cap != 0 ? cap * moebit_capped_tanh(rule, u, cap) : u);
 }
 
 /* For relu2 the one input is `g`. */
 MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
-                                    const moebit_activation_terms *terms, float g, float u)
+                                    const moebit_activation_constants *constants, float g, float u)
 {
     const bool clamps_later = rule->kind == MOEBIT_ACTIVATION_SWIGLU_STEP;
-    g = (clamps_later ? g : moebit_clamp_above(rule, g, terms->gate_limit)) * terms->gate_scale;
-    u = moebit_clamp(rule, u, terms->up_limit);
+    g = (clamps_later ? g : moebit_clamp_above(rule, g, constants->gate_limit)) *
+        constants->gate_scale;
+    u = moebit_clamp(rule, u, constants->up_limit);
     /* Even a beta of zero shows: it turns -0 into +0. */
     if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
         (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
-        u += terms->beta;
-    u *= terms->up_scale;
+        u += constants->beta;
+    u *= constants->up_scale;
 
     float h;
     switch (rule->kind) {
     case MOEBIT_ACTIVATION_SWIGLU_STEP:
-        h = moebit_clamp_above(rule, moebit_swish(rule, g, 1), terms->gate_limit) * u;
+        h = moebit_clamp_above(rule, moebit_swish(rule, g, 1), constants->gate_limit) * u;
         break;
     case MOEBIT_ACTIVATION_GELU:
         h = ((0.5f * g) * (1 + moebit_erf(g * 0x1.6a09e6p-1f))) * u;
@@ -140,14 +141,14 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
         h *= h;
         break;
     case MOEBIT_ACTIVATION_SITU:
-        h = moebit_situ(rule, terms, g, u);
+        h = moebit_situ(rule, constants, g, u);
         break;
     default:
         h = rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
-                ? (u * g) * moebit_logistic(rule->sigmoid, g * terms->alpha)
-                : moebit_swish(rule, g, terms->alpha) * u;
+                ? (u * g) * moebit_logistic(rule->sigmoid, g * constants->alpha)
+                : moebit_swish(rule, g, constants->alpha) * u;
     }
-    return h * terms->out_scale;
+    return h * constants->out_scale;
 }
 
 #endif

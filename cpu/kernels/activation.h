@@ -52,24 +52,24 @@ INLINE vfloat v_capped_tanh(const moebit_activation_rule *rule, vfloat x, float 
     return v_rule_tanh(rule, moebit_divides_by_cap(rule) ? x / cap : x * (1 / cap));
 }
 
-INLINE vfloat v_situ(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
-                     vfloat g, vfloat u)
+INLINE vfloat v_situ(const moebit_activation_rule *rule,
+                     const moebit_activation_constants *constants, vfloat g, vfloat u)
 {
-    const vfloat capped = v_capped_tanh(rule, g, terms->situ_beta);
+    const vfloat capped = v_capped_tanh(rule, g, constants->situ_beta);
     const vfloat sigmoid = v_logistic(rule->sigmoid, g);
     const vfloat gate = rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS
-                            ? (capped * sigmoid) * terms->situ_beta
-                            : (terms->situ_beta * capped) * sigmoid;
-    const float cap = terms->situ_linear_beta;
+                            ? (capped * sigmoid) * constants->situ_beta
+                            : (constants->situ_beta * capped) * sigmoid;
+    const float cap = constants->situ_linear_beta;
     return gate * (cap != 0 ? cap * v_capped_tanh(rule, u, cap) : u);
 }
 
-INLINE vfloat v_gated(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
-                      vfloat g, vfloat u)
+INLINE vfloat v_gated(const moebit_activation_rule *rule,
+                      const moebit_activation_constants *constants, vfloat g, vfloat u)
 {
     switch (rule->kind) {
     case MOEBIT_ACTIVATION_SWIGLU_STEP:
-        return v_clamp_above(rule, v_swish(rule, g, 1), terms->gate_limit) * u;
+        return v_clamp_above(rule, v_swish(rule, g, 1), constants->gate_limit) * u;
     case MOEBIT_ACTIVATION_GELU:
         return ((0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f))) * u;
     case MOEBIT_ACTIVATION_GELU_TANH: {
@@ -81,24 +81,25 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule, const moebit_activatio
         return negated * negated;
     }
     case MOEBIT_ACTIVATION_SITU:
-        return v_situ(rule, terms, g, u);
+        return v_situ(rule, constants, g, u);
     default:
         return rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
-                   ? (u * g) * v_logistic(rule->sigmoid, g * terms->alpha)
-                   : v_swish(rule, g, terms->alpha) * u;
+                   ? (u * g) * v_logistic(rule->sigmoid, g * constants->alpha)
+                   : v_swish(rule, g, constants->alpha) * u;
     }
 }
 
-INLINE vfloat v_activate(const moebit_activation_rule *rule, const moebit_activation_terms *terms,
-                         vfloat g, vfloat u)
+INLINE vfloat v_activate(const moebit_activation_rule *rule,
+                         const moebit_activation_constants *constants, vfloat g, vfloat u)
 {
     if (rule->kind != MOEBIT_ACTIVATION_SWIGLU_STEP)
-        g = v_clamp_above(rule, g, terms->gate_limit);
-    u = v_clamp(rule, u, terms->up_limit);
+        g = v_clamp_above(rule, g, constants->gate_limit);
+    u = v_clamp(rule, u, constants->up_limit);
     if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
         (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
-        u += terms->beta;
-    return v_gated(rule, terms, g * terms->gate_scale, u * terms->up_scale) * terms->out_scale;
+        u += constants->beta;
+    return v_gated(rule, constants, g * constants->gate_scale, u * constants->up_scale) *
+           constants->out_scale;
 }
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "cpu/kernels/functions.h"
 #include "cpu/kernels/views.h"
+#include "ref/evaluate.h"
 
 static vfloat function_of(moebit_function function, vfloat x)
 {

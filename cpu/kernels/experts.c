@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/views.h"
+#include "ref/experts.h"
 
 static void clear(moebit_view view, int64_t row, int64_t first, int64_t end)
 {
@@ -18,18 +19,18 @@ INLINE vfloat load_bias(const float *bias, int64_t count, float divisor)
     return divisor == 1 ? value : value / divisor;
 }
 
-static void scale_sums(const moebit_gate_up_job *shared, int64_t route, moebit_sum_terms terms,
+static void scale_sums(const moebit_gate_up_job *shared, int64_t route, moebit_sum_scales scales,
                        int64_t first, int64_t end)
 {
     const moebit_gate_up_job job = *shared;
-    const float scale = moebit_gate_up_scale(shared, route, terms.scale);
+    const float scale = moebit_gate_up_scale(shared, route, scales.scale);
     const int64_t channels = job.routes.experts[route] * job.cols;
     for (int64_t col = first; col < end; col += LANES) {
         vfloat value = v_load(job.values, route, col, end - col) * scale;
         if (job.channel_scale)
             value *= v_load_floats(job.channel_scale + channels + col, end - col);
         if (job.bias)
-            value += load_bias(job.bias + channels + col, end - col, terms.bias_divisor);
+            value += load_bias(job.bias + channels + col, end - col, scales.bias_divisor);
         v_store(job.values, route, col, end - col, job.bf16 ? v_round_bf16(value) : value);
     }
 }
@@ -42,9 +43,9 @@ void KERNEL(gate_up)(const void *any, int64_t route, int64_t first, int64_t end)
         clear(job->values, route, first, end);
         return;
     }
-    const moebit_expert_terms *terms = &job->routes.terms[expert];
-    scale_sums(job, route, terms->gate, first, moebit_least(end, job->gate_cols));
-    scale_sums(job, route, terms->up, moebit_most(first, job->gate_cols), end);
+    const moebit_expert_scales *scales = &job->routes.scales[expert];
+    scale_sums(job, route, scales->gate, first, moebit_least(end, job->gate_cols));
+    scale_sums(job, route, scales->up, moebit_most(first, job->gate_cols), end);
 }
 
 void KERNEL(activate)(const void *any, int64_t route, int64_t first, int64_t end)
@@ -55,10 +56,10 @@ void KERNEL(activate)(const void *any, int64_t route, int64_t first, int64_t end
         clear(job.h, route, first, end);
         return;
     }
-    const moebit_activation_terms terms = job.routes.terms[expert].activation;
+    const moebit_activation_constants constants = job.routes.scales[expert].activation;
     const int64_t up = job.rule.kind == MOEBIT_ACTIVATION_RELU2 ? 0 : job.cols;
     for (int64_t col = first; col < end; col += LANES) {
-        vfloat h = v_activate(&job.rule, &terms, v_load(job.gate_up, route, col, end - col),
+        vfloat h = v_activate(&job.rule, &constants, v_load(job.gate_up, route, col, end - col),
                               v_load(job.gate_up, route, up + col, end - col));
         if (job.weighted)
             h *= job.routes.weights[route];
@@ -75,10 +76,10 @@ void KERNEL(down)(const void *any, int64_t route, int64_t first, int64_t end)
             clear(job.out, route, first, end);
         return;
     }
-    const moebit_expert_terms terms = job.routes.terms[expert];
+    const moebit_expert_scales scales = job.routes.scales[expert];
     const float weight = job.weighted ? job.routes.weights[route] : 1.0f;
     const float scale =
-        terms.down.scale * (job.token_scale ? weight * job.token_scale[route] : weight);
+        scales.down.scale * (job.token_scale ? weight * job.token_scale[route] : weight);
     const float bias_weight = moebit_down_bias_weight(any, route);
     const int64_t row = job.out_rows ? job.out_rows[route] : route;
     for (int64_t col = first; col < end; col += LANES) {
@@ -87,7 +88,7 @@ void KERNEL(down)(const void *any, int64_t route, int64_t first, int64_t end)
             value *= v_load_floats(job.channel_scale + expert * job.cols + col, end - col);
         if (job.bias)
             value += bias_weight * load_bias(job.bias + expert * job.cols + col, end - col,
-                                             terms.down.bias_divisor);
-        v_store(job.out, row, col, end - col, value * terms.down_scale);
+                                             scales.down.bias_divisor);
+        v_store(job.out, row, col, end - col, value * scales.down_scale);
     }
 }

@@ -1,7 +1,8 @@
-/* common/stages/finalize.h for a stretch of columns, so that a slot is looked up once for all. */
+/* common/jobs/finalize.h for a stretch of columns, so that a slot is looked up once for all. */
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/norm.h"
+#include "ref/finalize.h"
 
 #define STRETCH 2048
 #define VECTORS (STRETCH / LANES)
@@ -33,9 +34,9 @@ static bool find_term(const stretch *at, int32_t slot, term *found)
         found->weight = moebit_load(job->weights, at->token, slot);
     if (job->bias) {
         const int32_t expert = job->routes.experts[at->token * job->slots + slot];
-        const moebit_expert_terms *terms = &job->routes.terms[expert];
+        const moebit_expert_scales *scales = &job->routes.scales[expert];
         found->bias = job->bias + expert * job->cols;
-        found->bias_to_real = terms->down.bias_divisor == 1 ? terms->down_scale : 1.0f;
+        found->bias_to_real = scales->down.bias_divisor == 1 ? scales->down_scale : 1.0f;
     }
     if (job->variant == MOEBIT_FINALIZE_EXPERT_NORM)
         found->rstd = job->rstd[map_row * job->slots + slot];

@@ -1,6 +1,7 @@
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/norm.h"
+#include "ref/norm.h"
 #include "ref/ref.h"
 
 #define MAX_VECTOR 8

@@ -1,10 +1,10 @@
-/* The part of common/stages/norm.h that finalize needs too, a vector at a time. */
+/* The part of common/jobs/norm.h that finalize needs too, a vector at a time. */
 #ifndef MOEBIT_CPU_NORM_H
 #define MOEBIT_CPU_NORM_H
 
 #include "cpu/kernels/views.h"
 
-#include "common/stages/norm.h"
+#include "common/jobs/norm.h"
 
 INLINE vfloat v_norm_gain(const moebit_norm_job *job, int64_t col, int64_t count)
 {

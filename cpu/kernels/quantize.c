@@ -3,6 +3,7 @@
 #include "cpu/kernels/recipe_mx.h"
 #include "cpu/kernels/recipe_nvfp4.h"
 #include "cpu/kernels/views.h"
+#include "ref/quantize.h"
 
 #define AHEAD_BYTES 4096 /* loads come in bursts, which the processor alone does not foresee */
 

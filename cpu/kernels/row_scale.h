@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/functions.h"
 
-#include "common/stages/quantize.h"
+#include "ref/quantize.h"
 
 typedef struct block_scales {
     vint bytes;

@@ -2,7 +2,7 @@
 #ifndef MOEBIT_CUDA_BLACKWELL_SETUP_CUH
 #define MOEBIT_CUDA_BLACKWELL_SETUP_CUH
 
-#include "common/dot.h"
+#include "common/ops/dot.h"
 #include "cuda/cuda.cuh"
 
 namespace moebit::blackwell

@@ -57,9 +57,9 @@ __device__ __forceinline__ void activate(const experts_job &job, int expert, bat
 {
     const moebit_activation_rule rule = {kind, MOEBIT_ACTIVATION_FORM_CUTEDSL,
                                          MOEBIT_SIGMOID_EX2_RCP, MOEBIT_TANH_SIGMOID};
-    moebit_activation_terms constants = {moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0};
+    moebit_activation_constants constants = {moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0};
     if (!plain)
-        constants = job.gate_up.routes.terms[expert].activation;
+        constants = job.gate_up.routes.scales[expert].activation;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int64_t gate_at =
@@ -272,10 +272,10 @@ template <typename Requantizer, int n> class unit_epilogue
             lane_rows[index] = route < work.routes ? tile_route(job, work, route) : -1;
         }
         if (job.fused) {
-            const moebit_expert_terms *terms = job.gate_up.routes.terms + expert;
-            scales[0] = __ldg(phase == 0 ? &terms->gate.scale : &terms->down.scale);
-            scales[1] = __ldg(phase == 0 ? &terms->up.scale : &terms->down.scale);
-            encode = __ldg(&terms->h_encode);
+            const moebit_expert_scales *folded = job.gate_up.routes.scales + expert;
+            scales[0] = __ldg(phase == 0 ? &folded->gate.scale : &folded->down.scale);
+            scales[1] = __ldg(phase == 0 ? &folded->up.scale : &folded->down.scale);
+            encode = __ldg(&folded->h_encode);
         }
     }
 

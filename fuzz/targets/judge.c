@@ -4,9 +4,9 @@
 
 #include "io/safetensors.h"
 #include "moebit/judge.h"
-#include "validate/elements.h"
-#include "validate/inputs/attempt.h"
-#include "validate/random.h"
+#include "validate/case/elements.h"
+#include "validate/generate/random.h"
+#include "validate/search/attempt.h"
 
 #include <string.h>
 

@@ -145,13 +145,13 @@ MOEBIT_API void moebit_dispatch_defaults(moebit_dispatch_args *args, size_t size
 /* Dispatches and combines alternate; a call out of turn is refused. */
 MOEBIT_API moebit_status moebit_dispatch(moebit_comm *comm, const moebit_dispatch_args *args);
 
-/* Each received row is answered, and a token's answers are added in fp32 and rounded once. An
- * answer stands at the first slot that named its rank and +0 at the others. The K terms are added
+/* Each received row gets an output, and a token's outputs are added in fp32 and rounded once. An
+ * output stands at the first slot that named its rank and +0 at the others. The K terms are added
  * pairwise, as in ((a0 + a1) + (a2 + a3)) + (a4 + a5); for K = 12, 14 and 18, from left to right.
  */
 typedef struct moebit_combine_rows_args {
     size_t size;
-    bool fp8;              /* the answers travel as E4M3, saturated and unscaled */
+    bool fp8;              /* the outputs travel as E4M3, saturated and unscaled */
     moebit_tensor payload; /* float [R, M, H]; unused rows are never read */
     moebit_tensor y;       /* out: float [T, H] */
 } moebit_combine_rows_args;

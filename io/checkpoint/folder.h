@@ -3,7 +3,7 @@
 #define MOEBIT_IO_CHECKPOINT_FOLDER_H
 
 #include "io/error.h"
-#include "io/words.h"
+#include "io/text.h"
 #include "moebit/checkpoint.h"
 
 #include <jansson.h>

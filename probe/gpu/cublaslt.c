@@ -10,7 +10,7 @@
 
 #if defined(CUBLAS_VERSION) && CUBLAS_VERSION >= LEAST_VERSION
 
-#include "common/library.h"
+#include "common/runtime/dynlib.h"
 
 #define FUNCTIONS(X)                         \
     X(cublasLtGetVersion)                    \

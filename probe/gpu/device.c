@@ -2,9 +2,9 @@
 #include "probe/gpu/cublaslt.h"
 #include "probe/gpu/launch.h"
 
-#include "common/stages/operand.h"
-#include "validate/elements.h"
-#include "validate/staging.h"
+#include "common/jobs/operand.h"
+#include "validate/case/elements.h"
+#include "validate/case/staging.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +21,7 @@
 static moebit_staging start(const probe_device *device)
 {
     return (moebit_staging){.context = device->state,
-                            .ordeal = {.guarded = true, .poison = POISON}};
+                            .buffer_checks = {.guarded = true, .poison = POISON}};
 }
 
 static moebit_status cuda_status(cudaError_t status, moebit_error *error)

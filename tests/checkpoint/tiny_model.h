@@ -2,8 +2,8 @@
 #ifndef TESTS_CHECKPOINT_TINY_MODEL_H
 #define TESTS_CHECKPOINT_TINY_MODEL_H
 
+#include "tests/case/cases.h"
 #include "tests/support/tensors.h"
-#include "tests/tools/cases.h"
 
 /* Over ten experts, since names sort as text. With 2 I = H, a fused gate_up_proj is square. */
 enum {

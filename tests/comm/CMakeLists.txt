@@ -3,7 +3,7 @@ target_link_libraries(test_world PUBLIC test_support)
 target_compile_definitions(test_world PUBLIC _POSIX_C_SOURCE=200809L)
 
 moebit_add_test(comm LIBRARIES test_world ARGS cpu 8 emulated
-  SOURCES all_to_all.c costs.c endings.c fused_forms.c hybrid.c main.c redundant.c refusals.c
+  SOURCES all_to_all.c costs.c finalize_args.c fused_forms.c hybrid.c main.c redundant.c refusals.c
     rounds.c schemes.c split.c)
 moebit_add_test(comm_lost SOURCES lost_rank.c LIBRARIES test_world ARGS cpu 3 emulated)
 moebit_add_test(comm_memory SOURCES memory.c LIBRARIES test_allocations ARGS cpu callback)

@@ -119,17 +119,17 @@ static void dispatch(const trip *r)
 static void combine_and_check(const trip *r, const moebit_tensor *targets,
                               const moebit_tensor *places)
 {
-    moebit_tensor answers[MAX_RANKS] = {0}, ys[MAX_RANKS] = {0};
+    moebit_tensor outputs[MAX_RANKS] = {0}, ys[MAX_RANKS] = {0};
     EACH_RANK (rank) {
-        answers[rank] = new_matrix(r->dtype, ranks * r->max_tokens, r->hidden);
-        answers[rank] = r->fp8 ? normal(answers[rank], 200) : normal(answers[rank], 1);
+        outputs[rank] = new_matrix(r->dtype, ranks * r->max_tokens, r->hidden);
+        outputs[rank] = r->fp8 ? normal(outputs[rank], 200) : normal(outputs[rank], 1);
         ys[rank] = strided(new_matrix(r->dtype, rows_of(places[rank]), r->hidden));
     }
     EACH_PLAYED (rank) {
         moebit_combine_rows_args args;
         moebit_combine_rows_defaults(&args, sizeof args);
         args.fp8 = r->fp8;
-        args.payload = answers[rank];
+        args.payload = outputs[rank];
         args.y = ys[rank];
         stage(&args.payload);
         stage(&args.y);
@@ -137,7 +137,7 @@ static void combine_and_check(const trip *r, const moebit_tensor *targets,
     }
     wait_for_all();
     EACH_RANK (rank)
-        answers[rank] = r->fp8 ? converted(answers[rank], MOEBIT_DTYPE_E4M3) : answers[rank];
+        outputs[rank] = r->fp8 ? converted(outputs[rank], MOEBIT_DTYPE_E4M3) : outputs[rank];
     EACH_PLAYED (rank) {
         const moebit_tensor want = new_like(ys[rank]);
         for (int at = 0; at < rows_of(want) * r->hidden; at++) {
@@ -146,7 +146,7 @@ static void combine_and_check(const trip *r, const moebit_tensor *targets,
             for (int slot = 0; slot < r->top_k; slot++) {
                 const int target = (int)get(targets[rank], token, slot);
                 const int row = rank * r->max_tokens + (int)get(places[rank], token, slot);
-                terms[slot] = target < 0 ? 0 : get(answers[target], row, col);
+                terms[slot] = target < 0 ? 0 : get(outputs[target], row, col);
             }
             set(want, token, col, combined(terms, r->top_k));
         }
@@ -187,7 +187,7 @@ TEST(every_top_k_is_added_in_its_order)
     }
 }
 
-TEST(scales_are_swizzled_after_the_exchange_and_answers_may_be_fp8)
+TEST(scales_are_swizzled_after_the_exchange_and_outputs_may_be_fp8)
 {
     for (int i = 0; i < 10; i++) {
         trip r = {3 * ranks,
@@ -257,7 +257,7 @@ int test_all_to_all(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rounds_of_changing_token_counts_leave_nothing_stale),
         cmocka_unit_test(every_top_k_is_added_in_its_order),
-        cmocka_unit_test(scales_are_swizzled_after_the_exchange_and_answers_may_be_fp8),
+        cmocka_unit_test(scales_are_swizzled_after_the_exchange_and_outputs_may_be_fp8),
         cmocka_unit_test(all_gather_takes_any_number_of_rows_from_each_rank),
         cmocka_unit_test(shares_cover_everything_once),
     };

@@ -1,5 +1,5 @@
 /* Layers with every option drawn at random, as for `moebit selftest`, across emulated ranks. */
-#include "tests/tools/cases.h"
+#include "tests/case/cases.h"
 #include "validate/ops/ops.h"
 #include "validate/selftest/selftest.h"
 
@@ -68,14 +68,14 @@ static bool check_layer(moebit_file *file)
 
 TEST(per_route_has_one_ranks_bits_and_sp_those_of_ep)
 {
-    const moebit_suite suite = {.name = "moe", .operation = &moebit_moe_operation};
+    const moebit_selftest_group suite = {.name = "moe", .operation = &moebit_moe_operation};
     int compared = 0;
     for (int number = 0; number < ROUNDS; number++) {
         describe("round %d", number);
         moebit_round round;
         if (moebit_draw_round(&suite, 0, number, &round, &error) == MOEBIT_OK)
-            compared += check_layer(round.maker.file);
-        moebit_file_close(round.maker.file);
+            compared += check_layer(round.generator.file);
+        moebit_file_close(round.generator.file);
     }
     assert_in_range(compared, LEAST_COMPARED, ROUNDS);
 }

@@ -1,5 +1,5 @@
 /* Finalize across ranks, against moebit_finalize() with all ranks' rows in one call. */
-#include "tests/comm/endings.h"
+#include "tests/comm/finalize_args.h"
 #include "tests/comm/suites.h"
 #include "tests/support/samples.h"
 
@@ -29,7 +29,7 @@ static void all_reduce(moebit_finalize_variant variant, bool plain, const char *
 {
     describe("%s, %s, %d tokens on %d ranks", moebit_choice_name("finalize_variant", (int)variant),
              numerics, tokens, ranks);
-    moebit_finalize_args whole = new_ending(variant, plain, tokens, HIDDEN), got[MAX_RANKS];
+    moebit_finalize_args whole = new_finalize_args(variant, plain, tokens, HIDDEN), got[MAX_RANKS];
     whole.numerics = numerics_of(numerics);
     whole.rows = sample(new_stack(MOEBIT_DTYPE_BF16, ranks, ROWS, HIDDEN + 8), kind);
     whole.row_map = new_map(new_stack(MOEBIT_DTYPE_I32, ranks, tokens, TOP_K));
@@ -43,7 +43,7 @@ static void all_reduce(moebit_finalize_variant variant, bool plain, const char *
         args.shared_output = of_rank(whole.shared_output, rank);
         if (!plain) /* the residual is updated in place */
             args.residual = args.residual_out = got[rank].residual_out = copy_of(whole.residual);
-        stage_ending(&args);
+        stage_finalize(&args);
         assert_started(moebit_finalize_all_reduce(comms[rank], &args));
     }
     wait_for_all();
@@ -79,7 +79,7 @@ static void all_gather(moebit_finalize_variant variant, int tokens, sample_kind 
 {
     describe("%s, %d tokens on %d ranks", moebit_choice_name("finalize_variant", (int)variant),
              tokens, ranks);
-    moebit_finalize_args whole = new_ending(variant, false, tokens, HIDDEN), got[MAX_RANKS];
+    moebit_finalize_args whole = new_finalize_args(variant, false, tokens, HIDDEN), got[MAX_RANKS];
     whole.rows = sample(new_matrix(MOEBIT_DTYPE_BF16, ROWS, HIDDEN), kind);
     whole.row_map = new_map(new_matrix(MOEBIT_DTYPE_I32, tokens, TOP_K));
     whole.weights = uniform(new_matrix(MOEBIT_DTYPE_F32, tokens, TOP_K), -1, 1);
@@ -90,7 +90,7 @@ static void all_gather(moebit_finalize_variant variant, int tokens, sample_kind 
         moebit_finalize_args args = got[rank];
         args.row_map = share_first(whole.row_map, chunk_of(tokens, rank));
         args.weights = share_first(whole.weights, chunk_of(tokens, rank));
-        stage_ending(&args);
+        stage_finalize(&args);
         assert_started(moebit_finalize_all_gather(comms[rank], &args));
     }
     wait_for_all();

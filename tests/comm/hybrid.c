@@ -14,15 +14,15 @@ static whole_layer new_hybrid_layer(const char *numerics)
     whole_layer l = new_whole_layer(format_pairs[0], 0, THRESHOLD + 1, numerics);
     l.weights.w13_bias = l.weights.w2_bias = ABSENT;
     l.weights.w13_input_scale = uniform(new_matrix(MOEBIT_DTYPE_F32, EXPERTS, 2), 0.004f, 0.016f);
-    l.ending = new_ending(MOEBIT_FINALIZE_EXPERT_NORM, false, l.tokens, l.hidden);
-    l.ending.weight_before_norm = true;
-    l.ending.residual = l.ending.residual_out = ABSENT;
+    l.finalize = new_finalize_args(MOEBIT_FINALIZE_EXPERT_NORM, false, l.tokens, l.hidden);
+    l.finalize.weight_before_norm = true;
+    l.finalize.residual = l.finalize.residual_out = ABSENT;
     return l;
 }
 
 static whole_layer first_tokens(whole_layer l, int64_t tokens)
 {
-    l.tokens = tokens, l.ending = with_fresh_outputs(l.ending, tokens);
+    l.tokens = tokens, l.finalize = with_fresh_outputs(l.finalize, tokens);
     l.moe.x = slice(l.moe.x, 0, tokens), l.moe.topk_ids = slice(l.moe.topk_ids, 0, tokens);
     l.moe.topk_weights = slice(l.moe.topk_weights, 0, tokens);
     return l;
@@ -58,7 +58,7 @@ static moebit_weights_args static_recipe(const moebit_weights_args *w, moebit_ra
 
 static void run_static_path(const whole_layer *l)
 {
-    moebit_finalize_args sum = l->ending;
+    moebit_finalize_args sum = l->finalize;
     sum.numerics = numerics_of("trtllm"), sum.weights = l->moe.topk_weights;
     sum.rows = new_stack(MOEBIT_DTYPE_BF16, ranks, l->tokens * TOP_K, l->hidden);
     sum.row_map = new_stack(MOEBIT_DTYPE_I32, ranks, l->tokens, TOP_K);
@@ -86,15 +86,15 @@ static void assert_hybrid_gives(const whole_layer *l, moebit_weights *const *wei
     moebit_finalize_args got[MAX_RANKS];
     EACH_PLAYED (rank) {
         moebit_moe_args args = l->moe;
-        moebit_finalize_args ending = got[rank] = with_fresh_outputs(l->ending, l->tokens);
-        stage_ending(&ending);
+        moebit_finalize_args finalize = got[rank] = with_fresh_outputs(l->finalize, l->tokens);
+        stage_finalize(&finalize);
         stage(&args.x), stage(&args.topk_ids), stage(&args.topk_weights);
-        args.weights = weights[rank], args.finalize = &ending, args.y = ending.y;
+        args.weights = weights[rank], args.finalize = &finalize, args.y = finalize.y;
         assert_started(moebit_parallel_moe(comms[rank], &parallel, &args));
     }
     wait_for_all();
     EACH_PLAYED (rank)
-        assert_same_outputs(got[rank], l->ending, (moebit_range){0, l->tokens});
+        assert_same_outputs(got[rank], l->finalize, (moebit_range){0, l->tokens});
 }
 
 TEST(one_copy_of_the_weights_serves_both_sides_of_the_threshold)
@@ -103,7 +103,7 @@ TEST(one_copy_of_the_weights_serves_both_sides_of_the_threshold)
     whole_layer few = first_tokens(l, THRESHOLD), many = l, none = first_tokens(l, 0);
     run_static_path(&few);
     run_unsplit(&many);
-    assert_false(same_bits(few.ending.y, slice(many.ending.y, 0, THRESHOLD)));
+    assert_false(same_bits(few.finalize.y, slice(many.finalize.y, 0, THRESHOLD)));
 
     const moebit_parallel parallel = hybrid_up_to(THRESHOLD);
     moebit_weights *weights[MAX_RANKS];
@@ -124,15 +124,15 @@ TEST(one_copy_of_the_weights_serves_both_sides_of_the_threshold)
 TEST(other_presets_change_only_their_input_scales)
 {
     whole_layer l = new_hybrid_layer("hopper input_scales=per_expert");
-    l.ending = new_ending(MOEBIT_FINALIZE_TRTLLM, true, l.tokens, l.hidden);
-    l.ending.shared_output = normal(new_like(l.ending.y), 1);
+    l.finalize = new_finalize_args(MOEBIT_FINALIZE_TRTLLM, true, l.tokens, l.hidden);
+    l.finalize.shared_output = normal(new_like(l.finalize.y), 1);
     run_unsplit(&l);
     l.moe.numerics = numerics_of("hopper");
     assert_split_gives(&l, hybrid_up_to(0));
 
     /* Without routes the result is the shared term, once. */
     fill(l.moe.topk_ids, -1);
-    l.ending.y = l.ending.shared_output;
+    l.finalize.y = l.finalize.shared_output;
     assert_split_gives(&l, scheme_of(MOEBIT_SCHEME_HYBRID));
 }
 

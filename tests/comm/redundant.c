@@ -27,7 +27,7 @@ static void run_on_slots(const whole_layer *l, const moebit_rebalance_args *tabl
     wait_for_all();
     EACH_PLAYED (rank) {
         moebit_weights_destroy(device, weights[rank]);
-        assert_same_outputs(got[rank], l->ending,
+        assert_same_outputs(got[rank], l->finalize,
                             tokens_of(MOEBIT_SCHEME_EP_PER_ROUTE, l->tokens, rank));
     }
 }

@@ -140,7 +140,7 @@ TEST(ranks_that_disagree_are_told_about_what)
     odd.moe.numerics = numerics_of("exact gemm1_out=bf16");
     assert_layer_fails(&l, ep, &odd, ep, "disagree about gemm1_out");
     odd = l;
-    odd.ending.routed_scale = 2.5f;
+    odd.finalize.routed_scale = 2.5f;
     assert_layer_fails(&l, tep, &odd, tep, "2.5 on rank");
     odd = l;
     odd.weights.swiglu_limit.value = 7;
@@ -172,9 +172,9 @@ TEST(the_layer_refuses_what_its_scheme_cannot_do)
     odd.moe.last_stage = MOEBIT_STAGE_GEMM2;
     assert_layer_fails(&l, ep, &odd, ep, "gives no intermediates");
     odd = l;
-    odd.ending = new_ending(MOEBIT_FINALIZE_TRTLLM_ALLREDUCE, false, l.tokens, l.hidden);
+    odd.finalize = new_finalize_args(MOEBIT_FINALIZE_TRTLLM_ALLREDUCE, false, l.tokens, l.hidden);
     assert_layer_fails(&l, ep, &odd, ep, "is an all-reduce");
-    odd.ending = new_ending(MOEBIT_FINALIZE_EXPERT_NORM, true, l.tokens, l.hidden);
+    odd.finalize = new_finalize_args(MOEBIT_FINALIZE_EXPERT_NORM, true, l.tokens, l.hidden);
     if (ranks > 1)
         assert_layer_fails(&odd, tp, &odd, tp, "needs whole rows");
     run_unsplit(&l);
@@ -211,7 +211,7 @@ static void assert_weights_are_refused(moebit_comm *maker, moebit_parallel prepa
         assert_started(moebit_parallel_weights_create(maker ? maker : comms[rank], &prepared,
                                                       &l.weights, &weights));
         moebit_moe_args args = l.moe;
-        args.weights = weights, args.y = l.ending.y;
+        args.weights = weights, args.y = l.finalize.y;
         started[rank] = started_by(rank, moebit_parallel_moe(comms[rank], &tep, &args));
         moebit_weights_destroy(device, weights);
     }

@@ -26,7 +26,7 @@ TEST(per_route_gives_one_ranks_bits_in_every_format)
     }
 }
 
-TEST(per_route_gives_one_ranks_bits_under_any_numerics_and_ending)
+TEST(per_route_gives_one_ranks_bits_under_any_numerics_and_finalize)
 {
     static const char *const numerics[] = {"hopper",
                                            "trtllm shared_sum=separate",
@@ -41,15 +41,15 @@ TEST(per_route_gives_one_ranks_bits_under_any_numerics_and_ending)
     for (int i = 0; i < COUNT(numerics); i++) {
         describe("%s on %d ranks", numerics[i], ranks);
         l.moe.numerics = numerics_of(numerics[i]);
-        l.ending = new_ending(MOEBIT_FINALIZE_TRTLLM, i % 2, l.tokens, l.hidden);
+        l.finalize = new_finalize_args(MOEBIT_FINALIZE_TRTLLM, i % 2, l.tokens, l.hidden);
         assert_per_route_is_unsplit(&l);
     }
     for (int variant = 0; variant <= MOEBIT_FINALIZE_BOUNDARY; variant++) {
         describe("variant %d on %d ranks", variant, ranks);
         l.moe.numerics = numerics_of(variant % 2 ? "exact" : "exact bias2=after");
         l.moe.router_weight_on_input = (moebit_router_weight_on_input)(variant % 3);
-        l.ending = new_ending((moebit_finalize_variant)variant, false, l.tokens, l.hidden);
-        l.ending.shared_output = normal(new_like(l.ending.y), 1);
+        l.finalize = new_finalize_args((moebit_finalize_variant)variant, false, l.tokens, l.hidden);
+        l.finalize.shared_output = normal(new_like(l.finalize.y), 1);
         assert_per_route_is_unsplit(&l);
     }
 }
@@ -97,22 +97,22 @@ static moebit_tensor partial_sum(whole_layer l, moebit_range routed, bool shared
     l.weights.input_scales_of_all = !own_input_scales;
     l.weights.num_shared_experts *= shared;
     l.moe.expert_map = map;
-    l.ending.y = new_like(l.ending.y);
-    l.ending.residual_out = l.ending.norm_out = ABSENT;
-    l.ending.post_weight = l.ending.next_weight = ABSENT;
-    l.ending.post_eps = l.ending.next_eps = MOEBIT_NO_NORM;
+    l.finalize.y = new_like(l.finalize.y);
+    l.finalize.residual_out = l.finalize.norm_out = ABSENT;
+    l.finalize.post_weight = l.finalize.next_weight = ABSENT;
+    l.finalize.post_eps = l.finalize.next_eps = MOEBIT_NO_NORM;
     run_unsplit(&l);
-    return l.ending.y;
+    return l.finalize.y;
 }
 
 static void expect_ep(const whole_layer *l, bool fp8)
 {
     whole_layer bare = *l;
-    bare.ending.routed_scale = 1;
-    moebit_tensor partials[MAX_RANKS], shared = ABSENT, sum = new_like(l->ending.y);
+    bare.finalize.routed_scale = 1;
+    moebit_tensor partials[MAX_RANKS], shared = ABSENT, sum = new_like(l->finalize.y);
     if (l->weights.num_shared_experts)
         shared = partial_sum(bare, (moebit_range){0, 0}, true, false);
-    bare.ending.shared_output = ABSENT;
+    bare.finalize.shared_output = ABSENT;
     EACH_RANK (rank) {
         partials[rank] = partial_sum(bare, dealt(EXPERTS, ranks, rank), false, false);
         partials[rank] = fp8 ? converted(partials[rank], MOEBIT_DTYPE_E4M3) : partials[rank];
@@ -126,12 +126,12 @@ static void expect_ep(const whole_layer *l, bool fp8)
             for (int slot = 0; slot < TOP_K; slot++)
                 terms[slot] = targets[slot] < 0 ? 0 : get(partials[targets[slot]], token, col);
             set(sum, token, col, combined(terms, TOP_K));
-            set(sum, token, col, get(sum, token, col) * l->ending.routed_scale);
+            set(sum, token, col, get(sum, token, col) * l->finalize.routed_scale);
             if (shared.dtype)
                 set(sum, token, col, get(sum, token, col) + get(shared, token, col));
         }
     }
-    finish_by_norms(l->ending, sum);
+    finish_by_norms(l->finalize, sum);
 }
 
 TEST(ep_and_sp_add_the_ranks_rounded_sums_in_the_combines_order)
@@ -140,9 +140,9 @@ TEST(ep_and_sp_add_the_ranks_rounded_sums_in_the_combines_order)
         describe("case %d on %d ranks", i, ranks);
         const bool plain = i % 2;
         whole_layer l = new_whole_layer(format_pairs[i / 2 % 3], !plain, 7, "exact");
-        l.ending = new_ending(one_rank_variants[i / 2], plain, l.tokens, l.hidden);
+        l.finalize = new_finalize_args(one_rank_variants[i / 2], plain, l.tokens, l.hidden);
         if (i == 0)
-            l.ending.shared_output = normal(new_like(l.ending.y), 1);
+            l.finalize.shared_output = normal(new_like(l.finalize.y), 1);
         moebit_parallel parallel = scheme_of(MOEBIT_SCHEME_EP);
         parallel.fp8_combine = i == 2;
         expect_ep(&l, parallel.fp8_combine);
@@ -190,11 +190,11 @@ static void expect_all_reduce(const whole_layer *l, int slices, bool own_input_s
 {
     const int shares = ranks / slices;
     const moebit_tensor sum = new_matrix(MOEBIT_DTYPE_F32, l->tokens, l->hidden);
-    const bool stepwise = l->ending.variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE;
+    const bool stepwise = l->finalize.variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE;
     fill(sum, 0);
     EACH_RANK (rank) {
         whole_layer own = slices > 1 ? sliced(*l, slices, rank / shares) : *l;
-        own.ending.shared_output = rank == 0 ? own.ending.shared_output : ABSENT;
+        own.finalize.shared_output = rank == 0 ? own.finalize.shared_output : ABSENT;
         const moebit_tensor partial = partial_sum(own, dealt(EXPERTS, shares, rank % shares),
                                                   rank % shares == 0, own_input_scales);
         const moebit_tensor total = stepwise ? new_like(partial) : sum;
@@ -204,9 +204,9 @@ static void expect_all_reduce(const whole_layer *l, int slices, bool own_input_s
             set(sum, token, col, get(total, token, col));
         }
     }
-    moebit_finalize_args ending = l->ending;
-    ending.residual_rounding = stepwise ? MOEBIT_ORDER_BEFORE : ending.residual_rounding;
-    finish_by_norms(ending, converted(sum, MOEBIT_DTYPE_BF16));
+    moebit_finalize_args finalize = l->finalize;
+    finalize.residual_rounding = stepwise ? MOEBIT_ORDER_BEFORE : finalize.residual_rounding;
+    finish_by_norms(finalize, converted(sum, MOEBIT_DTYPE_BF16));
 }
 
 TEST(tep_adds_the_ranks_rounded_sums_in_rank_order)
@@ -214,10 +214,10 @@ TEST(tep_adds_the_ranks_rounded_sums_in_rank_order)
     for (int i = 0; i <= COUNT(one_rank_variants); i++) {
         describe("case %d on %d ranks", i, ranks);
         whole_layer l = new_whole_layer(NVFP4, i % 3, 5, "exact");
-        l.ending = new_ending(i < COUNT(one_rank_variants) ? one_rank_variants[i]
-                                                           : MOEBIT_FINALIZE_TRTLLM_ALLREDUCE,
-                              i == 1, l.tokens, l.hidden);
-        l.ending.shared_output = normal(new_like(l.ending.y), 1);
+        l.finalize = new_finalize_args(
+            i < COUNT(one_rank_variants) ? one_rank_variants[i] : MOEBIT_FINALIZE_TRTLLM_ALLREDUCE,
+            i == 1, l.tokens, l.hidden);
+        l.finalize.shared_output = normal(new_like(l.finalize.y), 1);
         moebit_parallel parallel = scheme_of(MOEBIT_SCHEME_TEP);
         parallel.rank_input_scales = i % 2 == 0;
         expect_all_reduce(&l, 1, parallel.rank_input_scales);
@@ -229,12 +229,12 @@ TEST(tep_adds_the_ranks_rounded_sums_in_rank_order)
 TEST(tep_takes_arrival_times_with_shared_experts)
 {
     whole_layer l = new_whole_layer(NVFP4, 1, 5, "exact atomic_order=slot_reversed");
-    l.ending.variant = MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
+    l.finalize.variant = MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
     expect_all_reduce(&l, 1, false);
     l.moe.numerics = numerics_of("exact");
-    l.ending.arrival = new_matrix(MOEBIT_DTYPE_I32, l.tokens, TOP_K + 1);
+    l.finalize.arrival = new_matrix(MOEBIT_DTYPE_I32, l.tokens, TOP_K + 1);
     for (int i = 0; i < l.tokens * (TOP_K + 1); i++)
-        set(l.ending.arrival, 0, i, (float)-i);
+        set(l.finalize.arrival, 0, i, (float)-i);
     assert_split_gives(&l, scheme_of(MOEBIT_SCHEME_TEP));
 }
 
@@ -244,7 +244,7 @@ TEST(tp_slices_every_expert_alone_or_with_ep)
         describe("%d slices on %d ranks", slices, ranks);
         whole_layer l = new_whole_layer(format_pairs[slices % 2], 1, 5, "exact");
         l.weights.layout = slices == 2 ? MOEBIT_WEIGHT_LAYOUT_INTERLEAVED : l.weights.layout;
-        l.ending = new_ending(MOEBIT_FINALIZE_TRTLLM, false, l.tokens, l.hidden);
+        l.finalize = new_finalize_args(MOEBIT_FINALIZE_TRTLLM, false, l.tokens, l.hidden);
         expect_all_reduce(&l, slices, false);
         l.weights.w13 = strided(l.weights.w13);
         moebit_parallel parallel = scheme_of(MOEBIT_SCHEME_TP);
@@ -293,7 +293,7 @@ int test_schemes(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(per_route_gives_one_ranks_bits_in_every_format),
-        cmocka_unit_test(per_route_gives_one_ranks_bits_under_any_numerics_and_ending),
+        cmocka_unit_test(per_route_gives_one_ranks_bits_under_any_numerics_and_finalize),
         cmocka_unit_test(per_route_takes_a_router_quantized_tokens_and_no_tokens),
         cmocka_unit_test(ep_and_sp_add_the_ranks_rounded_sums_in_the_combines_order),
         cmocka_unit_test(tep_adds_the_ranks_rounded_sums_in_rank_order),

@@ -35,7 +35,7 @@ whole_layer new_whole_layer(format_pair pair, int shared, int64_t tokens, const 
         set(l.moe.topk_ids, i / TOP_K, i % TOP_K, (float)random_between(-1, EXPERTS - 1));
     l.moe.topk_weights = uniform(new_matrix(MOEBIT_DTYPE_F32, tokens, TOP_K), 0.1f, 1);
     moebit_route_defaults(&l.route, sizeof l.route);
-    l.ending = new_ending(MOEBIT_FINALIZE_TRTLLM, true, tokens, l.hidden);
+    l.finalize = new_finalize_args(MOEBIT_FINALIZE_TRTLLM, true, tokens, l.hidden);
     return l;
 }
 
@@ -43,8 +43,8 @@ static moebit_moe_args args_of(const whole_layer *l)
 {
     moebit_moe_args args = l->moe;
     args.route = l->route.logits.dtype ? &l->route : NULL;
-    args.finalize = &l->ending;
-    args.y = l->ending.y;
+    args.finalize = &l->finalize;
+    args.y = l->finalize.y;
     return args;
 }
 
@@ -76,18 +76,23 @@ moebit_status start_split(const whole_layer *l, moebit_parallel parallel, int ra
 {
     const moebit_range tokens = tokens_of(parallel.scheme, l->tokens, rank);
     whole_layer own = *l;
-    moebit_tensor *const by_token[] = {
-        &own.moe.x,        &own.moe.x_data,        &own.moe.topk_ids,    &own.moe.topk_weights,
-        &own.route.logits, &own.moe.x_token_scale, &own.ending.residual, &own.ending.shared_output};
+    moebit_tensor *const by_token[] = {&own.moe.x,
+                                       &own.moe.x_data,
+                                       &own.moe.topk_ids,
+                                       &own.moe.topk_weights,
+                                       &own.route.logits,
+                                       &own.moe.x_token_scale,
+                                       &own.finalize.residual,
+                                       &own.finalize.shared_output};
     for (int i = 0; i < COUNT(by_token); i++)
         if (by_token[i]->dtype)
             *by_token[i] = copy_of(rows_in(*by_token[i], tokens));
     if (own.moe.x_scale.dtype && own.moe.x_scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR)
         own.moe.x_scale = copy_of(rows_in(own.moe.x_scale, tokens));
     if (rank > 0 && (parallel.scheme == MOEBIT_SCHEME_TEP || parallel.scheme == MOEBIT_SCHEME_TP))
-        own.ending.shared_output = ABSENT;
-    *got = own.ending = with_fresh_outputs(own.ending, tokens.count);
-    stage_ending(&own.ending);
+        own.finalize.shared_output = ABSENT;
+    *got = own.finalize = with_fresh_outputs(own.finalize, tokens.count);
+    stage_finalize(&own.finalize);
     moebit_tensor *const inputs[] = {&own.moe.x,
                                      &own.moe.x_data,
                                      &own.moe.x_scale,
@@ -112,6 +117,6 @@ void assert_split_gives(const whole_layer *l, moebit_parallel parallel)
     wait_for_all();
     EACH_PLAYED (rank) {
         moebit_weights_destroy(device, weights[rank]);
-        assert_same_outputs(got[rank], l->ending, tokens_of(parallel.scheme, l->tokens, rank));
+        assert_same_outputs(got[rank], l->finalize, tokens_of(parallel.scheme, l->tokens, rank));
     }
 }

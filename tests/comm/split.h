@@ -2,7 +2,7 @@
 #ifndef TESTS_COMM_SPLIT_H
 #define TESTS_COMM_SPLIT_H
 
-#include "tests/comm/endings.h"
+#include "tests/comm/finalize_args.h"
 #include "tests/support/layer.h"
 
 enum {
@@ -14,14 +14,14 @@ typedef struct whole_layer {
     moebit_weights_args weights;
     moebit_moe_args moe;     /* without route, finalize and y */
     moebit_route_args route; /* used if it has logits */
-    moebit_finalize_args ending;
+    moebit_finalize_args finalize;
     int64_t tokens, hidden;
 } whole_layer;
 
 /* With given routes, some of them -1, and an input scale of its own for every expert. */
 whole_layer new_whole_layer(format_pair pair, int shared, int64_t tokens, const char *numerics);
 
-/* On one rank, into the outputs of `ending`. */
+/* On one rank, into the outputs of `finalize`. */
 void run_unsplit(const whole_layer *l);
 
 moebit_parallel scheme_of(moebit_scheme scheme);
@@ -38,7 +38,7 @@ moebit_range tokens_of(moebit_scheme scheme, int64_t tokens, int rank);
 moebit_status start_split(const whole_layer *l, moebit_parallel parallel, int rank,
                           moebit_weights **weights, moebit_finalize_args *got);
 
-/* Every rank must get its rows of the outputs of `ending`. */
+/* Every rank must get its rows of the outputs of `finalize`. */
 void assert_split_gives(const whole_layer *l, moebit_parallel parallel);
 
 #endif

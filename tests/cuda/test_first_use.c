@@ -1,5 +1,5 @@
 /* The first-use check, with the cpu backend standing in for a GPU that is sound or is not. */
-#include "common/context.h"
+#include "common/runtime/context.h"
 #include "cuda/blackwell/first_use.h"
 #include "tests/support/harness.h"
 

@@ -92,7 +92,7 @@ static void report(const char *operation, const char *format, const char *preset
 }
 
 /* Drawn cases, until they have had every value of every option. */
-static void hash_sweep(const moebit_suite *suite)
+static void hash_sweep(const moebit_selftest_group *suite)
 {
     digest sum = {0};
     moebit_coverage coverage = {0};
@@ -100,11 +100,11 @@ static void hash_sweep(const moebit_suite *suite)
     for (int64_t number = 0; gaps.missing && number < MOST_ROUNDS; number++) {
         moebit_round round;
         require(moebit_draw_round(suite, SEED, number, &round, &error));
-        moebit_file *results = add_case(&sum, round.maker.file);
+        moebit_file *results = add_case(&sum, round.generator.file);
         if (results)
             require(moebit_cover(&coverage, &round, results, &error));
         moebit_file_close(results);
-        moebit_file_close(round.maker.file);
+        moebit_file_close(round.generator.file);
         gaps = moebit_find_gaps(&coverage, suite->operation);
     }
     if (gaps.missing)
@@ -114,7 +114,8 @@ static void hash_sweep(const moebit_suite *suite)
 }
 
 /* One case under each preset. Unlike a sweep, it stays the same when an option is added. */
-static void hash_presets(const moebit_suite *suite, const moebit_fields *fields, const char *format)
+static void hash_presets(const moebit_selftest_group *suite, const moebit_fields *fields,
+                         const char *format)
 {
     static const char *const format_keys[] = {"format", "a_format", "b_format"};
     moebit_file *file = NULL;
@@ -138,7 +139,7 @@ static void hash_presets(const moebit_suite *suite, const moebit_fields *fields,
     moebit_file_close(file);
 }
 
-static void hash_formats(const moebit_suite *suite)
+static void hash_formats(const moebit_selftest_group *suite)
 {
     moebit_fields fields;
     moebit_list_fields(suite->operation, &fields);
@@ -179,8 +180,8 @@ int main(int count, char **words)
         return 2;
     }
 
-    moebit_suite suite;
-    for (int i = 0; moebit_suite_at(i, &suite) && !suite.tuned; i++) {
+    moebit_selftest_group suite;
+    for (int i = 0; moebit_selftest_group_at(i, &suite) && !suite.tuned; i++) {
         hash_sweep(&suite);
         if (suite.operation->numerics)
             hash_formats(&suite);

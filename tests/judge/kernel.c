@@ -1,7 +1,7 @@
 /* The kernel's access to cases, its router and its norm. */
 #include "tests/judge/kernel.h"
 
-#include "validate/elements.h"
+#include "validate/case/elements.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #ifndef TESTS_JUDGE_KERNEL_H
 #define TESTS_JUDGE_KERNEL_H
 
-#include "tests/tools/cases.h"
+#include "tests/case/cases.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* The kernel's quantizer, and its reading and writing of quantized rows. */
 #include "tests/judge/kernel.h"
 
-#include "validate/elements.h"
+#include "validate/case/elements.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* Slight errors that the judge tells by their shape, and results in a kernel's own form. */
-#include "common/stages/arrange.h"
+#include "common/jobs/layout.h"
 #include "tests/judge/kernel.h"
 #include "tests/judge/verdicts.h"
-#include "validate/elements.h"
+#include "validate/case/elements.h"
 
 #include <sys/mman.h>
 

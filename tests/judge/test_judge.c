@@ -1,7 +1,7 @@
 /* Verdicts, stages and reports of moebit_judge. */
 #include "tests/judge/kernel.h"
 #include "tests/judge/verdicts.h"
-#include "validate/elements.h"
+#include "validate/case/elements.h"
 
 #include <dirent.h>
 #include <math.h>

@@ -1,7 +1,7 @@
 /* Cases that are split over ranks. The mutation suite has more of their faults. */
 #include "tests/judge/kernel.h"
 #include "tests/judge/verdicts.h"
-#include "validate/elements.h"
+#include "validate/case/elements.h"
 
 static void multiply(moebit_file *file, const char *name, float factor)
 {

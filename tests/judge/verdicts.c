@@ -1,6 +1,6 @@
 #include "tests/judge/verdicts.h"
 
-#include "validate/elements.h"
+#include "validate/case/elements.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #define TESTS_JUDGE_VERDICTS_H
 
 #include "moebit/judge.h"
-#include "tests/tools/cases.h"
+#include "tests/case/cases.h"
 
 /* The latest judgement. Destroy it when the group ends. */
 extern moebit_judgement *last;

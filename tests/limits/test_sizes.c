@@ -1,5 +1,5 @@
 /* What prepared weights and the workspace take, at the sizes of real models. */
-#include "common/context.h"
+#include "common/runtime/context.h"
 #include "tests/limits/backend.h"
 #include "tests/support/tensors.h"
 

@@ -1,7 +1,7 @@
 #include "tests/probe/simulation.h"
 
-#include "common/dot.h"
-#include "common/stages/operand.h"
+#include "common/jobs/operand.h"
+#include "common/ops/dot.h"
 #include "tests/support/harness.h"
 
 simulation simulated;

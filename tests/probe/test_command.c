@@ -2,7 +2,7 @@
 #include "tests/probe/simulation.h"
 
 #include "cli/cli.h"
-#include "tests/tools/cases.h"
+#include "tests/case/cases.h"
 
 #include <stdio.h>
 #include <unistd.h>

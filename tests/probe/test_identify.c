@@ -1,7 +1,7 @@
 /* Naming the model of a simulated GPU, and finding its parameters. */
 #include "tests/probe/simulation.h"
 
-#include "tests/tools/cases.h"
+#include "tests/case/cases.h"
 
 #define BIT(model) PROBE_MODEL_BIT(MOEBIT_ACCUMULATE_##model)
 #define HIDDEN 0 /* a parameter that no input of those formats shows */

@@ -1,8 +1,8 @@
 /* Static input scales that fit the caller's tokens. */
 #include "validate/checkpoint/import.h"
 
-#include "validate/elements.h"
-#include "validate/staging.h"
+#include "validate/case/elements.h"
+#include "validate/case/staging.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Which of a checkpoint's experts and channels a case claims to hold. */
 #include "validate/checkpoint/compare.h"
 
-#include "io/conventions.h"
+#include "io/c_environment.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -203,7 +203,7 @@ moebit_status moebit_checkpoint_compare(moebit_context *context, moebit_checkpoi
     moebit_checkpoint_options wanted;
     *defects = NULL;
     MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &wanted, error));
-    moebit_conventions saved = moebit_conventions_enter();
+    moebit_c_environment saved = moebit_c_environment_enter();
     moebit_settings settings;
     moebit_status status = moebit_settings_read(prepared, &settings, error);
     if (status == MOEBIT_OK && settings.operation != &moebit_moe_operation)
@@ -215,6 +215,6 @@ moebit_status moebit_checkpoint_compare(moebit_context *context, moebit_checkpoi
     free(c.experts);
     moebit_layer_free(&c.layer);
     moebit_settings_release(&settings);
-    moebit_conventions_leave(&saved);
+    moebit_c_environment_leave(&saved);
     return moebit_defects_finish(&c.defects, status, defects, error);
 }

@@ -4,7 +4,7 @@
 
 #include "validate/checkpoint/defects.h"
 #include "validate/checkpoint/import.h"
-#include "validate/ops/moe.h"
+#include "validate/ops/moe/moe.h"
 
 #include <math.h>
 

@@ -1,11 +1,11 @@
 /* The order of an import's steps, and the keys of its case. */
 #include "validate/checkpoint/import.h"
 
-#include "io/conventions.h"
+#include "io/c_environment.h"
+#include "io/text.h"
 #include "moebit/case.h"
-#include "validate/elements.h"
-#include "validate/staging.h"
-#include "validate/text.h"
+#include "validate/case/elements.h"
+#include "validate/case/staging.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -125,7 +125,7 @@ moebit_status moebit_checkpoint_import(moebit_context *context, moebit_checkpoin
                                        const moebit_checkpoint_options *options, moebit_file **file,
                                        moebit_error *error)
 {
-    moebit_conventions saved = moebit_conventions_enter();
+    moebit_c_environment saved = moebit_c_environment_enter();
     moebit_import job;
     moebit_status status = moebit_import_plan(checkpoint, options, &job, error);
     job.context = context;
@@ -135,6 +135,6 @@ moebit_status moebit_checkpoint_import(moebit_context *context, moebit_checkpoin
     if (status != MOEBIT_OK)
         moebit_file_close(job.file);
     *file = status == MOEBIT_OK ? job.file : NULL;
-    moebit_conventions_leave(&saved);
+    moebit_c_environment_leave(&saved);
     return status;
 }

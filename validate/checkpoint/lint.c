@@ -1,8 +1,8 @@
 /* Scales that no kernel can use, or that many kernels get wrong. Modules are found by their
  * tensors' names alone, so any model will do. */
+#include "io/c_environment.h"
 #include "io/checkpoint/module.h"
 #include "io/checkpoint/scheme.h"
-#include "io/conventions.h"
 #include "validate/checkpoint/defects.h"
 #include "validate/checkpoint/import.h"
 
@@ -285,9 +285,9 @@ moebit_status moebit_checkpoint_lint(moebit_checkpoint *checkpoint,
     *defects = NULL;
     MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &wanted, error));
     linter l = {.checkpoint = checkpoint};
-    moebit_conventions saved = moebit_conventions_enter();
+    moebit_c_environment saved = moebit_c_environment_enter();
     moebit_status status = lint_all(&l, &wanted, error);
-    moebit_conventions_leave(&saved);
+    moebit_c_environment_leave(&saved);
     if (l.defects.all.count > 1)
         qsort((void *)l.defects.all.items, (size_t)l.defects.all.count, sizeof(moebit_defect *),
               compare_defects);

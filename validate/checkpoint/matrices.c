@@ -1,8 +1,8 @@
 #include "validate/checkpoint/matrices.h"
 
 #include "moebit/quantize.h"
-#include "validate/elements.h"
-#include "validate/staging.h"
+#include "validate/case/elements.h"
+#include "validate/case/staging.h"
 
 #include <math.h>
 #include <stdlib.h>

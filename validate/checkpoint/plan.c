@@ -1,9 +1,9 @@
 /* The formats and sizes that a layer is imported with. */
 #include "validate/checkpoint/import.h"
 
-#include "common/sized.h"
-#include "validate/elements.h"
-#include "validate/shapes.h"
+#include "common/runtime/sized.h"
+#include "validate/case/elements.h"
+#include "validate/generate/shapes.h"
 
 #include <inttypes.h>
 #include <stdio.h>

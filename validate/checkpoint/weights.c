@@ -2,8 +2,8 @@
 #include "validate/checkpoint/import.h"
 
 #include "moebit/quantize.h"
-#include "validate/elements.h"
-#include "validate/staging.h"
+#include "validate/case/elements.h"
+#include "validate/case/staging.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -11,22 +11,22 @@ moebit_tensor moebit_words_as_bytes(moebit_tensor scales)
     return moebit_tensor_1d(scales.data, MOEBIT_DTYPE_U8, (int64_t)moebit_count_bytes(&scales));
 }
 
-moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *file,
+moebit_blocks moebit_blocks_named(moebit_judge_state *judge, const moebit_file *file,
                                   const char *name, moebit_format format,
                                   moebit_scale_layout layout)
 {
     const moebit_format_traits *traits = moebit_format_describe(format);
-    moebit_blocks blocks = {format, layout, moebit_tensor_named(inquiry, file, name),
+    moebit_blocks blocks = {format, layout, moebit_tensor_named(judge, file, name),
                             .block_rows = 1};
     if (!moebit_present(&blocks.data))
         return blocks;
     char other[64];
     snprintf(other, sizeof other, "%s_scale", name);
-    blocks.scale = moebit_tensor_named(inquiry, file, other);
+    blocks.scale = moebit_tensor_named(judge, file, other);
     blocks.scale = moebit_words_as_bytes(blocks.scale);
     snprintf(other, sizeof other, "%s_token_scale", name);
     blocks.token_scale = moebit_tensor_named(
-        inquiry, file, moebit_file_find(file, "out.token_scale") ? "out.token_scale" : other);
+        judge, file, moebit_file_find(file, "out.token_scale") ? "out.token_scale" : other);
     blocks.rows = moebit_tensor_rows(&blocks.data);
     blocks.cols = moebit_tensor_cols(&blocks.data) * traits->packing;
     blocks.block = traits->block ? traits->block : moebit_most(blocks.cols, 1);
@@ -87,14 +87,14 @@ void moebit_put_code(const moebit_blocks *blocks, int64_t row, int64_t col, uint
     }
 }
 
-moebit_tensor moebit_decoded(moebit_inquiry *inquiry, moebit_pool *pool,
+moebit_tensor moebit_decoded(moebit_judge_state *judge, moebit_pool *pool,
                              const moebit_blocks *blocks)
 {
     moebit_tensor typed = blocks->data;
     if (!moebit_is_float(typed.dtype))
         typed.dtype = moebit_format_describe(blocks->format)->dtype;
     moebit_tensor values = moebit_new_tensor(
-        inquiry, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, blocks->rows, blocks->cols));
+        judge, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, blocks->rows, blocks->cols));
     bool fp4 = moebit_is_fp4(blocks->format);
     for (int64_t row = 0; values.data && row < blocks->rows; row++) {
         float scale = 1;

@@ -2,8 +2,8 @@
 #ifndef MOEBIT_JUDGE_BLOCKS_H
 #define MOEBIT_JUDGE_BLOCKS_H
 
-#include "common/stages/operand.h"
-#include "validate/judge/inquiry.h"
+#include "common/jobs/operand.h"
+#include "validate/judge/state.h"
 
 typedef struct moebit_blocks {
     moebit_format format;
@@ -15,7 +15,7 @@ typedef struct moebit_blocks {
 
 /* Of the tensors `name`, `name`_scale and `name`_token_scale. `rows` is 0 if the first is absent.
  */
-moebit_blocks moebit_blocks_named(moebit_inquiry *inquiry, const moebit_file *file,
+moebit_blocks moebit_blocks_named(moebit_judge_state *judge, const moebit_file *file,
                                   const char *name, moebit_format format,
                                   moebit_scale_layout layout);
 
@@ -39,7 +39,7 @@ void moebit_put_code(const moebit_blocks *blocks, int64_t row, int64_t col, uint
 void moebit_keep_columns(const moebit_blocks *operand, int64_t from, int64_t to);
 
 /* F32 [rows, cols], without any global scale. */
-moebit_tensor moebit_decoded(moebit_inquiry *inquiry, moebit_pool *pool,
+moebit_tensor moebit_decoded(moebit_judge_state *judge, moebit_pool *pool,
                              const moebit_blocks *blocks);
 
 #endif

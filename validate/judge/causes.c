@@ -1,6 +1,6 @@
 /* Trying the catalogue's faults, and ranking those that bring the result nearer. */
 #include "validate/judge/assessment.h"
-#include "validate/judge/faults.h"
+#include "validate/judge/faults/faults.h"
 
 #define REFINED 3     /* the best, for which the numerics are searched again */
 #define PROMISING 0.9 /* of the error is left, at most, before that */
@@ -46,10 +46,11 @@ static void rank(ranking *list, candidate fresh)
     list->best[at] = fresh;
 }
 
-/* The first of the model's steps that the claim has, or MOEBIT_STEP_OTHER. */
-static moebit_step first_step(const moebit_claim *claim, const moebit_fault_model *model)
+/* The first of the model's steps that the stage result has, or MOEBIT_STEP_OTHER. */
+static moebit_judge_step first_step(const moebit_stage_result *result,
+                                    const moebit_fault_model *model)
 {
-    for (moebit_step step = claim->first; step <= claim->last; step++)
+    for (moebit_judge_step step = result->first; step <= result->last; step++)
         if (model->steps & MOEBIT_BIT(step))
             return step;
     return MOEBIT_STEP_OTHER;
@@ -57,44 +58,45 @@ static moebit_step first_step(const moebit_claim *claim, const moebit_fault_mode
 
 /* In a large layer, a model must first bring the worst token nearer, which is cheaper to try. */
 typedef struct screen {
-    moebit_claim claim; /* not focused if there is no screening */
+    moebit_stage_result result; /* not focused if there is no screening */
     double baseline;
 } screen;
 
-static screen screen_for(const moebit_claim *claim, const moebit_assessment *assessment)
+static screen screen_for(const moebit_stage_result *result, const moebit_assessment *assessment)
 {
-    screen first = {*claim, 0};
-    moebit_inquiry *inquiry = claim->inquiry;
-    first.claim.focus = moebit_pool_take(inquiry, &inquiry->pool, claim->tokens, sizeof(bool));
-    first.claim.focused &= first.claim.focus && assessment->wrong_rows > 0;
-    if (first.claim.focused) {
-        first.claim.focus[moebit_token_of(claim, moebit_worst_row(claim, claim->gaps))] = true;
-        first.baseline = moebit_score_of(&first.claim, &assessment->nearest).distance;
+    screen first = {*result, 0};
+    moebit_judge_state *judge = result->judge;
+    first.result.focus = moebit_pool_take(judge, &judge->pool, result->tokens, sizeof(bool));
+    first.result.focused &= first.result.focus && assessment->wrong_rows > 0;
+    if (first.result.focused) {
+        first.result.focus[moebit_token_of(result, moebit_worst_row(result, result->row_errors))] =
+            true;
+        first.baseline = moebit_score_of(&first.result, &assessment->nearest).distance;
     }
     return first;
 }
 
-static void try_models(const moebit_claim *claim, const screen *first, moebit_hypothesis hypothesis,
-                       bool costly, double baseline, ranking *list)
+static void try_models(const moebit_stage_result *result, const screen *first,
+                       moebit_hypothesis hypothesis, bool costly, double baseline, ranking *list)
 {
     /* Two sources of noise hide each other, so a small error may not shrink at once. */
     double limit = costly && baseline < NEAR ? 1 / PROMISING : PROMISING;
-    bool one_will_do = claim->rows * claim->cols >= UNAMBIGUOUS;
+    bool one_will_do = result->rows * result->cols >= UNAMBIGUOUS;
     for (size_t i = 0; catalogue[i] && !(one_will_do && list->count && list->best[0].distance == 0);
          i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (hypothesis.model->costly != costly ||
-                first_step(claim, hypothesis.model) == MOEBIT_STEP_OTHER ||
-                (first->claim.focused &&
-                 !(moebit_score_of(&first->claim, &hypothesis).distance < limit * first->baseline)))
+                first_step(result, hypothesis.model) == MOEBIT_STEP_OTHER ||
+                (first->result.focused && !(moebit_score_of(&first->result, &hypothesis).distance <
+                                            limit * first->baseline)))
                 continue;
-            moebit_trial_score score = moebit_score_of(claim, &hypothesis);
+            moebit_hypothesis_score score = moebit_score_of(result, &hypothesis);
             if (score.distance < limit * baseline)
                 rank(list, (candidate){hypothesis, score.distance, score.circumstantial});
         }
 }
 
-static void refine(const moebit_claim *claim, bool costly, ranking *list)
+static void refine(const moebit_stage_result *result, bool costly, ranking *list)
 {
     ranking refined = {0};
     for (int i = 0; i < list->count; i++) {
@@ -103,7 +105,7 @@ static void refine(const moebit_claim *claim, bool costly, ranking *list)
         /* A fit is as near as it gets already. */
         bool fitted = at.hypothesis.model->after == moebit_fit_other_experts;
         if (i < REFINED && near && !fitted && at.hypothesis.model->costly == costly) {
-            moebit_trial_score score = moebit_find_nearest(claim, &at.hypothesis, true);
+            moebit_hypothesis_score score = moebit_find_nearest(result, &at.hypothesis, true);
             at = score.distance < at.distance
                      ? (candidate){at.hypothesis, score.distance, score.circumstantial}
                      : list->best[i];
@@ -144,25 +146,25 @@ static int lead_with(moebit_cause lead, moebit_cause causes[MOEBIT_MAX_CAUSES], 
     return count;
 }
 
-int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment, bool exact,
+int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *assessment, bool exact,
                        moebit_cause causes[MOEBIT_MAX_CAUSES])
 {
-    claim->inquiry->task = "trying the catalogue's faults";
-    claim->gaps = assessment->gaps;
-    moebit_focus_on(claim, assessment->gaps);
+    result->judge->task = "trying the catalogue's faults";
+    result->row_errors = assessment->row_errors;
+    moebit_focus_on(result, assessment->row_errors);
     /* Beside a fault, the nearest variant is a matter of chance unless it explains much. */
     moebit_hypothesis start = {.numerics = assessment->stated};
-    double baseline = moebit_score_of(claim, &assessment->nearest).distance;
-    if (baseline < EXPLAINS * moebit_score_of(claim, &start).distance)
+    double baseline = moebit_score_of(result, &assessment->nearest).distance;
+    if (baseline < EXPLAINS * moebit_score_of(result, &start).distance)
         start = assessment->nearest;
 
-    screen first = screen_for(claim, assessment);
+    screen first = screen_for(result, assessment);
     ranking list = {0};
     for (int costly = 0; costly < 2 && baseline > 0; costly++) {
         if (list.count && reproduces(list.best[0].distance, baseline, assessment))
             break;
-        try_models(claim, &first, start, costly, baseline, &list);
-        refine(claim, costly, &list);
+        try_models(result, &first, start, costly, baseline, &list);
+        refine(result, costly, &list);
     }
     int count = 0;
     for (; count < list.count && list.best[count].distance < EXPLAINS * baseline; count++) {
@@ -171,23 +173,23 @@ int moebit_find_causes(moebit_claim *claim, const moebit_assessment *assessment,
         bool whole = reproduces(distance, baseline, assessment);
         /* Many faults leave nothing but zeros. */
         bool circumstantial =
-            list.best[count].circumstantial || moebit_stored_zeros(claim, 0, claim->rows);
+            list.best[count].circumstantial || moebit_stored_zeros(result, 0, result->rows);
         causes[count] = (moebit_cause){model->id,
-                                       moebit_step_name(first_step(claim, model)),
+                                       moebit_step_name(first_step(result, model)),
                                        model->description,
                                        distance,
                                        whole && !circumstantial,
                                        circumstantial};
     }
-    claim->focused = false;
+    result->focused = false;
     moebit_cause last_bits = {.stage = moebit_step_name(MOEBIT_STEP_FINALIZE),
                               .distance = baseline,
                               .reproduces = assessment->wrong_rows == 0};
     if (assessment->truncated) {
         last_bits.id = "G4";
         last_bits.description = "the output is truncated to BF16";
-    } else if (exact && last_bits.reproduces && claim->last == MOEBIT_STEP_FINALIZE &&
-               (rounds_each_term(assessment) || moebit_is_summed_in_bf16(claim, assessment))) {
+    } else if (exact && last_bits.reproduces && result->last == MOEBIT_STEP_FINALIZE &&
+               (rounds_each_term(assessment) || moebit_is_summed_in_bf16(result, assessment))) {
         last_bits.id = "D4";
         last_bits.description = "terms are added in BF16, as atomics do in the order of arrival";
     }

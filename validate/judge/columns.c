@@ -1,7 +1,7 @@
 /* The order of gate and up in a stored out.gemm1, which follows the kernel's order of w13. */
-#include "validate/judge/dumps.h"
+#include "validate/judge/stored_results.h"
 
-#include "common/stages/arrange.h"
+#include "common/jobs/layout.h"
 
 #define NAME "out.gemm1"
 #define CLEARLY 0.8 /* of a distance */
@@ -10,12 +10,12 @@ static const int64_t groups[] = {0 /* halves */, 1, 8, 16, 32, 64, 128};
 static const int32_t shuffles[] = {0, 16, 32};
 
 /* The first `rows` rows of `stored`, with gate first. */
-static moebit_tensor restored(moebit_inquiry *inquiry, moebit_pool *pool, moebit_tensor stored,
+static moebit_tensor restored(moebit_judge_state *judge, moebit_pool *pool, moebit_tensor stored,
                               int64_t rows, moebit_arrangement order)
 {
     int64_t cols = stored.shape[1];
     moebit_tensor plain =
-        moebit_new_tensor(inquiry, pool, moebit_tensor_2d(NULL, stored.dtype, rows, cols));
+        moebit_new_tensor(judge, pool, moebit_tensor_2d(NULL, stored.dtype, rows, cols));
     for (int64_t col = 0; plain.data && col < cols; col++) {
         int64_t source = moebit_arranged_source(&order, cols, col);
         for (int64_t at = 0; at < rows * cols; at += cols)
@@ -26,7 +26,7 @@ static moebit_tensor restored(moebit_inquiry *inquiry, moebit_pool *pool, moebit
 
 /* The order in which the columns agree best with the computed ones. Its group is 0 if that is the
  * plain order. */
-static moebit_arrangement likeliest(moebit_inquiry *inquiry, moebit_tensor stored,
+static moebit_arrangement likeliest(moebit_judge_state *judge, moebit_tensor stored,
                                     moebit_tensor computed, bool gated)
 {
     int64_t cols = stored.shape[1];
@@ -42,7 +42,7 @@ static moebit_arrangement likeliest(moebit_inquiry *inquiry, moebit_tensor store
                 (!gated && i > 0))
                 continue;
             moebit_pool pool = {0};
-            moebit_tensor read = restored(inquiry, &pool, stored, computed.shape[0], order);
+            moebit_tensor read = restored(judge, &pool, stored, computed.shape[0], order);
             double likeness = read.data ? moebit_likeness(&computed, &read) : -1;
             if (likeness > most)
                 best = order, most = likeness;
@@ -52,28 +52,28 @@ static moebit_arrangement likeliest(moebit_inquiry *inquiry, moebit_tensor store
 }
 
 /* How far the next stored result is from what follows from this gemm1. NaN if there is none. */
-static double distance_after(moebit_inquiry *inquiry, const moebit_dumps *dumps,
+static double distance_after(moebit_judge_state *judge, const moebit_stored_results *loaded,
                              const moebit_numerics *numerics, moebit_tensor gemm1)
 {
-    moebit_claim claim = {inquiry, .stored = dumps->stored, .first = MOEBIT_STEP_ACTIVATION,
-                          .tokens = dumps->tokens};
-    for (claim.last = claim.first; claim.last <= MOEBIT_STEP_FINALIZE; claim.last++)
-        if (moebit_file_find(dumps->stored, claim.name = moebit_step_results(claim.last)[0]))
+    moebit_stage_result result = {judge, .file = loaded->stored, .first = MOEBIT_STEP_ACTIVATION,
+                                  .tokens = loaded->tokens};
+    for (result.last = result.first; result.last <= MOEBIT_STEP_FINALIZE; result.last++)
+        if (moebit_file_find(loaded->stored, result.name = moebit_step_results(result.last)[0]))
             break;
-    if (claim.last > MOEBIT_STEP_FINALIZE)
+    if (result.last > MOEBIT_STEP_FINALIZE)
         return NAN;
     moebit_pool pool = {0};
-    moebit_file *results = moebit_alias(inquiry, dumps->stored);
-    claim.inputs = moebit_alias(inquiry, dumps->inputs);
-    moebit_put_tensor(inquiry, results, NAME, gemm1);
-    moebit_feed(inquiry, claim.inputs, results, MOEBIT_STEP_GEMM1);
-    claim.theirs = moebit_claim_values(&claim, dumps->stored, &pool);
-    claim.rows = moebit_tensor_rows(&claim.theirs);
-    claim.cols = moebit_tensor_cols(&claim.theirs);
+    moebit_file *results = moebit_alias(judge, loaded->stored);
+    result.inputs = moebit_alias(judge, loaded->inputs);
+    moebit_put_tensor(judge, results, NAME, gemm1);
+    moebit_feed(judge, result.inputs, results, MOEBIT_STEP_GEMM1);
+    result.actual = moebit_result_values(&result, loaded->stored, &pool);
+    result.rows = moebit_tensor_rows(&result.actual);
+    result.cols = moebit_tensor_cols(&result.actual);
     double distance = NAN;
-    if (claim.theirs.data)
-        distance = moebit_score_of(&claim, &(moebit_hypothesis){.numerics = *numerics}).distance;
-    moebit_file_close(claim.inputs);
+    if (result.actual.data)
+        distance = moebit_score_of(&result, &(moebit_hypothesis){.numerics = *numerics}).distance;
+    moebit_file_close(result.inputs);
     moebit_file_close(results);
     moebit_pool_release(&pool);
     return distance;
@@ -81,23 +81,23 @@ static double distance_after(moebit_inquiry *inquiry, const moebit_dumps *dumps,
 
 /* Exchanged halves look just like a kernel that has up first. What tells them apart is how the
  * kernel itself read the columns. */
-void moebit_order_gemm1(moebit_inquiry *inquiry, const moebit_dumps *dumps,
+void moebit_order_gemm1(moebit_judge_state *judge, const moebit_stored_results *loaded,
                         const moebit_numerics *numerics)
 {
-    moebit_tensor stored = moebit_tensor_named(inquiry, dumps->stored, NAME);
+    moebit_tensor stored = moebit_tensor_named(judge, loaded->stored, NAME);
     if (!stored.data || stored.shape[1] % 2)
         return;
     bool gated =
-        moebit_choice_key(dumps->inputs, "activation", "activation", 0) != MOEBIT_ACTIVATION_RELU2;
+        moebit_choice_key(loaded->inputs, "activation", "activation", 0) != MOEBIT_ACTIVATION_RELU2;
     moebit_arrangement order =
-        likeliest(inquiry, stored, moebit_tensor_named(inquiry, dumps->computed, NAME), gated);
+        likeliest(judge, stored, moebit_tensor_named(judge, loaded->computed, NAME), gated);
     if (order.group == 0)
         return;
-    moebit_tensor plain = restored(inquiry, &inquiry->pool, stored, stored.shape[0], order);
-    double as_stored = distance_after(inquiry, dumps, numerics, stored);
-    bool arranged = moebit_choice_key(dumps->inputs, "weight_layout", "weight_layout", 0) ||
-                    moebit_choice_key(dumps->inputs, "w13_layout", "weight_layout", 0);
+    moebit_tensor plain = restored(judge, &judge->pool, stored, stored.shape[0], order);
+    double as_stored = distance_after(judge, loaded, numerics, stored);
+    bool arranged = moebit_choice_key(loaded->inputs, "weight_layout", "weight_layout", 0) ||
+                    moebit_choice_key(loaded->inputs, "w13_layout", "weight_layout", 0);
     if (isnan(as_stored) ? arranged
-                         : distance_after(inquiry, dumps, numerics, plain) * CLEARLY <= as_stored)
-        moebit_put_tensor(inquiry, dumps->stored, NAME, plain);
+                         : distance_after(judge, loaded, numerics, plain) * CLEARLY <= as_stored)
+        moebit_put_tensor(judge, loaded->stored, NAME, plain);
 }

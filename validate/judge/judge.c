@@ -1,10 +1,11 @@
-/* From the comparison of bits, or the case's rule, and the hearing to one judgement. */
+/* From the comparison of bits, or the case's rule, and the walk over the stages to one judgement.
+ */
 #include "moebit/judge.h"
 
-#include "common/sized.h"
-#include "io/conventions.h"
-#include "validate/check.h"
-#include "validate/judge/hearing.h"
+#include "common/runtime/sized.h"
+#include "io/c_environment.h"
+#include "validate/judge/check.h"
+#include "validate/judge/stages.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,147 +32,146 @@ void moebit_judgement_destroy(moebit_judgement *judgement)
     free(whole);
 }
 
-static void keep_evidence(record *whole, const moebit_hearing *hearing)
+static void keep_evidence(record *whole, const moebit_stage_walk *walk)
 {
-    for (int i = 0; i < hearing->finding_count; i++)
-        whole->findings[i] = hearing->findings[i];
-    for (int i = 0; i < hearing->cause_count; i++) {
-        whole->causes[i] = hearing->causes[i];
+    for (int i = 0; i < walk->finding_count; i++)
+        whole->findings[i] = walk->findings[i];
+    for (int i = 0; i < walk->cause_count; i++) {
+        whole->causes[i] = walk->causes[i];
         whole->cause_list[i] = &whole->causes[i];
     }
-    whole->judgement.finding_count = hearing->finding_count;
-    whole->judgement.cause_count = hearing->cause_count;
+    whole->judgement.finding_count = walk->finding_count;
+    whole->judgement.cause_count = walk->cause_count;
 }
 
 /* Whether the nearest variant gives every bit, and not only the same values. */
-static bool nearest_is_identical(const moebit_hearing *hearing, const moebit_file *file)
+static bool nearest_is_identical(const moebit_stage_walk *walk, const moebit_file *file)
 {
-    moebit_inquiry *inquiry = hearing->inquiry;
-    if (hearing->decisive->verdict != MOEBIT_VERDICT_CONSISTENT || hearing->decisive->worst > 0)
+    moebit_judge_state *judge = walk->judge;
+    if (walk->decisive->verdict != MOEBIT_VERDICT_CONSISTENT || walk->decisive->worst > 0)
         return false;
-    moebit_file *varied = moebit_alias(inquiry, file);
-    moebit_put_numerics(inquiry, varied, &hearing->numerics);
-    moebit_put_key(inquiry, varied, "compare", NULL);
+    moebit_file *varied = moebit_alias(judge, file);
+    moebit_put_numerics(judge, varied, &walk->numerics);
+    moebit_put_key(judge, varied, "compare", NULL);
     moebit_report report = {.size = sizeof report};
     moebit_status status = MOEBIT_INVALID;
-    if (moebit_inquiry_ok(inquiry))
-        status = moebit_check_reusing(inquiry->context, varied, &inquiry->prepared, &report,
-                                      inquiry->error);
+    if (moebit_judge_ok(judge))
+        status =
+            moebit_check_reusing(judge->context, varied, &judge->prepared, &report, judge->error);
     if (status != MOEBIT_INVALID && status != MOEBIT_UNSUPPORTED)
-        inquiry->status = status;
+        judge->status = status;
     moebit_file_close(varied);
     return status == MOEBIT_OK && report.verdict == MOEBIT_VERDICT_IDENTICAL;
 }
 
-static void conclude(record *whole, const moebit_hearing *hearing, const moebit_file *file)
+static void conclude(record *whole, const moebit_stage_walk *walk, const moebit_file *file)
 {
-    moebit_inquiry *inquiry = hearing->inquiry;
+    moebit_judge_state *judge = walk->judge;
     moebit_judgement *judgement = &whole->judgement;
-    const moebit_finding *decisive = hearing->decisive;
-    const char *nearest = moebit_numerics_text(inquiry, &hearing->numerics);
-    bool identical = nearest_is_identical(hearing, file);
-    if (hearing->condemned) {
+    const moebit_finding *decisive = walk->decisive;
+    const char *nearest = moebit_numerics_text(judge, &walk->numerics);
+    bool identical = nearest_is_identical(walk, file);
+    if (walk->exact_required) {
         if (identical)
-            judgement->detail = moebit_report_text(inquiry, "%s; the bits are those of %s",
+            judgement->detail = moebit_report_text(judge, "%s; the bits are those of %s",
                                                    judgement->detail, nearest);
-        keep_evidence(whole, hearing);
+        keep_evidence(whole, walk);
         return;
     }
     judgement->numerics = nearest;
     judgement->verdict = identical ? MOEBIT_VERDICT_IDENTICAL : decisive->verdict;
     judgement->stage = judgement->verdict >= MOEBIT_VERDICT_UNDECIDED ? decisive->result : NULL;
     if (identical) {
-        judgement->detail = moebit_report_text(inquiry, "under %s", nearest);
+        judgement->detail = moebit_report_text(judge, "under %s", nearest);
         return;
     }
-    keep_evidence(whole, hearing);
+    keep_evidence(whole, walk);
     if (judgement->stage)
         judgement->detail =
-            moebit_report_text(inquiry, "out.%s: %s", decisive->result, decisive->detail);
-    else if (decisive->worst == 0 && hearing->finding_count > 1)
+            moebit_report_text(judge, "out.%s: %s", decisive->result, decisive->detail);
+    else if (decisive->worst == 0 && walk->finding_count > 1)
         judgement->detail = moebit_report_text(
-            inquiry,
-            "every result has the same values, but not the same bytes or layout; nearest %s",
+            judge, "every result has the same values, but not the same bytes or layout; nearest %s",
             nearest);
     else
         judgement->detail = moebit_report_text(
-            inquiry, "out.%s: %s%s; nearest %s", decisive->result, decisive->detail,
+            judge, "out.%s: %s%s; nearest %s", decisive->result, decisive->detail,
             decisive->worst > 0 ? "" : ", but not the same bytes", nearest);
 }
 
-/* False if the hearing has nothing to add. */
-static bool look_closer(record *whole, moebit_hearing *hearing, const moebit_file *file)
+/* False if the walk over the stages has nothing to add. */
+static bool look_closer(record *whole, moebit_stage_walk *walk, const moebit_file *file)
 {
-    moebit_inquiry *inquiry = hearing->inquiry;
-    bool readable = moebit_read_dumps(inquiry, file, &hearing->dumps);
-    bool heard = false;
-    if (readable && inquiry->operation->kind && !hearing->condemned &&
-        moebit_is_valid_permutation(inquiry, &hearing->dumps)) {
+    moebit_judge_state *judge = walk->judge;
+    bool readable = moebit_load_stored_results(judge, file, &walk->loaded);
+    bool judged = false;
+    if (readable && judge->operation->kind && !walk->exact_required &&
+        moebit_is_valid_permutation(judge, &walk->loaded)) {
         whole->judgement.verdict = MOEBIT_VERDICT_CONSISTENT;
         whole->judgement.stage = NULL;
         whole->judgement.detail = "each expert's rows are in another order";
     } else if (readable) {
-        moebit_hear(hearing);
-        heard = hearing->decisive && moebit_inquiry_ok(inquiry);
+        moebit_judge_stages(walk);
+        judged = walk->decisive && moebit_judge_ok(judge);
     }
-    if (heard)
-        conclude(whole, hearing, file);
-    moebit_release_dumps(&hearing->dumps);
-    return heard;
+    if (judged)
+        conclude(whole, walk, file);
+    moebit_release_stored_results(&walk->loaded);
+    return judged;
 }
 
 /* The search edits intermediates in host memory. Every backend gives the same bits. */
-static moebit_status move_to_host(moebit_inquiry *inquiry)
+static moebit_status move_to_host(moebit_judge_state *judge)
 {
-    if (moebit_context_settings(inquiry->context)->backend != MOEBIT_BACKEND_CUDA)
+    if (moebit_context_settings(judge->context)->backend != MOEBIT_BACKEND_CUDA)
         return MOEBIT_OK;
     moebit_context *host = NULL;
-    MOEBIT_PROPAGATE(moebit_context_create(NULL, &host, inquiry->error));
-    moebit_weights_destroy(inquiry->context, inquiry->prepared);
-    inquiry->prepared = NULL;
-    inquiry->context = host;
+    MOEBIT_PROPAGATE(moebit_context_create(NULL, &host, judge->error));
+    moebit_weights_destroy(judge->context, judge->prepared);
+    judge->prepared = NULL;
+    judge->context = host;
     return MOEBIT_OK;
 }
 
-static moebit_status judge(moebit_inquiry *inquiry, moebit_file *file, record *whole)
+static moebit_status judge_case(moebit_judge_state *judge, moebit_file *file, record *whole)
 {
-    if (inquiry->options.exact) {
-        moebit_put_key(inquiry, file, "compare", "bits");
-        moebit_put_key(inquiry, file, "compare_matched", NULL);
+    if (judge->options.exact) {
+        moebit_put_key(judge, file, "compare", "bits");
+        moebit_put_key(judge, file, "compare_matched", NULL);
     }
-    MOEBIT_PROPAGATE(inquiry->status);
+    MOEBIT_PROPAGATE(judge->status);
     moebit_report report = {.size = sizeof report};
     moebit_error refusal;
     moebit_status checked =
-        moebit_check_reusing(inquiry->context, file, &inquiry->prepared, &report, &refusal);
-    moebit_hearing hearing = {inquiry, .condemned = moebit_file_get(file, "compare") != NULL};
+        moebit_check_reusing(judge->context, file, &judge->prepared, &report, &refusal);
+    moebit_stage_walk walk = {judge, .exact_required = moebit_file_get(file, "compare") != NULL};
     /* Intermediates in a kernel's own layout are refused by the comparison of bits. */
-    bool hopeful = checked == MOEBIT_OK || (checked == MOEBIT_INVALID && !hearing.condemned);
+    bool hopeful = checked == MOEBIT_OK || (checked == MOEBIT_INVALID && !walk.exact_required);
     moebit_settings settings = {0};
     moebit_status read = hopeful ? moebit_settings_read(file, &settings, NULL) : MOEBIT_INVALID;
-    inquiry->operation = settings.operation;
-    inquiry->layer = read == MOEBIT_OK && strcmp(settings.operation->name, "moe") == 0;
-    hearing.numerics = settings.numerics;
+    judge->operation = settings.operation;
+    judge->layer = read == MOEBIT_OK && strcmp(settings.operation->name, "moe") == 0;
+    walk.numerics = settings.numerics;
     moebit_settings_release(&settings);
     if (read == MOEBIT_OUT_OF_MEMORY)
-        return moebit_error_memory(inquiry->error);
-    if (checked != MOEBIT_OK && !inquiry->layer)
-        return moebit_error_set(inquiry->error, checked, "%s", refusal.message);
+        return moebit_error_memory(judge->error);
+    if (checked != MOEBIT_OK && !judge->layer)
+        return moebit_error_set(judge->error, checked, "%s", refusal.message);
 
     whole->judgement = (moebit_judgement){report.verdict,
                                           report.stage,
-                                          moebit_numerics_text(inquiry, &hearing.numerics),
-                                          moebit_report_text(inquiry, "%s", report.detail),
+                                          moebit_numerics_text(judge, &walk.numerics),
+                                          moebit_report_text(judge, "%s", report.detail),
                                           .findings = whole->findings,
                                           .causes = whole->cause_list};
     if (checked == MOEBIT_OK && report.verdict != MOEBIT_VERDICT_WRONG)
-        return inquiry->status;
+        return judge->status;
 
-    MOEBIT_PROPAGATE(move_to_host(inquiry));
-    bool heard = look_closer(whole, &hearing, file);
-    if (checked != MOEBIT_OK && !heard && inquiry->status != MOEBIT_OUT_OF_MEMORY)
-        return moebit_error_set(inquiry->error, checked, "%s", refusal.message);
-    return inquiry->status;
+    MOEBIT_PROPAGATE(move_to_host(judge));
+    bool judged = look_closer(whole, &walk, file);
+    if (checked != MOEBIT_OK && !judged && judge->status != MOEBIT_OUT_OF_MEMORY)
+        return moebit_error_set(judge->error, checked, "%s", refusal.message);
+    return judge->status;
 }
 
 moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
@@ -179,23 +179,22 @@ moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
                            moebit_error *error)
 {
     *judgement = NULL;
-    moebit_inquiry inquiry = {context, .task = "reading", .error = error};
-    moebit_judge_defaults(&inquiry.options, sizeof inquiry.options);
-    MOEBIT_PROPAGATE(moebit_sized_read(&inquiry.options, sizeof inquiry.options, options, error));
+    moebit_judge_state judge = {context, .task = "reading", .error = error};
+    moebit_judge_defaults(&judge.options, sizeof judge.options);
+    MOEBIT_PROPAGATE(moebit_sized_read(&judge.options, sizeof judge.options, options, error));
     record *whole = calloc(1, sizeof *whole);
     if (!whole)
         return moebit_error_memory(error);
-    inquiry.report = &whole->pool;
-    moebit_file *own = moebit_alias(&inquiry, file);
-    moebit_conventions saved = moebit_conventions_enter();
-    moebit_status status =
-        moebit_inquiry_ok(&inquiry) ? judge(&inquiry, own, whole) : inquiry.status;
-    moebit_conventions_leave(&saved);
-    moebit_weights_destroy(inquiry.context, inquiry.prepared);
-    if (inquiry.context != context)
-        moebit_context_destroy(inquiry.context);
+    judge.report = &whole->pool;
+    moebit_file *own = moebit_alias(&judge, file);
+    moebit_c_environment saved = moebit_c_environment_enter();
+    moebit_status status = moebit_judge_ok(&judge) ? judge_case(&judge, own, whole) : judge.status;
+    moebit_c_environment_leave(&saved);
+    moebit_weights_destroy(judge.context, judge.prepared);
+    if (judge.context != context)
+        moebit_context_destroy(judge.context);
     moebit_file_close(own);
-    moebit_pool_release(&inquiry.pool);
+    moebit_pool_release(&judge.pool);
     if (status == MOEBIT_OK)
         *judgement = &whole->judgement;
     else

@@ -1,9 +1,9 @@
 #include "validate/judge/layer.h"
 
 #include "common/numerics/formats.h"
-#include "validate/ops/moe_ranks.h"
+#include "validate/ops/moe/ranks.h"
 
-const char *const *moebit_step_results(moebit_step step)
+const char *const *moebit_step_results(moebit_judge_step step)
 {
     static const char *const names[][4] = {
         {"out.topk_ids", "out.topk_weights"},
@@ -17,51 +17,51 @@ const char *const *moebit_step_results(moebit_step step)
     return names[step];
 }
 
-void moebit_feed(moebit_inquiry *inquiry, moebit_file *inputs, const moebit_file *results,
-                 moebit_step step)
+void moebit_feed(moebit_judge_state *judge, moebit_file *inputs, const moebit_file *results,
+                 moebit_judge_step step)
 {
     static const char *const router[] = {"logits", "gate_weight", "gate_bias", "gate_input",
                                          "routing_bias"};
     for (size_t i = 0; step == MOEBIT_STEP_ROUTE && i < sizeof router / sizeof *router; i++)
-        moebit_put_tensor(inquiry, inputs, router[i], (moebit_tensor){0});
-    for (moebit_step earlier = MOEBIT_STEP_QUANTIZE; earlier < step; earlier++)
+        moebit_put_tensor(judge, inputs, router[i], (moebit_tensor){0});
+    for (moebit_judge_step earlier = MOEBIT_STEP_QUANTIZE; earlier < step; earlier++)
         for (const char *const *name = moebit_step_results(earlier); *name; name++)
-            moebit_put_tensor(inquiry, inputs, moebit_bare_name(*name), (moebit_tensor){0});
+            moebit_put_tensor(judge, inputs, moebit_bare_name(*name), (moebit_tensor){0});
     for (const char *const *name = moebit_step_results(step); *name; name++)
-        moebit_put_tensor(inquiry, inputs, moebit_bare_name(*name),
-                          moebit_tensor_named(inquiry, results, *name));
+        moebit_put_tensor(judge, inputs, moebit_bare_name(*name),
+                          moebit_tensor_named(judge, results, *name));
     if (step != MOEBIT_STEP_ROUTE) {
-        moebit_put_key(inquiry, inputs, "first_stage", moebit_step_name(step + 1));
-        moebit_put_key(inquiry, inputs, "x_scale_layout", NULL);
+        moebit_put_key(judge, inputs, "first_stage", moebit_step_name(step + 1));
+        moebit_put_key(judge, inputs, "x_scale_layout", NULL);
     }
 }
 
-void moebit_put_numerics(moebit_inquiry *inquiry, moebit_file *file,
+void moebit_put_numerics(moebit_judge_state *judge, moebit_file *file,
                          const moebit_numerics *numerics)
 {
-    moebit_put_key(inquiry, file, MOEBIT_PRESET_KEY,
+    moebit_put_key(judge, file, MOEBIT_PRESET_KEY,
                    moebit_choice_name("preset", (int)numerics->preset));
     const char *key = NULL;
     for (int i = 0; (key = moebit_numerics_key(i)); i++) {
         int value = moebit_numerics_get(numerics, key);
         if (value && !moebit_choices(key))
-            moebit_put_number(inquiry, file, key, (float)value);
+            moebit_put_number(judge, file, key, (float)value);
         else
-            moebit_put_key(inquiry, file, key, value ? moebit_choice_name(key, value) : NULL);
+            moebit_put_key(judge, file, key, value ? moebit_choice_name(key, value) : NULL);
     }
 }
 
-void moebit_put_ranks(moebit_inquiry *inquiry, moebit_file *file, const moebit_file *from)
+void moebit_put_ranks(moebit_judge_state *judge, moebit_file *file, const moebit_file *from)
 {
     for (const moebit_field *key = moebit_rank_fields; key->name; key++)
-        moebit_put_key(inquiry, file, key->name, from ? moebit_file_get(from, key->name) : NULL);
+        moebit_put_key(judge, file, key->name, from ? moebit_file_get(from, key->name) : NULL);
 }
 
-int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t id)
+int64_t moebit_place_of(moebit_judge_state *judge, const moebit_file *inputs, int64_t id)
 {
-    moebit_tensor map = moebit_tensor_named(inquiry, inputs, "expert_map");
-    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
-    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(inquiry, inputs, "w2");
+    moebit_tensor map = moebit_tensor_named(judge, inputs, "expert_map");
+    moebit_tensor keep = moebit_tensor_named(judge, inputs, "keep");
+    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(judge, inputs, "w2");
     int64_t routed = held.shape[0] - moebit_count_key(inputs, "num_shared_experts");
     int64_t place = id - moebit_count_key(inputs, "local_expert_offset");
     if (moebit_present(&map))
@@ -71,47 +71,47 @@ int64_t moebit_place_of(moebit_inquiry *inquiry, const moebit_file *inputs, int6
     return moebit_present(&keep) ? (int64_t)moebit_element_value(&keep, place) : place;
 }
 
-int64_t moebit_expert_count(moebit_inquiry *inquiry, const moebit_file *inputs)
+int64_t moebit_expert_count(moebit_judge_state *judge, const moebit_file *inputs)
 {
-    moebit_tensor map = moebit_tensor_named(inquiry, inputs, "expert_map");
+    moebit_tensor map = moebit_tensor_named(judge, inputs, "expert_map");
     if (moebit_present(&map))
         return map.shape[0];
-    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
-    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(inquiry, inputs, "w2");
+    moebit_tensor keep = moebit_tensor_named(judge, inputs, "keep");
+    moebit_tensor held = moebit_present(&keep) ? keep : moebit_tensor_named(judge, inputs, "w2");
     return held.shape[0] + moebit_count_key(inputs, "local_expert_offset") -
            moebit_count_key(inputs, "num_shared_experts");
 }
 
-int64_t moebit_expert_of(moebit_inquiry *inquiry, const moebit_file *inputs, int64_t route)
+int64_t moebit_expert_of(moebit_judge_state *judge, const moebit_file *inputs, int64_t route)
 {
-    moebit_tensor ids = moebit_tensor_named(inquiry, inputs, "topk_ids");
+    moebit_tensor ids = moebit_tensor_named(judge, inputs, "topk_ids");
     if (!moebit_present(&ids))
         return -1;
     int64_t top_k = moebit_tensor_cols(&ids);
     int64_t slots = top_k + moebit_count_key(inputs, "num_shared_experts");
     int64_t slot = route % slots;
     if (slot < top_k)
-        return moebit_place_of(inquiry, inputs,
+        return moebit_place_of(judge, inputs,
                                (int64_t)moebit_element_value(&ids, route / slots * top_k + slot));
-    moebit_tensor keep = moebit_tensor_named(inquiry, inputs, "keep");
+    moebit_tensor keep = moebit_tensor_named(judge, inputs, "keep");
     if (moebit_present(&keep))
         return (int64_t)moebit_element_value(&keep, keep.shape[0] - slots + slot);
-    return moebit_tensor_named(inquiry, inputs, "w2").shape[0] - slots + slot;
+    return moebit_tensor_named(judge, inputs, "w2").shape[0] - slots + slot;
 }
 
-moebit_tensor moebit_logits_of(moebit_inquiry *inquiry, moebit_pool *pool,
+moebit_tensor moebit_logits_of(moebit_judge_state *judge, moebit_pool *pool,
                                const moebit_file *inputs)
 {
     if (!moebit_file_find(inputs, "gate_weight"))
-        return moebit_widened(inquiry, pool, moebit_tensor_named(inquiry, inputs, "logits"));
+        return moebit_widened(judge, pool, moebit_tensor_named(judge, inputs, "logits"));
     const char *name = moebit_file_find(inputs, "gate_input") ? "gate_input" : "x";
-    moebit_tensor x = moebit_widened(inquiry, pool, moebit_tensor_named(inquiry, inputs, name));
+    moebit_tensor x = moebit_widened(judge, pool, moebit_tensor_named(judge, inputs, name));
     moebit_tensor gate =
-        moebit_widened(inquiry, pool, moebit_tensor_named(inquiry, inputs, "gate_weight"));
-    moebit_tensor bias = moebit_tensor_named(inquiry, inputs, "gate_bias");
+        moebit_widened(judge, pool, moebit_tensor_named(judge, inputs, "gate_weight"));
+    moebit_tensor bias = moebit_tensor_named(judge, inputs, "gate_bias");
     int64_t experts = moebit_tensor_rows(&gate), hidden = moebit_tensor_cols(&gate);
     moebit_tensor logits = moebit_new_tensor(
-        inquiry, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, moebit_tensor_rows(&x), experts));
+        judge, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, moebit_tensor_rows(&x), experts));
     bool bf16 = moebit_choice_key(inputs, "logits_dtype", "precision", 0) == MOEBIT_PRECISION_BF16;
     for (int64_t i = 0; logits.data && i < moebit_count_elements(&logits); i++) {
         const float *a = (float *)x.data + i / experts * hidden;

@@ -1,8 +1,8 @@
 /* Errors that stay within each row's slack, but have a shape. Flipped codes move a row in no
- * particular direction, so an error that lies along the row itself, along one expert's terms or in
- * a few columns is no noise. */
+ * particular direction, so an error that lies along the row itself, along one expert's
+ * contributions or in a few columns is no noise. */
 #include "validate/judge/assessment.h"
-#include "validate/judge/faults.h"
+#include "validate/judge/faults/faults.h"
 
 #include <inttypes.h>
 
@@ -35,46 +35,46 @@ typedef struct fit {
 } fit;
 
 typedef struct finder {
-    const moebit_claim *claim;
+    const moebit_stage_result *result;
     moebit_assessment *assessment;
-    const float *ours;
-    const float *terms; /* [slots, rows, cols], or NULL */
+    const float *expected;
+    const float *contributions; /* [slots, rows, cols], or NULL */
     moebit_tensor ids;
     const float *ones;
     fit *candidates;
-    double *probed; /* by candidate: the largest gain that a probe has */
+    double *perturbed; /* by candidate: the largest gain that a perturbation has */
     int64_t count;
 } finder;
 
 /* What the shape is in one row, or NULL. An offset is in units of the row's RMS. */
 static const float *direction(const finder *in, shape form, int64_t row, double *unit)
 {
-    const moebit_claim *claim = in->claim;
-    const moebit_gap *gap = &in->assessment->gaps[row];
+    const moebit_stage_result *result = in->result;
+    const moebit_row_error *row_error = &in->assessment->row_errors[row];
     int64_t top_k = moebit_tensor_cols(&in->ids);
-    *unit = form.kind == OFFSET ? gap->rms : 1;
-    if (gap->nonfinite || gap->rms == 0 || (form.kind == ONE_ROW && row != form.index))
+    *unit = form.kind == OFFSET ? row_error->rms : 1;
+    if (row_error->nonfinite || row_error->rms == 0 || (form.kind == ONE_ROW && row != form.index))
         return NULL;
     if (form.kind != ONE_EXPERT)
-        return form.kind == OFFSET ? in->ones : in->ours + row * claim->cols;
+        return form.kind == OFFSET ? in->ones : in->expected + row * result->cols;
     for (int64_t slot = 0; slot < top_k; slot++)
         if (((const int32_t *)in->ids.data)[row * top_k + slot] == form.index)
-            return in->terms + (slot * claim->rows + row) * claim->cols;
+            return in->contributions + (slot * result->rows + row) * result->cols;
     return NULL;
 }
 
 /* Least squares, in which a row counts by the share of it that the shape makes up. */
 static fit fitted(const finder *in, shape form, const float *values)
 {
-    const moebit_claim *claim = in->claim;
+    const moebit_stage_result *result = in->result;
     double weighted[3] = {0}, plain[3] = {0}; /* error x error, error x shape, shape x shape */
     double heaviest = 0;
     int64_t first = form.kind == ONE_ROW ? form.index : 0;
-    for (int64_t row = first; row < (form.kind == ONE_ROW ? first + 1 : claim->rows); row++) {
-        double unit = 1, sums[3] = {0}, rms = in->assessment->gaps[row].rms;
+    for (int64_t row = first; row < (form.kind == ONE_ROW ? first + 1 : result->rows); row++) {
+        double unit = 1, sums[3] = {0}, rms = in->assessment->row_errors[row].rms;
         const float *along = direction(in, form, row, &unit);
-        for (int64_t col = 0, at = row * claim->cols; along && col < claim->cols; col++, at++) {
-            double error = ((double)values[at] - in->ours[at]) / rms,
+        for (int64_t col = 0, at = row * result->cols; along && col < result->cols; col++, at++) {
+            double error = ((double)values[at] - in->expected[at]) / rms,
                    part = along[col] * unit / rms;
             sums[0] += error * error;
             sums[1] += error * part;
@@ -82,7 +82,7 @@ static fit fitted(const finder *in, shape form, const float *values)
         }
         for (int i = 0; i < 3 && isfinite(sums[0] + sums[2]); i++) {
             weighted[i] += sums[2] * sums[i];
-            plain[i] += sums[i] / (double)claim->cols;
+            plain[i] += sums[i] / (double)result->cols;
             heaviest = fmax(heaviest, sums[2] * sums[2]);
         }
     }
@@ -99,20 +99,22 @@ static fit fitted(const finder *in, shape form, const float *values)
 
 static void consider(finder *in, shape_kind kind, int64_t index)
 {
-    fit found = fitted(in, (shape){kind, index}, in->claim->theirs.data);
+    fit found = fitted(in, (shape){kind, index}, in->result->actual.data);
     if (fabs(found.gain) >= (kind == OFFSET ? LEAST_GAIN / 2 : LEAST_GAIN) &&
         found.left <= MOST_LEFT)
         in->candidates[in->count++] = found;
 }
 
-/* One large element of h can make up most of a term, and then its flip has such a shape too. */
+/* One large element of h can make up most of a contribution, and then its flip has such a shape
+ * too. */
 static void note_probe(void *user, const float *moved, bool of_ties)
 {
     finder *in = user;
     for (int64_t i = 0; i < in->count; i++) {
-        fit probe = fitted(in, in->candidates[i].shape, moved);
+        fit perturbation = fitted(in, in->candidates[i].shape, moved);
         /* Ties may be settled in any mixture, and so in any direction. */
-        in->probed[i] = fmax(in->probed[i], of_ties ? probe.reach : fabs(probe.gain));
+        in->perturbed[i] =
+            fmax(in->perturbed[i], of_ties ? perturbation.reach : fabs(perturbation.gain));
     }
 }
 
@@ -132,24 +134,25 @@ static void say(const fit *best, const char *unit, char *text, size_t size)
 }
 
 /* Whether a shape was found and worded that every wrong row has. */
-static bool convict(finder *in, float floor)
+static bool mark_wrong(finder *in, float floor)
 {
-    const moebit_claim *claim = in->claim;
+    const moebit_stage_result *result = in->result;
     moebit_assessment *assessment = in->assessment;
     bool decided = assessment->verdict == MOEBIT_VERDICT_WRONG;
     double total = 0;
-    for (int64_t row = 0; row < claim->rows; row++) {
+    for (int64_t row = 0; row < result->rows; row++) {
         decided |= assessment->wrong[row];
-        total += pow(assessment->gaps[row].distance, 2);
+        total += pow(assessment->row_errors[row].distance, 2);
     }
-    /* To tell where a result is wrong, a gain that no probe comes near needs no second look. */
+    /* To tell where a result is wrong, a gain that no perturbation comes near needs no second look.
+     */
     bool doubtful = !decided;
     for (int64_t i = 0; i < in->count; i++)
         doubtful |=
             fabs(in->candidates[i].gain) < 5 * LEAST_GAIN && in->candidates[i].removed > total / 2;
     if (doubtful && in->count) {
-        moebit_probe(claim, &assessment->nearest, note_probe, in);
-        moebit_probe_widely(claim, &assessment->nearest, note_probe, in);
+        moebit_perturb(result, &assessment->nearest, note_probe, in);
+        moebit_perturb_widely(result, &assessment->nearest, note_probe, in);
     }
     const fit *best = NULL;
     for (int64_t i = 0; i < in->count; i++) {
@@ -157,64 +160,65 @@ static bool convict(finder *in, float floor)
         /* Flipped codes hardly give several rows the very same gain. */
         double limit = at->rows >= 2 && at->left < LITTLE_LEFT ? 1 : PROBE_LIMIT;
         /* The simpler shapes come first, and win a near-tie. */
-        if (fabs(at->gain) > floor + limit * in->probed[i] &&
+        if (fabs(at->gain) > floor + limit * in->perturbed[i] &&
             (!best || at->removed > 1.05 * best->removed))
             best = at;
     }
     if (!best || (decided && best->removed < total / 2))
         return false;
     bool covers = true;
-    for (int64_t row = 0; row < claim->rows; row++) {
+    for (int64_t row = 0; row < result->rows; row++) {
         bool has_shape = direction(in, best->shape, row, &(double){0});
         covers &= has_shape || !assessment->wrong[row];
-        assessment->wrong[row] |= has_shape && assessment->gaps[row].distance > floor;
+        assessment->wrong[row] |= has_shape && assessment->row_errors[row].distance > floor;
     }
-    say(best, moebit_row_unit(claim), assessment->pattern, sizeof assessment->pattern);
+    say(best, moebit_row_unit(result), assessment->pattern, sizeof assessment->pattern);
     return covers && *assessment->pattern;
 }
 
-static void find_gains(const moebit_claim *claim, moebit_assessment *assessment, float floor)
+static void find_gains(const moebit_stage_result *result, moebit_assessment *assessment,
+                       float floor)
 {
-    moebit_inquiry *inquiry = claim->inquiry;
-    finder in = {claim, assessment, .ours = assessment->ours.data};
-    moebit_trial trial = {0};
+    moebit_judge_state *judge = result->judge;
+    finder in = {result, assessment, .expected = assessment->expected.data};
+    moebit_recomputation run = {0};
     moebit_hypothesis split = {assessment->nearest.numerics, &moebit_split_sum};
-    if (strcmp(claim->name, "out.y") == 0 && moebit_try(claim, &split, &trial)) {
-        in.terms = trial.terms.data;
-        in.ids = moebit_tensor_named(inquiry, trial.results, "out.topk_ids");
+    if (strcmp(result->name, "out.y") == 0 && moebit_recompute(result, &split, &run)) {
+        in.contributions = run.contributions.data;
+        in.ids = moebit_tensor_named(judge, run.results, "out.topk_ids");
     }
-    int64_t experts = in.terms ? moebit_expert_count(inquiry, claim->inputs) : 0;
-    float *ones = moebit_pool_take(inquiry, &trial.pool, claim->cols, sizeof *ones);
-    in.candidates = moebit_pool_take(inquiry, &trial.pool, claim->rows + experts + 2, sizeof(fit));
-    in.probed = moebit_pool_take(inquiry, &trial.pool, claim->rows + experts + 2, sizeof(double));
-    if (in.probed) {
-        for (int64_t col = 0; col < claim->cols; col++)
+    int64_t experts = in.contributions ? moebit_expert_count(judge, result->inputs) : 0;
+    float *ones = moebit_pool_take(judge, &run.pool, result->cols, sizeof *ones);
+    in.candidates = moebit_pool_take(judge, &run.pool, result->rows + experts + 2, sizeof(fit));
+    in.perturbed = moebit_pool_take(judge, &run.pool, result->rows + experts + 2, sizeof(double));
+    if (in.perturbed) {
+        for (int64_t col = 0; col < result->cols; col++)
             ones[col] = 1;
         in.ones = ones;
         consider(&in, ALL_ROWS, 0);
         consider(&in, OFFSET, 0);
-        for (int64_t row = 0; row < claim->rows; row++)
+        for (int64_t row = 0; row < result->rows; row++)
             consider(&in, ONE_ROW, row);
         for (int64_t expert = 0; expert < experts; expert++)
             consider(&in, ONE_EXPERT, expert);
-        if (!convict(&in, floor) && in.terms)
-            moebit_find_factors(claim, assessment, &trial.terms, in.ids.data);
+        if (!mark_wrong(&in, floor) && in.contributions)
+            moebit_find_factors(result, assessment, &run.contributions, in.ids.data);
     }
-    moebit_trial_release(&trial);
+    moebit_recomputation_release(&run);
 }
 
 /* The median row's error in a group of columns, over the group's size or the row's. */
-static float group_error(const moebit_claim *claim, const moebit_assessment *assessment,
+static float group_error(const moebit_stage_result *result, const moebit_assessment *assessment,
                          int64_t group, float *work)
 {
-    const float *ours = assessment->ours.data, *theirs = claim->theirs.data;
-    float *errors = work, *sizes = work + claim->rows;
+    const float *expected = assessment->expected.data, *actual = result->actual.data;
+    float *errors = work, *sizes = work + result->rows;
     int64_t count = 0;
-    for (int64_t row = 0; row < claim->rows; row++) {
-        double error = 0, size = 0, rms = assessment->gaps[row].rms;
-        for (int64_t i = 0, at = row * claim->cols + group * COLUMNS; i < COLUMNS; i++, at++) {
-            error += pow((double)theirs[at] - ours[at], 2) / COLUMNS;
-            size += pow(ours[at], 2) / COLUMNS;
+    for (int64_t row = 0; row < result->rows; row++) {
+        double error = 0, size = 0, rms = assessment->row_errors[row].rms;
+        for (int64_t i = 0, at = row * result->cols + group * COLUMNS; i < COLUMNS; i++, at++) {
+            error += pow((double)actual[at] - expected[at], 2) / COLUMNS;
+            size += pow(expected[at], 2) / COLUMNS;
         }
         errors[count] = (float)(sqrt(error) / rms);
         sizes[count] = (float)(sqrt(size) / rms);
@@ -225,28 +229,30 @@ static float group_error(const moebit_claim *claim, const moebit_assessment *ass
     return moebit_median(errors, count) / fmaxf(1, moebit_median(sizes, count));
 }
 
-static void find_columns(const moebit_claim *claim, moebit_assessment *assessment, float floor)
+static void find_columns(const moebit_stage_result *result, moebit_assessment *assessment,
+                         float floor)
 {
-    int64_t groups = claim->cols / COLUMNS;
+    int64_t groups = result->cols / COLUMNS;
     moebit_pool pool = {0};
-    float *errors = moebit_pool_take(claim->inquiry, &pool, groups, sizeof *errors);
-    float *work = moebit_pool_take(claim->inquiry, &pool, 2 * claim->rows, sizeof *work);
+    float *errors = moebit_pool_take(result->judge, &pool, groups, sizeof *errors);
+    float *work = moebit_pool_take(result->judge, &pool, 2 * result->rows, sizeof *work);
     for (int64_t group = 0; work && group < groups; group++)
-        errors[group] = group_error(claim, assessment, group, work);
+        errors[group] = group_error(result, assessment, group, work);
     float usual = work ? moebit_median(errors, groups) : 0;
     if (work && groups > 0 && errors[groups - 1] > floor + COLUMN_LIMIT * usual)
-        for (int64_t row = 0; row < claim->rows; row++)
-            assessment->wrong[row] |= assessment->gaps[row].distance > 0;
+        for (int64_t row = 0; row < result->rows; row++)
+            assessment->wrong[row] |= assessment->row_errors[row].distance > 0;
     moebit_pool_release(&pool);
 }
 
-void moebit_find_patterns(const moebit_claim *claim, moebit_assessment *assessment, float floor)
+void moebit_find_patterns(const moebit_stage_result *result, moebit_assessment *assessment,
+                          float floor)
 {
     /* Elsewhere a row has no slack, or its columns do not share their noise. */
-    if (!claim->inquiry->layer || claim->last < MOEBIT_STEP_GEMM2 || assessment->worst <= floor ||
-        claim->cols < 4 * COLUMNS)
+    if (!result->judge->layer || result->last < MOEBIT_STEP_GEMM2 || assessment->worst <= floor ||
+        result->cols < 4 * COLUMNS)
         return;
-    find_gains(claim, assessment, floor);
+    find_gains(result, assessment, floor);
     if (assessment->spread && !*assessment->pattern)
-        find_columns(claim, assessment, floor);
+        find_columns(result, assessment, floor);
 }

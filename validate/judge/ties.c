@@ -2,7 +2,7 @@
  * rounding lead to it, which holds for every routing method alike. */
 #include "validate/judge/assessment.h"
 
-#include "validate/random.h"
+#include "validate/generate/random.h"
 
 #include <math.h>
 #include <string.h>
@@ -15,7 +15,7 @@
 static const float nudges[] = {0x1p-18f, 0x1p-12f, 0x1p-9f, 0x1p-8f};
 
 typedef struct tie_break {
-    moebit_claim claim; /* with inputs of its own, whose logits are `nudged` */
+    moebit_stage_result result; /* with inputs of its own, whose logits are `nudged` */
     const moebit_hypothesis *nearest;
     const float *logits;
     float *nudged, *adopted;
@@ -38,8 +38,8 @@ static bool holds(const moebit_tensor *ids, int64_t token, int64_t id)
 /* Focuses on the tokens whose choice the nudge changes. Whether there is any. */
 static bool nudge(tie_break *state, float size)
 {
-    moebit_claim *claim = &state->claim;
-    for (int64_t i = 0; i < claim->tokens * state->experts; i++) {
+    moebit_stage_result *result = &state->result;
+    for (int64_t i = 0; i < result->tokens * state->experts; i++) {
         bool up = moebit_present(&state->stored_ids)
                       ? holds(&state->stored_ids, i / state->experts, i % state->experts)
                       : moebit_random_one_in(&state->random, 2);
@@ -47,93 +47,94 @@ static bool nudge(tie_break *state, float size)
         state->nudged[i] = logit + (up ? size : -size) * fmaxf(1, fabsf(logit));
     }
     moebit_pool pool = {0};
-    moebit_tensor ids = moebit_routed_ids(claim, &state->nearest->numerics, &pool);
+    moebit_tensor ids = moebit_routed_ids(result, &state->nearest->numerics, &pool);
     int64_t slots = moebit_tensor_cols(&ids);
     bool any = false;
-    memset(claim->focus, 0, (size_t)claim->tokens * sizeof(bool));
-    for (int64_t i = 0; ids.data && i < claim->tokens * slots; i++)
+    memset(result->focus, 0, (size_t)result->tokens * sizeof(bool));
+    for (int64_t i = 0; ids.data && i < result->tokens * slots; i++)
         if (state->distances[i / slots] > WORTH_A_LOOK &&
             !holds(&state->usual_ids, i / slots, ((int32_t *)ids.data)[i]))
-            any = claim->focus[i / slots] = true;
+            any = result->focus[i / slots] = true;
     moebit_pool_release(&pool);
     return any;
 }
 
 static void adopt_better(tie_break *state)
 {
-    const moebit_claim *claim = &state->claim;
-    int64_t rows = claim->rows / claim->tokens;
-    moebit_trial trial;
-    bool done = moebit_try(claim, state->nearest, &trial);
-    for (int64_t token = 0; done && token < claim->tokens; token++) {
+    const moebit_stage_result *result = &state->result;
+    int64_t rows = result->rows / result->tokens;
+    moebit_recomputation run;
+    bool done = moebit_recompute(result, state->nearest, &run);
+    for (int64_t token = 0; done && token < result->tokens; token++) {
         float distance = 0;
-        for (int64_t row = token * rows; claim->focus[token] && row < (token + 1) * rows; row++)
-            distance =
-                fmaxf(distance,
-                      moebit_row_gap(claim, trial.values.data, claim->theirs.data, row).distance);
-        if (!claim->focus[token] || distance >= MUCH_NEARER * state->distances[token])
+        for (int64_t row = token * rows; result->focus[token] && row < (token + 1) * rows; row++)
+            distance = fmaxf(
+                distance,
+                moebit_measure_row(result, run.values.data, result->actual.data, row).distance);
+        if (!result->focus[token] || distance >= MUCH_NEARER * state->distances[token])
             continue;
         state->distances[token] = distance;
         state->broken[token] = true;
         memcpy(state->adopted + token * state->experts, state->nudged + token * state->experts,
                (size_t)state->experts * sizeof(float));
     }
-    moebit_trial_release(&trial);
+    moebit_recomputation_release(&run);
 }
 
-static void give_logits(moebit_inquiry *inquiry, moebit_file *inputs, moebit_tensor logits)
+static void give_logits(moebit_judge_state *judge, moebit_file *inputs, moebit_tensor logits)
 {
-    moebit_put_tensor(inquiry, inputs, "logits", logits);
-    moebit_put_tensor(inquiry, inputs, "gate_weight", (moebit_tensor){0});
-    moebit_put_tensor(inquiry, inputs, "gate_bias", (moebit_tensor){0});
-    moebit_put_key(inquiry, inputs, "logits_dtype", NULL);
-    if (!inquiry->layer)
-        moebit_put_tensor(inquiry, inputs, "x", (moebit_tensor){0});
+    moebit_put_tensor(judge, inputs, "logits", logits);
+    moebit_put_tensor(judge, inputs, "gate_weight", (moebit_tensor){0});
+    moebit_put_tensor(judge, inputs, "gate_bias", (moebit_tensor){0});
+    moebit_put_key(judge, inputs, "logits_dtype", NULL);
+    if (!judge->layer)
+        moebit_put_tensor(judge, inputs, "x", (moebit_tensor){0});
 }
 
-int64_t moebit_break_ties(moebit_claim *claim, const moebit_hypothesis *nearest,
-                          const moebit_gap *gaps)
+int64_t moebit_break_ties(moebit_stage_result *result, const moebit_hypothesis *nearest,
+                          const moebit_row_error *row_errors)
 {
-    moebit_inquiry *inquiry = claim->inquiry;
-    moebit_pool *pool = &inquiry->pool;
+    moebit_judge_state *judge = result->judge;
+    moebit_pool *pool = &judge->pool;
     bool needed = false;
-    for (int64_t row = 0; row < claim->rows; row++)
-        needed |= gaps[row].distance > WORTH_A_LOOK;
-    if (!needed || claim->first != MOEBIT_STEP_ROUTE)
+    for (int64_t row = 0; row < result->rows; row++)
+        needed |= row_errors[row].distance > WORTH_A_LOOK;
+    if (!needed || result->first != MOEBIT_STEP_ROUTE)
         return 0;
-    moebit_tensor logits = moebit_logits_of(inquiry, pool, claim->inputs);
-    moebit_tensor nudged = moebit_widened(inquiry, pool, logits);
-    moebit_tensor adopted = moebit_widened(inquiry, pool, logits);
-    tie_break state = {*claim,      nearest,      logits.data,
+    moebit_tensor logits = moebit_logits_of(judge, pool, result->inputs);
+    moebit_tensor nudged = moebit_widened(judge, pool, logits);
+    moebit_tensor adopted = moebit_widened(judge, pool, logits);
+    tie_break state = {*result,     nearest,      logits.data,
                        nudged.data, adopted.data, .experts = moebit_tensor_cols(&logits)};
-    state.distances = moebit_pool_take(inquiry, pool, claim->tokens, sizeof(float));
-    state.broken = moebit_pool_take(inquiry, pool, claim->tokens, sizeof(bool));
-    state.claim.focus = moebit_pool_take(inquiry, pool, claim->tokens, sizeof(bool));
-    state.claim.focused = true;
-    state.stored_ids = moebit_tensor_named(inquiry, claim->stored, "out.topk_ids");
+    state.distances = moebit_pool_take(judge, pool, result->tokens, sizeof(float));
+    state.broken = moebit_pool_take(judge, pool, result->tokens, sizeof(bool));
+    state.result.focus = moebit_pool_take(judge, pool, result->tokens, sizeof(bool));
+    state.result.focused = true;
+    state.stored_ids = moebit_tensor_named(judge, result->file, "out.topk_ids");
     if (adopted.data)
-        state.usual_ids = moebit_routed_ids(claim, &nearest->numerics, pool);
+        state.usual_ids = moebit_routed_ids(result, &nearest->numerics, pool);
     if (!logits.data || !nudged.data || !adopted.data || !state.usual_ids.data ||
-        !moebit_inquiry_ok(inquiry))
+        !moebit_judge_ok(judge))
         return 0;
-    for (int64_t row = 0; row < claim->rows; row++) {
-        float *distance = &state.distances[moebit_token_of(claim, row)];
-        *distance = fmaxf(*distance, gaps[row].distance);
+    for (int64_t row = 0; row < result->rows; row++) {
+        float *distance = &state.distances[moebit_token_of(result, row)];
+        *distance = fmaxf(*distance, row_errors[row].distance);
     }
 
-    state.claim.inputs = moebit_alias(inquiry, claim->inputs);
-    give_logits(inquiry, state.claim.inputs, nudged);
-    size_t sizes = sizeof nudges / sizeof *nudges - !moebit_file_find(claim->inputs, "gate_weight");
+    state.result.inputs = moebit_alias(judge, result->inputs);
+    give_logits(judge, state.result.inputs, nudged);
+    size_t sizes =
+        sizeof nudges / sizeof *nudges - !moebit_file_find(result->inputs, "gate_weight");
     for (size_t i = 0; i < sizes; i++)
         for (int draw = 0; draw < (moebit_present(&state.stored_ids) ? 1 : DRAWS); draw++)
             if (nudge(&state, nudges[i]))
                 adopt_better(&state);
-    moebit_file_close(state.claim.inputs);
+    moebit_file_close(state.result.inputs);
 
     int64_t broken = 0;
-    for (int64_t token = 0; token < claim->tokens; token++)
+    for (int64_t token = 0; token < result->tokens; token++)
         broken += state.broken[token];
     if (broken)
-        give_logits(inquiry, claim->inputs, adopted);
+        give_logits(judge, result->inputs, adopted);
     return broken;
 }

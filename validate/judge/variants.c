@@ -59,9 +59,9 @@ static const struct choice {
 };
 
 typedef struct search {
-    const moebit_claim *claim;
+    const moebit_stage_result *result;
     moebit_hypothesis *best;
-    moebit_trial_score score;
+    moebit_hypothesis_score score;
     moebit_numerics *tried; /* spelt out; room for REMEMBERED, or NULL */
     int tried_count;
 } search;
@@ -86,7 +86,7 @@ static bool consider(search *state, moebit_numerics numerics)
     if (state->score.root == 0 || !is_new(state, numerics))
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
-    moebit_trial_score score = moebit_score_of(state->claim, &candidate);
+    moebit_hypothesis_score score = moebit_score_of(state->result, &candidate);
     if (!(score.root < PROGRESS * state->score.root && score.root < UNRELATED))
         return false;
     *state->best = candidate;
@@ -94,47 +94,47 @@ static bool consider(search *state, moebit_numerics numerics)
     return true;
 }
 
-static bool spans(const moebit_claim *claim, uint32_t steps)
+static bool spans(const moebit_stage_result *result, uint32_t steps)
 {
-    if (claim->inquiry->layer && moebit_file_find(claim->inputs, "topk_ids"))
+    if (result->judge->layer && moebit_file_find(result->inputs, "topk_ids"))
         steps &= ~MOEBIT_AT(ROUTE);
-    return (steps & (MOEBIT_BIT(claim->last + 1) - MOEBIT_BIT(claim->first))) != 0;
+    return (steps & (MOEBIT_BIT(result->last + 1) - MOEBIT_BIT(result->first))) != 0;
 }
 
-static bool has_format(const moebit_claim *claim, const char *key, moebit_format format)
+static bool has_format(const moebit_stage_result *result, const char *key, moebit_format format)
 {
-    return moebit_choice_key(claim->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
+    return moebit_choice_key(result->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
 }
 
-static bool layer_reads(const moebit_claim *claim, const char *key)
+static bool layer_reads(const moebit_stage_result *result, const char *key)
 {
-    const moebit_file *inputs = claim->inputs;
+    const moebit_file *inputs = result->inputs;
     int activation = moebit_choice_key(inputs, "activation", "activation", 0);
     if (strncmp(key, "norm_", strlen("norm_")) == 0 || strcmp(key, "rsqrt") == 0)
-        return strcmp(claim->name, "out.norm") == 0;
+        return strcmp(result->name, "out.norm") == 0;
     if (strcmp(key, "instruction") == 0 || strcmp(key, "promotion") == 0)
-        return !has_format(claim, "format", MOEBIT_FORMAT_NVFP4);
+        return !has_format(result, "format", MOEBIT_FORMAT_NVFP4);
     if (strcmp(key, "scale_type") == 0)
-        return has_format(claim, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
+        return has_format(result, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
     if (strcmp(key, "tanh") == 0)
         return activation == MOEBIT_ACTIVATION_GELU_TANH || activation == MOEBIT_ACTIVATION_SITU;
     if (strcmp(key, "bias2") == 0)
         return moebit_file_find(inputs, "w2_bias") != NULL;
     if (strcmp(key, "rank_sum") == 0)
-        return claim->inquiry->split || moebit_file_get(inputs, "finalize_variant");
+        return result->judge->split || moebit_file_get(inputs, "finalize_variant");
     return true;
 }
 
 /* Saves the computations whose outcome is known. */
 static bool matters(const search *state, const char *key)
 {
-    const moebit_claim *claim = state->claim;
+    const moebit_stage_result *result = state->result;
     const moebit_numerics *numerics = &state->best->numerics;
     if (strncmp(key, "error_", strlen("error_")) == 0 || strcmp(key, "scale_max") == 0)
         return strstr(moebit_choice_name("recipe", (int)numerics->recipe), "4over6") ||
                strstr(moebit_choice_name("recipe", (int)numerics->requantize_recipe), "4over6");
-    return moebit_reads_numerics(claim->inquiry->operation, key) &&
-           (!claim->inquiry->layer || layer_reads(claim, key));
+    return moebit_reads_numerics(result->judge->operation, key) &&
+           (!result->judge->layer || layer_reads(result, key));
 }
 
 /* The models of sm80 and sm89 take a layer a hundred times as long as the others. On NVFP4, sm89
@@ -142,19 +142,19 @@ static bool matters(const search *state, const char *key)
 static bool is_needless_model(const search *state, const char *name)
 {
     if (strcmp(name, "sm89") == 0 || strcmp(name, "sm120") == 0)
-        if (has_format(state->claim, "format", MOEBIT_FORMAT_NVFP4))
+        if (has_format(state->result, "format", MOEBIT_FORMAT_NVFP4))
             return true;
     return strncmp(name, "sm8", strlen("sm8")) == 0 && state->score.root > NEARLY;
 }
 
 static bool vary(search *state, const struct choice *choice)
 {
-    if (!spans(state->claim, choice->steps) || !matters(state, choice->key))
+    if (!spans(state->result, choice->steps) || !matters(state, choice->key))
         return false;
     bool better = false;
     const char *const *names = moebit_choices(choice->key);
     for (int value = 1; names[value]; value++) {
-        if (state->claim->inquiry->layer && is_needless_model(state, names[value]))
+        if (state->result->judge->layer && is_needless_model(state, names[value]))
             continue;
         moebit_numerics numerics = state->best->numerics;
         moebit_numerics_set(&numerics, choice->key, value);
@@ -167,12 +167,12 @@ static bool vary(search *state, const struct choice *choice)
  * tried together. */
 static bool vary_roundings(search *state)
 {
-    if (!state->claim->inquiry->layer || !spans(state->claim, MOEBIT_AT(ACTIVATION)))
+    if (!state->result->judge->layer || !spans(state->result, MOEBIT_AT(ACTIVATION)))
         return false;
     bool better = false;
     moebit_numerics numerics = state->best->numerics;
     for (int bits = 0; bits < 12; bits++) {
-        if (spans(state->claim, MOEBIT_AT(GEMM1)))
+        if (spans(state->result, MOEBIT_AT(GEMM1)))
             numerics.gemm1_out = bits & 1 ? MOEBIT_GEMM1_OUT_BF16 : MOEBIT_GEMM1_OUT_FP32;
         numerics.intermediate = bits & 2 ? MOEBIT_PRECISION_BF16 : MOEBIT_PRECISION_F32;
         numerics.sigmoid = bits & 4 ? MOEBIT_SIGMOID_TANH_APPROX : MOEBIT_SIGMOID_EXACT;
@@ -188,10 +188,10 @@ static void simplify(search *state)
     for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
         moebit_hypothesis plainer = *state->best;
         if (moebit_numerics_get(&plainer.numerics, choices[i].key) == 0 ||
-            !spans(state->claim, choices[i].steps))
+            !spans(state->result, choices[i].steps))
             continue;
         moebit_numerics_set(&plainer.numerics, choices[i].key, 0);
-        moebit_trial_score score = moebit_score_of(state->claim, &plainer);
+        moebit_hypothesis_score score = moebit_score_of(state->result, &plainer);
         if (score.root <= state->score.root) {
             *state->best = plainer;
             state->score = score;
@@ -216,12 +216,13 @@ static void restate(search *state, const moebit_numerics *stated)
     for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
         const char *key = choices[i].key;
         int value = moebit_numerics_in_force(&state->best->numerics, key);
-        if (spans(state->claim, choices[i].steps) && value != moebit_numerics_in_force(stated, key))
+        if (spans(state->result, choices[i].steps) &&
+            value != moebit_numerics_in_force(stated, key))
             moebit_numerics_set(&plainer.numerics, key, value);
     }
     if (overrides == 0 || state->best->numerics.preset == stated->preset)
         return;
-    search other = {state->claim, &plainer, .score = moebit_score_of(state->claim, &plainer)};
+    search other = {state->result, &plainer, .score = moebit_score_of(state->result, &plainer)};
     if (!(other.score.root <= state->score.root))
         return;
     simplify(&other);
@@ -244,18 +245,18 @@ static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset
     return numerics;
 }
 
-moebit_trial_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothesis *hypothesis,
-                                       bool brief)
+moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
+                                            moebit_hypothesis *hypothesis, bool brief)
 {
     moebit_pool pool = {0};
     search state = {
-        claim, hypothesis, moebit_score_of(claim, hypothesis),
-        .tried = moebit_pool_take(claim->inquiry, &pool, REMEMBERED, sizeof(moebit_numerics))};
+        result, hypothesis, moebit_score_of(result, hypothesis),
+        .tried = moebit_pool_take(result->judge, &pool, REMEMBERED, sizeof(moebit_numerics))};
     moebit_numerics start = hypothesis->numerics;
     is_new(&state, start);
     vary_roundings(&state);
     /* Another preset would undo the choices that the stages before have settled. */
-    bool unsettled = !brief && (!claim->inquiry->layer || claim->first <= MOEBIT_STEP_QUANTIZE);
+    bool unsettled = !brief && (!result->judge->layer || result->first <= MOEBIT_STEP_QUANTIZE);
     for (moebit_preset preset = MOEBIT_PRESET_EXACT; unsettled && moebit_choices("preset")[preset];
          preset++)
         consider(&state, under_preset(&start, preset));
@@ -275,7 +276,7 @@ moebit_trial_score moebit_find_nearest(const moebit_claim *claim, moebit_hypothe
     return state.score;
 }
 
-const char *moebit_numerics_text(moebit_inquiry *inquiry, const moebit_numerics *numerics)
+const char *moebit_numerics_text(moebit_judge_state *judge, const moebit_numerics *numerics)
 {
     char text[1024] = "";
     moebit_append(text, sizeof text, "%s", moebit_choice_name("preset", (int)numerics->preset));
@@ -287,5 +288,5 @@ const char *moebit_numerics_text(moebit_inquiry *inquiry, const moebit_numerics 
         else if (value)
             moebit_append(text, sizeof text, " %s=%d", key, value);
     }
-    return moebit_report_text(inquiry, "%s", text);
+    return moebit_report_text(judge, "%s", text);
 }

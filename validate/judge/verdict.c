@@ -1,8 +1,8 @@
 /* Whether what the nearest variant leaves unexplained is noise.
  *
  * A quantizer turns a tiny error into a flipped code or into nothing, so the noise of a correct
- * kernel depends on the row. It is measured: probes disturb the computation by about two BF16
- * roundings, and a row's slack is the furthest that they move it. */
+ * kernel depends on the row. It is measured: perturbations disturb the computation by about two
+ * BF16 roundings, and a row's slack is the furthest that they move it. */
 #include "validate/judge/assessment.h"
 
 #include <math.h>
@@ -24,140 +24,143 @@
 #define SLOPE_AGREEMENT 0.9
 
 /* What roundings that no quantizer follows may add up to. */
-static float floor_of(const moebit_claim *claim)
+static float floor_of(const moebit_stage_result *result)
 {
-    if (moebit_is_index(claim->dtype))
+    if (moebit_is_index(result->dtype))
         return 0;
-    if (moebit_result_format(claim) != MOEBIT_FORMAT_NONE &&
-        (claim->first == claim->last || !moebit_is_float(claim->dtype)))
+    if (moebit_result_format(result) != MOEBIT_FORMAT_NONE &&
+        (result->first == result->last || !moebit_is_float(result->dtype)))
         return 1e-6f;
-    bool through_bf16 = claim->inquiry->layer || claim->last == MOEBIT_STEP_ROUTE ||
-                        claim->last == MOEBIT_STEP_FINALIZE;
-    if (through_bf16 || claim->dtype == MOEBIT_DTYPE_BF16)
+    bool through_bf16 = result->judge->layer || result->last == MOEBIT_STEP_ROUTE ||
+                        result->last == MOEBIT_STEP_FINALIZE;
+    if (through_bf16 || result->dtype == MOEBIT_DTYPE_BF16)
         return 0x1.8p-8f;
-    return claim->dtype == MOEBIT_DTYPE_F16 ? 0x1.8p-11f : 0x1p-17f;
+    return result->dtype == MOEBIT_DTYPE_F16 ? 0x1.8p-11f : 0x1p-17f;
 }
 
-static bool is_lone_quantizer(const moebit_claim *claim)
+static bool is_lone_quantizer(const moebit_stage_result *result)
 {
-    return claim->last == MOEBIT_STEP_QUANTIZE && moebit_result_format(claim) != MOEBIT_FORMAT_NONE;
+    return result->last == MOEBIT_STEP_QUANTIZE &&
+           moebit_result_format(result) != MOEBIT_FORMAT_NONE;
 }
 
 typedef struct noise {
-    const moebit_claim *claim;
-    const float *ours;
-    moebit_gap *slack; /* by row */
-    moebit_gap *ties;  /* likewise, from the ties of the tokens' quantizer alone */
-    float *leaning;    /* by row: the least distance with those ties settled any one way */
-    float *low, *high; /* by element, for a lone quantizer: what either side of a tie gives */
+    const moebit_stage_result *result;
+    const float *expected;
+    moebit_row_error *slack; /* by row */
+    moebit_row_error *ties;  /* likewise, from the ties of the tokens' quantizer alone */
+    float *leaning;          /* by row: the least distance with those ties settled any one way */
+    float *low, *high;       /* by element, for a lone quantizer: what either side of a tie gives */
 } noise;
 
 static void widen_slack(void *user, const float *moved, bool of_ties)
 {
     noise *found = user;
-    const moebit_claim *claim = found->claim;
-    for (int64_t i = 0; found->low && i < claim->rows * claim->cols; i++) {
+    const moebit_stage_result *result = found->result;
+    for (int64_t i = 0; found->low && i < result->rows * result->cols; i++) {
         found->low[i] = fminf(found->low[i], moved[i]);
         found->high[i] = fmaxf(found->high[i], moved[i]);
     }
-    for (int64_t row = 0; !found->low && row < claim->rows; row++) {
-        moebit_gap gap = moebit_row_gap(claim, found->ours, moved, row);
-        moebit_gap *slack = of_ties ? &found->ties[row] : &found->slack[row];
+    for (int64_t row = 0; !found->low && row < result->rows; row++) {
+        moebit_row_error row_error = moebit_measure_row(result, found->expected, moved, row);
+        moebit_row_error *slack = of_ties ? &found->ties[row] : &found->slack[row];
         if (of_ties)
             found->leaning[row] =
                 fminf(found->leaning[row],
-                      moebit_row_gap(claim, moved, claim->theirs.data, row).distance);
-        slack->distance = fmaxf(slack->distance, gap.distance);
-        slack->peak = fmaxf(slack->peak, gap.peak);
-        slack->slope = fmaxf(slack->slope, fabsf(gap.slope - 1));
+                      moebit_measure_row(result, moved, result->actual.data, row).distance);
+        slack->distance = fmaxf(slack->distance, row_error.distance);
+        slack->peak = fmaxf(slack->peak, row_error.peak);
+        slack->slope = fmaxf(slack->slope, fabsf(row_error.slope - 1));
     }
 }
 
 /* Computes every row under the nearest variant. */
-static bool measure_gaps(moebit_claim *claim, moebit_assessment *assessment)
+static bool measure_rows(moebit_stage_result *result, moebit_assessment *assessment)
 {
-    claim->focused = false;
-    moebit_trial trial;
-    bool done = moebit_try(claim, &assessment->nearest, &trial);
+    result->focused = false;
+    moebit_recomputation run;
+    bool done = moebit_recompute(result, &assessment->nearest, &run);
     assessment->worst = 0;
     if (done)
-        memcpy(assessment->ours.data, trial.values.data, moebit_count_bytes(&trial.values));
-    for (int64_t row = 0; done && row < claim->rows; row++) {
-        assessment->gaps[row] = moebit_row_gap(claim, trial.values.data, claim->theirs.data, row);
-        assessment->worst = fmaxf(assessment->worst, assessment->gaps[row].distance);
+        memcpy(assessment->expected.data, run.values.data, moebit_count_bytes(&run.values));
+    for (int64_t row = 0; done && row < result->rows; row++) {
+        assessment->row_errors[row] =
+            moebit_measure_row(result, run.values.data, result->actual.data, row);
+        assessment->worst = fmaxf(assessment->worst, assessment->row_errors[row].distance);
     }
-    moebit_trial_release(&trial);
+    moebit_recomputation_release(&run);
     if (!done)
-        MOEBIT_INQUIRE(claim->inquiry, MOEBIT_INVALID); /* the library's message stands */
+        MOEBIT_JUDGE_CALL(result->judge, MOEBIT_INVALID); /* the library's message stands */
     return done;
 }
 
 /* A choice may show in a few tokens only, so the search is repeated on those that it left. */
-static void approach(moebit_claim *claim, moebit_assessment *assessment)
+static void approach(moebit_stage_result *result, moebit_assessment *assessment)
 {
     for (int round = 0; round < 2; round++) {
-        if (assessment->worst <= (round ? floor_of(claim) : 0))
+        if (assessment->worst <= (round ? floor_of(result) : 0))
             return;
-        moebit_focus_on(claim, assessment->gaps);
-        bool partial = claim->focused;
-        moebit_find_nearest(claim, &assessment->nearest, round > 0);
-        if (!measure_gaps(claim, assessment))
+        moebit_focus_on(result, assessment->row_errors);
+        bool partial = result->focused;
+        moebit_find_nearest(result, &assessment->nearest, round > 0);
+        if (!measure_rows(result, assessment))
             return;
-        int64_t ties = round ? 0 : moebit_break_ties(claim, &assessment->nearest, assessment->gaps);
+        int64_t ties =
+            round ? 0 : moebit_break_ties(result, &assessment->nearest, assessment->row_errors);
         assessment->ties += ties;
-        if ((ties && !measure_gaps(claim, assessment)) || !(partial || ties))
+        if ((ties && !measure_rows(result, assessment)) || !(partial || ties))
             return;
     }
 }
 
-static void judge_rows(const moebit_claim *claim, moebit_assessment *assessment, noise *found,
-                       float floor)
+static void judge_rows(const moebit_stage_result *result, moebit_assessment *assessment,
+                       noise *found, float floor)
 {
-    const float *theirs = claim->theirs.data;
-    for (int64_t i = 0; found->low && i < claim->rows * claim->cols; i++)
-        found->low[i] = fminf(fmaxf(theirs[i], found->low[i]), found->high[i]);
+    const float *actual = result->actual.data;
+    for (int64_t i = 0; found->low && i < result->rows * result->cols; i++)
+        found->low[i] = fminf(fmaxf(actual[i], found->low[i]), found->high[i]);
     int64_t peaked = 0;
-    for (int64_t row = 0; row < claim->rows; row++) {
-        moebit_gap gap = assessment->gaps[row], slack = found->slack[row];
+    for (int64_t row = 0; row < result->rows; row++) {
+        moebit_row_error row_error = assessment->row_errors[row], slack = found->slack[row];
         slack.distance = hypotf(slack.distance, found->ties[row].distance);
         slack.peak = hypotf(slack.peak, found->ties[row].peak);
         if (found->low)
-            gap = moebit_row_gap(claim, found->low, theirs, row);
-        assessment->wrong[row] = gap.distance > floor + ROW_LIMIT * slack.distance ||
-                                 gap.peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak;
+            row_error = moebit_measure_row(result, found->low, actual, row);
+        assessment->wrong[row] = row_error.distance > floor + ROW_LIMIT * slack.distance ||
+                                 row_error.peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak;
         peaked += slack.peak > SPREAD_PEAK * slack.distance;
     }
-    assessment->spread = 4 * peaked <= claim->rows;
+    assessment->spread = 4 * peaked <= result->rows;
 }
 
 /* Errors that no single row gives away: too many flipped codes, or a slope. Rows that are zero on
  * both sides say nothing. */
-static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessment *assessment,
-                                     const noise *found, float *work)
+static moebit_verdict judge_together(const moebit_stage_result *result,
+                                     moebit_assessment *assessment, const noise *found, float *work)
 {
-    float *distances = work, *slacks = work + claim->rows, *slopes = work + 2 * claim->rows;
-    float *unexplained = work + 3 * claim->rows, *leaning = work + 4 * claim->rows;
-    float *tie_slopes = work + 5 * claim->rows;
+    float *distances = work, *slacks = work + result->rows, *slopes = work + 2 * result->rows;
+    float *unexplained = work + 3 * result->rows, *leaning = work + 4 * result->rows;
+    float *tie_slopes = work + 5 * result->rows;
     int64_t count = 0, below = 0, above = 0;
-    for (int64_t row = 0; row < claim->rows; row++) {
-        moebit_gap gap = assessment->gaps[row];
-        if (gap.rms == 0 && gap.distance == 0)
+    for (int64_t row = 0; row < result->rows; row++) {
+        moebit_row_error row_error = assessment->row_errors[row];
+        if (row_error.rms == 0 && row_error.distance == 0)
             continue;
         float ties = TIE_LIMIT * found->ties[row].distance;
-        unexplained[count] = sqrtf(fmaxf(0, gap.distance * gap.distance - ties * ties));
-        distances[count] = gap.distance;
+        unexplained[count] = sqrtf(fmaxf(0, row_error.distance * row_error.distance - ties * ties));
+        distances[count] = row_error.distance;
         leaning[count] = found->leaning[row];
         tie_slopes[count] = found->ties[row].slope;
         slacks[count] = found->slack[row].distance;
-        slopes[count++] = gap.slope;
-        below += gap.slope < 1;
-        above += gap.slope > 1;
+        slopes[count++] = row_error.slope;
+        below += row_error.slope < 1;
+        above += row_error.slope > 1;
     }
-    float floor = floor_of(claim), slack = moebit_median(slacks, count);
+    float floor = floor_of(result), slack = moebit_median(slacks, count);
     assessment->median = moebit_median(distances, count);
     assessment->slope = count ? moebit_median(slopes, count) : 1;
     assessment->noise = floor + MEDIAN_UNDECIDED * slack;
-    if (found->low || moebit_is_index(claim->dtype))
+    if (found->low || moebit_is_index(result->dtype))
         return MOEBIT_VERDICT_CONSISTENT;
 
     bool many = count >= MOEBIT_ROWS_FOR_STATISTICS;
@@ -177,63 +180,65 @@ static moebit_verdict judge_together(const moebit_claim *claim, moebit_assessmen
                                                              : MOEBIT_VERDICT_CONSISTENT;
 }
 
-/* A kernel that flips codes in many rows will, in a few, flip one that no probe did. */
-static void doubt_rare_rows(const moebit_claim *claim, moebit_assessment *assessment, noise *found)
+/* A kernel that flips codes in many rows will, in a few, flip one that no perturbation did. */
+static void doubt_rare_rows(const moebit_stage_result *result, moebit_assessment *assessment,
+                            noise *found)
 {
     int64_t wrong = 0, noisy = 0;
-    for (int64_t row = 0; row < claim->rows; row++) {
+    for (int64_t row = 0; row < result->rows; row++) {
         wrong += assessment->wrong[row];
-        noisy += !assessment->wrong[row] && assessment->gaps[row].distance > floor_of(claim);
+        noisy += !assessment->wrong[row] && assessment->row_errors[row].distance > floor_of(result);
     }
-    if (!claim->inquiry->layer || claim->first > MOEBIT_STEP_GEMM1 ||
-        claim->last < MOEBIT_STEP_REQUANTIZE || wrong == 0 || noisy < wrong ||
-        RARE * (wrong - 1) > claim->rows || assessment->verdict == MOEBIT_VERDICT_WRONG)
+    if (!result->judge->layer || result->first > MOEBIT_STEP_GEMM1 ||
+        result->last < MOEBIT_STEP_REQUANTIZE || wrong == 0 || noisy < wrong ||
+        RARE * (wrong - 1) > result->rows || assessment->verdict == MOEBIT_VERDICT_WRONG)
         return;
-    moebit_probe_widely(claim, &assessment->nearest, widen_slack, found);
-    judge_rows(claim, assessment, found, 2 * floor_of(claim));
+    moebit_perturb_widely(result, &assessment->nearest, widen_slack, found);
+    judge_rows(result, assessment, found, 2 * floor_of(result));
     assessment->verdict = MOEBIT_VERDICT_UNDECIDED;
 }
 
-void moebit_assess(moebit_claim *claim, moebit_assessment *assessment)
+void moebit_assess(moebit_stage_result *result, moebit_assessment *assessment)
 {
-    moebit_inquiry *inquiry = claim->inquiry;
-    moebit_pool *pool = &inquiry->pool;
+    moebit_judge_state *judge = result->judge;
+    moebit_pool *pool = &judge->pool;
     assessment->nearest.numerics = assessment->stated;
-    assessment->ours = moebit_new_tensor(inquiry, pool, claim->theirs);
-    assessment->gaps = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
-    assessment->wrong = moebit_pool_take(inquiry, pool, claim->rows, sizeof(bool));
-    noise found = {.claim = claim, .ours = assessment->ours.data};
-    found.slack = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
-    found.ties = moebit_pool_take(inquiry, pool, claim->rows, sizeof(moebit_gap));
-    found.leaning = moebit_pool_take(inquiry, pool, claim->rows, sizeof(float));
-    float *work = moebit_pool_take(inquiry, pool, 6 * claim->rows, sizeof(float));
-    inquiry->task = "searching for the nearest variant";
-    if (!work || !measure_gaps(claim, assessment))
+    assessment->expected = moebit_new_tensor(judge, pool, result->actual);
+    assessment->row_errors = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
+    assessment->wrong = moebit_pool_take(judge, pool, result->rows, sizeof(bool));
+    noise found = {.result = result, .expected = assessment->expected.data};
+    found.slack = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
+    found.ties = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
+    found.leaning = moebit_pool_take(judge, pool, result->rows, sizeof(float));
+    float *work = moebit_pool_take(judge, pool, 6 * result->rows, sizeof(float));
+    judge->task = "searching for the nearest variant";
+    if (!work || !measure_rows(result, assessment))
         return;
-    approach(claim, assessment);
-    if (is_lone_quantizer(claim) && assessment->worst > 0 && moebit_lean_nearest(claim, assessment))
-        measure_gaps(claim, assessment);
+    approach(result, assessment);
+    if (is_lone_quantizer(result) && assessment->worst > 0 &&
+        moebit_lean_nearest(result, assessment))
+        measure_rows(result, assessment);
 
-    inquiry->task = "measuring the noise";
-    if (is_lone_quantizer(claim)) {
-        found.low = moebit_widened(inquiry, pool, assessment->ours).data;
-        found.high = moebit_widened(inquiry, pool, assessment->ours).data;
+    judge->task = "measuring the noise";
+    if (is_lone_quantizer(result)) {
+        found.low = moebit_widened(judge, pool, assessment->expected).data;
+        found.high = moebit_widened(judge, pool, assessment->expected).data;
     }
-    for (int64_t row = 0; row < claim->rows; row++)
-        found.leaning[row] = assessment->gaps[row].distance;
+    for (int64_t row = 0; row < result->rows; row++)
+        found.leaning[row] = assessment->row_errors[row].distance;
     if (assessment->worst > 0)
-        moebit_probe(claim, &assessment->nearest, widen_slack, &found);
-    if (!moebit_inquiry_ok(inquiry))
+        moebit_perturb(result, &assessment->nearest, widen_slack, &found);
+    if (!moebit_judge_ok(judge))
         return;
-    judge_rows(claim, assessment, &found, floor_of(claim));
-    assessment->verdict = judge_together(claim, assessment, &found, work);
+    judge_rows(result, assessment, &found, floor_of(result));
+    assessment->verdict = judge_together(result, assessment, &found, work);
     if (assessment->worst > 0) {
-        doubt_rare_rows(claim, assessment, &found);
-        moebit_hold_to_strict(claim, assessment);
-        moebit_find_patterns(claim, assessment, floor_of(claim));
-        assessment->truncated = moebit_is_truncated(claim, assessment);
+        doubt_rare_rows(result, assessment, &found);
+        moebit_hold_to_strict(result, assessment);
+        moebit_find_patterns(result, assessment, floor_of(result));
+        assessment->truncated = moebit_is_truncated(result, assessment);
     }
-    for (int64_t row = 0; row < claim->rows; row++)
+    for (int64_t row = 0; row < result->rows; row++)
         assessment->wrong_rows += assessment->wrong[row];
     if (assessment->wrong_rows || assessment->truncated)
         assessment->verdict = MOEBIT_VERDICT_WRONG;

@@ -49,14 +49,14 @@ static void defaults(void *given)
     moebit_rebalance_defaults(&args->policy, sizeof args->policy);
 }
 
-bool moebit_slots_fit(moebit_job *job, int64_t experts, int64_t redundant)
+bool moebit_slots_fit(moebit_runner *runner, int64_t experts, int64_t redundant)
 {
     if (experts < 1 || redundant < 0 || experts + redundant > MOEBIT_MAX_EXPERTS)
-        moebit_job_refuse(job,
-                          "%" PRId64 " experts in %" PRId64
-                          " slots: each needs a slot, and there can be 1 to %d",
-                          experts, experts + redundant, MOEBIT_MAX_EXPERTS);
-    return moebit_job_ok(job);
+        moebit_runner_refuse(runner,
+                             "%" PRId64 " experts in %" PRId64
+                             " slots: each needs a slot, and there can be 1 to %d",
+                             experts, experts + redundant, MOEBIT_MAX_EXPERTS);
+    return moebit_runner_ok(runner);
 }
 
 void moebit_shape_replica_tables(moebit_rebalance_args *policy, int64_t experts, int64_t redundant)
@@ -66,51 +66,51 @@ void moebit_shape_replica_tables(moebit_rebalance_args *policy, int64_t experts,
     policy->replica_count = moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, experts);
 }
 
-static void choose(moebit_job *job, void *given)
+static void choose(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     moebit_replicas_args *call = &args->choice;
     int64_t experts = moebit_tensor_rows(&call->logical_to_physical);
-    if (!moebit_slots_fit(job, experts, args->redundant))
+    if (!moebit_slots_fit(runner, experts, args->redundant))
         return;
-    call->physical_ids = moebit_job_output(
-        job, "out.topk_ids", moebit_matrix_like(&call->topk_ids, MOEBIT_DTYPE_I32), 0);
-    call->expert_load =
-        moebit_job_output(job, "out.expert_load",
-                          moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, experts + args->redundant), 0);
-    MOEBIT_JOB_CALL(job, moebit_choose_replicas, call);
+    call->physical_ids = moebit_runner_output(
+        runner, "out.topk_ids", moebit_matrix_like(&call->topk_ids, MOEBIT_DTYPE_I32), 0);
+    call->expert_load = moebit_runner_output(
+        runner, "out.expert_load",
+        moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, experts + args->redundant), 0);
+    MOEBIT_RUNNER_CALL(runner, moebit_choose_replicas, call);
 }
 
-static void rebalance(moebit_job *job, void *given)
+static void rebalance(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     moebit_rebalance_args *call = &args->policy;
-    if (!moebit_slots_fit(job, args->experts, args->redundant))
+    if (!moebit_slots_fit(runner, args->experts, args->redundant))
         return;
     moebit_shape_replica_tables(call, args->experts, args->redundant);
     call->physical_to_logical =
-        moebit_job_output(job, "out.physical_to_logical", call->physical_to_logical, 0);
+        moebit_runner_output(runner, "out.physical_to_logical", call->physical_to_logical, 0);
     call->logical_to_physical =
-        moebit_job_output(job, "out.logical_to_physical", call->logical_to_physical, 0);
-    call->replica_count = moebit_job_output(job, "out.replica_count", call->replica_count, 0);
-    MOEBIT_JOB_CALL(job, moebit_rebalance, call);
+        moebit_runner_output(runner, "out.logical_to_physical", call->logical_to_physical, 0);
+    call->replica_count = moebit_runner_output(runner, "out.replica_count", call->replica_count, 0);
+    MOEBIT_RUNNER_CALL(runner, moebit_rebalance, call);
 }
 
-static bool slots_fit(moebit_maker *maker, int64_t experts, int64_t redundant)
+static bool slots_fit(moebit_generator *generator, int64_t experts, int64_t redundant)
 {
-    if (experts + redundant > MOEBIT_MAX_EXPERTS && moebit_maker_ok(maker))
-        maker->status = moebit_error_set(maker->error, MOEBIT_INVALID,
-                                         "there can be at most %d slots", MOEBIT_MAX_EXPERTS);
-    return moebit_maker_ok(maker);
+    if (experts + redundant > MOEBIT_MAX_EXPERTS && moebit_generator_ok(generator))
+        generator->status = moebit_error_set(generator->error, MOEBIT_INVALID,
+                                             "there can be at most %d slots", MOEBIT_MAX_EXPERTS);
+    return moebit_generator_ok(generator);
 }
 
-void moebit_make_placement(moebit_maker *maker, int64_t experts, int64_t redundant)
+void moebit_make_placement(moebit_generator *generator, int64_t experts, int64_t redundant)
 {
-    if (!slots_fit(maker, experts, redundant))
+    if (!slots_fit(generator, experts, redundant))
         return;
-    moebit_random random = moebit_tensor_stream(maker, "physical_to_logical");
+    moebit_random random = moebit_tensor_stream(generator, "physical_to_logical");
     moebit_tensor placement =
-        moebit_make_zeros(maker, "physical_to_logical",
+        moebit_make_zeros(generator, "physical_to_logical",
                           moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, experts + redundant));
     for (int64_t slot = 0; slot < moebit_count_elements(&placement); slot++) {
         int64_t other = moebit_random_between(&random, 0, slot);
@@ -120,60 +120,64 @@ void moebit_make_placement(moebit_maker *maker, int64_t experts, int64_t redunda
     }
 }
 
-void moebit_make_replica_tables(moebit_maker *maker, int64_t experts, int64_t redundant)
+void moebit_make_replica_tables(moebit_generator *generator, int64_t experts, int64_t redundant)
 {
-    if (!slots_fit(maker, experts, redundant))
+    if (!slots_fit(generator, experts, redundant))
         return;
     moebit_rebalance_args policy;
     moebit_rebalance_defaults(&policy, sizeof policy);
     moebit_shape_replica_tables(&policy, experts, redundant);
     policy.logical_to_physical =
-        moebit_make_zeros(maker, "logical_to_physical", policy.logical_to_physical);
-    policy.replica_count = moebit_make_zeros(maker, "replica_count", policy.replica_count);
+        moebit_make_zeros(generator, "logical_to_physical", policy.logical_to_physical);
+    policy.replica_count = moebit_make_zeros(generator, "replica_count", policy.replica_count);
     policy.placement = policy.physical_to_logical =
-        moebit_made_tensor(maker, "physical_to_logical");
-    if (moebit_maker_ok(maker))
-        maker->status = moebit_context_status(
-            maker->converter, moebit_rebalance(maker->converter, &policy), maker->error);
+        moebit_made_tensor(generator, "physical_to_logical");
+    if (moebit_generator_ok(generator))
+        generator->status = moebit_context_status(generator->converter,
+                                                  moebit_rebalance(generator->converter, &policy),
+                                                  generator->error);
 }
 
-static void make_choice(moebit_maker *maker, void *given)
+static void make_choice(moebit_generator *generator, void *given)
 {
     arguments *args = given;
-    int64_t experts = maker->shape.experts;
-    if (!moebit_key_given(maker, "num_redundant_experts"))
+    int64_t experts = generator->shape.experts;
+    if (!moebit_key_given(generator, "num_redundant_experts"))
         args->redundant = (int32_t)moebit_parts(experts, 8);
-    moebit_make_placement(maker, experts, args->redundant);
-    moebit_make_replica_tables(maker, experts, args->redundant);
-    moebit_make_ids(
-        maker, "topk_ids",
-        moebit_tensor_2d(NULL, moebit_draw_index_type(maker), maker->tokens, maker->shape.top_k),
-        experts);
+    moebit_make_placement(generator, experts, args->redundant);
+    moebit_make_replica_tables(generator, experts, args->redundant);
+    moebit_make_ids(generator, "topk_ids",
+                    moebit_tensor_2d(NULL, moebit_draw_index_type(generator), generator->tokens,
+                                     generator->shape.top_k),
+                    experts);
 }
 
-static void make_loads(moebit_maker *maker, void *given)
+static void make_loads(moebit_generator *generator, void *given)
 {
     arguments *args = given;
     moebit_rebalance_args *call = &args->policy;
     if (args->experts == 0)
-        args->experts = maker->shape.experts * (maker->exploring ? call->groups : 1);
-    if (maker->exploring)
+        args->experts = generator->shape.experts * (generator->randomized ? call->groups : 1);
+    if (generator->randomized)
         call->ranks *= call->nodes;
-    if (!moebit_key_given(maker, "num_redundant_experts"))
+    if (!moebit_key_given(generator, "num_redundant_experts"))
         args->redundant = (int32_t)moebit_parts(args->experts, 8);
-    if (call->ranks > 0 && (maker->exploring || !moebit_key_given(maker, "num_redundant_experts")))
+    if (call->ranks > 0 &&
+        (generator->randomized || !moebit_key_given(generator, "num_redundant_experts")))
         args->redundant =
             (int32_t)(moebit_whole_parts((int64_t)args->experts + args->redundant, call->ranks) -
                       args->experts);
-    bool placed = moebit_draw_one_in(maker, 2, false);
+    bool placed = moebit_draw_one_in(generator, 2, false);
     if (placed)
-        moebit_make_placement(maker, args->experts, args->redundant);
-    if (moebit_draw_one_in(maker, 8, false) || !slots_fit(maker, args->experts, args->redundant))
+        moebit_make_placement(generator, args->experts, args->redundant);
+    if (moebit_draw_one_in(generator, 8, false) ||
+        !slots_fit(generator, args->experts, args->redundant))
         return;
-    moebit_tensor load = moebit_tensor_2d(NULL, moebit_draw_index_type(maker), maker->tokens,
-                                          args->experts + (placed ? args->redundant : 0));
-    load = moebit_make_zeros(maker, "expert_load", load);
-    moebit_random random = moebit_tensor_stream(maker, "expert_load");
+    moebit_tensor load =
+        moebit_tensor_2d(NULL, moebit_draw_index_type(generator), generator->tokens,
+                         args->experts + (placed ? args->redundant : 0));
+    load = moebit_make_zeros(generator, "expert_load", load);
+    moebit_random random = moebit_tensor_stream(generator, "expert_load");
     for (int64_t i = 0; i < moebit_count_elements(&load); i++)
         moebit_element_put(&load, i, (uint64_t)moebit_random_between(&random, 0, MOST_LOAD));
 }

@@ -27,49 +27,49 @@ static void defaults(void *given)
     args->out_dtype = MOEBIT_DTYPE_F32;
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     moebit_dequantize_args *call = &args->call;
     moebit_tensor y = moebit_matrix_like(&call->data, args->out_dtype);
     y.shape[1] *= moebit_format_describe(call->format)->packing;
-    call->y = moebit_job_output(job, "out.y", y, 0);
-    moebit_job_stage(job, "x_scale", &call->scale, moebit_layout_flags(call->scale_layout));
-    MOEBIT_JOB_CALL(job, moebit_dequantize, call);
+    call->y = moebit_runner_output(runner, "out.y", y, 0);
+    moebit_runner_stage(runner, "x_scale", &call->scale, moebit_layout_flags(call->scale_layout));
+    MOEBIT_RUNNER_CALL(runner, moebit_dequantize, call);
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
     moebit_dequantize_args *call = &((arguments *)given)->call;
     const moebit_format_traits *traits = moebit_format_describe(call->format);
-    if (maker->exploring && !moebit_scale_layout_applies(call->scale_layout, call->format))
+    if (generator->randomized && !moebit_scale_layout_applies(call->scale_layout, call->format))
         call->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
-    if (maker->exploring && call->format != MOEBIT_FORMAT_FP8_BLOCK)
+    if (generator->randomized && call->format != MOEBIT_FORMAT_FP8_BLOCK)
         call->block_rows = 1;
-    if (moebit_draw_one_in(maker, 8, false))
-        maker->tokens = moebit_draw(maker, 120, 140, 0);
+    if (moebit_draw_one_in(generator, 8, false))
+        generator->tokens = moebit_draw(generator, 120, 140, 0);
     int64_t step = call->format == MOEBIT_FORMAT_FP8_BLOCK ? 1 : traits->block;
-    int64_t cols = moebit_draw_width(maker, step, 300, maker->shape.hidden);
+    int64_t cols = moebit_draw_width(generator, step, 300, generator->shape.hidden);
     moebit_quantized_request request = {
         .name = "x",
         .scale_name = "x_scale",
         .format = call->format,
-        .plain = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, maker->tokens, cols),
+        .plain = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, generator->tokens, cols),
         .block_rows = call->block_rows,
         .scale_layout = call->scale_layout,
         .deviation = 1};
-    float decode = moebit_make_quantized(maker, &request);
+    float decode = moebit_make_quantized(generator, &request);
     if (call->format != MOEBIT_FORMAT_NVFP4)
         return;
     moebit_tensor scales = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1);
-    int64_t form = moebit_draw(maker, 0, 3, 0);
+    int64_t form = moebit_draw(generator, 0, 3, 0);
     if (form == 0)
-        moebit_make_around(maker, "global_decode_scale", scales, decode, 0);
+        moebit_make_around(generator, "global_decode_scale", scales, decode, 0);
     if (form == 1)
-        moebit_make_around(maker, "global_scale", scales, 1 / decode, 0);
-    scales.shape[0] = maker->tokens;
+        moebit_make_around(generator, "global_scale", scales, 1 / decode, 0);
+    scales.shape[0] = generator->tokens;
     if (form == 2)
-        moebit_make_around(maker, "token_scale", scales, decode, decode / 2);
+        moebit_make_around(generator, "token_scale", scales, decode, decode / 2);
 }
 
 const moebit_operation moebit_dequantize_operation = {

@@ -32,30 +32,30 @@ static moebit_tensor product_shape(const arguments *args, int64_t rows, int64_t 
                : moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, rows, cols);
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
-    args->numerics = job->numerics;
-    args->d = moebit_job_output(
-        job, "out.d",
+    args->numerics = runner->numerics;
+    args->d = moebit_runner_output(
+        runner, "out.d",
         product_shape(args, moebit_tensor_rows(&args->a), moebit_tensor_rows(&args->b)), 0);
-    MOEBIT_JOB_CALL(job, moebit_dot, args);
+    MOEBIT_RUNNER_CALL(runner, moebit_dot, args);
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
     arguments *args = given;
     /* Most instructions take two operands of one format. */
-    if (moebit_draw_one_in(maker, 2, false))
+    if (moebit_draw_one_in(generator, 2, false))
         args->b_format = args->a_format;
     int64_t a_block = moebit_format_describe(args->a_format)->block;
     int64_t b_block = moebit_format_describe(args->b_format)->block;
-    int64_t depth =
-        moebit_draw_width(maker, a_block > b_block ? a_block : b_block, 400, maker->shape.hidden);
-    int64_t rows = maker->tokens;
-    int64_t cols = moebit_draw(maker, 1, 20, maker->shape.intermediate);
+    int64_t depth = moebit_draw_width(generator, a_block > b_block ? a_block : b_block, 400,
+                                      generator->shape.hidden);
+    int64_t rows = generator->tokens;
+    int64_t cols = moebit_draw(generator, 1, 20, generator->shape.intermediate);
     if (args->pairing == MOEBIT_PAIRING_ROWS)
-        cols = rows = rows * moebit_draw(maker, 1, 8, 1);
+        cols = rows = rows * moebit_draw(generator, 1, 8, 1);
 
     moebit_quantized_request operand = {.name = "a",
                                         .scale_name = "a_scale",
@@ -64,16 +64,16 @@ static void make(moebit_maker *maker, void *given)
                                             moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, rows, depth),
                                         .block_rows = 1,
                                         .deviation = 1};
-    moebit_make_quantized(maker, &operand);
+    moebit_make_quantized(generator, &operand);
     operand.name = "b";
     operand.scale_name = "b_scale";
     operand.format = args->b_format;
     operand.plain.shape[0] = cols;
-    operand.block_rows = moebit_draw_one_in(maker, 2, true) ? 128 : 1;
+    operand.block_rows = moebit_draw_one_in(generator, 2, true) ? 128 : 1;
     operand.deviation = -1;
-    moebit_make_quantized(maker, &operand);
-    if (moebit_draw_one_in(maker, 3, false))
-        moebit_make_values(maker, "c", product_shape(args, rows, cols), 16);
+    moebit_make_quantized(generator, &operand);
+    if (moebit_draw_one_in(generator, 3, false))
+        moebit_make_values(generator, "c", product_shape(args, rows, cols), 16);
 }
 
 const moebit_operation moebit_dot_operation = {

@@ -14,26 +14,27 @@ static void defaults(void *args)
     moebit_evaluate_defaults(args, sizeof(arguments));
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     args->x = moebit_tensor_2d(args->x.data, args->x.dtype, moebit_tensor_rows(&args->x),
                                moebit_tensor_cols(&args->x));
-    args->y = moebit_job_output(job, "out.y", moebit_matrix_like(&args->x, MOEBIT_DTYPE_F32), 0);
-    moebit_job_stage(job, "x", &args->x, 0);
-    MOEBIT_JOB_CALL(job, moebit_evaluate, args);
+    args->y =
+        moebit_runner_output(runner, "out.y", moebit_matrix_like(&args->x, MOEBIT_DTYPE_F32), 0);
+    moebit_runner_stage(runner, "x", &args->x, 0);
+    MOEBIT_RUNNER_CALL(runner, moebit_evaluate, args);
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
     (void)given;
-    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_F32);
-    int64_t cols = moebit_draw_width(maker, 1, 300, maker->shape.hidden);
-    moebit_tensor x = moebit_tensor_2d(NULL, dtype, maker->tokens, cols);
-    if (moebit_draw_one_in(maker, 3, false))
-        moebit_make_noise(maker, "x", x);
+    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_F32);
+    int64_t cols = moebit_draw_width(generator, 1, 300, generator->shape.hidden);
+    moebit_tensor x = moebit_tensor_2d(NULL, dtype, generator->tokens, cols);
+    if (moebit_draw_one_in(generator, 3, false))
+        moebit_make_noise(generator, "x", x);
     else
-        moebit_make_values(maker, "x", x, 4);
+        moebit_make_values(generator, "x", x, 4);
 }
 
 const moebit_operation moebit_evaluate_operation = {

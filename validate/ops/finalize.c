@@ -1,6 +1,6 @@
 #include "validate/ops/ops.h"
 
-#include "validate/inputs/inputs.h"
+#include "validate/generate/data_kinds.h"
 
 #include <inttypes.h>
 
@@ -70,38 +70,39 @@ static bool has_last_norm(const moebit_finalize_args *finalize)
            (is_plain_sum(finalize->variant) && finalize->norm_variant != MOEBIT_NORM_NONE);
 }
 
-void moebit_finalizer_outputs(moebit_job *job, moebit_finalize_args *finalize, moebit_tensor rows)
+void moebit_finalizer_outputs(moebit_runner *runner, moebit_finalize_args *finalize,
+                              moebit_tensor rows)
 {
     if (is_plain_sum(finalize->variant) && moebit_present(&finalize->norm_weight) &&
-        !moebit_file_get(job->file, "norm_variant"))
+        !moebit_file_get(runner->file, "norm_variant"))
         finalize->norm_variant = MOEBIT_NORM_SINGLE_ROUNDING;
     if (moebit_present(&finalize->residual))
-        finalize->residual_out = moebit_job_output(job, "out.residual", rows, 0);
+        finalize->residual_out = moebit_runner_output(runner, "out.residual", rows, 0);
     if (has_last_norm(finalize))
-        finalize->norm_out = moebit_job_output(job, "out.norm", rows, 0);
+        finalize->norm_out = moebit_runner_output(runner, "out.norm", rows, 0);
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     moebit_finalize_args *call = &args->call;
-    call->numerics = job->numerics;
-    if (!moebit_job_has_rank(job, "expanded_idx_to_permuted_idx", &call->row_map, 2, 3))
+    call->numerics = runner->numerics;
+    if (!moebit_runner_has_rank(runner, "expanded_idx_to_permuted_idx", &call->row_map, 2, 3))
         return;
     int64_t width = moebit_tensor_cols(&call->rows);
-    int64_t hidden = moebit_file_get(job->file, "hidden_size") ? args->hidden_size : width;
+    int64_t hidden = moebit_file_get(runner->file, "hidden_size") ? args->hidden_size : width;
     if (hidden > width)
-        moebit_job_refuse(
-            job, "hidden_size (%" PRId64 ") exceeds the %" PRId64 " columns of gemm2_permuted",
+        moebit_runner_refuse(
+            runner, "hidden_size (%" PRId64 ") exceeds the %" PRId64 " columns of gemm2_permuted",
             hidden, width);
     moebit_dtype dtype =
         call->rows.dtype == MOEBIT_DTYPE_F16 ? MOEBIT_DTYPE_F16 : MOEBIT_DTYPE_BF16;
     moebit_tensor rows = moebit_tensor_2d(NULL, args->out_dtype ? args->out_dtype : dtype,
                                           call->row_map.shape[call->row_map.rank - 2], hidden);
     bool inner = !is_plain_sum(call->variant) && moebit_present(&call->residual);
-    call->y = moebit_job_output(job, "out.y", rows, inner ? MOEBIT_OPTIONAL : 0);
-    moebit_finalizer_outputs(job, call, rows);
-    MOEBIT_JOB_CALL(job, moebit_finalize, call);
+    call->y = moebit_runner_output(runner, "out.y", rows, inner ? MOEBIT_OPTIONAL : 0);
+    moebit_finalizer_outputs(runner, call, rows);
+    MOEBIT_RUNNER_CALL(runner, moebit_finalize, call);
 }
 
 /* Resets the drawn options that the variant does not have. */
@@ -127,74 +128,76 @@ static void fit(moebit_finalize_args *call, bool with_residual)
     }
 }
 
-static void make_norm_weight(moebit_maker *maker, const char *name, float center)
+static void make_norm_weight(moebit_generator *generator, const char *name, float center)
 {
-    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-    if (!moebit_draw_one_in(maker, 5, false))
-        moebit_make_around(maker, name, moebit_tensor_1d(NULL, dtype, maker->shape.hidden), center,
-                           0.3f);
+    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    if (!moebit_draw_one_in(generator, 5, false))
+        moebit_make_around(generator, name, moebit_tensor_1d(NULL, dtype, generator->shape.hidden),
+                           center, 0.3f);
 }
 
-void moebit_make_finalizer(moebit_maker *maker, moebit_finalize_args *finalize, int64_t ranks,
-                           int64_t slots)
+void moebit_make_finalizer(moebit_generator *generator, moebit_finalize_args *finalize,
+                           int64_t ranks, int64_t slots)
 {
     moebit_finalize_variant variant = finalize->variant;
     bool boundary = variant == MOEBIT_FINALIZE_BOUNDARY;
     bool expert_norm = variant == MOEBIT_FINALIZE_EXPERT_NORM;
-    bool usual = boundary || moebit_key_given(maker, "residual_rounding");
+    bool usual = boundary || moebit_key_given(generator, "residual_rounding");
     bool with_residual =
-        is_allreduce(variant) || (!expert_norm && moebit_draw_one_in(maker, 2, usual));
-    if (maker->exploring)
+        is_allreduce(variant) || (!expert_norm && moebit_draw_one_in(generator, 2, usual));
+    if (generator->randomized)
         fit(finalize, with_residual);
 
-    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-    moebit_tensor rows = moebit_tensor_2d(NULL, dtype, maker->tokens, maker->shape.hidden);
+    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    moebit_tensor rows = moebit_tensor_2d(NULL, dtype, generator->tokens, generator->shape.hidden);
     if (with_residual)
-        moebit_make_values(maker, "residual", rows, 1);
+        moebit_make_values(generator, "residual", rows, 1);
     if (ranks > 1)
-        rows = moebit_tensor_3d(NULL, dtype, ranks, maker->tokens, maker->shape.hidden);
-    if (!boundary && !expert_norm && moebit_draw_one_in(maker, 3, false))
-        moebit_make_values(maker, "shared_output", rows, 0.5f);
+        rows = moebit_tensor_3d(NULL, dtype, ranks, generator->tokens, generator->shape.hidden);
+    if (!boundary && !expert_norm && moebit_draw_one_in(generator, 3, false))
+        moebit_make_values(generator, "shared_output", rows, 0.5f);
     if (!boundary && (!is_plain_sum(variant) || finalize->norm_variant != MOEBIT_NORM_NONE))
-        make_norm_weight(maker, "norm_weight", 1 - finalize->gain_center);
+        make_norm_weight(generator, "norm_weight", 1 - finalize->gain_center);
     if (finalize->post_eps >= 0)
-        make_norm_weight(maker, "post_weight", 1);
+        make_norm_weight(generator, "post_weight", 1);
     if (finalize->next_eps >= 0)
-        make_norm_weight(maker, "next_weight", 1);
-    if (variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC && moebit_draw_one_in(maker, 2, false))
-        moebit_make_noise(maker, "arrival",
-                          moebit_tensor_2d(NULL, MOEBIT_DTYPE_I32, maker->tokens, slots));
+        make_norm_weight(generator, "next_weight", 1);
+    if (variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC && moebit_draw_one_in(generator, 2, false))
+        moebit_make_noise(generator, "arrival",
+                          moebit_tensor_2d(NULL, MOEBIT_DTYPE_I32, generator->tokens, slots));
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
     arguments *args = given;
-    moebit_shape *shape = &maker->shape;
-    int64_t step = moebit_draw_one_in(maker, 2, false) ? 8 : 1;
-    int64_t most = moebit_draw_one_in(maker, 20, false) ? 8500 : 300;
+    moebit_shape *shape = &generator->shape;
+    int64_t step = moebit_draw_one_in(generator, 2, false) ? 8 : 1;
+    int64_t most = moebit_draw_one_in(generator, 20, false) ? 8500 : 300;
     if (args->hidden_size == 0)
-        args->hidden_size = (int32_t)moebit_draw_width(maker, step, most, shape->hidden);
+        args->hidden_size = (int32_t)moebit_draw_width(generator, step, most, shape->hidden);
     shape->hidden = args->hidden_size;
     bool one_rank =
         is_plain_sum(args->call.variant) || args->call.variant == MOEBIT_FINALIZE_BOUNDARY;
-    int64_t ranks = one_rank ? 1 : moebit_draw(maker, 1, 5, 2);
-    int64_t slots = moebit_draw(maker, 1, most > 300 ? 2 : 9, shape->top_k);
-    int64_t rows = maker->tokens * slots + moebit_draw(maker, 0, 5, maker->poisoned ? 5 : 0);
-    int64_t width = shape->hidden + (moebit_draw_one_in(maker, 4, maker->poisoned) ? 24 : 0);
+    int64_t ranks = one_rank ? 1 : moebit_draw(generator, 1, 5, 2);
+    int64_t slots = moebit_draw(generator, 1, most > 300 ? 2 : 9, shape->top_k);
+    int64_t rows =
+        generator->tokens * slots + moebit_draw(generator, 0, 5, generator->poisoned ? 5 : 0);
+    int64_t width =
+        shape->hidden + (moebit_draw_one_in(generator, 4, generator->poisoned) ? 24 : 0);
 
-    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-    moebit_make_values(maker, "gemm2_permuted", moebit_tensor_3d(NULL, dtype, ranks, rows, width),
-                       1);
-    moebit_make_row_map(maker, "expanded_idx_to_permuted_idx",
-                        moebit_tensor_3d(NULL, MOEBIT_DTYPE_I32, ranks, maker->tokens, slots),
+    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    moebit_make_values(generator, "gemm2_permuted",
+                       moebit_tensor_3d(NULL, dtype, ranks, rows, width), 1);
+    moebit_make_row_map(generator, "expanded_idx_to_permuted_idx",
+                        moebit_tensor_3d(NULL, MOEBIT_DTYPE_I32, ranks, generator->tokens, slots),
                         rows);
-    moebit_poison_rows(maker, shape->hidden);
-    dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-    if (!moebit_draw_one_in(maker, 5, false))
-        moebit_make_around(maker, "expert_weights",
-                           moebit_tensor_2d(NULL, dtype, maker->tokens, slots), 1 / (float)slots,
-                           0.8f / (float)slots);
-    moebit_make_finalizer(maker, &args->call, ranks, slots);
+    moebit_poison_rows(generator, shape->hidden);
+    dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    if (!moebit_draw_one_in(generator, 5, false))
+        moebit_make_around(generator, "expert_weights",
+                           moebit_tensor_2d(NULL, dtype, generator->tokens, slots),
+                           1 / (float)slots, 0.8f / (float)slots);
+    moebit_make_finalizer(generator, &args->call, ranks, slots);
 }
 
 const moebit_operation moebit_finalize_operation = {

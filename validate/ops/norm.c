@@ -29,35 +29,35 @@ static void defaults(void *args)
     moebit_norm_defaults(args, sizeof(arguments));
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
-    args->numerics = job->numerics;
+    args->numerics = runner->numerics;
     moebit_tensor plain = moebit_matrix_like(&args->x, args->x.dtype);
-    moebit_job_stage(job, "x", &args->x, args->column_shards > 1 ? MOEBIT_DENSE : 0);
+    moebit_runner_stage(runner, "x", &args->x, args->column_shards > 1 ? MOEBIT_DENSE : 0);
     if (args->column_shards > 1) {
         plain.shape[0] /= args->column_shards;
         plain.shape[1] *= args->column_shards;
     }
     if (moebit_present(&args->residual))
-        args->residual_out = moebit_job_output(job, "out.residual", plain, 0);
+        args->residual_out = moebit_runner_output(runner, "out.residual", plain, 0);
     if (args->format == MOEBIT_FORMAT_NONE) {
-        args->y = moebit_job_output(job, "out.y", plain, 0);
+        args->y = moebit_runner_output(runner, "out.y", plain, 0);
     } else {
         moebit_tensor scale = moebit_scale_shape(args->format, plain, 1);
-        args->y = moebit_job_output(job, "out.y", moebit_data_shape(args->format, plain), 0);
-        args->y_scale =
-            moebit_job_output(job, "out.y_scale", moebit_swizzled_shape(args->scale_layout, scale),
-                              moebit_layout_flags(args->scale_layout));
+        args->y = moebit_runner_output(runner, "out.y", moebit_data_shape(args->format, plain), 0);
+        args->y_scale = moebit_runner_output(runner, "out.y_scale",
+                                             moebit_swizzled_shape(args->scale_layout, scale),
+                                             moebit_layout_flags(args->scale_layout));
     }
-    MOEBIT_JOB_CALL(job, moebit_norm, args);
+    MOEBIT_RUNNER_CALL(runner, moebit_norm, args);
 }
 
-static void fit(moebit_maker *maker, arguments *args)
+static void fit(moebit_generator *generator, arguments *args)
 {
     if (args->variant == MOEBIT_NORM_WEIGHT_FIRST && args->format == MOEBIT_FORMAT_NONE)
         args->format = MOEBIT_FORMAT_NVFP4;
-    if (!maker->exploring)
+    if (!generator->randomized)
         return;
     if (args->variant != MOEBIT_NORM_SINGLE_ROUNDING) {
         args->gain_center = 0;
@@ -65,32 +65,32 @@ static void fit(moebit_maker *maker, arguments *args)
     }
     if (args->format == MOEBIT_FORMAT_NONE)
         args->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
-    moebit_fit_recipe(maker, &maker->settings.numerics.recipe, args->format);
+    moebit_fit_recipe(generator, &generator->settings.numerics.recipe, args->format);
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
     arguments *args = given;
-    fit(maker, args);
+    fit(generator, args);
     /* The trees of the sum of squares change shape with the width, up to 16384. */
-    int64_t most = moebit_draw_one_in(maker, 12, false) ? 18000 : 400;
+    int64_t most = moebit_draw_one_in(generator, 12, false) ? 18000 : 400;
     int64_t step = moebit_format_describe(args->format)->block;
-    if (step == 0 && moebit_draw_one_in(maker, 2, false))
+    if (step == 0 && moebit_draw_one_in(generator, 2, false))
         step = 8;
     int64_t shards = args->column_shards > 1 ? args->column_shards : 1;
     step = step == 0 ? shards : step % shards == 0 ? step : step * shards;
-    int64_t cols = moebit_draw_width(maker, step, most, maker->shape.hidden);
-    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-    moebit_tensor plain = moebit_tensor_2d(NULL, dtype, maker->tokens, cols);
-    moebit_make_values(maker, "x",
-                       moebit_tensor_2d(NULL, dtype, shards * maker->tokens, cols / shards), 1);
-    if (moebit_draw_one_in(maker, 2, moebit_key_given(maker, "residual_rounding")))
-        moebit_make_values(maker, "residual", plain, 2);
-    moebit_tensor weight = moebit_tensor_1d(NULL, moebit_draw_float_type(maker, dtype), cols);
-    if (!moebit_draw_one_in(maker, 4, false))
-        moebit_make_around(maker, "weight", weight, 1 - args->gain_center, 0.3f);
-    if (args->format == MOEBIT_FORMAT_NVFP4 && !moebit_draw_one_in(maker, 4, false))
-        moebit_make_around(maker, "global_scale", moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1),
+    int64_t cols = moebit_draw_width(generator, step, most, generator->shape.hidden);
+    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    moebit_tensor plain = moebit_tensor_2d(NULL, dtype, generator->tokens, cols);
+    moebit_make_values(generator, "x",
+                       moebit_tensor_2d(NULL, dtype, shards * generator->tokens, cols / shards), 1);
+    if (moebit_draw_one_in(generator, 2, moebit_key_given(generator, "residual_rounding")))
+        moebit_make_values(generator, "residual", plain, 2);
+    moebit_tensor weight = moebit_tensor_1d(NULL, moebit_draw_float_type(generator, dtype), cols);
+    if (!moebit_draw_one_in(generator, 4, false))
+        moebit_make_around(generator, "weight", weight, 1 - args->gain_center, 0.3f);
+    if (args->format == MOEBIT_FORMAT_NVFP4 && !moebit_draw_one_in(generator, 4, false))
+        moebit_make_around(generator, "global_scale", moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1),
                            2688 / 7.5f, 0);
 }
 

@@ -2,8 +2,8 @@
 #ifndef MOEBIT_VALIDATE_OPS_H
 #define MOEBIT_VALIDATE_OPS_H
 
-#include "validate/job.h"
-#include "validate/maker.h"
+#include "validate/case/runner.h"
+#include "validate/generate/generator.h"
 
 extern const moebit_operation moebit_evaluate_operation, moebit_quantize_operation,
     moebit_dequantize_operation, moebit_swizzle_operation, moebit_unswizzle_operation,
@@ -25,7 +25,7 @@ extern const moebit_operation moebit_evaluate_operation, moebit_quantize_operati
 void moebit_unblock_shape(moebit_tensor *data);
 
 /* Makes drawn tile options fit the layout. Gives what H and I must be multiples of. */
-int64_t moebit_fit_weight_layout(const moebit_maker *maker, moebit_weight_layout layout,
+int64_t moebit_fit_weight_layout(const moebit_generator *generator, moebit_weight_layout layout,
                                  moebit_format format, int32_t *epilogue_tile_m,
                                  int32_t *block_bytes);
 
@@ -41,31 +41,32 @@ static inline bool moebit_has_weight_scales(moebit_format format)
     return moebit_format_describe(format)->block || format == MOEBIT_FORMAT_FP8_TOKEN;
 }
 
-/* balance.c. The first fails the job unless there can be that many slots. The second gives the
+/* balance.c. The first fails the runner unless there can be that many slots. The second gives the
  * policy's outputs their shapes. */
-bool moebit_slots_fit(moebit_job *job, int64_t experts, int64_t redundant);
+bool moebit_slots_fit(moebit_runner *runner, int64_t experts, int64_t redundant);
 void moebit_shape_replica_tables(moebit_rebalance_args *policy, int64_t experts, int64_t redundant);
 
 /* A physical_to_logical at random, and the two tables that follow from the case's. */
-void moebit_make_placement(moebit_maker *maker, int64_t experts, int64_t redundant);
-void moebit_make_replica_tables(moebit_maker *maker, int64_t experts, int64_t redundant);
+void moebit_make_placement(moebit_generator *generator, int64_t experts, int64_t redundant);
+void moebit_make_replica_tables(moebit_generator *generator, int64_t experts, int64_t redundant);
 
 /* route.c. The table's offsets count from a moebit_route_args. */
 extern const moebit_field moebit_router_fields[];
 
-void moebit_check_router_keys(moebit_job *job, const moebit_route_args *route);
+void moebit_check_router_keys(moebit_runner *runner, const moebit_route_args *route);
 
 /* Sets top_k and the groups, and adds the logits or a gate for `x`, and the biases. */
-void moebit_make_router(moebit_maker *maker, moebit_route_args *route, bool with_gate);
+void moebit_make_router(moebit_generator *generator, moebit_route_args *route, bool with_gate);
 
 /* finalize.c. The table's offsets count from a moebit_finalize_args. */
 extern const moebit_field moebit_finalizer_fields[];
 
 /* Asks for the outputs that apply besides `y`. */
-void moebit_finalizer_outputs(moebit_job *job, moebit_finalize_args *finalize, moebit_tensor rows);
+void moebit_finalizer_outputs(moebit_runner *runner, moebit_finalize_args *finalize,
+                              moebit_tensor rows);
 
 /* Adds the residual and norm weights that the variant takes. */
-void moebit_make_finalizer(moebit_maker *maker, moebit_finalize_args *finalize, int64_t ranks,
-                           int64_t slots);
+void moebit_make_finalizer(moebit_generator *generator, moebit_finalize_args *finalize,
+                           int64_t ranks, int64_t slots);
 
 #endif

@@ -47,50 +47,50 @@ static bool reads_whole_batch(const moebit_file *file, const void *given,
 }
 
 /* A recipe that derives its global scale always gives it, in the direction that it works in. */
-static moebit_tensor global_output(moebit_job *job, const arguments *args, const char *name,
+static moebit_tensor global_output(moebit_runner *runner, const arguments *args, const char *name,
                                    moebit_recipe owner)
 {
-    bool derived =
-        job->numerics->recipe == owner && derives_global_scale(job->file, args, job->numerics);
-    return moebit_job_output(job, name, moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1),
-                             derived ? 0 : MOEBIT_OPTIONAL);
+    bool derived = runner->numerics->recipe == owner &&
+                   derives_global_scale(runner->file, args, runner->numerics);
+    return moebit_runner_output(runner, name, moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1),
+                                derived ? 0 : MOEBIT_OPTIONAL);
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
-    args->numerics = job->numerics;
+    args->numerics = runner->numerics;
     moebit_tensor plain = moebit_matrix_like(&args->x, MOEBIT_DTYPE_F32);
     if (args->format == MOEBIT_FORMAT_MXFP8 && args->alignment > 0)
         plain.shape[1] = moebit_whole_parts(plain.shape[1], args->alignment);
     moebit_tensor scale = moebit_scale_shape(args->format, plain, args->block_rows);
 
-    args->data = moebit_job_output(job, "out.x", moebit_data_shape(args->format, plain), 0);
-    args->scale =
-        moebit_job_output(job, "out.x_scale", moebit_stored_scale_shape(args->scale_layout, scale),
-                          moebit_layout_flags(args->scale_layout));
+    args->data = moebit_runner_output(runner, "out.x", moebit_data_shape(args->format, plain), 0);
+    args->scale = moebit_runner_output(runner, "out.x_scale",
+                                       moebit_stored_scale_shape(args->scale_layout, scale),
+                                       moebit_layout_flags(args->scale_layout));
     if (args->per_token_base != 0) {
-        args->token_scale = moebit_job_output(
-            job, "out.token_scale", moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, plain.shape[0]), 0);
+        args->token_scale = moebit_runner_output(
+            runner, "out.token_scale", moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, plain.shape[0]), 0);
     } else if (args->format == MOEBIT_FORMAT_NVFP4) {
         args->global_scale_out =
-            global_output(job, args, "out.global_scale", MOEBIT_RECIPE_COMPRESSED_TENSORS);
+            global_output(runner, args, "out.global_scale", MOEBIT_RECIPE_COMPRESSED_TENSORS);
         args->global_decode_scale_out =
-            global_output(job, args, "out.global_decode_scale", MOEBIT_RECIPE_MODELOPT);
+            global_output(runner, args, "out.global_decode_scale", MOEBIT_RECIPE_MODELOPT);
     }
-    MOEBIT_JOB_CALL(job, moebit_quantize, args);
+    MOEBIT_RUNNER_CALL(runner, moebit_quantize, args);
 }
 
-static void fit(moebit_maker *maker, arguments *args)
+static void fit(moebit_generator *generator, arguments *args)
 {
     /* NVFP4 has most of the recipes and options. */
-    if (moebit_draw_one_in(maker, 3, false))
+    if (moebit_draw_one_in(generator, 3, false))
         args->format = MOEBIT_FORMAT_NVFP4;
-    moebit_fit_recipe(maker, &maker->settings.numerics.recipe, args->format);
+    moebit_fit_recipe(generator, &generator->settings.numerics.recipe, args->format);
     if (!moebit_scale_layout_applies(args->scale_layout, args->format))
         args->scale_layout = MOEBIT_SCALE_LAYOUT_LINEAR;
     if (args->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED)
-        maker->settings.numerics.scale_type = MOEBIT_SCALE_TYPE_UE8M0;
+        generator->settings.numerics.scale_type = MOEBIT_SCALE_TYPE_UE8M0;
     if (args->format != MOEBIT_FORMAT_FP8_BLOCK)
         args->block_rows = 1;
     if (args->format != MOEBIT_FORMAT_MXFP8)
@@ -99,43 +99,44 @@ static void fit(moebit_maker *maker, arguments *args)
         args->per_token_base = 0;
     if (args->format != MOEBIT_FORMAT_FP8_TOKEN)
         args->amax_limit = INFINITY;
-    if (moebit_draw_one_in(maker, 12, false))
-        maker->tokens = moebit_draw(maker, 120, 140, 0);
+    if (moebit_draw_one_in(generator, 12, false))
+        generator->tokens = moebit_draw(generator, 120, 140, 0);
 }
 
-static void make_global_scale(moebit_maker *maker, const arguments *args)
+static void make_global_scale(moebit_generator *generator, const arguments *args)
 {
     bool nvfp4 = args->format == MOEBIT_FORMAT_NVFP4 && args->per_token_base == 0;
     if (!nvfp4 && args->format != MOEBIT_FORMAT_FP8_TENSOR)
         return;
-    if (moebit_draw_one_in(maker, 3,
-                           derives_global_scale(maker->file, args, &maker->settings.numerics)))
+    if (moebit_draw_one_in(
+            generator, 3,
+            derives_global_scale(generator->file, args, &generator->settings.numerics)))
         return;
     /* A range over a short amax, as calibration gives, puts many elements on rounding ties. */
-    float amax = moebit_data_reach(maker) * (float)moebit_draw(maker, 1, 16, 8) / 8;
+    float amax = moebit_data_reach(generator) * (float)moebit_draw(generator, 1, 16, 8) / 8;
     float encode = (nvfp4 ? 2688.0f : 448.0f) / amax;
-    bool decode = moebit_draw_one_in(maker, 2, false);
+    bool decode = moebit_draw_one_in(generator, 2, false);
     const char *name = decode ? "global_decode_scale" : "global_scale";
     moebit_tensor one = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1);
-    if (maker->data >= MOEBIT_DATA_EXTREME && moebit_draw_one_in(maker, 4, false))
-        moebit_make_values(maker, name, one, 1);
+    if (generator->data >= MOEBIT_DATA_EXTREME && moebit_draw_one_in(generator, 4, false))
+        moebit_make_values(generator, name, one, 1);
     else
-        moebit_make_around(maker, name, one, decode ? 1 / encode : encode, 0);
+        moebit_make_around(generator, name, one, decode ? 1 / encode : encode, 0);
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
     arguments *args = given;
-    if (maker->exploring)
-        fit(maker, args);
+    if (generator->randomized)
+        fit(generator, args);
     bool ragged = args->format == MOEBIT_FORMAT_MXFP8 || args->format == MOEBIT_FORMAT_FP8_BLOCK;
     int64_t step = moebit_format_describe(args->format)->block;
-    if (ragged && moebit_draw_one_in(maker, 2, true))
+    if (ragged && moebit_draw_one_in(generator, 2, true))
         step = 1;
-    int64_t cols = moebit_draw_width(maker, step, 400, maker->shape.hidden);
-    moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-    moebit_make_values(maker, "x", moebit_tensor_2d(NULL, dtype, maker->tokens, cols), 1);
-    make_global_scale(maker, args);
+    int64_t cols = moebit_draw_width(generator, step, 400, generator->shape.hidden);
+    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    moebit_make_values(generator, "x", moebit_tensor_2d(NULL, dtype, generator->tokens, cols), 1);
+    make_global_scale(generator, args);
 }
 
 const moebit_operation moebit_quantize_operation = {

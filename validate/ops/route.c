@@ -43,30 +43,30 @@ static void defaults(void *given)
     args->index_dtype = MOEBIT_DTYPE_I32;
 }
 
-void moebit_check_router_keys(moebit_job *job, const moebit_route_args *route)
+void moebit_check_router_keys(moebit_runner *runner, const moebit_route_args *route)
 {
     static const char *const needed[] = {"routing_method", "top_k"};
     for (size_t i = 0; i < sizeof needed / sizeof *needed; i++)
-        if (!moebit_file_get(job->file, needed[i]))
-            moebit_job_refuse(job, "the key %s is missing", needed[i]);
+        if (!moebit_file_get(runner->file, needed[i]))
+            moebit_runner_refuse(runner, "the key %s is missing", needed[i]);
     if (route->top_k > MOEBIT_MAX_SLOTS - route->num_shared_experts)
-        moebit_job_refuse(job, "top_k (%d) and num_shared_experts (%d) exceed the %d slots",
-                          route->top_k, route->num_shared_experts, MOEBIT_MAX_SLOTS);
+        moebit_runner_refuse(runner, "top_k (%d) and num_shared_experts (%d) exceed the %d slots",
+                             route->top_k, route->num_shared_experts, MOEBIT_MAX_SLOTS);
 }
 
-static void run(moebit_job *job, void *given)
+static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     moebit_route_args *call = &args->call;
-    call->numerics = job->numerics;
-    moebit_check_router_keys(job, call);
+    call->numerics = runner->numerics;
+    moebit_check_router_keys(runner, call);
     int64_t tokens = moebit_tensor_rows(moebit_present(&call->logits) ? &call->logits : &call->x);
     moebit_tensor slots = moebit_tensor_2d(NULL, args->index_dtype, tokens,
                                            (int64_t)call->top_k + call->num_shared_experts);
-    call->topk_ids = moebit_job_output(job, "out.topk_ids", slots, 0);
+    call->topk_ids = moebit_runner_output(runner, "out.topk_ids", slots, 0);
     slots.dtype = args->out_dtype;
-    call->topk_weights = moebit_job_output(job, "out.topk_weights", slots, 0);
-    MOEBIT_JOB_CALL(job, moebit_route, call);
+    call->topk_weights = moebit_runner_output(runner, "out.topk_weights", slots, 0);
+    MOEBIT_RUNNER_CALL(runner, moebit_route, call);
 }
 
 static bool has_groups(const moebit_route_args *route)
@@ -75,60 +75,63 @@ static bool has_groups(const moebit_route_args *route)
            route->method == MOEBIT_ROUTING_GROUPED_TOPK;
 }
 
-static void fit_groups(moebit_maker *maker, moebit_route_args *route)
+static void fit_groups(moebit_generator *generator, moebit_route_args *route)
 {
-    int32_t experts = maker->shape.experts;
+    int32_t experts = generator->shape.experts;
     while (route->n_group > 1 && (experts % route->n_group != 0 || experts < 2 * route->n_group))
         route->n_group--;
-    route->topk_group = (int32_t)moebit_draw(maker, 1, route->n_group, 0);
+    route->topk_group = (int32_t)moebit_draw(generator, 1, route->n_group, 0);
     int32_t reachable = experts / route->n_group * route->topk_group;
     if (has_groups(route) && route->top_k > reachable)
         route->top_k = reachable;
 }
 
-void moebit_make_router(moebit_maker *maker, moebit_route_args *route, bool with_gate)
+void moebit_make_router(moebit_generator *generator, moebit_route_args *route, bool with_gate)
 {
     if (route->top_k == 0)
-        route->top_k = route->method == MOEBIT_ROUTING_LLAMA4 ? 1 : maker->shape.top_k;
-    if (maker->exploring)
-        fit_groups(maker, route);
+        route->top_k = route->method == MOEBIT_ROUTING_LLAMA4 ? 1 : generator->shape.top_k;
+    if (generator->randomized)
+        fit_groups(generator, route);
 
-    int64_t experts = maker->shape.experts;
-    int64_t hidden = maker->shape.hidden;
+    int64_t experts = generator->shape.experts;
+    int64_t hidden = generator->shape.hidden;
     moebit_tensor bias =
-        moebit_tensor_1d(NULL, moebit_draw_float_type(maker, MOEBIT_DTYPE_F32), experts);
+        moebit_tensor_1d(NULL, moebit_draw_float_type(generator, MOEBIT_DTYPE_F32), experts);
     moebit_dtype dtype =
-        moebit_draw_float_type(maker, with_gate ? MOEBIT_DTYPE_BF16 : MOEBIT_DTYPE_F32);
+        moebit_draw_float_type(generator, with_gate ? MOEBIT_DTYPE_BF16 : MOEBIT_DTYPE_F32);
     if (with_gate)
-        moebit_make_values(maker, "gate_weight", moebit_tensor_2d(NULL, dtype, experts, hidden),
+        moebit_make_values(generator, "gate_weight", moebit_tensor_2d(NULL, dtype, experts, hidden),
                            -1 / sqrtf((float)hidden));
     else
-        moebit_make_logits(maker, "logits", moebit_tensor_2d(NULL, dtype, maker->tokens, experts));
-    if (with_gate && moebit_draw_one_in(maker, 2, false))
-        moebit_make_around(maker, "gate_bias", bias, 0, 0.5f);
+        moebit_make_logits(generator, "logits",
+                           moebit_tensor_2d(NULL, dtype, generator->tokens, experts));
+    if (with_gate && moebit_draw_one_in(generator, 2, false))
+        moebit_make_around(generator, "gate_bias", bias, 0, 0.5f);
     bool biased =
         route->method == MOEBIT_ROUTING_DEEPSEEK_V3 || route->method == MOEBIT_ROUTING_MINIMAX2;
-    if (moebit_draw_one_in(maker, 2, biased))
-        moebit_make_around(maker, "routing_bias", bias, (float)moebit_draw(maker, -1, 4, 0), 0.1f);
+    if (moebit_draw_one_in(generator, 2, biased))
+        moebit_make_around(generator, "routing_bias", bias, (float)moebit_draw(generator, -1, 4, 0),
+                           0.1f);
 }
 
-static void make(moebit_maker *maker, void *given)
+static void make(moebit_generator *generator, void *given)
 {
-    moebit_shape *shape = &maker->shape;
-    bool with_gate = moebit_draw_one_in(maker, 4, moebit_key_given(maker, "logits_dtype"));
-    if (moebit_draw_one_in(maker, 2, false)) {
-        int64_t step = moebit_draw_one_in(maker, 2, false) ? 24 : 1;
-        int64_t most = !with_gate && moebit_draw_one_in(maker, 8, false) ? 2100 : 130;
-        shape->experts = (int32_t)moebit_draw_width(maker, step, most, 0);
-        shape->top_k = (int32_t)moebit_draw(maker, 1, shape->experts < 40 ? shape->experts : 40, 0);
+    moebit_shape *shape = &generator->shape;
+    bool with_gate = moebit_draw_one_in(generator, 4, moebit_key_given(generator, "logits_dtype"));
+    if (moebit_draw_one_in(generator, 2, false)) {
+        int64_t step = moebit_draw_one_in(generator, 2, false) ? 24 : 1;
+        int64_t most = !with_gate && moebit_draw_one_in(generator, 8, false) ? 2100 : 130;
+        shape->experts = (int32_t)moebit_draw_width(generator, step, most, 0);
+        shape->top_k =
+            (int32_t)moebit_draw(generator, 1, shape->experts < 40 ? shape->experts : 40, 0);
     }
     if (with_gate) {
-        shape->hidden = (int32_t)moebit_draw_width(maker, 1, 150, shape->hidden);
-        moebit_dtype dtype = moebit_draw_float_type(maker, MOEBIT_DTYPE_BF16);
-        moebit_make_values(maker, "x", moebit_tensor_2d(NULL, dtype, maker->tokens, shape->hidden),
-                           1);
+        shape->hidden = (int32_t)moebit_draw_width(generator, 1, 150, shape->hidden);
+        moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+        moebit_make_values(generator, "x",
+                           moebit_tensor_2d(NULL, dtype, generator->tokens, shape->hidden), 1);
     }
-    moebit_make_router(maker, &((arguments *)given)->call, with_gate);
+    moebit_make_router(generator, &((arguments *)given)->call, with_gate);
 }
 
 const moebit_operation moebit_route_operation = {

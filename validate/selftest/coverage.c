@@ -1,7 +1,7 @@
 /* Proof that a sweep has had everything that the registry offers. */
 #include "validate/selftest/selftest.h"
 
-#include "validate/text.h"
+#include "io/text.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -28,13 +28,14 @@ static const char *trait_name(int trait)
 
 static void cover_traits(moebit_coverage *coverage, const moebit_round *round)
 {
-    const moebit_maker *maker = &round->maker;
+    const moebit_generator *generator = &round->generator;
     uint32_t all_data = MOEBIT_BIT(MOEBIT_DATA_COUNT) - 1;
-    uint32_t possible = MOEBIT_BIT(STRIDES) | (uint32_t)maker->has_width << ODD_SIZE |
-                        (maker->has_data ? all_data << FIRST_DATA : 0) |
-                        maker->possible_routes << FIRST_ROUTES;
-    uint32_t had = (uint32_t)round->strided << STRIDES | (uint32_t)maker->has_odd_size << ODD_SIZE |
-                   MOEBIT_BIT(FIRST_DATA + maker->data) | MOEBIT_BIT(FIRST_ROUTES + maker->routes);
+    uint32_t possible = MOEBIT_BIT(STRIDES) | (uint32_t)generator->has_width << ODD_SIZE |
+                        (generator->has_data ? all_data << FIRST_DATA : 0) |
+                        generator->possible_routes << FIRST_ROUTES;
+    uint32_t had =
+        (uint32_t)round->strided << STRIDES | (uint32_t)generator->has_odd_size << ODD_SIZE |
+        MOEBIT_BIT(FIRST_DATA + generator->data) | MOEBIT_BIT(FIRST_ROUTES + generator->routes);
     coverage->possible_traits |= possible;
     coverage->traits |= had & possible;
 }
@@ -70,15 +71,15 @@ moebit_status moebit_cover(moebit_coverage *coverage, const moebit_round *round,
                            const moebit_file *results, moebit_error *error)
 {
     /* Without tokens nothing is computed, so such a round counts for nothing else. */
-    if (round->maker.tokens == 0) {
+    if (round->generator.tokens == 0) {
         coverage->traits |= MOEBIT_BIT(NO_TOKENS);
         return MOEBIT_OK;
     }
     cover_traits(coverage, round);
     moebit_settings settings;
-    moebit_status status = moebit_settings_read(round->maker.file, &settings, error);
+    moebit_status status = moebit_settings_read(round->generator.file, &settings, error);
     if (status == MOEBIT_OK)
-        cover_settings(coverage, &settings, round->maker.file, results);
+        cover_settings(coverage, &settings, round->generator.file, results);
     moebit_settings_release(&settings);
     return status;
 }

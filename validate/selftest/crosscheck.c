@@ -1,7 +1,7 @@
 #include "validate/selftest/selftest.h"
 
 #include "io/safetensors.h"
-#include "validate/compare.h"
+#include "validate/judge/compare.h"
 
 /* Outputs start with different bytes on the two sides, so that one left unwritten differs. */
 #define EXPECTED_POISON 0xa5
@@ -14,7 +14,7 @@
 
 typedef struct attempt {
     const moebit_subject *subject;
-    moebit_job_options options;
+    moebit_runner_options options;
     int64_t tokens;
     moebit_file *results;
     moebit_error error;
@@ -42,17 +42,17 @@ static moebit_status run_on_alias(const moebit_round *round, moebit_file *file, 
     moebit_error *error = &run->error;
     if (run->subject->planted)
         MOEBIT_PROPAGATE(moebit_file_set(file, "accumulate", run->subject->planted, error));
-    if (run->tokens < round->maker.tokens)
+    if (run->tokens < round->generator.tokens)
         MOEBIT_PROPAGATE(
-            keep_first_tokens(file, round->maker.settings.operation, run->tokens, error));
+            keep_first_tokens(file, round->generator.settings.operation, run->tokens, error));
     MOEBIT_PROPAGATE(moebit_file_create(&run->results, error));
-    return moebit_job_run(run->subject->context, file, &run->options, run->results, error);
+    return moebit_runner_execute(run->subject->context, file, &run->options, run->results, error);
 }
 
 static moebit_status compute(const moebit_round *round, attempt *run)
 {
     moebit_file *file = NULL;
-    moebit_status status = moebit_file_alias(round->maker.file, &file, &run->error);
+    moebit_status status = moebit_file_alias(round->generator.file, &file, &run->error);
     if (status == MOEBIT_OK)
         status = run_on_alias(round, file, run);
     moebit_file_close(file);
@@ -65,27 +65,27 @@ static int64_t affordable_tokens(const moebit_round *round, const moebit_subject
     bool reference = config->backend == MOEBIT_BACKEND_REF;
     bool portable = config->backend == MOEBIT_BACKEND_CPU && config->isa == MOEBIT_ISA_C;
     if (!round->work_per_token || !(reference || portable))
-        return round->maker.tokens;
+        return round->generator.tokens;
     int64_t tokens = 1 + (reference ? REFERENCE_WORK : PORTABLE_WORK) / round->work_per_token;
-    return tokens < round->maker.tokens ? tokens : round->maker.tokens;
+    return tokens < round->generator.tokens ? tokens : round->generator.tokens;
 }
 
 /* Whether each of the subject's results is the expected one, or its beginning. */
 static bool results_agree(const attempt *expected, const attempt *run, moebit_error *cause)
 {
     for (const moebit_entry *at = NULL; (at = moebit_file_next(run->results, at));) {
-        moebit_tensor ours;
-        moebit_tensor theirs;
-        moebit_file_view(expected->results, at->name, &ours, NULL);
-        moebit_file_view(run->results, at->name, &theirs, NULL);
+        moebit_tensor wanted;
+        moebit_tensor actual;
+        moebit_file_view(expected->results, at->name, &wanted, NULL);
+        moebit_file_view(run->results, at->name, &actual, NULL);
         if (run->tokens < expected->tokens)
-            ours.shape[0] = ours.shape[0] / expected->tokens * run->tokens;
+            wanted.shape[0] = wanted.shape[0] / expected->tokens * run->tokens;
         char text[256] = "its size differs";
-        if (ours.dtype == theirs.dtype && moebit_count_bytes(&ours) == at->bytes) {
-            moebit_difference difference = moebit_compare(&ours, &theirs);
+        if (wanted.dtype == actual.dtype && moebit_count_bytes(&wanted) == at->bytes) {
+            moebit_difference difference = moebit_compare(&wanted, &actual);
             if (difference.count == 0)
                 continue;
-            moebit_describe_difference(&ours, &theirs, &difference, text, sizeof text);
+            moebit_describe_difference(&wanted, &actual, &difference, text, sizeof text);
         }
         moebit_error_format(cause, MOEBIT_OK, "%s%s%s: %s as on %s", at->name,
                             run->options.all_outputs ? "" : ", without intermediates",
@@ -120,19 +120,20 @@ static moebit_status try_subject(const moebit_round *round, const attempt *expec
                                  const moebit_subject *subject, moebit_round_result *finding,
                                  moebit_error *error)
 {
-    bool layered = round->maker.settings.operation->numerics & MOEBIT_READS_EXPERTS;
+    bool layered = round->generator.settings.operation->numerics & MOEBIT_READS_EXPERTS;
     bool large = round->work_per_token != 0;
     bool anchor = large && moebit_context_settings(subject->context)->backend == MOEBIT_BACKEND_REF;
     bool repeats = large && subject->context == expected->subject->context && !subject->planted &&
                    !round->strided;
     for (int pass = layered && repeats; pass <= (layered && !anchor); pass++) {
         attempt run = {.subject = subject, .tokens = affordable_tokens(round, subject)};
-        moebit_ordeal *ordeal = &run.options.ordeal;
-        *ordeal = (moebit_ordeal){true, round->strided, SUBJECT_POISON,
-                                  moebit_random_seeded(round->maker.seed, (uint64_t)pass)};
+        moebit_buffer_checks *buffer_checks = &run.options.buffer_checks;
+        *buffer_checks =
+            (moebit_buffer_checks){true, round->strided, SUBJECT_POISON,
+                                   moebit_random_seeded(round->generator.seed, (uint64_t)pass)};
         run.options.all_outputs = pass == 0;
         run.options.used_experts_only = pass == 1 && expected->error.status == MOEBIT_OK &&
-                                        moebit_random_one_in(&ordeal->random, 4);
+                                        moebit_random_one_in(&buffer_checks->random, 4);
         moebit_error cause = {0};
         moebit_outcome outcome = hold_against(round, expected, &run, &cause);
         if (run.error.status == MOEBIT_OUT_OF_MEMORY)
@@ -146,11 +147,11 @@ static moebit_status try_subject(const moebit_round *round, const attempt *expec
 moebit_status moebit_cross_check(const moebit_panel *panel, moebit_round *round,
                                  moebit_round_result *finding, moebit_error *error)
 {
-    bool large = affordable_tokens(round, &panel->reference) < round->maker.tokens;
-    attempt expected = {
-        .subject = large ? &panel->fast : &panel->reference,
-        .options = {.all_outputs = true, .ordeal = {.guarded = true, .poison = EXPECTED_POISON}},
-        .tokens = round->maker.tokens};
+    bool large = affordable_tokens(round, &panel->reference) < round->generator.tokens;
+    attempt expected = {.subject = large ? &panel->fast : &panel->reference,
+                        .options = {.all_outputs = true,
+                                    .buffer_checks = {.guarded = true, .poison = EXPECTED_POISON}},
+                        .tokens = round->generator.tokens};
     moebit_status status = compute(round, &expected);
     *finding = (moebit_round_result){.expected = expected.results, .cause = expected.error};
     if (status == MOEBIT_OUT_OF_MEMORY)

@@ -2,8 +2,8 @@
 #ifndef MOEBIT_VALIDATE_SELFTEST_H
 #define MOEBIT_VALIDATE_SELFTEST_H
 
-#include "validate/job.h"
-#include "validate/maker.h"
+#include "validate/case/runner.h"
+#include "validate/generate/generator.h"
 
 /* checksums.c */
 
@@ -24,25 +24,25 @@ moebit_status moebit_compute_checksum(moebit_context *context, const moebit_chec
 
 /* A sweep tries every option of an operation at small sizes. A tuned suite keeps to plain presets
  * and to sizes that reach the tuned kernels. */
-typedef struct moebit_suite {
+typedef struct moebit_selftest_group {
     const char *name;
     const moebit_operation *operation;
     int rounds;
     bool tuned;
     bool blackwell; /* tuned, for that preset and the formats that it has native kernels for */
-} moebit_suite;
+} moebit_selftest_group;
 
 /* False past the last. */
-bool moebit_suite_at(int index, moebit_suite *suite);
+bool moebit_selftest_group_at(int index, moebit_selftest_group *suite);
 
 /* One case of a suite, which is a function of the seed and the round alone. */
 typedef struct moebit_round {
-    moebit_maker maker;     /* holds the file, which the caller closes even after a failure */
-    int64_t work_per_token; /* multiply-adds, in a tuned suite */
+    moebit_generator generator; /* holds the file, which the caller closes even after a failure */
+    int64_t work_per_token;     /* multiply-adds, in a tuned suite */
     bool strided;
 } moebit_round;
 
-moebit_status moebit_draw_round(const moebit_suite *suite, uint64_t seed, int64_t number,
+moebit_status moebit_draw_round(const moebit_selftest_group *suite, uint64_t seed, int64_t number,
                                 moebit_round *round, moebit_error *error);
 
 /* crosscheck.c */

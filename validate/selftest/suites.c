@@ -5,18 +5,19 @@
 #define WIDEST 1024
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
-static const moebit_suite tuned_suites[] = {
+static const moebit_selftest_group tuned_suites[] = {
     {"tuned-dot", &moebit_dot_operation, 60, true, false},
     {"tuned-moe", &moebit_moe_operation, 120, true, false},
     {"blackwell-dot", &moebit_dot_operation, 30, true, true},
     {"blackwell-moe", &moebit_moe_operation, 45, true, true},
 };
 
-bool moebit_suite_at(int index, moebit_suite *suite)
+bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
 {
     for (const moebit_operation *const *at = moebit_operations; *at; at++) {
         if (index-- == 0) {
-            *suite = (moebit_suite){moebit_operation_label(*at), *at, .rounds = (*at)->rounds};
+            *suite =
+                (moebit_selftest_group){moebit_operation_label(*at), *at, .rounds = (*at)->rounds};
             return true;
         }
     }
@@ -62,7 +63,7 @@ static int32_t draw_width(moebit_random *random, int64_t block, int64_t most)
 static void draw_tuned_sizes(moebit_random *random, const format_pair *pair, bool layer,
                              int64_t number, moebit_round *round)
 {
-    moebit_shape *shape = &round->maker.shape;
+    moebit_shape *shape = &round->generator.shape;
     const int64_t *range = row_ranges[number % COUNT(row_ranges)];
     int64_t rows = moebit_random_between(random, range[0], range[1]);
     int64_t block = moebit_format_describe(pair->weights)->block;
@@ -72,10 +73,10 @@ static void draw_tuned_sizes(moebit_random *random, const format_pair *pair, boo
         shape->top_k = (int32_t)moebit_random_between(random, 1, (shape->experts + 1) / 2);
         shape->hidden = draw_width(random, block, most);
         shape->intermediate = draw_width(random, block, most);
-        round->maker.tokens = moebit_parts(rows * shape->experts, shape->top_k);
+        round->generator.tokens = moebit_parts(rows * shape->experts, shape->top_k);
         round->work_per_token =
             (int64_t)shape->hidden * shape->intermediate * (layer ? 3 * shape->top_k : 1);
-        if (most == 128 || round->maker.tokens * round->work_per_token <= pair->most_work)
+        if (most == 128 || round->generator.tokens * round->work_per_token <= pair->most_work)
             return;
     }
 }
@@ -104,10 +105,10 @@ static moebit_status set_keys(moebit_file *file, key_list keys, moebit_error *er
     return MOEBIT_OK;
 }
 
-static moebit_status plan_tuned(const moebit_suite *suite, moebit_random *random, int64_t number,
-                                moebit_round *round, moebit_error *error)
+static moebit_status plan_tuned(const moebit_selftest_group *suite, moebit_random *random,
+                                int64_t number, moebit_round *round, moebit_error *error)
 {
-    moebit_file *file = round->maker.file;
+    moebit_file *file = round->generator.file;
     bool layer = suite->operation == &moebit_moe_operation;
     const format_pair *pair = suite->blackwell ? &blackwell_pairs[number % COUNT(blackwell_pairs)]
                                                : &pairs[number % COUNT(pairs)];
@@ -119,7 +120,7 @@ static moebit_status plan_tuned(const moebit_suite *suite, moebit_random *random
             set_keys(file, layer_forms[moebit_random_between(random, 0, forms - 1)], error));
     }
     bool halves =
-        round->maker.shape.hidden % 256 == 0 && round->maker.shape.intermediate % 256 == 0;
+        round->generator.shape.hidden % 256 == 0 && round->generator.shape.intermediate % 256 == 0;
     if (layer && (halves || pair->weights != MOEBIT_FORMAT_FP8_BLOCK) &&
         moebit_random_one_in(random, 6))
         MOEBIT_PROPAGATE(moebit_case_set(file, "shards", "2", error));
@@ -132,24 +133,24 @@ static moebit_status plan_tuned(const moebit_suite *suite, moebit_random *random
         error);
 }
 
-moebit_status moebit_draw_round(const moebit_suite *suite, uint64_t seed, int64_t number,
+moebit_status moebit_draw_round(const moebit_selftest_group *suite, uint64_t seed, int64_t number,
                                 moebit_round *round, moebit_error *error)
 {
-    *round = (moebit_round){.maker = {.seed = seed}};
-    moebit_maker *maker = &round->maker;
-    moebit_random random = moebit_tensor_stream(maker, suite->name);
+    *round = (moebit_round){.generator = {.seed = seed}};
+    moebit_generator *generator = &round->generator;
+    moebit_random random = moebit_tensor_stream(generator, suite->name);
     random = moebit_random_seeded(random.state, (uint64_t)number);
-    maker->seed = moebit_random_bits(&random);
-    maker->exploring = !suite->tuned;
-    maker->shape.name = suite->name;
-    maker->data = (moebit_data)moebit_random_between(&random, 0, MOEBIT_DATA_COUNT - 1);
-    maker->routes =
+    generator->seed = moebit_random_bits(&random);
+    generator->randomized = !suite->tuned;
+    generator->shape.name = suite->name;
+    generator->data = (moebit_data)moebit_random_between(&random, 0, MOEBIT_DATA_COUNT - 1);
+    generator->routes =
         (moebit_route_pattern)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
-    maker->binades = (int)moebit_random_between(&random, 3, 14);
+    generator->binades = (int)moebit_random_between(&random, 3, 14);
     round->strided = moebit_random_one_in(&random, suite->tuned ? 4 : 2);
-    MOEBIT_PROPAGATE(
-        moebit_case_create(suite->operation->name, suite->operation->kind, &maker->file, error));
+    MOEBIT_PROPAGATE(moebit_case_create(suite->operation->name, suite->operation->kind,
+                                        &generator->file, error));
     if (suite->tuned)
         MOEBIT_PROPAGATE(plan_tuned(suite, &random, number, round, error));
-    return moebit_make_case(maker, error);
+    return moebit_make_case(generator, error);
 }

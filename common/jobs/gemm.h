@@ -1,0 +1,37 @@
+/* The jobs that ref/gemm.h defines. */
+#ifndef MOEBIT_COMMON_JOBS_GEMM_H
+#define MOEBIT_COMMON_JOBS_GEMM_H
+
+#include "common/jobs/operand.h"
+
+/* A stack of matrices, either plain or in the layout of the backend that packed them. */
+typedef struct moebit_matrices {
+    int64_t experts, rows, cols;
+    bool gated;           /* rows are gate rows, then as many up rows */
+    moebit_operand plain; /* experts * rows rows; only its format is set if they are packed */
+    void *packed;
+    moebit_format partner; /* of the operand that they will meet, which may decide the layout */
+} moebit_matrices;
+
+typedef struct moebit_gemm_job {
+    moebit_dot_plan plan;
+    moebit_operand a;
+    moebit_matrices b;
+    int64_t routes; /* rows of d */
+
+    /* Expert e computes the routes order[offsets[e]] to order[offsets[e + 1] - 1], and the other
+     * rows of d are not written. Both are NULL for one expert that computes every route. */
+    const int32_t *offsets;
+    const int32_t *order;
+    int32_t routes_per_row; /* route r reads row r / routes_per_row of a */
+
+    /* The next two need a plain b and one expert. */
+    bool paired; /* route r meets row r of b only, and d has one column */
+    const float *c;
+    int64_t c_stride;
+
+    float *d;
+    int64_t d_stride;
+} moebit_gemm_job;
+
+#endif

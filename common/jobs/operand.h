@@ -1,0 +1,140 @@
+/* A quantized matrix in plain row-major order, and how its elements decode. */
+#ifndef MOEBIT_COMMON_JOBS_OPERAND_H
+#define MOEBIT_COMMON_JOBS_OPERAND_H
+
+#include "common/numerics/dot.h"
+#include "common/numerics/recipe.h"
+#include "moebit/layout.h"
+
+typedef struct moebit_operand {
+    moebit_format format;
+    moebit_scale_layout scale_layout; /* by rows or tiles; linear wherever a GEMM reads it */
+    int32_t block_rows; /* that share scales: 1, 128, or 64 once gate and up are parted */
+    uint8_t *data;
+    int64_t data_stride; /* bytes */
+    void *scales;
+    int64_t scale_stride; /* scales in a row, with any padding */
+} moebit_operand;
+
+MOEBIT_HOST_INLINE bool moebit_is_fp4(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_MXFP4;
+}
+
+MOEBIT_HOST_INLINE bool moebit_is_mx(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_MXFP4 || format == MOEBIT_FORMAT_MXFP8;
+}
+
+MOEBIT_HOST_INLINE int64_t moebit_scale_offset(moebit_scale_layout layout, int64_t stride,
+                                               int64_t row, int64_t col)
+{
+    if (layout == MOEBIT_SCALE_LAYOUT_128X4)
+        return row / 128 * 128 * stride + col / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 +
+               col % 4;
+    if (layout == MOEBIT_SCALE_LAYOUT_8X4)
+        return row / 8 * 8 * stride + col / 4 * 32 + row % 8 * 4 + col % 4;
+    return row * stride + col;
+}
+
+MOEBIT_INLINE uint8_t *moebit_scale_byte(const moebit_operand *operand, int64_t row, int64_t block)
+{
+    return (uint8_t *)operand->scales +
+           moebit_scale_offset(operand->scale_layout, operand->scale_stride, row, block);
+}
+
+/* The element without any scale. */
+MOEBIT_INLINE float moebit_operand_element(const moebit_operand *operand, int64_t row, int64_t k)
+{
+    const uint8_t *data = operand->data + row * operand->data_stride;
+    switch (operand->format) {
+    case MOEBIT_FORMAT_NVFP4:
+    case MOEBIT_FORMAT_MXFP4:
+        return moebit_e2m1_decode(data[k >> 1] >> (k & 1) * 4 & 0xF);
+    case MOEBIT_FORMAT_BF16:
+        return moebit_bf16_decode(((const uint16_t *)data)[k]);
+    case MOEBIT_FORMAT_FP16:
+        return moebit_f16_decode(((const uint16_t *)data)[k]);
+    case MOEBIT_FORMAT_FP32:
+        return ((const float *)data)[k];
+    case MOEBIT_FORMAT_E5M2:
+        return moebit_e5m2_decode(data[k]);
+    default:
+        return moebit_e4m3_decode(data[k]);
+    }
+}
+
+/* The scale byte that a tensor core would apply to element k, or 1. */
+MOEBIT_INLINE float moebit_operand_block_scale(const moebit_operand *operand, int64_t row,
+                                               int64_t k)
+{
+    if (operand->format == MOEBIT_FORMAT_NVFP4)
+        return moebit_ue4m3_decode(*moebit_scale_byte(operand, row, k / MOEBIT_NVFP4_BLOCK));
+    if (moebit_is_mx(operand->format))
+        return moebit_e8m0_decode(*moebit_scale_byte(operand, row, k / MOEBIT_MX_BLOCK));
+    return 1;
+}
+
+/* The fp32 scale of fp8_block, or 1. */
+MOEBIT_INLINE float moebit_operand_interval_scale(const moebit_operand *operand, int64_t row,
+                                                  int64_t k)
+{
+    if (operand->format != MOEBIT_FORMAT_FP8_BLOCK)
+        return 1;
+    const int64_t scale_row = operand->block_rows == 1 ? row : row / operand->block_rows;
+    return (
+        (const float *)operand->scales)[scale_row * operand->scale_stride + k / MOEBIT_FP8_BLOCK];
+}
+
+MOEBIT_INLINE int32_t moebit_least_element_exponent(moebit_format format)
+{
+    switch (format) {
+    case MOEBIT_FORMAT_NVFP4:
+    case MOEBIT_FORMAT_MXFP4:
+        return 0;
+    case MOEBIT_FORMAT_BF16:
+    case MOEBIT_FORMAT_FP32:
+        return -126;
+    case MOEBIT_FORMAT_FP16:
+    case MOEBIT_FORMAT_E5M2:
+        return -14;
+    default:
+        return -6;
+    }
+}
+
+MOEBIT_INLINE moebit_factor moebit_make_factor(moebit_format format, moebit_reading reading,
+                                               float element, float scale)
+{
+    moebit_factor factor = {(double)element * scale, 0};
+    const int32_t scale_exponent =
+        moebit_align_exponent(scale, format == MOEBIT_FORMAT_NVFP4 ? -6 : -127);
+    switch (reading) {
+    case MOEBIT_READ_AS_BF16: {
+        /* The fp32 product is exact or overflows, so this rounds once. */
+        const float widened = moebit_round_bf16(element * scale);
+        factor.value = widened;
+        factor.exponent = moebit_align_exponent(widened, -126);
+        break;
+    }
+    case MOEBIT_READ_AS_FP16:
+        factor.exponent = moebit_align_exponent(element, -14);
+        break;
+    case MOEBIT_READ_GROUPED:
+        factor.exponent = scale_exponent;
+        break;
+    default:
+        factor.exponent =
+            moebit_align_exponent(element, moebit_least_element_exponent(format)) + scale_exponent;
+    }
+    return factor;
+}
+
+MOEBIT_INLINE moebit_factor moebit_operand_factor(const moebit_operand *operand,
+                                                  moebit_reading reading, int64_t row, int64_t k)
+{
+    return moebit_make_factor(operand->format, reading, moebit_operand_element(operand, row, k),
+                              moebit_operand_block_scale(operand, row, k));
+}
+
+#endif

@@ -1,0 +1,50 @@
+/* The jobs that ref/route.h defines. */
+#ifndef MOEBIT_COMMON_JOBS_ROUTE_H
+#define MOEBIT_COMMON_JOBS_ROUTE_H
+
+#include "common/numerics/typed.h"
+#include "moebit/route.h"
+
+typedef enum moebit_score {
+    MOEBIT_SCORE_LOGIT,
+    MOEBIT_SCORE_SIGMOID,
+    MOEBIT_SCORE_SOFTMAX,
+} moebit_score;
+
+typedef enum moebit_weight_rule {
+    MOEBIT_WEIGHT_SCORE,
+    MOEBIT_WEIGHT_SIGMOID,
+    MOEBIT_WEIGHT_SOFTMAX,     /* over the chosen */
+    MOEBIT_WEIGHT_SCALED,      /* s * c */
+    MOEBIT_WEIGHT_NORMALIZED,  /* as `normalize` says */
+    MOEBIT_WEIGHT_FLOORED_SUM, /* s / max(sum, 1e-20) */
+} moebit_weight_rule;
+
+typedef struct moebit_route_job {
+    int64_t tokens;
+    int32_t experts, top_k, shared;
+    int32_t groups, groups_kept;
+    int32_t group_keys; /* how many of a group's largest keys make its score: 1 or 2 */
+    moebit_score score;
+    moebit_weight_rule weight_rule;
+    float factor;
+
+    moebit_router_sigmoid sigmoid;
+    moebit_accuracy exp, division;
+    moebit_softmax softmax;
+    moebit_normalize normalize;
+    moebit_sum_order sum_order; /* over the chosen; a softmax over all is always a butterfly */
+    bool bf16_logits, bf16_scores, bf16_bias, bf16_weights;
+
+    moebit_view logits;
+    moebit_view gate_bias, routing_bias; /* optional, one row */
+    moebit_view ids, weights;
+} moebit_route_job;
+
+/* Floats of scratch for a token: scores, keys, group scores, and the chosen scores and ids. */
+MOEBIT_HOST_INLINE int64_t moebit_route_scratch(const moebit_route_job *job)
+{
+    return 2 * (int64_t)job->experts + job->groups + 2 * (int64_t)job->top_k;
+}
+
+#endif

@@ -1,0 +1,38 @@
+/* Finalize as a step of the layer. */
+#ifndef MOEBIT_COMMON_OPS_FINALIZE_H
+#define MOEBIT_COMMON_OPS_FINALIZE_H
+
+#include "common/runtime/arguments.h"
+
+typedef struct moebit_finalize_plan {
+    moebit_finalize_args args;
+    moebit_numerics numerics;
+    int64_t tokens, hidden;
+    int32_t ranks, slots;
+    moebit_dtype rounding;
+
+    /* What only the layer has; see moebit_finalize_job. */
+    int32_t shared_slots;
+    const float *bias;
+    moebit_routes routes;
+} moebit_finalize_plan;
+
+/* The first output that is asked for, which gives the width and the rounding. */
+static inline const moebit_tensor *moebit_finalize_output(const moebit_finalize_args *args)
+{
+    if (moebit_present(&args->y))
+        return &args->y;
+    return moebit_present(&args->residual_out) ? &args->residual_out : &args->norm_out;
+}
+
+/* How a variant adds a token's rows, if the numerics ask for `combine`. */
+moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine);
+
+/* Takes the plan's arguments, numerics and extents. Checks all but rows, row_map and weights, and
+ * settles the variants, `combine` and the rounding. */
+bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan);
+
+/* A moebit_composition of a moebit_finalize_plan. */
+void moebit_finalize_compose(moebit_context *context, const void *opaque);
+
+#endif

@@ -1,0 +1,122 @@
+/* Which options and tensors each variant of finalize takes. */
+#include "common/ops/finalize.h"
+#include "common/ops/norm.h"
+
+static const char *variant_name(const moebit_finalize_args *args)
+{
+    return moebit_choice_name("finalize_variant", (int)args->variant);
+}
+
+static bool check_tensors(moebit_context *context, moebit_finalize_plan *plan)
+{
+    const moebit_finalize_args *args = &plan->args;
+    const int64_t tokens = plan->tokens, hidden = plan->hidden;
+    const moebit_tensor *output = moebit_finalize_output(args);
+    if (!moebit_present(output))
+        return moebit_invalid(context, "y is missing");
+    if (!moebit_expect_tensor(context, "the output", output, MOEBIT_FLOATS))
+        return false;
+    plan->rounding = output->dtype;
+    const unsigned outputs = MOEBIT_ONLY(output->dtype) | MOEBIT_OPTIONAL;
+    const unsigned floats = MOEBIT_FLOATS | MOEBIT_OPTIONAL;
+    return moebit_expect_matrix(context, "y", &args->y, outputs, tokens, hidden) &&
+           moebit_expect_matrix(context, "residual_out", &args->residual_out, outputs, tokens,
+                                hidden) &&
+           moebit_expect_matrix(context, "norm_out", &args->norm_out, outputs, tokens, hidden) &&
+           moebit_expect_matrix(context, "arrival", &args->arrival, MOEBIT_I32 | MOEBIT_OPTIONAL,
+                                tokens, plan->slots) &&
+           moebit_expect_matrix(context, "shared_output", &args->shared_output, floats,
+                                plan->ranks * tokens, hidden) &&
+           moebit_expect_matrix(context, "residual", &args->residual, floats, tokens, hidden) &&
+           moebit_expect_flat(context, "norm_weight", &args->norm_weight, floats, hidden) &&
+           moebit_expect_flat(context, "post_weight", &args->post_weight, floats, hidden) &&
+           moebit_expect_flat(context, "next_weight", &args->next_weight, floats, hidden) &&
+           (moebit_present(&args->residual) ||
+            moebit_expect_absent(context, "residual_out", &args->residual_out,
+                                 "without a residual"));
+}
+
+static bool check_switched_norm(moebit_context *context, const char *eps_name, float eps,
+                                const char *weight_name, const moebit_tensor *weight)
+{
+    if (eps != MOEBIT_NO_NORM)
+        return moebit_expect_eps(context, eps_name, eps);
+    return !moebit_present(weight) || moebit_invalid(context, "%s needs %s", weight_name, eps_name);
+}
+
+static bool check_boundary(moebit_context *context, const moebit_finalize_args *args)
+{
+    if (args->norm_variant > MOEBIT_NORM_SINGLE_ROUNDING || args->gain_center != 0 ||
+        args->weight_before_norm)
+        return moebit_invalid(context, "boundary has only plain single_rounding norms");
+    if (args->next_eps != MOEBIT_NO_NORM && !moebit_present(&args->residual))
+        return moebit_invalid(context, "next_eps needs a residual");
+    return check_switched_norm(context, "post_eps", args->post_eps, "post_weight",
+                               &args->post_weight) &&
+           check_switched_norm(context, "next_eps", args->next_eps, "next_weight",
+                               &args->next_weight) &&
+           moebit_expect_absent(context, "norm_weight", &args->norm_weight, "to boundary") &&
+           (args->next_eps != MOEBIT_NO_NORM ||
+            moebit_expect_absent(context, "norm_out", &args->norm_out, "without next_eps"));
+}
+
+static bool check_norm(moebit_context *context, moebit_finalize_args *args)
+{
+    if (args->post_eps != MOEBIT_NO_NORM || args->next_eps != MOEBIT_NO_NORM ||
+        args->branch_scale != 1 || args->residual_scale != 1 ||
+        moebit_present(&args->post_weight) || moebit_present(&args->next_weight))
+        return moebit_invalid(
+            context,
+            "the post and next norms and the residual's scales belong to boundary, not to %s",
+            variant_name(args));
+    if (!moebit_expect_eps(context, "eps", args->eps))
+        return false;
+    if (args->variant == MOEBIT_FINALIZE_EXPERT_NORM) {
+        if (args->norm_variant > MOEBIT_NORM_SINGLE_ROUNDING)
+            return moebit_invalid(context, "expert_norm has only the single_rounding norm");
+        args->norm_variant = MOEBIT_NORM_NONE;
+        return moebit_expect_absent(context, "norm_out", &args->norm_out,
+                                    "to expert_norm, which normalises before the sum");
+    }
+    if (moebit_finalize_has_ranks(args->variant)) {
+        args->norm_variant = args->norm_variant ? args->norm_variant : MOEBIT_NORM_SINGLE_ROUNDING;
+        args->residual_rounding = MOEBIT_ORDER_BEFORE;
+        return moebit_present(&args->residual) ||
+               moebit_invalid(context, "%s needs a residual", variant_name(args));
+    }
+    return args->norm_variant != MOEBIT_NORM_NONE ||
+           (moebit_expect_absent(context, "norm_out", &args->norm_out, "without a norm_variant") &&
+            moebit_expect_absent(context, "norm_weight", &args->norm_weight,
+                                 "without a norm_variant"));
+}
+
+moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine)
+{
+    if (variant == MOEBIT_FINALIZE_TRTLLM)
+        return combine;
+    return variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC ? MOEBIT_COMBINE_ATOMIC
+                                                     : MOEBIT_COMBINE_ORDERED;
+}
+
+bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan)
+{
+    moebit_finalize_args *args = &plan->args;
+    if (!moebit_expect_choice(context, "finalize_variant", (int)args->variant) ||
+        !moebit_expect_choice(context, "order", (int)args->residual_rounding) ||
+        !moebit_expect_gain(context, args->norm_variant, args->gain_center,
+                            args->weight_before_norm) ||
+        !check_tensors(context, plan))
+        return false;
+    if (plan->ranks != 1 && !moebit_finalize_has_ranks(args->variant))
+        return moebit_invalid(context, "%s is for one rank, not %d", variant_name(args),
+                              plan->ranks);
+    if (!(args->variant == MOEBIT_FINALIZE_BOUNDARY ? check_boundary(context, args)
+                                                    : check_norm(context, args)))
+        return false;
+    plan->numerics.combine = moebit_combine_of(args->variant, plan->numerics.combine);
+    if (plan->numerics.combine == MOEBIT_COMBINE_ATOMIC)
+        args->variant = MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
+    else if (args->variant == MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE)
+        args->variant = MOEBIT_FINALIZE_TRTLLM;
+    return true;
+}

@@ -1,0 +1,222 @@
+#include "common/ops/quantize.h"
+
+#include "common/layout/arrange.h"
+#include "common/options/presets.h"
+#include "moebit/quantize.h"
+
+#define MAX_ALIGNMENT (1 << 20)
+
+typedef struct quantize_plan {
+    moebit_quantize_args args;
+    moebit_numerics numerics;
+    moebit_quantized out;
+} quantize_plan;
+
+bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
+{
+    const bool nvfp4 = format == MOEBIT_FORMAT_NVFP4;
+    const bool fp8_block = format == MOEBIT_FORMAT_FP8_BLOCK;
+    switch (recipe) {
+    case MOEBIT_RECIPE_FLASHINFER:
+    case MOEBIT_RECIPE_DEEPGEMM:
+        return nvfp4 || moebit_is_mx(format) || fp8_block;
+    case MOEBIT_RECIPE_FLASHINFER_IEEE:
+    case MOEBIT_RECIPE_FLASHINFER_4OVER6:
+    case MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6:
+    case MOEBIT_RECIPE_VLLM_REF:
+    case MOEBIT_RECIPE_CUTEDSL:
+    case MOEBIT_RECIPE_VLLM_NORM:
+    case MOEBIT_RECIPE_MEGAMOE:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
+        return nvfp4;
+    case MOEBIT_RECIPE_VLLM:
+        return nvfp4 || moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_F32;
+    case MOEBIT_RECIPE_MODELOPT:
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
+        return moebit_is_fp4(format);
+    case MOEBIT_RECIPE_COMPRESSED_TENSORS:
+        return nvfp4 || moebit_is_mx(format);
+    case MOEBIT_RECIPE_RCEIL:
+    case MOEBIT_RECIPE_OCP:
+        return moebit_is_mx(format);
+    case MOEBIT_RECIPE_TRTLLM:
+        return fp8_block;
+    default:
+        return false;
+    }
+}
+
+bool moebit_expect_recipe(moebit_context *context, moebit_recipe recipe, moebit_format format)
+{
+    return moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_NONE ||
+           moebit_recipe_applies(recipe, format) ||
+           moebit_invalid(context, "there is no recipe %s for %s",
+                          moebit_choice_name("recipe", (int)recipe), moebit_format_name(format));
+}
+
+moebit_quantize_job moebit_quantize_job_for(const moebit_numerics *numerics, moebit_recipe recipe,
+                                            const moebit_tensor *x, const moebit_quantized *out)
+{
+    const float scale_max = numerics->scale_max == MOEBIT_SCALE_MAX_256 ? 256.0f : MOEBIT_E4M3_MAX;
+    return (moebit_quantize_job){
+        .rows = out->rows,
+        /* An empty row still has a unit, to write its scale. */
+        .cols = moebit_most(moebit_ceil_div(out->cols, moebit_quantize_unit(out->format)), 1),
+        .width = out->cols,
+        .source = {.x = moebit_view_of(x), .cols = out->cols, .routes_per_row = 1},
+        .out = moebit_operand_of(out),
+        .recipe = recipe,
+        .four_over_six = {numerics->error_metric, numerics->error_domain, numerics->error_sum,
+                          scale_max},
+        .scale_type = numerics->scale_type,
+        .amax_limit = INFINITY,
+    };
+}
+
+static float *find_maxima(moebit_context *context, moebit_source source, int64_t rows,
+                          int64_t width)
+{
+    moebit_amax_job job = {.rows = rows, .width = moebit_most(width, 1), .source = source};
+    job.cols = moebit_most(moebit_ceil_div(source.cols, job.width), 1);
+    job.amax = moebit_take(context, job.rows * job.cols, sizeof *job.amax);
+    MOEBIT_RUN(context, amax, &job);
+    return job.amax;
+}
+
+static bool derives_global(const moebit_quantize_job *job)
+{
+    return !job->encode && !job->decode &&
+           (job->out.format == MOEBIT_FORMAT_FP8_TENSOR ||
+            (job->out.format == MOEBIT_FORMAT_NVFP4 && moebit_nvfp4_derives_global(job->recipe)));
+}
+
+void moebit_quantize_compose(moebit_context *context, moebit_quantize_job job)
+{
+    if (job.out.format == MOEBIT_FORMAT_FP8_BLOCK) {
+        job.amax = find_maxima(context, job.source, job.rows, MOEBIT_FP8_BLOCK);
+    } else if (moebit_scales_whole_rows(&job)) {
+        job.amax = find_maxima(context, job.source, job.rows, job.source.cols);
+    } else if (derives_global(&job)) {
+        float *by_row = find_maxima(context, job.source, job.rows, job.source.cols);
+        const moebit_source maxima = {.x = {by_row, job.rows, MOEBIT_DTYPE_F32}, .cols = job.rows};
+        job.amax = find_maxima(context, maxima, 1, job.rows);
+    }
+    MOEBIT_RUN(context, quantize, &job);
+}
+
+void moebit_quantize_defaults(moebit_quantize_args *args, size_t size)
+{
+    const moebit_quantize_args defaults = {
+        .format = MOEBIT_FORMAT_NVFP4,
+        .block_rows = 1,
+        .alignment = MOEBIT_MX_BLOCK,
+        .amax_limit = INFINITY,
+    };
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
+}
+
+static bool check_global_scales(moebit_context *context, const moebit_quantize_args *args,
+                                int64_t rows)
+{
+    const bool nvfp4 = args->format == MOEBIT_FORMAT_NVFP4;
+    const bool per_token = args->per_token_base != 0;
+    const int given =
+        moebit_present(&args->global_scale) + moebit_present(&args->global_decode_scale);
+    const bool wanted =
+        moebit_present(&args->global_scale_out) || moebit_present(&args->global_decode_scale_out);
+    const char *format = moebit_format_name(args->format);
+    if (given + per_token > 1)
+        return moebit_invalid(context,
+                              "give one of global_scale, global_decode_scale and per_token_base");
+    if (!nvfp4 && per_token)
+        return moebit_invalid(context, "per_token_base does not apply to %s", format);
+    if (!nvfp4 && given && args->format != MOEBIT_FORMAT_FP8_TENSOR)
+        return moebit_invalid(context, "%s has no global scale", format);
+    if (wanted && (!nvfp4 || per_token))
+        return moebit_invalid(context, "only nvfp4 without per_token_base reports a global scale");
+    const unsigned scalar = MOEBIT_F32 | MOEBIT_OPTIONAL;
+    return moebit_expect_flat(context, "global_scale", &args->global_scale, scalar, 1) &&
+           moebit_expect_flat(context, "global_decode_scale", &args->global_decode_scale, scalar,
+                              1) &&
+           moebit_expect_flat(context, "global_scale_out", &args->global_scale_out, scalar, 1) &&
+           moebit_expect_flat(context, "global_decode_scale_out", &args->global_decode_scale_out,
+                              scalar, 1) &&
+           (per_token
+                ? moebit_expect_flat(context, "token_scale", &args->token_scale, MOEBIT_F32, rows)
+                : moebit_expect_absent(context, "token_scale", &args->token_scale,
+                                       "without per_token_base"));
+}
+
+static bool check(moebit_context *context, quantize_plan *plan)
+{
+    const moebit_quantize_args *args = &plan->args;
+    if (!moebit_resolve(context, args->numerics, &plan->numerics) ||
+        !moebit_expect_format(context, "format", args->format) ||
+        !moebit_expect_tensor(context, "x", &args->x, MOEBIT_FLOATS) ||
+        !moebit_expect_range(context, "alignment", args->alignment, MOEBIT_MX_BLOCK,
+                             MAX_ALIGNMENT) ||
+        !moebit_expect_multiple(context, "alignment", args->alignment, MOEBIT_MX_BLOCK, "mxfp8"))
+        return false;
+    if (!plan->numerics.recipe)
+        plan->numerics.recipe = moebit_preset_recipe(plan->numerics.preset, args->format);
+    if (args->format == MOEBIT_FORMAT_FP8_BLOCK &&
+        args->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED &&
+        plan->numerics.scale_type != MOEBIT_SCALE_TYPE_UE8M0)
+        return moebit_invalid(context, "packed scales of fp8_block need scale_type ue8m0");
+    const bool outer = moebit_has_outer_scale(args->format);
+    plan->out = (moebit_quantized){
+        .format = args->format,
+        .scale_layout = args->scale_layout,
+        .block_rows = args->block_rows,
+        .rows = moebit_tensor_rows(&args->x),
+        .cols = moebit_round_up(moebit_tensor_cols(&args->x),
+                                args->format == MOEBIT_FORMAT_MXFP8 ? args->alignment : 1),
+        .data = args->data,
+        .scale = outer ? (moebit_tensor){0} : args->scale,
+    };
+    return moebit_expect_recipe(context, plan->numerics.recipe, args->format) &&
+           moebit_expect_blocks(context, &plan->out, "the width of x") &&
+           moebit_expect_quantized(context, &plan->out, "data", "scale", 0) &&
+           (!outer ||
+            moebit_expect_outer_scale(context, args->format, &args->scale, plan->out.rows)) &&
+           check_global_scales(context, args, plan->out.rows);
+}
+
+static void compose(moebit_context *context, const void *opaque)
+{
+    const quantize_plan *plan = opaque;
+    const moebit_quantize_args *args = &plan->args;
+    const moebit_quantized out = moebit_open_scales(context, &plan->out);
+    moebit_quantize_job job =
+        moebit_quantize_job_for(&plan->numerics, plan->numerics.recipe, &args->x, &out);
+    job.source.cols = moebit_tensor_cols(&args->x);
+    job.per_token_base = args->per_token_base;
+    job.amax_limit = args->amax_limit;
+    job.encode = moebit_address_of(&args->global_scale);
+    job.decode = moebit_address_of(&args->global_decode_scale);
+    job.token_scale = moebit_address_of(&args->token_scale);
+    job.encode_out = moebit_address_of(&args->global_scale_out);
+    job.decode_out = moebit_address_of(&args->global_decode_scale_out);
+    if (args->format == MOEBIT_FORMAT_FP8_TENSOR)
+        job.decode_out = args->scale.data;
+    if (args->format == MOEBIT_FORMAT_FP8_TOKEN) {
+        job.out.scales = args->scale.data;
+        job.out.scale_stride = args->scale.rank >= 2 ? moebit_stride(&args->scale) : 1;
+    }
+    if (job.rows == 0 && (job.encode_out || job.decode_out)) {
+        job.rows = job.cols = 1; /* an empty unit, which writes only those */
+        job.width = job.source.cols = 0;
+    }
+    moebit_quantize_compose(context, job);
+    moebit_close_scales(context, &plan->out, &out);
+}
+
+moebit_status moebit_quantize(moebit_context *context, const moebit_quantize_args *args)
+{
+    quantize_plan plan;
+    moebit_quantize_defaults(&plan.args, sizeof plan.args);
+    if (moebit_begin(context, "quantize") &&
+        moebit_adopt(context, &plan.args, sizeof plan.args, args) && check(context, &plan))
+        moebit_execute(context, compose, &plan);
+    return moebit_end(context);
+}

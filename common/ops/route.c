@@ -1,0 +1,229 @@
+#include "common/ops/route.h"
+
+#include "common/ops/dot.h"
+#include "common/ops/quantized_tensor.h"
+#include "common/options/presets.h"
+
+void moebit_route_defaults(moebit_route_args *args, size_t size)
+{
+    const moebit_route_args defaults = {
+        .method = MOEBIT_ROUTING_RENORMALIZE,
+        .n_group = 1,
+        .topk_group = 1,
+        .routed_scaling_factor = 1,
+        .logits_dtype = MOEBIT_PRECISION_F32,
+        .renormalize = true,
+    };
+    moebit_sized_write(args, size, &defaults, sizeof defaults);
+}
+
+static bool uses_groups(const moebit_route_args *args)
+{
+    return args->n_group > 1 && (args->method == MOEBIT_ROUTING_DEEPSEEK_V3 ||
+                                 args->method == MOEBIT_ROUTING_GROUPED_TOPK);
+}
+
+static bool uses_bias_and_factor(moebit_routing_method method)
+{
+    return method == MOEBIT_ROUTING_DEEPSEEK_V3 || method == MOEBIT_ROUTING_MINIMAX2 ||
+           method == MOEBIT_ROUTING_GROUPED_TOPK;
+}
+
+static bool check_logits(moebit_context *context, moebit_route_plan *plan)
+{
+    const moebit_route_args *args = &plan->args;
+    const bool gated = moebit_present(&args->gate_weight);
+    if (gated == moebit_present(&args->logits))
+        return moebit_invalid(context, "give either logits or gate_weight");
+    const moebit_tensor *input = gated ? &args->x : &args->logits;
+    if (!moebit_expect_tensor(context, gated ? "x" : "logits", input, MOEBIT_FLOATS) ||
+        !moebit_expect_matrix(context, "gate_weight", &args->gate_weight,
+                              MOEBIT_FLOATS | MOEBIT_OPTIONAL,
+                              moebit_tensor_rows(&args->gate_weight), moebit_tensor_cols(input)))
+        return false;
+    const int64_t experts =
+        gated ? moebit_tensor_rows(&args->gate_weight) : moebit_tensor_cols(input);
+    plan->tokens = moebit_tensor_rows(input);
+    plan->experts = (int32_t)experts;
+    const unsigned bias = MOEBIT_FLOATS | MOEBIT_OPTIONAL;
+    return moebit_expect_range(context, "the number of experts", experts, 1, MOEBIT_MAX_EXPERTS) &&
+           moebit_expect_flat(context, "gate_bias", &args->gate_bias, bias, experts) &&
+           moebit_expect_flat(context, "routing_bias", &args->routing_bias, bias, experts);
+}
+
+static bool check_groups(moebit_context *context, const moebit_route_args *args, int32_t experts)
+{
+    if (!moebit_expect_multiple(context, "the number of experts", experts, args->n_group,
+                                "n_group") ||
+        !moebit_expect_range(context, "topk_group", args->topk_group, 1, args->n_group))
+        return false;
+    const int32_t eligible = args->topk_group * (experts / args->n_group);
+    return args->top_k <= eligible ||
+           moebit_invalid(context, "top_k (%d) exceeds the %d experts of the groups that are kept",
+                          args->top_k, eligible);
+}
+
+bool moebit_route_check(moebit_context *context, moebit_route_plan *plan)
+{
+    const moebit_route_args *args = &plan->args;
+    if (!moebit_expect_choice(context, "routing_method", (int)args->method) ||
+        !moebit_expect_choice(context, "scoring", (int)args->scoring) ||
+        !moebit_expect_choice(context, "precision", (int)args->logits_dtype) ||
+        !moebit_expect_range(context, "top_k", args->top_k, 1, MOEBIT_MAX_SLOTS) ||
+        !moebit_expect_range(context, "num_shared_experts", args->num_shared_experts, 0,
+                             MOEBIT_MAX_SLOTS - args->top_k) ||
+        !moebit_expect_range(context, "n_group", args->n_group, 0, MOEBIT_MAX_EXPERTS) ||
+        !check_logits(context, plan))
+        return false;
+    if (args->top_k > plan->experts)
+        return moebit_invalid(context, "top_k (%d) exceeds num_experts (%d)", args->top_k,
+                              plan->experts);
+    moebit_choose_for_routing(&plan->numerics, args);
+    return !uses_groups(args) || check_groups(context, args, plan->experts);
+}
+
+static void describe_method(const moebit_route_plan *plan, moebit_route_job *job)
+{
+    static const struct {
+        moebit_score score;
+        moebit_weight_rule weight_rule;
+    } methods[] = {
+        [MOEBIT_ROUTING_DEFAULT] = {MOEBIT_SCORE_SOFTMAX, MOEBIT_WEIGHT_SCORE},
+        [MOEBIT_ROUTING_RENORMALIZE] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SOFTMAX},
+        [MOEBIT_ROUTING_DEEPSEEK_V3] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_NORMALIZED},
+        [MOEBIT_ROUTING_LLAMA4] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SIGMOID},
+        [MOEBIT_ROUTING_RENORMALIZE_NAIVE] = {MOEBIT_SCORE_SOFTMAX, MOEBIT_WEIGHT_NORMALIZED},
+        [MOEBIT_ROUTING_TOPK] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SCORE},
+        [MOEBIT_ROUTING_SIGMOID_RENORM] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_FLOORED_SUM},
+        [MOEBIT_ROUTING_MINIMAX2] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_NORMALIZED},
+        [MOEBIT_ROUTING_SIGMOID] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_SCORE},
+        [MOEBIT_ROUTING_TOPK_SIGMOID] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SIGMOID},
+        [MOEBIT_ROUTING_GROUPED_TOPK] = {MOEBIT_SCORE_SOFTMAX, MOEBIT_WEIGHT_NORMALIZED},
+    };
+    const moebit_route_args *args = &plan->args;
+    moebit_routing_method method = args->method;
+    if (method == MOEBIT_ROUTING_SIGMOID_RENORM && !args->renormalize)
+        method = MOEBIT_ROUTING_SIGMOID;
+    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE &&
+        plan->numerics.naive_softmax == MOEBIT_NAIVE_SOFTMAX_CHOSEN)
+        method = MOEBIT_ROUTING_RENORMALIZE;
+    job->score = methods[method].score;
+    job->weight_rule = methods[method].weight_rule;
+    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE)
+        job->normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST;
+    if (method == MOEBIT_ROUTING_GROUPED_TOPK) {
+        job->score = args->scoring == MOEBIT_SCORING_SIGMOID ? MOEBIT_SCORE_SIGMOID : job->score;
+        job->weight_rule = args->renormalize ? job->weight_rule : MOEBIT_WEIGHT_SCALED;
+        job->group_keys = moebit_present(&args->routing_bias) ? 2 : 1;
+    }
+    if (uses_bias_and_factor(method)) {
+        job->factor = args->routed_scaling_factor;
+        job->routing_bias = moebit_view_of(&args->routing_bias);
+    }
+    if (uses_groups(args)) {
+        job->groups = args->n_group;
+        job->groups_kept = args->topk_group;
+    }
+}
+
+static moebit_operand float_operand(const moebit_tensor *tensor)
+{
+    const moebit_quantized matrix = {
+        .format = tensor->dtype == MOEBIT_DTYPE_F32    ? MOEBIT_FORMAT_FP32
+                  : tensor->dtype == MOEBIT_DTYPE_BF16 ? MOEBIT_FORMAT_BF16
+                                                       : MOEBIT_FORMAT_FP16,
+        .block_rows = 1,
+        .data = *tensor,
+    };
+    return moebit_operand_of(&matrix);
+}
+
+static moebit_view run_gate(moebit_context *context, const moebit_route_plan *plan,
+                            const moebit_tensor *x)
+{
+    moebit_gemm_job job = {
+        .a = float_operand(x),
+        .b = {.experts = 1,
+              .rows = plan->experts,
+              .cols = moebit_tensor_cols(x),
+              .plain = float_operand(&plan->args.gate_weight)},
+        .routes = moebit_tensor_rows(x),
+        .routes_per_row = 1,
+        .d_stride = plan->experts,
+    };
+    moebit_numerics numerics = plan->numerics;
+    numerics.split_k = 1;
+    if (job.a.format != job.b.plain.format) /* widening to BF16 would round FP16 */
+        numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
+    job.plan = moebit_plan_dot(&numerics, job.a.format, job.b.plain.format, job.b.cols);
+    job.d = moebit_take(context, job.routes * plan->experts, sizeof *job.d);
+    context->backend.gemm(context, &job);
+    return (moebit_view){job.d, job.d_stride, MOEBIT_DTYPE_F32};
+}
+
+moebit_route_job moebit_route_prepare(moebit_context *context, const moebit_route_plan *plan,
+                                      int64_t first_token, int64_t tokens)
+{
+    const moebit_route_args *args = &plan->args;
+    const moebit_numerics *numerics = &plan->numerics;
+    const bool gated = moebit_present(&args->gate_weight);
+    const moebit_tensor input = moebit_slice(gated ? &args->x : &args->logits, first_token, tokens);
+    moebit_route_job job = {
+        .tokens = tokens,
+        .experts = plan->experts,
+        .top_k = args->top_k,
+        .groups = 1,
+        .groups_kept = 1,
+        .group_keys = 2,
+        .factor = 1,
+        .sigmoid = numerics->router_sigmoid,
+        .exp = numerics->router_exp,
+        .division = numerics->division,
+        .softmax = numerics->softmax,
+        .normalize = numerics->normalize,
+        .sum_order = numerics->sum_order,
+        .bf16_logits = gated && args->logits_dtype == MOEBIT_PRECISION_BF16,
+        .bf16_scores = numerics->score_type == MOEBIT_PRECISION_BF16,
+        .bf16_bias = numerics->bias_type == MOEBIT_PRECISION_BF16,
+        .bf16_weights = numerics->weights_type == MOEBIT_PRECISION_BF16,
+        .logits = gated ? run_gate(context, plan, &input) : moebit_view_of(&input),
+        .gate_bias = moebit_view_of(&args->gate_bias),
+    };
+    describe_method(plan, &job);
+    return job;
+}
+
+static void compose(moebit_context *context, const void *opaque)
+{
+    const moebit_route_plan *plan = opaque;
+    if (plan->tokens == 0)
+        return;
+    moebit_route_job job = moebit_route_prepare(context, plan, 0, plan->tokens);
+    job.shared = plan->args.num_shared_experts;
+    job.ids = moebit_view_of(&plan->args.topk_ids);
+    job.weights = moebit_view_of(&plan->args.topk_weights);
+    context->backend.route(context, &job);
+}
+
+static bool check(moebit_context *context, moebit_route_plan *plan)
+{
+    const moebit_route_args *args = &plan->args;
+    if (!moebit_resolve(context, args->numerics, &plan->numerics) ||
+        !moebit_route_check(context, plan))
+        return false;
+    const int32_t slots = args->top_k + args->num_shared_experts;
+    return moebit_expect_matrix(context, "topk_ids", &args->topk_ids, MOEBIT_INDICES, plan->tokens,
+                                slots) &&
+           moebit_expect_matrix(context, "topk_weights", &args->topk_weights, MOEBIT_FLOATS,
+                                plan->tokens, slots);
+}
+
+moebit_status moebit_route(moebit_context *context, const moebit_route_args *args)
+{
+    moebit_route_plan plan;
+    moebit_route_defaults(&plan.args, sizeof plan.args);
+    if (moebit_begin(context, "route") &&
+        moebit_adopt(context, &plan.args, sizeof plan.args, args) && check(context, &plan))
+        moebit_execute(context, compose, &plan);
+    return moebit_end(context);
+}

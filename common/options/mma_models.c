@@ -1,0 +1,71 @@
+#include "common/ops/dot.h"
+#include "common/options/presets.h"
+
+/* Products in a step and in a term, grid bits, result bits, least exponent. */
+static const moebit_mma_model ampere_16_bit = {8, 1, 24, 23, -132};
+static const moebit_mma_model hopper_16_bit = {16, 1, 25, 23, -133};
+static const moebit_mma_model ada_8_bit = {16, 1, 13, 13, -132};
+static const moebit_mma_model hopper_8_bit = {32, 1, 13, 13, -133};
+static const moebit_mma_model blackwell_8_bit = {32, 1, 25, 23, -133};
+static const moebit_mma_model lowered_8_bit = {32, 1, 25, 23, -133}; /* two hopper_16_bit steps */
+static const moebit_mma_model blackwell_4_bit = {64, MOEBIT_FP4_GROUP, 35, 23, -139};
+
+static bool is_unscaled_fp8(moebit_format format)
+{
+    return format == MOEBIT_FORMAT_E4M3 || format == MOEBIT_FORMAT_E5M2 ||
+           format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN ||
+           format == MOEBIT_FORMAT_FP8_BLOCK;
+}
+
+static void choose_fp8_instruction(moebit_dot_plan *plan, moebit_instruction instruction)
+{
+    const bool lowers =
+        plan->accumulate == MOEBIT_ACCUMULATE_SM90 || plan->accumulate == MOEBIT_ACCUMULATE_SM100;
+    if (lowers && instruction == MOEBIT_INSTRUCTION_MMA_SYNC) {
+        plan->model = lowered_8_bit;
+        plan->reading = MOEBIT_READ_AS_FP16;
+    } else if (plan->accumulate == MOEBIT_ACCUMULATE_SM89) {
+        plan->model = ada_8_bit;
+    } else {
+        plan->model = plan->accumulate == MOEBIT_ACCUMULATE_SM90 ? hopper_8_bit : blackwell_8_bit;
+    }
+}
+
+static void choose_instruction(moebit_dot_plan *plan, moebit_instruction instruction,
+                               moebit_format a, moebit_format b)
+{
+    const bool blackwell = plan->accumulate >= MOEBIT_ACCUMULATE_SM100;
+    const bool both_mx = moebit_is_mx(a) && moebit_is_mx(b);
+    const bool on_8_bit = both_mx && instruction == MOEBIT_INSTRUCTION_MXF8F6F4;
+    if (is_unscaled_fp8(a) && is_unscaled_fp8(b) && plan->accumulate != MOEBIT_ACCUMULATE_SM80) {
+        choose_fp8_instruction(plan, instruction);
+    } else if (blackwell && a == b && moebit_is_fp4(a) && !on_8_bit) {
+        plan->model = blackwell_4_bit;
+        plan->reading = MOEBIT_READ_GROUPED;
+    } else if (blackwell && both_mx) {
+        plan->model = blackwell_8_bit;
+    } else {
+        plan->model = plan->accumulate >= MOEBIT_ACCUMULATE_SM90 ? hopper_16_bit : ampere_16_bit;
+        if (a != MOEBIT_FORMAT_FP16 || b != MOEBIT_FORMAT_FP16)
+            plan->reading = MOEBIT_READ_AS_BF16;
+    }
+}
+
+moebit_dot_plan moebit_plan_dot(const moebit_numerics *numerics, moebit_format a, moebit_format b,
+                                int64_t depth)
+{
+    const bool has_fp32 = a == MOEBIT_FORMAT_FP32 || b == MOEBIT_FORMAT_FP32;
+    const bool promotes = is_unscaled_fp8(a) && is_unscaled_fp8(b) &&
+                          moebit_choose_promotion(numerics) == MOEBIT_PROMOTION_128;
+    moebit_dot_plan plan = {
+        .accumulate = has_fp32 ? MOEBIT_ACCUMULATE_EXACT : numerics->accumulate,
+        .reading = MOEBIT_READ_NATIVE,
+        .promoted = promotes || a == MOEBIT_FORMAT_FP8_BLOCK || b == MOEBIT_FORMAT_FP8_BLOCK,
+        .depth = depth,
+        .slice = moebit_round_up(moebit_ceil_div(moebit_most(depth, 1), numerics->split_k),
+                                 MOEBIT_DOT_INTERVAL),
+    };
+    if (plan.accumulate != MOEBIT_ACCUMULATE_EXACT)
+        choose_instruction(&plan, numerics->instruction, a, b);
+    return plan;
+}

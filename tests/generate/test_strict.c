@@ -1,0 +1,224 @@
+/* Strict inputs: no legitimate choice of numerics may change a bit of the output. */
+#include "tests/case/cases.h"
+#include "validate/case/elements.h"
+#include "validate/case/registry.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static moebit_status try_to_make(const char *op, const char *keys, const char *shape,
+                                 int64_t tokens, moebit_data data, moebit_file **file)
+{
+    moebit_generate_options options;
+    moebit_generate_defaults(&options, sizeof options);
+    options.shape = shape;
+    options.tokens = tokens;
+    options.data = data;
+    options.seed = random_bits();
+    options.poisoned = true;
+    assert_done(moebit_case_create(op, NULL, file, &error));
+    return moebit_case_generate(with_keys(kept(*file), keys), &options, &error);
+}
+
+static bool is_legitimate(const char *key, int value, moebit_format format)
+{
+    if (strstr(key, "recipe"))
+        return value == 0 || (moebit_recipe_applies((moebit_recipe)value, format) &&
+                              !strstr(moebit_choice_name(key, value), "4over6"));
+    if (strcmp(key, "gemm1_out") == 0 && value == MOEBIT_GEMM1_OUT_FP8_BLOCK)
+        return format == MOEBIT_FORMAT_FP8_BLOCK;
+    /* These give scales another range or grid, or rows another type, which makes another format. */
+    if (strcmp(key, "combine_dtype") == 0)
+        return value <= MOEBIT_COMBINE_DTYPE_BF16;
+    if (strcmp(key, "scale_max") == 0)
+        return value != MOEBIT_SCALE_MAX_256;
+    return strcmp(key, "scale_type") != 0 || value != MOEBIT_SCALE_TYPE_UE8M0;
+}
+
+static void draw_numerics(moebit_file *file)
+{
+    const char *name = moebit_file_get(file, "act_format");
+    moebit_format format = name ? (moebit_format)moebit_choice_value("format", name) : 0;
+    int preset = random_between(MOEBIT_PRESET_EXACT, MOEBIT_PRESET_CUTEDSL_WIRE);
+    assert_done(moebit_file_set(file, "numerics", moebit_choice_name("preset", preset), &error));
+    const char *key = NULL;
+    for (int i = 0; (key = moebit_numerics_key(i)); i++) {
+        const char *const *names = moebit_choices(key);
+        int count = 0;
+        while (names && names[count])
+            count++;
+        const char *stated = moebit_file_get(file, key);
+        if (stated && names && !is_legitimate(key, moebit_choice_value(key, stated), format))
+            continue;
+        int value = random_between(0, names ? count - 1 : 4);
+        char number[2] = {(char)('0' + value)};
+        bool set = value && is_legitimate(key, value, format);
+        assert_done(moebit_file_set(file, key,
+                                    !set    ? NULL
+                                    : names ? names[value]
+                                            : number,
+                                    &error));
+    }
+    /* A weight that is no power of two moves h. */
+    if (moebit_file_get(file, "routed_scaling_factor") &&
+        !moebit_file_get(file, "apply_routed_scale_to_output"))
+        with_keys(file, "router_weight_at=sum");
+}
+
+/* How many of `count` random variants differ from the exact one. */
+static int count_dissent(moebit_file *file, const char *output, int count)
+{
+    moebit_tensor exact = view_of(results_of(file, false, true), output);
+    int64_t zeros = 0;
+    for (int64_t i = 0; i < moebit_count_elements(&exact); i++) {
+        double value = moebit_element_value(&exact, i);
+        assert_true(value - value == 0);
+        zeros += value == 0;
+    }
+    assert_true(zeros <= moebit_count_elements(&exact) * 9 / 10);
+    int dissent = 0;
+    for (int i = 0; i < count; i++) {
+        draw_numerics(file);
+        moebit_file *results = NULL;
+        assert_done(moebit_case_run(context, file, NULL, &results, &error));
+        dissent += !same_bytes(exact, view_of(results, output));
+        moebit_file_close(results);
+    }
+    return dissent;
+}
+
+static void expect_agreement(const char *op, const char *keys, const char *shape, int64_t tokens,
+                             int count)
+{
+    const char *more = getenv("MOEBIT_TEST_VARIANTS");
+    moebit_file *file = NULL;
+    describe("%s %s, shape %s", op, keys, shape);
+    assert_done(try_to_make(op, keys, shape, tokens, MOEBIT_DATA_STRICT, &file));
+    count = more ? (int)strtol(more, NULL, 10) : count;
+    int dissent = count_dissent(file, strcmp(op, "dot") ? "out.y" : "out.d", count);
+    if (dissent)
+        fail_case("%d of %d variants differ", dissent, count);
+}
+
+static const char *const formats[] = {
+    "format=nvfp4",
+    "format=nvfp4 per_token_scale=1",
+    "format=nvfp4 act_format=bf16",
+    "format=mxfp4",
+    "format=mxfp4 act_format=mxfp4",
+    "format=mxfp4 act_format=bf16",
+    "format=mxfp8",
+    "format=fp8_tensor",
+    "format=fp8_token",
+    "format=fp8_block",
+    "format=fp8_block scale_type=ue8m0",
+    "recipe=flashinfer_4over6 requantize_recipe=flashinfer_4over6",
+    "requantize_recipe=flashinfer_ieee_4over6 per_token_scale=1 scale_max=256",
+    "format=bf16"};
+
+static const char *const activations[] = {
+    "activation=silu",
+    "activation=silu swiglu_limit=2.5 routed_scaling_factor=2.5",
+    "activation=swiglu_oai swiglu_alpha=1.702 swiglu_beta=1 swiglu_limit=7",
+    "activation=swiglu_step swiglu_limit=3",
+    "activation=gelu routed_scaling_factor=1.5 apply_routed_scale_to_output=1",
+    "activation=gelu_tanh",
+    "activation=relu2",
+    "activation=situ situ_beta=4 situ_linear_beta=25"};
+
+static const char *joined(const char *first, const char *second)
+{
+    char *text = scratch(256);
+    snprintf(text, 256, "%s %s", first, second);
+    return text;
+}
+
+TEST(every_format_and_activation_gives_one_result)
+{
+    for (int f = 0; f < COUNT(formats); f++)
+        for (int a = 0; a < COUNT(activations); a++)
+            expect_agreement("moe", joined(formats[f], activations[a]), "256,128,3,2", 3, 8);
+}
+
+TEST(so_does_every_form_of_the_layer)
+{
+    static const char *const forms[] = {
+        "scale_terms=compressed_tensors",
+        "scale_terms=trtllm weight_layout=trtllm",
+        "scale_terms=trtllm activation=swiglu_oai swiglu_beta=1 swiglu_limit=3",
+        "scale_terms=trtllm activation=situ swiglu_limit=5",
+        "scale_terms=cutedsl w13_layout=interleaved",
+        "scale_terms=cutlass weight_layout=cutlass",
+        "input_scales=per_expert scale_layout=8x4",
+        "router_weight_on_input=x num_shared_experts=1",
+        "router_weight_on_input=accumulator out_dtype=f32",
+        "norm_variant=single_rounding residual_rounding=before",
+        "finalize_variant=trtllm_allreduce",
+        "local_expert_offset=1 num_shared_experts=2 routed_scale=2.5"};
+    for (int f = 0; f < COUNT(formats); f++)
+        for (int i = 0; i < COUNT(forms); i++)
+            if (!strstr(formats[f], "fp8_block") || !strstr(forms[i], "layout"))
+                expect_agreement("moe", joined(formats[f], forms[i]), "128,128,3,2", 2, 4);
+}
+
+TEST(so_do_odd_shapes_and_more_tokens_than_patterns)
+{
+    expect_agreement("moe", "", "16,16,1,1", 3, 20);
+    expect_agreement("moe", "", "80,48,5,3", 70, 20);
+    expect_agreement("moe", "", "7168,32,2,2", 2, 10);
+    expect_agreement("moe", "", "32,16,40,40", 2, 10);
+    expect_agreement("moe", "format=mxfp4", "32,96,2,1", 1, 20);
+    expect_agreement("moe", "format=bf16", "37,5,3,2", 9, 20);
+    expect_agreement("moe", "format=fp8_tensor", "7,11,3,2", 9, 20);
+}
+
+TEST(a_dot_product_is_exact_on_every_instruction)
+{
+    static const char *const pairs[] = {
+        "a_format=nvfp4 b_format=nvfp4", "a_format=mxfp4 b_format=mxfp4",
+        "a_format=mxfp8 b_format=mxfp4", "a_format=bf16 b_format=nvfp4",
+        "a_format=e4m3 b_format=e5m2",   "a_format=fp8_block b_format=fp8_block",
+        "a_format=fp16 b_format=fp16",   "a_format=fp32 b_format=bf16"};
+    for (int i = 0; i < COUNT(pairs); i++) {
+        expect_agreement("dot", pairs[i], "256,5,1,1", 3, 20);
+        expect_agreement("dot", pairs[i], "32768,2,1,1", 2, 10);
+    }
+}
+
+TEST(the_same_variants_disagree_on_ordinary_inputs)
+{
+    moebit_file *file = NULL;
+    assert_done(try_to_make("moe", "", "256,128,3,2", 3, MOEBIT_DATA_GAUSSIAN, &file));
+    assert_true(count_dissent(file, "out.y", 20) >= 15);
+}
+
+TEST(what_cannot_be_strict_is_refused)
+{
+    static const char *const cases[][3] = {
+        {"moe", "routed_scaling_factor=2.827", "power of two"},
+        {"moe", "finalize_variant=expert_norm", "before any norm"},
+        {"moe", "first_stage=gemm1", "every stage"},
+        {"moe", "top_k=9", "top_k"},
+        {"moe", "swiglu_limit=1e-9", "no strict weights"},
+        {"norm", "", "only moe and dot"}};
+    for (int i = 0; i < COUNT(cases); i++) {
+        moebit_file *file = NULL;
+        assert_refused(
+            try_to_make(cases[i][0], cases[i][1], "64,16,4,2", 1, MOEBIT_DATA_STRICT, &file),
+            cases[i][2]);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_format_and_activation_gives_one_result),
+        cmocka_unit_test(so_does_every_form_of_the_layer),
+        cmocka_unit_test(so_do_odd_shapes_and_more_tokens_than_patterns),
+        cmocka_unit_test(a_dot_product_is_exact_on_every_instruction),
+        cmocka_unit_test(the_same_variants_disagree_on_ordinary_inputs),
+        cmocka_unit_test(what_cannot_be_strict_is_refused),
+    };
+    return RUN_WITH_FILES_ON_CPU(tests);
+}

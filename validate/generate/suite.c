@@ -1,0 +1,175 @@
+#include "moebit/suite.h"
+
+#include "io/c_environment.h"
+#include "validate/generate/data_kinds.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    POISONED = 1 << 0,
+    ONE_EXPERT = 1 << 1,   /* every token visits it */
+    INVALID_IDS = 1 << 2,  /* ids are given, and some are -1 */
+    UNCALIBRATED = 1 << 3, /* that expert's input scales are 0 */
+};
+
+typedef struct probe {
+    const char *name;
+    const char *op;
+    const char *shape;
+    int64_t tokens;
+    moebit_data data;
+    unsigned flags;
+    const char *keys; /* "key=value", between spaces */
+    const char *purpose;
+} probe;
+
+#define STRICT MOEBIT_DATA_STRICT
+#define DENSE MOEBIT_DATA_REALISTIC
+#define EDGES MOEBIT_DATA_EDGES
+#define OAI "activation=swiglu_oai swiglu_alpha=1.702 swiglu_beta=1 "
+#define SITU "activation=situ situ_beta=4 situ_linear_beta=25"
+#define DEEPSEEK "routing_method=deepseek_v3 n_group=4 topk_group=2 routed_scaling_factor=2.5 "
+
+static const probe probes[] = {
+    {"strict-nvfp4", "moe", "512,128,8,4", 14, STRICT, 0, "",
+     "global scales, quantizer rounding, gate and up, nibble order, narrow sums, a lost slot"},
+    {"strict-factor", "moe", "256,128,4,2", 7, STRICT, 0,
+     "routed_scaling_factor=2.5 apply_routed_scale_to_output=1 num_shared_experts=1",
+     "the routed factor and the shared expert"},
+    {"strict-clamp", "moe", "256,128,4,2", 7, STRICT, 0, OAI "swiglu_limit=3",
+     "the clamp, the +1 on up and the sigmoid's factor"},
+    {"strict-situ", "moe", "256,128,4,2", 7, STRICT, 0, SITU, "SiTU's betas"},
+    {"strict-weight-on-input", "moe", "256,128,4,1", 7, STRICT, 0, "router_weight_on_input=x",
+     "the end of the expert at which the routing weight applies"},
+    {"strict-tail", "moe", "272,144,4,2", 7, STRICT, POISONED, "scale_layout=128x4",
+     "the tail of K, swizzled weight scales and their padding"},
+    {"strict-tile-edge", "moe", "256,64,4,2", 129, STRICT, ONE_EXPERT, "",
+     "the last row of an expert's tile"},
+    {"strict-one-token", "moe", "256,64,4,2", 1, STRICT, 0, "",
+     "ids and rows left from the longer batch before it"},
+    {"strict-mxfp4", "moe", "256,128,4,2", 6, STRICT, 0, "format=mxfp4", "MXFP4 x MXFP8"},
+    {"strict-mxfp4-bf16", "moe", "256,128,4,2", 7, STRICT, 0, "format=mxfp4 act_format=bf16",
+     "MXFP4 x BF16"},
+    {"strict-fp8-tensor", "moe", "256,128,4,2", 8, STRICT, 0, "format=fp8_tensor",
+     "FP8 with static scales"},
+    {"strict-fp8-block", "moe", "256,128,4,2", 8, STRICT, 0, "format=fp8_block", "block FP8"},
+
+    {"dense-nvfp4", "moe", "512,256,8,4", 16, DENSE, 0, "routing_method=renormalize",
+     "all of both GEMMs, sums of several experts, renormalizing, the output's rounding"},
+    {"dense-square", "moe", "128,128,8,2", 16, DENSE, 0, "routing_method=default",
+     "a transposed matrix, and weights that must not be renormalized"},
+    {"dense-deepseek", "moe", "256,64,16,4", 16, DENSE, 0, DEEPSEEK "num_shared_experts=1",
+     "the routing bias, the routed factor and the shared expert"},
+    {"dense-top1", "moe", "256,64,4,1", 8, DENSE, 0,
+     "routing_method=deepseek_v3 routed_scaling_factor=1.5", "shortcuts for one slot"},
+    {"dense-llama4", "moe", "256,64,4,1", 8, DENSE, 0,
+     "routing_method=llama4 router_weight_on_input=x", "the routing weight on the input"},
+    {"dense-gpt-oss", "moe", "256,128,8,4", 16, DENSE, 0,
+     OAI "swiglu_limit=7 format=mxfp4 routing_method=renormalize w13_layout=interleaved",
+     "both biases, and interleaved gate and up"},
+    {"dense-fp8-block", "moe", "512,128,4,2", 8, DENSE, 0, "format=fp8_block",
+     "fp32 scales taken for powers of two, and weights that are quantized again"},
+    {"dense-uncalibrated", "moe", "256,64,4,2", 16, DENSE, UNCALIBRATED | ONE_EXPERT,
+     "input_scales=max", "an input scale of 0"},
+    {"dense-divisors", "moe", "256,64,4,2", 8, DENSE, 0, "scale_terms=compressed_tensors",
+     "scales that are stored as divisors"},
+    {"dense-second-rank", "moe", "256,64,8,2", 16, DENSE, INVALID_IDS, "local_expert_offset=4",
+     "global ids taken for local ones, and the id -1"},
+    {"dense-swizzled-tokens", "moe", "272,64,4,2", 3, DENSE, POISONED, "x_scale_layout=128x4",
+     "swizzled token scales and their padding"},
+    {"ranks-ep", "moe", "256,64,8,2", 12, DENSE, 0, "parallel=ep ranks=4 num_shared_experts=1",
+     "global ids taken for local ones, a shared expert on every rank, stale rows and unloaded "
+     "scales"},
+    {"ranks-tep-norm", "moe", "256,64,7,4", 8, DENSE, 0,
+     "parallel=tep ranks=2 norm_variant=single_rounding",
+     "uneven shares of the experts, and a norm before the ranks are added"},
+    {"edges-nvfp4", "moe", "256,64,4,2", 20, EDGES, 0, "",
+     "saturating, vanishing and all-zero blocks, and negative logits"},
+    {"edges-fp8-tensor", "moe", "256,64,4,2", 20, EDGES, 0, "format=fp8_tensor",
+     "FP8 elements that saturate or are subnormal"},
+
+    {"quantize-nvfp4", "quantize", "272,16,1,1", 129, EDGES, 0, "scale_layout=128x4",
+     "ties, saturation, underflow, zeros and the swizzle"},
+    {"quantize-mxfp4", "quantize", "288,16,1,1", 24, EDGES, 0, "format=mxfp4", "ties and zeros"},
+    {"quantize-mxfp8", "quantize", "288,16,1,1", 24, EDGES, 0, "format=mxfp8",
+     "ties and subnormal codes"},
+    {"quantize-fp8-tensor", "quantize", "256,16,1,1", 24, EDGES, 0, "format=fp8_tensor",
+     "ties and saturation"},
+    {"quantize-fp8-block", "quantize", "384,16,1,1", 24, EDGES, 0, "format=fp8_block",
+     "ties, zeros and the floors of the scale"},
+    {"dot-nvfp4", "dot", "1040,16,1,1", 8, STRICT, 0, "a_format=nvfp4 b_format=nvfp4",
+     "the tail of K, nibble order and narrow sums"},
+    {"route-negative", "route", "16,16,256,8", 16, EDGES, 0, "routing_method=renormalize",
+     "top-k without a positive score, large logits and ties"},
+    {"route-bias", "route", "16,16,64,4", 32, DENSE, 0, DEEPSEEK, "the routing bias and its type"},
+    {"norm-quiet", "norm", "256,16,1,1", 12, EDGES, 0, "variant=single_rounding eps=1e-5",
+     "epsilon, and the place of the gain"},
+    {"norm-centered", "norm", "256,16,1,1", 12, EDGES, 0,
+     "variant=single_rounding eps=1e-6 gain_center=1 residual_rounding=after",
+     "a gain of 1 + w, and the residual"},
+    {"finalize-padded", "finalize", "256,16,8,4", 9, DENSE, POISONED | INVALID_IDS,
+     "variant=trtllm routed_scale=2.5", "rows and columns that must not be read, and rounding"},
+    {"finalize-ranks", "finalize", "256,16,8,4", 9, DENSE, POISONED, "variant=trtllm_allreduce",
+     "a norm before the ranks are added"},
+};
+
+int moebit_suite_count(void)
+{
+    return (int)(sizeof probes / sizeof *probes);
+}
+
+const char *moebit_suite_name(int index)
+{
+    return index >= 0 && index < moebit_suite_count() ? probes[index].name : NULL;
+}
+
+const char *moebit_suite_purpose(int index)
+{
+    return moebit_suite_name(index) ? probes[index].purpose : NULL;
+}
+
+static moebit_status set_keys(moebit_file *file, const char *keys, moebit_error *error)
+{
+    char key[32], value[32];
+    for (int length = 0; sscanf(keys, " %31[^=]=%31s%n", key, value, &length) == 2; keys += length)
+        MOEBIT_PROPAGATE(moebit_case_set(file, key, value, error));
+    return MOEBIT_OK;
+}
+
+static moebit_status fill(const probe *wanted, uint64_t seed, moebit_file *file,
+                          moebit_error *error)
+{
+    moebit_generator generator = {
+        .file = file, .seed = seed, .tokens = wanted->tokens, .poisoned = wanted->flags & POISONED};
+    moebit_choose_data(&generator, wanted->data);
+    if (wanted->flags & (ONE_EXPERT | INVALID_IDS))
+        generator.routes =
+            wanted->flags & ONE_EXPERT ? MOEBIT_ROUTES_ONE_EXPERT : MOEBIT_ROUTES_INVALID_IDS;
+    MOEBIT_PROPAGATE(set_keys(file, wanted->keys, error));
+    MOEBIT_PROPAGATE(moebit_shape_parse(wanted->shape, &generator.shape, error));
+    MOEBIT_PROPAGATE(moebit_make_case(&generator, error));
+    for (int i = 0; wanted->flags & UNCALIBRATED && i < 2; i++) {
+        moebit_tensor scales =
+            moebit_made_tensor(&generator, i ? "w2_input_scale" : "w13_input_scale");
+        size_t each = moebit_count_bytes(&scales) / (size_t)generator.shape.experts;
+        memset((char *)scales.data + seed % (uint64_t)generator.shape.experts * each, 0, each);
+    }
+    return generator.status;
+}
+
+moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file, moebit_error *error)
+{
+    *file = NULL;
+    if (!moebit_suite_name(index))
+        return moebit_error_set(error, MOEBIT_INVALID, "the suite has no case %d", index);
+    MOEBIT_PROPAGATE(moebit_case_create(probes[index].op, NULL, file, error));
+    moebit_c_environment saved = moebit_c_environment_enter();
+    moebit_status status = fill(&probes[index], seed, *file, error);
+    moebit_c_environment_leave(&saved);
+    if (status != MOEBIT_OK) {
+        moebit_file_close(*file);
+        *file = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,194 @@
+/* A layer's output as a sum of its experts' contributions. */
+#include "validate/judge/faults/faults.h"
+
+#define PLAINLY_WRONG 0.1f
+#define LEAST_SHARE 0.005 /* of a token's squared norm, for a contribution to count */
+#define MOST_LEFT 0.35
+#define SWEEPS 6                   /* contributions are nearly orthogonal */
+#define COLUMNS_PER_CONTRIBUTION 8 /* with fewer, anything could be fitted */
+
+/* Sums with the rows of one slot alone, less the sum with none. */
+static bool split_sum(moebit_recomputation *run)
+{
+    moebit_judge_state *judge = run->judge;
+    const moebit_stage_result *result = run->result;
+    moebit_tensor all = moebit_input(run, "gemm2"), ids = moebit_input(run, "topk_ids");
+    int64_t top_k = moebit_tensor_cols(&ids), count = result->tokens * result->cols;
+    int64_t slots = top_k + moebit_count_key(run->inputs, "num_shared_experts");
+    if (moebit_count_elements(&all) != slots * count ||
+        moebit_count_key(run->inputs, "tile_tokens_dim") != 0)
+        return false;
+    moebit_tensor rows = moebit_edit(run, "gemm2");
+    run->contributions = moebit_new_tensor(
+        judge, &run->pool,
+        moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, top_k, result->tokens, result->cols));
+    size_t bytes = (size_t)result->cols * moebit_dtype_size(rows.dtype);
+    const float *rest = NULL;
+    for (int64_t slot = -1; run->contributions.data && slot < top_k; slot++) {
+        memset(rows.data, 0, moebit_count_bytes(&rows));
+        for (int64_t route = slot; slot >= 0 && route < result->tokens * slots; route += slots)
+            memcpy((char *)rows.data + (size_t)route * bytes,
+                   (const char *)all.data + (size_t)route * bytes, bytes);
+        if (!moebit_recompute_step(run, run->inputs, run->results))
+            return false;
+        moebit_tensor y = moebit_tensor_named(judge, run->results, "out.y");
+        if (slot < 0)
+            rest = moebit_widened(judge, &run->pool, y).data;
+        for (int64_t i = 0; rest && slot >= 0 && i < count; i++)
+            ((float *)run->contributions.data)[slot * count + i] =
+                (float)moebit_element_value(&y, i) - rest[i];
+    }
+    moebit_put_tensor(judge, run->inputs, "gemm2", all);
+    return true;
+}
+
+const moebit_fault_model moebit_split_sum = {.steps = MOEBIT_AT(FINALIZE), .before = split_sum};
+
+/* The tokens under examination, each with a row of GEMM2 for every expert, the shared ones last. */
+typedef struct survey {
+    moebit_recomputation *run;
+    int64_t *tokens, token_count;
+    int64_t routed, experts, top_k;
+    float *rows; /* [token_count, experts, cols] */
+} survey;
+
+/* Runs the experts on those tokens, K at a time. */
+static bool run_every_expert(const survey *of)
+{
+    moebit_recomputation *run = of->run;
+    moebit_judge_state *judge = run->judge;
+    int64_t cols = run->result->cols, slots = of->top_k + of->experts - of->routed;
+    moebit_file *inputs = moebit_case_up_to_gemm2(run), *results = NULL;
+    MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
+    moebit_tensor ids = moebit_widened(judge, &run->pool, moebit_input(run, "topk_ids"));
+    moebit_put_tensor(judge, inputs, "topk_ids", ids);
+    bool done = moebit_judge_ok(judge);
+    for (int64_t first = 0; done && first < of->routed; first += of->top_k) {
+        int64_t count = moebit_least(of->top_k, of->routed - first);
+        memset(ids.data, 0xff, moebit_count_bytes(&ids));
+        for (int64_t i = 0; i < of->token_count * count; i++)
+            ((int32_t *)ids.data)[of->tokens[i / count] * of->top_k + i % count] =
+                (int32_t)(first + i % count);
+        done = moebit_recompute_step(run, inputs, results);
+        moebit_tensor rows = moebit_tensor_named(judge, results, "out.gemm2");
+        for (int64_t i = 0; done && rows.data && i < of->token_count * slots; i++) {
+            int64_t slot = i % slots, route = of->tokens[i / slots] * slots + slot;
+            int64_t expert = slot < of->top_k ? first + slot : of->experts - slots + slot;
+            for (int64_t col = 0; (slot < count || slot >= of->top_k) && col < cols; col++)
+                of->rows[(i / slots * of->experts + expert) * cols + col] =
+                    (float)moebit_element_value(&rows, route * cols + col);
+        }
+    }
+    moebit_file_close(results);
+    moebit_file_close(inputs);
+    return done;
+}
+
+static double dot(const float *a, const float *b, int64_t count)
+{
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += (double)a[i] * b[i];
+    return sum;
+}
+
+/* Gives the multiple that it took out. */
+static float take_out(float *from, const float *along, int64_t count)
+{
+    double size = dot(along, along, count);
+    float part = size > 0 ? (float)(dot(from, along, count) / size) : 0;
+    for (int64_t i = 0; i < count; i++)
+        from[i] -= part * along[i];
+    return part;
+}
+
+bool moebit_fit_contributions(const moebit_tensor *contributions, int64_t token, float *error,
+                              double *gains)
+{
+    int64_t slots = contributions->shape[0], tokens = contributions->shape[1],
+            cols = contributions->shape[2];
+    if (slots > 1 && slots * COLUMNS_PER_CONTRIBUTION > cols)
+        return false;
+    memset(gains, 0, (size_t)slots * sizeof *gains);
+    for (int64_t i = 0; i < SWEEPS * slots; i++)
+        gains[i % slots] += take_out(
+            error, (const float *)contributions->data + (i % slots * tokens + token) * cols, cols);
+    return true;
+}
+
+static bool is_chosen(const survey *of, int64_t token, int64_t expert)
+{
+    moebit_tensor ids = moebit_input(of->run, "topk_ids");
+    for (int64_t slot = 0; slot < of->top_k; slot++)
+        if (moebit_element_value(&ids, token * of->top_k + slot) == (double)expert)
+            return true;
+    return expert >= of->routed;
+}
+
+/* Orthogonal matching pursuit, which uses up `rows`. Whether it took an expert not chosen. */
+static bool pursue(const survey *of, int64_t token, float *rows, float *left)
+{
+    int64_t cols = of->run->result->cols;
+    double least = LEAST_SHARE * dot(left, left, cols);
+    bool foreign = false;
+    for (int64_t taken = 0; taken < cols / COLUMNS_PER_CONTRIBUTION; taken++) {
+        int64_t best = -1;
+        double most = least;
+        for (int64_t expert = 0; expert < of->experts; expert++) {
+            const float *row = rows + expert * cols;
+            double removed = pow(dot(left, row, cols), 2) / dot(row, row, cols);
+            if (removed > most)
+                most = removed, best = expert;
+        }
+        if (best < 0)
+            break;
+        foreign |= !is_chosen(of, token, best);
+        take_out(left, rows + best * cols, cols);
+        for (int64_t expert = 0; expert < of->experts; expert++)
+            if (expert != best)
+                take_out(rows + expert * cols, rows + best * cols, cols);
+        memset(rows + best * cols, 0, (size_t)cols * sizeof *rows);
+    }
+    return foreign;
+}
+
+bool moebit_fit_other_experts(moebit_recomputation *run)
+{
+    moebit_judge_state *judge = run->judge;
+    const moebit_stage_result *result = run->result;
+    if (!judge->layer || result->first > MOEBIT_STEP_GEMM1 || strcmp(result->name, "out.y") != 0)
+        return false;
+    moebit_tensor ids = moebit_input(run, "topk_ids");
+    survey of = {run, .routed = moebit_expert_count(judge, result->inputs),
+                 .top_k = moebit_tensor_cols(&ids)};
+    of.experts = of.routed + moebit_count_key(result->inputs, "num_shared_experts");
+    of.tokens = moebit_pool_take(judge, &run->pool, result->tokens, sizeof *of.tokens);
+    for (int64_t token = 0; of.tokens && token < result->tokens; token++)
+        if (moebit_in_focus(result, token) && result->row_errors[token].distance > PLAINLY_WRONG &&
+            !result->row_errors[token].nonfinite &&
+            (!moebit_parameter_of(run) || run->unpredicted[token]))
+            of.tokens[of.token_count++] = token;
+    int64_t cols = result->cols, each = of.experts * cols;
+    of.rows = moebit_pool_take(judge, &run->pool, of.token_count * each, sizeof *of.rows);
+    float *left = moebit_pool_take(judge, &run->pool, cols, sizeof *left);
+    if (!left || of.token_count == 0 || of.top_k == 0 || !run_every_expert(&of))
+        return false;
+
+    float *y = moebit_edit_result(run, "out.y").data;
+    bool any = false;
+    for (int64_t i = 0; y && i < of.token_count; i++) {
+        int64_t token = of.tokens[i];
+        const float *actual = (const float *)result->actual.data + token * cols;
+        memcpy(left, actual, (size_t)cols * sizeof *left);
+        bool foreign = pursue(&of, token, of.rows + i * each, left);
+        if (!(foreign || run->unpredicted[token]) ||
+            sqrt(dot(left, left, cols) / (double)cols) >
+                MOST_LEFT * result->row_errors[token].distance * result->row_errors[token].rms)
+            continue;
+        for (int64_t col = 0; col < cols; col++)
+            y[token * cols + col] = actual[col] - left[col];
+        run->unpredicted[token] = false;
+        any = true;
+    }
+    return any;
+}

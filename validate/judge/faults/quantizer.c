@@ -1,0 +1,260 @@
+/* Faults of a quantizer. Blocks that a flaw does not touch keep the recipe's own bytes. */
+#include "validate/judge/faults/faults.h"
+
+#define E4M3_NAN 0x7f
+#define E4M3_OVERFLOW 464.0f /* from here on, rounding gives more than 448 */
+#define E2M1_OVERFLOW 7.0f
+#define TIE_SLOP 0x1p-22f
+
+typedef enum flaw {
+    UNCLAMPED_SCALE,
+    TRUNCATES,
+    TIES_AWAY,
+    TRUNCATED_SCALE,
+    FLUSHES,
+    FIRST_HALF_AMAX,
+    SECOND_HALF_AMAX,
+    UNSATURATED,
+    DIVIDES_BY_ZERO,
+    LEANS_UP, /* no fault: arithmetic that is a few ulps off */
+    LEANS_DOWN,
+    ELEMENTS_UP, /* and the scale down */
+    ELEMENTS_DOWN,
+} flaw;
+
+typedef struct quantizer {
+    moebit_blocks out;
+    flaw flaw;
+    bool fp4;
+    float largest;
+} quantizer;
+
+static float magnitude_of(const quantizer *q, uint32_t code)
+{
+    return q->fp4 ? moebit_e2m1_decode((uint8_t)code) : moebit_e4m3_decode((uint8_t)code);
+}
+
+/* The code of `value`, which is `code` without the flaw. */
+static uint32_t flawed_code(const quantizer *q, float value, uint32_t code)
+{
+    uint32_t sign_bit = q->fp4 ? 8 : 0x80, sign = code & sign_bit, steps = code & (sign_bit - 1);
+    float size = fabsf(value), rounded = magnitude_of(q, steps);
+    switch (q->flaw) {
+    case TRUNCATES:
+        return steps > 0 && rounded > size * (1 + TIE_SLOP) ? code - 1 : code;
+    case TIES_AWAY:
+        return rounded < q->largest && 2 * size == rounded + magnitude_of(q, steps + 1) ? code + 1
+                                                                                        : code;
+    case FLUSHES:
+        return steps < (q->fp4 ? 2U : 8U) ? sign : code;
+    case UNSATURATED:
+        if (q->fp4)
+            return size >= E2M1_OVERFLOW ? sign_bit : code;
+        return size > E4M3_OVERFLOW ? E4M3_NAN : code;
+    default:
+        return code;
+    }
+}
+
+/* Replaces a block's scale with one for this amax, which is in units of the global scale. */
+static void rescale(const quantizer *q, int64_t at, float amax)
+{
+    float wanted = amax / q->largest;
+    if (q->out.scale.dtype == MOEBIT_DTYPE_F32) {
+        ((float *)q->out.scale.data)[at] = wanted;
+        return;
+    }
+    uint8_t byte = q->out.format == MOEBIT_FORMAT_NVFP4 ? moebit_e4m3_encode(wanted)
+                                                        : moebit_e8m0_encode_up(wanted);
+    if (q->flaw == TRUNCATED_SCALE && byte > 0 && moebit_e4m3_decode(byte) > wanted)
+        byte--;
+    moebit_element_put(&q->out.scale, at, byte);
+}
+
+/* Settles the ties that the order of the arithmetic decides. Scaling by a power of two is exact in
+ * any order. */
+static bool lean_block(const quantizer *q, const float *x, float encode, int64_t row, int64_t first)
+{
+    const moebit_blocks *out = &q->out;
+    int64_t count = moebit_least(out->block, out->cols - first);
+    float slop = q->flaw == LEANS_UP || q->flaw == ELEMENTS_UP ? 2 * TIE_SLOP : -2 * TIE_SLOP;
+    float lean = 1 + slop, scale_lean = q->flaw >= ELEMENTS_UP ? 1 - slop : lean, amax = 0;
+    for (int64_t i = 0; i < count; i++)
+        amax = fmaxf(amax, fabsf(x[i]));
+    float wanted = amax * encode / q->largest;
+    bool rescaled = out->format == MOEBIT_FORMAT_NVFP4 &&
+                    moebit_e4m3_encode(wanted * lean) != moebit_e4m3_encode(wanted / lean);
+    if (rescaled)
+        rescale(q, moebit_block_of(out, row, first), amax * encode * scale_lean);
+    float scale = moebit_block_scale(out, row, first);
+    bool exact = ((moebit_bits(encode) | moebit_bits(scale)) & ~MOEBIT_INF_BITS) == 0;
+    bool changed = rescaled;
+    for (int64_t i = 0; scale != 0 && (rescaled || !exact) && i < count; i++) {
+        float value = x[i] * encode / scale * lean;
+        uint32_t code = q->fp4 ? moebit_e2m1_encode(value) : moebit_e4m3_encode(value);
+        changed |= code != moebit_code_at(out, row, first + i);
+        moebit_put_code(out, row, first + i, code);
+    }
+    return changed;
+}
+
+static bool spoil_block(const quantizer *q, const float *x, float encode, int64_t row,
+                        int64_t first)
+{
+    const moebit_blocks *out = &q->out;
+    int64_t count = moebit_least(out->block, out->cols - first);
+    int64_t from = q->flaw == SECOND_HALF_AMAX ? count / 2 : 0;
+    float amax = 0;
+    for (int64_t i = from; i < (q->flaw == FIRST_HALF_AMAX ? count / 2 : count); i++)
+        amax = fmaxf(amax, fabsf(x[i]));
+    bool nvfp4 = out->format == MOEBIT_FORMAT_NVFP4;
+    bool own_scale = moebit_present(&out->scale) && out->block_rows == 1;
+    int64_t at = moebit_block_of(out, row, first);
+    float old_scale = moebit_block_scale(out, row, first);
+    if (q->flaw == UNCLAMPED_SCALE) {
+        if (!nvfp4 || !(amax * encode / q->largest > E4M3_OVERFLOW))
+            return false;
+        moebit_element_put(&out->scale, at, E4M3_NAN);
+        return true;
+    }
+    if (own_scale &&
+        (q->flaw == TRUNCATED_SCALE ? nvfp4
+                                    : q->flaw == FIRST_HALF_AMAX || q->flaw == SECOND_HALF_AMAX))
+        rescale(q, at, amax * encode);
+    float scale = moebit_block_scale(out, row, first);
+    bool changed = scale != old_scale, anew = changed || (q->flaw == DIVIDES_BY_ZERO && amax == 0);
+    for (int64_t i = 0; i < count; i++) {
+        float value = scale != 0 ? x[i] * encode / scale : 0;
+        if (q->flaw == DIVIDES_BY_ZERO && amax == 0)
+            value = NAN;
+        uint32_t old = moebit_code_at(out, row, first + i), code = old;
+        if (anew)
+            code = q->fp4 ? moebit_e2m1_encode(value) : moebit_e4m3_encode(value);
+        code = flawed_code(q, value, code);
+        changed |= code != old;
+        moebit_put_code(out, row, first + i, code);
+    }
+    return changed;
+}
+
+static float lone_encode_scale(const moebit_recomputation *run, moebit_format format)
+{
+    moebit_tensor used = moebit_tensor_named(run->judge, run->results, "out.global_scale");
+    return format == MOEBIT_FORMAT_NVFP4 && used.data ? (float)moebit_element_value(&used, 0) : 1;
+}
+
+/* What the step's quantizer reads, in F32. */
+static moebit_tensor source_of(moebit_recomputation *run, int64_t rows)
+{
+    static const char key[] = "router_weight_on_input";
+    bool tokens = moebit_in_first_half(run);
+    moebit_tensor x =
+        moebit_widened(run->judge, &run->pool, moebit_input(run, tokens ? "x" : "activation"));
+    if (!x.data || !tokens || !run->judge->layer ||
+        moebit_choice_key(run->inputs, key, key, 0) != MOEBIT_WEIGHT_ON_INPUT_X)
+        return x;
+    moebit_tensor weights = moebit_input(run, "topk_weights");
+    int64_t cols = moebit_tensor_cols(&x), top_k = moebit_tensor_cols(&weights);
+    int64_t slots = rows / run->result->tokens;
+    moebit_tensor weighted = moebit_new_tensor(
+        run->judge, &run->pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, rows, cols));
+    for (int64_t row = 0; weighted.data && row < rows; row++) {
+        int64_t token = row / slots, slot = row % slots;
+        float weight =
+            slot < top_k ? (float)moebit_element_value(&weights, token * top_k + slot) : 1;
+        bool local = moebit_expert_of(run->judge, run->inputs, row) >= 0;
+        for (int64_t col = 0; local && col < cols; col++)
+            ((float *)weighted.data)[row * cols + col] = moebit_round_bf16(
+                ((float *)x.data)[token * cols + col] * moebit_round_bf16(weight));
+    }
+    return weighted;
+}
+
+static bool spoil(moebit_recomputation *run)
+{
+    moebit_judge_state *judge = run->judge;
+    bool tokens = moebit_in_first_half(run), layer = judge->layer;
+    moebit_format format = moebit_format_key(run, layer ? "act_format" : "format");
+    if (format < MOEBIT_FORMAT_NVFP4 || format > MOEBIT_FORMAT_FP8_BLOCK)
+        return false;
+    int layout = layer ? 0 : moebit_choice_key(run->inputs, "scale_layout", "scale_layout", 0);
+    quantizer q = {
+        moebit_blocks_named(judge, run->results, tokens ? "out.x" : "out.h", format, layout),
+        (flaw)moebit_parameter_of(run), moebit_is_fp4(format),
+        moebit_is_fp4(format) ? MOEBIT_E2M1_MAX : MOEBIT_E4M3_MAX};
+    moebit_tensor x = source_of(run, q.out.rows);
+    if (!x.data || moebit_count_elements(&x) != q.out.rows * q.out.cols)
+        return false;
+    bool global = format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
+    /* What later stages make of a NaN depends on the kernel. */
+    bool makes_nan = run->step < run->result->last &&
+                     (q.flaw == UNCLAMPED_SCALE ||
+                      (!q.fp4 && (q.flaw == UNSATURATED || q.flaw == DIVIDES_BY_ZERO)));
+    bool changed = false;
+    for (int64_t row = 0; row < q.out.rows; row++) {
+        int64_t expert = layer && !tokens ? moebit_expert_of(judge, run->inputs, row) : 0;
+        float encode = !layer   ? lone_encode_scale(run, format)
+                       : global ? moebit_encode_scale(run, expert)
+                                : 1;
+        if (moebit_present(&q.out.token_scale))
+            encode = 1 / (float)moebit_element_value(&q.out.token_scale, row);
+        bool spoilt = false;
+        for (int64_t col = 0; expert >= 0 && col < q.out.cols; col += q.out.block)
+            spoilt |= (q.flaw >= LEANS_UP ? lean_block : spoil_block)(
+                &q, (float *)x.data + row * q.out.cols + col, encode, row, col);
+        if (spoilt && makes_nan)
+            moebit_mark_poisoned(run, row / (q.out.rows / run->result->tokens));
+        changed |= spoilt;
+    }
+    return changed;
+}
+
+/* Gives the intermediate the format in the model's parameter. */
+static bool reformat(moebit_recomputation *run)
+{
+    moebit_format format = (moebit_format)moebit_parameter_of(run);
+    bool plain = moebit_format_key(run, "act_format") == MOEBIT_FORMAT_BF16;
+    /* A stored out.h has the case's format, and would be compared with bytes of another. */
+    if (plain == (format == MOEBIT_FORMAT_BF16) || run->result->last == MOEBIT_STEP_REQUANTIZE)
+        return false;
+    moebit_change_key(run, "act_format", moebit_choice_name("format", (int)format));
+    moebit_change_key(run, "per_token_scale", NULL);
+    moebit_change_key(run, "recipe", NULL);
+    moebit_change_key(run, "requantize_recipe", NULL);
+    return run->reweighted = true;
+}
+
+#define FLAW(id, flaw, text)                                                   \
+    {id, MOEBIT_AT(QUANTIZE), NULL, spoil, flaw, text " (in x)", false},       \
+        {id, MOEBIT_AT(REQUANTIZE), NULL, spoil, flaw, text " (in h)", false}, \
+    {                                                                          \
+        id, MOEBIT_QUANTIZERS, NULL, spoil, flaw, text " (in x and h)", false  \
+    }
+#define REFORMAT(format, text)                                                                  \
+    {                                                                                           \
+        "Q6", MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2), reformat, NULL, MOEBIT_FORMAT_##format, \
+            text, false                                                                         \
+    }
+
+const moebit_fault_model moebit_tie_probes[4] = {
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_UP},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_DOWN},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = ELEMENTS_UP},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = ELEMENTS_DOWN},
+};
+
+const moebit_fault_model moebit_quantizer_faults[] = {
+    FLAW("S7", UNCLAMPED_SCALE, "a block scale is cast to E4M3 without a clamp at 448"),
+    FLAW("Q1", TRUNCATES, "elements are truncated, not rounded"),
+    FLAW("Q2", TIES_AWAY, "ties go away from zero, not to even"),
+    FLAW("Q3", TRUNCATED_SCALE, "block scales are truncated to E4M3"),
+    FLAW("Q4", FLUSHES, "subnormal elements are flushed to zero"),
+    FLAW("Q5", FIRST_HALF_AMAX, "a block's amax covers only its first half"),
+    FLAW("Q5", SECOND_HALF_AMAX, "a block's amax covers only its second half"),
+    REFORMAT(BF16, "h is not quantized"),
+    REFORMAT(NVFP4, "h is quantized to NVFP4"),
+    REFORMAT(MXFP8, "h is quantized to MXFP8"),
+    FLAW("Q7", UNSATURATED, "elements do not saturate"),
+    FLAW("Q8", DIVIDES_BY_ZERO, "a block of zeros is divided by its scale"),
+    {0},
+};

@@ -1,0 +1,61 @@
+/* The layer's entry in the registry, which takes several files. */
+#ifndef MOEBIT_VALIDATE_OPS_MOE_MOE_H
+#define MOEBIT_VALIDATE_OPS_MOE_MOE_H
+
+#include "validate/ops/moe/ranks.h"
+#include "validate/ops/ops.h"
+
+typedef struct moebit_layer_arguments {
+    moebit_moe_args call;
+    moebit_weights_args weights;
+    moebit_route_args route;
+    moebit_finalize_args finalize;
+    moebit_weight_layout w13_layout;  /* another name of weights.layout */
+    moebit_scale_layout scale_layout; /* of the weights' scales in a checkpoint's row order */
+    moebit_dtype out_dtype;
+    moebit_tensor keep;
+    moebit_replicas_args replicas;
+    moebit_tensor placement; /* physical_to_logical */
+    int32_t redundant;
+    moebit_rank_keys ranks;
+} moebit_layer_arguments;
+
+/* fields.c */
+extern const moebit_field moebit_expert_fields[];
+
+/* moe.c */
+void moebit_run_layer(moebit_runner *runner, void *arguments);
+
+static inline bool moebit_layer_routes(const moebit_layer_arguments *layer)
+{
+    return moebit_present(&layer->route.logits) || moebit_present(&layer->route.gate_weight);
+}
+
+static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
+{
+    return weights->per_token_scale || weights->act_format == MOEBIT_FORMAT_FP8_TOKEN;
+}
+
+/* weights.c. The first makes layer->weights what the library takes, and the second prepares
+ * them too. It gives NULL if the runner fails. */
+void moebit_describe_whole_experts(moebit_runner *runner, moebit_layer_arguments *layer);
+moebit_weights *moebit_prepare_experts(moebit_runner *runner, moebit_layer_arguments *layer);
+
+/* replicas.c. Gives the call its replica tables and the weights their slots, if it has any. */
+void moebit_connect_replicas(moebit_runner *runner, moebit_layer_arguments *layer);
+
+/* used_experts.c. Narrows the weights to the experts that the tokens reach, without changing a bit
+ * of the result. Where that cannot be promised it does nothing. `slots` is [T, K]. */
+void moebit_keep_used_experts(moebit_runner *runner, moebit_layer_arguments *layer,
+                              moebit_tensor slots);
+
+/* generate.c */
+void moebit_settle_layer_keys(moebit_generator *generator, moebit_layer_arguments *layer);
+void moebit_make_layer(moebit_generator *generator, void *arguments);
+
+/* generate_weights.c. Draws the sizes and adds the weights and every scale. */
+void moebit_make_experts(moebit_generator *generator, moebit_layer_arguments *layer,
+                         int64_t experts);
+void moebit_draw_layer_widths(moebit_generator *generator, moebit_layer_arguments *layer);
+
+#endif
