@@ -14,6 +14,7 @@
 #define MOEBIT_CPU_NVFP4_H
 
 #include "common/jobs/gemm.h"
+#include "common/options/mma_models.h"
 
 #include <stddef.h>
 
@@ -60,9 +61,10 @@ static inline moebit_nvfp4_sum moebit_nvfp4_sum_of(const moebit_gemm_job *job)
         return MOEBIT_NVFP4_OTHER;
     if (plan->accumulate == MOEBIT_ACCUMULATE_EXACT)
         return MOEBIT_NVFP4_EXACT;
-    if (plan->reading == MOEBIT_READ_GROUPED)
+    if (moebit_plan_uses(plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit))
         return MOEBIT_NVFP4_BLACKWELL;
-    return plan->accumulate == MOEBIT_ACCUMULATE_SM90 ? MOEBIT_NVFP4_HOPPER : MOEBIT_NVFP4_OTHER;
+    return moebit_plan_uses(plan, MOEBIT_READ_AS_BF16, &moebit_hopper_16_bit) ? MOEBIT_NVFP4_HOPPER
+                                                                              : MOEBIT_NVFP4_OTHER;
 }
 
 /* S for a byte without bit 7. A NaN gives 480 * 512. */

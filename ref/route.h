@@ -84,19 +84,24 @@ MOEBIT_INLINE float moebit_route_sigmoid(const moebit_route_job *job, float logi
         return moebit_logistic(MOEBIT_SIGMOID_TANH_APPROX, logit);
     case MOEBIT_ROUTER_SIGMOID_EXP:
         return moebit_route_divide(job, 1, 1 + moebit_exp_approx(-logit));
-    default:
-        return moebit_logistic(MOEBIT_SIGMOID_EXACT, logit);
+    case MOEBIT_ROUTER_SIGMOID_EXACT:
+        break;
     }
+    return moebit_logistic(MOEBIT_SIGMOID_EXACT, logit);
 }
 
 /* `value` is the logit, or for a softmax its exponential, of which `sum` is the total. */
 MOEBIT_INLINE float moebit_route_score(const moebit_route_job *job, float value, float sum)
 {
-    if (job->score == MOEBIT_SCORE_LOGIT)
-        return value;
-    return moebit_route_round(job->bf16_scores, job->score == MOEBIT_SCORE_SIGMOID
-                                                    ? moebit_route_sigmoid(job, value)
-                                                    : moebit_route_share(job, value, sum));
+    switch (job->score) {
+    case MOEBIT_SCORE_SIGMOID:
+        return moebit_route_round(job->bf16_scores, moebit_route_sigmoid(job, value));
+    case MOEBIT_SCORE_SOFTMAX:
+        return moebit_route_round(job->bf16_scores, moebit_route_share(job, value, sum));
+    case MOEBIT_SCORE_LOGIT:
+        break;
+    }
+    return value;
 }
 
 MOEBIT_INLINE float moebit_route_key(const moebit_route_job *job, float score, int32_t expert)
@@ -133,24 +138,34 @@ MOEBIT_INLINE float moebit_route_normalize(const moebit_route_job *job, float sc
         return moebit_route_divide(job, score * job->factor, sum + 1e-20f);
     case MOEBIT_NORMALIZE_FACTOR_FIRST:
         return score * moebit_route_divide(job, job->factor, sum + 1e-20f);
-    default:
-        return moebit_route_divide(job, score, sum <= 0 ? 1.0f : sum) * job->factor;
+    case MOEBIT_NORMALIZE_DIVIDE_FIRST:
+        break;
     }
+    return moebit_route_divide(job, score, sum <= 0 ? 1.0f : sum) * job->factor;
 }
 
 MOEBIT_INLINE float moebit_route_weight(const moebit_route_job *job, float term, float sum)
 {
     float weight = term;
-    if (job->weight_rule == MOEBIT_WEIGHT_SIGMOID)
+    switch (job->weight_rule) {
+    case MOEBIT_WEIGHT_SCORE:
+        break;
+    case MOEBIT_WEIGHT_SIGMOID:
         weight = moebit_route_sigmoid(job, term);
-    else if (job->weight_rule == MOEBIT_WEIGHT_SOFTMAX)
+        break;
+    case MOEBIT_WEIGHT_SOFTMAX:
         weight = moebit_route_share(job, term, sum);
-    else if (job->weight_rule == MOEBIT_WEIGHT_SCALED)
+        break;
+    case MOEBIT_WEIGHT_SCALED:
         weight = term * job->factor;
-    else if (job->weight_rule == MOEBIT_WEIGHT_NORMALIZED)
+        break;
+    case MOEBIT_WEIGHT_NORMALIZED:
         weight = moebit_route_normalize(job, term, sum);
-    else if (job->weight_rule == MOEBIT_WEIGHT_FLOORED_SUM)
+        break;
+    case MOEBIT_WEIGHT_FLOORED_SUM:
         weight = moebit_route_divide(job, term, moebit_max(sum, 1e-20f));
+        break;
+    }
     return moebit_route_round(job->bf16_weights, weight);
 }
 

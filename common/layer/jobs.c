@@ -1,7 +1,7 @@
 #include "common/layer/jobs.h"
 
-#include "common/ops/dot.h"
 #include "common/ops/quantize.h"
+#include "common/options/mma_models.h"
 
 #define SCALE_FLOATS ((int32_t)(sizeof(moebit_expert_scales) / sizeof(float)))
 

@@ -1,4 +1,4 @@
-#include "common/ops/dot.h"
+#include "common/options/mma_models.h"
 
 #include "common/ops/quantized_tensor.h"
 #include "common/options/presets.h"

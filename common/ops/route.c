@@ -1,8 +1,9 @@
 #include "common/ops/route.h"
 
-#include "common/ops/dot.h"
 #include "common/ops/quantized_tensor.h"
+#include "common/options/mma_models.h"
 #include "common/options/presets.h"
+#include "common/options/routing_methods.h"
 
 void moebit_route_defaults(moebit_route_args *args, size_t size)
 {
@@ -19,14 +20,7 @@ void moebit_route_defaults(moebit_route_args *args, size_t size)
 
 static bool uses_groups(const moebit_route_args *args)
 {
-    return args->n_group > 1 && (args->method == MOEBIT_ROUTING_DEEPSEEK_V3 ||
-                                 args->method == MOEBIT_ROUTING_GROUPED_TOPK);
-}
-
-static bool uses_bias_and_factor(moebit_routing_method method)
-{
-    return method == MOEBIT_ROUTING_DEEPSEEK_V3 || method == MOEBIT_ROUTING_MINIMAX2 ||
-           method == MOEBIT_ROUTING_GROUPED_TOPK;
+    return args->n_group > 1 && moebit_method_reads(args->method, MOEBIT_METHOD_GROUPS);
 }
 
 static bool check_logits(moebit_context *context, moebit_route_plan *plan)
@@ -82,44 +76,40 @@ bool moebit_route_check(moebit_context *context, moebit_route_plan *plan)
     return !uses_groups(args) || check_groups(context, args, plan->experts);
 }
 
+static moebit_score score_of(moebit_scoring scoring)
+{
+    switch (scoring) {
+    case MOEBIT_SCORING_SOFTMAX:
+        return MOEBIT_SCORE_SOFTMAX;
+    case MOEBIT_SCORING_SIGMOID:
+        return MOEBIT_SCORE_SIGMOID;
+    }
+    return MOEBIT_SCORE_LOGIT; /* refused by the checks */
+}
+
 static void describe_method(const moebit_route_plan *plan, moebit_route_job *job)
 {
-    static const struct {
-        moebit_score score;
-        moebit_weight_rule weight_rule;
-    } methods[] = {
-        [MOEBIT_ROUTING_DEFAULT] = {MOEBIT_SCORE_SOFTMAX, MOEBIT_WEIGHT_SCORE},
-        [MOEBIT_ROUTING_RENORMALIZE] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SOFTMAX},
-        [MOEBIT_ROUTING_DEEPSEEK_V3] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_NORMALIZED},
-        [MOEBIT_ROUTING_LLAMA4] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SIGMOID},
-        [MOEBIT_ROUTING_RENORMALIZE_NAIVE] = {MOEBIT_SCORE_SOFTMAX, MOEBIT_WEIGHT_NORMALIZED},
-        [MOEBIT_ROUTING_TOPK] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SCORE},
-        [MOEBIT_ROUTING_SIGMOID_RENORM] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_FLOORED_SUM},
-        [MOEBIT_ROUTING_MINIMAX2] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_NORMALIZED},
-        [MOEBIT_ROUTING_SIGMOID] = {MOEBIT_SCORE_SIGMOID, MOEBIT_WEIGHT_SCORE},
-        [MOEBIT_ROUTING_TOPK_SIGMOID] = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SIGMOID},
-        [MOEBIT_ROUTING_GROUPED_TOPK] = {MOEBIT_SCORE_SOFTMAX, MOEBIT_WEIGHT_NORMALIZED},
-    };
     const moebit_route_args *args = &plan->args;
     moebit_routing_method method = args->method;
-    if (method == MOEBIT_ROUTING_SIGMOID_RENORM && !args->renormalize)
-        method = MOEBIT_ROUTING_SIGMOID;
-    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE &&
-        plan->numerics.naive_softmax == MOEBIT_NAIVE_SOFTMAX_CHOSEN)
-        method = MOEBIT_ROUTING_RENORMALIZE;
-    job->score = methods[method].score;
-    job->weight_rule = methods[method].weight_rule;
-    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE)
+    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE) {
         job->normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST;
-    if (method == MOEBIT_ROUTING_GROUPED_TOPK) {
-        job->score = args->scoring == MOEBIT_SCORING_SIGMOID ? MOEBIT_SCORE_SIGMOID : job->score;
-        job->weight_rule = args->renormalize ? job->weight_rule : MOEBIT_WEIGHT_SCALED;
+        if (plan->numerics.naive_softmax == MOEBIT_NAIVE_SOFTMAX_CHOSEN)
+            method = MOEBIT_ROUTING_RENORMALIZE;
+    }
+    const moebit_method_traits traits = moebit_method_traits_of(method);
+    job->score = traits.score;
+    job->weight_rule = traits.weight_rule;
+    if (traits.reads & MOEBIT_METHOD_SCORING) {
+        job->score = score_of(args->scoring);
         job->group_keys = moebit_present(&args->routing_bias) ? 2 : 1;
     }
-    if (uses_bias_and_factor(method)) {
+    if ((traits.reads & MOEBIT_METHOD_RENORMALIZE) && !args->renormalize)
+        job->weight_rule =
+            traits.reads & MOEBIT_METHOD_FACTOR ? MOEBIT_WEIGHT_SCALED : MOEBIT_WEIGHT_SCORE;
+    if (traits.reads & MOEBIT_METHOD_FACTOR)
         job->factor = args->routed_scaling_factor;
+    if (traits.reads & MOEBIT_METHOD_BIAS)
         job->routing_bias = moebit_view_of(&args->routing_bias);
-    }
     if (uses_groups(args)) {
         job->groups = args->n_group;
         job->groups_kept = args->topk_group;

@@ -1,5 +1,7 @@
 /* The names of enumerated values, as case files and messages spell them. */
-#include "moebit/base.h"
+#include "common/options/mma_models.h"
+#include "common/options/presets.h"
+#include "common/options/routing_methods.h"
 
 #include <string.h>
 
@@ -8,15 +10,23 @@
     {                     \
         __VA_ARGS__, NULL \
     }
-#define OVERRIDES(...) NAMES("preset", __VA_ARGS__)
+#define NAMED(...) \
+    ((const char *const[]){__VA_ARGS__ NULL}) /* of a list whose entries end in commas */
+#define VALUES(...) NAMES("preset", __VA_ARGS__)
 
-#define RECIPES                                                                                 \
-    OVERRIDES("flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6",   \
-              "vllm", "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", \
-              "cutedsl", "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire")
-#define ACCURACIES OVERRIDES("exact", "approx")
-#define PRECISIONS OVERRIDES("f32", "bf16")
-#define ORDERS OVERRIDES("before", "after")
+#define RECIPES                                                                                    \
+    VALUES("flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm", \
+           "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl",    \
+           "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire")
+#define ACTIVATION_FORMS VALUES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire")
+#define ARCHITECTURES NAMED("preset", MOEBIT_ARCHITECTURES(ARCHITECTURE_NAME))
+#define ACCURACIES VALUES("exact", "approx")
+#define PRECISIONS VALUES("f32", "bf16")
+#define ORDERS VALUES("before", "after")
+
+#define ARCHITECTURE_NAME(value, name, ...) [MOEBIT_ACCUMULATE_##value] = (name),
+#define METHOD_NAME(value, name, ...) [MOEBIT_ROUTING_##value] = (name),
+#define OPTION(field, names, ...) {#field, names},
 
 static const struct {
     const char *key;
@@ -35,9 +45,7 @@ static const struct {
     {"weight_layout", NAMES("gate_up", "interleaved", "trtllm", "cutedsl", "cutlass", "megamoe")},
     {"tile_rule", NAMES("flashinfer", "launcher", "launcher_192")},
     {"pairing", NAMES("all", "rows")},
-    {"routing_method",
-     NAMES("default", "renormalize", "deepseek_v3", "llama4", "renormalize_naive", "topk",
-           "sigmoid_renorm", "minimax2", "sigmoid", "topk_sigmoid", "grouped_topk")},
+    {"routing_method", NAMED(MOEBIT_ROUTING_METHODS(METHOD_NAME))},
     {"scoring", NAMES("softmax", "sigmoid")},
     {"norm_variant", NAMES("none", "single_rounding", "round_then_weight", "weight_first")},
     {"finalize_variant", NAMES("trtllm", "cutedsl_two_stage", "cutedsl_atomic", "trtllm_allreduce",
@@ -49,8 +57,7 @@ static const struct {
     {"router_weight_on_input", NAMES("none", "x", "accumulator")},
     {"transport", NAMES("emulated", "mpi", "callback", "nccl", "peer")},
     {"scheme", NAMES("ep", "tep", "tp", "sp", "ep_per_route", "sp_per_route", "hybrid")},
-    {"preset", NAMES("exact", "hopper", "blackwell", "trtllm", "cutedsl", "cutlass", "deepgemm",
-                     "deepgemm_nvfp4", "cutedsl_wire")},
+    {"preset", moebit_preset_names},
     {"verdict", NAMES("identical", "consistent", "undecided", "wrong")},
     {"data", NAMES("gaussian", "outliers", "spread", "cancelling", "extreme", "nonfinite",
                    "realistic", "edges", "strict")},
@@ -58,46 +65,7 @@ static const struct {
     {"precision", PRECISIONS},
     {"order", ORDERS},
 
-    {"accumulate", OVERRIDES("exact", "sm80", "sm89", "sm90", "sm100", "sm120")},
-    {"instruction", OVERRIDES("native", "mxf8f6f4", "mma_sync")},
-    {"promotion", OVERRIDES("none", "128")},
-    {"recipe", RECIPES},
-    {"requantize_recipe", RECIPES},
-    {"error_metric", OVERRIDES("mae", "mse")},
-    {"error_domain", OVERRIDES("input", "scaled")},
-    {"error_sum", OVERRIDES("ordered", "halves")},
-    {"scale_max", OVERRIDES("448", "256")},
-    {"scale_type", OVERRIDES("f32", "ue8m0")},
-    {"router_sigmoid", OVERRIDES("exact", "tanh", "tanh_approx", "exp")},
-    {"router_exp", ACCURACIES},
-    {"division", ACCURACIES},
-    {"softmax", OVERRIDES("divide", "reciprocal")},
-    {"naive_softmax", OVERRIDES("all", "chosen")},
-    {"score_type", PRECISIONS},
-    {"bias_type", PRECISIONS},
-    {"weights_type", PRECISIONS},
-    {"normalize", OVERRIDES("scale_first", "factor_first", "divide_first")},
-    {"sum_order", OVERRIDES("butterfly", "slot")},
-    {"scale_folding", OVERRIDES("real", "raw")},
-    {"gemm1_out", OVERRIDES("fp32", "bf16", "fp8_block")},
-    {"sigmoid", OVERRIDES("exact", "ex2_rcp", "ex2_div", "tanh_approx")},
-    {"tanh", OVERRIDES("exact", "sigmoid", "approx")},
-    {"activation_form", OVERRIDES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire")},
-    {"intermediate", OVERRIDES("fp32", "bf16")},
-    {"bias2", ORDERS},
-    {"input_scales", OVERRIDES("max", "per_expert")},
-    {"router_weight_at", OVERRIDES("sum", "activation")},
-    {"combine", OVERRIDES("ordered", "atomic", "rounded")},
-    {"combine_dtype", OVERRIDES("bf16", "mxfp8", "nvfp4")},
-    {"atomic_order", OVERRIDES("expert", "slot", "slot_reversed")},
-    {"shared_sum", OVERRIDES("fused", "separate")},
-    {"rank_sum", OVERRIDES("ordered", "two_lanes", "switch")},
-    {"norm_tree", OVERRIDES("block256", "flashinfer_cute", "flashinfer_cuda", "expert_norm",
-                            "boundary", "boundary_2", "boundary_4")},
-    {"norm_mean", OVERRIDES("divide", "multiply", "rcp")},
-    {"rsqrt", ACCURACIES},
-    {"subnormals", OVERRIDES("keep", "flush")},
-};
+    MOEBIT_OPTIONS(OPTION)};
 
 /* Other spellings that kernels' documents use. Either of a pair finds the other. */
 static const char *const synonyms[][2] = {

@@ -1,14 +1,34 @@
-#include "common/ops/dot.h"
+#include "common/options/mma_models.h"
 #include "common/options/presets.h"
 
 /* Products in a step and in a term, grid bits, result bits, least exponent. */
-static const moebit_mma_model ampere_16_bit = {8, 1, 24, 23, -132};
-static const moebit_mma_model hopper_16_bit = {16, 1, 25, 23, -133};
-static const moebit_mma_model ada_8_bit = {16, 1, 13, 13, -132};
-static const moebit_mma_model hopper_8_bit = {32, 1, 13, 13, -133};
-static const moebit_mma_model blackwell_8_bit = {32, 1, 25, 23, -133};
-static const moebit_mma_model lowered_8_bit = {32, 1, 25, 23, -133}; /* two hopper_16_bit steps */
-static const moebit_mma_model blackwell_4_bit = {64, MOEBIT_FP4_GROUP, 35, 23, -139};
+const moebit_mma_model moebit_ampere_16_bit = {8, 1, 24, 23, -132};
+const moebit_mma_model moebit_hopper_16_bit = {16, 1, 25, 23, -133};
+const moebit_mma_model moebit_ada_8_bit = {16, 1, 13, 13, -132};
+const moebit_mma_model moebit_hopper_8_bit = {32, 1, 13, 13, -133};
+const moebit_mma_model moebit_blackwell_8_bit = {32, 1, 25, 23, -133};
+static const moebit_mma_model lowered_8_bit = {32, 1, 25, 23, -133}; /* two 16-bit steps */
+const moebit_mma_model moebit_blackwell_4_bit = {64, MOEBIT_FP4_GROUP, 35, 23, -139};
+
+#define ROW(value, name, ...)                                 \
+    case MOEBIT_ACCUMULATE_##value: {                         \
+        static const moebit_architecture row = {__VA_ARGS__}; \
+        return &row;                                          \
+    }
+
+const moebit_architecture *moebit_architecture_of(moebit_accumulate accumulate)
+{
+    switch (accumulate) {
+        MOEBIT_ARCHITECTURES(ROW)
+    }
+    return NULL;
+}
+
+bool moebit_plan_uses(const moebit_dot_plan *plan, moebit_reading reading,
+                      const moebit_mma_model *model)
+{
+    return plan->reading == reading && memcmp(&plan->model, model, sizeof *model) == 0;
+}
 
 static bool is_unscaled_fp8(moebit_format format)
 {
@@ -17,35 +37,23 @@ static bool is_unscaled_fp8(moebit_format format)
            format == MOEBIT_FORMAT_FP8_BLOCK;
 }
 
-static void choose_fp8_instruction(moebit_dot_plan *plan, moebit_instruction instruction)
-{
-    const bool lowers =
-        plan->accumulate == MOEBIT_ACCUMULATE_SM90 || plan->accumulate == MOEBIT_ACCUMULATE_SM100;
-    if (lowers && instruction == MOEBIT_INSTRUCTION_MMA_SYNC) {
-        plan->model = lowered_8_bit;
-        plan->reading = MOEBIT_READ_AS_FP16;
-    } else if (plan->accumulate == MOEBIT_ACCUMULATE_SM89) {
-        plan->model = ada_8_bit;
-    } else {
-        plan->model = plan->accumulate == MOEBIT_ACCUMULATE_SM90 ? hopper_8_bit : blackwell_8_bit;
-    }
-}
-
 static void choose_instruction(moebit_dot_plan *plan, moebit_instruction instruction,
                                moebit_format a, moebit_format b)
 {
-    const bool blackwell = plan->accumulate >= MOEBIT_ACCUMULATE_SM100;
+    const moebit_architecture *cores = moebit_architecture_of(plan->accumulate);
+    const bool both_fp8 = is_unscaled_fp8(a) && is_unscaled_fp8(b);
     const bool both_mx = moebit_is_mx(a) && moebit_is_mx(b);
     const bool on_8_bit = both_mx && instruction == MOEBIT_INSTRUCTION_MXF8F6F4;
-    if (is_unscaled_fp8(a) && is_unscaled_fp8(b) && plan->accumulate != MOEBIT_ACCUMULATE_SM80) {
-        choose_fp8_instruction(plan, instruction);
-    } else if (blackwell && a == b && moebit_is_fp4(a) && !on_8_bit) {
-        plan->model = blackwell_4_bit;
+    if (both_fp8 && cores->lowers_mma_sync && instruction == MOEBIT_INSTRUCTION_MMA_SYNC) {
+        plan->model = lowered_8_bit;
+        plan->reading = MOEBIT_READ_AS_FP16;
+    } else if (cores->four_bit && a == b && moebit_is_fp4(a) && !on_8_bit) {
+        plan->model = *cores->four_bit;
         plan->reading = MOEBIT_READ_GROUPED;
-    } else if (blackwell && both_mx) {
-        plan->model = blackwell_8_bit;
+    } else if (cores->eight_bit && (both_fp8 || (both_mx && cores->four_bit))) {
+        plan->model = *cores->eight_bit;
     } else {
-        plan->model = plan->accumulate >= MOEBIT_ACCUMULATE_SM90 ? hopper_16_bit : ampere_16_bit;
+        plan->model = *cores->sixteen_bit;
         if (a != MOEBIT_FORMAT_FP16 || b != MOEBIT_FORMAT_FP16)
             plan->reading = MOEBIT_READ_AS_BF16;
     }

@@ -1,229 +1,133 @@
+/* The presets, each in one block. docs/numerics.md gives the evidence for their choices. */
 #include "common/options/presets.h"
 
-static const moebit_numerics exact_choices = {
-    .size = sizeof(moebit_numerics),
-    .accumulate = MOEBIT_ACCUMULATE_EXACT,
-    .instruction = MOEBIT_INSTRUCTION_NATIVE,
-    .split_k = 1,
-    .error_metric = MOEBIT_ERROR_METRIC_MAE,
-    .error_domain = MOEBIT_ERROR_DOMAIN_INPUT,
-    .error_sum = MOEBIT_ERROR_SUM_ORDERED,
-    .scale_max = MOEBIT_SCALE_MAX_448,
-    .scale_type = MOEBIT_SCALE_TYPE_F32,
-    .router_sigmoid = MOEBIT_ROUTER_SIGMOID_EXACT,
-    .router_exp = MOEBIT_ACCURACY_EXACT,
-    .division = MOEBIT_ACCURACY_EXACT,
-    .softmax = MOEBIT_SOFTMAX_DIVIDE,
-    .naive_softmax = MOEBIT_NAIVE_SOFTMAX_ALL,
-    .score_type = MOEBIT_PRECISION_F32,
-    .bias_type = MOEBIT_PRECISION_F32,
-    .weights_type = MOEBIT_PRECISION_F32,
-    .sum_order = MOEBIT_SUM_ORDER_BUTTERFLY,
-    .scale_folding = MOEBIT_SCALE_FOLDING_REAL,
-    .gemm1_out = MOEBIT_GEMM1_OUT_FP32,
-    .sigmoid = MOEBIT_SIGMOID_EXACT,
-    .tanh = MOEBIT_TANH_EXACT,
-    .activation_form = MOEBIT_ACTIVATION_FORM_PLAIN,
-    .intermediate = MOEBIT_PRECISION_F32,
-    .bias2 = MOEBIT_ORDER_BEFORE,
-    .input_scales = MOEBIT_INPUT_SCALES_MAX,
-    .router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_SUM,
-    .combine = MOEBIT_COMBINE_ORDERED,
-    .combine_dtype = MOEBIT_COMBINE_DTYPE_BF16,
-    .atomic_order = MOEBIT_ATOMIC_ORDER_EXPERT,
-    .shared_sum = MOEBIT_SHARED_SUM_FUSED,
-    .rank_sum = MOEBIT_RANK_SUM_ORDERED,
-    .rsqrt = MOEBIT_ACCURACY_EXACT,
-    .subnormals = MOEBIT_SUBNORMALS_KEEP,
-};
-
-static void use_gpu_instructions(moebit_numerics *choices)
-{
-    choices->accumulate = MOEBIT_ACCUMULATE_SM100;
-    choices->router_sigmoid = MOEBIT_ROUTER_SIGMOID_EXP;
-    choices->router_exp = MOEBIT_ACCURACY_APPROX;
-    choices->division = MOEBIT_ACCURACY_APPROX;
-    choices->sigmoid = MOEBIT_SIGMOID_EX2_RCP;
-    choices->tanh = MOEBIT_TANH_SIGMOID;
-    choices->activation_form = MOEBIT_ACTIVATION_FORM_CUTEDSL;
-    choices->rsqrt = MOEBIT_ACCURACY_APPROX;
-}
-
-/* All kernels but TRT-LLM-gen take routing from their caller, which is modelled on vLLM. */
-static void route_as_vllm(moebit_numerics *choices)
-{
-    choices->router_exp = MOEBIT_ACCURACY_EXACT;
-    choices->division = MOEBIT_ACCURACY_EXACT;
-    choices->softmax = MOEBIT_SOFTMAX_RECIPROCAL;
-    choices->normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST;
-    choices->sum_order = MOEBIT_SUM_ORDER_SLOT;
-}
-
-static void follow_deepgemm(moebit_numerics *choices)
-{
-    route_as_vllm(choices);
-    choices->gemm1_out = MOEBIT_GEMM1_OUT_BF16;
-    choices->activation_form = MOEBIT_ACTIVATION_FORM_DEEPGEMM;
-    choices->tanh = MOEBIT_TANH_EXACT;
-}
-
-moebit_numerics moebit_preset_choices(moebit_preset preset)
-{
-    moebit_numerics choices = exact_choices;
-    if (preset != MOEBIT_PRESET_EXACT)
-        use_gpu_instructions(&choices);
-    switch (preset) {
-    case MOEBIT_PRESET_HOPPER:
-        choices.accumulate = MOEBIT_ACCUMULATE_SM90;
-        break;
-    case MOEBIT_PRESET_TRTLLM:
-        choices.router_sigmoid = MOEBIT_ROUTER_SIGMOID_TANH_APPROX;
-        choices.naive_softmax = MOEBIT_NAIVE_SOFTMAX_CHOSEN;
-        choices.weights_type = MOEBIT_PRECISION_BF16;
-        choices.scale_folding = MOEBIT_SCALE_FOLDING_RAW;
-        choices.sigmoid = MOEBIT_SIGMOID_EX2_DIV;
-        choices.subnormals = MOEBIT_SUBNORMALS_FLUSH;
-        choices.bias_type = 0;
-        choices.gemm1_out = 0;
-        choices.activation_form = 0;
-        break;
-    case MOEBIT_PRESET_CUTEDSL:
-        route_as_vllm(&choices);
-        choices.combine = MOEBIT_COMBINE_ATOMIC;
-        break;
-    case MOEBIT_PRESET_CUTLASS:
-        route_as_vllm(&choices);
-        choices.gemm1_out = MOEBIT_GEMM1_OUT_BF16;
-        choices.activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS;
-        choices.bias2 = MOEBIT_ORDER_AFTER;
-        choices.subnormals = MOEBIT_SUBNORMALS_FLUSH;
-        choices.tanh = 0;
-        choices.intermediate = 0;
-        break;
-    case MOEBIT_PRESET_DEEPGEMM:
-        follow_deepgemm(&choices);
-        choices.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION;
-        break;
-    case MOEBIT_PRESET_DEEPGEMM_NVFP4:
-        follow_deepgemm(&choices);
-        choices.input_scales = MOEBIT_INPUT_SCALES_PER_EXPERT;
-        choices.combine = MOEBIT_COMBINE_ROUNDED;
-        break;
-    case MOEBIT_PRESET_CUTEDSL_WIRE:
-        route_as_vllm(&choices);
-        choices.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION;
-        choices.activation_form = 0;
-        break;
-    default:
-        break;
+#define RULES(...)                                      \
+    .rules = (const moebit_preset_rule[]){__VA_ARGS__}, \
+    .rule_count = sizeof((const moebit_preset_rule[]){__VA_ARGS__}) / sizeof(moebit_preset_rule)
+#define ALWAYS(...)                \
+    {                              \
+        .choices = { __VA_ARGS__ } \
     }
-    return choices;
-}
+#define FORMAT(name) MOEBIT_BIT(MOEBIT_FORMAT_##name)
+#define MX (FORMAT(MXFP4) | FORMAT(MXFP8))
+#define METHOD(name) MOEBIT_BIT(MOEBIT_ROUTING_##name)
+#define ACTIVATION(name) MOEBIT_BIT(MOEBIT_ACTIVATION_##name)
+#define EXACT_CHOICE(field, names, exact, ...) .field = (exact),
 
-static bool is_deepgemm(moebit_preset preset)
+/* clang-format off */
+
+static const moebit_preset_block exact = {RULES(
+    ALWAYS(MOEBIT_OPTIONS(EXACT_CHOICE)),
+    {{.formats = FORMAT(NVFP4)}, {.recipe = MOEBIT_RECIPE_FLASHINFER_IEEE}},
+    {{.formats = MX}, {.recipe = MOEBIT_RECIPE_RCEIL}},
+    {{.methods = METHOD(GROUPED_TOPK)}, {.normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST}},
+    ALWAYS(.recipe = MOEBIT_RECIPE_VLLM, .normalize = MOEBIT_NORMALIZE_SCALE_FIRST))};
+
+/* The GPU's instructions in place of exact functions. The other presets start from this one. */
+static const moebit_preset_block blackwell = {RULES(
+    {{.formats = FORMAT(NVFP4) | MX}, {.recipe = MOEBIT_RECIPE_FLASHINFER}},
+    {{.narrow_fp8 = true}, {.promotion = MOEBIT_PROMOTION_128}},
+    ALWAYS(.accumulate = MOEBIT_ACCUMULATE_SM100,
+           .router_sigmoid = MOEBIT_ROUTER_SIGMOID_EXP,
+           .router_exp = MOEBIT_ACCURACY_APPROX,
+           .division = MOEBIT_ACCURACY_APPROX,
+           .sigmoid = MOEBIT_SIGMOID_EX2_RCP,
+           .tanh = MOEBIT_TANH_SIGMOID,
+           .activation_form = MOEBIT_ACTIVATION_FORM_CUTEDSL,
+           .rsqrt = MOEBIT_ACCURACY_APPROX))};
+
+static const moebit_preset_block hopper = {.bases = {&blackwell}, RULES(
+    ALWAYS(.accumulate = MOEBIT_ACCUMULATE_SM90))};
+
+/* Not a preset. All kernels but TRT-LLM-gen take routing from their caller, modelled on vLLM. */
+static const moebit_preset_block vllm_routing = {RULES(
+    ALWAYS(.router_exp = MOEBIT_ACCURACY_EXACT,
+           .division = MOEBIT_ACCURACY_EXACT,
+           .softmax = MOEBIT_SOFTMAX_RECIPROCAL,
+           .normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST,
+           .sum_order = MOEBIT_SUM_ORDER_SLOT))};
+
+static const moebit_preset_block trtllm = {.models_a_kernel = true, .bases = {&blackwell}, RULES(
+    {{.methods = METHOD(DEEPSEEK_V3), .grouped = true}, {.bias_type = MOEBIT_PRECISION_BF16}},
+    {{.formats = FORMAT(FP8_BLOCK)}, {.requantize_recipe = MOEBIT_RECIPE_TRTLLM,
+                                      .gemm1_out = MOEBIT_GEMM1_OUT_FP8_BLOCK,
+                                      .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS}},
+    ALWAYS(.router_sigmoid = MOEBIT_ROUTER_SIGMOID_TANH_APPROX,
+           .naive_softmax = MOEBIT_NAIVE_SOFTMAX_CHOSEN,
+           .weights_type = MOEBIT_PRECISION_BF16,
+           .scale_folding = MOEBIT_SCALE_FOLDING_RAW,
+           .sigmoid = MOEBIT_SIGMOID_EX2_DIV,
+           .activation_form = MOEBIT_ACTIVATION_FORM_PLAIN,
+           .subnormals = MOEBIT_SUBNORMALS_FLUSH))};
+
+static const moebit_preset_block cutedsl = {
+    .models_a_kernel = true, .bases = {&vllm_routing, &blackwell}, RULES(
+    {{.formats = MX}, {.requantize_recipe = MOEBIT_RECIPE_RCEIL}},
+    {{.per_token_scale = true}, {.recipe = MOEBIT_RECIPE_VLLM,
+                                 .requantize_recipe = MOEBIT_RECIPE_VLLM}},
+    {{.formats = FORMAT(NVFP4)}, {.requantize_recipe = MOEBIT_RECIPE_CUTEDSL}},
+    ALWAYS(.combine = MOEBIT_COMBINE_ATOMIC))};
+
+static const moebit_preset_block cutlass = {
+    .models_a_kernel = true, .bases = {&vllm_routing, &blackwell}, RULES(
+    {{.activations = ACTIVATION(GELU_TANH)}, {.tanh = MOEBIT_TANH_APPROX}},
+    {{.formats = FORMAT(FP8_TENSOR)}, {.intermediate = MOEBIT_PRECISION_F32}},
+    ALWAYS(.gemm1_out = MOEBIT_GEMM1_OUT_BF16,
+           .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS,
+           .intermediate = MOEBIT_PRECISION_BF16,
+           .bias2 = MOEBIT_ORDER_AFTER,
+           .subnormals = MOEBIT_SUBNORMALS_FLUSH))};
+
+/* Not a preset: what DeepGEMM's two MegaMoE kernels share. */
+static const moebit_preset_block megamoe = {.bases = {&vllm_routing, &blackwell}, RULES(
+    {{.formats = FORMAT(NVFP4)}, {.recipe = MOEBIT_RECIPE_MEGAMOE,
+                                  .requantize_recipe = MOEBIT_RECIPE_DEEPGEMM}},
+    {{.formats = MX}, {.recipe = MOEBIT_RECIPE_DEEPGEMM, .requantize_recipe = MOEBIT_RECIPE_RCEIL}},
+    {{.formats = FORMAT(FP8_BLOCK)}, {.recipe = MOEBIT_RECIPE_DEEPGEMM}},
+    ALWAYS(.gemm1_out = MOEBIT_GEMM1_OUT_BF16,
+           .activation_form = MOEBIT_ACTIVATION_FORM_DEEPGEMM,
+           .tanh = MOEBIT_TANH_EXACT))};
+
+static const moebit_preset_block deepgemm = {.models_a_kernel = true, .bases = {&megamoe}, RULES(
+    ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION))};
+
+static const moebit_preset_block deepgemm_nvfp4 = {
+    .models_a_kernel = true, .bases = {&megamoe}, RULES(
+    ALWAYS(.input_scales = MOEBIT_INPUT_SCALES_PER_EXPERT, .combine = MOEBIT_COMBINE_ROUNDED))};
+
+static const moebit_preset_block cutedsl_wire = {
+    .models_a_kernel = true, .bases = {&vllm_routing, &blackwell}, RULES(
+    {{.formats = FORMAT(NVFP4)}, {.recipe = MOEBIT_RECIPE_CUTEDSL_WIRE,
+                                  .activation_form = MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE}},
+    {{.formats = MX}, {.recipe = MOEBIT_RECIPE_RCEIL}},
+    ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION,
+           .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS))};
+
+/* X(value, block). A preset has the name of its block. */
+#define PRESETS(X) \
+    X(EXACT, exact) \
+    X(HOPPER, hopper) \
+    X(BLACKWELL, blackwell) \
+    X(TRTLLM, trtllm) \
+    X(CUTEDSL, cutedsl) \
+    X(CUTLASS, cutlass) \
+    X(DEEPGEMM, deepgemm) \
+    X(DEEPGEMM_NVFP4, deepgemm_nvfp4) \
+    X(CUTEDSL_WIRE, cutedsl_wire)
+
+/* clang-format on */
+
+#define NAME(value, block) [MOEBIT_PRESET_##value] = #block,
+const char *const moebit_preset_names[] = {PRESETS(NAME) NULL};
+
+#define CASE(value, block)      \
+    case MOEBIT_PRESET_##value: \
+        return &(block);
+
+const moebit_preset_block *moebit_preset_block_of(moebit_preset preset)
 {
-    return preset == MOEBIT_PRESET_DEEPGEMM || preset == MOEBIT_PRESET_DEEPGEMM_NVFP4;
-}
-
-moebit_recipe moebit_preset_recipe(moebit_preset preset, moebit_format format)
-{
-    const bool exact = preset == MOEBIT_PRESET_EXACT, nvfp4 = format == MOEBIT_FORMAT_NVFP4;
-    if (is_deepgemm(preset) && moebit_recipe_applies(MOEBIT_RECIPE_DEEPGEMM, format))
-        return nvfp4 ? MOEBIT_RECIPE_MEGAMOE : MOEBIT_RECIPE_DEEPGEMM;
-    if (preset == MOEBIT_PRESET_CUTEDSL_WIRE && (nvfp4 || moebit_is_mx(format)))
-        return nvfp4 ? MOEBIT_RECIPE_CUTEDSL_WIRE : MOEBIT_RECIPE_RCEIL;
-    if (nvfp4)
-        return exact ? MOEBIT_RECIPE_FLASHINFER_IEEE : MOEBIT_RECIPE_FLASHINFER;
-    if (moebit_is_mx(format))
-        return exact ? MOEBIT_RECIPE_RCEIL : MOEBIT_RECIPE_FLASHINFER;
-    return MOEBIT_RECIPE_VLLM;
-}
-
-moebit_promotion moebit_choose_promotion(const moebit_numerics *numerics)
-{
-    if (numerics->promotion)
-        return numerics->promotion;
-    /* Kernels promote only where the FP8 accumulator is narrow. */
-    const bool narrow = numerics->accumulate == MOEBIT_ACCUMULATE_SM89 ||
-                        numerics->accumulate == MOEBIT_ACCUMULATE_SM90;
-    return narrow && numerics->preset != MOEBIT_PRESET_EXACT ? MOEBIT_PROMOTION_128
-                                                             : MOEBIT_PROMOTION_NONE;
-}
-
-void moebit_choose_for_routing(moebit_numerics *numerics, const moebit_route_args *route)
-{
-    if (!numerics->normalize)
-        numerics->normalize = route->method == MOEBIT_ROUTING_GROUPED_TOPK
-                                  ? MOEBIT_NORMALIZE_DIVIDE_FIRST
-                                  : MOEBIT_NORMALIZE_SCALE_FIRST;
-    if (!numerics->bias_type)
-        numerics->bias_type = route->method == MOEBIT_ROUTING_DEEPSEEK_V3 && route->n_group > 1
-                                  ? MOEBIT_PRECISION_BF16
-                                  : MOEBIT_PRECISION_F32;
-}
-
-/* Kernels that requantize in an epilogue do not use their library's quantizer. */
-static moebit_recipe epilogue_recipe(const moebit_numerics *numerics, moebit_format format,
-                                     bool per_token_scale)
-{
-    if (numerics->preset == MOEBIT_PRESET_TRTLLM && format == MOEBIT_FORMAT_FP8_BLOCK)
-        return MOEBIT_RECIPE_TRTLLM;
-    if ((numerics->preset == MOEBIT_PRESET_CUTEDSL || is_deepgemm(numerics->preset)) &&
-        moebit_is_mx(format))
-        return MOEBIT_RECIPE_RCEIL;
-    if (is_deepgemm(numerics->preset) && format == MOEBIT_FORMAT_NVFP4)
-        return MOEBIT_RECIPE_DEEPGEMM;
-    if (numerics->preset == MOEBIT_PRESET_CUTEDSL && format == MOEBIT_FORMAT_NVFP4 &&
-        !per_token_scale)
-        return MOEBIT_RECIPE_CUTEDSL;
-    return numerics->recipe;
-}
-
-/* Two libraries have a kernel for each format, with its own order of products. */
-static moebit_activation_form form_by_format(moebit_preset preset, moebit_format format)
-{
-    if (preset == MOEBIT_PRESET_CUTEDSL_WIRE)
-        return format == MOEBIT_FORMAT_NVFP4 ? MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
-                                             : MOEBIT_ACTIVATION_FORM_CUTLASS;
-    return format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_ACTIVATION_FORM_CUTLASS
-                                             : MOEBIT_ACTIVATION_FORM_PLAIN;
-}
-
-void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_format,
-                               moebit_activation activation, bool per_token_scale)
-{
-    if (!numerics->requantize_recipe)
-        numerics->requantize_recipe = numerics->recipe;
-    if (!numerics->recipe)
-        numerics->recipe = numerics->preset == MOEBIT_PRESET_CUTEDSL && per_token_scale
-                               ? MOEBIT_RECIPE_VLLM
-                               : moebit_preset_recipe(numerics->preset, act_format);
-    if (!numerics->requantize_recipe)
-        numerics->requantize_recipe = epilogue_recipe(numerics, act_format, per_token_scale);
-
-    const bool fp8_block = act_format == MOEBIT_FORMAT_FP8_BLOCK;
-    if (!numerics->gemm1_out)
-        numerics->gemm1_out = fp8_block ? MOEBIT_GEMM1_OUT_FP8_BLOCK : MOEBIT_GEMM1_OUT_FP32;
-    if (!numerics->activation_form)
-        numerics->activation_form = form_by_format(numerics->preset, act_format);
-    if (!numerics->tanh)
-        numerics->tanh =
-            activation == MOEBIT_ACTIVATION_GELU_TANH ? MOEBIT_TANH_APPROX : MOEBIT_TANH_SIGMOID;
-    if (!numerics->intermediate)
-        numerics->intermediate =
-            act_format == MOEBIT_FORMAT_FP8_TENSOR ? MOEBIT_PRECISION_F32 : MOEBIT_PRECISION_BF16;
-    if (per_token_scale)
-        numerics->intermediate = MOEBIT_PRECISION_BF16;
-}
-
-bool moebit_models_a_kernel(moebit_preset preset)
-{
-    return preset >= MOEBIT_PRESET_TRTLLM;
-}
-
-moebit_norm_tree moebit_choose_tree(const moebit_numerics *numerics, moebit_norm_tree kernel_tree)
-{
-    if (numerics->norm_tree)
-        return numerics->norm_tree;
-    return moebit_models_a_kernel(numerics->preset) ? kernel_tree : MOEBIT_NORM_TREE_BLOCK256;
+    switch (preset) {
+        PRESETS(CASE)
+    }
+    return NULL;
 }

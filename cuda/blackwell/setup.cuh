@@ -2,7 +2,7 @@
 #ifndef MOEBIT_CUDA_BLACKWELL_SETUP_CUH
 #define MOEBIT_CUDA_BLACKWELL_SETUP_CUH
 
-#include "common/ops/dot.h"
+#include "common/options/mma_models.h"
 #include "cuda/cuda.cuh"
 
 namespace moebit::blackwell
@@ -117,17 +117,11 @@ struct instruction_setup {
 
 inline instruction_setup make_setup(volatile fault *report, void *twin_memory)
 {
-    const auto model = [](moebit_format format) {
-        moebit_numerics numerics = {};
-        numerics.accumulate = MOEBIT_ACCUMULATE_SM100;
-        numerics.split_k = 1;
-        return moebit_plan_dot(&numerics, format, format, 1).model;
-    };
     return {report,
             twin_memory,
-            model(MOEBIT_FORMAT_NVFP4),
-            model(MOEBIT_FORMAT_MXFP8),
-            model(MOEBIT_FORMAT_BF16),
+            moebit_blackwell_4_bit,
+            moebit_blackwell_8_bit,
+            moebit_hopper_16_bit,
             planted_fault::none};
 }
 

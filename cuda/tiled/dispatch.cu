@@ -1,4 +1,5 @@
 /* When a GEMM can run on the tensor cores, and running one alone. */
+#include "common/options/mma_models.h"
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/elementwise.cuh"
 
@@ -58,24 +59,24 @@ moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
 static bool is_native_fp8_block(const moebit_gemm_job &job)
 {
     const moebit_operand &a = job.a;
-    return job.plan.accumulate == MOEBIT_ACCUMULATE_SM90 &&
-           job.plan.reading == MOEBIT_READ_NATIVE && a.format == MOEBIT_FORMAT_FP8_BLOCK &&
-           a.block_rows == 1 && aligned(a.data, a.data_stride) && a.data_stride <= INT32_MAX &&
+    return moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_hopper_8_bit) &&
+           a.format == MOEBIT_FORMAT_FP8_BLOCK && a.block_rows == 1 &&
+           aligned(a.data, a.data_stride) && a.data_stride <= INT32_MAX &&
            a.scale_stride <= INT32_MAX;
 }
 
 static bool is_native_bf16_chain(const cuda_state &state, const moebit_dot_plan &plan)
 {
-    /* sm80 and sm89 share their 16-bit arithmetic, and so do sm90, sm100 and sm120. */
-    const bool own_model = (state.capability >= 90) == (plan.accumulate >= MOEBIT_ACCUMULATE_SM90);
-    return plan.reading == MOEBIT_READ_AS_BF16 && !plan.promoted && own_model;
+    const moebit_mma_model *own =
+        state.capability >= 90 ? &moebit_hopper_16_bit : &moebit_ampere_16_bit;
+    return moebit_plan_uses(&plan, MOEBIT_READ_AS_BF16, own) && !plan.promoted;
 }
 
 static bool has_instruction(const moebit_context *context, const moebit_gemm_job &job)
 {
     if (blackwell::serves(context, job.b))
-        return job.plan.accumulate == MOEBIT_ACCUMULATE_SM100 ||
-               job.plan.accumulate == MOEBIT_ACCUMULATE_SM120;
+        return moebit_plan_uses(&job.plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
+               moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit);
     return job.b.plain.format == MOEBIT_FORMAT_FP8_BLOCK
                ? is_native_fp8_block(job)
                : is_native_bf16_chain(*state_of(context), job.plan);

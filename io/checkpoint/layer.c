@@ -1,5 +1,6 @@
 #include "io/checkpoint/layer.h"
 
+#include "common/options/routing_methods.h"
 #include "io/checkpoint/module.h"
 #include "io/checkpoint/scheme.h"
 #include "io/safetensors.h"
@@ -185,9 +186,8 @@ static moebit_status read_router(const reader *r, moebit_error *error)
         MOEBIT_PROPAGATE(check_setting(r, counts[i], experts, error));
 
     moebit_routing_method method = layer->model.route.method;
-    return method == MOEBIT_ROUTING_DEEPSEEK_V3 || method == MOEBIT_ROUTING_GROUPED_TOPK
-               ? read_routing_bias(r, error)
-               : MOEBIT_OK;
+    return moebit_method_reads(method, MOEBIT_METHOD_BIAS) ? read_routing_bias(r, error)
+                                                           : MOEBIT_OK;
 }
 
 static moebit_status read_block(const reader *r, moebit_stored_expert *shared, moebit_error *error)

@@ -1,7 +1,7 @@
 #include "tests/probe/simulation.h"
 
 #include "common/jobs/operand.h"
-#include "common/ops/dot.h"
+#include "common/options/mma_models.h"
 #include "tests/support/harness.h"
 
 simulation simulated;

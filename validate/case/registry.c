@@ -132,28 +132,10 @@ uint32_t moebit_recipes_of(moebit_format format)
     return recipes;
 }
 
-static const struct {
-    unsigned part;
-    const char *keys[12];
-} numerics_parts[] = {
-    {MOEBIT_READS_DOT, {"accumulate", "instruction", "promotion", "split_k"}},
-    {MOEBIT_READS_QUANTIZER, {"recipe", "error_metric", "error_domain", "error_sum", "scale_max"}},
-    {MOEBIT_READS_BLOCK_SCALES, {"scale_type"}},
-    {MOEBIT_READS_ROUTING,
-     {"router_sigmoid", "router_exp", "division", "softmax", "naive_softmax", "score_type",
-      "bias_type", "weights_type", "normalize", "sum_order"}},
-    {MOEBIT_READS_EXPERTS,
-     {"requantize_recipe", "scale_folding", "gemm1_out", "sigmoid", "tanh", "activation_form",
-      "intermediate", "bias2", "input_scales", "router_weight_at", "shared_sum"}},
-    {MOEBIT_READS_COMBINE, {"combine", "combine_dtype", "atomic_order", "rank_sum"}},
-    {MOEBIT_READS_NORM, {"norm_tree", "norm_mean", "rsqrt", "division", "subnormals"}},
-};
-
 bool moebit_reads_numerics(const moebit_operation *operation, const char *key)
 {
-    for (size_t i = 0; i < sizeof numerics_parts / sizeof *numerics_parts; i++)
-        if ((operation->numerics & numerics_parts[i].part) &&
-            moebit_find_word(numerics_parts[i].keys, key) >= 0)
-            return true;
+    FOR_EACH_OPTION (option)
+        if (moebit_same_word(option->key, key))
+            return (operation->numerics & option->parts) != 0;
     return false;
 }

@@ -3,11 +3,11 @@
 #ifndef MOEBIT_VALIDATE_CASE_REGISTRY_H
 #define MOEBIT_VALIDATE_CASE_REGISTRY_H
 
+#include "common/options/options.h"
 #include "io/error.h"
 #include "moebit/moebit.h"
 
 #define MOEBIT_OUTPUT_PREFIX "out."
-#define MOEBIT_BIT(value) (UINT32_C(1) << (value))
 
 typedef enum moebit_field_type {
     MOEBIT_FIELD_CHOICE,  /* an enumeration */
@@ -68,17 +68,6 @@ typedef struct moebit_field_group {
     const moebit_field *fields;
     size_t base;
 } moebit_field_group;
-
-/* The parts of moebit_numerics that an operation reads. */
-enum {
-    MOEBIT_READS_DOT = 1 << 0,
-    MOEBIT_READS_QUANTIZER = 1 << 1,
-    MOEBIT_READS_BLOCK_SCALES = 1 << 2,
-    MOEBIT_READS_ROUTING = 1 << 3,
-    MOEBIT_READS_EXPERTS = 1 << 4,
-    MOEBIT_READS_COMBINE = 1 << 5,
-    MOEBIT_READS_NORM = 1 << 6,
-};
 
 #define MOEBIT_MAX_GROUPS 5
 #define MOEBIT_MAX_FIELDS 192

@@ -1,6 +1,7 @@
 /* The order of an import's steps, and the keys of its case. */
 #include "validate/checkpoint/import.h"
 
+#include "common/options/routing_methods.h"
 #include "io/c_environment.h"
 #include "io/text.h"
 #include "moebit/case.h"
@@ -22,8 +23,7 @@ static moebit_status write_keys(const moebit_import *job, moebit_error *error)
     const moebit_stored_layer *layer = &job->layer;
     const moebit_model *model = &layer->model;
     const moebit_route_args *route = &job->route;
-    bool general = route->method == MOEBIT_ROUTING_GROUPED_TOPK;
-    bool grouped = general || route->method == MOEBIT_ROUTING_DEEPSEEK_V3;
+    const unsigned reads = moebit_method_traits_of(route->method).reads;
     bool oai = model->activation == MOEBIT_ACTIVATION_SWIGLU_OAI;
     const key keys[] = {
         {"format", "format", job->about.format, true},
@@ -42,11 +42,11 @@ static moebit_status write_keys(const moebit_import *job, moebit_error *error)
         {"routing_method", "routing_method", route->method, true},
         {"top_k", NULL, (float)route->top_k, true},
         {"logits_dtype", "precision", route->logits_dtype, true},
-        {"n_group", NULL, (float)route->n_group, grouped},
-        {"topk_group", NULL, (float)route->topk_group, grouped},
-        {"routed_scaling_factor", NULL, route->routed_scaling_factor, grouped},
-        {"scoring", "scoring", route->scoring, general},
-        {"renormalize", NULL, route->renormalize, general},
+        {"n_group", NULL, (float)route->n_group, reads & MOEBIT_METHOD_GROUPS},
+        {"topk_group", NULL, (float)route->topk_group, reads & MOEBIT_METHOD_GROUPS},
+        {"routed_scaling_factor", NULL, route->routed_scaling_factor, reads & MOEBIT_METHOD_FACTOR},
+        {"scoring", "scoring", route->scoring, reads & MOEBIT_METHOD_SCORING},
+        {"renormalize", NULL, route->renormalize, reads & MOEBIT_METHOD_RENORMALIZE},
     };
     for (const key *k = keys; k < keys + sizeof keys / sizeof *keys; k++) {
         char number[MOEBIT_FLOAT_TEXT_SIZE];

@@ -8,21 +8,6 @@
 #include "validate/case/key_values.h"
 #include "validate/case/keys.h"
 
-/* The layer takes the steps from ROUTE to FINALIZE; any other operation is one step. */
-typedef enum moebit_judge_step {
-    MOEBIT_STEP_ROUTE,
-    MOEBIT_STEP_QUANTIZE,
-    MOEBIT_STEP_GEMM1, /* also `dot` */
-    MOEBIT_STEP_ACTIVATION,
-    MOEBIT_STEP_REQUANTIZE,
-    MOEBIT_STEP_GEMM2,
-    MOEBIT_STEP_FINALIZE,
-    MOEBIT_STEP_NORM,
-    MOEBIT_STEP_OTHER,
-} moebit_judge_step;
-
-#define MOEBIT_AT(step) MOEBIT_BIT(MOEBIT_STEP_##step)
-
 const char *moebit_step_name(moebit_judge_step step);
 
 /* Blocks of memory that are freed together. */

@@ -10,54 +10,6 @@
 #define HOPELESS 0.35 /* one that no rounding accounts for */
 #define NEARLY 0.15   /* and one that the order of a sum may */
 
-#define QUANTIZERS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(NORM))
-#define GEMMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(GEMM2))
-#define NORMS (MOEBIT_AT(FINALIZE) | MOEBIT_AT(NORM))
-
-/* The choices of the numerics, those with the largest effect first. */
-static const struct choice {
-    const char *key;
-    uint32_t steps;
-    bool major;
-} choices[] = {
-    {"recipe", QUANTIZERS, true},
-    {"requantize_recipe", MOEBIT_AT(REQUANTIZE), true},
-    {"scale_type", QUANTIZERS, true},
-    {"scale_folding", GEMMS | MOEBIT_AT(ACTIVATION) | MOEBIT_AT(REQUANTIZE), true},
-    {"gemm1_out", MOEBIT_AT(GEMM1), true},
-    {"combine", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), true},
-    {"weights_type", MOEBIT_AT(ROUTE), true},
-    {"router_weight_at", MOEBIT_AT(ACTIVATION), true},
-    {"scale_max", QUANTIZERS, false},
-    {"error_metric", QUANTIZERS, false},
-    {"error_domain", QUANTIZERS, false},
-    {"error_sum", QUANTIZERS, false},
-    {"intermediate", MOEBIT_AT(ACTIVATION), false},
-    {"sigmoid", MOEBIT_AT(ACTIVATION), false},
-    {"tanh", MOEBIT_AT(ACTIVATION), false},
-    {"activation_form", MOEBIT_AT(ACTIVATION), false},
-    {"accumulate", GEMMS, false},
-    {"instruction", GEMMS, false},
-    {"promotion", GEMMS, false},
-    {"bias2", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), false},
-    {"atomic_order", MOEBIT_AT(FINALIZE), false},
-    {"shared_sum", MOEBIT_AT(FINALIZE), false},
-    {"rank_sum", MOEBIT_AT(FINALIZE), false},
-    {"score_type", MOEBIT_AT(ROUTE), false},
-    {"bias_type", MOEBIT_AT(ROUTE), false},
-    {"router_sigmoid", MOEBIT_AT(ROUTE), false},
-    {"router_exp", MOEBIT_AT(ROUTE), false},
-    {"softmax", MOEBIT_AT(ROUTE), false},
-    {"naive_softmax", MOEBIT_AT(ROUTE), false},
-    {"normalize", MOEBIT_AT(ROUTE), false},
-    {"sum_order", MOEBIT_AT(ROUTE), false},
-    {"division", MOEBIT_AT(ROUTE) | NORMS, false},
-    {"norm_tree", NORMS, false},
-    {"norm_mean", NORMS, false},
-    {"rsqrt", NORMS, false},
-    {"subnormals", NORMS, false},
-};
-
 typedef struct search {
     const moebit_stage_result *result;
     moebit_hypothesis *best;
@@ -106,35 +58,45 @@ static bool has_format(const moebit_stage_result *result, const char *key, moebi
     return moebit_choice_key(result->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
 }
 
-static bool layer_reads(const moebit_stage_result *result, const char *key)
+static bool is_4over6(moebit_recipe recipe)
 {
-    const moebit_file *inputs = result->inputs;
-    int activation = moebit_choice_key(inputs, "activation", "activation", 0);
-    if (strncmp(key, "norm_", strlen("norm_")) == 0 || strcmp(key, "rsqrt") == 0)
-        return strcmp(result->name, "out.norm") == 0;
-    if (strcmp(key, "instruction") == 0 || strcmp(key, "promotion") == 0)
-        return !has_format(result, "format", MOEBIT_FORMAT_NVFP4);
-    if (strcmp(key, "scale_type") == 0)
-        return has_format(result, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
-    if (strcmp(key, "tanh") == 0)
-        return activation == MOEBIT_ACTIVATION_GELU_TANH || activation == MOEBIT_ACTIVATION_SITU;
-    if (strcmp(key, "bias2") == 0)
-        return moebit_file_find(inputs, "w2_bias") != NULL;
-    if (strcmp(key, "rank_sum") == 0)
-        return result->judge->split || moebit_file_get(inputs, "finalize_variant");
-    return true;
+    return strstr(moebit_choice_name("recipe", (int)recipe), "4over6") != NULL;
 }
 
 /* Saves the computations whose outcome is known. */
-static bool matters(const search *state, const char *key)
+static bool matters(const search *state, const moebit_option *option)
 {
     const moebit_stage_result *result = state->result;
+    const moebit_file *inputs = result->inputs;
     const moebit_numerics *numerics = &state->best->numerics;
-    if (strncmp(key, "error_", strlen("error_")) == 0 || strcmp(key, "scale_max") == 0)
-        return strstr(moebit_choice_name("recipe", (int)numerics->recipe), "4over6") ||
-               strstr(moebit_choice_name("recipe", (int)numerics->requantize_recipe), "4over6");
-    return moebit_reads_numerics(result->judge->operation, key) &&
-           (!result->judge->layer || layer_reads(result, key));
+    if (!(result->judge->operation->numerics & option->parts))
+        return false;
+    const bool layer = result->judge->layer;
+    const int activation = moebit_choice_key(inputs, "activation", "activation", 0);
+    switch (option->need) {
+    case MOEBIT_NEEDS_4OVER6:
+        return is_4over6(numerics->recipe) || is_4over6(numerics->requantize_recipe);
+    case MOEBIT_NEEDS_FP8_BLOCK:
+        return !layer || has_format(result, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
+    case MOEBIT_NEEDS_8_BIT_INSTRUCTION:
+        return !layer || !has_format(result, "format", MOEBIT_FORMAT_NVFP4);
+    case MOEBIT_NEEDS_TANH:
+        return activation == MOEBIT_ACTIVATION_GELU_TANH || activation == MOEBIT_ACTIVATION_SITU;
+    case MOEBIT_NEEDS_W2_BIAS:
+        return moebit_file_find(inputs, "w2_bias") != NULL;
+    case MOEBIT_NEEDS_RANKS:
+        return !layer || result->judge->split || moebit_file_get(inputs, "finalize_variant");
+    case MOEBIT_NEEDS_NORM:
+        return !layer || strcmp(result->name, "out.norm") == 0;
+    case MOEBIT_NEEDS_NOTHING:
+        break;
+    }
+    return true;
+}
+
+static bool is_searched(const moebit_option *option)
+{
+    return option->search == MOEBIT_SEARCH_MAJOR || option->search == MOEBIT_SEARCH_MINOR;
 }
 
 /* The models of sm80 and sm89 take a layer a hundred times as long as the others. On NVFP4, sm89
@@ -147,17 +109,17 @@ static bool is_needless_model(const search *state, const char *name)
     return strncmp(name, "sm8", strlen("sm8")) == 0 && state->score.root > NEARLY;
 }
 
-static bool vary(search *state, const struct choice *choice)
+static bool vary(search *state, const moebit_option *option)
 {
-    if (!spans(state->result, choice->steps) || !matters(state, choice->key))
+    if (!spans(state->result, option->steps) || !matters(state, option))
         return false;
     bool better = false;
-    const char *const *names = moebit_choices(choice->key);
+    const char *const *names = moebit_choices(option->key);
     for (int value = 1; names[value]; value++) {
         if (state->result->judge->layer && is_needless_model(state, names[value]))
             continue;
         moebit_numerics numerics = state->best->numerics;
-        moebit_numerics_set(&numerics, choice->key, value);
+        moebit_numerics_set(&numerics, option->key, value);
         better |= consider(state, numerics);
     }
     return better;
@@ -185,12 +147,12 @@ static bool vary_roundings(search *state)
 /* Drops the overrides that make no difference. */
 static void simplify(search *state)
 {
-    for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
+    FOR_EACH_OPTION (option) {
         moebit_hypothesis plainer = *state->best;
-        if (moebit_numerics_get(&plainer.numerics, choices[i].key) == 0 ||
-            !spans(state->result, choices[i].steps))
+        if (!is_searched(option) || moebit_numerics_get(&plainer.numerics, option->key) == 0 ||
+            !spans(state->result, option->steps))
             continue;
-        moebit_numerics_set(&plainer.numerics, choices[i].key, 0);
+        moebit_numerics_set(&plainer.numerics, option->key, 0);
         moebit_hypothesis_score score = moebit_score_of(state->result, &plainer);
         if (score.root <= state->score.root) {
             *state->best = plainer;
@@ -213,10 +175,10 @@ static void restate(search *state, const moebit_numerics *stated)
 {
     moebit_hypothesis plainer = {*stated, state->best->model};
     int overrides = count_overrides(&state->best->numerics);
-    for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
-        const char *key = choices[i].key;
+    FOR_EACH_OPTION (option) {
+        const char *key = option->key;
         int value = moebit_numerics_in_force(&state->best->numerics, key);
-        if (spans(state->result, choices[i].steps) &&
+        if (is_searched(option) && spans(state->result, option->steps) &&
             value != moebit_numerics_in_force(stated, key))
             moebit_numerics_set(&plainer.numerics, key, value);
     }
@@ -232,15 +194,14 @@ static void restate(search *state, const moebit_numerics *stated)
     }
 }
 
-/* Two fields say what is to be computed, and not how it is rounded. They are never searched. */
 static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset preset)
 {
-    static const char *const fixed[] = {"input_scales", "combine_dtype"};
     moebit_numerics numerics = {.size = sizeof numerics, .preset = preset};
-    for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++) {
-        int value = moebit_numerics_in_force(stated, fixed[i]);
-        if (moebit_numerics_in_force(&numerics, fixed[i]) != value)
-            moebit_numerics_set(&numerics, fixed[i], value);
+    FOR_EACH_OPTION (option) {
+        int value = moebit_numerics_in_force(stated, option->key);
+        if (option->search == MOEBIT_SEARCH_HELD &&
+            moebit_numerics_in_force(&numerics, option->key) != value)
+            moebit_numerics_set(&numerics, option->key, value);
     }
     return numerics;
 }
@@ -264,9 +225,10 @@ moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
     for (int pass = 0; better && pass < (brief ? 1 : PASSES); pass++) {
         better =
             (pass > 0 || hypothesis->numerics.preset != start.preset) && vary_roundings(&state);
-        for (size_t i = 0; i < sizeof choices / sizeof *choices; i++)
-            if (choices[i].major || (!brief && state.score.root < HOPELESS))
-                better |= vary(&state, &choices[i]);
+        FOR_EACH_OPTION (option)
+            if (option->search == MOEBIT_SEARCH_MAJOR ||
+                (is_searched(option) && !brief && state.score.root < HOPELESS))
+                better |= vary(&state, option);
     }
     if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0) {
         simplify(&state);

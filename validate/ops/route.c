@@ -1,3 +1,4 @@
+#include "common/options/routing_methods.h"
 #include "validate/ops/ops.h"
 
 #include <math.h>
@@ -69,12 +70,6 @@ static void run(moebit_runner *runner, void *given)
     MOEBIT_RUNNER_CALL(runner, moebit_route, call);
 }
 
-static bool has_groups(const moebit_route_args *route)
-{
-    return route->method == MOEBIT_ROUTING_DEEPSEEK_V3 ||
-           route->method == MOEBIT_ROUTING_GROUPED_TOPK;
-}
-
 static void fit_groups(moebit_generator *generator, moebit_route_args *route)
 {
     int32_t experts = generator->shape.experts;
@@ -82,7 +77,7 @@ static void fit_groups(moebit_generator *generator, moebit_route_args *route)
         route->n_group--;
     route->topk_group = (int32_t)moebit_draw(generator, 1, route->n_group, 0);
     int32_t reachable = experts / route->n_group * route->topk_group;
-    if (has_groups(route) && route->top_k > reachable)
+    if (moebit_method_reads(route->method, MOEBIT_METHOD_GROUPS) && route->top_k > reachable)
         route->top_k = reachable;
 }
 
@@ -107,8 +102,9 @@ void moebit_make_router(moebit_generator *generator, moebit_route_args *route, b
                            moebit_tensor_2d(NULL, dtype, generator->tokens, experts));
     if (with_gate && moebit_draw_one_in(generator, 2, false))
         moebit_make_around(generator, "gate_bias", bias, 0, 0.5f);
-    bool biased =
-        route->method == MOEBIT_ROUTING_DEEPSEEK_V3 || route->method == MOEBIT_ROUTING_MINIMAX2;
+    /* A method that takes any scoring is as often run without a bias. */
+    bool biased = moebit_method_reads(route->method, MOEBIT_METHOD_BIAS) &&
+                  !moebit_method_reads(route->method, MOEBIT_METHOD_SCORING);
     if (moebit_draw_one_in(generator, 2, biased))
         moebit_make_around(generator, "routing_bias", bias, (float)moebit_draw(generator, -1, 4, 0),
                            0.1f);
