@@ -4,6 +4,7 @@
 
 #include "common/numerics/dot.h"
 #include "common/numerics/recipe.h"
+#include "common/options/formats.h"
 #include "moebit/layout.h"
 
 typedef struct moebit_operand {
@@ -16,24 +17,20 @@ typedef struct moebit_operand {
     int64_t scale_stride; /* scales in a row, with any padding */
 } moebit_operand;
 
-MOEBIT_HOST_INLINE bool moebit_is_fp4(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_MXFP4;
-}
-
-MOEBIT_HOST_INLINE bool moebit_is_mx(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_MXFP4 || format == MOEBIT_FORMAT_MXFP8;
-}
-
 MOEBIT_HOST_INLINE int64_t moebit_scale_offset(moebit_scale_layout layout, int64_t stride,
                                                int64_t row, int64_t col)
 {
-    if (layout == MOEBIT_SCALE_LAYOUT_128X4)
+    switch (layout) {
+    case MOEBIT_SCALE_LAYOUT_128X4:
         return row / 128 * 128 * stride + col / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 +
                col % 4;
-    if (layout == MOEBIT_SCALE_LAYOUT_8X4)
+    case MOEBIT_SCALE_LAYOUT_8X4:
         return row / 8 * 8 * stride + col / 4 * 32 + row % 8 * 4 + col % 4;
+    case MOEBIT_SCALE_LAYOUT_LINEAR:
+    case MOEBIT_SCALE_LAYOUT_TRANSPOSED: /* these two are reached through a linear copy */
+    case MOEBIT_SCALE_LAYOUT_PACKED:
+        break;
+    }
     return row * stride + col;
 }
 
@@ -47,31 +44,38 @@ MOEBIT_INLINE uint8_t *moebit_scale_byte(const moebit_operand *operand, int64_t 
 MOEBIT_INLINE float moebit_operand_element(const moebit_operand *operand, int64_t row, int64_t k)
 {
     const uint8_t *data = operand->data + row * operand->data_stride;
-    switch (operand->format) {
-    case MOEBIT_FORMAT_NVFP4:
-    case MOEBIT_FORMAT_MXFP4:
+    switch (moebit_element_of(operand->format)) {
+    case MOEBIT_ELEMENT_E2M1:
         return moebit_e2m1_decode(data[k >> 1] >> (k & 1) * 4 & 0xF);
-    case MOEBIT_FORMAT_BF16:
-        return moebit_bf16_decode(((const uint16_t *)data)[k]);
-    case MOEBIT_FORMAT_FP16:
-        return moebit_f16_decode(((const uint16_t *)data)[k]);
-    case MOEBIT_FORMAT_FP32:
-        return ((const float *)data)[k];
-    case MOEBIT_FORMAT_E5M2:
-        return moebit_e5m2_decode(data[k]);
-    default:
+    case MOEBIT_ELEMENT_E4M3:
         return moebit_e4m3_decode(data[k]);
+    case MOEBIT_ELEMENT_E5M2:
+        return moebit_e5m2_decode(data[k]);
+    case MOEBIT_ELEMENT_BF16:
+        return moebit_bf16_decode(((const uint16_t *)data)[k]);
+    case MOEBIT_ELEMENT_F16:
+        return moebit_f16_decode(((const uint16_t *)data)[k]);
+    case MOEBIT_ELEMENT_F32:
+        return ((const float *)data)[k];
+    case MOEBIT_ELEMENT_NONE:
+        break;
     }
+    return moebit_nan();
 }
 
 /* The scale byte that a tensor core would apply to element k, or 1. */
 MOEBIT_INLINE float moebit_operand_block_scale(const moebit_operand *operand, int64_t row,
                                                int64_t k)
 {
-    if (operand->format == MOEBIT_FORMAT_NVFP4)
+    switch (moebit_scales_type_of(operand->format)) {
+    case MOEBIT_SCALES_E4M3:
         return moebit_ue4m3_decode(*moebit_scale_byte(operand, row, k / MOEBIT_NVFP4_BLOCK));
-    if (moebit_is_mx(operand->format))
+    case MOEBIT_SCALES_E8M0:
         return moebit_e8m0_decode(*moebit_scale_byte(operand, row, k / MOEBIT_MX_BLOCK));
+    case MOEBIT_SCALES_F32: /* these multiply sums */
+    case MOEBIT_SCALES_NONE:
+        break;
+    }
     return 1;
 }
 
@@ -79,7 +83,7 @@ MOEBIT_INLINE float moebit_operand_block_scale(const moebit_operand *operand, in
 MOEBIT_INLINE float moebit_operand_interval_scale(const moebit_operand *operand, int64_t row,
                                                   int64_t k)
 {
-    if (operand->format != MOEBIT_FORMAT_FP8_BLOCK)
+    if (moebit_scaling_of(operand->format) != MOEBIT_SCALING_TILE)
         return 1;
     const int64_t scale_row = operand->block_rows == 1 ? row : row / operand->block_rows;
     return (
@@ -88,19 +92,7 @@ MOEBIT_INLINE float moebit_operand_interval_scale(const moebit_operand *operand,
 
 MOEBIT_INLINE int32_t moebit_least_element_exponent(moebit_format format)
 {
-    switch (format) {
-    case MOEBIT_FORMAT_NVFP4:
-    case MOEBIT_FORMAT_MXFP4:
-        return 0;
-    case MOEBIT_FORMAT_BF16:
-    case MOEBIT_FORMAT_FP32:
-        return -126;
-    case MOEBIT_FORMAT_FP16:
-    case MOEBIT_FORMAT_E5M2:
-        return -14;
-    default:
-        return -6;
-    }
+    return moebit_least_exponent(moebit_element_of(format));
 }
 
 MOEBIT_INLINE moebit_factor moebit_make_factor(moebit_format format, moebit_reading reading,
@@ -108,7 +100,7 @@ MOEBIT_INLINE moebit_factor moebit_make_factor(moebit_format format, moebit_read
 {
     moebit_factor factor = {(double)element * scale, 0};
     const int32_t scale_exponent =
-        moebit_align_exponent(scale, format == MOEBIT_FORMAT_NVFP4 ? -6 : -127);
+        moebit_align_exponent(scale, moebit_least_scale_exponent(moebit_scales_type_of(format)));
     switch (reading) {
     case MOEBIT_READ_AS_BF16: {
         /* The fp32 product is exact or overflows, so this rounds once. */
@@ -123,7 +115,7 @@ MOEBIT_INLINE moebit_factor moebit_make_factor(moebit_format format, moebit_read
     case MOEBIT_READ_GROUPED:
         factor.exponent = scale_exponent;
         break;
-    default:
+    case MOEBIT_READ_NATIVE:
         factor.exponent =
             moebit_align_exponent(element, moebit_least_element_exponent(format)) + scale_exponent;
     }

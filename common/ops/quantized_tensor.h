@@ -2,6 +2,8 @@
 #ifndef MOEBIT_COMMON_OPS_QUANTIZED_TENSOR_H
 #define MOEBIT_COMMON_OPS_QUANTIZED_TENSOR_H
 
+#include "common/options/formats.h"
+#include "common/options/layouts.h"
 #include "common/runtime/arguments.h"
 
 /* Scale bytes are often typed as E4M3, even when they are E8M0. */
@@ -19,17 +21,6 @@ typedef struct moebit_quantized {
 static inline const char *moebit_format_name(moebit_format format)
 {
     return moebit_choice_name("format", (int)format);
-}
-
-/* One scale for the tensor or for each row, and none for blocks. */
-static inline bool moebit_has_outer_scale(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN;
-}
-
-static inline bool moebit_goes_by_columns(moebit_scale_layout layout)
-{
-    return layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED || layout == MOEBIT_SCALE_LAYOUT_PACKED;
 }
 
 /* The extents of the block scales without padding; no columns for a format without blocks. */

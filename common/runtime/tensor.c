@@ -2,20 +2,38 @@
 #include "moebit/tensor.h"
 
 #include "common/numerics/recipe.h"
+#include "common/options/formats.h"
 
-static const moebit_format_traits format_traits[] = {
-    [MOEBIT_FORMAT_NVFP4] = {MOEBIT_DTYPE_U8, MOEBIT_DTYPE_U8, 2, MOEBIT_NVFP4_BLOCK},
-    [MOEBIT_FORMAT_MXFP4] = {MOEBIT_DTYPE_U8, MOEBIT_DTYPE_U8, 2, MOEBIT_MX_BLOCK},
-    [MOEBIT_FORMAT_MXFP8] = {MOEBIT_DTYPE_E4M3, MOEBIT_DTYPE_U8, 1, MOEBIT_MX_BLOCK},
-    [MOEBIT_FORMAT_FP8_TENSOR] = {MOEBIT_DTYPE_E4M3, MOEBIT_DTYPE_F32, 1, 0},
-    [MOEBIT_FORMAT_FP8_TOKEN] = {MOEBIT_DTYPE_E4M3, MOEBIT_DTYPE_F32, 1, 0},
-    [MOEBIT_FORMAT_FP8_BLOCK] = {MOEBIT_DTYPE_E4M3, MOEBIT_DTYPE_F32, 1, MOEBIT_FP8_BLOCK},
-    [MOEBIT_FORMAT_BF16] = {MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_NONE, 1, 0},
-    [MOEBIT_FORMAT_FP16] = {MOEBIT_DTYPE_F16, MOEBIT_DTYPE_NONE, 1, 0},
-    [MOEBIT_FORMAT_E4M3] = {MOEBIT_DTYPE_E4M3, MOEBIT_DTYPE_NONE, 1, 0},
-    [MOEBIT_FORMAT_E5M2] = {MOEBIT_DTYPE_E5M2, MOEBIT_DTYPE_NONE, 1, 0},
-    [MOEBIT_FORMAT_FP32] = {MOEBIT_DTYPE_F32, MOEBIT_DTYPE_NONE, 1, 0},
+#define ELEMENT_CONSTANTS(id, dtype, bits, least) \
+    DTYPE_OF_##id = MOEBIT_DTYPE_##dtype, PACKING_OF_##id = (bits) == 4 ? 2 : (bits) != 0,
+#define SCALE_CONSTANTS(id, dtype, least) SCALE_DTYPE_OF_##id = MOEBIT_DTYPE_##dtype,
+enum {
+    MOEBIT_ELEMENT_TYPES(ELEMENT_CONSTANTS) MOEBIT_SCALES_TYPES(SCALE_CONSTANTS)
 };
+
+#define TRAITS(id, name, element, scales, scaling, block, ...)                \
+    {(moebit_dtype)DTYPE_OF_##element, (moebit_dtype)SCALE_DTYPE_OF_##scales, \
+     PACKING_OF_##element, block},
+static const moebit_format_traits format_traits[] = {MOEBIT_FORMATS(TRAITS)};
+
+_Static_assert(MOEBIT_FORMAT_COUNT <= 32, "a set of formats is a 32-bit mask");
+
+/* The code for each of these types of scale has its blocks and elements built in. */
+#define IS(column, value, wanted) (MOEBIT_##column##_##value == MOEBIT_##column##_##wanted)
+#define CHECK_ROW(id, name, element, scales, scaling, block, ...)                                  \
+    _Static_assert((int)MOEBIT_PLACE_OF_##id == (int)MOEBIT_FORMAT_##id, name " is out of place"); \
+    _Static_assert(!IS(SCALES, scales, E4M3) ||                                                    \
+                       (IS(ELEMENT, element, E2M1) && (block) == MOEBIT_NVFP4_BLOCK),              \
+                   name ": E4M3 scales are for 16 E2M1 elements");                                 \
+    _Static_assert(!IS(SCALES, scales, E8M0) ||                                                    \
+                       ((IS(ELEMENT, element, E2M1) || IS(ELEMENT, element, E4M3)) &&              \
+                        (block) == MOEBIT_MX_BLOCK),                                               \
+                   name ": E8M0 scales are for 32 E2M1 or E4M3 elements");                         \
+    _Static_assert(!IS(SCALES, scales, F32) ||                                                     \
+                       (IS(ELEMENT, element, E4M3) &&                                              \
+                        (block) == (IS(SCALING, scaling, TILE) ? MOEBIT_FP8_BLOCK : 0)),           \
+                   name ": F32 scales are for a tensor, a row or a tile of E4M3 elements");
+MOEBIT_FORMATS(CHECK_ROW) /* NOLINT(misc-redundant-expression) */
 
 const moebit_format_traits *moebit_format_describe(moebit_format format)
 {
@@ -38,9 +56,10 @@ size_t moebit_dtype_size(moebit_dtype dtype)
         return 4;
     case MOEBIT_DTYPE_I64:
         return 8;
-    default:
-        return 0;
+    case MOEBIT_DTYPE_NONE:
+        break;
     }
+    return 0;
 }
 
 moebit_tensor moebit_tensor_1d(const void *data, moebit_dtype dtype, int64_t count)

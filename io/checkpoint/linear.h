@@ -2,6 +2,7 @@
 #ifndef MOEBIT_IO_CHECKPOINT_LINEAR_H
 #define MOEBIT_IO_CHECKPOINT_LINEAR_H
 
+#include "common/options/formats.h"
 #include "moebit/file.h"
 
 #define MOEBIT_WHOLE INT64_MAX /* as the extent of a block */
@@ -38,11 +39,6 @@ typedef struct moebit_linear {
     bool input_encodes;       /* likewise */
     moebit_grid grids[MOEBIT_ROLE_COUNT];
 } moebit_linear;
-
-static inline bool moebit_is_quantized(moebit_format format)
-{
-    return format != MOEBIT_FORMAT_NONE && format < MOEBIT_FORMAT_BF16;
-}
 
 static inline moebit_format moebit_float_format(moebit_dtype dtype)
 {

@@ -44,8 +44,3 @@ moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_e
                             "unknown shape \"%.60s\": use %s, or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K",
                             name, names);
 }
-
-moebit_format moebit_usual_act_format(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_MXFP4 ? MOEBIT_FORMAT_MXFP8 : format;
-}

@@ -2,6 +2,7 @@
 #ifndef MOEBIT_VALIDATE_GENERATE_SHAPES_H
 #define MOEBIT_VALIDATE_GENERATE_SHAPES_H
 
+#include "common/options/formats.h"
 #include "io/error.h"
 
 typedef struct moebit_shape {
@@ -15,8 +16,5 @@ typedef struct moebit_shape {
 
 /* `name` is a known one, such as "tiny", or "hidden,intermediate,experts,top_k". */
 moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_error *error);
-
-/* What weights of this format are run with unless the user says otherwise. */
-moebit_format moebit_usual_act_format(moebit_format format);
 
 #endif

@@ -2,6 +2,8 @@
 #ifndef MOEBIT_VALIDATE_OPS_H
 #define MOEBIT_VALIDATE_OPS_H
 
+#include "common/options/formats.h"
+#include "common/options/layouts.h"
 #include "validate/case/runner.h"
 #include "validate/generate/generator.h"
 
@@ -14,10 +16,6 @@ extern const moebit_operation moebit_evaluate_operation, moebit_quantize_operati
     moebit_replicas_operation, moebit_rebalance_operation;
 
 #define MOEBIT_FORMAT_BIT(name) MOEBIT_BIT(MOEBIT_FORMAT_##name)
-#define MOEBIT_LAYER_FORMATS                                                                       \
-    (MOEBIT_FORMAT_BIT(NVFP4) | MOEBIT_FORMAT_BIT(MXFP4) | MOEBIT_FORMAT_BIT(MXFP8) |              \
-     MOEBIT_FORMAT_BIT(FP8_TENSOR) | MOEBIT_FORMAT_BIT(FP8_TOKEN) | MOEBIT_FORMAT_BIT(FP8_BLOCK) | \
-     MOEBIT_FORMAT_BIT(BF16))
 #define MOEBIT_ORDERS (MOEBIT_BIT(MOEBIT_ORDER_BEFORE) | MOEBIT_BIT(MOEBIT_ORDER_AFTER))
 
 /* weights_layout.c. The block layout is stored as [E, row bytes / 128, R, elements of 128 bytes];
@@ -28,18 +26,6 @@ void moebit_unblock_shape(moebit_tensor *data);
 int64_t moebit_fit_weight_layout(const moebit_generator *generator, moebit_weight_layout layout,
                                  moebit_format format, int32_t *epilogue_tile_m,
                                  int32_t *block_bytes);
-
-static inline moebit_scale_layout moebit_weight_scale_layout(moebit_weight_layout layout)
-{
-    return layout >= MOEBIT_WEIGHT_LAYOUT_TRTLLM ? MOEBIT_SCALE_LAYOUT_128X4
-                                                 : MOEBIT_SCALE_LAYOUT_LINEAR;
-}
-
-/* Whether the weights come with a tensor of scales beside any global one. */
-static inline bool moebit_has_weight_scales(moebit_format format)
-{
-    return moebit_format_describe(format)->block || format == MOEBIT_FORMAT_FP8_TOKEN;
-}
 
 /* balance.c. The first fails the runner unless there can be that many slots. The second gives the
  * policy's outputs their shapes. */

@@ -27,7 +27,7 @@ typedef struct arguments {
 static const moebit_field fields[] = {
     {MOEBIT_CHOICE("weight_layout", call.layout, "weight_layout"), .flags = MOEBIT_REQUIRED},
     {MOEBIT_CHOICE("format", call.format, "format"), .flags = MOEBIT_REQUIRED,
-     .only = MOEBIT_LAYER_FORMATS},
+     .only = MOEBIT_WEIGHT_FORMATS},
     {MOEBIT_FLAG("gated", call.gated), .flags = MOEBIT_REQUIRED},
     {MOEBIT_INTEGER("epilogue_tile_m", call.epilogue_tile_m), .flags = MOEBIT_STATED,
      .samples = "0 64 128"},

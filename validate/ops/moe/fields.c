@@ -64,9 +64,9 @@ static const moebit_field layer_fields[] = {
 
 const moebit_field moebit_expert_fields[] = {
     {MOEBIT_CHOICE("format", weights.format, "format"), .flags = MOEBIT_REQUIRED,
-     .only = MOEBIT_LAYER_FORMATS},
+     .only = MOEBIT_WEIGHT_FORMATS},
     {MOEBIT_CHOICE("act_format", weights.act_format, "format"), .flags = MOEBIT_REQUIRED,
-     .only = MOEBIT_LAYER_FORMATS},
+     .only = MOEBIT_TOKEN_FORMATS},
     {MOEBIT_CHOICE("activation", weights.activation, "activation"), .flags = MOEBIT_REQUIRED},
     {MOEBIT_CHOICE("weight_layout", weights.layout, "weight_layout")},
     {MOEBIT_INTEGER("epilogue_tile_m", weights.epilogue_tile_m), .samples = "0 64"},
