@@ -25,9 +25,10 @@ target_compile_options(moebit_options INTERFACE
   "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wstrict-prototypes;-Wmissing-prototypes>"
   "$<$<AND:$<COMPILE_LANGUAGE:C>,$<BOOL:${MOEBIT_WERROR}>>:-Werror>")
 
-if(MOEBIT_CUDA)
+if(MOEBIT_CUDA AND NOT MOEBIT_SKIP_CUDA_ONCE)
   include(cuda/toolkit.cmake)
 endif()
+unset(MOEBIT_SKIP_CUDA_ONCE CACHE) # `make demo` sets it, and the next configuration must not see it
 
 # Each part of the core is an object library, so that it is compiled once for both libraries.
 set(core_parts common ref cpu comm)

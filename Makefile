@@ -25,9 +25,9 @@ SANITIZER_TESTS ?= -E '^(core_moe|judge_mutations|selftest_cpu)$$'
 MEMCHECK_TESTS ?= -R '^(hashes_avx2|vectors_cpu|core_errors|case_case|checkpoint_import|comm_lost|example_demo)$$'
 AARCH64_TESTS ?= -R '^(hashes_ref|hashes_portable|vectors_cpu|case_host_state)$$'
 
-BUILD_PACKAGES = gcc g++ libc6-dev make cmake ninja-build pkg-config libjansson-dev zlib1g-dev
+BUILD_PACKAGES = gcc g++ libc6-dev make cmake ninja-build pkg-config libjansson-dev
 TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev locales openmpi-bin \
-  python3 qemu-user
+  python3 qemu-user zlib1g-dev
 LINT_PACKAGES = $(TEST_PACKAGES) clang-format clang-tidy libomp-dev python3-venv
 CLANG_PACKAGES = $(TEST_PACKAGES) clang libclang-rt-dev
 AARCH64_PACKAGES = $(TEST_PACKAGES) gcc-aarch64-linux-gnu libc6-dev-arm64-cross
@@ -65,10 +65,11 @@ test:
 	$(call compile,$(BUILD))
 	$(call ctest,$(BUILD)) $(CTEST_FLAGS)
 
+# CUDA takes most of a build's time, so the demo leaves it out where no GPU could run it.
 demo:
 	$(INSTALL) $(BUILD_PACKAGES)
-	$(call configure,$(BUILD))
-	$(call compile,$(BUILD)) --target moebit_cli example_demo
+	$(call configure,$(BUILD)) $$(nvidia-smi -L >/dev/null 2>&1 || echo -DMOEBIT_SKIP_CUDA_ONCE=ON)
+	$(call compile,$(BUILD)) --target moebit_tools moebit_cli example_demo
 	"$(BUILD)/examples/demo"
 
 test-python:

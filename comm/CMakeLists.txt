@@ -10,5 +10,5 @@ if(MOEBIT_HAVE_CUDA)
     tree_sum.cu transports/gpu.cu transports/nccl.c transports/peer.c)
   target_compile_definitions(moebit_comm PRIVATE MOEBIT_HAVE_CUDA)
   target_compile_options(moebit_comm PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:${MOEBIT_CUDA_SM90};${MOEBIT_CUDA_PORTABLE}>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:${MOEBIT_CUDA_GENERAL}>")
 endif()

@@ -5,18 +5,27 @@ function(moebit_add_kernels targets)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${targets}")
 endfunction()
 
-moebit_add_kernels("${MOEBIT_CUDA_SM90};${MOEBIT_CUDA_PORTABLE}"
+moebit_add_kernels("${MOEBIT_CUDA_GENERAL}"
   backend.cu elementwise.cu finalize.cu gemm.cu layer.cu norm.cu norm_quantize.cu pack.cu
   permute.cu quantize.cu route.cu shards.cu blackwell/operands.cu blackwell/state.cu
-  tiled/dispatch.cu tiled/portable.cu)
-moebit_add_kernels("${MOEBIT_CUDA_SM90}"
+  tiled/dispatch.cu tiled/mxfp4.cu tiled/nvfp4.cu tiled/nvfp4_any.cu)
+
+# Kernels that MOEBIT_CUDA_ARCHS can leave out. Only `user` chooses them, under MOEBIT_HAVE_<family>.
+function(moebit_add_family arch family user)
+  if(arch IN_LIST cuda_archs)
+    moebit_add_kernels("${MOEBIT_CUDA_${family}}" ${ARGN})
+    set_property(SOURCE ${user} APPEND PROPERTY COMPILE_DEFINITIONS MOEBIT_HAVE_${family})
+  endif()
+endfunction()
+
+moebit_add_family(90 SM90 backend.cu
   sm90/fp8_block.cu sm90/mxfp4.cu sm90/nvfp4.cu sm90/nvfp4_any.cu)
-moebit_add_kernels("${MOEBIT_CUDA_TWINS}" blackwell/twins.cu)
-if(MOEBIT_HAVE_BLACKWELL)
-  moebit_add_kernels("${MOEBIT_CUDA_SM100}" sm100/hardware.cu)
-  moebit_add_kernels("${MOEBIT_CUDA_SM120}" sm120/hardware.cu)
-  set_source_files_properties(blackwell/state.cu PROPERTIES COMPILE_DEFINITIONS MOEBIT_HAVE_BLACKWELL)
+if(NOT 90 IN_LIST cuda_archs)
+  moebit_add_kernels("${MOEBIT_CUDA_PORTABLE}" sm90/absent.cu)
 endif()
+moebit_add_family(100 SM100 blackwell/state.cu sm100/hardware.cu)
+moebit_add_family(120 SM120 blackwell/state.cu sm120/hardware.cu)
+moebit_add_family(twins TWINS blackwell/state.cu blackwell/twins.cu)
 
 # The static runtime finds the driver when it is first called, so programs start without one.
 target_link_libraries(moebit_cuda PRIVATE moebit_options PUBLIC CUDA::cudart_static stdc++)

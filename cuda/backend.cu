@@ -171,7 +171,9 @@ static void open_device(moebit_context *context)
     context->config.threads = 1;
     if (context->config.isa == MOEBIT_ISA_AVX2 || context->config.isa == MOEBIT_ISA_AVX512)
         context->config.isa = MOEBIT_ISA_AUTO;
+#ifdef MOEBIT_HAVE_SM90
     state->uses_sm90 = state->capability == 90 && context->config.isa == MOEBIT_ISA_AUTO;
+#endif
 
     enter(context);
     state->counters = static_cast<tile_counters *>(device_alloc(context, sizeof(tile_counters)));

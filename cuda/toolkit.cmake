@@ -1,4 +1,17 @@
 # Finds the CUDA Toolkit, 12.0 or later, and sets MOEBIT_HAVE_CUDA if there is one.
+set(known_archs 80 90 100 120 twins)
+set(MOEBIT_CUDA_ARCHS all CACHE STRING "The GPUs to build for: all, or some of ${known_archs}")
+string(REGEX MATCHALL "[^,; ]+" cuda_archs "${MOEBIT_CUDA_ARCHS}")
+if(cuda_archs STREQUAL "all")
+  set(cuda_archs ${known_archs})
+endif()
+set(unknown_archs "${cuda_archs}")
+list(REMOVE_ITEM unknown_archs ${known_archs})
+if(cuda_archs STREQUAL "" OR NOT unknown_archs STREQUAL "")
+  list(JOIN known_archs ", " names)
+  message(FATAL_ERROR "MOEBIT_CUDA_ARCHS (${MOEBIT_CUDA_ARCHS}) must be all, or some of ${names}")
+endif()
+
 include(CheckLanguage)
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(MOEBIT_NVCC nvcc PATHS /usr/local/cuda/bin)
@@ -30,11 +43,23 @@ set(MOEBIT_CUDA_PORTABLE "-gencode=arch=compute_80,code=[sm_80,compute_80]" CACH
 # The twins have no instruction of sm_90a, so that the driver can compile them for any later GPU.
 set(MOEBIT_CUDA_TWINS "-gencode=arch=compute_90,code=[sm_90,compute_90]")
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.9)
-  set(MOEBIT_HAVE_BLACKWELL ON)
   set(MOEBIT_CUDA_SM100 "-gencode=arch=compute_100f,code=[sm_100a,sm_103a]")
   set(MOEBIT_CUDA_SM120 "-gencode=arch=compute_120f,code=[sm_120a,sm_121a]")
 else()
   message(STATUS "CUDA ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.9: no native Blackwell kernels")
+  list(REMOVE_ITEM cuda_archs 100 120)
+endif()
+if(100 IN_LIST cuda_archs OR 120 IN_LIST cuda_archs)
+  set(MOEBIT_HAVE_BLACKWELL ON)
+endif()
+
+# The targets of the kernels that every GPU runs. Any GPU but an H100 takes the portable ones.
+set(MOEBIT_CUDA_GENERAL "")
+if(90 IN_LIST cuda_archs)
+  list(APPEND MOEBIT_CUDA_GENERAL ${MOEBIT_CUDA_SM90})
+endif()
+if(80 IN_LIST cuda_archs OR MOEBIT_CUDA_ARCHS MATCHES "100|120" OR NOT 90 IN_LIST cuda_archs)
+  list(APPEND MOEBIT_CUDA_GENERAL ${MOEBIT_CUDA_PORTABLE})
 endif()
 target_compile_options(moebit_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xcompiler=-Wall,-Wextra,-ffp-contract=off>"

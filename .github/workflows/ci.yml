@@ -14,6 +14,11 @@ concurrency:
 
 jobs:
   ci:
+    name: ${{ matrix.step }}
+    strategy:
+      fail-fast: false
+      matrix:
+        step: [lint, test, python, sanitizers, memcheck, aarch64]
     runs-on: ubuntu-latest
     container: debian:12 # its clang-format and clang-tidy are version 14, which the linters expect
     timeout-minutes: 60
@@ -21,8 +26,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      # So that every kernel is compiled. Tests that need a GPU report themselves as skipped.
+      # So that every file is compiled and linted. Tests that need a GPU report themselves as skipped.
       - name: Install the CUDA Toolkit
+        if: matrix.step == 'test' || matrix.step == 'lint'
         env:
           REPOSITORY: https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64
         run: |
@@ -31,4 +37,4 @@ jobs:
           dpkg --install /tmp/keyring.deb
           sh scripts/install-packages.sh cuda-minimal-build-13-0 libcublas-dev-13-0
           echo /usr/local/cuda-13.0/bin >>"$GITHUB_PATH"
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.step }}

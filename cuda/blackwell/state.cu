@@ -16,15 +16,19 @@ constexpr char remedy[] = "Select the portable kernels with isa c (--isa c), whi
                           "bits, and report what `moebit probe` finds";
 
 /* Without a name if there are none. */
-static kernel_set choose_kernels(moebit_isa isa, [[maybe_unused]] int capability)
+static kernel_set choose_kernels([[maybe_unused]] moebit_isa isa, [[maybe_unused]] int capability)
 {
+#ifdef MOEBIT_HAVE_TWINS
     if (isa == MOEBIT_ISA_SM100_TWINS)
         return sm100_twin_kernels();
     if (isa == MOEBIT_ISA_SM120_TWINS)
         return sm120_twin_kernels();
-#ifdef MOEBIT_HAVE_BLACKWELL
+#endif
+#ifdef MOEBIT_HAVE_SM100
     if (isa == MOEBIT_ISA_AUTO && (capability == 100 || capability == 103))
         return sm100_kernels();
+#endif
+#ifdef MOEBIT_HAVE_SM120
     if (isa == MOEBIT_ISA_AUTO && (capability == 120 || capability == 121))
         return sm120_kernels();
 #endif
@@ -73,7 +77,11 @@ bool passes_first_use(moebit_context *context, moebit_format weights)
 void open(moebit_context *context)
 {
     cuda_state &state = *state_of(context);
-    const kernel_set kernels = choose_kernels(context->config.isa, state.capability);
+    const moebit_isa isa = context->config.isa;
+    const kernel_set kernels = choose_kernels(isa, state.capability);
+    if (!kernels.name && (isa == MOEBIT_ISA_SM100_TWINS || isa == MOEBIT_ISA_SM120_TWINS))
+        moebit_fail(context, MOEBIT_UNSUPPORTED,
+                    "this build has no twins; add them to MOEBIT_CUDA_ARCHS");
     if (!kernels.name)
         return;
     if (state.capability < least_twin_capability) {

@@ -1,4 +1,7 @@
 /* The experts kernel for any GPU from sm_80 up, within the 99 KB of shared memory that all have. */
+#ifndef MOEBIT_CUDA_TILED_PORTABLE_CUH
+#define MOEBIT_CUDA_TILED_PORTABLE_CUH
+
 #include "cuda/tiled/kernel.cuh"
 #include "cuda/tiled/multiply.cuh"
 
@@ -33,9 +36,6 @@ void run_portable(moebit_context *context, const experts_job &job, experts_launc
                                                                           size.routes);
 }
 
-template void run_portable<decoding::nvfp4>(moebit_context *, const experts_job &, experts_launch);
-template void run_portable<decoding::nvfp4_any>(moebit_context *, const experts_job &,
-                                                experts_launch);
-template void run_portable<decoding::mxfp4>(moebit_context *, const experts_job &, experts_launch);
-
 } // namespace moebit
+
+#endif
