@@ -3,6 +3,7 @@
 #define MOEBIT_REF_EXPERTS_H
 
 #include "common/jobs/experts.h"
+#include "common/options/activations.h"
 
 MOEBIT_INLINE float moebit_add_bias(float value, const float *bias, int64_t at, float divisor)
 {
@@ -46,7 +47,7 @@ MOEBIT_INLINE void moebit_activate_at(const moebit_activate_job *job, int64_t ro
     const int32_t expert = job->routes.experts[route];
     float h = 0;
     if (expert >= 0) {
-        const bool gated = job->rule.kind != MOEBIT_ACTIVATION_RELU2;
+        const bool gated = moebit_is_gated(job->rule.kind);
         h = moebit_activate(&job->rule, &job->routes.scales[expert].activation,
                             moebit_load(job->gate_up, route, col),
                             gated ? moebit_load(job->gate_up, route, job->cols + col) : 0.0f);

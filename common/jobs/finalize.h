@@ -38,10 +38,46 @@ typedef struct moebit_finalize_job {
     moebit_view wide; /* optional F32: the sum as cutedsl_allreduce gives it to the residual */
 } moebit_finalize_job;
 
+typedef struct moebit_finalize_traits {
+    bool has_ranks; /* it sums over ranks too */
+    bool gives_sum; /* y is the sum, before any norm */
+} moebit_finalize_traits;
+
+MOEBIT_HOST_INLINE moebit_finalize_traits moebit_finalize_describe(moebit_finalize_variant variant)
+{
+    moebit_finalize_traits traits = {false, false};
+    switch (variant) {
+    case MOEBIT_FINALIZE_TRTLLM:
+    case MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE:
+    case MOEBIT_FINALIZE_CUTEDSL_ATOMIC:
+        traits.gives_sum = true;
+        break;
+    case MOEBIT_FINALIZE_TRTLLM_ALLREDUCE:
+    case MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE:
+        traits.has_ranks = traits.gives_sum = true;
+        break;
+    case MOEBIT_FINALIZE_EXPERT_NORM:
+        traits.has_ranks = true;
+        break;
+    case MOEBIT_FINALIZE_BOUNDARY:
+        break;
+    }
+    return traits;
+}
+
 MOEBIT_HOST_INLINE bool moebit_finalize_has_ranks(moebit_finalize_variant variant)
 {
-    return variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE ||
-           variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE || variant == MOEBIT_FINALIZE_EXPERT_NORM;
+    return moebit_finalize_describe(variant).has_ranks;
+}
+
+MOEBIT_HOST_INLINE bool moebit_finalize_gives_sum(moebit_finalize_variant variant)
+{
+    return moebit_finalize_describe(variant).gives_sum;
+}
+
+MOEBIT_HOST_INLINE bool moebit_finalize_is_plain_sum(moebit_finalize_variant variant)
+{
+    return moebit_finalize_gives_sum(variant) && !moebit_finalize_has_ranks(variant);
 }
 
 #endif

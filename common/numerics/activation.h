@@ -4,6 +4,7 @@
 
 #include "common/numerics/approx.h"
 #include "common/numerics/elementary.h"
+#include "common/options/activations.h"
 #include "moebit/weights.h"
 
 typedef struct moebit_activation_rule {
@@ -34,30 +35,39 @@ MOEBIT_INLINE float moebit_sigmoid_from_tanh(float half_tanh)
 
 MOEBIT_INLINE float moebit_logistic(moebit_sigmoid sigmoid, float z)
 {
-    if (sigmoid == MOEBIT_SIGMOID_EXACT)
+    switch (sigmoid) {
+    case MOEBIT_SIGMOID_EXACT:
         return 1 / (1 + moebit_exp(-z));
-    if (sigmoid == MOEBIT_SIGMOID_TANH_APPROX)
+    case MOEBIT_SIGMOID_TANH_APPROX:
         return moebit_sigmoid_from_tanh(moebit_tanh_approx(0.5f * z));
+    case MOEBIT_SIGMOID_EX2_RCP:
+    case MOEBIT_SIGMOID_EX2_DIV:
+        break;
+    }
     return moebit_rcp_approx(1 + moebit_exp_approx(-z));
 }
 
 MOEBIT_INLINE float moebit_rule_tanh(const moebit_activation_rule *rule, float z)
 {
-    if (rule->tanh == MOEBIT_TANH_SIGMOID)
+    switch (rule->tanh) {
+    case MOEBIT_TANH_SIGMOID:
         return 2 * moebit_logistic(rule->sigmoid, 2 * z) - 1;
-    return rule->tanh == MOEBIT_TANH_EXACT ? moebit_tanh_exact(z) : moebit_tanh_approx(z);
+    case MOEBIT_TANH_EXACT:
+        return moebit_tanh_exact(z);
+    case MOEBIT_TANH_APPROX:
+        break;
+    }
+    return moebit_tanh_approx(z);
 }
 
-/* All forms from cutlass on clamp with fminf, which turns a NaN into the limit. */
 MOEBIT_INLINE bool moebit_clamp_drops_nan(const moebit_activation_rule *rule, float limit)
 {
-    return rule->form >= MOEBIT_ACTIVATION_FORM_CUTLASS && limit <= FLT_MAX;
+    return moebit_form_has(rule->form, MOEBIT_CLAMP_DROPS_NAN) && limit <= FLT_MAX;
 }
 
-/* DeepGEMM clamps in BF16. */
 MOEBIT_INLINE float moebit_clamp_limit(const moebit_activation_rule *rule, float limit)
 {
-    return rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM ? moebit_round_bf16(limit) : limit;
+    return moebit_form_has(rule->form, MOEBIT_CLAMPS_IN_BF16) ? moebit_round_bf16(limit) : limit;
 }
 
 MOEBIT_INLINE float moebit_clamp_above(const moebit_activation_rule *rule, float x, float limit)
@@ -66,10 +76,9 @@ MOEBIT_INLINE float moebit_clamp_above(const moebit_activation_rule *rule, float
     return x > limit || (moebit_clamp_drops_nan(rule, limit) && isnan(x)) ? limit : x;
 }
 
-/* The side that is clamped first decides where a NaN goes. */
 MOEBIT_INLINE float moebit_clamp(const moebit_activation_rule *rule, float x, float limit)
 {
-    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM)
+    if (moebit_form_has(rule->form, MOEBIT_CLAMPS_BELOW_FIRST))
         return moebit_clamp_above(rule, -moebit_clamp_above(rule, -x, limit), limit);
     x = moebit_clamp_above(rule, x, limit);
     return x < -limit ? -limit : x;
@@ -87,8 +96,7 @@ MOEBIT_INLINE float moebit_swish(const moebit_activation_rule *rule, float g, fl
 
 MOEBIT_INLINE bool moebit_divides_by_cap(const moebit_activation_rule *rule)
 {
-    return rule->form == MOEBIT_ACTIVATION_FORM_PLAIN ||
-           rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM;
+    return moebit_form_has(rule->form, MOEBIT_DIVIDES_BY_CAP);
 }
 
 /* tanh(x / cap); most kernels multiply by a rounded reciprocal. */
@@ -109,21 +117,26 @@ MOEBIT_INLINE float moebit_situ(const moebit_activation_rule *rule,
     return gate * (cap != 0 ? cap * moebit_capped_tanh(rule, u, cap) : u);
 }
 
-/* For relu2 the one input is `g`. */
+MOEBIT_INLINE bool moebit_adds_beta(const moebit_activation_rule *rule)
+{
+    return moebit_activation_has(rule->kind, MOEBIT_READS_ALPHA_BETA) ||
+           (moebit_activation_has(rule->kind, MOEBIT_IS_SWIGLU) &&
+            moebit_form_has(rule->form, MOEBIT_ALWAYS_ADDS_BETA));
+}
+
+/* Without a gate the one input is `g`. */
 MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
                                     const moebit_activation_constants *constants, float g, float u)
 {
-    const bool clamps_later = rule->kind == MOEBIT_ACTIVATION_SWIGLU_STEP;
+    const bool clamps_later = moebit_activation_has(rule->kind, MOEBIT_CLAMPS_AFTER);
     g = (clamps_later ? g : moebit_clamp_above(rule, g, constants->gate_limit)) *
         constants->gate_scale;
     u = moebit_clamp(rule, u, constants->up_limit);
-    /* Even a beta of zero shows: it turns -0 into +0. */
-    if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
-        (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
+    if (moebit_adds_beta(rule))
         u += constants->beta;
     u *= constants->up_scale;
 
-    float h;
+    float h = NAN;
     switch (rule->kind) {
     case MOEBIT_ACTIVATION_SWIGLU_STEP:
         h = moebit_clamp_above(rule, moebit_swish(rule, g, 1), constants->gate_limit) * u;
@@ -143,7 +156,8 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
     case MOEBIT_ACTIVATION_SITU:
         h = moebit_situ(rule, constants, g, u);
         break;
-    default:
+    case MOEBIT_ACTIVATION_SILU:
+    case MOEBIT_ACTIVATION_SWIGLU_OAI:
         h = rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
                 ? (u * g) * moebit_logistic(rule->sigmoid, g * constants->alpha)
                 : moebit_swish(rule, g, constants->alpha) * u;

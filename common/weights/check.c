@@ -1,6 +1,8 @@
 /* The shapes and options that a rank's experts may have. */
 #include "common/weights/weights.h"
 
+#include "common/options/activations.h"
+
 #include <inttypes.h>
 
 static bool expect_layer_format(moebit_context *context, const char *name, moebit_format format)
@@ -63,7 +65,7 @@ static bool expect_fit(moebit_context *context, const moebit_weights_args *args,
                           first[0], first[1], first[2], second[0], second[1], second[2],
                           moebit_format_name(args->format),
                           moebit_choice_name("activation", (int)args->activation),
-                          args->activation == MOEBIT_ACTIVATION_RELU2 ? "" : "2 ", packed, packed);
+                          moebit_is_gated(args->activation) ? "2 " : "", packed, packed);
 }
 
 static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)
@@ -127,7 +129,7 @@ bool moebit_weights_check(moebit_context *context, const moebit_weights_args *ar
     const int32_t packing = moebit_format_describe(args->format)->packing;
     const int64_t hidden = args->w13.shape[2] * packing, intermediate = args->w2.shape[2] * packing;
     const int32_t experts = (int32_t)args->w13.shape[0];
-    const bool gated = args->activation != MOEBIT_ACTIVATION_RELU2;
+    const bool gated = moebit_is_gated(args->activation);
     const int64_t w13_rows = gated ? 2 * intermediate : intermediate;
     plan->source = (moebit_weights_source){args, experts, args->keep ? args->keep_count : experts};
     plan->w13 = (moebit_projection){"w13",         "w13_scale",      "w13_bias",

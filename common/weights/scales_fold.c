@@ -1,6 +1,8 @@
 /* From the scales and constants that a caller gives to what the stages multiply by. */
 #include "common/weights/given_scales.h"
 
+#include "common/options/activations.h"
+
 #include <stdlib.h>
 
 /* Gives every expert the input scales of widest range: the largest decode or least encode. */
@@ -54,16 +56,17 @@ static moebit_expert_scales fold_raw(moebit_activation kind, moebit_expert_scale
                                      bool divided, float up_scalar)
 {
     const float gate = scales.gate.scale, up = scales.up.scale, down = scales.down.scale;
-    const bool up_is_linear = kind != MOEBIT_ACTIVATION_SITU && kind != MOEBIT_ACTIVATION_RELU2;
+    const bool up_is_linear = moebit_activation_has(kind, MOEBIT_UP_IS_LINEAR);
+    const bool clamps_after = moebit_activation_has(kind, MOEBIT_CLAMPS_AFTER);
     moebit_activation_constants *activation = &scales.activation;
     if (!divided) {
         up_scalar = (up_is_linear ? up : 1) / scales.h_decode;
         activation->up_limit /= fabsf(up);
         activation->beta = activation->beta == 0 ? activation->beta : activation->beta / up;
     }
-    if (kind != MOEBIT_ACTIVATION_SWIGLU_STEP && !divided)
+    if (!clamps_after && !divided)
         activation->gate_limit /= fabsf(gate);
-    if (kind == MOEBIT_ACTIVATION_SWIGLU_STEP && divided) /* it clamps in real units */
+    if (clamps_after && divided) /* it clamps in real units */
         activation->gate_limit *= gate;
     activation->gate_scale = gate;
     activation->up_scale = up_is_linear ? up_scalar : up;

@@ -1,6 +1,8 @@
 /* Reading and checking the scales and constants that a caller gives. */
 #include "common/weights/given_scales.h"
 
+#include "common/options/activations.h"
+
 #include <stdlib.h>
 
 typedef enum domain {
@@ -156,9 +158,9 @@ static bool read_parameters(moebit_context *context, const moebit_weights_source
 {
     const moebit_weights_args *args = source->args;
     const moebit_activation kind = args->activation;
-    const bool oai = kind == MOEBIT_ACTIVATION_SWIGLU_OAI, situ = kind == MOEBIT_ACTIVATION_SITU;
-    const bool clamps =
-        oai || situ || kind == MOEBIT_ACTIVATION_SILU || kind == MOEBIT_ACTIVATION_SWIGLU_STEP;
+    const bool oai = moebit_activation_has(kind, MOEBIT_READS_ALPHA_BETA);
+    const bool situ = moebit_activation_has(kind, MOEBIT_READS_CAPS);
+    const bool clamps = moebit_activation_has(kind, MOEBIT_READS_LIMIT);
     return (!oai || (read_column(context, source, PARAMETER(swiglu_alpha, alpha, FINITE), given) &&
                      read_column(context, source, PARAMETER(swiglu_beta, beta, FINITE), given))) &&
            (!clamps || read_column(context, source,

@@ -6,6 +6,25 @@
 
 #include "common/numerics/activation.h"
 
+/* Whether there is vector code for all of the rule. Any other runs the scalar function. */
+static inline bool v_can_activate(const moebit_activation_rule *rule)
+{
+    const unsigned kinds = 1u << MOEBIT_ACTIVATION_SILU | 1u << MOEBIT_ACTIVATION_SWIGLU_OAI |
+                           1u << MOEBIT_ACTIVATION_SWIGLU_STEP | 1u << MOEBIT_ACTIVATION_GELU |
+                           1u << MOEBIT_ACTIVATION_GELU_TANH | 1u << MOEBIT_ACTIVATION_RELU2 |
+                           1u << MOEBIT_ACTIVATION_SITU;
+    const unsigned forms =
+        1u << MOEBIT_ACTIVATION_FORM_PLAIN | 1u << MOEBIT_ACTIVATION_FORM_CUTEDSL |
+        1u << MOEBIT_ACTIVATION_FORM_CUTLASS | 1u << MOEBIT_ACTIVATION_FORM_DEEPGEMM |
+        1u << MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE;
+    const unsigned sigmoids = 1u << MOEBIT_SIGMOID_EXACT | 1u << MOEBIT_SIGMOID_EX2_RCP |
+                              1u << MOEBIT_SIGMOID_EX2_DIV | 1u << MOEBIT_SIGMOID_TANH_APPROX;
+    const unsigned tanhs =
+        1u << MOEBIT_TANH_EXACT | 1u << MOEBIT_TANH_SIGMOID | 1u << MOEBIT_TANH_APPROX;
+    return (kinds >> rule->kind) & (forms >> rule->form) & (sigmoids >> rule->sigmoid) &
+           (tanhs >> rule->tanh) & 1;
+}
+
 static inline vfloat v_logistic(moebit_sigmoid sigmoid, vfloat z)
 {
     if (sigmoid == MOEBIT_SIGMOID_EXACT)
@@ -33,7 +52,7 @@ INLINE vfloat v_clamp_above(const moebit_activation_rule *rule, vfloat x, float 
 
 INLINE vfloat v_clamp(const moebit_activation_rule *rule, vfloat x, float limit)
 {
-    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM)
+    if (moebit_form_has(rule->form, MOEBIT_CLAMPS_BELOW_FIRST))
         return v_clamp_above(rule, -v_clamp_above(rule, -x, limit), limit);
     return v_max(v_all(-limit), v_clamp_above(rule, x, limit));
 }
@@ -82,21 +101,23 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule,
     }
     case MOEBIT_ACTIVATION_SITU:
         return v_situ(rule, constants, g, u);
-    default:
+    case MOEBIT_ACTIVATION_SILU:
+    case MOEBIT_ACTIVATION_SWIGLU_OAI:
         return rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
                    ? (u * g) * v_logistic(rule->sigmoid, g * constants->alpha)
                    : v_swish(rule, g, constants->alpha) * u;
+    default: /* v_can_activate declines it */
+        return v_all(NAN);
     }
 }
 
 INLINE vfloat v_activate(const moebit_activation_rule *rule,
                          const moebit_activation_constants *constants, vfloat g, vfloat u)
 {
-    if (rule->kind != MOEBIT_ACTIVATION_SWIGLU_STEP)
+    if (!moebit_activation_has(rule->kind, MOEBIT_CLAMPS_AFTER))
         g = v_clamp_above(rule, g, constants->gate_limit);
     u = v_clamp(rule, u, constants->up_limit);
-    if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
-        (rule->kind == MOEBIT_ACTIVATION_SILU && rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL))
+    if (moebit_adds_beta(rule))
         u += constants->beta;
     return v_gated(rule, constants, g * constants->gate_scale, u * constants->up_scale) *
            constants->out_scale;

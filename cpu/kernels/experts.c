@@ -48,6 +48,13 @@ void KERNEL(gate_up)(const void *any, int64_t route, int64_t first, int64_t end)
     scale_sums(job, route, scales->up, moebit_most(first, job->gate_cols), end);
 }
 
+NOT_INLINED void activate_one_by_one(const moebit_activate_job *job, int64_t route, int64_t first,
+                                     int64_t end)
+{
+    for (int64_t col = first; col < end; col++)
+        moebit_activate_at(job, route, col);
+}
+
 void KERNEL(activate)(const void *any, int64_t route, int64_t first, int64_t end)
 {
     const moebit_activate_job job = *(const moebit_activate_job *)any;
@@ -56,8 +63,12 @@ void KERNEL(activate)(const void *any, int64_t route, int64_t first, int64_t end
         clear(job.h, route, first, end);
         return;
     }
+    if (!v_can_activate(&job.rule)) {
+        activate_one_by_one(any, route, first, end);
+        return;
+    }
     const moebit_activation_constants constants = job.routes.scales[expert].activation;
-    const int64_t up = job.rule.kind == MOEBIT_ACTIVATION_RELU2 ? 0 : job.cols;
+    const int64_t up = moebit_is_gated(job.rule.kind) ? job.cols : 0;
     for (int64_t col = first; col < end; col += LANES) {
         vfloat h = v_activate(&job.rule, &constants, v_load(job.gate_up, route, col, end - col),
                               v_load(job.gate_up, route, up + col, end - col));

@@ -21,11 +21,6 @@ INLINE vfloat v_flush(vfloat x)
     return v_select(v_abs(x) < FLT_MIN, (vfloat)v_sign_bit(x), x);
 }
 
-INLINE vfloat v_flush_if(bool flush, vfloat x)
-{
-    return flush ? v_flush(x) : x;
-}
-
 INLINE vfloat v_add(bool flush, vfloat a, vfloat b)
 {
     return flush ? v_flush(v_flush(a) + v_flush(b)) : a + b;

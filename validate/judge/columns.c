@@ -2,6 +2,7 @@
 #include "validate/judge/stored_results.h"
 
 #include "common/jobs/layout.h"
+#include "common/options/activations.h"
 
 #define NAME "out.gemm1"
 #define CLEARLY 0.8 /* of a distance */
@@ -87,8 +88,7 @@ void moebit_order_gemm1(moebit_judge_state *judge, const moebit_stored_results *
     moebit_tensor stored = moebit_tensor_named(judge, loaded->stored, NAME);
     if (!stored.data || stored.shape[1] % 2)
         return;
-    bool gated =
-        moebit_choice_key(loaded->inputs, "activation", "activation", 0) != MOEBIT_ACTIVATION_RELU2;
+    bool gated = moebit_is_gated(moebit_choice_key(loaded->inputs, "activation", "activation", 0));
     moebit_arrangement order =
         likeliest(judge, stored, moebit_tensor_named(judge, loaded->computed, NAME), gated);
     if (order.group == 0)

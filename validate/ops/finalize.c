@@ -1,5 +1,6 @@
 #include "validate/ops/ops.h"
 
+#include "common/jobs/finalize.h"
 #include "validate/generate/data_kinds.h"
 
 #include <inttypes.h>
@@ -51,11 +52,6 @@ static void defaults(void *given)
     moebit_finalize_defaults(&args->call, sizeof args->call);
 }
 
-static bool is_plain_sum(moebit_finalize_variant variant)
-{
-    return variant <= MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
-}
-
 static bool is_allreduce(moebit_finalize_variant variant)
 {
     return variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE ||
@@ -66,14 +62,14 @@ static bool has_last_norm(const moebit_finalize_args *finalize)
 {
     if (finalize->variant == MOEBIT_FINALIZE_BOUNDARY)
         return finalize->next_eps >= 0 && moebit_present(&finalize->residual);
-    return is_allreduce(finalize->variant) ||
-           (is_plain_sum(finalize->variant) && finalize->norm_variant != MOEBIT_NORM_NONE);
+    return is_allreduce(finalize->variant) || (moebit_finalize_is_plain_sum(finalize->variant) &&
+                                               finalize->norm_variant != MOEBIT_NORM_NONE);
 }
 
 void moebit_finalizer_outputs(moebit_runner *runner, moebit_finalize_args *finalize,
                               moebit_tensor rows)
 {
-    if (is_plain_sum(finalize->variant) && moebit_present(&finalize->norm_weight) &&
+    if (moebit_finalize_is_plain_sum(finalize->variant) && moebit_present(&finalize->norm_weight) &&
         !moebit_file_get(runner->file, "norm_variant"))
         finalize->norm_variant = MOEBIT_NORM_SINGLE_ROUNDING;
     if (moebit_present(&finalize->residual))
@@ -99,7 +95,7 @@ static void run(moebit_runner *runner, void *given)
         call->rows.dtype == MOEBIT_DTYPE_F16 ? MOEBIT_DTYPE_F16 : MOEBIT_DTYPE_BF16;
     moebit_tensor rows = moebit_tensor_2d(NULL, args->out_dtype ? args->out_dtype : dtype,
                                           call->row_map.shape[call->row_map.rank - 2], hidden);
-    bool inner = !is_plain_sum(call->variant) && moebit_present(&call->residual);
+    bool inner = !moebit_finalize_is_plain_sum(call->variant) && moebit_present(&call->residual);
     call->y = moebit_runner_output(runner, "out.y", rows, inner ? MOEBIT_OPTIONAL : 0);
     moebit_finalizer_outputs(runner, call, rows);
     MOEBIT_RUNNER_CALL(runner, moebit_finalize, call);
@@ -156,7 +152,8 @@ void moebit_make_finalizer(moebit_generator *generator, moebit_finalize_args *fi
         rows = moebit_tensor_3d(NULL, dtype, ranks, generator->tokens, generator->shape.hidden);
     if (!boundary && !expert_norm && moebit_draw_one_in(generator, 3, false))
         moebit_make_values(generator, "shared_output", rows, 0.5f);
-    if (!boundary && (!is_plain_sum(variant) || finalize->norm_variant != MOEBIT_NORM_NONE))
+    if (!boundary &&
+        (!moebit_finalize_is_plain_sum(variant) || finalize->norm_variant != MOEBIT_NORM_NONE))
         make_norm_weight(generator, "norm_weight", 1 - finalize->gain_center);
     if (finalize->post_eps >= 0)
         make_norm_weight(generator, "post_weight", 1);
@@ -176,8 +173,8 @@ static void make(moebit_generator *generator, void *given)
     if (args->hidden_size == 0)
         args->hidden_size = (int32_t)moebit_draw_width(generator, step, most, shape->hidden);
     shape->hidden = args->hidden_size;
-    bool one_rank =
-        is_plain_sum(args->call.variant) || args->call.variant == MOEBIT_FINALIZE_BOUNDARY;
+    bool one_rank = moebit_finalize_is_plain_sum(args->call.variant) ||
+                    args->call.variant == MOEBIT_FINALIZE_BOUNDARY;
     int64_t ranks = one_rank ? 1 : moebit_draw(generator, 1, 5, 2);
     int64_t slots = moebit_draw(generator, 1, most > 300 ? 2 : 9, shape->top_k);
     int64_t rows =

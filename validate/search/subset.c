@@ -1,6 +1,7 @@
 #include "validate/search/subset.h"
 
 #include "common/jobs/operand.h"
+#include "common/options/activations.h"
 #include "io/safetensors.h"
 #include "validate/case/key_values.h"
 #include "validate/generate/data_kinds.h"
@@ -268,7 +269,7 @@ static moebit_status cut_carriers(const moebit_file *file, moebit_axis axis, cut
     if (parts.end > parts.count || count_left(parts) < 1)
         return MOEBIT_UNSUPPORTED;
     bool halves = axis == MOEBIT_AXIS_OUTPUTS && !weight_layout(file) &&
-                  moebit_choice_key(file, "activation", "activation", 0) != MOEBIT_ACTIVATION_RELU2;
+                  moebit_is_gated(moebit_choice_key(file, "activation", "activation", 0));
     bool swizzled =
         axis == MOEBIT_AXIS_TOKENS && token_scale_layout(file) && moebit_file_find(file, "x_scale");
     char name[32];

@@ -31,8 +31,9 @@ static float factor_at(const moebit_weights_args *weights, int half, float sum, 
     static const moebit_activation_form form = MOEBIT_ACTIVATION_FORM_PLAIN;
     moebit_activation kind = weights->activation;
     moebit_activation_rule rule = {kind, form, MOEBIT_SIGMOID_EXACT, MOEBIT_TANH_EXACT};
-    bool oai = kind == MOEBIT_ACTIVATION_SWIGLU_OAI, situ = kind == MOEBIT_ACTIVATION_SITU;
-    limit = situ || kind <= MOEBIT_ACTIVATION_SWIGLU_STEP ? limit : INFINITY;
+    bool oai = moebit_activation_has(kind, MOEBIT_READS_ALPHA_BETA);
+    bool situ = moebit_activation_has(kind, MOEBIT_READS_CAPS);
+    limit = moebit_activation_has(kind, MOEBIT_READS_LIMIT) ? limit : INFINITY;
     if (half == UP) {
         float cap = situ ? weights->situ_linear_beta.value : 0;
         sum = moebit_clamp(&rule, sum, limit) + (oai ? weights->swiglu_beta.value : 0);
@@ -67,7 +68,7 @@ interval moebit_bound_factor(const moebit_strict *strict, int half, float sum)
     range = widened(range, tanh ? 2 * TANH_SLACK : FP32_SLACK, absolute);
     /* The sigmoid itself may be rounded to BF16, as in PyTorch. */
     float gate = fminf(sum, limit);
-    if (half == GATE && weights->activation <= MOEBIT_ACTIVATION_SWIGLU_OAI && gate != 0)
+    if (half == GATE && moebit_activation_has(weights->activation, MOEBIT_IS_SWIGLU) && gate != 0)
         range = including(including(range, gate * moebit_round_bf16(range.low / gate)),
                           gate * moebit_round_bf16(range.high / gate));
     return perhaps_rounded(range);

@@ -1,7 +1,9 @@
 /* What a strict layer can be, and its routes. */
 #include "validate/generate/strict/strict.h"
 
+#include "common/jobs/finalize.h"
 #include "common/numerics/recipe_nvfp4.h"
+#include "common/options/activations.h"
 
 #include <stdlib.h>
 
@@ -15,6 +17,15 @@ static bool is_short(float factor)
     return eighths == 4 || eighths == LARGEST_ODD_FACTOR || eighths == 6;
 }
 
+/* The activations whose errors moebit_bound_factor knows. */
+static bool has_bounds(moebit_activation kind)
+{
+    return kind == MOEBIT_ACTIVATION_SILU || kind == MOEBIT_ACTIVATION_SWIGLU_OAI ||
+           kind == MOEBIT_ACTIVATION_SWIGLU_STEP || kind == MOEBIT_ACTIVATION_GELU ||
+           kind == MOEBIT_ACTIVATION_GELU_TANH || kind == MOEBIT_ACTIVATION_SITU ||
+           kind == MOEBIT_ACTIVATION_RELU2;
+}
+
 static const char *find_obstacle(const moebit_strict *strict)
 {
     const moebit_layer_arguments *layer = strict->layer;
@@ -22,7 +33,9 @@ static const char *find_obstacle(const moebit_strict *strict)
     if (layer->call.first_stage != MOEBIT_STAGE_QUANTIZE ||
         layer->call.last_stage != MOEBIT_STAGE_FINALIZE || layer->call.x_scale_layout)
         return "run every stage, from unquantized tokens";
-    if (layer->finalize.variant > MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE)
+    if (!has_bounds(layer->weights.activation))
+        return "have no bounds for this activation";
+    if (!moebit_finalize_gives_sum(layer->finalize.variant))
         return "need an out.y that is the plain sum, before any norm";
     if (numerics->gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK &&
         strict->act_format != MOEBIT_FORMAT_FP8_BLOCK)
@@ -57,7 +70,7 @@ static void read_keys(moebit_strict *strict)
     strict->intermediate = generator->shape.intermediate;
     strict->experts = (int64_t)layer->call.num_experts - layer->call.local_expert_offset +
                       layer->route.num_shared_experts;
-    strict->halves = weights->activation == MOEBIT_ACTIVATION_RELU2 ? 1 : 2;
+    strict->halves = moebit_is_gated(weights->activation) ? 2 : 1;
     strict->fine =
         format == MOEBIT_FORMAT_BF16 || moebit_has_float_scales(format) || weights->per_token_scale;
     strict->factor = layer->route.routed_scaling_factor * layer->finalize.routed_scale;
@@ -144,7 +157,7 @@ void moebit_make_strict_layer(moebit_generator *generator, void *arguments)
         make_routes(&strict, searched);
         moebit_store_strict_weights(&strict);
         moebit_finalize_args *finalize = &strict.layer->finalize;
-        if (finalize->norm_variant || finalize->variant > MOEBIT_FINALIZE_CUTEDSL_ATOMIC)
+        if (finalize->norm_variant || !moebit_finalize_is_plain_sum(finalize->variant))
             moebit_make_finalizer(generator, finalize, 1,
                                   strict.layer->route.top_k +
                                       strict.layer->route.num_shared_experts);

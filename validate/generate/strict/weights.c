@@ -2,6 +2,7 @@
 #include "validate/generate/strict/strict.h"
 
 #include "common/numerics/recipe.h"
+#include "common/options/activations.h"
 #include "io/safetensors.h"
 
 #define UNIT 0.125f /* a weight's least scale, which makes gate and up a few units large */
@@ -157,7 +158,7 @@ static void add_scales(const moebit_strict *strict, const char *name, int first,
 static void add_trtllm_scales(const moebit_strict *strict)
 {
     const moebit_weights_args *weights = &strict->layer->weights;
-    bool up_is_scaled = weights->activation == MOEBIT_ACTIVATION_SITU || strict->halves == 1;
+    bool up_is_scaled = !moebit_activation_has(weights->activation, MOEBIT_UP_IS_LINEAR);
     float x = strict->x_decode, h = strict->h_decode;
     add_scales(strict, "output1_scale_gate_scalar", GATE, 1, x, false);
     add_scales(strict, "output1_scale_scalar", GATE, !up_is_scaled, (up_is_scaled ? 1 : x) / h,

@@ -1,6 +1,8 @@
 /* Faults of the activation and of the norms. */
 #include "validate/judge/faults/faults.h"
 
+#include "common/options/activations.h"
+
 #define OAI_ALPHA 1.702f
 
 /* A constant of the activation is a key, or a tensor of the same name. */
@@ -27,7 +29,8 @@ static bool exchange_betas(moebit_recomputation *run)
 {
     static const char *const names[] = {"situ_beta", "situ_linear_beta"};
     const moebit_file *right = run->result->inputs;
-    if (moebit_choice_key(right, "activation", "activation", 0) != MOEBIT_ACTIVATION_SITU)
+    if (!moebit_activation_has(moebit_choice_key(right, "activation", "activation", 0),
+                               MOEBIT_READS_CAPS))
         return false;
     for (int i = 0; i < 2; i++) {
         moebit_change_key(run, names[i], moebit_file_get(right, names[!i]));
@@ -47,7 +50,7 @@ static bool replace_alpha(moebit_recomputation *run)
 {
     int kind = moebit_choice_key(run->inputs, "activation", "activation", 0);
     float alpha = moebit_parameter_of(run);
-    if (kind > MOEBIT_ACTIVATION_SWIGLU_OAI ||
+    if (!moebit_activation_has(kind, MOEBIT_IS_SWIGLU) ||
         moebit_number_key(run->inputs, "swiglu_alpha", 1) == alpha)
         return false;
     drop_constant(run, "swiglu_alpha");

@@ -1,6 +1,8 @@
 /* Faults that put right values in wrong places. */
 #include "validate/judge/faults/faults.h"
 
+#include "common/options/activations.h"
+
 /* An order of GEMM1's columns: gate and up take turns in groups of this length. */
 #define HALVES 0
 #define ORDERS(stored, read) ((stored)*1000 + (read))
@@ -34,7 +36,7 @@ static bool move_columns(moebit_recomputation *run, const int64_t *source, bool 
 static int64_t *new_order(moebit_recomputation *run, int64_t *half)
 {
     if (!run->judge->layer ||
-        moebit_choice_key(run->inputs, "activation", "activation", 0) == MOEBIT_ACTIVATION_RELU2)
+        !moebit_is_gated(moebit_choice_key(run->inputs, "activation", "activation", 0)))
         return NULL;
     *half = moebit_tensor_named(run->judge, run->results, "out.gemm1").shape[1] / 2;
     return moebit_pool_take(run->judge, &run->pool, 2 * *half, sizeof(int64_t));

@@ -1,5 +1,7 @@
 #include "validate/ops/moe/moe.h"
 
+#include "common/options/activations.h"
+
 /* Most drawn layers have the formats that models come in, and NVFP4 has most of the recipes. */
 static void fit_formats(moebit_generator *generator, moebit_layer_arguments *layer)
 {
@@ -175,7 +177,7 @@ static void make_input(moebit_generator *generator, const moebit_layer_arguments
             hidden);
         break;
     case MOEBIT_STAGE_ACTIVATION:
-        rows.shape[1] *= layer->weights.activation == MOEBIT_ACTIVATION_RELU2 ? 1 : 2;
+        rows.shape[1] *= moebit_is_gated(layer->weights.activation) ? 2 : 1;
         moebit_make_values(generator, "gemm1", rows, 1);
         break;
     case MOEBIT_STAGE_REQUANTIZE:
@@ -202,7 +204,8 @@ void moebit_settle_layer_keys(moebit_generator *generator, moebit_layer_argument
         layer->weights.act_format = moebit_usual_act_format(layer->weights.format);
     if (layer->call.x_scale_layout && !moebit_key_given(generator, "first_stage"))
         layer->call.first_stage = MOEBIT_STAGE_GEMM1;
-    if (layer->weights.activation == MOEBIT_ACTIVATION_SITU && layer->weights.situ_beta.value == 0)
+    if (moebit_activation_has(layer->weights.activation, MOEBIT_READS_CAPS) &&
+        layer->weights.situ_beta.value == 0)
         layer->weights.situ_beta.value = 4;
     if (layer->call.num_experts)
         generator->shape.experts = layer->call.num_experts;

@@ -1,5 +1,7 @@
 #include "validate/ops/moe/moe.h"
 
+#include "common/options/activations.h"
+
 #include <math.h>
 
 #define FP8_TILE 128
@@ -43,7 +45,7 @@ static void make_checkpoint_scales(moebit_generator *generator, const moebit_wei
         scales.x = 1 / scales.x;
         scales.h = 1 / scales.h;
     }
-    int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 && generator->randomized
+    int64_t halves = !moebit_is_gated(weights->activation) && generator->randomized
                          ? 1
                          : moebit_draw(generator, 1, 2, 2);
     bool by_expert = moebit_file_get(generator->file, MOEBIT_PARALLEL_KEY) ||
@@ -69,8 +71,7 @@ static void make_folded_scales(moebit_generator *generator, const moebit_weights
     if (scales.input)
         make_scale(generator, "fc1_input_scale", 0, 1, 1 / scales.x);
     if (weights->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM) {
-        bool up_is_scaled = weights->activation == MOEBIT_ACTIVATION_SITU ||
-                            weights->activation == MOEBIT_ACTIVATION_RELU2;
+        bool up_is_scaled = !moebit_activation_has(weights->activation, MOEBIT_UP_IS_LINEAR);
         make_scale(generator, "output1_scale_gate_scalar", scales.experts, 1, gemm1);
         make_scale(generator, "output1_scale_scalar", scales.experts, 1,
                    (up_is_scaled ? 1 : gemm1) / scales.h);
@@ -97,9 +98,9 @@ static void make_constant(moebit_generator *generator, const char *name, moebit_
 static void make_constants(moebit_generator *generator, moebit_weights_args *weights, float unit,
                            int64_t experts)
 {
-    bool oai = weights->activation == MOEBIT_ACTIVATION_SWIGLU_OAI;
-    bool situ = weights->activation == MOEBIT_ACTIVATION_SITU;
-    bool clamps = situ || weights->activation <= MOEBIT_ACTIVATION_SWIGLU_STEP;
+    bool oai = moebit_activation_has(weights->activation, MOEBIT_READS_ALPHA_BETA);
+    bool situ = moebit_activation_has(weights->activation, MOEBIT_READS_CAPS);
+    bool clamps = moebit_activation_has(weights->activation, MOEBIT_READS_LIMIT);
     make_constant(generator, "swiglu_alpha", &weights->swiglu_alpha, oai, 1, 1, experts);
     make_constant(generator, "swiglu_beta", &weights->swiglu_beta, oai, 0, unit, experts);
     make_constant(generator, "swiglu_limit", &weights->swiglu_limit, clamps, INFINITY, unit,
@@ -150,7 +151,7 @@ void moebit_make_experts(moebit_generator *generator, moebit_layer_arguments *la
     moebit_draw_layer_widths(generator, layer);
     int64_t hidden = generator->shape.hidden;
     int64_t intermediate = generator->shape.intermediate;
-    int64_t halves = weights->activation == MOEBIT_ACTIVATION_RELU2 ? 1 : 2;
+    int64_t halves = moebit_is_gated(weights->activation) ? 2 : 1;
     moebit_tensor w13 =
         moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, halves * intermediate, hidden);
     moebit_tensor w2 = moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, hidden, intermediate);
