@@ -3,22 +3,7 @@
 #define MOEBIT_COMMON_JOBS_ROUTE_H
 
 #include "common/numerics/typed.h"
-#include "moebit/route.h"
-
-typedef enum moebit_score {
-    MOEBIT_SCORE_LOGIT,
-    MOEBIT_SCORE_SIGMOID,
-    MOEBIT_SCORE_SOFTMAX,
-} moebit_score;
-
-typedef enum moebit_weight_rule {
-    MOEBIT_WEIGHT_SCORE,
-    MOEBIT_WEIGHT_SIGMOID,
-    MOEBIT_WEIGHT_SOFTMAX,     /* over the chosen */
-    MOEBIT_WEIGHT_SCALED,      /* s * c */
-    MOEBIT_WEIGHT_NORMALIZED,  /* as `normalize` says */
-    MOEBIT_WEIGHT_FLOORED_SUM, /* s / max(sum, 1e-20) */
-} moebit_weight_rule;
+#include "common/options/routing_methods.h"
 
 typedef struct moebit_route_job {
     int64_t tokens;

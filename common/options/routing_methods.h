@@ -2,7 +2,22 @@
 #ifndef MOEBIT_COMMON_OPTIONS_ROUTING_METHODS_H
 #define MOEBIT_COMMON_OPTIONS_ROUTING_METHODS_H
 
-#include "common/jobs/route.h"
+#include "moebit/route.h"
+
+typedef enum moebit_score {
+    MOEBIT_SCORE_LOGIT,
+    MOEBIT_SCORE_SIGMOID,
+    MOEBIT_SCORE_SOFTMAX,
+} moebit_score;
+
+typedef enum moebit_weight_rule {
+    MOEBIT_WEIGHT_SCORE,
+    MOEBIT_WEIGHT_SIGMOID,
+    MOEBIT_WEIGHT_SOFTMAX,     /* over the chosen */
+    MOEBIT_WEIGHT_SCALED,      /* s * c */
+    MOEBIT_WEIGHT_NORMALIZED,  /* as `normalize` says */
+    MOEBIT_WEIGHT_FLOORED_SUM, /* s / max(sum, 1e-20) */
+} moebit_weight_rule;
 
 /* The arguments that only some methods read. */
 enum {
@@ -36,17 +51,21 @@ typedef struct moebit_method_traits {
       MOEBIT_METHOD_GROUPS | MOEBIT_METHOD_BIAS | MOEBIT_METHOD_FACTOR |                    \
           MOEBIT_METHOD_RENORMALIZE | MOEBIT_METHOD_SCORING)
 
-#define MOEBIT_METHOD_CASE(value, name, score, rule, reads) \
-    case MOEBIT_ROUTING_##value:                            \
-        return (moebit_method_traits){MOEBIT_SCORE_##score, MOEBIT_WEIGHT_##rule, reads};
+#define MOEBIT_METHOD_CASE(value, name, score_name, rule, arguments) \
+    case MOEBIT_ROUTING_##value:                                     \
+        traits.score = MOEBIT_SCORE_##score_name;                    \
+        traits.weight_rule = MOEBIT_WEIGHT_##rule;                   \
+        traits.reads = arguments;                                    \
+        break;
 
 /* A switch, so that the compiler names a method that lacks its row. */
 static inline moebit_method_traits moebit_method_traits_of(moebit_routing_method method)
 {
+    moebit_method_traits traits = {MOEBIT_SCORE_LOGIT, MOEBIT_WEIGHT_SCORE, 0};
     switch (method) {
         MOEBIT_ROUTING_METHODS(MOEBIT_METHOD_CASE) /* NOLINT(bugprone-branch-clone) */
     }
-    return (moebit_method_traits){0};
+    return traits;
 }
 
 static inline bool moebit_method_reads(moebit_routing_method method, unsigned arguments)
