@@ -73,8 +73,10 @@ static moebit_status open_panel(const cli_args *args, moebit_panel *panel, moebi
         panel->subjects[panel->count++] = panel->reference;
     if (is_wanted(args, MOEBIT_BACKEND_CPU)) {
         moebit_isa best = moebit_context_settings(panel->fast.context)->isa;
-        for (moebit_isa isa = MOEBIT_ISA_C; isa < best && !args->config.isa; isa++)
-            if (open_subject(args, MOEBIT_BACKEND_CPU, isa, 1, &panel->subjects[panel->count],
+        /* The backend refuses what is no instruction set of this processor. */
+        for (moebit_isa isa = 0; !args->config.isa && moebit_choices("isa")[isa]; isa++)
+            if (isa != MOEBIT_ISA_AUTO && isa != best &&
+                open_subject(args, MOEBIT_BACKEND_CPU, isa, 1, &panel->subjects[panel->count],
                              error) == MOEBIT_OK)
                 panel->count++;
         panel->subjects[panel->count++] = panel->fast;

@@ -26,21 +26,13 @@ static bool rounds_toward_zero(void)
     return almost_one < 1;
 }
 
-static const moebit_cpu_kernels *kernels_for(moebit_isa isa)
-{
-#ifdef MOEBIT_X86_KERNELS
-    if (isa != MOEBIT_ISA_C)
-        return isa == MOEBIT_ISA_AVX2 ? &moebit_kernels_avx2 : &moebit_kernels_avx512;
-#endif
-    (void)isa;
-    return &moebit_kernels_c;
-}
-
 static void open_cpu(moebit_context *context)
 {
     moebit_context_config *config = &context->config;
     const moebit_isa best = moebit_cpu_best_isa();
-    if (config->isa > best) {
+    config->isa = config->isa == MOEBIT_ISA_AUTO ? best : config->isa;
+    moebit_cpu_kernels kernels = {0};
+    if (!moebit_cpu_load_kernels(config->isa, &kernels)) {
         moebit_fail(context, MOEBIT_UNSUPPORTED, "isa %s is not available here; the best is %s",
                     moebit_choice_name("isa", (int)config->isa),
                     moebit_choice_name("isa", (int)best));
@@ -51,9 +43,8 @@ static void open_cpu(moebit_context *context)
         moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory");
         return;
     }
-    config->isa = config->isa == MOEBIT_ISA_AUTO ? best : config->isa;
     config->threads = moebit_cpu_threads(config->threads);
-    *cpu = (moebit_cpu){kernels_for(config->isa), rounds_toward_zero()};
+    *cpu = (moebit_cpu){kernels, rounds_toward_zero()};
 
     char name[64];
     moebit_cpu_name(name, sizeof name);

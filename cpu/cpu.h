@@ -6,6 +6,7 @@
 #include "common/runtime/context.h"
 
 #define MOEBIT_CPU_MAX_TILE 128
+#define MOEBIT_CPU_MAX_GEMMS 8
 
 /* Computes columns [first, end) of one row of a stage's job. */
 typedef void moebit_cpu_span(const void *job, int64_t row, int64_t first, int64_t end);
@@ -20,9 +21,19 @@ typedef struct moebit_cpu_tile {
     void *scratch;
 } moebit_cpu_tile;
 
+/* A layout of weights. */
+typedef struct moebit_cpu_packing {
+    size_t (*bytes)(const moebit_context *, const moebit_matrices *);
+    void (*pack)(moebit_context *, const moebit_matrices *, int64_t expert,
+                 const moebit_operand *plain);
+} moebit_cpu_packing;
+
 typedef struct moebit_cpu_gemm {
-    int32_t tile_routes; /* the most in a tile */
-    int32_t panel_cols;  /* a range of columns is best a multiple of this */
+    /* NULL if it takes every job. One that cannot read strips declines a job whose b is packed. */
+    bool (*takes)(const moebit_context *, const moebit_gemm_job *);
+    const moebit_cpu_packing *packing; /* for a plain b, before each job; NULL if it stays plain */
+    int32_t tile_routes;               /* the most in a tile */
+    int32_t panel_cols;                /* a range of columns is best a multiple of this */
     size_t (*scratch_bytes)(int64_t routes, int64_t depth);
     void (*start)(const moebit_cpu_tile *); /* once, before any `run`; may be NULL */
     /* `first_col` is a multiple of 16 if b is packed. */
@@ -33,27 +44,31 @@ typedef struct moebit_cpu_kernels {
     moebit_cpu_span *evaluate, *amax, *gate_up, *activate, *down, *finalize;
     moebit_cpu_span *quantize; /* `first` starts a block of the format */
     moebit_cpu_span *norm;     /* whole rows only */
-    /* The first needs a packed b and a plan that moebit_nvfp4_sum_of() knows. */
-    const moebit_cpu_gemm *gemm_nvfp4, *gemm_general;
+    /* The last that takes a job runs it, and the first takes all. */
+    const moebit_cpu_gemm *gemms[MOEBIT_CPU_MAX_GEMMS];
+    int32_t gemm_count;
     int32_t strip_rows; /* of packed weights: a power of two up to 64 */
 } moebit_cpu_kernels;
 
-extern const moebit_cpu_kernels moebit_kernels_c, moebit_kernels_avx2, moebit_kernels_avx512;
+/* Overwrites those of its parent's kernels that an instruction set has. */
+typedef void moebit_cpu_init(moebit_cpu_kernels *kernels);
 
 typedef struct moebit_cpu {
-    const moebit_cpu_kernels *kernels;
+    moebit_cpu_kernels kernels;
     bool rounds_toward_zero; /* when asked to; Valgrind does not */
 } moebit_cpu;
 
 static inline const moebit_cpu_kernels *moebit_cpu_kernels_of(const moebit_context *context)
 {
-    return ((const moebit_cpu *)context->state)->kernels;
+    return &((const moebit_cpu *)context->state)->kernels;
 }
 
 /* isa.c */
 
 /* The best that the build, the processor and the operating system all support. */
 moebit_isa moebit_cpu_best_isa(void);
+/* False if they do not support this one. */
+bool moebit_cpu_load_kernels(moebit_isa isa, moebit_cpu_kernels *kernels);
 void moebit_cpu_name(char *name, size_t size);
 
 /* parallel.c */
@@ -94,8 +109,9 @@ void moebit_cpu_stages(moebit_backend_table *table);
 
 /* pack.c */
 
-/* The first is the size in any case; the second is 0 for what should stay plain. */
-size_t moebit_cpu_strips_bytes(const moebit_context *context, const moebit_matrices *matrices);
+extern const moebit_cpu_packing moebit_cpu_strips;
+
+/* 0 for what should stay plain. */
 size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matrices *matrices);
 void moebit_cpu_pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert,
                      const moebit_operand *plain);

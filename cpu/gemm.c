@@ -2,7 +2,6 @@
  * of the columns. Threads take tasks as they come free, which evens out skewed routing. */
 #include "cpu/cpu.h"
 
-#include "cpu/nvfp4.h"
 #include "ref/gemm.h"
 
 #define TASKS_PER_THREAD 12
@@ -82,23 +81,24 @@ static void run_task(const void *any, int64_t index, int32_t thread)
 static const moebit_cpu_gemm *choose_kernel(const moebit_context *context,
                                             const moebit_gemm_job *job)
 {
-    const moebit_cpu *cpu = context->state;
-    const moebit_nvfp4_sum sum = moebit_nvfp4_sum_of(job);
-    const bool tuned =
-        sum == MOEBIT_NVFP4_EXACT || (sum != MOEBIT_NVFP4_OTHER && cpu->rounds_toward_zero);
-    return tuned ? cpu->kernels->gemm_nvfp4 : cpu->kernels->gemm_general;
+    const moebit_cpu_kernels *kernels = moebit_cpu_kernels_of(context);
+    int32_t at = kernels->gemm_count - 1;
+    while (kernels->gemms[at]->takes && !kernels->gemms[at]->takes(context, job))
+        at--;
+    return kernels->gemms[at];
 }
 
 /* For matrices that are kept plain because packing would make them too large. */
-static void pack_used_experts(moebit_context *context, moebit_gemm_job *job)
+static void pack_used_experts(moebit_context *context, const moebit_cpu_packing *packing,
+                              moebit_gemm_job *job)
 {
-    job->b.packed = moebit_take(context, 1, moebit_cpu_strips_bytes(context, &job->b));
+    job->b.packed = moebit_take(context, 1, packing->bytes(context, &job->b));
     for (int64_t expert = 0; expert < job->b.experts && moebit_running(context); expert++) {
         moebit_operand plain = job->b.plain;
         plain.data += expert * job->b.rows * plain.data_stride;
         plain.scales = moebit_scale_byte(&plain, expert * job->b.rows, 0);
         if (route_count(job, expert) > 0)
-            moebit_cpu_pack(context, &job->b, expert, &plain);
+            packing->pack(context, &job->b, expert, &plain);
     }
 }
 
@@ -124,8 +124,8 @@ static division prepare(moebit_context *context, const moebit_gemm_job *job,
                         const moebit_cpu_epilogue *epilogue)
 {
     division work = {*job, choose_kernel(context, job), .epilogue = epilogue};
-    if (work.kernel == moebit_cpu_kernels_of(context)->gemm_nvfp4 && !job->b.packed)
-        pack_used_experts(context, &work.job);
+    if (work.kernel->packing && !job->b.packed)
+        pack_used_experts(context, work.kernel->packing, &work.job);
     work.tile_routes = job->paired ? PAIRED_ROUTES : work.kernel->tile_routes;
     work.cols = epilogue && epilogue->halves ? job->b.rows / 2 : job->b.rows;
     work.first_tiles = moebit_take(context, job->b.experts + 1, sizeof *work.first_tiles);

@@ -13,7 +13,7 @@ typedef struct packing {
     int64_t strip_rows;
 } packing;
 
-size_t moebit_cpu_strips_bytes(const moebit_context *context, const moebit_matrices *matrices)
+static size_t strips_bytes(const moebit_context *context, const moebit_matrices *matrices)
 {
     return (size_t)moebit_strip_offset(moebit_cpu_kernels_of(context)->strip_rows, matrices,
                                        matrices->experts, 0);
@@ -23,7 +23,7 @@ size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matri
 {
     if (matrices->plain.format != MOEBIT_FORMAT_NVFP4 || matrices->cols == 0)
         return 0;
-    const size_t bytes = moebit_cpu_strips_bytes(context, matrices);
+    const size_t bytes = strips_bytes(context, matrices);
     const int64_t row_bytes = matrices->cols / MOEBIT_NVFP4_BLOCK * (MOEBIT_BLOCK_BYTES + 1);
     const int64_t plain_bytes = matrices->experts * matrices->rows * row_bytes;
     return (double)bytes <= MOST_GROWTH * (double)plain_bytes ? bytes : 0;
@@ -84,3 +84,5 @@ void moebit_cpu_pack(moebit_context *context, const moebit_matrices *matrices, i
     const packing job = {matrices, expert, plain, moebit_cpu_kernels_of(context)->strip_rows};
     moebit_cpu_parallel(context, moebit_ceil_div(matrices->rows, TASK_ROWS), pack_rows, &job);
 }
+
+const moebit_cpu_packing moebit_cpu_strips = {strips_bytes, moebit_cpu_pack};

@@ -35,9 +35,10 @@ MOEBIT_INLINE float moebit_function_of(moebit_function function, float x)
         return moebit_e5m2_decode(moebit_e5m2_encode(x));
     case MOEBIT_FUNCTION_ROUND_E2M1:
         return moebit_e2m1_decode(moebit_e2m1_encode(x));
-    default:
+    case MOEBIT_FUNCTION_ROUND_E8M0:
         return moebit_e8m0_decode(moebit_e8m0_encode_up(x));
     }
+    return NAN;
 }
 
 MOEBIT_INLINE void moebit_evaluate_at(const moebit_evaluate_job *job, int64_t row, int64_t col)

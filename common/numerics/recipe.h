@@ -11,6 +11,32 @@
 #define MOEBIT_ONE_SIXTH 0x1.555556p-3f
 #define MOEBIT_ONE_448TH 0x1.24924ap-9f
 
+/* Labels for the recipes that a format's switch never meets; moebit_recipe_applies refuses them. */
+#define MOEBIT_NVFP4_ONLY_RECIPES              \
+    MOEBIT_RECIPE_FLASHINFER_IEEE:             \
+    case MOEBIT_RECIPE_FLASHINFER_4OVER6:      \
+    case MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6: \
+    case MOEBIT_RECIPE_VLLM_REF:               \
+    case MOEBIT_RECIPE_CUTEDSL:                \
+    case MOEBIT_RECIPE_VLLM_NORM:              \
+    case MOEBIT_RECIPE_MEGAMOE:                \
+    case MOEBIT_RECIPE_CUTEDSL_WIRE
+#define MOEBIT_RECIPES_WITHOUT_NVFP4 \
+    MOEBIT_RECIPE_RCEIL:             \
+    case MOEBIT_RECIPE_OCP:          \
+    case MOEBIT_RECIPE_TRTLLM
+#define MOEBIT_RECIPES_WITHOUT_MX \
+    MOEBIT_NVFP4_ONLY_RECIPES:    \
+    case MOEBIT_RECIPE_VLLM:      \
+    case MOEBIT_RECIPE_TRTLLM
+#define MOEBIT_RECIPES_WITHOUT_FP8_BLOCK   \
+    MOEBIT_NVFP4_ONLY_RECIPES:             \
+    case MOEBIT_RECIPE_MODELOPT:           \
+    case MOEBIT_RECIPE_COMPRESSED_TENSORS: \
+    case MOEBIT_RECIPE_RCEIL:              \
+    case MOEBIT_RECIPE_OCP:                \
+    case MOEBIT_RECIPE_FLASHINFER_NORM
+
 /* NaN elements are ignored, unless there are no others. */
 MOEBIT_INLINE float moebit_block_amax(const float *x, int count)
 {

@@ -12,7 +12,7 @@ MOEBIT_INLINE float moebit_fp8_token_scale(float amax, float amax_limit)
 
 MOEBIT_INLINE float moebit_fp8_block_scale(moebit_recipe recipe, moebit_scale_type type, float amax)
 {
-    float scale;
+    float scale = NAN;
     switch (recipe) {
     case MOEBIT_RECIPE_VLLM:
         scale = moebit_max(amax, 1e-10f) / MOEBIT_E4M3_MAX;
@@ -23,8 +23,11 @@ MOEBIT_INLINE float moebit_fp8_block_scale(moebit_recipe recipe, moebit_scale_ty
     case MOEBIT_RECIPE_TRTLLM:
         scale = moebit_max(amax * MOEBIT_ONE_448TH, FLT_MIN);
         break;
-    default: /* flashinfer */
+    case MOEBIT_RECIPE_FLASHINFER:
         scale = moebit_max(amax / MOEBIT_E4M3_MAX, 1e-12f);
+        break;
+    case MOEBIT_RECIPES_WITHOUT_FP8_BLOCK:
+        break;
     }
     if (type != MOEBIT_SCALE_TYPE_UE8M0)
         return scale;
@@ -39,9 +42,12 @@ MOEBIT_INLINE uint8_t moebit_fp8_code(moebit_recipe recipe, float x, float scale
         return moebit_e4m3_encode(x * (1 / scale));
     case MOEBIT_RECIPE_TRTLLM:
         return moebit_e4m3_encode(moebit_mul_ftz(x, moebit_rcp_approx(scale)));
-    default:
-        return moebit_e4m3_clamped(x / scale);
+    case MOEBIT_RECIPE_FLASHINFER:
+    case MOEBIT_RECIPE_VLLM:
+    case MOEBIT_RECIPES_WITHOUT_FP8_BLOCK:
+        break;
     }
+    return moebit_e4m3_clamped(x / scale);
 }
 
 #endif

@@ -26,9 +26,11 @@ MOEBIT_INLINE uint8_t moebit_mx_block_scale(moebit_recipe recipe, bool fp4, floa
     case MOEBIT_RECIPE_DEEPGEMM:
         return moebit_e8m0_encode_up(moebit_max(amax, 1e-4f) /
                                      (fp4 ? MOEBIT_E2M1_MAX : MOEBIT_E4M3_MAX));
-    default: /* flashinfer_norm */
-        return moebit_e8m0_encode_up(amax * inverse_max);
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
+    case MOEBIT_RECIPES_WITHOUT_MX:
+        break;
     }
+    return moebit_e8m0_encode_up(amax * inverse_max);
 }
 
 MOEBIT_INLINE float moebit_mx_factor(moebit_recipe recipe, uint8_t scale)
@@ -51,9 +53,14 @@ MOEBIT_INLINE uint8_t moebit_mx_code(moebit_recipe recipe, bool fp4, float x, fl
         return moebit_e2m1_sign_unless_above_zero(y);
     case MOEBIT_RECIPE_DEEPGEMM:
         return moebit_e2m1_unsigned_zero(y);
-    default:
-        return moebit_e2m1_encode(y);
+    case MOEBIT_RECIPE_FLASHINFER:
+    case MOEBIT_RECIPE_RCEIL:
+    case MOEBIT_RECIPE_OCP:
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
+    case MOEBIT_RECIPES_WITHOUT_MX:
+        break;
     }
+    return moebit_e2m1_encode(y);
 }
 
 /* Returns the scale byte. */

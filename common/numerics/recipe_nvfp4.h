@@ -88,7 +88,13 @@ MOEBIT_INLINE moebit_global_scale moebit_nvfp4_token_scale(moebit_recipe recipe,
     case MOEBIT_RECIPE_MEGAMOE:
         global.encode = moebit_inverse_or_zero(global.decode);
         break;
-    default:
+    case MOEBIT_RECIPE_VLLM:
+    case MOEBIT_RECIPE_VLLM_NORM:
+    case MOEBIT_RECIPE_DEEPGEMM:
+    case MOEBIT_RECIPE_CUTEDSL:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
+    case MOEBIT_RECIPES_WITHOUT_NVFP4:
         global.encode = amax == 0 ? 0.0f : moebit_rcp_approx(global.decode);
     }
     return global;
@@ -187,11 +193,17 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
         scale.factor = (value == 0 ? 0.0f : moebit_rcp_approx(value)) * encode;
         return scale;
     }
-    default: /* vllm and vllm_norm */
+    case MOEBIT_RECIPE_VLLM:
+    case MOEBIT_RECIPE_VLLM_NORM:
         scale = moebit_nvfp4_scale_fast(wanted, encode);
         scale.factor = moebit_e4m3_decode(scale.byte) != 0 ? scale.factor : 0.0f;
         return scale;
+    case MOEBIT_RECIPE_FLASHINFER_4OVER6: /* these two choose between two scales */
+    case MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6:
+    case MOEBIT_RECIPES_WITHOUT_NVFP4:
+        break;
     }
+    return scale;
 }
 
 MOEBIT_INLINE uint8_t moebit_nvfp4_code(moebit_recipe recipe, float x, float factor)
@@ -211,9 +223,17 @@ MOEBIT_INLINE uint8_t moebit_nvfp4_code(moebit_recipe recipe, float x, float fac
         const uint8_t code = moebit_e2m1_encode(x / factor);
         return code == 8 ? 0 : code;
     }
-    default:
-        return moebit_e2m1_encode(x * factor);
+    case MOEBIT_RECIPE_FLASHINFER_4OVER6:
+    case MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6:
+    case MOEBIT_RECIPE_VLLM:
+    case MOEBIT_RECIPE_DEEPGEMM:
+    case MOEBIT_RECIPE_CUTEDSL:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
+    case MOEBIT_RECIPES_WITHOUT_NVFP4:
+        break;
     }
+    return moebit_e2m1_encode(x * factor);
 }
 
 /* Quantizes with one candidate scale and returns the error that 4-over-6 compares. */

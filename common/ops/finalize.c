@@ -55,7 +55,7 @@ static moebit_norm_job weighted_norm(const moebit_finalize_plan *plan, moebit_no
 {
     const moebit_finalize_args *args = &plan->args;
     moebit_norm_job job = moebit_norm_job_for(&plan->numerics, tree, x, plan->rounding, args->eps);
-    if (args->norm_variant <= MOEBIT_NORM_SINGLE_ROUNDING)
+    if (moebit_norm_rounds_once(args->norm_variant))
         job.gain_center = args->gain_center;
     job.weight_before_norm = args->weight_before_norm;
     job.weight = moebit_view_of(&args->norm_weight);

@@ -46,7 +46,7 @@ static bool check_switched_norm(moebit_context *context, const char *eps_name, f
 
 static bool check_boundary(moebit_context *context, const moebit_finalize_args *args)
 {
-    if (args->norm_variant > MOEBIT_NORM_SINGLE_ROUNDING || args->gain_center != 0 ||
+    if (!moebit_norm_rounds_once(args->norm_variant) || args->gain_center != 0 ||
         args->weight_before_norm)
         return moebit_invalid(context, "boundary has only plain single_rounding norms");
     if (args->next_eps != MOEBIT_NO_NORM && !moebit_present(&args->residual))
@@ -72,7 +72,7 @@ static bool check_norm(moebit_context *context, moebit_finalize_args *args)
     if (!moebit_expect_eps(context, "eps", args->eps))
         return false;
     if (args->variant == MOEBIT_FINALIZE_EXPERT_NORM) {
-        if (args->norm_variant > MOEBIT_NORM_SINGLE_ROUNDING)
+        if (!moebit_norm_rounds_once(args->norm_variant))
             return moebit_invalid(context, "expert_norm has only the single_rounding norm");
         args->norm_variant = MOEBIT_NORM_NONE;
         return moebit_expect_absent(context, "norm_out", &args->norm_out,

@@ -27,6 +27,13 @@ static int32_t cute_threads(int64_t cols)
     return threads;
 }
 
+static moebit_square_tree boundary_tree(int64_t cols, int64_t thread_vectors)
+{
+    return (moebit_square_tree){
+        .vector = WIDEST_VECTOR,
+        .threads = whole_warps(moebit_ceil_div(cols, WIDEST_VECTOR * thread_vectors))};
+}
+
 static moebit_square_tree describe_tree(moebit_norm_tree name, int64_t cols)
 {
     int32_t dividing_vector = WIDEST_VECTOR;
@@ -47,12 +54,14 @@ static moebit_square_tree describe_tree(moebit_norm_tree name, int64_t cols)
                                     .threads = 128,
                                     .warps_in_order = true,
                                     .mean = MOEBIT_MEAN_MULTIPLY};
-    default: {
-        const int32_t thread_cols = WIDEST_VECTOR << (name - MOEBIT_NORM_TREE_BOUNDARY);
-        return (moebit_square_tree){.vector = WIDEST_VECTOR,
-                                    .threads = whole_warps(moebit_ceil_div(cols, thread_cols))};
+    case MOEBIT_NORM_TREE_BOUNDARY:
+        return boundary_tree(cols, 1);
+    case MOEBIT_NORM_TREE_BOUNDARY_2:
+        return boundary_tree(cols, 2);
+    case MOEBIT_NORM_TREE_BOUNDARY_4:
+        return boundary_tree(cols, 4);
     }
-    }
+    return (moebit_square_tree){0};
 }
 
 static moebit_square_tree choose_tree(const moebit_numerics *numerics, moebit_norm_tree kernel_tree,
@@ -92,12 +101,25 @@ bool moebit_expect_eps(moebit_context *context, const char *name, float eps)
            moebit_invalid(context, "%s (%g) must be finite and not negative", name, eps);
 }
 
+bool moebit_norm_rounds_once(moebit_norm_variant variant)
+{
+    switch (variant) {
+    case MOEBIT_NORM_NONE:
+    case MOEBIT_NORM_SINGLE_ROUNDING:
+        return true;
+    case MOEBIT_NORM_ROUND_THEN_WEIGHT:
+    case MOEBIT_NORM_WEIGHT_FIRST:
+        break;
+    }
+    return false;
+}
+
 bool moebit_expect_gain(moebit_context *context, moebit_norm_variant variant, float gain_center,
                         bool weight_before_norm)
 {
     if (!moebit_expect_choice(context, "norm_variant", (int)variant))
         return false;
-    return variant <= MOEBIT_NORM_SINGLE_ROUNDING || (gain_center == 0 && !weight_before_norm) ||
+    return moebit_norm_rounds_once(variant) || (gain_center == 0 && !weight_before_norm) ||
            moebit_invalid(context, "gain_center and weight_before_norm do not apply to %s",
                           moebit_choice_name("norm_variant", (int)variant));
 }

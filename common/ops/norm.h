@@ -5,6 +5,9 @@
 #include "common/runtime/arguments.h"
 
 bool moebit_expect_eps(moebit_context *context, const char *name, float eps);
+/* Whether it is single_rounding, or none, which stands for that where a norm is needed. */
+bool moebit_norm_rounds_once(moebit_norm_variant variant);
+
 bool moebit_expect_gain(moebit_context *context, moebit_norm_variant variant, float gain_center,
                         bool weight_before_norm);
 

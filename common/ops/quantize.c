@@ -41,9 +41,8 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
         return moebit_is_mx(format);
     case MOEBIT_RECIPE_TRTLLM:
         return fp8_block;
-    default:
-        return false;
     }
+    return false;
 }
 
 bool moebit_expect_recipe(moebit_context *context, moebit_recipe recipe, moebit_format format)

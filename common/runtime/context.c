@@ -19,7 +19,7 @@ static bool choose_backend(moebit_context *context)
     case MOEBIT_BACKEND_CPU:
         moebit_cpu_backend(&context->backend);
         return true;
-    default:
+    case MOEBIT_BACKEND_CUDA:
 #ifdef MOEBIT_HAVE_CUDA
         moebit_cuda_backend(&context->backend);
         return true;
@@ -27,6 +27,7 @@ static bool choose_backend(moebit_context *context)
         return moebit_fail(context, MOEBIT_UNSUPPORTED, "this build has no cuda backend");
 #endif
     }
+    return moebit_invalid(context, "unknown backend");
 }
 
 static bool configure(moebit_context *context, const moebit_context_config *given)

@@ -196,5 +196,9 @@ static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
 }
 
 /* Whole blocks of fp8_block go to one thread, which can then requantize them. */
-const moebit_cpu_gemm KERNEL(gemm_general) = {MOEBIT_CPU_MAX_TILE, MOEBIT_FP8_BLOCK, scratch_bytes,
-                                              NULL, run};
+const moebit_cpu_gemm KERNEL(gemm_general) = {
+    .tile_routes = MOEBIT_CPU_MAX_TILE,
+    .panel_cols = MOEBIT_FP8_BLOCK,
+    .scratch_bytes = scratch_bytes,
+    .run = run,
+};

@@ -8,6 +8,8 @@
 moebit_cpu_span KERNEL(evaluate), KERNEL(amax), KERNEL(quantize), KERNEL(gate_up), KERNEL(activate),
     KERNEL(down), KERNEL(finalize), KERNEL(norm);
 
+moebit_cpu_init KERNEL(init);
+
 extern const moebit_cpu_gemm KERNEL(gemm_nvfp4), KERNEL(gemm_general);
 
 #endif

@@ -138,4 +138,19 @@ static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
     moebit_round_toward_zero(false);
 }
 
-const moebit_cpu_gemm KERNEL(gemm_nvfp4) = {TILE_ROUTES, 64, scratch_bytes, start, run};
+static bool takes(const moebit_context *context, const moebit_gemm_job *job)
+{
+    const moebit_cpu *cpu = context->state;
+    const moebit_nvfp4_sum sum = moebit_nvfp4_sum_of(job);
+    return sum == MOEBIT_NVFP4_EXACT || (sum != MOEBIT_NVFP4_OTHER && cpu->rounds_toward_zero);
+}
+
+const moebit_cpu_gemm KERNEL(gemm_nvfp4) = {
+    .takes = takes,
+    .packing = &moebit_cpu_strips,
+    .tile_routes = TILE_ROUTES,
+    .panel_cols = 64,
+    .scratch_bytes = scratch_bytes,
+    .start = start,
+    .run = run,
+};

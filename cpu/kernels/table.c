@@ -2,16 +2,19 @@
 
 #include "cpu/kernels/strip.h"
 
-const moebit_cpu_kernels KERNEL(kernels) = {
-    .evaluate = KERNEL(evaluate),
-    .amax = KERNEL(amax),
-    .quantize = KERNEL(quantize),
-    .gate_up = KERNEL(gate_up),
-    .activate = KERNEL(activate),
-    .down = KERNEL(down),
-    .finalize = KERNEL(finalize),
-    .norm = KERNEL(norm),
-    .gemm_nvfp4 = &KERNEL(gemm_nvfp4),
-    .gemm_general = &KERNEL(gemm_general),
-    .strip_rows = STRIP_ROWS,
-};
+void KERNEL(init)(moebit_cpu_kernels *kernels)
+{
+    kernels->evaluate = KERNEL(evaluate);
+    kernels->amax = KERNEL(amax);
+    kernels->quantize = KERNEL(quantize);
+    kernels->gate_up = KERNEL(gate_up);
+    kernels->activate = KERNEL(activate);
+    kernels->down = KERNEL(down);
+    kernels->finalize = KERNEL(finalize);
+    kernels->norm = KERNEL(norm);
+    /* The parent's GEMMs go, as they read strips of another height. */
+    kernels->strip_rows = STRIP_ROWS;
+    kernels->gemm_count = 0;
+    kernels->gemms[kernels->gemm_count++] = &KERNEL(gemm_general);
+    kernels->gemms[kernels->gemm_count++] = &KERNEL(gemm_nvfp4);
+}

@@ -54,9 +54,10 @@ struct decoded_instruction {
             return code == 0 ? MOEBIT_FORMAT_MXFP8 : code == 5 ? MOEBIT_FORMAT_MXFP4 : none;
         case mma_kind::f8f6f4:
             return code == 0 ? MOEBIT_FORMAT_E4M3 : code == 1 ? MOEBIT_FORMAT_E5M2 : none;
-        default:
+        case mma_kind::f16:
             return code == 0 ? MOEBIT_FORMAT_FP16 : code == 1 ? MOEBIT_FORMAT_BF16 : none;
         }
+        return none;
     }
 
     __host__ __device__ constexpr decoded_instruction(mma_kind kind, uint32_t word)

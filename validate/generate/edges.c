@@ -81,9 +81,14 @@ static float draw_amax(grid *at, edge kind, float step)
         return at->largest;
     case ZEROS:
         return 0;
-    default:
-        return at->top * step;
+    case ELEMENT_TIES:
+    case LONE_ELEMENT:
+    case SMALL_CODES:
+    case FOUR_OR_SIX:
+    case EDGE_COUNT:
+        break;
     }
+    return at->top * step;
 }
 
 static float draw_element(grid *at, edge kind, float amax, float step)
@@ -100,9 +105,17 @@ static float draw_element(grid *at, edge kind, float amax, float step)
         return amax / 6 * pick(at, balanced, sizeof balanced);
     case LONE_ELEMENT:
         return 0;
-    default:
-        return code % 4 == 0 ? 0 : amax * moebit_random_uniform(&at->random);
+    case SCALE_TIE:
+    case ZEROS:
+    case SCALE_UNDERFLOW:
+    case SATURATION:
+    case FLOOR:
+    case SUBNORMALS:
+    case LARGEST:
+    case EDGE_COUNT:
+        break;
     }
+    return code % 4 == 0 ? 0 : amax * moebit_random_uniform(&at->random);
 }
 
 /* Stores a magnitude with either sign; if `nudged`, perhaps one step of the type away. */

@@ -53,7 +53,7 @@ typedef struct moebit_subject {
     const char *planted; /* NULL, or an `accumulate` that it uses in place of the case's */
 } moebit_subject;
 
-#define MOEBIT_MAX_SUBJECTS 6
+#define MOEBIT_MAX_SUBJECTS 12
 
 typedef struct moebit_panel {
     moebit_subject reference;
