@@ -8,7 +8,18 @@ void moebit_parallel_defaults(moebit_parallel *parallel, size_t size)
 
 static bool all_reduces(moebit_scheme scheme)
 {
-    return scheme == MOEBIT_SCHEME_TEP || scheme == MOEBIT_SCHEME_TP;
+    switch (scheme) {
+    case MOEBIT_SCHEME_TEP:
+    case MOEBIT_SCHEME_TP:
+        return true;
+    case MOEBIT_SCHEME_EP:
+    case MOEBIT_SCHEME_SP:
+    case MOEBIT_SCHEME_EP_PER_ROUTE:
+    case MOEBIT_SCHEME_SP_PER_ROUTE:
+    case MOEBIT_SCHEME_HYBRID:
+        break;
+    }
+    return false;
 }
 
 /* The name of an option that is set and that the scheme would ignore, or NULL. */

@@ -169,7 +169,9 @@ static void open_device(moebit_context *context)
     state->most_block_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
     state->sole_block_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor / 2);
     context->config.threads = 1;
-    if (context->config.isa == MOEBIT_ISA_AVX2 || context->config.isa == MOEBIT_ISA_AVX512)
+    /* Any other is an instruction set of the processor. */
+    const moebit_isa isa = context->config.isa;
+    if (isa != MOEBIT_ISA_C && isa != MOEBIT_ISA_SM100_TWINS && isa != MOEBIT_ISA_SM120_TWINS)
         context->config.isa = MOEBIT_ISA_AUTO;
 #ifdef MOEBIT_HAVE_SM90
     state->uses_sm90 = state->capability == 90 && context->config.isa == MOEBIT_ISA_AUTO;

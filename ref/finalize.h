@@ -65,12 +65,18 @@ MOEBIT_INLINE int64_t moebit_arrival_time(const moebit_finalize_job *job, int64_
 {
     int64_t key = 0;
     if (moebit_has(job->arrival))
-        key = moebit_load_index(job->arrival, token, slot);
-    else if (job->atomic_order == MOEBIT_ATOMIC_ORDER_SLOT_REVERSED)
+        return moebit_load_index(job->arrival, token, slot) * job->slots + slot;
+    switch (job->atomic_order) {
+    case MOEBIT_ATOMIC_ORDER_SLOT:
+        break;
+    case MOEBIT_ATOMIC_ORDER_SLOT_REVERSED:
         key = -slot;
-    else if (job->atomic_order == MOEBIT_ATOMIC_ORDER_EXPERT)
+        break;
+    case MOEBIT_ATOMIC_ORDER_EXPERT:
         key = job->routes.experts ? job->routes.experts[token * job->slots + slot]
                                   : moebit_load_index(job->row_map, token, slot);
+        break;
+    }
     return key * job->slots + slot;
 }
 

@@ -80,14 +80,22 @@ MOEBIT_INLINE float moebit_norm_value(const moebit_norm_job *job, float input, f
                                       float rstd)
 {
     const bool flush = job->flush;
-    if (job->variant == MOEBIT_NORM_WEIGHT_FIRST) {
+    bool rounds = false;
+    switch (job->variant) {
+    case MOEBIT_NORM_NONE:
+    case MOEBIT_NORM_SINGLE_ROUNDING:
+        break;
+    case MOEBIT_NORM_ROUND_THEN_WEIGHT:
+        rounds = true;
+        break;
+    case MOEBIT_NORM_WEIGHT_FIRST: {
         const float product = moebit_round_to(job->rounding, input) * gain;
         return moebit_mul(flush, moebit_round_to(job->rounding, product), rstd);
+    }
     }
     if (job->weight_before_norm)
         return moebit_mul(flush, moebit_mul(flush, input, gain), rstd);
     const float unit = moebit_mul(flush, input, rstd);
-    const bool rounds = job->variant == MOEBIT_NORM_ROUND_THEN_WEIGHT;
     return moebit_mul(flush, rounds ? moebit_round_to(job->rounding, unit) : unit, gain);
 }
 

@@ -11,7 +11,14 @@ typedef struct moebit_wire_scale {
 
 MOEBIT_INLINE int moebit_wire_block(moebit_combine_dtype dtype)
 {
-    return dtype == MOEBIT_COMBINE_DTYPE_NVFP4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK;
+    switch (dtype) {
+    case MOEBIT_COMBINE_DTYPE_NVFP4:
+        return MOEBIT_NVFP4_BLOCK;
+    case MOEBIT_COMBINE_DTYPE_MXFP8:
+    case MOEBIT_COMBINE_DTYPE_BF16:
+        break;
+    }
+    return MOEBIT_MX_BLOCK;
 }
 
 MOEBIT_INLINE moebit_wire_scale moebit_wire_scale_of(moebit_combine_dtype dtype, float amax)

@@ -1,4 +1,5 @@
 /* The names of enumerated values, as case files and messages spell them. */
+#include "common/options/activations.h"
 #include "common/options/mma_models.h"
 #include "common/options/presets.h"
 #include "common/options/routing_methods.h"
@@ -50,8 +51,7 @@ static const struct {
     {"norm_variant", NAMES("none", "single_rounding", "round_then_weight", "weight_first")},
     {"finalize_variant", NAMES("trtllm", "cutedsl_two_stage", "cutedsl_atomic", "trtllm_allreduce",
                                "cutedsl_allreduce", "expert_norm", "boundary")},
-    {"activation",
-     NAMES("silu", "swiglu_oai", "swiglu_step", "gelu", "gelu_tanh", "relu2", "situ")},
+    {"activation", (const char *const[]){MOEBIT_ACTIVATIONS(MOEBIT_ROW_NAME) NULL}},
     {"scale_terms", NAMES("checkpoint", "compressed_tensors", "trtllm", "cutedsl", "cutlass")},
     {"stage", NAMES("quantize", "gemm1", "activation", "requantize", "gemm2", "finalize")},
     {"router_weight_on_input", NAMES("none", "x", "accumulator")},

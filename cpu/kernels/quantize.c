@@ -147,7 +147,8 @@ INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format
     const bool live = moebit_source_is_live(&job->source, row);
     const row_scale global =
         live && format == MOEBIT_FORMAT_NVFP4 ? make_row_scale(job, row) : (row_scale){0};
-    const bool vectorised = nvfp4_can_quantize(job->recipe, &global);
+    const bool vectorised = format == MOEBIT_FORMAT_NVFP4 ? nvfp4_can_quantize(job->recipe, &global)
+                                                          : mx_can_quantize(job->recipe);
     if (job->per_token_base != 0 && first == 0)
         job->token_scale[row] = moebit_canonical(global.global.decode);
 
@@ -171,6 +172,12 @@ INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format
     }
 }
 
+static bool fp8_can_quantize(moebit_recipe recipe)
+{
+    return recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_FLASHINFER ||
+           recipe == MOEBIT_RECIPE_DEEPGEMM || recipe == MOEBIT_RECIPE_TRTLLM;
+}
+
 INLINE vint fp8_code(moebit_recipe recipe, vfloat x, float scale, float inverse)
 {
     if (recipe == MOEBIT_RECIPE_DEEPGEMM || recipe == MOEBIT_RECIPE_TRTLLM)
@@ -183,6 +190,11 @@ static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t fi
 {
     const moebit_operand *out = &job->out;
     const moebit_recipe recipe = job->recipe;
+    if (!fp8_can_quantize(recipe)) {
+        quantize_one_by_one(job, row, first / MOEBIT_MX_BLOCK,
+                            moebit_ceil_div(end, MOEBIT_MX_BLOCK));
+        return;
+    }
     const source_row source = open_row(&job->source, row);
     const bool by_token = out->format == MOEBIT_FORMAT_FP8_TOKEN;
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;

@@ -26,9 +26,23 @@ INLINE vint mx_code(moebit_recipe recipe, bool fp4, vfloat x, vfloat factor)
         return v_e2m1_ties_down(y) | ((y <= 0) & 8);
     case MOEBIT_RECIPE_DEEPGEMM:
         return v_e2m1_ties_down(y) | ((y < -0.25f) & 8);
-    default:
+    case MOEBIT_RECIPE_FLASHINFER:
+    case MOEBIT_RECIPE_RCEIL:
+    case MOEBIT_RECIPE_OCP:
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
         return v_e2m1_encode(y);
+    default: /* mx_can_quantize declines it */
+        return vi_all(0);
     }
+}
+
+static inline bool mx_can_quantize(moebit_recipe recipe)
+{
+    const unsigned recipes = 1u << MOEBIT_RECIPE_FLASHINFER | 1u << MOEBIT_RECIPE_RCEIL |
+                             1u << MOEBIT_RECIPE_OCP | 1u << MOEBIT_RECIPE_COMPRESSED_TENSORS |
+                             1u << MOEBIT_RECIPE_MODELOPT | 1u << MOEBIT_RECIPE_DEEPGEMM |
+                             1u << MOEBIT_RECIPE_FLASHINFER_NORM;
+    return recipes >> recipe & 1;
 }
 
 /* Returns the scale bytes. */

@@ -56,11 +56,13 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
         bytes = nvfp4_nonzero_scales(amax, inverse);
         return (block_scales){bytes, inverse * v_rcp_approx(v_e4m3_decode(bytes))};
     }
-    default: { /* flashinfer_norm */
+    case MOEBIT_RECIPE_FLASHINFER_NORM: {
         bytes = v_e4m3_clamped((encode * amax) * MOEBIT_ONE_SIXTH);
         const vfloat value = v_e4m3_decode(bytes);
         return (block_scales){bytes, (vfloat)((vint)v_rcp_approx(value) & (value != 0)) * encode};
     }
+    default: /* nvfp4_can_quantize declines it */
+        return (block_scales){0};
     }
 }
 
@@ -85,8 +87,9 @@ static inline block_scales nvfp4_scales(const moebit_quantize_job *job, vfloat a
         return (block_scales){scales.bytes,
                               (vfloat)((vint)scales.factors & ((scales.bytes & 0x7F) != 0))};
     default:
-        return nvfp4_other_scales(job, amax, row->global);
+        break;
     }
+    return nvfp4_other_scales(job, amax, row->global);
 }
 
 INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor)
@@ -105,14 +108,30 @@ INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor)
         const vint code = v_e2m1_encode(x / factor);
         return code & (code != 8);
     }
-    default:
+    case MOEBIT_RECIPE_VLLM:
+    case MOEBIT_RECIPE_DEEPGEMM:
+    case MOEBIT_RECIPE_CUTEDSL:
+    case MOEBIT_RECIPE_CUTEDSL_WIRE:
+    case MOEBIT_RECIPE_FLASHINFER_NORM:
         return v_e2m1_encode(x * factor);
+    default: /* nvfp4_can_quantize declines it */
+        return vi_all(0);
     }
 }
 
 /* Whether nvfp4_quantize() can do the row. */
 static inline bool nvfp4_can_quantize(moebit_recipe recipe, const row_scale *row)
 {
+    const unsigned recipes = 1u << MOEBIT_RECIPE_FLASHINFER | 1u << MOEBIT_RECIPE_FLASHINFER_IEEE |
+                             1u << MOEBIT_RECIPE_FLASHINFER_4OVER6 |
+                             1u << MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6 | 1u << MOEBIT_RECIPE_VLLM |
+                             1u << MOEBIT_RECIPE_VLLM_REF | 1u << MOEBIT_RECIPE_MODELOPT |
+                             1u << MOEBIT_RECIPE_COMPRESSED_TENSORS | 1u << MOEBIT_RECIPE_DEEPGEMM |
+                             1u << MOEBIT_RECIPE_CUTEDSL | 1u << MOEBIT_RECIPE_VLLM_NORM |
+                             1u << MOEBIT_RECIPE_FLASHINFER_NORM | 1u << MOEBIT_RECIPE_MEGAMOE |
+                             1u << MOEBIT_RECIPE_CUTEDSL_WIRE;
+    if (!(recipes >> recipe & 1))
+        return false;
     const float row_amax = row->global.row_amax;
     return !moebit_nvfp4_is_4over6(recipe) ||
            (row->moderate && (row_amax == 0 || is_moderate(row_amax)));

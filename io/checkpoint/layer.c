@@ -1,5 +1,6 @@
 #include "io/checkpoint/layer.h"
 
+#include "common/options/activations.h"
 #include "common/options/routing_methods.h"
 #include "io/checkpoint/module.h"
 #include "io/checkpoint/scheme.h"
@@ -228,7 +229,7 @@ moebit_status moebit_layer_read(moebit_checkpoint *checkpoint,
     const reader r = {checkpoint, layer->block.names, layer};
     MOEBIT_PROPAGATE(moebit_model_read(checkpoint, r.names->model_type, &layer->model, error));
     layer->first_part =
-        layer->model.activation == MOEBIT_ACTIVATION_RELU2 ? MOEBIT_PART_UP : MOEBIT_PART_GATE;
+        moebit_is_gated(layer->model.activation) ? MOEBIT_PART_GATE : MOEBIT_PART_UP;
     moebit_stored_expert shared = {0};
     MOEBIT_PROPAGATE(read_block(&r, &shared, error));
     return moebit_layer_select(layer, &shared, options, error);

@@ -82,9 +82,9 @@ bool moebit_is_summed_in_bf16(const moebit_stage_result *result,
                               const moebit_assessment *assessment);
 
 /* causes.c. `exact` says that other bits are a fault in themselves. Gives the number of causes,
- * likeliest first. */
+ * likeliest first, and the traits of that one. */
 int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *assessment, bool exact,
-                       moebit_cause causes[MOEBIT_MAX_CAUSES]);
+                       moebit_cause causes[MOEBIT_MAX_CAUSES], uint32_t *first_traits);
 
 /* finding.c */
 moebit_finding *moebit_describe(const moebit_stage_result *result,

@@ -76,6 +76,11 @@ static screen screen_for(const moebit_stage_result *result, const moebit_assessm
     return first;
 }
 
+static bool is_costly(const moebit_fault_model *model)
+{
+    return model->traits & MOEBIT_FAULT_COSTLY;
+}
+
 static void try_models(const moebit_stage_result *result, const screen *first,
                        moebit_hypothesis hypothesis, bool costly, double baseline, ranking *list)
 {
@@ -85,7 +90,7 @@ static void try_models(const moebit_stage_result *result, const screen *first,
     for (size_t i = 0; catalogue[i] && !(one_will_do && list->count && list->best[0].distance == 0);
          i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
-            if (hypothesis.model->costly != costly ||
+            if (is_costly(hypothesis.model) != costly ||
                 first_step(result, hypothesis.model) == MOEBIT_STEP_OTHER ||
                 (first->result.focused && !(moebit_score_of(&first->result, &hypothesis).distance <
                                             limit * first->baseline)))
@@ -104,7 +109,7 @@ static void refine(const moebit_stage_result *result, bool costly, ranking *list
         bool near = i == 0 || at.distance < fmin(NEAR, 2 * list->best[0].distance);
         /* A fit is as near as it gets already. */
         bool fitted = at.hypothesis.model->after == moebit_fit_other_experts;
-        if (i < REFINED && near && !fitted && at.hypothesis.model->costly == costly) {
+        if (i < REFINED && near && !fitted && is_costly(at.hypothesis.model) == costly) {
             moebit_hypothesis_score score = moebit_find_nearest(result, &at.hypothesis, true);
             at = score.distance < at.distance
                      ? (candidate){at.hypothesis, score.distance, score.circumstantial}
@@ -147,7 +152,7 @@ static int lead_with(moebit_cause lead, moebit_cause causes[MOEBIT_MAX_CAUSES], 
 }
 
 int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *assessment, bool exact,
-                       moebit_cause causes[MOEBIT_MAX_CAUSES])
+                       moebit_cause causes[MOEBIT_MAX_CAUSES], uint32_t *first_traits)
 {
     result->judge->task = "trying the catalogue's faults";
     result->row_errors = assessment->row_errors;
@@ -182,6 +187,8 @@ int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *ass
                                        circumstantial};
     }
     result->focused = false;
+    *first_traits = count > 0 ? list.best[0].hypothesis.model->traits : 0;
+    uint32_t last_bits_traits = 0;
     moebit_cause last_bits = {.stage = moebit_step_name(MOEBIT_STEP_FINALIZE),
                               .distance = baseline,
                               .reproduces = assessment->wrong_rows == 0};
@@ -191,9 +198,12 @@ int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *ass
     } else if (exact && last_bits.reproduces && result->last == MOEBIT_STEP_FINALIZE &&
                (rounds_each_term(assessment) || moebit_is_summed_in_bf16(result, assessment))) {
         last_bits.id = "D4";
+        last_bits_traits = MOEBIT_FAULT_CONCLUSIVE;
         last_bits.description = "terms are added in BF16, as atomics do in the order of arrival";
     }
-    if (last_bits.id && !(count > 0 && causes[0].reproduces && !last_bits.reproduces))
+    if (last_bits.id && !(count > 0 && causes[0].reproduces && !last_bits.reproduces)) {
         count = lead_with(last_bits, causes, count);
+        *first_traits = last_bits_traits;
+    }
     return count;
 }

@@ -9,6 +9,14 @@
 
 typedef struct moebit_recomputation moebit_recomputation;
 
+typedef enum moebit_fault_trait {
+    MOEBIT_FAULT_COSTLY = 1 << 0, /* tried only if nothing else reproduces the result */
+    /* The rest say whether it makes a result wrong that is within the limits. */
+    MOEBIT_FAULT_CONCLUSIVE = 1 << 1,   /* it always does */
+    MOEBIT_FAULT_INCONCLUSIVE = 1 << 2, /* never: a right kernel may look the same */
+    MOEBIT_FAULT_FLIPS_CODES = 1 << 3,  /* only in many rows, as chance flips the same rare codes */
+} moebit_fault_trait;
+
 /* A change to the computation: a model of a fault, or a perturbation of the noise. */
 typedef struct moebit_fault_model {
     const char *id;
@@ -18,7 +26,7 @@ typedef struct moebit_fault_model {
     bool (*after)(moebit_recomputation *run);  /* edits its results */
     float parameter;
     const char *description;
-    bool costly; /* tried only if nothing else reproduces the result */
+    uint32_t traits; /* of moebit_fault_trait */
 } moebit_fault_model;
 
 typedef struct moebit_hypothesis {

@@ -79,7 +79,7 @@ static bool prepare(moebit_stage_walk *walk, moebit_stage_result *result)
 
 /* Whether a cause makes a result wrong that is within the limits. */
 static bool convinces(const moebit_stage_result *result, const moebit_assessment *assessment,
-                      const moebit_cause *cause)
+                      const moebit_cause *cause, uint32_t traits)
 {
     double sum = 0;
     int64_t noisy = 0;
@@ -87,12 +87,10 @@ static bool convinces(const moebit_stage_result *result, const moebit_assessment
         sum += assessment->row_errors[row].distance;
         noisy += assessment->row_errors[row].distance > FLIPPED;
     }
-    if (strcmp(cause->id, "D4") == 0)
+    if (traits & MOEBIT_FAULT_CONCLUSIVE)
         return true;
-    /* Ties that go away from zero may be the last bit of a reciprocal, FP16 that does not overflow
-     * is finer than BF16, and any fault of a quantizer may flip the same rare codes by chance. */
-    if (strcmp(cause->id, "Q2") == 0 || strcmp(cause->id, "G3") == 0 ||
-        (cause->id[0] == 'Q' && 4 * noisy < result->rows))
+    if ((traits & MOEBIT_FAULT_INCONCLUSIVE) ||
+        ((traits & MOEBIT_FAULT_FLIPS_CODES) && 4 * noisy < result->rows))
         return false;
     return cause->reproduces && cause->distance <= CONVINCING * sum / (double)result->rows;
 }
@@ -109,8 +107,9 @@ static void seek_causes(moebit_stage_walk *walk, moebit_stage_result *result,
         (wrong ? walk->judge->options.no_causes : !doubted))
         return;
     moebit_cause causes[MOEBIT_MAX_CAUSES];
-    int count = moebit_find_causes(result, assessment, walk->exact_required, causes);
-    if (count > 0 && convinces(result, assessment, &causes[0]))
+    uint32_t traits = 0;
+    int count = moebit_find_causes(result, assessment, walk->exact_required, causes, &traits);
+    if (count > 0 && convinces(result, assessment, &causes[0], traits))
         assessment->verdict = MOEBIT_VERDICT_WRONG;
     if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED && !walk->judge->options.no_causes) {
         memcpy(walk->causes, causes, (size_t)count * sizeof *causes);

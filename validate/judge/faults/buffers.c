@@ -114,26 +114,26 @@ static bool overflow_offsets(moebit_recomputation *run)
     return any;
 }
 
-#define WRAPS(power, what)                                              \
-    {                                                                   \
-        "P5", MOEBIT_AT(FINALIZE), overflow_offsets, NULL, power,       \
-            "a row's offset overflows 32 bits, counted in " what, false \
+#define WRAPS(power, what)                                          \
+    {                                                               \
+        "P5", MOEBIT_AT(FINALIZE), overflow_offsets, NULL, power,   \
+            "a row's offset overflows 32 bits, counted in " what, 0 \
     }
 
 const moebit_fault_model moebit_buffer_faults[] = {
     {"P1", MOEBIT_AT(GEMM1), read_scale_padding, NULL, 0,
-     "the unwritten padding of swizzled scales is read", false},
-    {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", false},
+     "the unwritten padding of swizzled scales is read", 0},
+    {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", 0},
     {"P2", MOEBIT_AT(FINALIZE), lose_fitting_contributions, NULL, 0,
-     "rows of an expert's tile are lost: tokens lack whole terms", true},
+     "rows of an expert's tile are lost: tokens lack whole terms", MOEBIT_FAULT_COSTLY},
     {"P3", MOEBIT_AT(FINALIZE), NULL, moebit_fit_other_experts, 0,
      "ids of an earlier batch are taken as live: tokens hold terms of experts that they did not "
      "choose",
-     true},
+     MOEBIT_FAULT_COSTLY},
     WRAPS(30, "bytes"),
     WRAPS(31, "elements"),
     WRAPS(32, "unsigned elements"),
     {"P4", MOEBIT_AT(FINALIZE), mark_nonfinite, NULL, 0, "a buffer is read that was not written",
-     false},
+     0},
     {0},
 };

@@ -112,13 +112,13 @@ static bool move_gain(moebit_recomputation *run)
 }
 
 #define NORMS (MOEBIT_AT(FINALIZE) | MOEBIT_AT(NORM))
-#define ACTIVATION(id, change, parameter, text)                         \
-    {                                                                   \
-        id, MOEBIT_AT(ACTIVATION), change, NULL, parameter, text, false \
+#define ACTIVATION(id, change, parameter, text)                     \
+    {                                                               \
+        id, MOEBIT_AT(ACTIVATION), change, NULL, parameter, text, 0 \
     }
-#define EPS(value)                                                                       \
-    {                                                                                    \
-        "N1", NORMS, replace_eps, NULL, value##f, "the norm's epsilon is " #value, false \
+#define EPS(value)                                                                   \
+    {                                                                                \
+        "N1", NORMS, replace_eps, NULL, value##f, "the norm's epsilon is " #value, 0 \
     }
 
 const moebit_fault_model moebit_function_faults[] = {
@@ -136,9 +136,8 @@ const moebit_fault_model moebit_function_faults[] = {
     EPS(1e-6),
     EPS(1e-5),
     EPS(1e-4),
-    {"N1", NORMS, NULL, add_eps_outside, 0, "the norm's epsilon is added outside the root", false},
-    {"N2", NORMS, shift_gain, NULL, 0, "the gain is w where 1 + w is meant, or the reverse", false},
-    {"N3", NORMS, move_gain, NULL, 0, "the gain is applied on the wrong side of the statistic",
-     false},
+    {"N1", NORMS, NULL, add_eps_outside, 0, "the norm's epsilon is added outside the root", 0},
+    {"N2", NORMS, shift_gain, NULL, 0, "the gain is w where 1 + w is meant, or the reverse", 0},
+    {"N3", NORMS, move_gain, NULL, 0, "the gain is applied on the wrong side of the statistic", 0},
     {0},
 };

@@ -101,16 +101,16 @@ static bool truncate_output(moebit_recomputation *run)
     return y.data && run->result->dtype == MOEBIT_DTYPE_BF16;
 }
 
-#define TAIL(size, what)                                                             \
-    {"G1", MOEBIT_AT(GEMM1), drop_tail, NULL, size, "GEMM1 drops " what, false},     \
-        {"G1", MOEBIT_AT(GEMM2), drop_tail, NULL, size, "GEMM2 drops " what, false}, \
-    {                                                                                \
-        "G1", MOEBIT_GEMMS, drop_tail, NULL, size, "both GEMMs drop " what, false    \
+#define TAIL(size, what)                                                         \
+    {"G1", MOEBIT_AT(GEMM1), drop_tail, NULL, size, "GEMM1 drops " what, 0},     \
+        {"G1", MOEBIT_AT(GEMM2), drop_tail, NULL, size, "GEMM2 drops " what, 0}, \
+    {                                                                            \
+        "G1", MOEBIT_GEMMS, drop_tail, NULL, size, "both GEMMs drop " what, 0    \
     }
-#define NARROW(step)                                                  \
-    {                                                                 \
-        "G2", MOEBIT_AT(GEMM1), NULL, sum_in_bf16, step,              \
-            "partial sums are kept in BF16, in steps of " #step, true \
+#define NARROW(step)                                                                 \
+    {                                                                                \
+        "G2", MOEBIT_AT(GEMM1), NULL, sum_in_bf16, step,                             \
+            "partial sums are kept in BF16, in steps of " #step, MOEBIT_FAULT_COSTLY \
     }
 
 const moebit_fault_model moebit_gemm_faults[] = {
@@ -123,10 +123,14 @@ const moebit_fault_model moebit_gemm_faults[] = {
     NARROW(64),
     NARROW(32),
     NARROW(16),
-    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, -1, "sums are rounded to FP16", false},
-    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, -4, "partial sums are kept in FP16", false},
-    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 64, "partial sums are kept in FP16", true},
+    /* FP16 that does not overflow is finer than BF16. */
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, -1, "sums are rounded to FP16",
+     MOEBIT_FAULT_INCONCLUSIVE},
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, -4, "partial sums are kept in FP16",
+     MOEBIT_FAULT_INCONCLUSIVE},
+    {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 64, "partial sums are kept in FP16",
+     MOEBIT_FAULT_INCONCLUSIVE | MOEBIT_FAULT_COSTLY},
     {"G4", MOEBIT_AT(FINALIZE), widen_output, truncate_output, 0, "the output is truncated to BF16",
-     false},
+     0},
     {0},
 };

@@ -175,13 +175,13 @@ static bool write_nibbles_exchanged(moebit_recomputation *run)
            exchange_pairs(moebit_result_blocks(run->result, run->results));
 }
 
-#define HALVES_AT(parameter, text)                                            \
-    {                                                                         \
-        "L1", MOEBIT_AT(GEMM1), NULL, exchange_halves, parameter, text, false \
+#define HALVES_AT(parameter, text)                                        \
+    {                                                                     \
+        "L1", MOEBIT_AT(GEMM1), NULL, exchange_halves, parameter, text, 0 \
     }
-#define GROUPS(stored, read, text)                                                      \
-    {                                                                                   \
-        "L2", MOEBIT_AT(GEMM1), NULL, misread_groups, ORDERS(stored, read), text, false \
+#define GROUPS(stored, read, text)                                                  \
+    {                                                                               \
+        "L2", MOEBIT_AT(GEMM1), NULL, misread_groups, ORDERS(stored, read), text, 0 \
     }
 #define GROUPS_OF(length)                                                                 \
     GROUPS(HALVES, length, "gate and up are halves, but are read in groups of " #length), \
@@ -189,16 +189,15 @@ static bool write_nibbles_exchanged(moebit_recomputation *run)
 #define REGROUPED(a, b)                                                                 \
     GROUPS(a, b, "gate and up are in groups of " #a ", but are read in groups of " #b), \
         GROUPS(b, a, "gate and up are in groups of " #b ", but are read in groups of " #a)
-#define MISREAD(steps, change, what, costly)                                                       \
-    {"L3", steps, change, NULL, READ_SWIZZLED, what " are linear, but are read swizzled", costly}, \
+#define MISREAD(steps, change, what, traits)                                                       \
+    {"L3", steps, change, NULL, READ_SWIZZLED, what " are linear, but are read swizzled", traits}, \
     {                                                                                              \
         "L3", steps, change, NULL, READ_LINEAR, what " are swizzled, but are read as linear",      \
-            costly                                                                                 \
+            traits                                                                                 \
     }
-#define NIBBLES(steps, where)                                                                    \
-    {                                                                                            \
-        "L5", steps, exchange_nibbles, NULL, 0, "one operand's nibbles are exchanged in " where, \
-            false                                                                                \
+#define NIBBLES(steps, where)                                                                      \
+    {                                                                                              \
+        "L5", steps, exchange_nibbles, NULL, 0, "one operand's nibbles are exchanged in " where, 0 \
     }
 
 const moebit_fault_model moebit_layout_faults[] = {
@@ -214,18 +213,18 @@ const moebit_fault_model moebit_layout_faults[] = {
     REGROUPED(16, 32),
     REGROUPED(32, 64),
     REGROUPED(64, 128),
-    MISREAD(MOEBIT_AT(GEMM1), misread_activation_scales, "x's block scales", false),
-    MISREAD(MOEBIT_AT(GEMM2), misread_activation_scales, "h's block scales", false),
-    MISREAD(MOEBIT_AT(GEMM1), misread_weight_scales, "w13's block scales", true),
-    MISREAD(MOEBIT_AT(GEMM2), misread_weight_scales, "w2's block scales", true),
-    MISREAD(MOEBIT_GEMMS, misread_weight_scales, "the weights' block scales", true),
+    MISREAD(MOEBIT_AT(GEMM1), misread_activation_scales, "x's block scales", 0),
+    MISREAD(MOEBIT_AT(GEMM2), misread_activation_scales, "h's block scales", 0),
+    MISREAD(MOEBIT_AT(GEMM1), misread_weight_scales, "w13's block scales", MOEBIT_FAULT_COSTLY),
+    MISREAD(MOEBIT_AT(GEMM2), misread_weight_scales, "w2's block scales", MOEBIT_FAULT_COSTLY),
+    MISREAD(MOEBIT_GEMMS, misread_weight_scales, "the weights' block scales", MOEBIT_FAULT_COSTLY),
     {"L3", MOEBIT_AT(QUANTIZE), NULL, miswrite_scales, 0, "the block scales are in another layout",
-     false},
-    {"L4", MOEBIT_AT(GEMM2), transpose_w2, NULL, 0, "w2 is taken transposed", true},
+     0},
+    {"L4", MOEBIT_AT(GEMM2), transpose_w2, NULL, 0, "w2 is taken transposed", MOEBIT_FAULT_COSTLY},
     NIBBLES(MOEBIT_AT(GEMM1), "GEMM1"),
     NIBBLES(MOEBIT_AT(GEMM2), "GEMM2"),
     NIBBLES(MOEBIT_GEMMS, "both GEMMs"),
     {"L5", MOEBIT_QUANTIZERS, NULL, write_nibbles_exchanged, 0,
-     "the even element is in the high nibble", false},
+     "the even element is in the high nibble", 0},
     {0},
 };

@@ -51,9 +51,18 @@ static uint32_t flawed_code(const quantizer *q, float value, uint32_t code)
         if (q->fp4)
             return size >= E2M1_OVERFLOW ? sign_bit : code;
         return size > E4M3_OVERFLOW ? E4M3_NAN : code;
-    default:
-        return code;
+    case UNCLAMPED_SCALE:
+    case TRUNCATED_SCALE:
+    case FIRST_HALF_AMAX:
+    case SECOND_HALF_AMAX:
+    case DIVIDES_BY_ZERO:
+    case LEANS_UP:
+    case LEANS_DOWN:
+    case ELEMENTS_UP:
+    case ELEMENTS_DOWN:
+        break;
     }
+    return code;
 }
 
 /* Replaces a block's scale with one for this amax, which is in units of the global scale. */
@@ -224,16 +233,16 @@ static bool reformat(moebit_recomputation *run)
     return run->reweighted = true;
 }
 
-#define FLAW(id, flaw, text)                                                   \
-    {id, MOEBIT_AT(QUANTIZE), NULL, spoil, flaw, text " (in x)", false},       \
-        {id, MOEBIT_AT(REQUANTIZE), NULL, spoil, flaw, text " (in h)", false}, \
-    {                                                                          \
-        id, MOEBIT_QUANTIZERS, NULL, spoil, flaw, text " (in x and h)", false  \
+#define FLAW(id, flaw, text, traits)                                            \
+    {id, MOEBIT_AT(QUANTIZE), NULL, spoil, flaw, text " (in x)", traits},       \
+        {id, MOEBIT_AT(REQUANTIZE), NULL, spoil, flaw, text " (in h)", traits}, \
+    {                                                                           \
+        id, MOEBIT_QUANTIZERS, NULL, spoil, flaw, text " (in x and h)", traits  \
     }
 #define REFORMAT(format, text)                                                                  \
     {                                                                                           \
         "Q6", MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2), reformat, NULL, MOEBIT_FORMAT_##format, \
-            text, false                                                                         \
+            text, MOEBIT_FAULT_FLIPS_CODES                                                      \
     }
 
 const moebit_fault_model moebit_tie_probes[4] = {
@@ -244,17 +253,21 @@ const moebit_fault_model moebit_tie_probes[4] = {
 };
 
 const moebit_fault_model moebit_quantizer_faults[] = {
-    FLAW("S7", UNCLAMPED_SCALE, "a block scale is cast to E4M3 without a clamp at 448"),
-    FLAW("Q1", TRUNCATES, "elements are truncated, not rounded"),
-    FLAW("Q2", TIES_AWAY, "ties go away from zero, not to even"),
-    FLAW("Q3", TRUNCATED_SCALE, "block scales are truncated to E4M3"),
-    FLAW("Q4", FLUSHES, "subnormal elements are flushed to zero"),
-    FLAW("Q5", FIRST_HALF_AMAX, "a block's amax covers only its first half"),
-    FLAW("Q5", SECOND_HALF_AMAX, "a block's amax covers only its second half"),
+    FLAW("S7", UNCLAMPED_SCALE, "a block scale is cast to E4M3 without a clamp at 448", 0),
+    FLAW("Q1", TRUNCATES, "elements are truncated, not rounded", MOEBIT_FAULT_FLIPS_CODES),
+    /* That may also be the last bit of a reciprocal. */
+    FLAW("Q2", TIES_AWAY, "ties go away from zero, not to even", MOEBIT_FAULT_INCONCLUSIVE),
+    FLAW("Q3", TRUNCATED_SCALE, "block scales are truncated to E4M3", MOEBIT_FAULT_FLIPS_CODES),
+    FLAW("Q4", FLUSHES, "subnormal elements are flushed to zero", MOEBIT_FAULT_FLIPS_CODES),
+    FLAW("Q5", FIRST_HALF_AMAX, "a block's amax covers only its first half",
+         MOEBIT_FAULT_FLIPS_CODES),
+    FLAW("Q5", SECOND_HALF_AMAX, "a block's amax covers only its second half",
+         MOEBIT_FAULT_FLIPS_CODES),
     REFORMAT(BF16, "h is not quantized"),
     REFORMAT(NVFP4, "h is quantized to NVFP4"),
     REFORMAT(MXFP8, "h is quantized to MXFP8"),
-    FLAW("Q7", UNSATURATED, "elements do not saturate"),
-    FLAW("Q8", DIVIDES_BY_ZERO, "a block of zeros is divided by its scale"),
+    FLAW("Q7", UNSATURATED, "elements do not saturate", MOEBIT_FAULT_FLIPS_CODES),
+    FLAW("Q8", DIVIDES_BY_ZERO, "a block of zeros is divided by its scale",
+         MOEBIT_FAULT_FLIPS_CODES),
     {0},
 };

@@ -181,24 +181,26 @@ static bool normalize_parts(moebit_recomputation *run)
 #define GLOBAL_IDS(change, form, text)                                                             \
     {                                                                                              \
         "D1", MOEBIT_EXPERTS, change, NULL, form, "global expert ids are used as local ones" text, \
-            false                                                                                  \
+            0                                                                                      \
     }
 #define REPEATED(guess, ranks)                                                                       \
     {                                                                                                \
-        "D2",          MOEBIT_AT(FINALIZE),                                                          \
-        repeat_shared, NULL,                                                                         \
-        guess,         "the shared expert is added on " ranks,                                       \
-        false},                                                                                      \
+        "D2",                                                                                        \
+        MOEBIT_AT(FINALIZE),                                                                         \
+        repeat_shared,                                                                               \
+        NULL,                                                                                        \
+        guess,                                                                                       \
+        "the shared expert is added on " ranks,                                                      \
+        0},                                                                                          \
         {"D2", MOEBIT_AT(FINALIZE), repeat_residual, NULL, guess, "the residual is added on " ranks, \
-         false},                                                                                     \
+         0},                                                                                         \
     {                                                                                                \
-        "D2", MOEBIT_AT(GEMM2), repeat_bias, NULL, guess, "the down bias is added on " ranks,        \
-            false                                                                                    \
+        "D2", MOEBIT_AT(GEMM2), repeat_bias, NULL, guess, "the down bias is added on " ranks, 0      \
     }
 #define PARTS(everywhere)                                                                \
     {                                                                                    \
         "N4", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), NULL, normalize_parts, everywhere, \
-            "each rank normalizes its partial sum before the reduction", false           \
+            "each rank normalizes its partial sum before the reduction", 0               \
     }
 
 const moebit_fault_model moebit_rank_faults[] = {

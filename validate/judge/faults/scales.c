@@ -148,9 +148,9 @@ static bool requantize_weights(moebit_recomputation *run)
 
 #define TOKENS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(GEMM1))
 #define INTERMEDIATES (MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2))
-#define SCALE(id, steps, change, power, text)       \
-    {                                               \
-        id, steps, change, NULL, power, text, false \
+#define SCALE(id, steps, change, power, text)   \
+    {                                           \
+        id, steps, change, NULL, power, text, 0 \
     }
 
 const moebit_fault_model moebit_scale_faults[] = {
@@ -184,6 +184,6 @@ const moebit_fault_model moebit_scale_faults[] = {
           "fp32 scales are packed as exponent bytes, and their mantissas spill"),
     SCALE("S8", MOEBIT_GEMMS, pack_exponents, 0, "fp32 scales are cut to their exponents"),
     {"S9", MOEBIT_GEMMS, requantize_weights, NULL, 0,
-     "FP8 weights are quantized again under power-of-two scales", true},
+     "FP8 weights are quantized again under power-of-two scales", MOEBIT_FAULT_COSTLY},
     {0},
 };

@@ -93,11 +93,11 @@ static bool widen_second_scale(moebit_recomputation *run)
      NULL,                                                                                         \
      factor,                                                                                       \
      "the input scales' maximum takes in slots that were never loaded, and is " what,              \
-     true},                                                                                        \
+     MOEBIT_FAULT_COSTLY},                                                                         \
     {                                                                                              \
         "S6", MOEBIT_AT(FINALIZE), widen_second_scale, NULL, factor,                               \
             "the maximum of h's input scales takes in slots that were never loaded, and is " what, \
-            true                                                                                   \
+            MOEBIT_FAULT_COSTLY                                                                    \
     }
 
 const moebit_fault_model moebit_unloaded_faults[] = {
