@@ -19,7 +19,11 @@
     VALUES("flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm", \
            "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl",    \
            "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire")
-#define ACTIVATION_FORMS VALUES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire")
+#define ACTIVATION_FORMS                                        \
+    (const char *const[])                                       \
+    {                                                           \
+        "preset", MOEBIT_ACTIVATION_FORMS(MOEBIT_ROW_NAME) NULL \
+    }
 #define ARCHITECTURES NAMED("preset", MOEBIT_ARCHITECTURES(ARCHITECTURE_NAME))
 #define ACCURACIES VALUES("exact", "approx")
 #define PRECISIONS VALUES("f32", "bf16")

@@ -180,8 +180,24 @@ static void finalize_stretch(stretch *at)
     }
 }
 
+static bool has_vector_code(moebit_finalize_variant variant)
+{
+    const unsigned variants =
+        1u << MOEBIT_FINALIZE_TRTLLM | 1u << MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE |
+        1u << MOEBIT_FINALIZE_CUTEDSL_ATOMIC | 1u << MOEBIT_FINALIZE_TRTLLM_ALLREDUCE |
+        1u << MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE | 1u << MOEBIT_FINALIZE_EXPERT_NORM |
+        1u << MOEBIT_FINALIZE_BOUNDARY;
+    return variants >> variant & 1;
+}
+
 void KERNEL(finalize)(const void *any, int64_t token, int64_t first, int64_t end)
 {
+    const moebit_finalize_job *job = any;
+    if (!has_vector_code(job->variant)) {
+        for (int64_t col = first; col < end; col++)
+            moebit_finalize_at(job, token, col);
+        return;
+    }
     for (int64_t col = first; col < end; col += STRETCH) {
         stretch at = {any, token, col, moebit_least(STRETCH, end - col), 0, 0};
         at.vectors = (int)moebit_ceil_div(at.count, LANES);

@@ -16,14 +16,22 @@ INLINE vfloat v_norm_gain(const moebit_norm_job *job, int64_t col, int64_t count
 INLINE vfloat v_norm_value(const moebit_norm_job *job, vfloat input, vfloat gain, float rstd)
 {
     const bool flush = job->flush;
-    if (job->variant == MOEBIT_NORM_WEIGHT_FIRST) {
+    bool rounds = false;
+    switch (job->variant) {
+    case MOEBIT_NORM_NONE:
+    case MOEBIT_NORM_SINGLE_ROUNDING:
+        break;
+    case MOEBIT_NORM_ROUND_THEN_WEIGHT:
+        rounds = true;
+        break;
+    case MOEBIT_NORM_WEIGHT_FIRST: {
         const vfloat product = v_round_to(job->rounding, input) * gain;
         return v_mul(flush, v_round_to(job->rounding, product), v_all(rstd));
+    }
     }
     if (job->weight_before_norm)
         return v_mul(flush, v_mul(flush, input, gain), v_all(rstd));
     const vfloat unit = v_mul(flush, input, v_all(rstd));
-    const bool rounds = job->variant == MOEBIT_NORM_ROUND_THEN_WEIGHT;
     return v_mul(flush, rounds ? v_round_to(job->rounding, unit) : unit, gain);
 }
 

@@ -1,6 +1,8 @@
 /* The search for the legitimate variant nearest to a stored result. */
 #include "validate/judge/assessment.h"
 
+#include "common/options/activations.h"
+
 #include <string.h>
 
 #define PASSES 3
@@ -81,7 +83,7 @@ static bool matters(const search *state, const moebit_option *option)
     case MOEBIT_NEEDS_8_BIT_INSTRUCTION:
         return !layer || !has_format(result, "format", MOEBIT_FORMAT_NVFP4);
     case MOEBIT_NEEDS_TANH:
-        return activation == MOEBIT_ACTIVATION_GELU_TANH || activation == MOEBIT_ACTIVATION_SITU;
+        return moebit_activation_has(activation, MOEBIT_READS_TANH);
     case MOEBIT_NEEDS_W2_BIAS:
         return moebit_file_find(inputs, "w2_bias") != NULL;
     case MOEBIT_NEEDS_RANKS:
