@@ -85,7 +85,7 @@ bench_matrix bench_quantized_shape(bench_session *session, moebit_context *conte
         matrix.scale =
             bench_tensor(session, context, traits->scale_dtype, moebit_ceil_div(rows, block_rows),
                          moebit_ceil_div(cols, traits->block));
-    else if (format == MOEBIT_FORMAT_FP8_TOKEN)
+    else if (moebit_has_row_scales(format))
         matrix.scale = bench_tensor(session, context, MOEBIT_DTYPE_F32, rows, 1);
     return matrix;
 }
@@ -103,7 +103,7 @@ bench_matrix bench_quantized(bench_session *session, moebit_tensor x, moebit_for
     args.x = x;
     args.data = matrix.data;
     args.scale = matrix.scale;
-    if (bench_has_global_scale(format))
+    if (moebit_has_global_scale(format))
         args.global_decode_scale = moebit_tensor_1d(&matrix.decode, MOEBIT_DTYPE_F32, 1);
     if (bench_ok(session))
         bench_check(session, session->host, moebit_quantize(session->host, &args));

@@ -56,8 +56,8 @@ static void make(bench_session *session)
 
 static moebit_tensor global_scale(moebit_format format, const float *value)
 {
-    return bench_has_global_scale(format) ? moebit_tensor_1d(value, MOEBIT_DTYPE_F32, 1)
-                                          : (moebit_tensor){0};
+    return moebit_has_global_scale(format) ? moebit_tensor_1d(value, MOEBIT_DTYPE_F32, 1)
+                                           : (moebit_tensor){0};
 }
 
 static void prepare(bench_session *session, bench_side *side)

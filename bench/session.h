@@ -4,6 +4,7 @@
 #define MOEBIT_BENCH_SESSION_H
 
 #include "bench/bench.h"
+#include "common/options/formats.h"
 #include "validate/generate/random.h"
 
 #define BENCH_MAX_BUFFERS 96
@@ -132,11 +133,6 @@ moebit_tensor bench_gaussian(bench_session *session, int64_t rows, int64_t cols,
 /* Gaussian activations, with outliers as the options say, and a bound on their magnitude. */
 moebit_tensor bench_tokens(bench_session *session, int64_t cols);
 float bench_token_amax(const bench_session *session);
-
-static inline bool bench_has_global_scale(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
-}
 
 /* The global decode scale that maps `amax` to the format's largest value; 1 if it has none. */
 float bench_decode_scale(moebit_format format, float amax);

@@ -15,7 +15,7 @@ static void prepare(bench_session *session, bench_side *side)
     const moebit_format format = session->options->act_format;
     const float encode = 1 / bench_decode_scale(format, bench_token_amax(session));
     side->constants[0] = bench_upload(session, side, session->gain.data);
-    if (bench_has_global_scale(format))
+    if (moebit_has_global_scale(format))
         side->constants[1] =
             bench_upload(session, side, moebit_tensor_1d(&encode, MOEBIT_DTYPE_F32, 1));
 }

@@ -1,6 +1,7 @@
 /* One rank's experts, and its slice of them, out of a whole layer's tensors. */
 #include "comm/scheme.h"
 
+#include "common/options/layouts.h"
 #include "common/weights/weights.h"
 
 #include <inttypes.h>
@@ -88,7 +89,7 @@ static bool slice_experts(rank_weights *rank, const moebit_rank_share *rank_shar
     const int64_t block =
         moebit_most(moebit_most(traits->block, moebit_format_describe(args->act_format)->block), 1);
     const int64_t blocks = whole->w2.expert.cols / block;
-    if (args->layout > MOEBIT_WEIGHT_LAYOUT_INTERLEAVED)
+    if (moebit_is_kernel_layout(args->layout))
         return moebit_unsupported(rank->context,
                                   "weights in the layout %s cannot be sliced; slice them first",
                                   moebit_choice_name("weight_layout", (int)args->layout));

@@ -10,7 +10,8 @@ size_t packed_bytes(const moebit_context *context, const moebit_matrices *matric
     const bool fp8_block =
         matrices->plain.format == MOEBIT_FORMAT_FP8_BLOCK && state_of(context)->uses_sm90 &&
         matrices->plain.block_rows % unit_rows == 0 && matrices->cols % MOEBIT_FP8_BLOCK == 0;
-    if (!moebit_is_fp4(matrices->plain.format) && !fp8_block)
+    const moebit_format format = matrices->plain.format;
+    if (format != MOEBIT_FORMAT_NVFP4 && format != MOEBIT_FORMAT_MXFP4 && !fp8_block)
         return 0;
     return static_cast<size_t>(packed_shape(*matrices).offset(matrices->experts, 0, 0));
 }

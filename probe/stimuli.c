@@ -33,18 +33,22 @@ typedef struct row_writer {
 
 static range element_range(moebit_format format)
 {
-    switch (moebit_format_describe(format)->dtype) {
-    case MOEBIT_DTYPE_BF16:
+    switch (moebit_element_of(format)) {
+    case MOEBIT_ELEMENT_BF16:
         return (range){-133, 127};
-    case MOEBIT_DTYPE_F16:
+    case MOEBIT_ELEMENT_F16:
         return (range){-24, 15};
-    case MOEBIT_DTYPE_E5M2:
+    case MOEBIT_ELEMENT_E5M2:
         return (range){-16, 15};
-    case MOEBIT_DTYPE_E4M3:
+    case MOEBIT_ELEMENT_E4M3:
         return (range){-9, 8};
-    default:
+    case MOEBIT_ELEMENT_E2M1:
         return (range){-1, 2};
+    case MOEBIT_ELEMENT_F32: /* no instruction takes it */
+    case MOEBIT_ELEMENT_NONE:
+        break;
     }
+    return (range){0, 0};
 }
 
 static range scale_range(moebit_format format)

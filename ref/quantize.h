@@ -47,7 +47,7 @@ MOEBIT_INLINE moebit_global_scale moebit_quantize_global(const moebit_quantize_j
         const int64_t at = experts ? (int64_t)experts[row] * job->expert_stride : 0;
         global.encode = job->encode ? job->encode[at] : 1 / job->decode[at];
         global.decode = job->decode ? job->decode[at] : 1 / job->encode[at];
-    } else if (job->out.format == MOEBIT_FORMAT_FP8_TENSOR) {
+    } else if (moebit_scaling_of(job->out.format) == MOEBIT_SCALING_TENSOR) {
         global.decode = job->amax[0] / MOEBIT_E4M3_MAX;
         global.encode = 1 / global.decode;
     } else if (job->amax) {
@@ -75,7 +75,7 @@ MOEBIT_INLINE void moebit_quantize_block_scaled(const moebit_quantize_job *job, 
     uint8_t codes[MOEBIT_MX_BLOCK] = {0};
     uint8_t scale = 0;
     moebit_global_scale global = {0, 0, 0};
-    if (live && format == MOEBIT_FORMAT_NVFP4) {
+    if (live && moebit_scales_type_of(format) == MOEBIT_SCALES_E4M3) {
         global = moebit_quantize_global(job, row);
         scale =
             moebit_nvfp4_is_4over6(job->recipe)
@@ -102,13 +102,13 @@ MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t r
 {
     const moebit_operand *out = &job->out;
     uint8_t *data = count > 0 ? out->data + row * out->data_stride + first : NULL;
-    if (out->format == MOEBIT_FORMAT_FP8_TENSOR) {
+    if (moebit_scaling_of(out->format) == MOEBIT_SCALING_TENSOR) {
         const float encode = live ? moebit_quantize_global(job, row).encode : 0.0f;
         for (int i = 0; i < count; i++)
             data[i] = moebit_e4m3_clamped(x[i] * encode);
         return;
     }
-    const bool by_token = out->format == MOEBIT_FORMAT_FP8_TOKEN;
+    const bool by_token = moebit_has_row_scales(out->format);
     if (!by_token && count == 0)
         return;
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
@@ -126,15 +126,26 @@ MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t r
 MOEBIT_INLINE void moebit_convert(const moebit_operand *out, int64_t row, int64_t col, float x)
 {
     uint8_t *data = out->data + row * out->data_stride;
-    if (out->format == MOEBIT_FORMAT_E4M3)
+    switch (moebit_element_of(out->format)) {
+    case MOEBIT_ELEMENT_E4M3:
         data[col] = moebit_e4m3_encode(x);
-    else if (out->format == MOEBIT_FORMAT_E5M2)
+        break;
+    case MOEBIT_ELEMENT_E5M2:
         data[col] = moebit_e5m2_encode(x);
-    else if (out->format == MOEBIT_FORMAT_FP32)
+        break;
+    case MOEBIT_ELEMENT_BF16:
+        ((uint16_t *)data)[col] = moebit_bf16_encode(x);
+        break;
+    case MOEBIT_ELEMENT_F16:
+        ((uint16_t *)data)[col] = moebit_f16_encode(x);
+        break;
+    case MOEBIT_ELEMENT_F32:
         ((float *)data)[col] = x;
-    else
-        ((uint16_t *)data)[col] =
-            out->format == MOEBIT_FORMAT_BF16 ? moebit_bf16_encode(x) : moebit_f16_encode(x);
+        break;
+    case MOEBIT_ELEMENT_E2M1: /* never without scales */
+    case MOEBIT_ELEMENT_NONE:
+        break;
+    }
 }
 
 /* Writes the optional global scales. Unit (0, 0) does this, and exists even in an empty tensor. */
@@ -163,14 +174,19 @@ MOEBIT_INLINE void moebit_quantize_at(const moebit_quantize_job *job, int64_t ro
     for (int i = 0; live && i < size && first + i < job->source.cols; i++)
         x[i] = moebit_source_value(&job->source, row, first + i);
 
-    if (format == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(format))
+    switch (moebit_scales_type_of(format)) {
+    case MOEBIT_SCALES_E4M3:
+    case MOEBIT_SCALES_E8M0:
         moebit_quantize_block_scaled(job, row, unit, x, live);
-    else if (format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN ||
-             format == MOEBIT_FORMAT_FP8_BLOCK)
+        break;
+    case MOEBIT_SCALES_F32:
         moebit_quantize_fp8(job, row, first, count, x, live);
-    else
+        break;
+    case MOEBIT_SCALES_NONE:
         for (int i = 0; i < count; i++)
             moebit_convert(&job->out, row, first + i, x[i]);
+        break;
+    }
 }
 
 MOEBIT_INLINE void moebit_dequantize_at(const moebit_dequantize_job *job, int64_t row, int64_t col)

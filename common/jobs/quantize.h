@@ -49,12 +49,13 @@ typedef struct moebit_quantize_job {
 
 MOEBIT_HOST_INLINE int moebit_quantize_unit(moebit_format format)
 {
-    return format == MOEBIT_FORMAT_NVFP4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK;
+    return moebit_scales_type_of(format) == MOEBIT_SCALES_E4M3 ? MOEBIT_NVFP4_BLOCK
+                                                               : MOEBIT_MX_BLOCK;
 }
 
 MOEBIT_HOST_INLINE bool moebit_scales_whole_rows(const moebit_quantize_job *job)
 {
-    return job->per_token_base != 0 || job->out.format == MOEBIT_FORMAT_FP8_TOKEN;
+    return job->per_token_base != 0 || moebit_has_row_scales(job->out.format);
 }
 
 typedef struct moebit_dequantize_job {

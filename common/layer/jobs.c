@@ -116,7 +116,7 @@ static void describe_quantizers(moebit_chunk *part, moebit_routes routes)
         first->source.routes_per_row = part->plan->slots;
         first->source.route_experts = routes.experts;
     }
-    if (args->weights->act_format == MOEBIT_FORMAT_FP8_TOKEN) {
+    if (moebit_has_row_scales(args->weights->act_format)) {
         first->out.scales = part->x_token_scale.data;
         second->out.scales = part->h_token_scale.data;
         first->out.scale_stride = second->out.scale_stride = 1;

@@ -99,10 +99,10 @@ static bool measure(moebit_context *context, const moebit_arrange_args *args,
                               MOEBIT_ONLY(traits->dtype) | MOEBIT_OPTIONAL) ||
         !moebit_expect_tensor(context, "scale", &args->scale, scales | MOEBIT_OPTIONAL) ||
         !moebit_expect_tensor(context, "bias", &args->bias, MOEBIT_FLOATS | MOEBIT_OPTIONAL) ||
-        (traits->block == 0 && args->format != MOEBIT_FORMAT_FP8_TOKEN &&
+        (!moebit_has_weight_scales(args->format) &&
          !moebit_expect_absent(context, "scale", &args->scale, "to a format without blocks")))
         return false;
-    matrix->block_rows = args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1;
+    matrix->block_rows = moebit_weight_block_rows(args->format);
     if (moebit_present(&args->data)) {
         matrix->rows = rows_of_a_matrix(&args->data);
         matrix->cols = moebit_tensor_cols(&args->data) * traits->packing;

@@ -1,29 +1,21 @@
 /* The layouts of block scales, and how the stages read and write each. */
 #include "common/layout/arrange.h"
 
-#define WORD_BYTES 4
-
 bool moebit_scale_layout_applies(moebit_scale_layout layout, moebit_format format)
 {
     return layout == MOEBIT_SCALE_LAYOUT_LINEAR ||
            moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_U8 ||
-           (format == MOEBIT_FORMAT_FP8_BLOCK && moebit_goes_by_columns(layout));
+           (moebit_scaling_of(format) == MOEBIT_SCALING_TILE && moebit_goes_by_columns(layout));
 }
 
 int64_t moebit_scale_rows(moebit_scale_layout layout, int64_t rows)
 {
-    return moebit_round_up(rows, layout == MOEBIT_SCALE_LAYOUT_128X4    ? 128
-                                 : layout == MOEBIT_SCALE_LAYOUT_8X4    ? 8
-                                 : layout == MOEBIT_SCALE_LAYOUT_PACKED ? WORD_BYTES
-                                                                        : 1);
+    return moebit_round_up(rows, moebit_describe_scale_layout(layout).row_multiple);
 }
 
 int64_t moebit_scale_cols(moebit_scale_layout layout, int64_t cols)
 {
-    return moebit_round_up(cols, layout == MOEBIT_SCALE_LAYOUT_LINEAR ||
-                                         layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED
-                                     ? 1
-                                     : WORD_BYTES);
+    return moebit_round_up(cols, moebit_describe_scale_layout(layout).col_multiple);
 }
 
 moebit_arrange_job moebit_scale_job_for(moebit_scale_layout layout, const moebit_tensor *linear,

@@ -17,11 +17,12 @@ static int64_t gate_up_group(moebit_weight_layout layout, moebit_format format, 
         return CUTEDSL_GROUP;
     case MOEBIT_WEIGHT_LAYOUT_CUTLASS:
         return half;
-    default:
+    case MOEBIT_WEIGHT_LAYOUT_MEGAMOE:
         if (format == MOEBIT_FORMAT_NVFP4)
             return 16;
         return format == MOEBIT_FORMAT_MXFP8 || format == MOEBIT_FORMAT_BF16 ? 32 : 8;
     }
+    return 0;
 }
 
 static bool order_fp8_block_scales(moebit_context *context, int64_t rows,
@@ -54,16 +55,15 @@ bool moebit_order_weights(moebit_context *context, const moebit_arrange_args *ar
 
     const moebit_arrangement rows = {
         .group = args->gated ? gate_up_group(layout, args->format, matrix->rows / 2) : 0,
-        .up_first =
-            layout != MOEBIT_WEIGHT_LAYOUT_INTERLEAVED && layout != MOEBIT_WEIGHT_LAYOUT_MEGAMOE,
+        .up_first = moebit_describe_weight_layout(layout).up_first,
         .shuffle = !trtllm || args->epilogue_tile_m == 0 ? 0
                    : args->epilogue_tile_m % 128 == 0    ? 32
                                                          : 16,
     };
     *order = (moebit_weight_order){rows, rows, rows, false};
     order->data.tile_cols = args->block_bytes;
-    if (layout >= MOEBIT_WEIGHT_LAYOUT_TRTLLM && traits->scale_dtype == MOEBIT_DTYPE_U8)
-        order->scale.swizzle = MOEBIT_SCALE_LAYOUT_128X4;
+    if (traits->scale_dtype == MOEBIT_DTYPE_U8)
+        order->scale.swizzle = moebit_weight_scale_layout(layout);
     const int64_t row_bytes =
         matrix->cols / traits->packing * (int64_t)moebit_dtype_size(traits->dtype);
     return moebit_expect_multiple(context, "the number of rows", matrix->rows, args->gated ? 2 : 1,
@@ -74,6 +74,6 @@ bool moebit_order_weights(moebit_context *context, const moebit_arrange_args *ar
                                   "the row shuffle") &&
            moebit_expect_multiple(context, "the bytes in a row", row_bytes, args->block_bytes,
                                   "the block layout") &&
-           (args->format != MOEBIT_FORMAT_FP8_BLOCK ||
+           (moebit_scaling_of(args->format) != MOEBIT_SCALING_TILE ||
             order_fp8_block_scales(context, matrix->rows, order));
 }

@@ -42,7 +42,7 @@ static void compose(moebit_context *context, const void *opaque)
 
 static void dequantize(moebit_context *context, const moebit_dequantize_args *args)
 {
-    const bool by_token = args->format == MOEBIT_FORMAT_FP8_TOKEN;
+    const bool by_token = moebit_has_row_scales(args->format);
     const bool outer = moebit_has_outer_scale(args->format);
     moebit_quantized x = {
         .format = args->format,

@@ -27,7 +27,7 @@ static bool check_operand(moebit_context *context, moebit_quantized *operand, op
                               moebit_format_name(operand->format), names.format);
     if (!moebit_measure_quantized(context, operand, names.data))
         return false;
-    const bool tall_blocks = operand->format == MOEBIT_FORMAT_FP8_BLOCK &&
+    const bool tall_blocks = moebit_scaling_of(operand->format) == MOEBIT_SCALING_TILE &&
                              moebit_tensor_rows(&operand->scale) != operand->rows;
     operand->block_rows = tall_blocks ? MOEBIT_FP8_BLOCK : 1;
     return moebit_expect_blocks(context, operand, names.width) &&

@@ -85,13 +85,13 @@ static float *find_maxima(moebit_context *context, moebit_source source, int64_t
 static bool derives_global(const moebit_quantize_job *job)
 {
     return !job->encode && !job->decode &&
-           (job->out.format == MOEBIT_FORMAT_FP8_TENSOR ||
+           (moebit_scaling_of(job->out.format) == MOEBIT_SCALING_TENSOR ||
             (job->out.format == MOEBIT_FORMAT_NVFP4 && moebit_nvfp4_derives_global(job->recipe)));
 }
 
 void moebit_quantize_compose(moebit_context *context, moebit_quantize_job job)
 {
-    if (job.out.format == MOEBIT_FORMAT_FP8_BLOCK) {
+    if (moebit_scaling_of(job.out.format) == MOEBIT_SCALING_TILE) {
         job.amax = find_maxima(context, job.source, job.rows, MOEBIT_FP8_BLOCK);
     } else if (moebit_scales_whole_rows(&job)) {
         job.amax = find_maxima(context, job.source, job.rows, job.source.cols);
@@ -129,7 +129,7 @@ static bool check_global_scales(moebit_context *context, const moebit_quantize_a
                               "give one of global_scale, global_decode_scale and per_token_base");
     if (!nvfp4 && per_token)
         return moebit_invalid(context, "per_token_base does not apply to %s", format);
-    if (!nvfp4 && given && args->format != MOEBIT_FORMAT_FP8_TENSOR)
+    if (given && !moebit_has_global_scale(args->format))
         return moebit_invalid(context, "%s has no global scale", format);
     if (wanted && (!nvfp4 || per_token))
         return moebit_invalid(context, "only nvfp4 without per_token_base reports a global scale");
@@ -196,9 +196,9 @@ static void compose(moebit_context *context, const void *opaque)
     job.token_scale = moebit_address_of(&args->token_scale);
     job.encode_out = moebit_address_of(&args->global_scale_out);
     job.decode_out = moebit_address_of(&args->global_decode_scale_out);
-    if (args->format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (moebit_scaling_of(args->format) == MOEBIT_SCALING_TENSOR)
         job.decode_out = args->scale.data;
-    if (args->format == MOEBIT_FORMAT_FP8_TOKEN) {
+    if (moebit_has_row_scales(args->format)) {
         job.out.scales = args->scale.data;
         job.out.scale_stride = args->scale.rank >= 2 ? moebit_stride(&args->scale) : 1;
     }

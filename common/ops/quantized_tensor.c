@@ -22,7 +22,7 @@ bool moebit_expect_blocks(moebit_context *context, const moebit_quantized *matri
 {
     const moebit_format_traits *traits = moebit_format_describe(matrix->format);
     const char *format = moebit_format_name(matrix->format);
-    const bool fp8_block = matrix->format == MOEBIT_FORMAT_FP8_BLOCK;
+    const bool fp8_block = moebit_scaling_of(matrix->format) == MOEBIT_SCALING_TILE;
     if (!moebit_expect_choice(context, "scale_layout", (int)matrix->scale_layout))
         return false;
     if (!moebit_scale_layout_applies(matrix->scale_layout, matrix->format))
@@ -53,7 +53,9 @@ bool moebit_expect_quantized(moebit_context *context, const moebit_quantized *ma
                                   MOEBIT_SCALE_BYTES | MOEBIT_I32 | optional,
                                   rows * cols / (matrix->scale.dtype == MOEBIT_DTYPE_I32 ? 4 : 1));
     const unsigned dtypes =
-        (traits->scale_dtype == MOEBIT_DTYPE_U8 ? MOEBIT_SCALE_BYTES : MOEBIT_F32) | optional;
+        (traits->scale_dtype == MOEBIT_DTYPE_U8 ? MOEBIT_SCALE_BYTES
+                                                : MOEBIT_ONLY(traits->scale_dtype)) |
+        optional;
     return matrix->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR
                ? moebit_expect_matrix(context, scale_name, &matrix->scale, dtypes, rows, cols)
                : moebit_expect_flat(context, scale_name, &matrix->scale, dtypes, rows * cols);
@@ -73,7 +75,7 @@ bool moebit_measure_quantized(moebit_context *context, moebit_quantized *matrix,
 bool moebit_expect_outer_scale(moebit_context *context, moebit_format format,
                                const moebit_tensor *scale, int64_t rows)
 {
-    if (format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (moebit_scaling_of(format) == MOEBIT_SCALING_TENSOR)
         return moebit_expect_flat(context, "scale", scale, MOEBIT_F32, 1);
     if (scale->rank >= 2)
         return moebit_expect_matrix(context, "scale", scale, MOEBIT_F32, rows, 1);

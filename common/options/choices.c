@@ -1,5 +1,6 @@
 /* The names of enumerated values, as case files and messages spell them. */
 #include "common/options/activations.h"
+#include "common/options/formats.h"
 #include "common/options/mma_models.h"
 #include "common/options/presets.h"
 #include "common/options/routing_methods.h"
@@ -41,8 +42,7 @@ static const struct {
     {"backend", NAMES("cpu", "ref", "cuda")},
     {"isa", NAMES("auto", "c", "avx2", "avx512", "sm100_twins", "sm120_twins")},
     {"dtype", NAMES("none", "F32", "BF16", "F16", "F8_E4M3", "F8_E5M2", "U8", "I32", "I64")},
-    {"format", NAMES("none", "nvfp4", "mxfp4", "mxfp8", "fp8_tensor", "fp8_token", "fp8_block",
-                     "bf16", "fp16", "e4m3", "e5m2", "fp32")},
+    {"format", (const char *const[]){MOEBIT_FORMAT_NAMES NULL}},
     {"function",
      NAMES("rcp_approx", "rsqrt_approx", "ex2_approx", "tanh_approx", "exp", "tanh", "erf", "rsqrt",
            "round_bf16", "round_f16", "round_e4m3", "round_e5m2", "round_e2m1", "round_e8m0")},

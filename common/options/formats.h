@@ -132,6 +132,20 @@ MOEBIT_COLUMN(int32_t, moebit_least_scale_exponent, moebit_scales_type, MOEBIT_S
 /* NOLINTEND(bugprone-branch-clone) */
 /* clang-format on */
 
+/* The format of a tensor that the public headers call "float"; none for any other. */
+MOEBIT_PROPERTY moebit_format moebit_float_format(moebit_dtype dtype)
+{
+    return dtype == MOEBIT_DTYPE_F32    ? MOEBIT_FORMAT_FP32
+           : dtype == MOEBIT_DTYPE_BF16 ? MOEBIT_FORMAT_BF16
+           : dtype == MOEBIT_DTYPE_F16  ? MOEBIT_FORMAT_FP16
+                                        : MOEBIT_FORMAT_NONE;
+}
+
+MOEBIT_PROPERTY bool moebit_is_float(moebit_dtype dtype)
+{
+    return moebit_float_format(dtype) != MOEBIT_FORMAT_NONE;
+}
+
 MOEBIT_PROPERTY bool moebit_is_quantized(moebit_format format)
 {
     return moebit_scaling_of(format) != MOEBIT_SCALING_NONE;

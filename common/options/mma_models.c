@@ -30,18 +30,11 @@ bool moebit_plan_uses(const moebit_dot_plan *plan, moebit_reading reading,
     return plan->reading == reading && memcmp(&plan->model, model, sizeof *model) == 0;
 }
 
-static bool is_unscaled_fp8(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_E4M3 || format == MOEBIT_FORMAT_E5M2 ||
-           format == MOEBIT_FORMAT_FP8_TENSOR || format == MOEBIT_FORMAT_FP8_TOKEN ||
-           format == MOEBIT_FORMAT_FP8_BLOCK;
-}
-
 static void choose_instruction(moebit_dot_plan *plan, moebit_instruction instruction,
                                moebit_format a, moebit_format b)
 {
     const moebit_architecture *cores = moebit_architecture_of(plan->accumulate);
-    const bool both_fp8 = is_unscaled_fp8(a) && is_unscaled_fp8(b);
+    const bool both_fp8 = moebit_is_plain_fp8(a) && moebit_is_plain_fp8(b);
     const bool both_mx = moebit_is_mx(a) && moebit_is_mx(b);
     const bool on_8_bit = both_mx && instruction == MOEBIT_INSTRUCTION_MXF8F6F4;
     if (both_fp8 && cores->lowers_mma_sync && instruction == MOEBIT_INSTRUCTION_MMA_SYNC) {
@@ -63,7 +56,7 @@ moebit_dot_plan moebit_plan_dot(const moebit_numerics *numerics, moebit_format a
                                 int64_t depth)
 {
     const bool has_fp32 = a == MOEBIT_FORMAT_FP32 || b == MOEBIT_FORMAT_FP32;
-    const bool promotes = is_unscaled_fp8(a) && is_unscaled_fp8(b) &&
+    const bool promotes = moebit_is_plain_fp8(a) && moebit_is_plain_fp8(b) &&
                           moebit_choose_promotion(numerics) == MOEBIT_PROMOTION_128;
     moebit_dot_plan plan = {
         .accumulate = has_fp32 ? MOEBIT_ACCUMULATE_EXACT : numerics->accumulate,

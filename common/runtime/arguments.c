@@ -60,9 +60,10 @@ static phrase shape_of(const moebit_tensor *tensor)
 static phrase list_dtypes(unsigned dtypes)
 {
     phrase list = {""};
-    for (int dtype = MOEBIT_DTYPE_F32; dtype <= MOEBIT_DTYPE_I64; dtype++)
-        if (dtypes & MOEBIT_ONLY(dtype))
-            append(&list, " or ", moebit_choice_name("dtype", dtype));
+    const char *const *names = moebit_choices("dtype");
+    for (int dtype = 0; names[dtype]; dtype++)
+        if (dtype != MOEBIT_DTYPE_NONE && dtypes & MOEBIT_ONLY(dtype))
+            append(&list, " or ", names[dtype]);
     return list;
 }
 

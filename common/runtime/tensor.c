@@ -22,6 +22,10 @@ _Static_assert(MOEBIT_FORMAT_COUNT <= 32, "a set of formats is a 32-bit mask");
 #define IS(column, value, wanted) (MOEBIT_##column##_##value == MOEBIT_##column##_##wanted)
 #define CHECK_ROW(id, name, element, scales, scaling, block, ...)                                  \
     _Static_assert((int)MOEBIT_PLACE_OF_##id == (int)MOEBIT_FORMAT_##id, name " is out of place"); \
+    _Static_assert(IS(SCALES, scales, NONE)                                                        \
+                       ? !IS(ELEMENT, element, E2M1) && IS(SCALING, scaling, NONE)                 \
+                       : !IS(SCALING, scaling, NONE),                                              \
+                   name ": its scales and its scaling disagree");                                  \
     _Static_assert(!IS(SCALES, scales, E4M3) ||                                                    \
                        (IS(ELEMENT, element, E2M1) && (block) == MOEBIT_NVFP4_BLOCK),              \
                    name ": E4M3 scales are for 16 E2M1 elements");                                 \

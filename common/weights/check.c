@@ -5,19 +5,18 @@
 
 #include <inttypes.h>
 
-static bool expect_layer_format(moebit_context *context, const char *name, moebit_format format)
+static bool expect_layer_format(moebit_context *context, const char *name, moebit_format format,
+                                moebit_layer_use use)
 {
-    return (format >= MOEBIT_FORMAT_NVFP4 && format <= MOEBIT_FORMAT_BF16) ||
-           moebit_invalid(
-               context,
-               "%s is %s; it must be nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block or bf16",
-               name, moebit_format_name(format));
+    return (moebit_layer_use_of(format) & use) ||
+           moebit_invalid(context, "%s is %s; it must be %s", name, moebit_format_name(format),
+                          moebit_list_formats(use).text);
 }
 
 static bool check_options(moebit_context *context, const moebit_weights_args *args)
 {
-    return expect_layer_format(context, "format", args->format) &&
-           expect_layer_format(context, "act_format", args->act_format) &&
+    return expect_layer_format(context, "format", args->format, MOEBIT_USE_WEIGHTS) &&
+           expect_layer_format(context, "act_format", args->act_format, MOEBIT_USE_TOKENS) &&
            moebit_expect_choice(context, "activation", (int)args->activation) &&
            moebit_expect_choice(context, "scale_terms", (int)args->scale_terms) &&
            moebit_expect_range(context, "shards", args->shards, 1, MOEBIT_MAX_SHARDS) &&
@@ -45,10 +44,9 @@ static bool expect_size(moebit_context *context, const moebit_weights_args *args
            moebit_expect_multiple(context, name, size,
                                   moebit_format_describe(args->act_format)->block,
                                   moebit_format_name(args->act_format)) &&
-           moebit_expect_multiple(
-               context, name, size,
-               args->shards * (args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1),
-               "the shards");
+           moebit_expect_multiple(context, name, size,
+                                  args->shards * moebit_weight_block_rows(args->format),
+                                  "the shards");
 }
 
 /* Each stack's columns give the other's rows, so either of the two may be at fault. */
@@ -71,7 +69,7 @@ static bool expect_fit(moebit_context *context, const moebit_weights_args *args,
 static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)
 {
     moebit_quantized stack = part->expert;
-    if (stack.format == MOEBIT_FORMAT_FP8_TOKEN) {
+    if (moebit_has_row_scales(stack.format)) {
         const int64_t cols = moebit_tensor_cols(part->scale) == 1 ? 1 : stack.rows;
         return moebit_expect_matrix(context, part->scale_name, part->scale, MOEBIT_FLOATS,
                                     experts * stack.rows / cols, cols);
@@ -97,7 +95,7 @@ static bool check_projection(moebit_context *context, const moebit_weights_sourc
         .block_bytes = args->block_bytes,
         .gated = part->gated,
     };
-    const int32_t block_rows = args->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK : 1;
+    const int32_t block_rows = moebit_weight_block_rows(args->format);
     part->expert = (moebit_quantized){
         .format = args->format, .block_rows = block_rows, .rows = rows, .cols = cols};
     part->plain = args->layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP;

@@ -43,7 +43,7 @@ static void carve_all(const moebit_context *context, const moebit_weights_plan *
     moebit_carve_matrices(context, plan);
     weights->w13_bias = carve_channels(weights, &plan->w13, moebit_present(plan->w13.bias));
     weights->w2_bias = carve_channels(weights, &plan->w2, moebit_present(plan->w2.bias));
-    const bool by_channel = plan->source.args->format == MOEBIT_FORMAT_FP8_TOKEN;
+    const bool by_channel = moebit_has_row_scales(plan->source.args->format);
     weights->w13_channel_scale = carve_channels(weights, &plan->w13, by_channel);
     weights->w2_channel_scale = carve_channels(weights, &plan->w2, by_channel);
     weights->scales = moebit_carve(weights, scales_bytes(weights->experts));
@@ -117,7 +117,7 @@ static moebit_weights *create(moebit_context *context, moebit_weights_plan *plan
             .owner = context->config,
             .act_format = args->act_format,
             .activation = args->activation,
-            .per_token_scale = args->per_token_scale || args->act_format == MOEBIT_FORMAT_FP8_TOKEN,
+            .per_token_scale = args->per_token_scale || moebit_has_row_scales(args->act_format),
             .always_raw = args->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM,
             .clamps = isfinite(args->swiglu_limit.value) ||
                       moebit_present(&args->swiglu_limit.per_expert),

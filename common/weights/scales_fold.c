@@ -2,6 +2,7 @@
 #include "common/weights/given_scales.h"
 
 #include "common/options/activations.h"
+#include "common/options/scale_terms.h"
 
 #include <stdlib.h>
 
@@ -42,7 +43,7 @@ static moebit_expert_scales fold_real(const moebit_weights_args *args, const giv
         .activation = {given->limit[0], given->limit[0], 1, 1, 1, given->alpha[0], given->beta[0],
                        given->situ_beta[0], given->situ_linear_beta[0]},
     };
-    if (args->scale_terms < MOEBIT_SCALE_TERMS_TRTLLM) {
+    if (!moebit_scales_are_folded(args->scale_terms)) {
         scales.gate.scale = scales.x_decode * (decodes ? scales.gate.scale : 1 / scales.gate.scale);
         scales.up.scale = scales.x_decode * (decodes ? scales.up.scale : 1 / scales.up.scale);
         scales.down.scale = scales.h_decode * (decodes ? scales.down.scale : 1 / scales.down.scale);
@@ -83,7 +84,7 @@ static void fold(const moebit_weights_source *source, const given_scales *given,
                  moebit_input_scales input_scales, moebit_expert_scales *scales)
 {
     const moebit_weights_args *args = source->args;
-    const bool stored = args->scale_terms < MOEBIT_SCALE_TERMS_TRTLLM;
+    const bool stored = !moebit_scales_are_folded(args->scale_terms);
     moebit_expert_scales *real = scales + moebit_scales_offset(source->kept, input_scales, false);
     moebit_expert_scales *raw = scales + moebit_scales_offset(source->kept, input_scales, true);
     for (int32_t i = 0; i < source->kept; i++) {
@@ -140,7 +141,7 @@ bool moebit_fold_scales(moebit_context *context, const moebit_weights_source *so
     given_scales *given = moebit_read_scales(context, source);
     if (given && note_on_host(context, source, given, weights)) {
         fold(source, given, MOEBIT_INPUT_SCALES_PER_EXPERT, scales);
-        if (source->args->scale_terms >= MOEBIT_SCALE_TERMS_TRTLLM ||
+        if (moebit_scales_are_folded(source->args->scale_terms) ||
             share_widest(context, source, given))
             fold(source, given, MOEBIT_INPUT_SCALES_MAX, scales);
     }

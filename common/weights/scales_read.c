@@ -2,6 +2,7 @@
 #include "common/weights/given_scales.h"
 
 #include "common/options/activations.h"
+#include "common/options/scale_terms.h"
 
 #include <stdlib.h>
 
@@ -74,17 +75,11 @@ static bool read_column(moebit_context *context, const moebit_weights_source *so
     return moebit_ok(context);
 }
 
-static bool has_static_input_scales(const moebit_weights_args *args)
-{
-    return args->act_format == MOEBIT_FORMAT_FP8_TENSOR ||
-           (args->act_format == MOEBIT_FORMAT_NVFP4 && !args->per_token_scale);
-}
-
 /* A scale in other convention than scale_terms names would be dropped without a trace. */
 static bool expect_one_kind(moebit_context *context, const moebit_weights_args *args)
 {
     const moebit_scale_terms convention = args->scale_terms;
-    const bool stored = convention < MOEBIT_SCALE_TERMS_TRTLLM,
+    const bool stored = !moebit_scales_are_folded(convention),
                trtllm = convention == MOEBIT_SCALE_TERMS_TRTLLM;
     const struct {
         column scale;
@@ -123,10 +118,10 @@ static bool read_scales(moebit_context *context, const moebit_weights_source *so
         args->scale_terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS ? POSITIVE : FINITE;
     column columns[5];
     int count = 0;
-    if (args->scale_terms < MOEBIT_SCALE_TERMS_TRTLLM) {
+    if (!moebit_scales_are_folded(args->scale_terms)) {
         columns[count++] = SCALE(w13_global_scale, w13, global, true);
         columns[count++] = SCALE(w2_global_scale, w2, global, false);
-        if (has_static_input_scales(args)) {
+        if (moebit_has_input_scales(args->act_format, args->per_token_scale)) {
             /* An expert that calibration never reached has 0, which a maximum passes over. */
             const domain input =
                 args->scale_terms == MOEBIT_SCALE_TERMS_CHECKPOINT ? NOT_NEGATIVE : POSITIVE;
@@ -140,7 +135,7 @@ static bool read_scales(moebit_context *context, const moebit_weights_source *so
         columns[count++] = trtllm ? SCALE(output2_scale_scalar, w2, FINITE, false)
                                   : SCALE(w2_alpha, w2, FINITE, false);
         columns[count++] = SCALE(output1_scale_scalar, up_scalar, FINITE, false);
-        if (has_static_input_scales(args)) {
+        if (moebit_has_input_scales(args->act_format, args->per_token_scale)) {
             columns[count++] = SCALE(fc1_input_scale, input13, POSITIVE, false);
             columns[count++] = SCALE(fc2_input_scale, input2, POSITIVE, false);
         } else if (args->per_token_scale && moebit_present(&args->fc2_input_scale)) {

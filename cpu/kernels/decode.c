@@ -13,17 +13,11 @@ typedef struct raw_interval {
     vfloat scales[MAX_BLOCKS]; /* for each 16 elements */
 } raw_interval;
 
-static int element_bits(moebit_format format)
-{
-    if (format == MOEBIT_FORMAT_BF16 || format == MOEBIT_FORMAT_FP16)
-        return 16;
-    return format == MOEBIT_FORMAT_FP32 ? 32 : moebit_is_fp4(format) ? 4 : 8;
-}
-
 static void read_words(const row_group *group, int64_t first, int count, int padded, vint *words)
 {
     const moebit_operand *operand = group->operand;
-    const int bits = element_bits(operand->format), bytes = count * bits / 8;
+    const int bits = moebit_element_width(moebit_element_of(operand->format)),
+              bytes = count * bits / 8;
     const uint8_t *data = operand->data + first * bits / 8;
     for (int done = 0; done < padded * bits / 8; done += VECTOR_BYTES, words += LANES) {
         vint x[LANES];
@@ -45,25 +39,37 @@ static void read_words(const row_group *group, int64_t first, int count, int pad
     }
 }
 
-static void read_scales(const row_group *group, int64_t first, int count, vfloat *scales)
+/* The scale bytes of `blocks` blocks from the `first`th, a vector for each. */
+static void read_scale_bytes(const row_group *group, int64_t first, int blocks,
+                             uint8_t bytes[MAX_BLOCKS][LANES])
 {
-    const moebit_operand *operand = group->operand;
-    const bool nvfp4 = operand->format == MOEBIT_FORMAT_NVFP4;
-    if (!nvfp4 && !moebit_is_mx(operand->format))
-        return;
-    const int block = nvfp4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK;
-    const int blocks = (int)moebit_ceil_div(count, block);
-    uint8_t bytes[MAX_BLOCKS][LANES];
     for (int lane = 0; lane < LANES; lane++) {
-        const uint8_t *row = moebit_scale_byte(operand, group->rows[lane], first / block);
-        for (int i = 0; i < blocks; i++)
+        const uint8_t *row = moebit_scale_byte(group->operand, group->rows[lane], first);
+        for (int i = 0; i < blocks && i < MAX_BLOCKS; i++)
             bytes[i][lane] = row[i];
     }
-    for (int i = 0; i < blocks; i++) {
-        if (nvfp4)
+}
+
+static void read_scales(const row_group *group, int64_t first, int count, vfloat *scales)
+{
+    int blocks = 0;
+    uint8_t bytes[MAX_BLOCKS][LANES];
+    switch (moebit_scales_type_of(group->operand->format)) {
+    case MOEBIT_SCALES_E4M3:
+        blocks = (int)moebit_ceil_div(count, MOEBIT_NVFP4_BLOCK);
+        read_scale_bytes(group, first / MOEBIT_NVFP4_BLOCK, blocks, bytes);
+        for (int i = 0; i < blocks; i++)
             scales[i] = v_e4m3_decode(v_load_u8(bytes[i]) & 0x7F);
-        else
+        break;
+    case MOEBIT_SCALES_E8M0:
+        blocks = (int)moebit_ceil_div(count, MOEBIT_MX_BLOCK);
+        read_scale_bytes(group, first / MOEBIT_MX_BLOCK, blocks, bytes);
+        for (int i = 0; i < blocks; i++)
             scales[2 * i] = scales[2 * i + 1] = v_e8m0_decode(v_load_u8(bytes[i]));
+        break;
+    case MOEBIT_SCALES_F32: /* these multiply sums */
+    case MOEBIT_SCALES_NONE:
+        break;
     }
 }
 
@@ -85,48 +91,48 @@ static void read_strip(const row_group *group, int64_t depth, int64_t first, int
     }
 }
 
-INLINE vfloat decode_element(moebit_format format, vint code)
+INLINE vfloat decode_element(moebit_element_type type, vint code)
 {
-    switch (format) {
-    case MOEBIT_FORMAT_MXFP4:
+    switch (type) {
+    case MOEBIT_ELEMENT_E2M1:
         return v_e2m1_decode(code);
-    case MOEBIT_FORMAT_BF16:
-        return v_bf16_decode(code);
-    case MOEBIT_FORMAT_FP16:
-        return v_f16_decode(code);
-    case MOEBIT_FORMAT_FP32:
-        return (vfloat)code;
-    case MOEBIT_FORMAT_E5M2:
-        return v_e5m2_decode(code);
-    default:
+    case MOEBIT_ELEMENT_E4M3:
         return v_e4m3_decode(code);
+    case MOEBIT_ELEMENT_E5M2:
+        return v_e5m2_decode(code);
+    case MOEBIT_ELEMENT_BF16:
+        return v_bf16_decode(code);
+    case MOEBIT_ELEMENT_F16:
+        return v_f16_decode(code);
+    case MOEBIT_ELEMENT_F32:
+        return (vfloat)code;
+    case MOEBIT_ELEMENT_NONE:
+        break;
     }
+    return v_all(moebit_nan());
 }
 
-INLINE void decode_words(moebit_format format, const vint *words, int count, vfloat *elements)
+INLINE void decode_words(moebit_element_type type, const vint *words, int count, vfloat *elements)
 {
-    const int bits = element_bits(format), per_word = 32 / bits;
+    const int bits = moebit_element_width(type), per_word = bits ? 32 / bits : 1;
     for (int word = 0; word < count / per_word; word++) {
         UNROLLED
         for (int i = 0; i < per_word; i++)
-            elements[word * per_word + i] = decode_element(format, words[word] >> i * bits);
+            elements[word * per_word + i] = decode_element(type, words[word] >> i * bits);
     }
 }
 
+/* Each type gets a loop of its own. */
+#define DECODE_AS(id, ...)                                         \
+    case MOEBIT_ELEMENT_##id:                                      \
+        decode_words(MOEBIT_ELEMENT_##id, words, count, elements); \
+        break;
+
 static void decode_elements(moebit_format format, const vint *words, int count, vfloat *elements)
 {
-    if (moebit_is_fp4(format))
-        decode_words(MOEBIT_FORMAT_MXFP4, words, count, elements);
-    else if (format == MOEBIT_FORMAT_BF16)
-        decode_words(MOEBIT_FORMAT_BF16, words, count, elements);
-    else if (format == MOEBIT_FORMAT_FP16)
-        decode_words(MOEBIT_FORMAT_FP16, words, count, elements);
-    else if (format == MOEBIT_FORMAT_FP32)
-        decode_words(MOEBIT_FORMAT_FP32, words, count, elements);
-    else if (format == MOEBIT_FORMAT_E5M2)
-        decode_words(MOEBIT_FORMAT_E5M2, words, count, elements);
-    else
-        decode_words(MOEBIT_FORMAT_E4M3, words, count, elements);
+    switch (moebit_element_of(format)) {
+        MOEBIT_ELEMENT_TYPES(DECODE_AS)
+    }
 }
 
 static void make_exact(const vfloat *elements, const vfloat *scales, int count,
@@ -165,7 +171,8 @@ INLINE vfloat alignment(vfloat x, float least)
 static void make_aligned(moebit_format format, moebit_reading reading, const vfloat *elements,
                          const vfloat *scales, int count, factors *restrict decoded)
 {
-    const float least_scale = moebit_pow2(format == MOEBIT_FORMAT_NVFP4 ? -6 : -127);
+    const float least_scale =
+        moebit_pow2(moebit_least_scale_exponent(moebit_scales_type_of(format)));
     const float least =
         moebit_pow2(reading == MOEBIT_READ_AS_BF16   ? -126
                     : reading == MOEBIT_READ_AS_FP16 ? -14

@@ -105,7 +105,8 @@ static void store_sums(const block *at)
 static vfloat interval_scales(const row_group *group, int64_t first)
 {
     vfloat scales = v_all(1);
-    for (int lane = 0; lane < LANES && group->operand->format == MOEBIT_FORMAT_FP8_BLOCK; lane++)
+    for (int lane = 0;
+         lane < LANES && moebit_scaling_of(group->operand->format) == MOEBIT_SCALING_TILE; lane++)
         scales[lane] = moebit_operand_interval_scale(group->operand, group->rows[lane], first);
     return scales;
 }

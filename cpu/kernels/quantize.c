@@ -196,7 +196,7 @@ static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t fi
         return;
     }
     const source_row source = open_row(&job->source, row);
-    const bool by_token = out->format == MOEBIT_FORMAT_FP8_TOKEN;
+    const bool by_token = moebit_has_row_scales(out->format);
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
     const float scale = by_token
                             ? moebit_fp8_token_scale(job->amax[row], job->amax_limit)
@@ -231,9 +231,10 @@ static void convert(const moebit_quantize_job *job, int64_t row, int64_t first, 
             v_store_codes(data + col, 1, end - col, v_e5m2_encode(x));
         else if (format == MOEBIT_FORMAT_FP32)
             v_store_codes(data + 4 * col, 4, end - col, (vint)x);
-        else
-            v_store_codes(data + 2 * col, 2, end - col,
-                          format == MOEBIT_FORMAT_BF16 ? v_bf16_encode(x) : v_f16_encode(x));
+        else if (format == MOEBIT_FORMAT_BF16)
+            v_store_codes(data + 2 * col, 2, end - col, v_bf16_encode(x));
+        else if (format == MOEBIT_FORMAT_FP16)
+            v_store_codes(data + 2 * col, 2, end - col, v_f16_encode(x));
     }
 }
 
@@ -265,7 +266,16 @@ void KERNEL(quantize)(const void *any, int64_t row, int64_t first, int64_t end)
         for (int64_t col = first_col; col < end_col; col += MOEBIT_FP8_BLOCK)
             quantize_fp8(job, row, col, moebit_least(col + MOEBIT_FP8_BLOCK, end_col));
         break;
-    default:
+    case MOEBIT_FORMAT_FP8_TENSOR:
+    case MOEBIT_FORMAT_BF16:
+    case MOEBIT_FORMAT_FP16:
+    case MOEBIT_FORMAT_E4M3:
+    case MOEBIT_FORMAT_E5M2:
+    case MOEBIT_FORMAT_FP32:
         convert(job, row, first_col, end_col);
+        break;
+    case MOEBIT_FORMAT_NONE: /* and any format without vector code */
+        quantize_one_by_one(job, row, first, end);
+        break;
     }
 }

@@ -164,7 +164,7 @@ static moebit_status read_routing_bias(const reader *r, moebit_error *error)
     const moebit_entry *bias = r->layer->routing_bias;
     if (!bias)
         return invalid("the tensor %s is missing", name);
-    if (bias->dtype < MOEBIT_DTYPE_F32 || bias->dtype > MOEBIT_DTYPE_F16 ||
+    if (!moebit_is_float(bias->dtype) ||
         bias->bytes != (size_t)r->layer->routed * moebit_dtype_size(bias->dtype))
         return invalid("%s is %s %s, not one float for each of %" PRId32 " experts", name,
                        bias->type, moebit_shape_text(bias->rank, bias->shape, shape),

@@ -70,9 +70,15 @@ static float decode(moebit_dtype dtype, const uint8_t *bytes)
         return moebit_f16_decode((uint16_t)(bytes[0] | bytes[1] << 8));
     case MOEBIT_DTYPE_E4M3:
         return moebit_e4m3_decode(*bytes);
-    default:
+    case MOEBIT_DTYPE_U8:
         return moebit_e8m0_decode(*bytes);
+    case MOEBIT_DTYPE_E5M2: /* no scale or bias is accepted in these */
+    case MOEBIT_DTYPE_I32:
+    case MOEBIT_DTYPE_I64:
+    case MOEBIT_DTYPE_NONE:
+        break;
     }
+    return moebit_nan();
 }
 
 float moebit_linear_value(const moebit_linear *linear, moebit_role role, int64_t row, int64_t col)

@@ -40,13 +40,6 @@ typedef struct moebit_linear {
     moebit_grid grids[MOEBIT_ROLE_COUNT];
 } moebit_linear;
 
-static inline moebit_format moebit_float_format(moebit_dtype dtype)
-{
-    return dtype == MOEBIT_DTYPE_BF16  ? MOEBIT_FORMAT_BF16
-           : dtype == MOEBIT_DTYPE_F16 ? MOEBIT_FORMAT_FP16
-                                       : MOEBIT_FORMAT_FP32;
-}
-
 static inline bool moebit_linear_has(const moebit_linear *linear, moebit_role role)
 {
     return linear->grids[role].entry != NULL;

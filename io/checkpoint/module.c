@@ -94,8 +94,9 @@ moebit_status moebit_module_extents(const moebit_module *module, moebit_extents 
     const moebit_entry *weight = module->tensors[MOEBIT_ROLE_WEIGHT];
     if (!weight)
         return invalid("the tensor %s.weight is missing", module->path);
-    if (weight->dtype == MOEBIT_DTYPE_NONE || weight->dtype == MOEBIT_DTYPE_E5M2 ||
-        weight->dtype >= MOEBIT_DTYPE_I32 || strcmp(weight->type, "F8_E8M0") == 0)
+    if (!(moebit_is_float(weight->dtype) || weight->dtype == MOEBIT_DTYPE_E4M3 ||
+          weight->dtype == MOEBIT_DTYPE_U8) ||
+        strcmp(weight->type, "F8_E8M0") == 0)
         return moebit_error_set(
             error, MOEBIT_UNSUPPORTED,
             "%s has the type %s, of a quantization scheme that is not supported", weight->name,

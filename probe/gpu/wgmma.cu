@@ -55,20 +55,20 @@ static __global__ void wgmma_kernel(moebit_dot_args args)
     tile.store(args);
 }
 
-static auto choose_kernel(const moebit_dot_args *args)
+/* Null for formats that the instruction does not take. */
+static void (*choose_kernel(const moebit_dot_args *args))(moebit_dot_args)
 {
-    switch (args->a_format) {
-    case MOEBIT_FORMAT_BF16:
+    if (args->a_format == MOEBIT_FORMAT_BF16)
         return wgmma_kernel<MOEBIT_FORMAT_BF16>;
-    case MOEBIT_FORMAT_FP16:
+    if (args->a_format == MOEBIT_FORMAT_FP16)
         return wgmma_kernel<MOEBIT_FORMAT_FP16>;
-    case MOEBIT_FORMAT_E5M2:
+    if (args->a_format == MOEBIT_FORMAT_E5M2)
         return wgmma_kernel<MOEBIT_FORMAT_E5M2>;
-    default:
-        return args->b_format == MOEBIT_FORMAT_E5M2
-                   ? &wgmma_kernel<MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_E5M2>
-                   : &wgmma_kernel<MOEBIT_FORMAT_E4M3>;
-    }
+    if (args->a_format == MOEBIT_FORMAT_E4M3 && args->b_format == MOEBIT_FORMAT_E5M2)
+        return wgmma_kernel<MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_E5M2>;
+    if (args->a_format == MOEBIT_FORMAT_E4M3)
+        return wgmma_kernel<MOEBIT_FORMAT_E4M3>;
+    return nullptr;
 }
 
 } // namespace moebit::probe
@@ -76,6 +76,9 @@ static auto choose_kernel(const moebit_dot_args *args)
 probe_launch probe_launch_wgmma(const moebit_dot_args *args)
 {
     using namespace moebit::probe;
-    choose_kernel(args)<<<count_blocks(args), 4 * MOEBIT_WARP>>>(*args);
+    const auto kernel = choose_kernel(args);
+    if (!kernel)
+        return {cudaErrorInvalidValue, nullptr};
+    kernel<<<count_blocks(args), 4 * MOEBIT_WARP>>>(*args);
     return {cudaGetLastError(), nullptr};
 }

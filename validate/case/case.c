@@ -71,7 +71,7 @@ static moebit_status generate(moebit_file *file, const moebit_generate_options *
     if (wanted.tokens < 0 || wanted.tokens > MOEBIT_MAX_EXTENT / MOEBIT_MAX_SLOTS)
         return moebit_error_set(error, MOEBIT_INVALID, "tokens (%" PRId64 ") is not from 0 to %d",
                                 wanted.tokens, MOEBIT_MAX_EXTENT / MOEBIT_MAX_SLOTS);
-    if ((unsigned)wanted.data > MOEBIT_DATA_STRICT)
+    if (!moebit_describe_data(wanted.data).exists)
         return moebit_error_set(error, MOEBIT_INVALID, "data (%d) is no moebit_data",
                                 (int)wanted.data);
     moebit_generator generator = {

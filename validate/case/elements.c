@@ -1,5 +1,7 @@
 #include "validate/case/elements.h"
 
+#include "common/options/layouts.h"
+
 #include <math.h>
 
 uint64_t moebit_element_bits(const moebit_tensor *tensor, int64_t index)
@@ -50,9 +52,13 @@ double moebit_element_value(const moebit_tensor *tensor, int64_t index)
         return decode(bits, 5, 2, true);
     case MOEBIT_DTYPE_I32:
         return (int32_t)bits;
-    default:
+    case MOEBIT_DTYPE_U8:
+    case MOEBIT_DTYPE_I64:
         return (double)(int64_t)bits;
+    case MOEBIT_DTYPE_NONE:
+        break;
     }
+    return 0;
 }
 
 moebit_tensor moebit_data_shape(moebit_format format, moebit_tensor plain)
@@ -68,13 +74,13 @@ moebit_tensor moebit_scale_shape(moebit_format format, moebit_tensor plain, int6
     const moebit_format_traits *traits = moebit_format_describe(format);
     if (traits->scale_dtype == MOEBIT_DTYPE_NONE)
         return (moebit_tensor){0};
-    if (format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (moebit_scaling_of(format) == MOEBIT_SCALING_TENSOR)
         return moebit_tensor_1d(NULL, traits->scale_dtype, 1);
     int64_t *rows = &plain.shape[plain.rank - 2];
     int64_t *cols = &plain.shape[plain.rank - 1];
     plain.dtype = traits->scale_dtype;
     *cols = traits->block ? moebit_parts(*cols, traits->block) : 1;
-    if (format == MOEBIT_FORMAT_FP8_BLOCK && block_rows > 0)
+    if (moebit_scaling_of(format) == MOEBIT_SCALING_TILE && block_rows > 0)
         *rows = moebit_parts(*rows, block_rows);
     return plain;
 }
@@ -86,7 +92,7 @@ moebit_tensor moebit_swizzled_shape(moebit_scale_layout layout, moebit_tensor li
     int64_t *extents = &linear.shape[linear.rank - 2];
     int64_t rows = moebit_scale_rows(layout, extents[0]),
             cols = moebit_scale_cols(layout, extents[1]);
-    bool by_columns = layout >= MOEBIT_SCALE_LAYOUT_TRANSPOSED;
+    bool by_columns = moebit_goes_by_columns(layout);
     int64_t word = moebit_scale_cols(layout, 1);
     extents[0] = by_columns ? cols / word : rows;
     extents[1] = by_columns ? rows * word : cols;

@@ -2,17 +2,13 @@
 #ifndef MOEBIT_VALIDATE_CASE_ELEMENTS_H
 #define MOEBIT_VALIDATE_CASE_ELEMENTS_H
 
+#include "common/options/formats.h"
 #include "moebit/layout.h"
 #include "moebit/tensor.h"
 
 static inline bool moebit_present(const moebit_tensor *tensor)
 {
     return tensor->dtype != MOEBIT_DTYPE_NONE;
-}
-
-static inline bool moebit_is_float(moebit_dtype dtype)
-{
-    return dtype == MOEBIT_DTYPE_F32 || dtype == MOEBIT_DTYPE_BF16 || dtype == MOEBIT_DTYPE_F16;
 }
 
 static inline bool moebit_is_index(moebit_dtype dtype)

@@ -188,8 +188,9 @@ static bool search(subject *s, int32_t slot, const recipe *claimed, recipe *r)
     if (try_recipe(s, slot, false, r) || try_recipe(s, slot, true, r))
         return true;
     int swizzles = s->restored.dtype == MOEBIT_DTYPE_U8 && s->is_scale ? 3 : 1;
+    const char *const *layouts = moebit_choices("weight_layout");
     /* The claimed order comes first, since several are alike for w2. */
-    for (int layout = -1; layout <= MOEBIT_WEIGHT_LAYOUT_MEGAMOE; layout++) {
+    for (int layout = -1; layout < 0 || layouts[layout]; layout++) {
         int variants = layout == MOEBIT_WEIGHT_LAYOUT_TRTLLM ? 6 : 1;
         for (int i = 0; i < variants * swizzles; i++) {
             *r = *claimed;

@@ -1,6 +1,7 @@
 /* The numbers that a checkpoint's global and input scales are folded into. All scales here are
  * decode multipliers: a sum of GEMM1 is worth a13 x the weights' global scale, and one of GEMM2
  * a2 x that. */
+#include "common/options/scale_terms.h"
 #include "validate/checkpoint/compare.h"
 
 #include <math.h>
@@ -43,8 +44,7 @@ static double global_scale(const folding *f, int32_t expert, moebit_part part)
     const moebit_stored_layer *layer = &f->c->layer;
     const moebit_linear *linear =
         &layer->experts[expert].parts[part < layer->first_part ? layer->first_part : part];
-    bool has =
-        f->weights->format == MOEBIT_FORMAT_NVFP4 || f->weights->format == MOEBIT_FORMAT_FP8_TENSOR;
+    bool has = moebit_has_global_scale(f->weights->format);
     return has ? moebit_stored_scale(linear, MOEBIT_ROLE_GLOBAL_SCALE, false) : 1;
 }
 
@@ -220,7 +220,7 @@ static moebit_status compare_slot(folding *f, moebit_error *error)
 {
     const moebit_weights_args *w = f->weights;
     double units[] = {1, 1, 1}, a2 = 1;
-    if (w->scale_terms < MOEBIT_SCALE_TERMS_TRTLLM)
+    if (!moebit_scales_are_folded(w->scale_terms))
         compare_stored_terms(f);
     else
         a2 = compare_folded_terms(f);
@@ -251,7 +251,7 @@ static moebit_status check_counts(const moebit_comparison *c, moebit_error *erro
 moebit_status moebit_compare_scales(moebit_comparison *c, moebit_error *error)
 {
     const moebit_weights_args *w = &c->given->weights;
-    folding all = {c, w, moebit_has_static_scales(w->act_format, w->per_token_scale), .a13 = 1},
+    folding all = {c, w, moebit_has_input_scales(w->act_format, w->per_token_scale), .a13 = 1},
             *f = &all;
     MOEBIT_PROPAGATE(check_counts(c, error));
     if (w->activation != c->layer.model.activation)
@@ -259,7 +259,7 @@ moebit_status moebit_compare_scales(moebit_comparison *c, moebit_error *error)
                           moebit_choice_name("activation", (int)w->activation),
                           moebit_choice_name("activation", (int)c->layer.model.activation));
     list_choices(f);
-    if (f->fixed && w->scale_terms >= MOEBIT_SCALE_TERMS_TRTLLM)
+    if (f->fixed && moebit_scales_are_folded(w->scale_terms))
         settle_token_scale(f, w->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM
                                   ? NAMED(output1_scale_gate_scalar, false)
                                   : NAMED(w1_alpha, false));

@@ -47,12 +47,6 @@ moebit_format moebit_native_act_format(const moebit_stored_layer *layer,
 
 moebit_status moebit_expect_host(const moebit_context *context, moebit_error *error);
 
-static inline bool moebit_has_static_scales(moebit_format act_format, bool per_token_scale)
-{
-    return act_format == MOEBIT_FORMAT_FP8_TENSOR ||
-           (act_format == MOEBIT_FORMAT_NVFP4 && !per_token_scale);
-}
-
 /* weights.c */
 moebit_status moebit_import_router(moebit_import *job, moebit_error *error);
 moebit_status moebit_import_experts(moebit_import *job, moebit_error *error);

@@ -168,7 +168,7 @@ static moebit_status lint_presence(linter *l, const char *path, const moebit_lin
     if (!lacking)
         MOEBIT_PROPAGATE(
             moebit_scheme_of_module(l->checkpoint, path, linear->format, &act_format, error));
-    bool fixed = act_format ? moebit_has_static_scales(act_format, false) : l->has_input_scales;
+    bool fixed = act_format ? moebit_has_input_scales(act_format, false) : l->has_input_scales;
     if (!lacking && fixed && !moebit_linear_has(linear, MOEBIT_ROLE_INPUT_SCALE))
         lacking = linear->encodes ? "input_global_scale" : "input_scale";
     const moebit_entry *weight = linear->grids[MOEBIT_ROLE_WEIGHT].entry;

@@ -15,7 +15,7 @@ static moebit_role scale_role(const moebit_linear *linear)
 
 static int64_t block_rows_of(moebit_format format)
 {
-    return format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK_EXTENT : 1;
+    return moebit_weight_block_rows(format);
 }
 
 static int64_t block_cols_of(moebit_format format)
@@ -24,18 +24,13 @@ static int64_t block_cols_of(moebit_format format)
     return block ? block : MOEBIT_WHOLE;
 }
 
-static bool has_scale_tensor(moebit_format format)
-{
-    return moebit_is_quantized(format) && format != MOEBIT_FORMAT_FP8_TENSOR;
-}
-
 bool moebit_linear_is(const moebit_linear *linear, moebit_format format)
 {
     if (linear->format != format)
         return linear->format == MOEBIT_FORMAT_FP8_TENSOR && format == MOEBIT_FORMAT_FP8_TOKEN;
     const moebit_format_traits *traits = moebit_format_describe(format);
     return linear->first_col % traits->packing == 0 && linear->cols % traits->packing == 0 &&
-           (!has_scale_tensor(format) ||
+           (!moebit_has_weight_scales(format) ||
             moebit_linear_tiles(linear, MOEBIT_ROLE_SCALE, block_rows_of(format),
                                 block_cols_of(format)));
 }
@@ -45,15 +40,16 @@ void moebit_linear_store(const moebit_linear *linear, moebit_format format,
 {
     moebit_linear_copy(linear, MOEBIT_ROLE_WEIGHT, 1, moebit_format_describe(format)->packing,
                        data);
-    if (has_scale_tensor(format))
+    if (moebit_has_weight_scales(format))
         moebit_linear_copy(linear, scale_role(linear), block_rows_of(format), block_cols_of(format),
                            scale);
 }
 
 moebit_tensor moebit_weight_scale_shape(moebit_format format, moebit_tensor plain)
 {
-    return has_scale_tensor(format) ? moebit_scale_shape(format, plain, block_rows_of(format))
-                                    : (moebit_tensor){0};
+    return moebit_has_weight_scales(format)
+               ? moebit_scale_shape(format, plain, block_rows_of(format))
+               : (moebit_tensor){0};
 }
 
 moebit_tensor moebit_band_of(const moebit_tensor *stack, int64_t matrix, int band, int bands)
@@ -82,7 +78,7 @@ static moebit_status dequantize(moebit_context *context, const moebit_linear *li
     args.scale = moebit_weight_scale_shape(format, plain);
     args.data = moebit_data_shape(format, plain);
     args.data.data =
-        (char *)room + (has_scale_tensor(format) ? moebit_count_bytes(&args.scale) : 0);
+        (char *)room + (moebit_has_weight_scales(format) ? moebit_count_bytes(&args.scale) : 0);
     moebit_linear_store(linear, format, &args.data, &args.scale);
     float global = 1;
     if (format == MOEBIT_FORMAT_NVFP4) {

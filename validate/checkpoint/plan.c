@@ -116,12 +116,11 @@ static moebit_status settle_format(moebit_import *job, const moebit_linear **kep
 }
 
 static moebit_status check_sizes(const moebit_checkpoint_layer *about, moebit_format format,
-                                 moebit_error *error)
+                                 moebit_layer_use use, moebit_error *error)
 {
-    if (format <= MOEBIT_FORMAT_NONE || format > MOEBIT_FORMAT_BF16)
-        return invalid("a layer cannot be %s; choose nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, "
-                       "fp8_block or bf16",
-                       name_of(format));
+    if (!(moebit_layer_use_of(format) & use))
+        return invalid("a layer cannot be %s; choose %s", name_of(format),
+                       moebit_list_formats(use).text);
     int32_t block = moebit_format_describe(format)->block;
     if (block && (about->hidden_size % block || about->intermediate_size % block))
         return invalid("the hidden and intermediate sizes (%" PRId64 ", %" PRId64
@@ -147,7 +146,7 @@ static moebit_status settle_formats(moebit_import *job, moebit_error *error)
         return invalid("per_token_scale needs nvfp4 activations, not %s",
                        name_of(about->act_format));
 
-    bool fixed = moebit_has_static_scales(about->act_format, job->options.per_token_scale);
+    bool fixed = moebit_has_input_scales(about->act_format, job->options.per_token_scale);
     job->encodes = kept && kept->encodes;
     job->copies_input_scales = fixed && about->act_format == native && has_input_scales(layer, 0) &&
                                has_input_scales(layer, 1);
@@ -156,8 +155,8 @@ static moebit_status settle_formats(moebit_import *job, moebit_error *error)
     int64_t unit = kept && about->format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK_EXTENT : 1;
     about->hidden_size = moebit_whole_parts(layer->hidden, unit);
     about->intermediate_size = moebit_whole_parts(layer->intermediate, unit);
-    MOEBIT_PROPAGATE(check_sizes(about, about->format, error));
-    return check_sizes(about, about->act_format, error);
+    MOEBIT_PROPAGATE(check_sizes(about, about->format, MOEBIT_USE_WEIGHTS, error));
+    return check_sizes(about, about->act_format, MOEBIT_USE_TOKENS, error);
 }
 
 moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,

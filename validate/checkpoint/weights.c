@@ -36,7 +36,7 @@ static moebit_status quantize(const moebit_import *job, const stack *s, int32_t 
     moebit_quantize_defaults(&args, sizeof args);
     args.numerics = &numerics;
     args.format = format;
-    args.block_rows = format == MOEBIT_FORMAT_FP8_BLOCK ? MOEBIT_FP8_BLOCK_EXTENT : 1;
+    args.block_rows = moebit_weight_block_rows(format);
     args.x = values;
     args.data = moebit_band_of(s->data, index, 0, 1);
     args.scale = moebit_band_of(s->scale, index, 0, 1);
@@ -124,7 +124,7 @@ static moebit_status add_stack(const moebit_import *job, const stack *s, moebit_
     MOEBIT_PROPAGATE(add(job, s, "", s->data, moebit_data_shape(format, s->plain), error));
     MOEBIT_PROPAGATE(
         add(job, s, "_scale", s->scale, moebit_weight_scale_shape(format, s->plain), error));
-    if (format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (moebit_has_global_scale(format))
         MOEBIT_PROPAGATE(add(job, s, "_global_scale", s->global_scale,
                              s->parts.first == MOEBIT_PART_DOWN
                                  ? moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, experts)

@@ -109,7 +109,7 @@ void moebit_sprinkle(const moebit_generator *generator, moebit_random *random,
 {
     int64_t rows = moebit_tensor_rows(tensor);
     int64_t cols = moebit_tensor_cols(tensor);
-    if (generator->data < MOEBIT_DATA_EXTREME || rows * cols == 0)
+    if (!moebit_describe_data(generator->data).has_specials || rows * cols == 0)
         return;
     int kinds = generator->data == MOEBIT_DATA_NONFINITE ? SPECIALS : FINITE_SPECIALS;
     uint64_t sign = (uint64_t)1 << (8 * moebit_dtype_size(tensor->dtype) - 1);

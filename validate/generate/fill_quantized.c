@@ -2,6 +2,7 @@
  * real, and rows are put together from pieces chosen at random. */
 #include "validate/generate/generator.h"
 
+#include "common/options/layouts.h"
 #include "validate/case/staging.h"
 #include "validate/generate/data_kinds.h"
 
@@ -50,8 +51,8 @@ static void quantize_pool(moebit_generator *generator, const moebit_quantized_re
     }
     generator->status = moebit_context_status(
         generator->converter, moebit_quantize(generator->converter, &args), generator->error);
-    if (request->format == MOEBIT_FORMAT_FP8_TENSOR ||
-        (request->format == MOEBIT_FORMAT_FP8_TOKEN && !request->scale_name))
+    if (moebit_scaling_of(request->format) == MOEBIT_SCALING_TENSOR ||
+        (moebit_has_row_scales(request->format) && !request->scale_name))
         memcpy(&pieces->decode_scale, pieces->scale.data, sizeof pieces->decode_scale);
 }
 
@@ -116,7 +117,7 @@ void moebit_swizzle_made(moebit_generator *generator, const char *name, moebit_f
     if (moebit_generator_ok(generator))
         generator->status = moebit_context_status(
             generator->converter, moebit_swizzle(generator->converter, &args), generator->error);
-    if (layout < MOEBIT_SCALE_LAYOUT_TRANSPOSED)
+    if (!moebit_goes_by_columns(layout))
         moebit_poison_scales(generator, format, layout, &args.linear, &args.swizzled);
     free(args.linear.data);
 }

@@ -133,7 +133,7 @@ static void draw_sizes(moebit_generator *generator)
 
 void moebit_choose_data(moebit_generator *generator, moebit_data data)
 {
-    generator->data = data < MOEBIT_DATA_COUNT ? data : MOEBIT_DATA_GAUSSIAN;
+    generator->data = moebit_describe_data(data).is_distribution ? data : MOEBIT_DATA_GAUSSIAN;
     generator->realistic = data == MOEBIT_DATA_REALISTIC;
     generator->edges = data == MOEBIT_DATA_EDGES;
     generator->strict = data == MOEBIT_DATA_STRICT;

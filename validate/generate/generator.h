@@ -10,6 +10,7 @@
 #include "moebit/case.h"
 #include "validate/case/elements.h"
 #include "validate/case/keys.h"
+#include "validate/generate/data.h"
 #include "validate/generate/random.h"
 #include "validate/generate/shapes.h"
 
@@ -21,9 +22,6 @@ typedef enum moebit_route_pattern {
     MOEBIT_ROUTES_COUNT,
 } moebit_route_pattern;
 
-/* The kinds that say only how values are drawn. The others are built on Gaussian ones. */
-#define MOEBIT_DATA_COUNT (MOEBIT_DATA_NONFINITE + 1)
-
 typedef struct moebit_generator {
     /* The caller's choices. A randomized generator draws the shape and the tokens itself. */
     moebit_file *file;
@@ -34,7 +32,7 @@ typedef struct moebit_generator {
     moebit_data data;
     int binades; /* how far spread and cancelling data range */
     moebit_route_pattern routes;
-    bool realistic, edges, strict; /* the kinds of data past MOEBIT_DATA_COUNT */
+    bool realistic, edges, strict; /* kinds that are built on Gaussian data */
     bool poisoned;
 
     /* What the case turned out to hold. */

@@ -1,6 +1,7 @@
 #include "validate/judge/blocks.h"
 
 #include "common/numerics/formats.h"
+#include "common/options/layouts.h"
 
 #include <stdio.h>
 
@@ -30,9 +31,9 @@ moebit_blocks moebit_blocks_named(moebit_judge_state *judge, const moebit_file *
     blocks.rows = moebit_tensor_rows(&blocks.data);
     blocks.cols = moebit_tensor_cols(&blocks.data) * traits->packing;
     blocks.block = traits->block ? traits->block : moebit_most(blocks.cols, 1);
-    if (format == MOEBIT_FORMAT_FP8_TENSOR)
+    if (moebit_scaling_of(format) == MOEBIT_SCALING_TENSOR)
         blocks.block_rows = moebit_most(blocks.rows, 1);
-    else if (format == MOEBIT_FORMAT_FP8_BLOCK && moebit_present(&blocks.scale) &&
+    else if (moebit_scaling_of(format) == MOEBIT_SCALING_TILE && moebit_present(&blocks.scale) &&
              moebit_count_elements(&blocks.scale) <
                  blocks.rows * moebit_parts(blocks.cols, blocks.block))
         blocks.block_rows = traits->block;
@@ -42,10 +43,9 @@ moebit_blocks moebit_blocks_named(moebit_judge_state *judge, const moebit_file *
 int64_t moebit_scale_place(moebit_scale_layout layout, int64_t rows, int64_t cols, int64_t row,
                            int64_t col)
 {
-    if (layout == MOEBIT_SCALE_LAYOUT_TRANSPOSED)
-        return col * rows + row;
-    if (layout == MOEBIT_SCALE_LAYOUT_PACKED)
-        return (col / 4 * moebit_scale_rows(layout, rows) + row) * 4 + col % 4;
+    const int64_t word = moebit_scale_cols(layout, 1);
+    if (moebit_goes_by_columns(layout))
+        return (col / word * moebit_scale_rows(layout, rows) + row) * word + col % word;
     return moebit_scale_offset(layout, moebit_scale_cols(layout, cols), row, col);
 }
 
@@ -71,7 +71,7 @@ float moebit_block_scale(const moebit_blocks *blocks, int64_t row, int64_t col)
 uint32_t moebit_code_at(const moebit_blocks *blocks, int64_t row, int64_t col)
 {
     int64_t at = row * blocks->cols + col;
-    if (moebit_is_fp4(blocks->format))
+    if (moebit_format_describe(blocks->format)->packing == 2)
         return ((const uint8_t *)blocks->data.data)[at / 2] >> (at % 2 * 4) & 15;
     return (uint32_t)moebit_element_bits(&blocks->data, at);
 }
@@ -79,7 +79,7 @@ uint32_t moebit_code_at(const moebit_blocks *blocks, int64_t row, int64_t col)
 void moebit_put_code(const moebit_blocks *blocks, int64_t row, int64_t col, uint32_t code)
 {
     int64_t at = row * blocks->cols + col;
-    if (moebit_is_fp4(blocks->format)) {
+    if (moebit_format_describe(blocks->format)->packing == 2) {
         uint8_t *byte = (uint8_t *)blocks->data.data + at / 2;
         *byte = (uint8_t)(at % 2 ? (*byte & 15) | code << 4 : (*byte & 0xf0) | (code & 15));
     } else {
@@ -95,7 +95,7 @@ moebit_tensor moebit_decoded(moebit_judge_state *judge, moebit_pool *pool,
         typed.dtype = moebit_format_describe(blocks->format)->dtype;
     moebit_tensor values = moebit_new_tensor(
         judge, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, blocks->rows, blocks->cols));
-    bool fp4 = moebit_is_fp4(blocks->format);
+    bool fp4 = moebit_format_describe(blocks->format)->packing == 2;
     for (int64_t row = 0; values.data && row < blocks->rows; row++) {
         float scale = 1;
         for (int64_t col = 0, at = row * blocks->cols; col < blocks->cols; col++, at++) {

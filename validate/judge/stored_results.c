@@ -112,12 +112,14 @@ static moebit_tensor read_intermediate(const reader *in, const char *name, moebi
         (expected.rank > 1 ? moebit_tensor_rows(&expected) : expected.shape[0]) == in->routes &&
         (!of_x || in->slots > 1);
     bool mapped = in->map.data && strcmp(name, "out.gemm2") == 0;
-    int layouts = strstr(name, "_scale") ? MOEBIT_SCALE_LAYOUT_PACKED + 1 : 1;
+    bool of_scales = strstr(name, "_scale");
+    const char *const *layouts = moebit_choices("scale_layout");
     moebit_tensor best = {0};
     double most = -INFINITY;
     bool by_map = false;
     for (int permuted = mapped; permuted < 2; permuted++)
-        for (int layout = 0; layout < layouts; layout++) {
+        for (int layout = 0; layouts[layout] && (of_scales || layout == MOEBIT_SCALE_LAYOUT_LINEAR);
+             layout++) {
             moebit_tensor read =
                 gathered(in, actual, expected, by_route, (placement){layout, permuted});
             double likeness = read.data ? moebit_likeness(&expected, &read) : -INFINITY;

@@ -97,7 +97,7 @@ static void fit(moebit_generator *generator, arguments *args)
         args->alignment = 32;
     if (args->format != MOEBIT_FORMAT_NVFP4)
         args->per_token_base = 0;
-    if (args->format != MOEBIT_FORMAT_FP8_TOKEN)
+    if (!moebit_has_row_scales(args->format))
         args->amax_limit = INFINITY;
     if (moebit_draw_one_in(generator, 12, false))
         generator->tokens = moebit_draw(generator, 120, 140, 0);
@@ -118,7 +118,8 @@ static void make_global_scale(moebit_generator *generator, const arguments *args
     bool decode = moebit_draw_one_in(generator, 2, false);
     const char *name = decode ? "global_decode_scale" : "global_scale";
     moebit_tensor one = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1);
-    if (generator->data >= MOEBIT_DATA_EXTREME && moebit_draw_one_in(generator, 4, false))
+    if (moebit_describe_data(generator->data).has_specials &&
+        moebit_draw_one_in(generator, 4, false))
         moebit_make_values(generator, name, one, 1);
     else
         moebit_make_around(generator, name, one, decode ? 1 / encode : encode, 0);

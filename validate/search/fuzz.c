@@ -43,8 +43,10 @@ static moebit_data draw_data(moebit_random *random, const moebit_operation *oper
          operation == &moebit_route_operation) &&
         moebit_random_one_in(random, 2))
         return MOEBIT_DATA_EDGES;
-    moebit_data data = (moebit_data)moebit_random_between(random, 0, MOEBIT_DATA_REALISTIC);
-    return exact || data <= MOEBIT_DATA_OUTLIERS ? data : MOEBIT_DATA_REALISTIC;
+    int64_t drawn = moebit_random_between(random, 0, moebit_count_distributions());
+    moebit_data data =
+        drawn < moebit_count_distributions() ? moebit_distribution(drawn) : MOEBIT_DATA_REALISTIC;
+    return exact || moebit_describe_data(data).is_mild ? data : MOEBIT_DATA_REALISTIC;
 }
 
 /* Close the generator's file even after a failure. */
@@ -105,7 +107,7 @@ static moebit_status fuzz(moebit_context *context, const moebit_file *model,
     if (wanted.rounds < 1 || wanted.first_round < 0 ||
         wanted.first_round > INT64_MAX - wanted.rounds)
         return moebit_error_set(error, MOEBIT_INVALID, "the rounds are not a range from 0 up");
-    if (wanted.data > MOEBIT_DATA_STRICT)
+    if (wanted.data >= 0 && !moebit_describe_data((moebit_data)wanted.data).exists)
         return moebit_error_set(error, MOEBIT_INVALID, "data (%d) is no moebit_data", wanted.data);
     moebit_fuzz_result found = {.round = -1};
     moebit_attempt attempt = {0};

@@ -2,6 +2,7 @@
 
 #include "common/jobs/operand.h"
 #include "common/options/activations.h"
+#include "common/options/layouts.h"
 #include "io/safetensors.h"
 #include "validate/case/key_values.h"
 #include "validate/generate/data_kinds.h"
@@ -106,7 +107,7 @@ static int64_t count_blocks(const moebit_file *file, const moebit_entry *entry, 
 {
     static const char *const keys[] = {"format", "act_format", "a_format", "b_format"};
     bool scaled = moebit_file_find(file, "x_scale") || moebit_file_find(file, "w13_scale");
-    if (weight_layout(file) > MOEBIT_WEIGHT_LAYOUT_INTERLEAVED ||
+    if (moebit_is_kernel_layout(weight_layout(file)) ||
         (scaled &&
          (token_scale_layout(file) || moebit_choice_key(file, "scale_layout", "scale_layout", 0))))
         return 0;
@@ -173,7 +174,7 @@ static moebit_status cut_swizzled_rows(const moebit_file *file, cut rows, moebit
                                        moebit_error *error)
 {
     moebit_scale_layout layout = token_scale_layout(file);
-    if (layout > MOEBIT_SCALE_LAYOUT_8X4)
+    if (moebit_goes_by_columns(layout))
         return MOEBIT_UNSUPPORTED;
     moebit_tensor whole;
     MOEBIT_PROPAGATE(moebit_file_view(file, "x_scale", &whole, error));

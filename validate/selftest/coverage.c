@@ -11,7 +11,7 @@ enum {
     STRIDES,
     ODD_SIZE,
     FIRST_DATA,
-    FIRST_ROUTES = FIRST_DATA + MOEBIT_DATA_COUNT,
+    FIRST_ROUTES = FIRST_DATA + MOEBIT_MOST_DATA_KINDS,
     TRAIT_COUNT = FIRST_ROUTES + MOEBIT_ROUTES_COUNT,
 };
 
@@ -29,7 +29,7 @@ static const char *trait_name(int trait)
 static void cover_traits(moebit_coverage *coverage, const moebit_round *round)
 {
     const moebit_generator *generator = &round->generator;
-    uint32_t all_data = MOEBIT_BIT(MOEBIT_DATA_COUNT) - 1;
+    uint32_t all_data = moebit_distribution_bits();
     uint32_t possible = MOEBIT_BIT(STRIDES) | (uint32_t)generator->has_width << ODD_SIZE |
                         (generator->has_data ? all_data << FIRST_DATA : 0) |
                         generator->possible_routes << FIRST_ROUTES;

@@ -143,7 +143,8 @@ moebit_status moebit_draw_round(const moebit_selftest_group *suite, uint64_t see
     generator->seed = moebit_random_bits(&random);
     generator->randomized = !suite->tuned;
     generator->shape.name = suite->name;
-    generator->data = (moebit_data)moebit_random_between(&random, 0, MOEBIT_DATA_COUNT - 1);
+    generator->data =
+        moebit_distribution(moebit_random_between(&random, 0, moebit_count_distributions() - 1));
     generator->routes =
         (moebit_route_pattern)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
     generator->binades = (int)moebit_random_between(&random, 3, 14);

@@ -10,12 +10,6 @@
 /* Others keep 24. E2M1 values give up to 144 units, and scales from {1, 1.5, 2} 16 times that. */
 #define WIDE_PRODUCTS ((1 << 24) / (144 * 16))
 
-static bool is_plain_fp8(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_E4M3 || format == MOEBIT_FORMAT_E5M2 ||
-           format == MOEBIT_FORMAT_FP8_BLOCK;
-}
-
 /* One element in `stride` is not zero, and neighbouring rows take turns. */
 static void fill(moebit_generator *generator, const moebit_matrix *matrix, bool integers,
                  int64_t stride)
@@ -44,7 +38,7 @@ void moebit_make_strict_dot(moebit_generator *generator, void *arguments)
     int64_t depth = moebit_draw_width(generator, block, 0, generator->shape.hidden);
     int64_t cols =
         args->pairing == MOEBIT_PAIRING_ROWS ? generator->tokens : generator->shape.intermediate;
-    bool fp8 = is_plain_fp8(args->a_format) && is_plain_fp8(args->b_format);
+    bool fp8 = moebit_is_plain_fp8(args->a_format) && moebit_is_plain_fp8(args->b_format);
     moebit_matrix a =
         moebit_make_matrix(generator, "a", "a_scale", args->a_format,
                            moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, generator->tokens, depth));

@@ -50,7 +50,7 @@ typedef struct moebit_strict {
 /* Whether a largest element becomes an fp32 scale. */
 static inline bool moebit_has_float_scales(moebit_format format)
 {
-    return format == MOEBIT_FORMAT_FP8_BLOCK || format == MOEBIT_FORMAT_FP8_TOKEN;
+    return moebit_scales_type_of(format) == MOEBIT_SCALES_F32 && !moebit_has_global_scale(format);
 }
 
 /* tokens.c. Lays out the patterns and adds x. */

@@ -3,6 +3,7 @@
 
 #include "common/numerics/recipe.h"
 #include "common/options/activations.h"
+#include "common/options/scale_terms.h"
 #include "io/safetensors.h"
 
 #define UNIT 0.125f /* a weight's least scale, which makes gate and up a few units large */
@@ -13,11 +14,6 @@ enum {
     UP,
     DOWN
 };
-
-static bool has_global_scale(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
-}
 
 static float least_block_scale(const moebit_strict *strict)
 {
@@ -51,8 +47,8 @@ static void draw_block_scales(const moebit_strict *strict, const moebit_matrix *
 static void draw_globals(moebit_strict *strict)
 {
     moebit_random *random = &strict->generator->random;
-    bool global = has_global_scale(strict->w13.format);
-    bool paired = strict->layer->weights.scale_terms < MOEBIT_SCALE_TERMS_TRTLLM;
+    bool global = moebit_has_global_scale(strict->w13.format);
+    bool paired = !moebit_scales_are_folded(strict->layer->weights.scale_terms);
     float unit = UNIT / strict->element_gain / least_block_scale(strict);
     for (int64_t expert = 0; expert < strict->experts; expert++) {
         float *scales = strict->globals[expert];
@@ -176,9 +172,9 @@ static void add_trtllm_scales(const moebit_strict *strict)
 static void add_all_scales(const moebit_strict *strict)
 {
     const moebit_weights_args *weights = &strict->layer->weights;
-    bool global = has_global_scale(weights->format), input = strict->h_decode != 1;
+    bool global = moebit_has_global_scale(weights->format), input = strict->h_decode != 1;
     bool inverted = weights->scale_terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS;
-    if (weights->scale_terms < MOEBIT_SCALE_TERMS_TRTLLM) {
+    if (!moebit_scales_are_folded(weights->scale_terms)) {
         if (global) {
             add_scales(strict, "w13_global_scale", GATE, (int)strict->halves, 1, inverted);
             add_scales(strict, "w2_global_scale", DOWN, 1, 1, inverted);

@@ -1,6 +1,7 @@
 /* What the models of faults need to know of a case. */
 #include "validate/judge/faults/faults.h"
 
+#include "common/options/scale_terms.h"
 #include "io/text.h"
 #include "moebit/parallel.h"
 
@@ -30,7 +31,7 @@ static moebit_scale_terms terms_of(const moebit_recomputation *run)
 static bool folds_raw(const moebit_recomputation *run)
 {
     const moebit_numerics *numerics = &run->hypothesis.numerics;
-    if (terms_of(run) >= MOEBIT_SCALE_TERMS_TRTLLM)
+    if (moebit_scales_are_folded(terms_of(run)))
         return terms_of(run) == MOEBIT_SCALE_TERMS_TRTLLM;
     return moebit_numerics_in_force(numerics, "scale_folding") == MOEBIT_SCALE_FOLDING_RAW;
 }
@@ -69,7 +70,7 @@ float moebit_encode_scale(const moebit_recomputation *run, int64_t expert)
     expert = moebit_most(expert, 0);
     if (!of_tokens && folds_raw(run))
         return 1;
-    if (terms_of(run) >= MOEBIT_SCALE_TERMS_TRTLLM)
+    if (moebit_scales_are_folded(terms_of(run)))
         return entry(run, of_tokens ? "fc1_input_scale" : "fc2_input_scale", expert, 0);
     return stored_encode_scale(run, of_tokens, expert);
 }
@@ -78,7 +79,7 @@ float moebit_sum_scale(const moebit_recomputation *run, int64_t expert, int half
 {
     if (!run->judge->layer || expert < 0 || folds_raw(run))
         return 1;
-    if (terms_of(run) > MOEBIT_SCALE_TERMS_TRTLLM)
+    if (moebit_scales_are_folded(terms_of(run)))
         return entry(run, "w1_alpha", expert, half);
     float global = entry(run, "w13_global_scale", expert, half);
     return (terms_of(run) == MOEBIT_SCALE_TERMS_CHECKPOINT ? global : 1 / global) /

@@ -184,7 +184,9 @@ static bool spoil(moebit_recomputation *run)
     moebit_judge_state *judge = run->judge;
     bool tokens = moebit_in_first_half(run), layer = judge->layer;
     moebit_format format = moebit_format_key(run, layer ? "act_format" : "format");
-    if (format < MOEBIT_FORMAT_NVFP4 || format > MOEBIT_FORMAT_FP8_BLOCK)
+    /* The flaws are written for these two types of element. */
+    if (!moebit_is_quantized(format) ||
+        !(moebit_is_fp4(format) || moebit_element_of(format) == MOEBIT_ELEMENT_E4M3))
         return false;
     int layout = layer ? 0 : moebit_choice_key(run->inputs, "scale_layout", "scale_layout", 0);
     quantizer q = {
@@ -194,7 +196,7 @@ static bool spoil(moebit_recomputation *run)
     moebit_tensor x = source_of(run, q.out.rows);
     if (!x.data || moebit_count_elements(&x) != q.out.rows * q.out.cols)
         return false;
-    bool global = format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
+    bool global = moebit_has_global_scale(format);
     /* What later stages make of a NaN depends on the kernel. */
     bool makes_nan = run->step < run->result->last &&
                      (q.flaw == UNCLAMPED_SCALE ||

@@ -11,7 +11,8 @@ static void fit_formats(moebit_generator *generator, moebit_layer_arguments *lay
         weights->format = MOEBIT_FORMAT_NVFP4;
     if (!moebit_draw_one_in(generator, 4, false))
         weights->act_format = moebit_usual_act_format(weights->format);
-    if (weights->format <= MOEBIT_FORMAT_MXFP4 && moebit_draw_one_in(generator, 6, false))
+    if (moebit_format_describe(weights->format)->packing == 2 &&
+        moebit_draw_one_in(generator, 6, false))
         weights->act_format = MOEBIT_FORMAT_BF16;
     if (weights->act_format != MOEBIT_FORMAT_NVFP4)
         weights->per_token_scale = false;

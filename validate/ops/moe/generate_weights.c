@@ -1,6 +1,7 @@
 #include "validate/ops/moe/moe.h"
 
 #include "common/options/activations.h"
+#include "common/options/scale_terms.h"
 
 #include <math.h>
 
@@ -17,11 +18,6 @@ typedef struct layer_scales {
     bool global; /* the weights have a global scale */
     bool input;  /* the activations have a static one */
 } layer_scales;
-
-static bool has_global_scale(moebit_format format)
-{
-    return format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_FP8_TENSOR;
-}
 
 /* One entry for each expert and half, or a single one if `experts` is 0. */
 static void make_scale(moebit_generator *generator, const char *name, int64_t experts,
@@ -158,8 +154,8 @@ void moebit_make_experts(moebit_generator *generator, moebit_layer_arguments *la
 
     bool blocks = moebit_has_weight_scales(weights->format);
     layer_scales scales = {.x = 1, .h = 1, .experts = experts};
-    scales.global = has_global_scale(weights->format);
-    scales.input = has_global_scale(weights->act_format) && !weights->per_token_scale;
+    scales.global = moebit_has_global_scale(weights->format);
+    scales.input = moebit_has_global_scale(weights->act_format) && !weights->per_token_scale;
     moebit_quantized_request request = {.name = "w13",
                                         .scale_name = blocks ? "w13_scale" : NULL,
                                         .format = weights->format,
@@ -186,7 +182,7 @@ void moebit_make_experts(moebit_generator *generator, moebit_layer_arguments *la
             INTERMEDIATE_REACH / range * (generator->data == MOEBIT_DATA_OUTLIERS ? 1e6f : 1);
         scales.h *= generator->realistic || generator->edges ? 7 : 1;
     }
-    if (weights->scale_terms <= MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS)
+    if (!moebit_scales_are_folded(weights->scale_terms))
         make_checkpoint_scales(generator, weights, scales);
     else if (scales.global || scales.input)
         make_folded_scales(generator, weights, scales);

@@ -33,7 +33,7 @@ static inline bool moebit_layer_routes(const moebit_layer_arguments *layer)
 
 static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
 {
-    return weights->per_token_scale || weights->act_format == MOEBIT_FORMAT_FP8_TOKEN;
+    return weights->per_token_scale || moebit_has_row_scales(weights->act_format);
 }
 
 /* weights.c. The first makes layer->weights what the library takes, and the second prepares
