@@ -204,8 +204,7 @@ void moebit_comm_abort(moebit_comm *comm, moebit_status status, const char *reas
     if (comm->closed)
         return;
     moebit_call_begin(comm, "abort", 0);
-    const bool known = status > MOEBIT_OK && status <= MOEBIT_IO_ERROR;
-    comm->context->status = known ? status : MOEBIT_IO_ERROR;
+    comm->context->status = moebit_is_failure(status) ? status : MOEBIT_IO_ERROR;
     memcpy(comm->context->message, kept, sizeof kept);
     comm->header.aborts = true;
     (void)moebit_call_started(comm);

@@ -177,4 +177,19 @@ static inline int64_t moebit_mail_bytes(const moebit_mailbox *box, int32_t rank)
     return box->of[rank].count * moebit_row_bytes(&box->rows);
 }
 
+static inline bool moebit_is_failure(moebit_status status)
+{
+    switch (status) {
+    case MOEBIT_INVALID:
+    case MOEBIT_UNSUPPORTED:
+    case MOEBIT_OUT_OF_MEMORY:
+    case MOEBIT_DEVICE_ERROR:
+    case MOEBIT_IO_ERROR:
+        return true;
+    case MOEBIT_OK:
+        break;
+    }
+    return false;
+}
+
 #endif

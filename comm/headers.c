@@ -97,9 +97,9 @@ static bool check_agreement(moebit_comm *comm, const moebit_header *other)
 
 static bool is_sound(const moebit_header *header, int32_t rank)
 {
-    return header->rank == rank && header->operation[0] && header->status >= MOEBIT_OK &&
-           header->status <= MOEBIT_IO_ERROR && header->rows >= 0 &&
-           header->rows <= MOEBIT_MAX_EXTENT;
+    return header->rank == rank && header->operation[0] &&
+           (header->status == MOEBIT_OK || moebit_is_failure(header->status)) &&
+           header->rows >= 0 && header->rows <= MOEBIT_MAX_EXTENT;
 }
 
 bool moebit_check_headers(moebit_comm *comm)

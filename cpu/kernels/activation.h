@@ -86,29 +86,25 @@ INLINE vfloat v_situ(const moebit_activation_rule *rule,
 INLINE vfloat v_gated(const moebit_activation_rule *rule,
                       const moebit_activation_constants *constants, vfloat g, vfloat u)
 {
-    switch (rule->kind) {
-    case MOEBIT_ACTIVATION_SWIGLU_STEP:
+    if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_STEP)
         return v_clamp_above(rule, v_swish(rule, g, 1), constants->gate_limit) * u;
-    case MOEBIT_ACTIVATION_GELU:
+    if (rule->kind == MOEBIT_ACTIVATION_GELU)
         return ((0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f))) * u;
-    case MOEBIT_ACTIVATION_GELU_TANH: {
+    if (rule->kind == MOEBIT_ACTIVATION_GELU_TANH) {
         const vfloat inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
         return ((0.5f * g) * (1 + v_rule_tanh(rule, inner))) * u;
     }
-    case MOEBIT_ACTIVATION_RELU2: {
+    if (rule->kind == MOEBIT_ACTIVATION_RELU2) {
         const vfloat negated = v_clamp_above(rule, -g, 0);
         return negated * negated;
     }
-    case MOEBIT_ACTIVATION_SITU:
+    if (rule->kind == MOEBIT_ACTIVATION_SITU)
         return v_situ(rule, constants, g, u);
-    case MOEBIT_ACTIVATION_SILU:
-    case MOEBIT_ACTIVATION_SWIGLU_OAI:
+    if (rule->kind == MOEBIT_ACTIVATION_SILU || rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI)
         return rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
                    ? (u * g) * v_logistic(rule->sigmoid, g * constants->alpha)
                    : v_swish(rule, g, constants->alpha) * u;
-    default: /* v_can_activate declines it */
-        return v_all(NAN);
-    }
+    return v_all(NAN); /* v_can_activate declines it */
 }
 
 INLINE vfloat v_activate(const moebit_activation_rule *rule,

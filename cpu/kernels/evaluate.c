@@ -6,32 +6,29 @@
 
 static vfloat function_of(moebit_function function, vfloat x)
 {
-    switch (function) {
-    case MOEBIT_FUNCTION_RCP_APPROX:
+    if (function == MOEBIT_FUNCTION_RCP_APPROX)
         return v_rcp_approx(x);
-    case MOEBIT_FUNCTION_EX2_APPROX:
+    if (function == MOEBIT_FUNCTION_EX2_APPROX)
         return v_ex2_approx(x);
-    case MOEBIT_FUNCTION_TANH_APPROX:
+    if (function == MOEBIT_FUNCTION_TANH_APPROX)
         return v_tanh_approx(x);
-    case MOEBIT_FUNCTION_EXP:
+    if (function == MOEBIT_FUNCTION_EXP)
         return v_exp(x);
-    case MOEBIT_FUNCTION_TANH:
+    if (function == MOEBIT_FUNCTION_TANH)
         return v_tanh_exact(x);
-    case MOEBIT_FUNCTION_ROUND_BF16:
+    if (function == MOEBIT_FUNCTION_ROUND_BF16)
         return v_round_to(MOEBIT_DTYPE_BF16, x);
-    case MOEBIT_FUNCTION_ROUND_F16:
+    if (function == MOEBIT_FUNCTION_ROUND_F16)
         return v_round_to(MOEBIT_DTYPE_F16, x);
-    case MOEBIT_FUNCTION_ROUND_E4M3:
+    if (function == MOEBIT_FUNCTION_ROUND_E4M3)
         return v_e4m3_decode(v_e4m3_encode(x));
-    case MOEBIT_FUNCTION_ROUND_E5M2:
+    if (function == MOEBIT_FUNCTION_ROUND_E5M2)
         return v_e5m2_decode(v_e5m2_encode(x));
-    case MOEBIT_FUNCTION_ROUND_E2M1:
+    if (function == MOEBIT_FUNCTION_ROUND_E2M1)
         return v_e2m1_decode(v_e2m1_encode(x));
-    default:
-        for (int i = 0; i < LANES; i++)
-            x[i] = moebit_function_of(function, x[i]);
-        return x;
-    }
+    for (int i = 0; i < LANES; i++)
+        x[i] = moebit_function_of(function, x[i]);
+    return x;
 }
 
 void KERNEL(evaluate)(const void *any, int64_t row, int64_t first, int64_t end)

@@ -19,21 +19,16 @@ INLINE vint mx_code(moebit_recipe recipe, bool fp4, vfloat x, vfloat factor)
     const vfloat y = v_mul(recipe == MOEBIT_RECIPE_FLASHINFER, x, factor);
     if (!fp4) /* clamping first differs only for a NaN */
         return v_e4m3_encode(y);
-    switch (recipe) {
-    case MOEBIT_RECIPE_COMPRESSED_TENSORS:
+    if (recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS)
         return v_e2m1_sign_if_below_zero(y);
-    case MOEBIT_RECIPE_MODELOPT:
+    if (recipe == MOEBIT_RECIPE_MODELOPT)
         return v_e2m1_ties_down(y) | ((y <= 0) & 8);
-    case MOEBIT_RECIPE_DEEPGEMM:
+    if (recipe == MOEBIT_RECIPE_DEEPGEMM)
         return v_e2m1_ties_down(y) | ((y < -0.25f) & 8);
-    case MOEBIT_RECIPE_FLASHINFER:
-    case MOEBIT_RECIPE_RCEIL:
-    case MOEBIT_RECIPE_OCP:
-    case MOEBIT_RECIPE_FLASHINFER_NORM:
+    if (recipe == MOEBIT_RECIPE_FLASHINFER || recipe == MOEBIT_RECIPE_RCEIL ||
+        recipe == MOEBIT_RECIPE_OCP || recipe == MOEBIT_RECIPE_FLASHINFER_NORM)
         return v_e2m1_encode(y);
-    default: /* mx_can_quantize declines it */
-        return vi_all(0);
-    }
+    return vi_all(0); /* mx_can_quantize declines it */
 }
 
 static inline bool mx_can_quantize(moebit_recipe recipe)

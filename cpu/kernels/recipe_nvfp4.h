@@ -24,46 +24,44 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
     const float encode = global.encode;
     const vfloat wanted = encode * (amax * MOEBIT_ONE_SIXTH);
     vint bytes;
-    switch (job->recipe) {
-    case MOEBIT_RECIPE_VLLM_REF: {
+    if (job->recipe == MOEBIT_RECIPE_VLLM_REF) {
         bytes = v_e4m3_encode(wanted);
         const vfloat step = v_e4m3_decode(bytes) * moebit_inverse_or_zero(encode);
         return (block_scales){bytes, (vfloat)((vint)(1 / step) & (step != 0))};
     }
-    case MOEBIT_RECIPE_MODELOPT: {
+    if (job->recipe == MOEBIT_RECIPE_MODELOPT) {
         const vfloat ratio = amax / (MOEBIT_E2M1_MAX * global.decode);
         bytes = v_e4m3_encode(
             v_select(ratio == 0, v_all(1), v_max(v_all(MOEBIT_LEAST_BLOCK_SCALE), ratio)));
         return (block_scales){bytes, v_e4m3_decode(bytes) * global.decode};
     }
-    case MOEBIT_RECIPE_COMPRESSED_TENSORS:
+    if (job->recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS) {
         bytes = v_e4m3_encode(encode * v_round_to(job->source.x.dtype, amax / MOEBIT_E2M1_MAX));
         bytes = vi_select((bytes & 0x7F) == 0, vi_all(moebit_e4m3_encode(0.125f)), bytes);
         return (block_scales){bytes, v_e4m3_decode(bytes) / encode};
-    case MOEBIT_RECIPE_CUTEDSL:
-    case MOEBIT_RECIPE_CUTEDSL_WIRE: {
+    }
+    if (job->recipe == MOEBIT_RECIPE_CUTEDSL || job->recipe == MOEBIT_RECIPE_CUTEDSL_WIRE) {
         bytes = v_e4m3_encode(wanted);
         const vfloat value = v_e4m3_decode(bytes);
         const vint kept = job->recipe == MOEBIT_RECIPE_CUTEDSL ? vi_all(-1) : value != 0;
         return (block_scales){
             bytes, (vfloat)((vint)v_min(v_rcp_approx(value) * encode, v_all(FLT_MAX)) & kept)};
     }
-    case MOEBIT_RECIPE_MEGAMOE:
+    if (job->recipe == MOEBIT_RECIPE_MEGAMOE) {
         bytes = nvfp4_nonzero_scales(amax, encode);
         return (block_scales){bytes, v_e4m3_decode(bytes) / encode};
-    case MOEBIT_RECIPE_DEEPGEMM: {
+    }
+    if (job->recipe == MOEBIT_RECIPE_DEEPGEMM) {
         const float inverse = moebit_deepgemm_encode(global);
         bytes = nvfp4_nonzero_scales(amax, inverse);
         return (block_scales){bytes, inverse * v_rcp_approx(v_e4m3_decode(bytes))};
     }
-    case MOEBIT_RECIPE_FLASHINFER_NORM: {
+    if (job->recipe == MOEBIT_RECIPE_FLASHINFER_NORM) {
         bytes = v_e4m3_clamped((encode * amax) * MOEBIT_ONE_SIXTH);
         const vfloat value = v_e4m3_decode(bytes);
         return (block_scales){bytes, (vfloat)((vint)v_rcp_approx(value) & (value != 0)) * encode};
     }
-    default: /* nvfp4_can_quantize declines it */
-        return (block_scales){0};
-    }
+    return (block_scales){0}; /* nvfp4_can_quantize declines it */
 }
 
 static inline block_scales nvfp4_scales(const moebit_quantize_job *job, vfloat amax,
@@ -72,51 +70,42 @@ static inline block_scales nvfp4_scales(const moebit_quantize_job *job, vfloat a
     const float encode = row->global.encode;
     const vint nonzero = amax >= FLT_MIN;
     block_scales scales;
-    switch (job->recipe) {
-    case MOEBIT_RECIPE_FLASHINFER:
+    if (job->recipe == MOEBIT_RECIPE_FLASHINFER) {
         scales = nvfp4_scales_near(
             v_mul(true, v_all(encode), v_mul(true, amax, v_all(MOEBIT_ONE_SIXTH))), row);
         return (block_scales){scales.bytes, (vfloat)((vint)scales.factors & nonzero)};
-    case MOEBIT_RECIPE_FLASHINFER_IEEE:
+    }
+    if (job->recipe == MOEBIT_RECIPE_FLASHINFER_IEEE) {
         scales = nvfp4_scales_near(
             v_mul(true, amax, v_all(moebit_mul_ftz(encode, MOEBIT_ONE_SIXTH))), row);
         return (block_scales){scales.bytes & nonzero, (vfloat)((vint)scales.factors & nonzero)};
-    case MOEBIT_RECIPE_VLLM:
-    case MOEBIT_RECIPE_VLLM_NORM:
+    }
+    if (job->recipe == MOEBIT_RECIPE_VLLM || job->recipe == MOEBIT_RECIPE_VLLM_NORM) {
         scales = nvfp4_scales_near(encode * (amax * MOEBIT_ONE_SIXTH), row);
         return (block_scales){scales.bytes,
                               (vfloat)((vint)scales.factors & ((scales.bytes & 0x7F) != 0))};
-    default:
-        break;
     }
     return nvfp4_other_scales(job, amax, row->global);
 }
 
 INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor)
 {
-    switch (recipe) {
-    case MOEBIT_RECIPE_FLASHINFER:
-    case MOEBIT_RECIPE_FLASHINFER_IEEE: /* a subnormal product has the code of its flushed value */
+    /* a subnormal product has the code of its flushed value */
+    if (recipe == MOEBIT_RECIPE_FLASHINFER || recipe == MOEBIT_RECIPE_FLASHINFER_IEEE)
         return v_e2m1_encode(v_flush(x) * v_flush(factor));
-    case MOEBIT_RECIPE_VLLM_REF:
-    case MOEBIT_RECIPE_VLLM_NORM:
+    if (recipe == MOEBIT_RECIPE_VLLM_REF || recipe == MOEBIT_RECIPE_VLLM_NORM)
         return v_e2m1_sign_if_below_zero(x * factor);
-    case MOEBIT_RECIPE_MODELOPT:
-    case MOEBIT_RECIPE_COMPRESSED_TENSORS:
+    if (recipe == MOEBIT_RECIPE_MODELOPT || recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS)
         return v_e2m1_sign_if_below_zero(x / factor);
-    case MOEBIT_RECIPE_MEGAMOE: {
+    if (recipe == MOEBIT_RECIPE_MEGAMOE) {
         const vint code = v_e2m1_encode(x / factor);
         return code & (code != 8);
     }
-    case MOEBIT_RECIPE_VLLM:
-    case MOEBIT_RECIPE_DEEPGEMM:
-    case MOEBIT_RECIPE_CUTEDSL:
-    case MOEBIT_RECIPE_CUTEDSL_WIRE:
-    case MOEBIT_RECIPE_FLASHINFER_NORM:
+    if (recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_DEEPGEMM ||
+        recipe == MOEBIT_RECIPE_CUTEDSL || recipe == MOEBIT_RECIPE_CUTEDSL_WIRE ||
+        recipe == MOEBIT_RECIPE_FLASHINFER_NORM)
         return v_e2m1_encode(x * factor);
-    default: /* nvfp4_can_quantize declines it */
-        return vi_all(0);
-    }
+    return vi_all(0); /* nvfp4_can_quantize declines it */
 }
 
 /* Whether nvfp4_quantize() can do the row. */

@@ -122,7 +122,7 @@ const moebit_field *moebit_find_tensor(const moebit_fields *fields, const char *
 
 static inline bool moebit_is_key(const moebit_field *field)
 {
-    return field->type < MOEBIT_FIELD_INPUT;
+    return field->type != MOEBIT_FIELD_INPUT && field->type != MOEBIT_FIELD_OUTPUT;
 }
 
 bool moebit_is_output_name(const char *name);
