@@ -163,10 +163,8 @@ static inline const moebit_option *moebit_options(void)
     return rows;
 }
 
-#define FOR_EACH_OPTION(option)                              \
-    for (const moebit_option *option = moebit_options();     \
-         /* NOLINT(bugprone-macro-parentheses) */ (option) < \
-         moebit_options() + MOEBIT_OPTION_COUNT;             \
-         (option)++)
+#define FOR_EACH_OPTION(option)                            \
+    for (const moebit_option *(option) = moebit_options(); \
+         (option) < moebit_options() + MOEBIT_OPTION_COUNT; (option)++)
 
 #endif
