@@ -1,5 +1,6 @@
 #include "fuzz/fuzz.h"
 
+#include "tests/support/choices.h"
 #include "validate/judge/compare.h"
 
 #include <stdarg.h>
@@ -48,8 +49,9 @@ const moebit_panel *fuzz_panel(void)
     static moebit_panel panel;
     if (panel.count)
         return &panel;
-    for (moebit_isa isa = MOEBIT_ISA_C; isa <= MOEBIT_ISA_AVX512; isa++)
-        panel.count += open_subject(MOEBIT_BACKEND_CPU, isa, &panel.subjects[panel.count]);
+    EACH_CHOICE (isa, isa)
+        if (isa != MOEBIT_ISA_AUTO)
+            panel.count += open_subject(MOEBIT_BACKEND_CPU, isa, &panel.subjects[panel.count]);
     if (!panel.count || !open_subject(MOEBIT_BACKEND_REF, MOEBIT_ISA_AUTO, &panel.reference))
         fuzz_fail("cannot open the backends");
     panel.fast = panel.subjects[panel.count - 1];

@@ -33,9 +33,16 @@ function(moebit_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
+# moebit_add_gpu_command_test(NAME argument...) runs the command, and skips only for lack of a GPU.
+function(moebit_add_gpu_command_test name)
+  add_test(NAME ${name} COMMAND sh ${PROJECT_SOURCE_DIR}/tests/support/skip.sh
+    ${CMAKE_CROSSCOMPILING_EMULATOR} $<TARGET_FILE:moebit_cli> ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
 foreach(part
     support oracle core checkpoint cpu case cli comm cuda probe package generate search judge
-    failures limits frozen old_x86 docs)
+    failures limits frozen old_x86)
   add_subdirectory(${part})
 endforeach()
 if(MOEBIT_TOOLS)

@@ -20,12 +20,10 @@ static bool oracle_covers(const moebit_quantize_args *args)
     moebit_recipe recipe = args->numerics->recipe;
     bool kernel = recipe == MOEBIT_RECIPE_VLLM || (!recipe && args->format != MOEBIT_FORMAT_MXFP4 &&
                                                    args->format != MOEBIT_FORMAT_MXFP8);
-    kernel |= recipe >= MOEBIT_RECIPE_FLASHINFER &&
-              recipe <= MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6 &&
-              args->format != MOEBIT_FORMAT_FP8_BLOCK;
+    kernel |= is_flashinfer_recipe(recipe) && args->format != MOEBIT_FORMAT_FP8_BLOCK;
     if (moebit_count_elements(&args->x) == 0) /* it then writes no scale */
         return false;
-    if (args->per_token_base != 0 && recipe > MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6)
+    if (args->per_token_base != 0 && recipe && !is_flashinfer_recipe(recipe))
         return false;
     return moebit_format_describe(args->format)->scale_dtype != MOEBIT_DTYPE_NONE &&
            args->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR && (kernel || is_finite(args->x));

@@ -26,7 +26,7 @@ def torch():
 @pytest.fixture
 def gpu(torch):
     if not torch.cuda.is_available():
-        pytest.skip(NO_GPU)
+        (pytest.fail if os.environ.get("MOEBIT_REQUIRE_GPU") else pytest.skip)(NO_GPU)
     return torch.device("cuda", 0)
 
 

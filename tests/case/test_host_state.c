@@ -2,6 +2,7 @@
 #include "moebit/judge.h"
 #include "moebit/suite.h"
 #include "tests/case/cases.h"
+#include "tests/support/hash.h"
 #include "validate/case/elements.h"
 
 #include <fenv.h>
@@ -45,17 +46,16 @@ typedef struct session {
 
 static void take_in(session *work, const char *text)
 {
-    for (; *text; text++)
-        *work->hash = *work->hash * 1099511628211u + (uint8_t)*text;
+    *work->hash = hash_text(*work->hash, text);
 }
 
 static void take_in_file(session *work)
 {
     FILE *stream = fopen(work->path, "rb");
-    for (int byte = 0; stream && (byte = getc(stream)) != EOF;)
-        *work->hash = *work->hash * 1099511628211u + (uint64_t)byte;
-    if (stream)
-        fclose(stream);
+    if (!stream)
+        return;
+    *work->hash = hash_stream(*work->hash, stream);
+    fclose(stream);
 }
 
 static bool succeeded(session *work, moebit_status status)

@@ -195,7 +195,7 @@ TEST(scales_are_swizzled_after_the_exchange_and_outputs_may_be_fp8)
                   40,
                   7,
                   i % 2 ? MOEBIT_DTYPE_F16 : MOEBIT_DTYPE_BF16,
-                  (moebit_scale_layout)(i % 5),
+                  NTH_CHOICE(scale_layout, i),
                   .fp8 = i < 3};
         describe("case %d on %d ranks", i, ranks);
         play(&r);

@@ -89,7 +89,9 @@ static int64_t rows_between(const whole_layer *l, moebit_scheme scheme, int sour
             const int64_t id = (int64_t)get(l->moe.topk_ids, token, slot);
             routes += id >= experts.first && id < experts.first + experts.count;
         }
-        rows += scheme >= MOEBIT_SCHEME_EP_PER_ROUTE ? routes : routes > 0;
+        rows += IS_ONE_OF(scheme, MOEBIT_SCHEME_EP_PER_ROUTE, MOEBIT_SCHEME_SP_PER_ROUTE)
+                    ? routes
+                    : routes > 0;
     }
     return source == target ? 0 : rows;
 }
@@ -100,7 +102,8 @@ static int64_t bytes_due(const whole_layer *l, moebit_scheme scheme, int rank)
     const int64_t gathered = has_own_tokens(scheme) ? 0 : (ranks - 1) * own * answer;
     if (scheme == MOEBIT_SCHEME_TEP || scheme == MOEBIT_SCHEME_TP)
         return (l->tokens - own) * answer + gathered;
-    const int64_t slots = scheme >= MOEBIT_SCHEME_EP_PER_ROUTE ? 1 : TOP_K;
+    const int64_t slots =
+        IS_ONE_OF(scheme, MOEBIT_SCHEME_EP_PER_ROUTE, MOEBIT_SCHEME_SP_PER_ROUTE) ? 1 : TOP_K;
     const int64_t token = padded(l->hidden / 2) + padded(l->hidden / 16) + 2 * padded(4 * slots);
     int64_t bytes = gathered;
     EACH_RANK (other)
@@ -112,7 +115,9 @@ static int64_t bytes_due(const whole_layer *l, moebit_scheme scheme, int rank)
 TEST(each_scheme_sends_the_bytes_of_its_formula)
 {
     const whole_layer l = new_whole_layer(format_pairs[0], 1, 13, "exact");
-    for (moebit_scheme scheme = 0; scheme <= MOEBIT_SCHEME_SP_PER_ROUTE; scheme++) {
+    EACH_CHOICE (scheme, scheme) {
+        if (scheme == MOEBIT_SCHEME_HYBRID) /* see hybrid.c */
+            continue;
         moebit_weights *weights[MAX_RANKS];
         moebit_finalize_args got;
         int64_t before[MAX_RANKS];

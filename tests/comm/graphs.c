@@ -2,14 +2,14 @@
  * streams and the loads that the fused layer counts. */
 #include "tests/support/layer.h"
 #include "tests/support/samples.h"
+#include "tests/support/skip.h"
 
 #include <cuda_runtime_api.h>
 
 enum {
     TOKENS = 70,
     SLOTS = 7,
-    REPLAYS = 3,
-    SKIPPED = 77
+    REPLAYS = 3
 };
 
 static moebit_context *gpu;
@@ -135,8 +135,9 @@ int main(void)
     moebit_context_config config;
     moebit_context_defaults(&config, sizeof config);
     config.backend = MOEBIT_BACKEND_CUDA;
-    if (moebit_context_create(&config, &gpu, NULL) == MOEBIT_UNSUPPORTED)
-        return SKIPPED;
+    moebit_error error;
+    if (moebit_context_create(&config, &gpu, &error) != MOEBIT_OK)
+        return status_without_context(&error);
     for (int i = 0; i < COUNT(streams); i++)
         if (cudaStreamCreateWithFlags(&streams[i], cudaStreamNonBlocking) != cudaSuccess)
             return 1;

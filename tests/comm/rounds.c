@@ -5,7 +5,7 @@
 enum {
     ROUNDS = 1000,
     TOKENS = 10,
-    SCHEMES = MOEBIT_SCHEME_HYBRID + 1
+    MAX_SCHEMES = 16
 };
 
 /* Gives each rank's y. */
@@ -36,20 +36,21 @@ static moebit_range some_tokens(void)
 TEST(rounds_of_changing_schemes_and_token_counts_leave_nothing_stale)
 {
     const whole_layer l = new_whole_layer(format_pairs[0], 0, TOKENS, "exact");
-    moebit_weights *weights[SCHEMES][MAX_RANKS];
-    moebit_tensor whole[SCHEMES][MAX_RANKS], ys[MAX_RANKS];
+    moebit_weights *weights[MAX_SCHEMES][MAX_RANKS];
+    moebit_tensor whole[MAX_SCHEMES][MAX_RANKS], ys[MAX_RANKS];
     moebit_range tokens[MAX_RANKS];
+    assert_in_range(choice_count("scheme"), 1, MAX_SCHEMES);
     EACH_RANK (rank)
         tokens[rank] = (moebit_range){0, TOKENS};
-    for (int scheme = 0; scheme < SCHEMES; scheme++) {
-        const moebit_parallel parallel = scheme_of((moebit_scheme)scheme);
+    EACH_CHOICE (scheme, scheme) {
+        const moebit_parallel parallel = scheme_of(scheme);
         EACH_PLAYED (rank)
             assert_started(moebit_parallel_weights_create(comms[rank], &parallel, &l.weights,
                                                           &weights[scheme][rank]));
         run_tokens(&l, parallel.scheme, weights[scheme], tokens, whole[scheme]);
     }
     for (int round = 0; round < ROUNDS; round++) {
-        const moebit_scheme scheme = (moebit_scheme)random_between(0, SCHEMES - 1);
+        const moebit_scheme scheme = RANDOM_CHOICE(scheme);
         describe("round %d, %s on %d ranks", round, moebit_choice_name("scheme", (int)scheme),
                  ranks);
         EACH_RANK (rank)
@@ -58,7 +59,7 @@ TEST(rounds_of_changing_schemes_and_token_counts_leave_nothing_stale)
         EACH_PLAYED (rank)
             assert_same("y", ys[rank], rows_in(whole[scheme][rank], tokens[rank]));
     }
-    for (int scheme = 0; scheme < SCHEMES; scheme++)
+    EACH_CHOICE (scheme, scheme)
         EACH_PLAYED (rank)
             moebit_weights_destroy(device, weights[scheme][rank]);
 }

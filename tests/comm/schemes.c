@@ -44,10 +44,10 @@ TEST(per_route_gives_one_ranks_bits_under_any_numerics_and_finalize)
         l.finalize = new_finalize_args(MOEBIT_FINALIZE_TRTLLM, i % 2, l.tokens, l.hidden);
         assert_per_route_is_unsplit(&l);
     }
-    for (int variant = 0; variant <= MOEBIT_FINALIZE_BOUNDARY; variant++) {
+    EACH_CHOICE (finalize_variant, variant) {
         describe("variant %d on %d ranks", variant, ranks);
         l.moe.numerics = numerics_of(variant % 2 ? "exact" : "exact bias2=after");
-        l.moe.router_weight_on_input = (moebit_router_weight_on_input)(variant % 3);
+        l.moe.router_weight_on_input = NTH_CHOICE(router_weight_on_input, variant);
         l.finalize = new_finalize_args((moebit_finalize_variant)variant, false, l.tokens, l.hidden);
         l.finalize.shared_output = normal(new_like(l.finalize.y), 1);
         assert_per_route_is_unsplit(&l);
@@ -75,8 +75,9 @@ TEST(per_route_takes_a_router_quantized_tokens_and_no_tokens)
     assert_split_gives(&l, scheme_of(MOEBIT_SCHEME_SP_PER_ROUTE));
 
     l = new_whole_layer(NVFP4, 1, 0, "exact");
-    for (int scheme = 0; scheme <= MOEBIT_SCHEME_SP_PER_ROUTE; scheme++)
-        assert_split_gives(&l, scheme_of((moebit_scheme)scheme));
+    EACH_CHOICE (scheme, scheme)
+        if (scheme != MOEBIT_SCHEME_HYBRID) /* see hybrid.c */
+            assert_split_gives(&l, scheme_of(scheme));
 }
 
 /* The rounded sum over some routed experts, and over the shared ones if `shared`. */

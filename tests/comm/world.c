@@ -1,4 +1,5 @@
 #include "tests/comm/world.h"
+#include "tests/support/skip.h"
 
 #include <poll.h>
 #include <stdio.h>
@@ -8,7 +9,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define SKIPPED 77
 #define MAX_STAGED 512
 #define PATIENCE_SECONDS 120
 
@@ -136,20 +136,21 @@ static int exchange_on_sockets(void *user, const moebit_message *messages, doubl
     }
 }
 
-static bool open_device(moebit_backend backend)
+static bool open_device(moebit_backend backend, moebit_error *error)
 {
     moebit_context_config config;
     moebit_context_defaults(&config, sizeof config);
     config.backend = backend;
     config.threads = 1;
-    return moebit_context_create(&config, &device, NULL) == MOEBIT_OK;
+    return moebit_context_create(&config, &device, error) == MOEBIT_OK;
 }
 
 static int run_as_one_rank(moebit_backend backend, int (*run_suites)(void))
 {
     moebit_comm *comm = NULL;
-    if (!open_device(backend))
-        return SKIPPED;
+    moebit_error error;
+    if (!open_device(backend, &error))
+        return status_without_context(&error);
     const moebit_status status = moebit_comm_create(device, &comm_config, &comm);
     int result = status == MOEBIT_UNSUPPORTED ? SKIPPED : 1;
     if (status == MOEBIT_OK) {
@@ -220,8 +221,9 @@ static int run_forked(moebit_backend backend, int (*run_suites)(void))
 
 static int run_emulated(moebit_backend backend, char *counts, int (*run_suites)(void))
 {
-    if (!open_device(backend))
-        return SKIPPED;
+    moebit_error error;
+    if (!open_device(backend, &error))
+        return status_without_context(&error);
     int failures = 0;
     while (*counts) {
         ranks = end_played = (int)strtol(counts + (*counts == ','), &counts, 10);

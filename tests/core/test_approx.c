@@ -48,7 +48,9 @@ TEST(samples_of_all_sizes_match)
     assert_int_equal(cols_of(x), 8192);
     for (int i = 0; i < COUNT(names); i++) {
         moebit_tensor y = new_like(x);
-        evaluate(MOEBIT_FUNCTION_RCP_APPROX + i, x, y);
+        evaluate(NTH_OF(i, MOEBIT_FUNCTION_RCP_APPROX, MOEBIT_FUNCTION_RSQRT_APPROX,
+                        MOEBIT_FUNCTION_EX2_APPROX, MOEBIT_FUNCTION_TANH_APPROX),
+                 x, y);
         assert_ok(moebit_file_view(file, names[i], &recorded, NULL));
         assert_same(names[i], y, recorded);
     }

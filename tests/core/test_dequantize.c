@@ -72,7 +72,9 @@ static moebit_dequantize_args all_codes(moebit_format format, int block_rows)
 TEST(every_code_decodes_under_every_scale)
 {
     const moebit_dtype outputs[] = {MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16};
-    for (moebit_format format = MOEBIT_FORMAT_NVFP4; format <= MOEBIT_FORMAT_E5M2; format++) {
+    EACH_CHOICE (format, format) {
+        if (IS_ONE_OF(format, MOEBIT_FORMAT_NONE, MOEBIT_FORMAT_FP32)) /* no codes, and too many */
+            continue;
         for (int i = 0; i < COUNT(outputs); i++) {
             describe("%s, output %d", moebit_choice_name("format", (int)format), i);
             moebit_dequantize_args args = all_codes(format, 1);
@@ -129,9 +131,12 @@ TEST(a_round_trip_has_the_known_error_in_every_layout)
             args.global_scale = scalar_of(2688 / 4.375f);
         moebit_tensor y = dequantized(inverse_of(quantized(args)));
         assert_float_equal(relative_error(y, x), trips[i].error, 0.025 * trips[i].error);
-        while (args.scale.dtype == MOEBIT_DTYPE_U8 &&
-               args.scale_layout++ < MOEBIT_SCALE_LAYOUT_PACKED)
+        if (args.scale.dtype != MOEBIT_DTYPE_U8)
+            continue;
+        EACH_CHOICE (scale_layout, layout) {
+            args.scale_layout = layout;
             assert_same("y", dequantized(inverse_of(quantized(args))), y);
+        }
     }
 }
 

@@ -37,9 +37,9 @@ static void add_norms(moebit_finalize_args *args)
         return;
     }
     args->norm_weight = weight;
-    if (args->variant <= MOEBIT_FINALIZE_CUTEDSL_ATOMIC) {
-        args->norm_variant = MOEBIT_NORM_SINGLE_ROUNDING + random_between(0, 1);
-        args->residual_rounding = MOEBIT_ORDER_BEFORE + random_between(0, 1);
+    if (finalizes_alone(args->variant)) {
+        args->norm_variant = RANDOM_OF(MOEBIT_NORM_SINGLE_ROUNDING, MOEBIT_NORM_ROUND_THEN_WEIGHT);
+        args->residual_rounding = RANDOM_OF(MOEBIT_ORDER_BEFORE, MOEBIT_ORDER_AFTER);
     }
     if (args->norm_variant != MOEBIT_NORM_ROUND_THEN_WEIGHT)
         args->gain_center = 0.5f;
@@ -48,10 +48,9 @@ static void add_norms(moebit_finalize_args *args)
 
 static moebit_finalize_args random_finalize(moebit_finalize_variant variant, sample_kind kind)
 {
-    bool has_ranks =
-        variant >= MOEBIT_FINALIZE_TRTLLM_ALLREDUCE && variant != MOEBIT_FINALIZE_BOUNDARY;
+    bool has_ranks = finalizes_over_ranks(variant);
     int ranks = has_ranks ? random_between(1, 5) : 1;
-    moebit_dtype dtype = MOEBIT_DTYPE_F32 + random_between(0, 2);
+    moebit_dtype dtype = RANDOM_OF(MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16);
     moebit_finalize_args args;
     moebit_finalize_defaults(&args, sizeof args);
     args.variant = variant;
@@ -59,13 +58,14 @@ static moebit_finalize_args random_finalize(moebit_finalize_variant variant, sam
     args.row_map = uniform(new_stack(MOEBIT_DTYPE_I32, ranks, TOKENS, SLOTS), -4, ROWS + 2);
     if (random_between(0, 3)) {
         args.weights =
-            normal(new_matrix(MOEBIT_DTYPE_F32 + random_between(0, 1), TOKENS, SLOTS), 1);
+            normal(new_matrix(RANDOM_OF(MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16), TOKENS, SLOTS), 1);
         set(args.weights, 0, 1, 0);
     }
-    if (variant < MOEBIT_FINALIZE_EXPERT_NORM && random_between(0, 1))
+    if (!IS_ONE_OF(variant, MOEBIT_FINALIZE_EXPERT_NORM, MOEBIT_FINALIZE_BOUNDARY) &&
+        random_between(0, 1))
         args.shared_output = normal(new_stack(dtype, ranks, TOKENS, HIDDEN), 1);
     args.y = new_matrix(dtype, TOKENS, HIDDEN);
-    if (variant > MOEBIT_FINALIZE_CUTEDSL_ATOMIC || random_between(0, 1))
+    if (!finalizes_alone(variant) || random_between(0, 1))
         add_norms(&args);
     return args;
 }
@@ -95,7 +95,7 @@ TEST(every_variant_matches_the_oracle)
         "norm_tree=block256 combine_dtype=mxfp8 norm_mean=rcp",
     };
     const sample_kind kinds[] = {SAMPLE_NORMAL, SAMPLE_TIES, SAMPLE_SPREAD, SAMPLE_NONFINITE};
-    for (moebit_finalize_variant variant = 0; variant <= MOEBIT_FINALIZE_BOUNDARY; variant++)
+    EACH_CHOICE (finalize_variant, variant)
         for (int i = 0; i < 40; i++)
             assert_matches_oracle(random_finalize(variant, kinds[i % 4]), options[i % 5]);
 }

@@ -34,20 +34,16 @@ static void evaluate(moebit_function function, int count)
     assert_ok(moebit_evaluate(context, &args));
 }
 
+/* NaN for a function that libm lacks. */
 static double estimate(moebit_function function, double x)
 {
-    switch (function) {
-    case MOEBIT_FUNCTION_EXP:
+    if (function == MOEBIT_FUNCTION_EXP)
         return exp(x);
-    case MOEBIT_FUNCTION_TANH:
+    if (function == MOEBIT_FUNCTION_TANH)
         return tanh(x);
-    case MOEBIT_FUNCTION_ERF:
+    if (function == MOEBIT_FUNCTION_ERF)
         return erf(x);
-    case MOEBIT_FUNCTION_RSQRT:
-        return 1 / sqrt(x);
-    default:
-        return NAN;
-    }
+    return function == MOEBIT_FUNCTION_RSQRT ? 1 / sqrt(x) : NAN;
 }
 
 static bool is_settled(double y, double margin)
@@ -124,7 +120,11 @@ static void check_all_inputs(moebit_function function)
 TEST(conversions_and_functions_round_correctly)
 {
     int checked = 0;
-    for (moebit_function f = MOEBIT_FUNCTION_EXP; f <= MOEBIT_FUNCTION_ROUND_E8M0; f++) {
+    EACH_CHOICE (function, f) {
+        if (IS_ONE_OF(f, MOEBIT_FUNCTION_RCP_APPROX, MOEBIT_FUNCTION_RSQRT_APPROX,
+                      MOEBIT_FUNCTION_EX2_APPROX,
+                      MOEBIT_FUNCTION_TANH_APPROX)) /* see test_approx.c */
+            continue;
         if (only_function && strcmp(only_function, name_of(f)) != 0)
             continue;
         (exhaustive ? check_all_inputs : check_sample)(f);
@@ -170,8 +170,8 @@ TEST(hardest_inputs_round_correctly)
 /* Most arguments of a real layer are here, and no libm takes part. */
 TEST(ordinary_inputs_agree_with_mpfr_alone)
 {
-    for (moebit_function f = MOEBIT_FUNCTION_EXP; f <= MOEBIT_FUNCTION_RSQRT; f++)
-        for (int i = 0; i < 10000; i++)
+    EACH_CHOICE (function, f)
+        for (int i = 0; i < 10000 && !isnan(estimate(f, 1)); i++)
             check_with_mpfr(f, ldexpf(random_normal(), random_between(-6, 6)));
 }
 
@@ -198,7 +198,12 @@ TEST(the_test_encoders_agree_with_mpfr)
     for (uint32_t high = 0; high < 1 << 17; high++) {
         float x = float_of((high << 15) + (uint32_t)random_between(-1, 1) * (high % 3 == 0));
         for (int t = 0; t < COUNT(types); t++)
-            assert_bits(round_to(types[t], x), oracle_function(MOEBIT_FUNCTION_ROUND_BF16 + t, x));
+            assert_bits(
+                round_to(types[t], x),
+                oracle_function(NTH_OF(t, MOEBIT_FUNCTION_ROUND_BF16, MOEBIT_FUNCTION_ROUND_F16,
+                                       MOEBIT_FUNCTION_ROUND_E4M3, MOEBIT_FUNCTION_ROUND_E5M2,
+                                       MOEBIT_FUNCTION_ROUND_E2M1),
+                                x));
         assert_bits(decode_e8m0(encode_e8m0_up(fabsf(x))),
                     oracle_function(MOEBIT_FUNCTION_ROUND_E8M0, x));
     }

@@ -18,7 +18,7 @@ static layer layer_number(int i)
 {
     describe("pair %d, %s", i % FORMAT_PAIRS, presets[i % 6]);
     layer l =
-        with_tokens(new_layer(format_pairs[i % FORMAT_PAIRS], (moebit_activation)(i % 7)), TOKENS);
+        with_tokens(new_layer(format_pairs[i % FORMAT_PAIRS], NTH_CHOICE(activation, i)), TOKENS);
     sample(l.moe.x, SAMPLE_SPREAD);
     set(l.moe.x, 3, 17, INFINITY);
     set(l.moe.x, 8, 0, NAN);
@@ -116,8 +116,7 @@ TEST(the_callers_rounding_and_flush_modes_change_no_bit)
         layer l = layer_number(i);
         moebit_tensor want = output_of(l);
         moebit_tensor x = sample(new_matrix(MOEBIT_DTYPE_F32, 300, 128), SAMPLE_EXTREME);
-        moebit_quantize_args codes =
-            quantized(quantize_args_for(MOEBIT_FORMAT_NVFP4 + i % 6, x, ""));
+        moebit_quantize_args codes = quantized(quantize_args_for(NTH_OF(i, SCALED_FORMATS), x, ""));
 
         set_state(modes[i % 3], true);
         moebit_tensor got = output_of(l), threaded = output_with_threads(l, 3);

@@ -95,7 +95,7 @@ static moebit_tensor arranged_scales(const arrangement *a, bool gated, moebit_te
 {
     if (scale.dtype == MOEBIT_DTYPE_U8) {
         scale = moved_rows(a, gated, scale, 0);
-        return a->layout <= MOEBIT_WEIGHT_LAYOUT_INTERLEAVED
+        return IS_ONE_OF(a->layout, MOEBIT_WEIGHT_LAYOUT_GATE_UP, MOEBIT_WEIGHT_LAYOUT_INTERLEAVED)
                    ? scale
                    : swizzled_by_formula(scale, MOEBIT_SCALE_LAYOUT_128X4);
     }

@@ -38,7 +38,7 @@ static layer nvfp4_layer(moebit_activation activation)
 TEST(every_format_pair_matches_the_oracle)
 {
     for (int pair = 0; pair < FORMAT_PAIRS; pair++) {
-        layer l = new_layer(format_pairs[pair], (moebit_activation)(pair % 7));
+        layer l = new_layer(format_pairs[pair], NTH_CHOICE(activation, pair));
         assert_matches_oracle(l, "");
         l.weights.w13_bias = l.weights.w2_bias = ABSENT;
         l.moe.x = sample(new_like(l.moe.x), SAMPLE_SPREAD);
@@ -58,7 +58,7 @@ TEST(every_activation_matches_the_oracle_in_every_form)
         "activation_form=deepgemm sigmoid=ex2_rcp",
         "activation_form=cutedsl_wire sigmoid=ex2_rcp tanh=sigmoid",
     };
-    for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
+    EACH_CHOICE (activation, activation) {
         layer l = nvfp4_layer(activation);
         set(l.weights.w13_bias, 1, 5, NAN);
         set(l.weights.w13_bias, 1, cols_of(l.weights.w13_bias) - 1, NAN);
@@ -128,7 +128,7 @@ TEST(shared_experts_offsets_and_weights_on_the_input_match_the_oracle)
         layer l = with_tokens(new_layer(format_pairs[pairs[i / 3]], MOEBIT_ACTIVATION_SILU), 3);
         l.weights.num_shared_experts = 1 + i % 2;
         l.moe.local_expert_offset = 1;
-        l.moe.router_weight_on_input = (moebit_router_weight_on_input)(i % 3);
+        l.moe.router_weight_on_input = NTH_CHOICE(router_weight_on_input, i);
         assert_matches_oracle(l, i % 2 ? "combine=atomic" : "router_weight_at=activation");
     }
 }
@@ -156,7 +156,7 @@ TEST(presets_make_the_documented_choices)
     };
     for (int i = 0; i < COUNT(presets) * FORMAT_PAIRS; i++) {
         const format_pair *pair = &format_pairs[i / 4];
-        moebit_activation activation = (moebit_activation)(i % 7);
+        moebit_activation activation = NTH_CHOICE(activation, i);
         bool cutlass = i % 4 == 3;
         char choices[256];
         snprintf(choices, sizeof choices, "%s %s %s %s", presets[i % 4].choices,
@@ -185,7 +185,7 @@ TEST(trtllm_rounds_fp8_block_twice)
 
 TEST(megamoe_presets_make_the_documented_choices)
 {
-    for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
+    EACH_CHOICE (activation, activation) {
         layer mx = new_layer(format_pairs[2], activation), nvfp4 = nvfp4_layer(activation);
         if (activation == MOEBIT_ACTIVATION_SILU) /* no BF16 value */
             mx.weights.swiglu_limit.value = nvfp4.weights.swiglu_limit.value = 1.3f;

@@ -39,7 +39,7 @@ static void add_random_options(moebit_norm_args *args)
     if (random_between(0, 1)) {
         args->residual = normal(new_like(args->x), 1);
         args->residual_out = new_like(args->x);
-        args->residual_rounding = MOEBIT_ORDER_BEFORE + random_between(0, 1);
+        args->residual_rounding = RANDOM_OF(MOEBIT_ORDER_BEFORE, MOEBIT_ORDER_AFTER);
     }
     if (args->variant == MOEBIT_NORM_SINGLE_ROUNDING) {
         args->gain_center = random_between(0, 1) ? 1.0f / 3 : 0;
@@ -51,11 +51,11 @@ TEST(every_variant_matches_the_oracle)
 {
     for (int i = 0; i < 180; i++) {
         describe("draw %d", i);
-        moebit_dtype dtype = MOEBIT_DTYPE_F32 + random_between(0, 2);
+        moebit_dtype dtype = RANDOM_OF(MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16);
         moebit_tensor x =
             sample(new_matrix(dtype, 4, random_between(1, 300)), (sample_kind)(i % SAMPLE_KINDS));
         moebit_norm_args args = norm_for(x, i % 2 ? "rsqrt=approx" : "");
-        args.variant = MOEBIT_NORM_SINGLE_ROUNDING + i % 3;
+        args.variant = (moebit_norm_variant)(1 + i % (choice_count("norm_variant") - 1));
         args.eps = i % 4 ? 1e-5f : 0;
         add_random_options(&args);
         assert_matches_oracle(args);
@@ -68,7 +68,7 @@ TEST(each_tree_adds_in_its_own_order)
     const int widths[] = {7, 64, 66, 128, 132, 2880, 3072, 3080, 6144, 7168, 16384, 16392};
     for (int w = 0; w < COUNT(widths); w++) {
         moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 6, widths[w]), 1);
-        for (moebit_norm_tree tree = 1; tree <= MOEBIT_NORM_TREE_BOUNDARY_4; tree++) {
+        EACH_CHOICE (norm_tree, tree) {
             describe("%s, H = %d", moebit_choice_name("norm_tree", (int)tree), widths[w]);
             moebit_norm_args args = norm_for(x, "");
             moebit_numerics *numerics = new_numerics(MOEBIT_PRESET_EXACT);
@@ -113,7 +113,7 @@ static void check_fused(moebit_norm_variant variant, moebit_format format, const
         args.global_scale = want.global_scale = scalar_of(2688 / 4.375f);
     oracle_quantize(&want);
 
-    args.scale_layout = (moebit_scale_layout)random_between(0, MOEBIT_SCALE_LAYOUT_PACKED);
+    args.scale_layout = RANDOM_CHOICE(scale_layout);
     args.y = want.data, args.y_scale = swizzled(want.scale, args.scale_layout);
     moebit_norm_args got = normed(args);
     assert_same("y_scale", got.y_scale, args.y_scale);

@@ -133,7 +133,8 @@ TEST(per_token_scales_match_the_oracle)
 {
     for (int i = 0; i < COUNT(recipes); i++)
         if (recipes[i].format == MOEBIT_FORMAT_NVFP4 &&
-            numerics_of(recipes[i].numerics)->recipe <= MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6)
+            (!numerics_of(recipes[i].numerics)->recipe ||
+             is_flashinfer_recipe(numerics_of(recipes[i].numerics)->recipe)))
             for_each_input(&recipes[i], check_per_token);
 }
 
@@ -205,8 +206,11 @@ TEST(rceil_and_ocp_mark_a_block_that_is_not_finite)
 TEST(presets_choose_the_documented_recipes)
 {
     moebit_tensor x = sample(new_matrix(MOEBIT_DTYPE_BF16, 16, 256), SAMPLE_NONFINITE);
-    for (moebit_format format = MOEBIT_FORMAT_NVFP4; format <= MOEBIT_FORMAT_FP8_BLOCK; format++) {
-        const char *named = format <= MOEBIT_FORMAT_MXFP8 ? "recipe=flashinfer" : "recipe=vllm";
+    EACH_CHOICE (format, format) {
+        if (format == MOEBIT_FORMAT_NONE || !moebit_format_describe(format)->scale_dtype)
+            continue;
+        const char *named =
+            IS_ONE_OF(format, MICROSCALED_FORMATS) ? "recipe=flashinfer" : "recipe=vllm";
         moebit_quantize_args want = quantized(quantize_args_for(format, x, named));
         assert_same_outputs(quantized(quantize_args_for(format, x, "hopper")), want);
         assert_same_outputs(quantized(quantize_args_for(format, x, "blackwell")), want);
@@ -219,10 +223,10 @@ TEST(strides_and_scale_layouts_change_no_value)
     for (int i = 0; i < 12; i++) {
         moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_BF16, row_counts[i % 4], 96), 1);
         moebit_quantize_args plain =
-            quantized(quantize_args_for(MOEBIT_FORMAT_NVFP4 + i / 4, x, ""));
-        for (int layout = 0; layout <= MOEBIT_SCALE_LAYOUT_PACKED; layout++) {
+            quantized(quantize_args_for(NTH_OF(i / 4, SCALED_FORMATS), x, ""));
+        EACH_CHOICE (scale_layout, layout) {
             moebit_quantize_args args = plain;
-            args.scale_layout = (moebit_scale_layout)layout;
+            args.scale_layout = layout;
             args = with_quantize_outputs(args);
             args.x = strided(x), args.data = strided(args.data);
             args.scale = layout ? args.scale : strided(args.scale);

@@ -40,13 +40,13 @@ static moebit_route_args random_route(moebit_routing_method method, sample_kind 
 {
     int groups = random_between(1, 6), size = random_between(1, 24),
         kept = random_between(1, groups);
-    moebit_dtype dtype = MOEBIT_DTYPE_F32 + random_between(0, 2);
+    moebit_dtype dtype = RANDOM_OF(MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16);
     moebit_tensor logits = sample(new_matrix(dtype, 6, groups * size), kind);
     moebit_route_args args = route_for(method, random_between(1, kept * size), logits);
     args.n_group = groups, args.topk_group = kept;
     args.num_shared_experts = random_between(0, 2);
     args.routed_scaling_factor = 2.827f;
-    args.scoring = (moebit_scoring)random_between(0, 1);
+    args.scoring = RANDOM_CHOICE(scoring);
     args.renormalize = random_between(0, 2) != 0;
     if (random_between(0, 2))
         args.routing_bias = uniform(new_vector(MOEBIT_DTYPE_F32, groups * size), -1.5f, -1);
@@ -75,7 +75,7 @@ TEST(every_method_and_option_matches_the_oracle)
         "normalize=scale_first",
     };
     for (int i = 0; i < COUNT(options); i++)
-        for (moebit_routing_method method = 0; method <= MOEBIT_ROUTING_GROUPED_TOPK; method++)
+        EACH_CHOICE (routing_method, method)
             for (sample_kind kind = 0; kind < SAMPLE_KINDS; kind++)
                 assert_matches_oracle(random_route(method, kind), options[i], options[i]);
 }
@@ -87,7 +87,7 @@ TEST(every_method_and_option_matches_the_oracle)
 TEST(presets_choose_the_documented_arithmetic)
 {
     for (int i = 0; i < 44; i++) {
-        moebit_route_args args = random_route((moebit_routing_method)(i % 11), SAMPLE_NORMAL);
+        moebit_route_args args = random_route(NTH_CHOICE(routing_method, i), SAMPLE_NORMAL);
         assert_matches_oracle(args, "hopper", FAST);
         assert_matches_oracle(args, "blackwell", FAST);
         bool grouped = args.method == MOEBIT_ROUTING_DEEPSEEK_V3 && args.n_group > 1;
@@ -153,7 +153,7 @@ TEST(the_approximate_division_flushes_subnormal_weights)
 TEST(a_row_of_garbage_has_distinct_ids_and_touches_no_other_token)
 {
     for (int i = 0; i < 88; i++) {
-        moebit_route_args args = random_route((moebit_routing_method)(i % 11), SAMPLE_NORMAL);
+        moebit_route_args args = random_route(NTH_CHOICE(routing_method, i), SAMPLE_NORMAL);
         const char *preset = i % 2 ? "exact" : "trtllm";
         moebit_route_args clean = routed(args, preset);
         moebit_tensor first = random_codes(slice(args.logits, 0, 1));

@@ -8,7 +8,7 @@ TEST(every_format_and_count_of_shards_gives_the_unsplit_bits)
         if (format_pairs[i].weights == MOEBIT_FORMAT_FP8_BLOCK)
             continue;
         const char *preset = i % 2 ? "hopper" : "exact";
-        layer whole = run_layer(new_layer(format_pairs[i], (moebit_activation)(i % 7)), preset),
+        layer whole = run_layer(new_layer(format_pairs[i], NTH_CHOICE(activation, i)), preset),
               l = whole;
         l.weights.shards = 2 << i % 3;
         describe("pair %d in %d shards", i, l.weights.shards);
@@ -28,7 +28,8 @@ TEST(fp8_block_is_cut_between_its_blocks)
     w->w13_scale = uniform(new_stack(MOEBIT_DTYPE_F32, LAYER_EXPERTS, 4, 2), 0.01f, 0.06f);
     w->w2_scale = uniform(new_stack(MOEBIT_DTYPE_F32, LAYER_EXPERTS, 2, 2), 0.01f, 0.06f);
     w->w13_bias = ABSENT;
-    for (w->layout = 0; w->layout <= MOEBIT_WEIGHT_LAYOUT_INTERLEAVED; w->layout++) {
+    for (int i = 0; i < 2; i++) {
+        w->layout = i ? MOEBIT_WEIGHT_LAYOUT_INTERLEAVED : MOEBIT_WEIGHT_LAYOUT_GATE_UP;
         layer whole = l;
         whole.weights.shards = 1;
         assert_same_layer(run_layer(l, "hopper"), run_layer(whole, "hopper"));

@@ -27,7 +27,9 @@ TEST(prepared_layouts_give_the_bits_of_plain_ones)
                                           gated ? MOEBIT_ACTIVATION_SILU : MOEBIT_ACTIVATION_RELU2),
                                 "");
         bool fp8_block = plain.weights.format == MOEBIT_FORMAT_FP8_BLOCK;
-        for (moebit_weight_layout layout = 1; layout <= MOEBIT_WEIGHT_LAYOUT_MEGAMOE; layout++) {
+        EACH_CHOICE (weight_layout, layout) {
+            if (layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP)
+                continue;
             bool trtllm = layout == MOEBIT_WEIGHT_LAYOUT_TRTLLM;
             if (fp8_block && !trtllm && layout != MOEBIT_WEIGHT_LAYOUT_CUTLASS)
                 continue;
@@ -107,7 +109,8 @@ TEST(alphas_give_the_bits_of_checkpoint_terms)
     for (int cutlass = 0; cutlass < 2; cutlass++) {
         layer plain = layer_to_fold(MOEBIT_ACTIVATION_SWIGLU_OAI);
         const moebit_weights_args *w = &plain.weights;
-        layer l = without_checkpoint_scales(plain, MOEBIT_SCALE_TERMS_CUTEDSL + cutlass);
+        layer l = without_checkpoint_scales(plain, cutlass ? MOEBIT_SCALE_TERMS_CUTLASS
+                                                           : MOEBIT_SCALE_TERMS_CUTEDSL);
         l.weights.w1_alpha = combined(w->w13_input_scale, w->w13_global_scale, 0, ABSENT);
         l.weights.w2_alpha = combined(w->w2_input_scale, w->w2_global_scale, 0, ABSENT);
         l.weights.fc2_input_scale = reciprocals(w->w2_input_scale);
@@ -142,7 +145,7 @@ static layer in_trtllm_terms(layer plain)
     l.weights.output1_scale_gate_scalar = first;
     l.weights.output2_scale_scalar = second;
     l.weights.output1_scale_scalar =
-        w->activation >= MOEBIT_ACTIVATION_RELU2
+        IS_ONE_OF(w->activation, MOEBIT_ACTIVATION_RELU2, MOEBIT_ACTIVATION_SITU)
             ? combined(ABSENT, ABSENT, 0, w->w2_input_scale)
             : combined(w->w13_input_scale, w->w13_global_scale, 1, w->w2_input_scale);
     l.weights.w13_bias = divided_by_expert(w->w13_bias, first);
@@ -154,7 +157,7 @@ static layer in_trtllm_terms(layer plain)
 
 TEST(trtllm_scalars_give_the_bits_of_checkpoint_terms)
 {
-    for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
+    EACH_CHOICE (activation, activation) {
         if (activation == MOEBIT_ACTIVATION_SWIGLU_STEP) /* which that kernel lacks */
             continue;
         describe("%s", moebit_choice_name("activation", (int)activation));
@@ -172,7 +175,7 @@ static void round_down_to_powers_of_two(moebit_tensor tensor)
 /* Then no order of multiplying or dividing by them rounds. */
 TEST(with_powers_of_two_every_folding_agrees)
 {
-    for (moebit_activation activation = 0; activation <= MOEBIT_ACTIVATION_SITU; activation++) {
+    EACH_CHOICE (activation, activation) {
         describe("%s", moebit_choice_name("activation", (int)activation));
         layer plain = new_layer(format_pairs[activation % 2 * 6], activation), encoded = plain;
         moebit_weights_args *w = &encoded.weights;

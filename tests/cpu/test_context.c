@@ -11,16 +11,21 @@ TEST(an_instruction_set_is_used_or_refused)
 {
     const moebit_isa best = moebit_context_settings(variants[variant_count - 1])->isa;
 #ifdef __x86_64__
-    assert_int_equal(best >= MOEBIT_ISA_AVX2, __builtin_cpu_supports("avx2") != 0);
+    assert_int_equal(IS_ONE_OF(best, MOEBIT_ISA_AVX2, MOEBIT_ISA_AVX512),
+                     __builtin_cpu_supports("avx2") != 0);
     assert_int_equal(best == MOEBIT_ISA_AVX512, __builtin_cpu_supports("avx512vnni") != 0);
 #endif
-    for (int isa = MOEBIT_ISA_C; isa <= MOEBIT_ISA_AVX512; isa++) {
+    EACH_CHOICE (isa, isa) {
+        if (isa == MOEBIT_ISA_AUTO)
+            continue;
+        const bool present = isa == MOEBIT_ISA_C || isa == best ||
+                             (isa == MOEBIT_ISA_AVX2 && best == MOEBIT_ISA_AVX512);
         moebit_context_config config;
         moebit_context_defaults(&config, sizeof config);
-        config.isa = (moebit_isa)isa;
+        config.isa = isa;
         moebit_context *made = NULL;
         assert_int_equal(moebit_context_create(&config, &made, NULL),
-                         isa <= (int)best ? MOEBIT_OK : MOEBIT_UNSUPPORTED);
+                         present ? MOEBIT_OK : MOEBIT_UNSUPPORTED);
         if (made)
             assert_int_equal(moebit_context_settings(made)->isa, isa);
         moebit_context_destroy(made);

@@ -59,8 +59,8 @@ TEST(every_activation)
     static const char *const rules[] = {
         "exact",          "hopper", "cutedsl", "cutlass", "sigmoid=tanh_approx tanh=approx",
         "sigmoid=ex2_div"};
-    for (int kind = 0; kind <= MOEBIT_ACTIVATION_SITU; kind++) {
-        layer l = resized(new_layer(format_pairs[0], (moebit_activation)kind), 16, 48, 40);
+    EACH_CHOICE (activation, kind) {
+        layer l = resized(new_layer(format_pairs[0], kind), 16, 48, 40);
         assert_layers_agree(l, "exact");
         for (int round = 0; round < COUNT(rules) * SAMPLE_KINDS; round++) {
             describe("activation %d, %s", kind, rules[round / SAMPLE_KINDS]);

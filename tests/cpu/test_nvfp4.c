@@ -34,9 +34,10 @@ static uint32_t draw_pair(elements kind, bool second_operand)
         return bits >> 8 & 3 ? bits & 0x88 : bits & 0x8B;
     case CANCELLING:
         return (bits & 0xF) * 0x11 ^ (second_operand ? 0x80 : 0);
-    default:
-        return bits & 0xFF;
+    case ANY:
+        break;
     }
+    return bits & 0xFF;
 }
 
 /* Scale bytes from `least` to `most`. */

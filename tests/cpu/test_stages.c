@@ -74,7 +74,8 @@ static void try_recipe(moebit_format format, const char *numerics)
         assert_quantizers_agree(args);
         if (format != MOEBIT_FORMAT_NVFP4)
             continue;
-        args.scale_layout = (moebit_scale_layout)random_between(0, 2);
+        args.scale_layout = RANDOM_OF(MOEBIT_SCALE_LAYOUT_LINEAR, MOEBIT_SCALE_LAYOUT_128X4,
+                                      MOEBIT_SCALE_LAYOUT_8X4);
         args.global_scale = scalar_of(global_scales[random_between(0, COUNT(global_scales) - 1)]);
         assert_quantizers_agree(args);
         args.global_scale = ABSENT;
@@ -89,8 +90,8 @@ TEST(every_recipe)
         for (int recipe = 1; moebit_choices("recipe")[recipe]; recipe++) {
             char numerics[64];
             snprintf(numerics, sizeof numerics, "recipe=%s", moebit_choice_name("recipe", recipe));
-            if (moebit_recipe_applies((moebit_recipe)recipe, (moebit_format)format))
-                try_recipe((moebit_format)format, numerics);
+            if (moebit_recipe_applies((moebit_recipe)recipe, format))
+                try_recipe(format, numerics);
         }
     }
     try_recipe(MOEBIT_FORMAT_NVFP4, "recipe=flashinfer_4over6 error_metric=mse error_sum=halves");
@@ -101,12 +102,13 @@ TEST(every_recipe)
 
 TEST(quantizers_stop_at_the_end_of_a_row)
 {
-    for (int format = MOEBIT_FORMAT_MXFP8; format <= MOEBIT_FORMAT_FP32; format++) {
+    EACH_CHOICE (format, format) {
+        if (format == MOEBIT_FORMAT_NONE || moebit_format_describe(format)->packing != 1)
+            continue;
         for (int64_t cols = 1; cols < 600; cols += 47) {
             describe("format %d, %d columns", format, (int)cols);
-            moebit_quantize_args args =
-                quantize_args_for((moebit_format)format,
-                                  input(float_types[cols % 3], 2, cols, SAMPLE_SPREAD), "exact");
+            moebit_quantize_args args = quantize_args_for(
+                format, input(float_types[cols % 3], 2, cols, SAMPLE_SPREAD), "exact");
             args = with_quantize_outputs(args);
             assert_all_agree(call_quantize, &args,
                              (moebit_tensor *[]){&args.data, &args.scale, NULL});
@@ -145,9 +147,8 @@ TEST(every_finalize_variant)
     static const char *const options[] = {"exact", "subnormals=flush rank_sum=two_lanes",
                                           "rank_sum=switch atomic_order=slot_reversed"};
     static const int64_t widths[] = {5, 2048 + 9, LONG_ROW};
-    for (int variant = 0; variant <= MOEBIT_FINALIZE_BOUNDARY; variant++) {
-        const bool has_ranks =
-            variant >= MOEBIT_FINALIZE_TRTLLM_ALLREDUCE && variant <= MOEBIT_FINALIZE_EXPERT_NORM;
+    EACH_CHOICE (finalize_variant, variant) {
+        const bool has_ranks = finalizes_over_ranks(variant);
         for (int round = 0; round < 9; round++) {
             describe("variant %d, round %d", variant, round);
             const int64_t cols = widths[round / 3], ranks = has_ranks ? 3 : 1;

@@ -21,8 +21,9 @@ TEST(a_sound_backend_passes)
 {
     sound = context->backend;
     expect_finding(moebit_check_conversion, MOEBIT_FORMAT_NVFP4, NULL);
-    for (moebit_format format = MOEBIT_FORMAT_NVFP4; format <= MOEBIT_FORMAT_MXFP8; format++)
-        expect_finding(moebit_check_experts, format, NULL);
+    EACH_CHOICE (format, format)
+        if (IS_ONE_OF(format, MICROSCALED_FORMATS))
+            expect_finding(moebit_check_experts, format, NULL);
 }
 
 static void gemm_with_a_coarser_grid(moebit_context *on, const moebit_gemm_job *job)
@@ -37,7 +38,9 @@ static void gemm_with_a_coarser_grid(moebit_context *on, const moebit_gemm_job *
 
 TEST(another_accumulation_shows_in_the_dense_sums)
 {
-    for (moebit_format format = MOEBIT_FORMAT_NVFP4; format <= MOEBIT_FORMAT_MXFP8; format++) {
+    EACH_CHOICE (format, format) {
+        if (!IS_ONE_OF(format, MICROSCALED_FORMATS))
+            continue;
         context->backend.packed_bytes = NULL;
         context->backend.gemm = gemm_with_a_coarser_grid;
         expect_finding(moebit_check_experts, format, "dense sums: ");

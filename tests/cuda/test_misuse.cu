@@ -1,6 +1,7 @@
 /* The twins compute a minimal kernel's result, and report each way of getting that kernel wrong. */
 #include "cuda/sm100/twin.cuh"
 #include "cuda/sm120/twin.cuh"
+#include "tests/support/skip.h"
 
 #include "tests/cuda/cmocka.cuh"
 
@@ -182,7 +183,7 @@ int main()
     int major = 0;
     if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) != cudaSuccess ||
         major < 9)
-        return 77;
+        return status_without_gpu();
     const CMUnitTest tests[] = {
         cmocka_unit_test(correct_kernels_get_their_sums),
         cmocka_unit_test(each_mistake_is_named),

@@ -2,6 +2,7 @@
  * reach. */
 #include "tests/support/device.h"
 #include "tests/support/layer.h"
+#include "tests/support/skip.h"
 
 #include <cuda_runtime_api.h>
 #include <math.h>
@@ -112,7 +113,7 @@ int main(void)
 {
     int devices = 0;
     if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0)
-        return 77;
+        return status_without_gpu();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(norm_and_quantize_of_wide_rows),
         cmocka_unit_test(layers_of_one_token_and_of_many),

@@ -1,6 +1,7 @@
 /* The Blackwell kernels on their twins, in what `moebit selftest` does not reach. */
 #include "tests/cuda/twins.h"
 #include "tests/support/layer.h"
+#include "tests/support/skip.h"
 
 #include <cuda_runtime_api.h>
 #include <limits.h>
@@ -199,7 +200,7 @@ static bool gpu_runs_all_twins(void)
 int main(void)
 {
     if (!gpu_runs_all_twins())
-        return 77;
+        return status_without_gpu();
     const struct CMUnitTest tests[] = {
         ON_TWINS(two_blocks_take_many_tiles),
         ON_TWINS(too_little_shared_memory_is_unsupported),
@@ -210,9 +211,11 @@ int main(void)
     };
     cpu = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
     int failures = 0;
-    for (isa = MOEBIT_ISA_SM100_TWINS; isa <= MOEBIT_ISA_SM120_TWINS; isa++)
+    for (int i = 0; i < 2; i++) {
+        isa = i ? MOEBIT_ISA_SM120_TWINS : MOEBIT_ISA_SM100_TWINS;
         failures +=
             cmocka_run_group_tests_name(moebit_choice_name("isa", (int)isa), tests, NULL, NULL);
+    }
     moebit_context_destroy(cpu);
     return failures != 0;
 }

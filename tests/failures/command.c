@@ -2,6 +2,7 @@
 
 #include "tests/checkpoint/tiny_model.h"
 #include "tests/probe/simulation.h"
+#include "tests/support/hash.h"
 #include "validate/case/elements.h"
 
 #include <dirent.h>
@@ -91,9 +92,7 @@ static uint64_t hash_of_output(void)
     FILE *stream = fopen(OUTPUT, "rb");
     if (!stream)
         fail_case("%s: the output is gone", current.line);
-    uint64_t hash = 1;
-    for (int byte = 0; (byte = getc_unlocked(stream)) != EOF;)
-        hash = hash * 1099511628211u + (uint64_t)byte;
+    const uint64_t hash = hash_stream(FNV_START, stream);
     fclose(stream);
     return hash;
 }

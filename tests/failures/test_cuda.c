@@ -4,6 +4,7 @@
 #include "tests/support/allocations.h"
 #include "tests/support/calls.h"
 #include "tests/support/samples.h"
+#include "tests/support/skip.h"
 
 #include <cuda_runtime_api.h>
 #include <string.h>
@@ -129,7 +130,7 @@ int __wrap_main(int count, char **words) /* NOLINT(bugprone-reserved-identifier)
 {
     int devices = 0;
     if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0)
-        return 77;
+        return status_without_gpu();
     const struct CMUnitTest injected_tests[] = {
         cmocka_unit_test(an_error_at_any_call_gives_a_status_and_leaks_nothing),
     };

@@ -1,5 +1,7 @@
 /* Hashes of seeded inputs and of their results, held against the stored ones.
  * It needs no test library, so that it runs wherever moebit does. */
+#include "tests/support/hash.h"
+#include "tests/support/skip.h"
 #include "validate/selftest/selftest.h"
 
 #include <inttypes.h>
@@ -9,9 +11,6 @@
 
 #define SEED 2026
 #define MOST_ROUNDS 20000
-#define FNV_START UINT64_C(0xcbf29ce484222325)
-#define FNV_PRIME UINT64_C(0x100000001b3)
-#define SKIPPED 77
 
 typedef struct digest {
     uint64_t inputs, results;
@@ -36,12 +35,7 @@ static uint64_t hash_tensors(const moebit_file *file)
 {
     uint64_t sum = 0;
     for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));) {
-        uint64_t hash = FNV_START;
-        for (const char *letter = at->name; *letter; letter++)
-            hash = (hash ^ (uint8_t)*letter) * FNV_PRIME;
-        for (size_t i = 0; i < at->bytes; i++)
-            hash = (hash ^ ((const uint8_t *)at->data)[i]) * FNV_PRIME;
-        sum += hash;
+        sum += hash_bytes(hash_text(FNV_START, at->name), at->data, at->bytes);
     }
     return sum;
 }
@@ -168,7 +162,9 @@ int main(int count, char **words)
         return 2;
     }
     moebit_status status = open_context(words[3], words[4]);
-    if (status == MOEBIT_UNSUPPORTED) {
+    if (status != MOEBIT_OK && strcmp(words[3], "cuda") == 0)
+        return status_without_context(&error);
+    if (status == MOEBIT_UNSUPPORTED) { /* the processor lacks the instructions */
         puts(error.message);
         return SKIPPED;
     }

@@ -30,7 +30,7 @@ static bool is_legitimate(const char *key, int value, moebit_format format)
         return format == MOEBIT_FORMAT_FP8_BLOCK;
     /* These give scales another range or grid, or rows another type, which makes another format. */
     if (strcmp(key, "combine_dtype") == 0)
-        return value <= MOEBIT_COMBINE_DTYPE_BF16;
+        return !value || value == MOEBIT_COMBINE_DTYPE_BF16;
     if (strcmp(key, "scale_max") == 0)
         return value != MOEBIT_SCALE_MAX_256;
     return strcmp(key, "scale_type") != 0 || value != MOEBIT_SCALE_TYPE_UE8M0;

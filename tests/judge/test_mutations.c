@@ -11,8 +11,16 @@
  * seeds, which give other ties. */
 #define COSTLY_SPACING 13
 
-static uint64_t seed = 500;
-static int variants = 500;
+/* With these, the results must be the ones that the README and docs/validating.md give. */
+enum {
+    DEFAULT_SEED = 500,
+    DEFAULT_VARIANTS = 500,
+    DOCUMENTED_FAULTS = 59,
+    DOCUMENTED_UNDECIDED = 1
+};
+
+static uint64_t seed = DEFAULT_SEED;
+static int variants = DEFAULT_VARIANTS;
 
 /* Each fault, and the case of the suite that it is run on. Words after an id name one of its
  * forms. */
@@ -140,6 +148,11 @@ TEST(planted_faults_are_caught_and_named)
     }
     print_message("%d faults: %d caught, %d with the right cause in the first three\n",
                   COUNT(mutations), caught, named);
+    if (seed == DEFAULT_SEED) {
+        assert_int_equal(COUNT(mutations), DOCUMENTED_FAULTS);
+        assert_int_equal(caught, DOCUMENTED_FAULTS);
+        assert_int_equal(named, DOCUMENTED_FAULTS);
+    }
     assert_true(100 * caught >= 95 * COUNT(mutations));
     assert_true(100 * named >= 90 * COUNT(mutations));
 }
@@ -196,6 +209,8 @@ TEST(legitimate_variants_raise_no_alarm)
     print_message("%d variants: %d identical, %d consistent, %d undecided, %d wrong\n", variants,
                   verdicts[0], verdicts[1], verdicts[2], verdicts[3]);
     assert_int_equal(verdicts[MOEBIT_VERDICT_WRONG], 0);
+    if (seed == DEFAULT_SEED && variants <= DEFAULT_VARIANTS)
+        assert_in_range(verdicts[MOEBIT_VERDICT_UNDECIDED], 0, DOCUMENTED_UNDECIDED);
     assert_true(20 * verdicts[MOEBIT_VERDICT_UNDECIDED] <= variants);
 }
 

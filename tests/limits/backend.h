@@ -3,18 +3,17 @@
 #define TESTS_LIMITS_BACKEND_H
 
 #include "tests/support/harness.h"
+#include "tests/support/skip.h"
 
-#define SKIPPED 77
-
-/* Sets `context`. False if this machine lacks the backend. */
-static inline bool open_named_backend(const char *name)
+/* Sets `context`. Otherwise the program ends, as skipped or failed. */
+static inline void open_named_backend(const char *name)
 {
     moebit_context_config config;
     moebit_context_defaults(&config, sizeof config);
     config.backend = (moebit_backend)moebit_choice_value("backend", name);
-    moebit_status status = moebit_context_create(&config, &context, NULL);
-    assert_true(status == MOEBIT_OK || status == MOEBIT_UNSUPPORTED);
-    return status == MOEBIT_OK;
+    moebit_error error;
+    if (moebit_context_create(&config, &context, &error) != MOEBIT_OK)
+        exit(status_without_context(&error));
 }
 
 #endif

@@ -384,8 +384,9 @@ TEST(layer_of_many_experts)
 
 int main(int count, char **words)
 {
-    if (count < 2 || !open_named_backend(words[1]))
-        return count < 2 ? 2 : SKIPPED;
+    if (count < 2)
+        return 2;
+    open_named_backend(words[1]);
     large = context;
     context = small = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);
     bits = count > 2 ? (int)strtol(words[2], NULL, 10) : 0;

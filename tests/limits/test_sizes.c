@@ -89,8 +89,9 @@ TEST(weights_stay_packed_and_the_workspace_grows_only_up_to_a_chunk)
 
 int main(int count, char **words)
 {
-    if (count < 2 || !open_named_backend(words[1]))
-        return count < 2 ? 2 : SKIPPED;
+    if (count < 2)
+        return 2;
+    open_named_backend(words[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(weights_stay_packed_and_the_workspace_grows_only_up_to_a_chunk),
     };

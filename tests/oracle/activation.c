@@ -7,7 +7,7 @@ static float sigmoid(const moebit_numerics *n, float z)
 {
     if (n->sigmoid == MOEBIT_SIGMOID_TANH_APPROX)
         return fmaf(oracle_function(MOEBIT_FUNCTION_TANH_APPROX, 0.5f * z), 0.5f, 0.5f);
-    if (n->sigmoid > MOEBIT_SIGMOID_EXACT)
+    if (IS_ONE_OF(n->sigmoid, MOEBIT_SIGMOID_EX2_RCP, MOEBIT_SIGMOID_EX2_DIV))
         return rcp_approx(1 + exp_approx(-z));
     return 1 / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -z));
 }
@@ -22,7 +22,8 @@ static float th(const moebit_numerics *n, float z)
 
 static float swish(const moebit_numerics *n, float g, float alpha)
 {
-    if (n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM && n->sigmoid <= MOEBIT_SIGMOID_EXACT)
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM &&
+        IS_ONE_OF(n->sigmoid, 0, MOEBIT_SIGMOID_EXACT))
         return g / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -g * alpha));
     if (n->activation_form != MOEBIT_ACTIVATION_FORM_CUTEDSL ||
         n->sigmoid != MOEBIT_SIGMOID_EX2_RCP)
@@ -50,7 +51,10 @@ static float situ(const moebit_numerics *n, float g, float u, float b, float c)
 
 static float at_most(const moebit_numerics *n, float x, float limit)
 {
-    bool drops_nan = n->activation_form >= MOEBIT_ACTIVATION_FORM_CUTLASS && isfinite(limit);
+    bool drops_nan =
+        IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_CUTLASS,
+                  MOEBIT_ACTIVATION_FORM_DEEPGEMM, MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE) &&
+        isfinite(limit);
     return isnan(x) && !drops_nan ? x : fminf(x, limit);
 }
 
@@ -85,8 +89,9 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
     case MOEBIT_ACTIVATION_RELU2:
         g = at_most(n, -g, 0);
         return g * g;
-    default:
+    case MOEBIT_ACTIVATION_SITU:
         return situ(n, clamped_g, clamped_u, value_for(weights->situ_beta, expert),
                     value_for(weights->situ_linear_beta, expert));
     }
+    oracle_unknown("activation", (int)weights->activation);
 }

@@ -144,7 +144,7 @@ static float step(const tensor_core *core, const operand *a, const operand *b, i
 static tensor_core core_for(const moebit_numerics *numerics, const operand *a, const operand *b)
 {
     moebit_accumulate model = numerics->accumulate;
-    bool blackwell = model >= MOEBIT_ACCUMULATE_SM100;
+    bool blackwell = IS_ONE_OF(model, MOEBIT_ACCUMULATE_SM100, MOEBIT_ACCUMULATE_SM120);
     bool fp8 = is_fp8(a) && is_fp8(b), mx = is_mx(a) && is_mx(b);
     bool fp4 = a->type == &E2M1 && a->format == b->format;
     if (blackwell && fp4 && !(mx && numerics->instruction == MOEBIT_INSTRUCTION_MXF8F6F4))
@@ -156,7 +156,7 @@ static tensor_core core_for(const moebit_numerics *numerics, const operand *a, c
     if (fp8 && model == MOEBIT_ACCUMULATE_SM89)
         return (tensor_core){16, 1, 13, 13, -132, NULL};
     const element_type *type = a->type == &F16 && b->type == &F16 ? &F16 : &BF16;
-    if (model <= MOEBIT_ACCUMULATE_SM89)
+    if (IS_ONE_OF(model, MOEBIT_ACCUMULATE_SM80, MOEBIT_ACCUMULATE_SM89))
         return (tensor_core){8, 1, 24, 23, -132, type};
     return (tensor_core){16, 1, 25, 23, -133, type};
 }
@@ -170,7 +170,7 @@ static float chain(const moebit_numerics *numerics, const operand *a, const oper
                    int64_t first, int64_t end, float c)
 {
     moebit_accumulate model = numerics->accumulate;
-    if (model <= MOEBIT_ACCUMULATE_EXACT || a->type == &F32 || b->type == &F32)
+    if (IS_ONE_OF(model, 0, MOEBIT_ACCUMULATE_EXACT) || a->type == &F32 || b->type == &F32)
         return exact_sum(a, b, first, end, c);
     bool lowered = numerics->instruction == MOEBIT_INSTRUCTION_MMA_SYNC && is_fp8(a) && is_fp8(b) &&
                    (model == MOEBIT_ACCUMULATE_SM90 || model == MOEBIT_ACCUMULATE_SM100);
@@ -230,6 +230,10 @@ static operand *load(moebit_format format, moebit_tensor data, moebit_tensor sca
 
 void oracle_dot(const moebit_dot_args *args)
 {
+    oracle_require_numerics(args->numerics);
+    oracle_require("format", (int)args->a_format);
+    oracle_require("format", (int)args->b_format);
+    oracle_require("pairing", (int)args->pairing);
     int64_t depth = cols_of(args->a) * moebit_format_describe(args->a_format)->packing;
     const operand *a = load(args->a_format, args->a, args->a_scale, depth);
     const operand *b = load(args->b_format, args->b, args->b_scale, depth);

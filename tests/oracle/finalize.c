@@ -44,7 +44,7 @@ static void send_home(moebit_combine_dtype dtype, float *row, int64_t count)
 {
     bool fp4 = dtype == MOEBIT_COMBINE_DTYPE_NVFP4;
     int64_t width = fp4 ? 16 : 32;
-    for (float *block = row; dtype > MOEBIT_COMBINE_DTYPE_BF16 && block < row + count;
+    for (float *block = row; (fp4 || dtype == MOEBIT_COMBINE_DTYPE_MXFP8) && block < row + count;
          block += width) {
         float *end = block + width < row + count ? block + width : row + count, a = NAN;
         for (float *x = block; x < end; x++)
@@ -125,8 +125,7 @@ static moebit_tensor sums(const moebit_finalize_args *args)
     int64_t tokens = rows_of(args->y), hidden = cols_of(args->y);
     int64_t ranks = args->rows.rank == 3 ? args->rows.shape[0] : 1;
     bool cutedsl = args->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE;
-    bool mailed = args->variant >= MOEBIT_FINALIZE_TRTLLM_ALLREDUCE &&
-                  args->variant <= MOEBIT_FINALIZE_EXPERT_NORM;
+    bool mailed = finalizes_over_ranks(args->variant);
     moebit_tensor result = new_matrix(MOEBIT_DTYPE_F32, tokens, hidden);
     routes *r = scratch((size_t)ranks * sizeof *r);
     for (int64_t token = 0; token < tokens; token++) {
@@ -186,6 +185,8 @@ static void all_reduce_tail(const moebit_finalize_args *args, moebit_tensor sum)
 
 void oracle_finalize(const moebit_finalize_args *args)
 {
+    oracle_require_numerics(args->numerics);
+    oracle_require("finalize_variant", (int)args->variant);
     moebit_tensor sum = sums(args);
     for (int64_t i = 0; i < rows_of(sum) * cols_of(sum); i++)
         set(args->y, 0, i, get(sum, 0, i));

@@ -79,9 +79,13 @@ float oracle_function(moebit_function function, float x)
         return result_in(&E2M1, mpfr_set, x);
     case MOEBIT_FUNCTION_ROUND_E8M0:
         return power_of_two_above(x);
-    default:
+    case MOEBIT_FUNCTION_RCP_APPROX:
+    case MOEBIT_FUNCTION_RSQRT_APPROX:
+    case MOEBIT_FUNCTION_EX2_APPROX:
+    case MOEBIT_FUNCTION_TANH_APPROX:
         return instruction(function, x);
     }
+    oracle_unknown("function", (int)function);
 }
 
 float rcp_approx(float x)

@@ -185,6 +185,9 @@ static route route_at(const moebit_weights_args *w, const moebit_moe_args *m, in
 
 void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
 {
+    oracle_require_numerics(args->numerics);
+    oracle_require("scale_terms", (int)weights->scale_terms);
+    oracle_require("router_weight_on_input", (int)args->router_weight_on_input);
     const moebit_tensor zeroed[] = {args->x_data,  args->x_scale,       args->x_token_scale,
                                     args->gemm1,   args->activation,    args->h,
                                     args->h_scale, args->h_token_scale, args->gemm2};
@@ -198,7 +201,7 @@ void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
     sum.rows = new_matrix(MOEBIT_DTYPE_F32, rows_of(args->gemm2), cols_of(args->y));
     sum.row_map = new_matrix(MOEBIT_DTYPE_I32, rows_of(args->y), slots);
     sum.weights = new_matrix(MOEBIT_DTYPE_F32, rows_of(args->y), slots);
-    if (args->numerics->atomic_order <= MOEBIT_ATOMIC_ORDER_EXPERT)
+    if (IS_ONE_OF(args->numerics->atomic_order, 0, MOEBIT_ATOMIC_ORDER_EXPERT))
         sum.arrival = new_like(sum.row_map);
 
     for (int64_t i = 0; i < rows_of(sum.rows); i++) {

@@ -16,7 +16,7 @@ static int64_t thread_count(moebit_norm_tree tree, int64_t count)
 {
     static const int64_t cute_limits[] = {64, 128, 3072, 6144, 16384, INT64_MAX};
     int64_t vectors = (count + 7) / 8, rung = 0;
-    switch (tree) {
+    switch (tree ? tree : MOEBIT_NORM_TREE_BLOCK256) {
     case MOEBIT_NORM_TREE_FLASHINFER_CUTE:
         while (count > cute_limits[rung])
             rung++;
@@ -34,7 +34,7 @@ static int64_t thread_count(moebit_norm_tree tree, int64_t count)
     case MOEBIT_NORM_TREE_BOUNDARY_4:
         vectors = (count + 31) / 32;
         break;
-    default:
+    case MOEBIT_NORM_TREE_BLOCK256:
         return 256;
     }
     return vectors > 1024 ? 1024 : (vectors + 31) / 32 * 32;
@@ -100,6 +100,8 @@ static void norm_row(const moebit_norm_args *args, int64_t row)
 
 void oracle_norm(const moebit_norm_args *args)
 {
+    oracle_require_numerics(args->numerics);
+    oracle_require("norm_variant", (int)args->variant);
     for (int64_t row = 0; row < rows_of(args->x); row++)
         norm_row(args, row);
 }

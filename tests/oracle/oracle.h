@@ -6,6 +6,11 @@
 
 #include "tests/support/tensors.h"
 
+/* These fail the test on a value that the oracle has not been taught; known.c lists the others. */
+void oracle_require(const char *key, int value);
+void oracle_require_numerics(const moebit_numerics *numerics);
+_Noreturn void oracle_unknown(const char *key, int value);
+
 /* By MPFR. The four approximate instructions are the exception: they are tables, so they come
  * from the library, and CRCs recorded on an H100 vouch for them. */
 float oracle_function(moebit_function function, float x);

@@ -22,8 +22,7 @@ typedef uint32_t (*encoder)(float);
 static bool flushes(const block *b)
 {
     return b->recipe == MOEBIT_RECIPE_TRTLLM ||
-           (b->recipe <= MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6 &&
-            b->args->format != MOEBIT_FORMAT_FP8_BLOCK);
+           (is_flashinfer_recipe(b->recipe) && b->args->format != MOEBIT_FORMAT_FP8_BLOCK);
 }
 
 static float kept(const block *b, float value)
@@ -213,9 +212,15 @@ static float nvfp4_block(const block *b, const global_scale *global)
         s = round_to(&E4M3, fminf((g * a) * SIXTH, 448));
         emit(b, e2m1, (s == 0 ? 0 : rcp_approx(s)) * g, 1);
         return s;
-    default:
+    case MOEBIT_RECIPE_FLASHINFER_4OVER6:
+    case MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6:
         return four_over_six(b, global);
+    case MOEBIT_RECIPE_RCEIL:
+    case MOEBIT_RECIPE_OCP:
+    case MOEBIT_RECIPE_TRTLLM:
+        break;
     }
+    oracle_unknown("recipe", (int)b->recipe);
 }
 
 static global_scale tensor_scale(const block *whole)
@@ -335,6 +340,8 @@ static float fp8_block(const block *b)
 
 void oracle_quantize(const moebit_quantize_args *args)
 {
+    oracle_require_numerics(args->numerics);
+    oracle_require("format", (int)args->format);
     moebit_format format = args->format;
     const moebit_format_traits *traits = moebit_format_describe(format);
     bool mx = format == MOEBIT_FORMAT_MXFP4 || format == MOEBIT_FORMAT_MXFP8;

@@ -36,16 +36,17 @@ static float divide(const moebit_numerics *n, float a, float b)
 
 static float sigmoid(const moebit_numerics *n, float x)
 {
-    switch (n->router_sigmoid) {
+    switch (n->router_sigmoid ? n->router_sigmoid : MOEBIT_ROUTER_SIGMOID_EXACT) {
     case MOEBIT_ROUTER_SIGMOID_TANH:
         return 0.5f * oracle_function(MOEBIT_FUNCTION_TANH, 0.5f * x) + 0.5f;
     case MOEBIT_ROUTER_SIGMOID_TANH_APPROX:
         return fmaf(oracle_function(MOEBIT_FUNCTION_TANH_APPROX, 0.5f * x), 0.5f, 0.5f);
     case MOEBIT_ROUTER_SIGMOID_EXP:
         return divide(n, 1, 1 + exp_approx(-x));
-    default:
+    case MOEBIT_ROUTER_SIGMOID_EXACT:
         return 1 / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -x));
     }
+    oracle_unknown("router_sigmoid", (int)n->router_sigmoid);
 }
 
 static float sum_of_scores(const ranked *experts, int count, moebit_sum_order order)
@@ -120,9 +121,13 @@ static float weight_of(const moebit_route_args *args, moebit_routing_method meth
         return normalized(n, MOEBIT_NORMALIZE_SCALE_FIRST, s, sum, c);
     case MOEBIT_ROUTING_GROUPED_TOPK:
         return args->renormalize ? normalized(n, MOEBIT_NORMALIZE_DIVIDE_FIRST, s, sum, c) : s * c;
-    default:
+    case MOEBIT_ROUTING_DEFAULT:
+    case MOEBIT_ROUTING_RENORMALIZE:
+    case MOEBIT_ROUTING_TOPK:
+    case MOEBIT_ROUTING_SIGMOID:
         return s;
     }
+    oracle_unknown("routing_method", (int)method);
 }
 
 static bool is_one_of(moebit_routing_method method, unsigned set)
@@ -179,6 +184,9 @@ static void route_token(const moebit_route_args *args, int64_t token, ranked *ex
 
 void oracle_route(const moebit_route_args *args)
 {
+    oracle_require_numerics(args->numerics);
+    oracle_require("routing_method", (int)args->method);
+    oracle_require("scoring", (int)args->scoring);
     int count = (int)cols_of(args->logits);
     ranked *experts = scratch((size_t)count * sizeof *experts);
     for (int64_t token = 0; token < rows_of(args->logits); token++)

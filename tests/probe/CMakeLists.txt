@@ -12,5 +12,4 @@ moebit_add_test(probe_command SOURCES test_command.c simulation.c ${command_sour
 add_test(NAME probe_without_gpu
   COMMAND sh -c "CUDA_VISIBLE_DEVICES= \"$0\" probe -o absent; test $? = 3 -a ! -e absent"
           $<TARGET_FILE:moebit_cli>)
-add_test(NAME probe_cuda COMMAND moebit_cli probe --twins -o recordings)
-set_tests_properties(probe_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "^moebit: probe needs a GPU")
+moebit_add_gpu_command_test(probe_cuda probe --twins -o recordings)

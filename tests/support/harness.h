@@ -10,6 +10,7 @@
 #include <cmocka.h>
 
 #include "moebit/moebit.h"
+#include "tests/support/choices.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
