@@ -10,10 +10,11 @@
 static void assert_preset(layer l, const char *numerics, const char *spelt_out)
 {
     const moebit_weights_args *w = &l.weights;
-    describe("%s x %s%s, %s, %s", moebit_choice_name("format", (int)w->format),
+    describe("%s x %s%s, %s, %s terms, %s", moebit_choice_name("format", (int)w->format),
              moebit_choice_name("format", (int)w->act_format),
              w->per_token_scale ? " per token" : "",
-             moebit_choice_name("activation", (int)w->activation), numerics);
+             moebit_choice_name("activation", (int)w->activation),
+             moebit_choice_name("scale_terms", (int)w->scale_terms), numerics);
     layer want = with_layer_outputs(l, spelt_out);
     oracle_moe(&want.weights, &want.moe);
     assert_same_layer(run_layer(l, numerics), want);
@@ -170,7 +171,87 @@ TEST(presets_make_the_documented_choices)
     }
 }
 
-/* Without global scales, its raw folding changes nothing. */
+#define TRTLLM "accumulate=sm100 sigmoid=ex2_div tanh=sigmoid recipe=flashinfer scale_folding=raw"
+
+/* No scale of these layers is a power of two, so a wrong order of folding shows. */
+TEST(trtllm_folds_nvfp4_scales_as_the_oracle_does)
+{
+    EACH_CHOICE (activation, activation) {
+        for (int per_token = 0; per_token < 2; per_token++) {
+            layer l = with_tokens(new_layer(format_pairs[per_token], activation), 3);
+            if (activation == MOEBIT_ACTIVATION_SITU)
+                l.weights.swiglu_limit.value = 1.3f;
+            assert_preset(l, "trtllm", TRTLLM);
+        }
+    }
+}
+
+TEST(raw_folding_matches_the_oracle_with_other_formats_and_options)
+{
+    static const char *const options[] = {
+        "scale_folding=raw bias2=after",
+        "scale_folding=raw combine=atomic",
+        "scale_folding=raw gemm1_out=bf16 intermediate=bf16",
+        "scale_folding=raw router_weight_at=activation",
+    };
+    for (int i = 0; i < COUNT(options); i++)
+        assert_matches_oracle(nvfp4_layer(MOEBIT_ACTIVATION_SWIGLU_OAI), options[i]);
+    for (int i = 0; i < FORMAT_PAIRS; i++) {
+        layer l = with_tokens(new_layer(format_pairs[i], MOEBIT_ACTIVATION_SWIGLU_OAI), 3);
+        l.moe.router_weight_on_input = NTH_CHOICE(router_weight_on_input, i);
+        assert_matches_oracle(l, "scale_folding=raw");
+    }
+}
+
+/* Scales drawn afresh, not derived from a checkpoint's, so that each must be used as it is given.
+ */
+static layer in_terms(layer l, moebit_scale_terms terms)
+{
+    moebit_weights_args *w = &l.weights;
+    w->scale_terms = terms;
+    if (terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS)
+        w->w13_input_scale = scalar_of(91), w->w2_input_scale = scalar_of(14.3f);
+    if (IS_ONE_OF(terms, MOEBIT_SCALE_TERMS_CHECKPOINT, MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS))
+        return l;
+    w->w13_global_scale = w->w2_global_scale = w->w13_input_scale = w->w2_input_scale = ABSENT;
+    w->fc1_input_scale = scalar_of(91);
+    if (terms == MOEBIT_SCALE_TERMS_TRTLLM) {
+        w->output1_scale_gate_scalar = one_per_expert(0.005f, 0.02f);
+        w->output1_scale_scalar = one_per_expert(0.1f, 3);
+        w->output2_scale_scalar = one_per_expert(0.03f, 0.14f);
+        w->swiglu_limit.value *= 91;
+    } else {
+        w->w1_alpha = uniform(new_matrix(MOEBIT_DTYPE_F32, LAYER_EXPERTS, 2), 0.005f, 0.02f);
+        w->w2_alpha = one_per_expert(0.03f, 0.14f);
+        w->fc2_input_scale = one_per_expert(7, 28);
+    }
+    return l;
+}
+
+/* Folded scales decide the folding themselves, whatever the option says. */
+TEST(scales_in_all_terms_match_the_oracle)
+{
+    EACH_CHOICE (scale_terms, terms) {
+        EACH_CHOICE (activation, activation) {
+            layer l = in_terms(nvfp4_layer(activation), terms);
+            assert_preset(l, "trtllm", TRTLLM);
+            assert_matches_oracle(l, activation % 2 ? "bias2=after" : "");
+        }
+    }
+}
+
+TEST(shared_experts_summed_apart_match_the_oracle)
+{
+    static const char *const options[] = {"shared_sum=separate",
+                                          "shared_sum=separate combine=atomic",
+                                          "shared_sum=separate combine=rounded bias2=after"};
+    for (int i = 0; i < 2 * COUNT(options); i++) {
+        layer l = new_layer(format_pairs[0], MOEBIT_ACTIVATION_SILU);
+        l.weights.num_shared_experts = 1 + i % 2;
+        assert_matches_oracle(l, options[i / 2]);
+    }
+}
+
 TEST(trtllm_rounds_fp8_block_twice)
 {
     assert_preset(new_layer(format_pairs[7], MOEBIT_ACTIVATION_SWIGLU_OAI), "trtllm",
@@ -234,6 +315,10 @@ int main(void)
         cmocka_unit_test(every_rounding_option_matches_the_oracle),
         cmocka_unit_test(shared_experts_offsets_and_weights_on_the_input_match_the_oracle),
         cmocka_unit_test(presets_make_the_documented_choices),
+        cmocka_unit_test(trtllm_folds_nvfp4_scales_as_the_oracle_does),
+        cmocka_unit_test(raw_folding_matches_the_oracle_with_other_formats_and_options),
+        cmocka_unit_test(scales_in_all_terms_match_the_oracle),
+        cmocka_unit_test(shared_experts_summed_apart_match_the_oracle),
         cmocka_unit_test(trtllm_rounds_fp8_block_twice),
         cmocka_unit_test(megamoe_presets_make_the_documented_choices),
         cmocka_unit_test(finalize_alone_ends_the_layer_if_told_whether_rows_are_weighted),

@@ -35,6 +35,7 @@ static uint32_t draw_pair(elements kind, bool second_operand)
     case CANCELLING:
         return (bits & 0xF) * 0x11 ^ (second_operand ? 0x80 : 0);
     case ANY:
+    case ELEMENT_KINDS:
         break;
     }
     return bits & 0xFF;

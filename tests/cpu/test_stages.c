@@ -86,7 +86,9 @@ static void try_recipe(moebit_format format, const char *numerics)
 
 TEST(every_recipe)
 {
-    for (int format = MOEBIT_FORMAT_NVFP4; format <= MOEBIT_FORMAT_FP8_BLOCK; format++) {
+    EACH_CHOICE (format, format) {
+        if (format == MOEBIT_FORMAT_NONE || !moebit_format_describe(format)->scale_dtype)
+            continue;
         for (int recipe = 1; moebit_choices("recipe")[recipe]; recipe++) {
             char numerics[64];
             snprintf(numerics, sizeof numerics, "recipe=%s", moebit_choice_name("recipe", recipe));

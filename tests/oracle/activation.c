@@ -63,35 +63,49 @@ static float value_for(moebit_parameter parameter, int expert)
     return parameter.per_expert.dtype ? get(parameter.per_expert, 0, expert) : parameter.value;
 }
 
+static float clamped(const moebit_numerics *n, float x, float limit)
+{
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM && isfinite(limit))
+        return fminf(fmaxf(x, -limit), limit);
+    return -at_most(n, -at_most(n, x, limit), limit);
+}
+
+/* With raw scales, h / a2 = scale_c * (x0 + beta') * swish(x1 * scale_gate). Where h is not linear
+ * in up, both branches are scaled before the activation and scale_c multiplies its result. */
 float oracle_activation(const moebit_numerics *numerics, const moebit_weights_args *weights,
-                        int expert, float gate, float up)
+                        int expert, const oracle_scales *scales, float gate, float up)
 {
     const moebit_numerics *n = numerics;
-    float limit = value_for(weights->swiglu_limit, expert), g = gate;
-    bool deepgemm = n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM;
-    limit = deepgemm ? round_to(&BF16, limit) : limit;
-    float clamped_g = at_most(n, gate, limit);
-    float clamped_u = deepgemm && isfinite(limit) ? fminf(fmaxf(up, -limit), limit)
-                                                  : -at_most(n, -at_most(n, up, limit), limit);
+    float limit = value_for(weights->swiglu_limit, expert);
+    limit = n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM ? round_to(&BF16, limit) : limit;
+    float scale_gate = scales->raw ? scales->gate : 1, scale_up = scales->raw ? scales->up : 1;
+    float scale_c = scales->raw ? scales->output : 1;
+    float g = gate * scale_gate;
+    float clamped_g = at_most(n, gate, oracle_folded(scales, limit, scales->gate)) * scale_gate;
+    float clamped_u = clamped(n, up, oracle_folded(scales, limit, scales->up));
+    float beta = oracle_folded(scales, value_for(weights->swiglu_beta, expert), scales->up);
     switch (weights->activation) {
     case MOEBIT_ACTIVATION_SILU:
-        return swiglu(n, clamped_g, clamped_u, 1);
+        return swiglu(n, clamped_g, scale_c * clamped_u, 1);
     case MOEBIT_ACTIVATION_SWIGLU_OAI:
-        return swiglu(n, clamped_g, clamped_u + value_for(weights->swiglu_beta, expert),
+        return swiglu(n, clamped_g, scale_c * (clamped_u + beta),
                       value_for(weights->swiglu_alpha, expert));
     case MOEBIT_ACTIVATION_SWIGLU_STEP:
-        return at_most(n, swish(n, g, 1), limit) * clamped_u;
+        return at_most(n, swish(n, g, 1), scales->divided ? limit * scale_gate : limit) *
+               (scale_c * clamped_u);
     case MOEBIT_ACTIVATION_GELU:
-        return ((0.5f * g) * (1 + oracle_function(MOEBIT_FUNCTION_ERF, g * sqrtf(0.5f)))) * up;
+        return ((0.5f * g) * (1 + oracle_function(MOEBIT_FUNCTION_ERF, g * sqrtf(0.5f)))) *
+               (scale_c * up);
     case MOEBIT_ACTIVATION_GELU_TANH:
-        return up *
+        return (scale_c * up) *
                ((0.5f * g) * (1 + th(n, 0.7978845608028654f * (g + ((0.044715f * g) * g) * g))));
     case MOEBIT_ACTIVATION_RELU2:
         g = at_most(n, -g, 0);
-        return g * g;
+        return scale_c * (g * g);
     case MOEBIT_ACTIVATION_SITU:
-        return situ(n, clamped_g, clamped_u, value_for(weights->situ_beta, expert),
-                    value_for(weights->situ_linear_beta, expert));
+        return scale_c * situ(n, clamped_g, clamped_u * scale_up,
+                              value_for(weights->situ_beta, expert),
+                              value_for(weights->situ_linear_beta, expert));
     }
     oracle_unknown("activation", (int)weights->activation);
 }

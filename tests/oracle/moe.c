@@ -20,15 +20,6 @@ static float or_one(moebit_tensor tensor, int64_t row, int64_t col)
     return tensor.dtype ? get(tensor, row, col) : 1;
 }
 
-/* The decode scale of the tokens or of the route's intermediate; absent for 1. */
-static moebit_tensor input_scale(const route *r, bool intermediate)
-{
-    moebit_tensor scale = intermediate ? r->w->w2_input_scale : r->w->w13_input_scale;
-    if (r->m->numerics->input_scales != MOEBIT_INPUT_SCALES_PER_EXPERT || !scale.dtype)
-        return scale;
-    return intermediate ? slice(scale, cols_of(scale) > 1 ? r->expert : 0, 1) : scalar_of(1);
-}
-
 static float channel_scale(const route *r, moebit_tensor scales, int64_t col)
 {
     return r->w->format == MOEBIT_FORMAT_FP8_TOKEN
@@ -64,7 +55,7 @@ static void quantize_row(const route *r, moebit_tensor x, bool intermediate, qua
     args.token_scale = to.token_scale;
     if (r->w->act_format == MOEBIT_FORMAT_FP8_TOKEN)
         args.scale = to.token_scale;
-    args.global_decode_scale = input_scale(r, intermediate);
+    oracle_set_global_scale(r->m->numerics, r->w, r->expert, intermediate, &args);
     /* Only the intermediate's constant follows `scale_max`. */
     bool narrow = numerics.scale_max == MOEBIT_SCALE_MAX_256 && intermediate;
     if (r->w->per_token_scale)
@@ -107,21 +98,23 @@ static void first_half(const route *r, quantized_row x)
     const moebit_numerics *n = r->m->numerics;
     moebit_tensor sums = slice(r->m->gemm1, r->index, 1), h = slice(r->m->activation, r->index, 1);
     int64_t width = cols_of(h);
+    const oracle_scales scales = oracle_expert_scales(n, w, r->expert);
     multiply(r, x, w->w13, w->w13_scale, sums);
     for (int64_t col = 0; col < cols_of(sums); col++) {
-        float scale = or_one(input_scale(r, false), 0, 0) *
-                      or_one(w->w13_global_scale, r->expert, col / width);
-        scale *= or_one(x.token_scale, 0, 0);
+        float global = col < width ? scales.gate : scales.up;
+        float scale = (scales.raw ? 1 : global) * or_one(x.token_scale, 0, 0);
         if (r->m->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR)
             scale *= round_to(&BF16, r->weight);
         float value = get(sums, 0, col) * scale * channel_scale(r, w->w13_scale, col);
-        value += w->w13_bias.dtype ? get(w->w13_bias, r->expert, col) : -0.0f;
+        value += w->w13_bias.dtype
+                     ? oracle_folded(&scales, get(w->w13_bias, r->expert, col), global)
+                     : -0.0f;
         set(sums, 0, col, n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 ? round_to(&BF16, value) : value);
     }
     if (n->gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK)
         pass_through_fp8_block(sums);
     for (int64_t col = 0; col < width; col++) {
-        float value = oracle_activation(n, w, r->expert, get(sums, 0, col),
+        float value = oracle_activation(n, w, r->expert, &scales, get(sums, 0, col),
                                         get(sums, 0, cols_of(sums) - width + col));
         value *= weights_activation(r->m) ? r->weight : 1;
         bool narrow = x.token_scale.dtype || n->intermediate == MOEBIT_PRECISION_BF16;
@@ -139,14 +132,25 @@ static void second_half(const route *r, float weight, moebit_tensor term)
                        slice(m->h_token_scale, r->index, 1)};
     quantize_row(r, slice(m->activation, r->index, 1), true, h);
     multiply(r, h, w->w2, w->w2_scale, term);
-    float alpha = or_one(input_scale(r, true), 0, 0) * or_one(w->w2_global_scale, 0, r->expert);
+    const oracle_scales scales = oracle_expert_scales(n, w, r->expert);
+    float token_scale = or_one(h.token_scale, 0, 0);
     bool bias_later = n->bias2 == MOEBIT_ORDER_AFTER && n->combine != MOEBIT_COMBINE_ATOMIC &&
                       !weights_activation(m);
     for (int64_t col = 0; col < cols_of(term); col++) {
-        float bias = w->w2_bias.dtype ? (weights_activation(m) ? r->weight : weight) *
-                                            get(w->w2_bias, r->expert, col)
-                                      : -0.0f;
-        float value = get(term, 0, col) * (alpha * (weight * or_one(h.token_scale, 0, 0))) *
+        float given = w->w2_bias.dtype ? get(w->w2_bias, r->expert, col) : -0.0f;
+        if (scales.raw && !bias_later) { /* o = (acc + bias2') * scale_2 */
+            float sum = get(term, 0, col) * token_scale * channel_scale(r, w->w2_scale, col);
+            if (w->w2_bias.dtype)
+                sum += (weights_activation(m) ? r->weight : 1) *
+                       oracle_folded(&scales, given, scales.down);
+            set(m->gemm2, r->index, col, sum * (scales.down * weight));
+            set(term, 0, col, get(m->gemm2, r->index, col));
+            continue;
+        }
+        given *= scales.divided ? scales.down : 1;
+        float bias =
+            w->w2_bias.dtype ? (weights_activation(m) ? r->weight : weight) * given : -0.0f;
+        float value = get(term, 0, col) * (scales.down * (weight * token_scale)) *
                       channel_scale(r, w->w2_scale, col);
         set(m->gemm2, r->index, col, bias_later ? value : value + bias);
         set(term, 0, col, get(m->gemm2, r->index, col) + (bias_later ? bias : -0.0f));
@@ -183,6 +187,18 @@ static route route_at(const moebit_weights_args *w, const moebit_moe_args *m, in
     return r;
 }
 
+/* y = bf16(y_routed + bf16(o_shared)): the shared slots leave `sum` for a sum of their own. */
+static void sum_shared_apart(moebit_finalize_args *sum, int64_t top_k)
+{
+    moebit_finalize_args shared = *sum;
+    shared.row_map = converted(sum->row_map, MOEBIT_DTYPE_I32);
+    shared.y = sum->shared_output = new_like(sum->y);
+    for (int64_t token = 0; token < rows_of(sum->y); token++)
+        for (int64_t slot = 0; slot < cols_of(sum->row_map); slot++)
+            set(slot < top_k ? shared.row_map : sum->row_map, token, slot, -1);
+    oracle_finalize(&shared);
+}
+
 void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
 {
     oracle_require_numerics(args->numerics);
@@ -217,5 +233,7 @@ void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
         first_half(&r, x);
         second_half(&r, atomic ? weight : 1, slice(sum.rows, i, 1));
     }
+    if (weights->num_shared_experts && args->numerics->shared_sum == MOEBIT_SHARED_SUM_SEPARATE)
+        sum_shared_apart(&sum, cols_of(args->topk_ids));
     oracle_finalize(&sum);
 }

@@ -27,13 +27,32 @@ void oracle_route(const moebit_route_args *args); /* from logits */
 void oracle_norm(const moebit_norm_args *args);
 void oracle_finalize(const moebit_finalize_args *args);
 
-/* From given ids and weights, on gate_up weights in checkpoint terms with one input scale each,
- * or with `input_scales` = per_expert one w2_input_scale for each expert.
- * Every intermediate is required. */
+/* From given ids and weights, on gate_up weights. A checkpoint's terms have one input scale each,
+ * or with `input_scales` = per_expert one w2_input_scale for each expert. Folded terms have an
+ * entry for each expert. Every intermediate is required. */
 void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args);
 
+/* One expert's scales, whatever terms they were given in. */
+typedef struct oracle_scales {
+    float gate, up, down; /* from sums to real units: the input's scale times the weights' */
+    bool raw;             /* biases, beta and the limit meet the sums before these scales do */
+    bool divided;         /* and they were given in the units of the sums */
+    float output; /* raw: TRT-LLM-gen's scale_c, which leaves h in units of its global scale */
+} oracle_scales;
+
+oracle_scales oracle_expert_scales(const moebit_numerics *numerics,
+                                   const moebit_weights_args *weights, int expert);
+
+/* Sets the global scale that tokens, or the expert's intermediates, are quantized with. */
+void oracle_set_global_scale(const moebit_numerics *numerics, const moebit_weights_args *weights,
+                             int expert, bool intermediate, moebit_quantize_args *args);
+
+/* A bias, beta or limit as it meets a sum whose scale is `scale`. */
+float oracle_folded(const oracle_scales *scales, float value, float scale);
+
+/* With raw scales, gate and up are in the units of the sums. */
 float oracle_activation(const moebit_numerics *numerics, const moebit_weights_args *weights,
-                        int expert, float gate, float up);
+                        int expert, const oracle_scales *scales, float gate, float up);
 
 /* An element without its scales, and the scale of its block if scales are linear. */
 float oracle_element(moebit_format format, moebit_tensor data, int64_t row, int64_t col);
