@@ -94,7 +94,7 @@ static bool measure(moebit_context *context, const moebit_arrange_args *args,
 {
     const moebit_format_traits *traits = moebit_format_describe(args->format);
     const unsigned scales =
-        traits->scale_dtype == MOEBIT_DTYPE_F32 ? MOEBIT_FLOATS : MOEBIT_SCALE_BYTES;
+        moebit_is_float(traits->scale_dtype) ? MOEBIT_FLOATS : MOEBIT_SCALE_BYTES;
     if (!moebit_expect_tensor(context, "data", &args->data,
                               MOEBIT_ONLY(traits->dtype) | MOEBIT_OPTIONAL) ||
         !moebit_expect_tensor(context, "scale", &args->scale, scales | MOEBIT_OPTIONAL) ||

@@ -28,4 +28,13 @@ void moebit_poison_rows(moebit_generator *generator, int64_t hidden); /* of a fi
                 moebit_error_set((generator)->error, MOEBIT_INVALID, __VA_ARGS__); \
     } while (0)
 
+/* Strict inputs are built from E2M1 values, which these elements hold. */
+static inline bool moebit_has_strict_inputs(moebit_format format)
+{
+    const moebit_element_type type = moebit_element_of(format);
+    return type == MOEBIT_ELEMENT_E2M1 || type == MOEBIT_ELEMENT_E4M3 ||
+           type == MOEBIT_ELEMENT_E5M2 || type == MOEBIT_ELEMENT_BF16 ||
+           type == MOEBIT_ELEMENT_F16 || type == MOEBIT_ELEMENT_F32;
+}
+
 #endif

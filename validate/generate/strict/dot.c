@@ -33,6 +33,10 @@ static void fill(moebit_generator *generator, const moebit_matrix *matrix, bool 
 void moebit_make_strict_dot(moebit_generator *generator, void *arguments)
 {
     const moebit_dot_args *args = arguments;
+    if (!moebit_has_strict_inputs(args->a_format) || !moebit_has_strict_inputs(args->b_format)) {
+        moebit_generator_refuse(generator, "strict inputs do not cover this format");
+        return;
+    }
     int64_t block = moebit_most(moebit_format_describe(args->a_format)->block,
                                 moebit_format_describe(args->b_format)->block);
     int64_t depth = moebit_draw_width(generator, block, 0, generator->shape.hidden);

@@ -33,6 +33,9 @@ static const char *find_obstacle(const moebit_strict *strict)
     if (layer->call.first_stage != MOEBIT_STAGE_QUANTIZE ||
         layer->call.last_stage != MOEBIT_STAGE_FINALIZE || layer->call.x_scale_layout)
         return "run every stage, from unquantized tokens";
+    if (!moebit_has_strict_inputs(layer->weights.format) ||
+        !moebit_has_strict_inputs(layer->weights.act_format))
+        return "do not cover this format";
     if (!has_bounds(layer->weights.activation))
         return "have no bounds for this activation";
     if (!moebit_finalize_gives_sum(layer->finalize.variant))
