@@ -26,6 +26,9 @@ _Static_assert(MOEBIT_FORMAT_COUNT <= 32, "a set of formats is a 32-bit mask");
                        ? !IS(ELEMENT, element, E2M1) && IS(SCALING, scaling, NONE)                 \
                        : !IS(SCALING, scaling, NONE),                                              \
                    name ": its scales and its scaling disagree");                                  \
+    _Static_assert(IS(SCALES, scales, NONE) ||                                                     \
+                       IS(SCALES, scales, F32) != IS(SCALING, scaling, BLOCK),                     \
+                   name ": F32 scales, and no others, multiply sums");                             \
     _Static_assert(!IS(SCALES, scales, E4M3) ||                                                    \
                        (IS(ELEMENT, element, E2M1) && (block) == MOEBIT_NVFP4_BLOCK),              \
                    name ": E4M3 scales are for 16 E2M1 elements");                                 \
