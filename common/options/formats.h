@@ -212,15 +212,15 @@ typedef struct moebit_format_list {
     char text[16 * MOEBIT_FORMAT_COUNT];
 } moebit_format_list;
 
-static inline moebit_format_list moebit_list_formats(moebit_layer_use use)
+static inline moebit_format_list moebit_list_formats(moebit_layer_use wanted)
 {
     static const char *const names[] = {MOEBIT_FORMAT_NAMES};
     moebit_format_list list = {""};
     int left = 0, length = 0;
     for (int format = 0; format < MOEBIT_FORMAT_COUNT; format++)
-        left += (moebit_layer_use_of((moebit_format)format) & use) != 0;
+        left += (moebit_layer_use_of((moebit_format)format) & wanted) != 0;
     for (int format = 0; format < MOEBIT_FORMAT_COUNT && length < (int)sizeof list.text; format++)
-        if (moebit_layer_use_of((moebit_format)format) & use) {
+        if (moebit_layer_use_of((moebit_format)format) & wanted) {
             const char *next = --left > 1 ? ", " : left ? " or " : "";
             length += snprintf(list.text + length, sizeof list.text - (size_t)length, "%s%s",
                                names[format], next);

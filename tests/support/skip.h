@@ -21,11 +21,11 @@ static inline int status_without_gpu(void)
 }
 
 /* After moebit_context_create() has failed. */
-static inline int status_without_context(const moebit_error *error)
+static inline int status_without_context(const moebit_error *refusal)
 {
-    fprintf(stderr, "%s\n", error->message);
-    const bool absent = strstr(error->message, "context: no CUDA device") ||
-                        strstr(error->message, "context: this build has no cuda backend");
+    fprintf(stderr, "%s\n", refusal->message);
+    const bool absent = strstr(refusal->message, "context: no CUDA device") ||
+                        strstr(refusal->message, "context: this build has no cuda backend");
     return absent ? status_without_gpu() : EXIT_FAILURE;
 }
 
