@@ -1,5 +1,6 @@
 #!/bin/sh
-# Checks the format of all C, CUDA and Python, and runs clang-tidy, ruff and mypy.
+# Checks the format of all C, CUDA and Python, and the use of enumerations, and runs clang-tidy,
+# ruff and mypy.
 # Usage: lint.sh BUILD_DIR [JOBS], where BUILD_DIR has been configured by CMake.
 set -eu
 
@@ -39,6 +40,9 @@ failed=
 echo "lint: clang-format"
 sources c h inc cu cuh | xargs "$(llvm_tool clang-format)" --dry-run --Werror ||
     failed="$failed clang-format"
+
+echo "lint: enumerations"
+sources c h inc cu cuh | xargs python3 scripts/lint_enumerations.py || failed="$failed enumerations"
 
 # clang-tidy 14 cannot parse CUDA 13; nvcc checks those files, with warnings as errors.
 echo "lint: clang-tidy"
