@@ -7,15 +7,15 @@
 
 static inline int choice_count(const char *key)
 {
-    int count = 0;
-    for (const char *const *names = moebit_choices(key); names[count];)
+    const char *const *names = moebit_choices(key);
+    int count = 1; /* no enumeration is empty */
+    while (names[count])
         count++;
     return count;
 }
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): `value` is being declared */
 #define EACH_CHOICE(name, value) \
-    for (moebit_##name value = 0; moebit_choices(#name)[value]; value++)
+    for (moebit_##name value = 0; moebit_choices(#name)[value]; (value)++)
 #define NTH_CHOICE(name, n) ((moebit_##name)((int)(n) % choice_count(#name)))
 #define RANDOM_CHOICE(name) ((moebit_##name)random_between(0, choice_count(#name) - 1))
 
