@@ -70,8 +70,9 @@ static __device__ void compute_tile(const moebit_gemm_job &job, bool in_slabs, i
         job.d[route * job.d_stride + col] = moebit_dot_result(&sum);
 }
 
-/* A tile is 16 positions of the sorted routes, and is computed once for each expert among them. */
-static __global__ void __launch_bounds__(tile_side *tile_side)
+/* A tile is 16 positions of the sorted routes, and is computed once for each expert among them.
+ * Unless told to fit two blocks on an SM, the compiler takes registers for one on sm_80. */
+static __global__ void __launch_bounds__(tile_side *tile_side, 2)
     gemm_kernel(const __grid_constant__ moebit_gemm_job job, bool in_slabs)
 {
     const int64_t col_tiles = moebit_ceil_div(job.b.rows, tile_side);
