@@ -3,6 +3,7 @@
 #include "comm/transports/transports.h"
 #include "common/runtime/dynlib.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -24,6 +25,8 @@ struct moebit_mpi {
     int (*Initialized)(int *);
     int (*Finalized)(int *);
     int (*Init_thread)(int *, char ***, int, int *);
+    int (*Query_thread)(int *);
+    int (*Is_thread_main)(int *);
     int (*Finalize)(void);
     int (*Comm_idup)(handle, handle *, handle *);
     int (*Comm_free)(handle *);
@@ -45,6 +48,18 @@ struct moebit_mpi {
 static int (*finalize)(void);
 static int (*finalized)(int *);
 static atomic_bool rank_lost;
+
+/* Below MPI_THREAD_MULTIPLE, threads with a comm each must take turns. No call that waits for
+ * another rank is made under this lock, but for the start. */
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+static int end_turn(int result)
+{
+    pthread_mutex_unlock(&turn);
+    return result;
+}
+
+#define IN_TURN(call) (pthread_mutex_lock(&turn), end_turn(call))
 
 static void finalize_at_exit(void)
 {
@@ -74,8 +89,9 @@ static bool load(moebit_context *context, struct moebit_mpi *mpi)
     void *library = find_library();
 #define FIND(name) moebit_find_function(library, "MPI_" #name, &mpi->name)
     if (!(FIND(Init_thread) && FIND(Initialized) && FIND(Finalized) && FIND(Finalize) &&
-          FIND(Comm_idup) && FIND(Comm_free) && FIND(Comm_rank) && FIND(Comm_size) &&
-          FIND(Comm_set_errhandler) && FIND(Isend) && FIND(Irecv) && FIND(Test)))
+          FIND(Query_thread) && FIND(Is_thread_main) && FIND(Comm_idup) && FIND(Comm_free) &&
+          FIND(Comm_rank) && FIND(Comm_size) && FIND(Comm_set_errhandler) && FIND(Isend) &&
+          FIND(Irecv) && FIND(Test)))
         return moebit_unsupported(context, "no MPI library was found; install Open MPI or MPICH");
     mpi->world = (handle)dlsym(library, "ompi_mpi_comm_world");
     if (mpi->world && FIND(Comm_f2c)) {
@@ -114,12 +130,27 @@ static bool start_mpi(moebit_comm *comm)
     return true;
 }
 
+static bool thread_may_call(const struct moebit_mpi *mpi)
+{
+    int level = 0, is_main = 0;
+    mpi->Query_thread(&level);
+    mpi->Is_thread_main(&is_main);
+    return level >= THREAD_SERIALIZED || is_main;
+}
+
+static bool check_thread(moebit_comm *comm)
+{
+    return thread_may_call(comm->mpi) ||
+           moebit_invalid(comm->context, "MPI serves only the thread that started it; start it "
+                                         "with MPI_THREAD_SERIALIZED or more");
+}
+
 static bool await(moebit_comm *comm, handle *request, double since, int32_t rank)
 {
     mpi_status status;
     int done = 0;
-    while (check(comm, comm->mpi->Test(request, &done, &status), "move a message") && !done &&
-           moebit_keep_waiting(comm, since, rank))
+    while (check(comm, IN_TURN(comm->mpi->Test(request, &done, &status)), "move a message") &&
+           !done && moebit_keep_waiting(comm, since, rank))
         continue;
     return moebit_ok(comm->context);
 }
@@ -137,21 +168,27 @@ bool moebit_mpi_open(moebit_comm *comm)
     struct moebit_mpi *mpi = comm->mpi = calloc(1, sizeof *mpi);
     if (!mpi)
         return moebit_fail(comm->context, MOEBIT_OUT_OF_MEMORY, "out of memory");
-    if (!load(comm->context, mpi) || !start_mpi(comm))
+    if (!load(comm->context, mpi) || !IN_TURN(start_mpi(comm)) || !check_thread(comm))
         return false;
     const int32_t given = comm->config.mpi_comm;
     handle parent = mpi->world, request = 0;
-    if (given != -1)
+    if (given != -1) {
+        pthread_mutex_lock(&turn);
         parent = mpi->Comm_f2c ? mpi->Comm_f2c(given) : (handle)(uint32_t)given;
+        pthread_mutex_unlock(&turn);
+    }
     if (!parent)
         return moebit_invalid(comm->context, "mpi_comm (%d) is no communicator", given);
-    if (!check(comm, mpi->Comm_idup(parent, &mpi->ranks, &request), "duplicate the communicator") ||
+    if (!check(comm, IN_TURN(mpi->Comm_idup(parent, &mpi->ranks, &request)),
+               "duplicate the communicator") ||
         !await(comm, &request, moebit_seconds(), -1))
         return give_up(comm);
     mpi->duplicated = true;
+    pthread_mutex_lock(&turn);
     mpi->Comm_set_errhandler(mpi->ranks, mpi->errors_return);
     mpi->Comm_rank(mpi->ranks, &comm->config.rank);
     mpi->Comm_size(mpi->ranks, &comm->config.ranks);
+    pthread_mutex_unlock(&turn);
     return true;
 }
 
@@ -167,6 +204,7 @@ static bool move_pieces(moebit_comm *comm, const moebit_message *messages, size_
     handle requests[2 * MOEBIT_MAX_COMM_RANKS] = {0};
     int32_t partners[2 * MOEBIT_MAX_COMM_RANKS];
     int count = 0;
+    pthread_mutex_lock(&turn);
     for (int32_t rank = 0; rank < comm->config.ranks; rank++) {
         const moebit_message *message = &messages[rank];
         const int coming = piece(message->receive_bytes, done);
@@ -182,6 +220,7 @@ static bool move_pieces(moebit_comm *comm, const moebit_message *messages, size_
                                "send"))
             partners[count++] = rank;
     }
+    pthread_mutex_unlock(&turn);
     const double since = moebit_seconds();
     for (int i = 0; i < count && moebit_ok(comm->context); i++)
         await(comm, &requests[i], since, partners[i]);
@@ -190,6 +229,8 @@ static bool move_pieces(moebit_comm *comm, const moebit_message *messages, size_
 
 bool moebit_mpi_exchange(moebit_comm *comm, const moebit_message *messages)
 {
+    if (!check_thread(comm))
+        return false;
     for (size_t done = 0; move_pieces(comm, messages, done);)
         done += PIECE_BYTES;
     return moebit_ok(comm->context) || give_up(comm);
@@ -205,7 +246,7 @@ void moebit_mpi_close(moebit_comm *comm)
     if (comm->lent)
         return;
     int ended = 0;
-    if (mpi->duplicated && mpi->Finalized(&ended) == 0 && !ended)
-        mpi->Comm_free(&mpi->ranks);
+    if (mpi->duplicated && mpi->Finalized(&ended) == 0 && !ended && thread_may_call(mpi))
+        (void)IN_TURN(mpi->Comm_free(&mpi->ranks));
     free(mpi);
 }

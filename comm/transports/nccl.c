@@ -59,6 +59,14 @@ static void load(moebit_comm *comm)
         moebit_fail(comm->context, MOEBIT_OUT_OF_MEMORY, "out of memory");
         return;
     }
+    /* The variable overrides the configuration, and a blocked call cannot be timed out. */
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    if (blocking && strtol(blocking, NULL, 0) == 1 && isfinite(comm->config.timeout_seconds)) {
+        moebit_fail(comm->context, MOEBIT_INVALID,
+                    "NCCL_COMM_BLOCKING=1 would defeat timeout_seconds; unset "
+                    "it, or make the timeout infinite");
+        return;
+    }
     void *library = dlopen("libnccl.so.2", RTLD_NOW);
 #define FIND(name) moebit_find_function(library, "nccl" #name, &state->name)
     if (!(library && FIND(GetUniqueId) && FIND(CommInitRankConfig) && FIND(CommGetAsyncError) &&

@@ -7,14 +7,18 @@
 #include "comm/transports/transports.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define PAGE_BYTES (2 << 20) /* CUDA shares whole pages of this size */
+#define UNMAP_SECONDS 2.0 /* after this a window that others map is left until the process ends */
 #define FIRST_CAPACITY (64 << 10)
 
 /* The host's transport carries these whenever the windows are made anew. */
 typedef struct window_offer {
     int32_t made;
     moebit_ipc_handle handle;
+    moebit_window_name lock;
 } window_offer;
 
 /* A window is [R] flags, [2, R] headers and [2, R, capacity] bytes of rows. */
@@ -22,6 +26,7 @@ typedef struct peer {
     int64_t capacity;
     uint64_t round;
     uint8_t *windows[MOEBIT_MAX_COMM_RANKS];
+    int locks[MOEBIT_MAX_COMM_RANKS]; /* of the windows, or -1 */
     window_offer offer, offers[MOEBIT_MAX_COMM_RANKS];
 } peer;
 
@@ -46,8 +51,30 @@ static void unmap_others(moebit_comm *comm)
         if (rank != comm->config.rank) {
             moebit_ipc_unmap(state->windows[rank]);
             state->windows[rank] = NULL;
+            if (state->locks[rank] >= 0)
+                close(state->locks[rank]);
+            state->locks[rank] = -1;
         }
     }
+}
+
+static void map_window(moebit_comm *comm, int32_t rank)
+{
+    peer *state = comm->link_state;
+    state->locks[rank] = moebit_window_lock_hold(&state->offers[rank].lock);
+    if (state->locks[rank] < 0)
+        moebit_fail(comm->context, MOEBIT_DEVICE_ERROR,
+                    "rank %d does not share this rank's /dev/shm", rank);
+    else
+        state->windows[rank] = moebit_ipc_map(comm->context, &state->offers[rank].handle);
+}
+
+static void free_window(moebit_comm *comm, uint8_t *window, int lock)
+{
+    if (lock < 0 || moebit_window_lock_await(lock, UNMAP_SECONDS))
+        moebit_free(comm->context, window);
+    if (lock >= 0)
+        close(lock);
 }
 
 static void send_offer(moebit_comm *comm)
@@ -76,6 +103,8 @@ static void make_windows(moebit_comm *comm, int64_t capacity)
     moebit_context *context = comm->context;
     peer *state = comm->link_state;
     uint8_t **own = &state->windows[comm->config.rank], *old = *own;
+    int *lock = &state->locks[comm->config.rank];
+    const int old_lock = *lock;
     moebit_wait(context);
     unmap_others(comm);
     state->capacity = moebit_round_up(capacity, MOEBIT_ALIGNMENT);
@@ -84,22 +113,28 @@ static void make_windows(moebit_comm *comm, int64_t capacity)
     const moebit_tensor flags = moebit_tensor_1d(*own, MOEBIT_DTYPE_I64, comm->config.ranks);
     moebit_fill(context, &flags, 0);
     moebit_wait(context);
+    *lock = moebit_window_lock_create(&state->offer.lock);
+    if (*lock < 0)
+        moebit_fail(context, MOEBIT_IO_ERROR, "cannot make a file in /dev/shm");
     if (moebit_ok(context))
         moebit_ipc_export(context, *own, &state->offer.handle);
     const bool offered = trade_offers(comm);
-    moebit_free(context, old);
+    free_window(comm, old, old_lock);
     for (int32_t rank = 0; rank < comm->config.ranks && moebit_ok(context); rank++)
         if (rank != comm->config.rank)
-            state->windows[rank] = moebit_ipc_map(context, &state->offers[rank].handle);
+            map_window(comm, rank);
     if (offered)
         trade_offers(comm);
+    shm_unlink(state->offer.lock.text);
 }
 
 static void load(moebit_comm *comm)
 {
-    comm->link_state = calloc(1, sizeof(peer));
-    if (!comm->link_state)
+    peer *state = comm->link_state = calloc(1, sizeof(peer));
+    if (!state)
         moebit_fail(comm->context, MOEBIT_OUT_OF_MEMORY, "out of memory");
+    for (int32_t rank = 0; state && rank < comm->config.ranks; rank++)
+        state->locks[rank] = -1;
 }
 
 static void open_peer(moebit_comm *comm)
@@ -113,7 +148,7 @@ static void close_peer(moebit_comm *comm)
     if (!state)
         return;
     unmap_others(comm);
-    moebit_free(comm->context, state->windows[comm->config.rank]);
+    free_window(comm, state->windows[comm->config.rank], state->locks[comm->config.rank]);
     if (!comm->lent)
         free(state);
 }

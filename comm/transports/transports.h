@@ -23,6 +23,16 @@ bool moebit_mpi_open(moebit_comm *comm);
 bool moebit_mpi_exchange(moebit_comm *comm, const moebit_message *messages);
 void moebit_mpi_close(moebit_comm *comm);
 
+/* window_lock.c. The first two give a descriptor to close, or -1. The owner unlinks the name once
+ * the others hold it. The last says whether all of them have closed theirs in that time. */
+typedef struct moebit_window_name {
+    char text[64];
+} moebit_window_name;
+
+int moebit_window_lock_create(moebit_window_name *name);
+int moebit_window_lock_hold(const moebit_window_name *name);
+bool moebit_window_lock_await(int file, double seconds);
+
 /* waiting.c. moebit_keep_waiting() lets others have the processor for a moment. Once the comm's
  * time is up it fails the call and blames `rank`, or all others if that is negative. */
 double moebit_seconds(void);

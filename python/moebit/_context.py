@@ -125,9 +125,20 @@ def held(context: Context) -> Iterator[Any]:
                 context._last_call.record(context._stream)
 
 
+def _empty_torch_cache(context: Context) -> bool:
+    """Gives PyTorch's free blocks back to the driver, which a capture does not allow."""
+    cuda = None if _capturing(context) else _torch_cuda(context)
+    if cuda:
+        cuda.empty_cache()
+    return bool(cuda)
+
+
 def call(context: Context, function: Any, *arguments: Any) -> None:
     with held(context) as handle:
-        if status := function(handle, *arguments):
+        status = function(handle, *arguments)
+        if status and choices("status")[status] == "out_of_memory" and _empty_torch_cache(context):
+            status = function(handle, *arguments)
+        if status:
             raise_for(status, text(c.last_error(handle)))
 
 

@@ -7,6 +7,7 @@ moebit_add_test(comm LIBRARIES test_world ARGS cpu 8 emulated
     rounds.c schemes.c split.c)
 moebit_add_test(comm_lost SOURCES lost_rank.c LIBRARIES test_world ARGS cpu 3 emulated)
 moebit_add_test(comm_memory SOURCES memory.c LIBRARIES test_allocations ARGS cpu callback)
+moebit_add_test(comm_window_lock SOURCES window_lock.c LIBRARIES test_world)
 
 if(MOEBIT_TOOLS)
   moebit_add_test(comm_drawn SOURCES drawn.c LIBRARIES test_cases)
@@ -42,6 +43,13 @@ if(NOT MOEBIT_MPIRUN)
 endif()
 foreach(ranks 2 3 4)
   add_world(comm_mpi_${ranks} ${MOEBIT_MPIRUN} -n ${ranks} $<TARGET_FILE:test_comm> cpu mpirun mpi)
+endforeach()
+find_package(Threads REQUIRED)
+add_executable(test_comm_mpi_threads mpi_threads.c)
+target_link_libraries(test_comm_mpi_threads PRIVATE test_world Threads::Threads)
+foreach(level 1 2)
+  add_world(comm_mpi_level_${level}
+    ${MOEBIT_MPIRUN} -n 2 $<TARGET_FILE:test_comm_mpi_threads> ${level})
 endforeach()
 add_world(comm_memory_mpi ${MOEBIT_MPIRUN} -n 1 $<TARGET_FILE:test_comm_memory> cpu mpi)
 # mpirun itself fails, since a rank leaves without finalizing.
