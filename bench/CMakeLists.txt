@@ -1,5 +1,5 @@
 add_library(moebit_bench STATIC
-  baseline.c data.c dot.c exchange.c host_timer.c moe.c openblas.c session.c streams.c)
+  baseline.c data.c dot.c exchange.c host_timer.c moe.c openblas.c session.c streams.c sweep.c)
 target_link_libraries(moebit_bench PRIVATE
   moebit_tools_options moebit_tools_static moebit_openmp ${CMAKE_DL_LIBS} m)
 

@@ -15,6 +15,21 @@ typedef enum bench_operation {
     BENCH_EXCHANGE, /* has no session; see exchange.h */
 } bench_operation;
 
+/* What a layer has beside its formats and numerics. */
+typedef struct bench_features {
+    moebit_activation activation;
+    moebit_routing_method method;
+    moebit_dtype gate;   /* of its weights; none for given logits */
+    moebit_dtype tokens; /* BF16 or F16, and likewise the output */
+    bool shared_expert;
+    bool per_token_scale;
+} bench_features;
+
+#define BENCH_PLAIN_FEATURES                                \
+    ((bench_features){.activation = MOEBIT_ACTIVATION_SILU, \
+                      .method = MOEBIT_ROUTING_RENORMALIZE, \
+                      .tokens = MOEBIT_DTYPE_BF16})
+
 typedef struct bench_options {
     bench_operation operation;
     moebit_shape shape; /* with the format of the weights */
@@ -27,6 +42,9 @@ typedef struct bench_options {
     bool baselines;          /* measure the floor and the baseline too */
     const char *blas_kernel; /* OpenBLAS's name for it; NULL for the processor's best */
     void (*notice)(const char *text);
+    bench_features features;
+    bool brief;     /* one of many rows: few timings, few tokens checked, and no baseline */
+    bool unchecked; /* the bits are not compared */
 } bench_options;
 
 static inline bool bench_multiplies(const bench_options *options)
@@ -47,7 +65,7 @@ typedef struct bench_row {
     double bytes_per_us;         /* the memory bandwidth behind the floor */
     double multiply_adds_per_us; /* cuBLAS's rate behind the floor */
 
-    const char *checked_against; /* a backend's name */
+    const char *checked_against; /* a backend's name; NULL if unchecked */
     int64_t checked_tokens;
     int64_t wrong_token; /* the first whose bits differ, or -1 */
 } bench_row;
@@ -58,6 +76,10 @@ typedef struct bench_session bench_session;
  * closes even after a failure. */
 moebit_status bench_open(moebit_context *context, const bench_options *options,
                          bench_session **opened, moebit_error *error);
+
+/* Takes up a change of the options' act_format or features, and forgets any failure since the
+ * session was opened. The numerics may change without it. */
+moebit_status bench_prepare(bench_session *session);
 
 moebit_status bench_measure(bench_session *session, int64_t tokens, bench_row *row);
 

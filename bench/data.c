@@ -87,6 +87,8 @@ bench_matrix bench_quantized_shape(bench_session *session, moebit_context *conte
                          moebit_ceil_div(cols, traits->block));
     else if (moebit_has_row_scales(format))
         matrix.scale = bench_tensor(session, context, MOEBIT_DTYPE_F32, rows, 1);
+    else if (moebit_scaling_of(format) == MOEBIT_SCALING_TENSOR)
+        matrix.scale = bench_tensor(session, context, MOEBIT_DTYPE_F32, 1, 1);
     return matrix;
 }
 
@@ -107,6 +109,8 @@ bench_matrix bench_quantized(bench_session *session, moebit_tensor x, moebit_for
         args.global_decode_scale = moebit_tensor_1d(&matrix.decode, MOEBIT_DTYPE_F32, 1);
     if (bench_ok(session))
         bench_check(session, session->host, moebit_quantize(session->host, &args));
+    if (moebit_scaling_of(format) == MOEBIT_SCALING_TENSOR) /* `decode` has it */
+        matrix.scale = (moebit_tensor){0};
     return matrix;
 }
 

@@ -2,6 +2,7 @@
 
 #include "bench/gpu_read.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #define SWEEP_BYTES ((size_t)1 << 30)
@@ -10,6 +11,8 @@
 #define LEAST_REPLAYS 9
 #define MOST_REPLAYS 101
 #define ROW_US 1e5 /* replays go on for about this long */
+#define BRIEF_US 4e3
+#define FLUSH_US 100
 
 typedef struct bench_gpu {
     cudaStream_t stream;
@@ -136,11 +139,13 @@ void bench_gpu_time(bench_session *session, bench_task *task)
     cudaGraphExec_t graph = capture(session, task);
     if (!graph)
         return;
-    const double rough_us = median_us(session, graph, WARM_REPLAYS);
-    double replays = ROW_US / (rough_us + 1);
-    replays = replays < LEAST_REPLAYS ? LEAST_REPLAYS : replays;
+    const bool brief = session->options->brief;
+    task->us = median_us(session, graph, brief ? 1 : WARM_REPLAYS);
+    double replays =
+        brief ? BRIEF_US / (task->us + FLUSH_US) : fmax(LEAST_REPLAYS, ROW_US / (task->us + 1));
     replays = session->options->rounds > 0 ? session->options->rounds : replays;
-    task->us = median_us(session, graph, replays < MOST_REPLAYS ? (int)replays : MOST_REPLAYS);
+    if (replays >= 1)
+        task->us = median_us(session, graph, replays < MOST_REPLAYS ? (int)replays : MOST_REPLAYS);
     (void)cudaGraphExecDestroy(graph);
 }
 

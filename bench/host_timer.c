@@ -12,6 +12,7 @@
 #define LEAST_ROUNDS 3
 #define MOST_ROUNDS 40
 #define ROW_US 1e6 /* rounds go on for about this long */
+#define BRIEF_US 1e5
 
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define WIDEST_LOADS __attribute__((target_clones("avx512f", "avx2", "default")))
@@ -21,11 +22,16 @@
 
 typedef uint64_t line __attribute__((vector_size(64)));
 
-double bench_now_us(void)
+static double read_us(clockid_t clock)
 {
     struct timespec time;
-    (void)clock_gettime(CLOCK_MONOTONIC, &time);
+    (void)clock_gettime(clock, &time);
     return (double)time.tv_sec * 1e6 + (double)time.tv_nsec * 1e-3;
+}
+
+double bench_now_us(void)
+{
+    return read_us(CLOCK_MONOTONIC);
 }
 
 void bench_allocate_sweep(bench_session *session)
@@ -61,18 +67,24 @@ static int thread_count(const bench_session *session)
     return moebit_context_settings(session->timed.context)->threads;
 }
 
+/* One thread is charged its CPU time, which leaves out other programs' turns on its core. */
+static double spent_us(const bench_session *session)
+{
+    return read_us(thread_count(session) == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC);
+}
+
 static double read_pieces_us(const bench_session *session, int64_t first, int64_t end,
                              int64_t streams)
 {
     const int threads = thread_count(session);
     uint64_t sum = 0;
-    const double start = bench_now_us();
+    const double start = spent_us(session);
 #pragma omp parallel for num_threads(threads) reduction(| : sum) schedule(dynamic)
     for (int64_t piece = first; piece < end; piece++)
         sum |= read_piece((const line *)(session->sweep + piece * PIECE_BYTES), streams);
     const volatile uint64_t used = sum + (uint64_t)threads;
     (void)used;
-    return bench_now_us() - start;
+    return spent_us(session) - start;
 }
 
 /* Returns bytes per microsecond, in the fastest part: on a busy machine the whole is seldom read
@@ -101,20 +113,22 @@ static bool another_round(const bench_session *session, int done, double elapsed
 {
     if (session->options->rounds > 0)
         return done < session->options->rounds;
+    if (session->options->brief)
+        return elapsed_us < (done < LEAST_ROUNDS ? ROW_US : BRIEF_US);
     return done < LEAST_ROUNDS || (done < MOST_ROUNDS && elapsed_us < ROW_US);
 }
 
 double bench_host_time(bench_session *session, bench_task *const *tasks, int count)
 {
     double bandwidth = 0;
-    const double first = bench_now_us();
-    for (int round = 0; bench_ok(session) && another_round(session, round, bench_now_us() - first);
-         round++) {
+    const double first = spent_us(session);
+    for (int round = 0;
+         bench_ok(session) && another_round(session, round, spent_us(session) - first); round++) {
         for (int i = 0; i < count; i++) {
             bandwidth = fmax(bandwidth, sweep(session, 1 << round % 3));
-            const double start = bench_now_us();
+            const double start = spent_us(session);
             tasks[i]->run(session, tasks[i]->argument);
-            const double us = bench_now_us() - start;
+            const double us = spent_us(session) - start;
             tasks[i]->us = round == 0 ? us : fmin(tasks[i]->us, us);
         }
     }

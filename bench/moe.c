@@ -2,17 +2,23 @@
 #include "bench/session.h"
 
 #include "common/numerics/recipe.h"
+#include "common/options/activations.h"
+#include "common/options/routing_methods.h"
 
+#define GROUPS 8     /* of experts, as in DeepSeek-V3 */
 #define ROW_SHIFT 37 /* between one expert's rows and the next one's */
 
-/* The rows of `one`, once for each expert and each time rotated further. */
+/* The rows of `one`, once for each expert and a shared one, and each time rotated further. */
 static moebit_tensor rotated_copies(bench_session *session, moebit_tensor one)
 {
     if (one.dtype == MOEBIT_DTYPE_NONE)
         return one;
-    const int64_t experts = session->options->shape.experts, bytes = bench_bytes(&one);
+    const int64_t experts = session->options->shape.experts + 1, bytes = bench_bytes(&one);
     uint8_t *all = bench_alloc(session, session->host, experts * bytes);
-    for (int64_t expert = 0; expert < experts && bench_ok(session); expert++) {
+    if (!all)
+        return one;
+#pragma omp parallel for
+    for (int64_t expert = 0; expert < experts; expert++) {
         const size_t cut = (size_t)(expert * ROW_SHIFT % one.shape[0] * bench_row_bytes(&one));
         const size_t rest = (size_t)bytes - cut;
         memcpy(all + expert * bytes, (const uint8_t *)one.data + cut, rest);
@@ -45,6 +51,15 @@ static void make_logits(bench_session *session)
     }
 }
 
+static bench_matrix resident(bench_session *session, bench_matrix matrix)
+{
+    if (session->gpu) {
+        matrix.data = bench_upload(session, &session->timed, matrix.data);
+        matrix.scale = bench_upload(session, &session->timed, matrix.scale);
+    }
+    return matrix;
+}
+
 static void make(bench_session *session)
 {
     const moebit_shape *shape = &session->options->shape;
@@ -52,6 +67,20 @@ static void make(bench_session *session)
     session->w2 = make_experts(session, shape->hidden, shape->intermediate);
     session->x.data = bench_tokens(session, shape->hidden);
     make_logits(session);
+    session->gain.data = bench_gaussian(session, shape->experts, shape->hidden,
+                                        1 / sqrtf((float)shape->hidden), false);
+    session->resident[0] = resident(session, session->w13);
+    session->resident[1] = resident(session, session->w2);
+}
+
+/* The front of the weights or their scales, with as many experts and rows as the layer has. */
+static moebit_tensor part_used(const bench_options *options, moebit_tensor all, bool halved)
+{
+    if (all.dtype == MOEBIT_DTYPE_NONE)
+        return all;
+    return moebit_tensor_3d(all.data, all.dtype,
+                            options->shape.experts + options->features.shared_expert,
+                            halved ? moebit_ceil_div(all.shape[1], 2) : all.shape[1], all.shape[2]);
 }
 
 static moebit_tensor global_scale(moebit_format format, const float *value)
@@ -72,34 +101,83 @@ static void prepare(bench_session *session, bench_side *side)
     moebit_weights_defaults(&args, sizeof args);
     args.format = options->shape.format;
     args.act_format = options->act_format;
-    args.w13 = session->w13.data;
-    args.w13_scale = session->w13.scale;
-    args.w2 = session->w2.data;
-    args.w2_scale = session->w2.scale;
+    args.activation = options->features.activation;
+    args.situ_beta.value = moebit_activation_has(args.activation, MOEBIT_READS_CAPS) ? 4 : 0;
+    args.num_shared_experts = options->features.shared_expert;
+    args.per_token_scale = options->features.per_token_scale;
+    const bool timed = side == &session->timed, halved = !moebit_is_gated(args.activation);
+    const bench_matrix *w13 = timed ? &session->resident[0] : &session->w13;
+    const bench_matrix *w2 = timed ? &session->resident[1] : &session->w2;
+    args.w13 = part_used(options, w13->data, halved);
+    args.w13_scale = part_used(options, w13->scale, halved);
+    args.w2 = part_used(options, w2->data, false);
+    args.w2_scale = part_used(options, w2->scale, false);
     args.w13_global_scale = global_scale(args.format, &session->w13.decode);
     args.w2_global_scale = global_scale(args.format, &session->w2.decode);
-    args.w13_input_scale = global_scale(args.act_format, &x_decode);
-    args.w2_input_scale = global_scale(args.act_format, &h_decode);
+    if (!args.per_token_scale) {
+        args.w13_input_scale = global_scale(args.act_format, &x_decode);
+        args.w2_input_scale = global_scale(args.act_format, &h_decode);
+    }
     bench_check(session, side->context,
                 moebit_weights_create(side->context, &args, &side->weights));
-    if (side == &session->timed)
+    if (timed)
         bench_widen_weights(session);
+}
+
+static moebit_tensor converted(bench_session *session, moebit_tensor bf16, moebit_dtype dtype)
+{
+    if (dtype == bf16.dtype)
+        return bf16;
+    const moebit_tensor to =
+        bench_tensor(session, session->host, dtype, bf16.shape[0], bf16.shape[1]);
+    for (int64_t i = 0; i < to.shape[0] * to.shape[1] && bench_ok(session); i++) {
+        const float value = moebit_bf16_decode(((const uint16_t *)bf16.data)[i]);
+        if (dtype == MOEBIT_DTYPE_F32)
+            ((float *)to.data)[i] = value;
+        else
+            ((uint16_t *)to.data)[i] = moebit_f16_encode(value);
+    }
+    return to;
+}
+
+static void bind_router(bench_session *session, bench_side *side)
+{
+    const moebit_shape *shape = &session->options->shape;
+    const bench_features *features = &session->options->features;
+    moebit_route_args *route = &side->route;
+    moebit_route_defaults(route, sizeof *route);
+    route->top_k = shape->top_k;
+    route->method = features->method;
+    if (moebit_method_reads(route->method, MOEBIT_METHOD_GROUPS) && shape->experts % GROUPS == 0 &&
+        shape->experts >= 2 * GROUPS && shape->experts >= 2 * shape->top_k) {
+        route->n_group = GROUPS;
+        route->topk_group = GROUPS / 2;
+    }
+    if (moebit_method_reads(route->method, MOEBIT_METHOD_BIAS)) {
+        const moebit_tensor row = bench_gaussian(session, 1, shape->experts, 0, false);
+        route->routing_bias =
+            bench_upload(session, side, moebit_tensor_1d(row.data, row.dtype, shape->experts));
+    }
+    if (features->gate == MOEBIT_DTYPE_NONE)
+        route->logits = bench_upload_tokens(session, side, session->logits.data);
+    else
+        route->gate_weight =
+            bench_upload(session, side, converted(session, session->gain.data, features->gate));
 }
 
 static void bind(bench_session *session, bench_side *side)
 {
     const bench_options *options = session->options;
-    moebit_route_defaults(&side->route, sizeof side->route);
-    side->route.top_k = options->shape.top_k;
-    side->route.logits = bench_upload_tokens(session, side, session->logits.data);
+    bind_router(session, side);
 
     moebit_moe_args *args = &side->args.moe;
     moebit_moe_defaults(args, sizeof *args);
     args->numerics = &options->numerics;
     args->weights = side->weights;
     args->route = &side->route;
-    args->x = bench_upload_tokens(session, side, session->x.data);
-    args->y = side->outputs[0] = bench_tensor(session, side->context, MOEBIT_DTYPE_BF16,
+    args->x = bench_upload_tokens(session, side,
+                                  converted(session, session->x.data, options->features.tokens));
+    args->y = side->outputs[0] = bench_tensor(session, side->context, options->features.tokens,
                                               side->tokens, options->shape.hidden);
     if (bench_ok(session))
         bench_check(session, side->context, moebit_moe_reserve(side->context, args));
@@ -143,7 +221,7 @@ static void weigh(bench_session *session, const bench_side *side, bench_yardstic
     const int64_t all_bytes = bench_bytes(&session->w13.data) + bench_bytes(&session->w13.scale) +
                               bench_bytes(&session->w2.data) + bench_bytes(&session->w2.scale);
     for (int32_t expert = 0; expert < shape->experts; expert++)
-        yardstick->bytes += counts[expert] > 0 ? (double)all_bytes / shape->experts : 0;
+        yardstick->bytes += counts[expert] > 0 ? (double)all_bytes / (shape->experts + 1) : 0;
     yardstick->multiply_adds =
         3.0 * (double)side->tokens * shape->top_k * shape->hidden * shape->intermediate;
     bench_layer_baseline(session, counts, yardstick);

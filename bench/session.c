@@ -80,11 +80,30 @@ static moebit_backend backend_of(const bench_side *side)
 
 static void open_libraries(bench_session *session)
 {
-    const bool blas = session->options->baselines && bench_multiplies(session->options);
+    const bench_options *options = session->options;
+    const bool blas = options->baselines && !options->brief && bench_multiplies(options);
     if (backend_of(&session->timed) == MOEBIT_BACKEND_CUDA)
         bench_gpu_open(session, blas);
     else if (blas)
         bench_openblas_open(session);
+}
+
+static void drop_weights(bench_side *side)
+{
+    if (side->weights)
+        moebit_weights_destroy(side->context, side->weights);
+    side->weights = NULL;
+}
+
+moebit_status bench_prepare(bench_session *session)
+{
+    session->status = MOEBIT_OK;
+    drop_weights(&session->timed);
+    drop_weights(&session->checker);
+    session->workload->prepare(session, &session->timed);
+    if (bench_ok(session) && !session->options->unchecked)
+        session->workload->prepare(session, &session->checker);
+    return session->status;
 }
 
 moebit_status bench_open(moebit_context *context, const bench_options *options,
@@ -114,12 +133,8 @@ moebit_status bench_open(moebit_context *context, const bench_options *options,
         open_libraries(session);
     if (bench_ok(session))
         session->workload->make(session);
-    if (bench_ok(session))
-        session->workload->prepare(session, &session->timed);
-    if (bench_ok(session))
-        session->workload->prepare(session, &session->checker);
     bench_allocate_sweep(session);
-    return session->status;
+    return bench_ok(session) ? bench_prepare(session) : session->status;
 }
 
 static void run_side(bench_session *session, void *argument)
@@ -149,7 +164,7 @@ static int64_t first_wrong_token(bench_session *session, int output)
 static void check_bits(bench_session *session, bench_row *row)
 {
     bench_side *sample = &session->checker;
-    const bool slow = backend_of(sample) == MOEBIT_BACKEND_REF;
+    const bool slow = backend_of(sample) == MOEBIT_BACKEND_REF || session->options->brief;
     const int64_t wanted = slow && row->multiply_adds > 0 ? REF_SAMPLE : CPU_SAMPLE;
     int64_t picks[CPU_SAMPLE];
     sample->tokens = row->tokens < wanted ? row->tokens : wanted;
@@ -161,7 +176,6 @@ static void check_bits(bench_session *session, bench_row *row)
 
     row->checked_against = moebit_choice_name("backend", (int)backend_of(sample));
     row->checked_tokens = sample->tokens;
-    row->wrong_token = -1;
     for (int output = 0; output < BENCH_MAX_OUTPUTS && row->wrong_token < 0; output++)
         if (bench_ok(session) && sample->outputs[output].dtype != MOEBIT_DTYPE_NONE)
             row->wrong_token = first_wrong_token(session, output);
@@ -209,12 +223,12 @@ static void time_row(bench_session *session, bench_row *row)
 moebit_status bench_measure(bench_session *session, int64_t tokens, bench_row *row)
 {
     const int kept = session->buffer_count;
-    *row = (bench_row){.tokens = tokens};
+    *row = (bench_row){.tokens = tokens, .wrong_token = -1};
     session->timed.tokens = tokens;
     session->workload->bind(session, &session->timed);
     if (bench_ok(session))
         time_row(session, row);
-    if (bench_ok(session))
+    if (bench_ok(session) && !session->options->unchecked)
         check_bits(session, row);
     free_buffers(session, kept);
     return session->status;
@@ -225,10 +239,8 @@ void bench_close(bench_session *session)
     if (!session)
         return;
     free_buffers(session, 0);
-    if (session->timed.weights)
-        moebit_weights_destroy(session->timed.context, session->timed.weights);
-    if (session->checker.weights)
-        moebit_weights_destroy(session->checker.context, session->checker.weights);
+    drop_weights(&session->timed);
+    drop_weights(&session->checker);
     bench_gpu_close(session);
     free(session->openblas);
     moebit_context_destroy(session->checker.context);

@@ -90,7 +90,8 @@ struct bench_session {
     moebit_random random;
     float *pool; /* Gaussian values that inputs are cut from */
     bench_matrix x, logits, rows, gain, w13, w2;
-    uint8_t *wide_weights; /* the baseline's */
+    bench_matrix resident[2]; /* w13 and w2 in the timed context's memory */
+    uint8_t *wide_weights;    /* the baseline's */
     int64_t wide_copies;
 
     struct {

@@ -13,6 +13,7 @@ typedef struct request {
     bench_options options;
     int64_t tokens[MAX_ROWS];
     int rows;
+    bool sweeps;
 } request;
 
 static moebit_status read_operation(const cli_args *args, bench_options *options,
@@ -73,6 +74,9 @@ static moebit_status read_tokens(const cli_args *args, request *wanted, moebit_e
     wanted->rows = 1;
     if (args->config.backend == MOEBIT_BACKEND_REF) {
         wanted->tokens[0] = 1;
+    } else if (wanted->sweeps) {
+        wanted->rows = 3;
+        memcpy(wanted->tokens, (int64_t[]){1, 16, gpu ? 1024 : 512}, 3 * sizeof(int64_t));
     } else if (wanted->options.operation == BENCH_EXCHANGE) {
         wanted->rows = 3;
         memcpy(wanted->tokens, cpu_layer, (size_t)wanted->rows * sizeof *cpu_layer);
@@ -83,8 +87,9 @@ static moebit_status read_tokens(const cli_args *args, request *wanted, moebit_e
     } else {
         wanted->tokens[0] = wanted->options.operation == BENCH_DOT ? 512 : 8192;
     }
-    MOEBIT_PROPAGATE(cli_integers(args, "tokens", 1, MAX_TOKENS, wanted->tokens, MAX_ROWS,
-                                  &wanted->rows, error));
+    MOEBIT_PROPAGATE(cli_integers(args, "tokens", 1, MAX_TOKENS, wanted->tokens,
+                                  wanted->sweeps ? BENCH_MAX_COUNTS : MAX_ROWS, &wanted->rows,
+                                  error));
     for (int i = 0; i < wanted->rows; i++)
         if (wanted->tokens[i] > wanted->options.most_tokens)
             wanted->options.most_tokens = wanted->tokens[i];
@@ -112,6 +117,7 @@ static moebit_status read_request(const cli_args *args, const moebit_context *co
     options->baselines = !cli_has(args, "no-baselines");
     options->blas_kernel = cli_text(args, "blas-kernel", NULL);
     options->notice = notice;
+    options->features = BENCH_PLAIN_FEATURES;
     return read_tokens(args, wanted, error);
 }
 
@@ -133,6 +139,32 @@ static moebit_status measure_rows(const cli_args *args, const moebit_context *co
     return MOEBIT_OK;
 }
 
+static moebit_status read_sweep(const cli_args *args, request *wanted, moebit_error *error)
+{
+    static const char *const single[] = {"op",  "format",       "numerics",
+                                         "set", "no-baselines", "blas-kernel"};
+    wanted->sweeps = cli_has(args, "all") || cli_has(args, "rows");
+    for (size_t i = 0; i < sizeof single / sizeof *single; i++)
+        if (wanted->sweeps && cli_has(args, single[i]))
+            return moebit_error_set(error, MOEBIT_INVALID, "--%s does not go with --all or --rows",
+                                    single[i]);
+    wanted->options.unchecked = wanted->sweeps && !cli_has(args, "check");
+    return MOEBIT_OK;
+}
+
+static moebit_status run_sweep(const cli_args *args, moebit_context *context, const request *wanted,
+                               bool *identical, moebit_error *error)
+{
+    bench_sweep sweep = {cli_text(args, "rows", NULL), wanted->tokens, wanted->rows, NULL, 0};
+    moebit_status status = bench_run_sweep(context, &wanted->options, &sweep, error);
+    if (status == MOEBIT_OK)
+        status = cli_report_sweep(args, context, &sweep, error);
+    for (int i = 0; i < sweep.layer_count; i++)
+        *identical &= !sweep.layers[i].differs;
+    free(sweep.layers);
+    return status;
+}
+
 static cli_exit run(const cli_args *args)
 {
     moebit_error error;
@@ -143,6 +175,9 @@ static cli_exit run(const cli_args *args)
     moebit_status status = read_operation(args, &wanted.options, &error);
     const bool exchanges = wanted.options.operation == BENCH_EXCHANGE;
     if (status == MOEBIT_OK)
+        status = read_sweep(args, &wanted, &error);
+    const bool single = !exchanges && !wanted.sweeps;
+    if (status == MOEBIT_OK)
         status = cli_open_ranks(args, exchanges, &ranks, &error);
     moebit_context *context = ranks.context;
     if (status == MOEBIT_OK)
@@ -150,9 +185,11 @@ static cli_exit run(const cli_args *args)
     if (status == MOEBIT_OK && exchanges)
         status = cli_bench_exchange(args, &ranks, &wanted.options, wanted.tokens, wanted.rows,
                                     &identical, &error);
-    if (status == MOEBIT_OK && !exchanges)
+    if (status == MOEBIT_OK && wanted.sweeps)
+        status = run_sweep(args, context, &wanted, &identical, &error);
+    if (status == MOEBIT_OK && single)
         status = bench_open(context, &wanted.options, &session, &error);
-    if (status == MOEBIT_OK && !exchanges)
+    if (status == MOEBIT_OK && single)
         status = measure_rows(args, context, &wanted, session, &identical, &error);
     bench_close(session);
     status = cli_close_ranks(&ranks, status, &error);
@@ -162,6 +199,10 @@ static cli_exit run(const cli_args *args)
 static const cli_flag flags[] = {
     {"shape", "NAME", "the layer's sizes (default qwen3-30b; deepseek-ep8 without a GEMM)"},
     {"tokens", "N,N,...", "a row for each count"},
+    {"all", NULL, "time every format pair, preset and common option, and list the slowest first"},
+    {"rows", "GLOB,...",
+     "the same for these only, as in 'mxfp4/*/exact,nvfp4/nvfp4/hopper/gate=*'"},
+    {"check", NULL, "with --all or --rows: compare each row's bits too"},
     {"op", "NAME", "moe (default), quantize, norm_quantize, finalize_norm, dot or exchange"},
     {"format", "F", "of the weights or a quantizer's output; see also --set act_format=F"},
     {"outliers", NULL, "make one channel in 256 fifty times as large"},

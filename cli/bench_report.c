@@ -1,6 +1,7 @@
 #include "cli/bench_report.h"
 
 #include <stdio.h>
+#include <string.h>
 
 const char *const cli_bench_operations[] = {
     [BENCH_MOE] = "moe",
@@ -17,26 +18,25 @@ static json_t *measured(double value)
     return value > 0 ? json_real(value) : json_null();
 }
 
-static moebit_status print_json(const moebit_context *context, const bench_options *options,
-                                const bench_row *row, moebit_error *error)
+static json_t *row_json(const moebit_context *context, const bench_options *options,
+                        const bench_row *row)
 {
     const moebit_context_config *settings = moebit_context_settings(context);
     json_t *baselines =
         row->baseline ? json_pack("{sf}", row->baseline, row->baseline_us) : json_object();
-    return cli_print_json(
-        json_pack("{so sI ss ss sf so so ss ss ss so so so so sb}", "shape",
-                  cli_json_text(options->shape.name), "tokens", (json_int_t)row->tokens, "backend",
-                  moebit_choice_name("backend", (int)settings->backend), "numerics",
-                  moebit_choice_name("preset", (int)options->numerics.preset), "us", row->us,
-                  "floor_us", measured(row->floor_us), "baselines", baselines, "op",
-                  cli_bench_operations[options->operation], "format",
-                  moebit_choice_name("format", (int)options->shape.format), "act_format",
-                  moebit_choice_name("format", (int)options->act_format), "device",
-                  cli_json_text(moebit_context_describe(context)), "blas_kernel",
-                  cli_json_text(row->blas_kernel), "bandwidth_gb_s",
-                  measured(row->bytes_per_us / 1e3), "cublas_tflop_s",
-                  measured(row->multiply_adds_per_us * 2e-6), "identical", row->wrong_token < 0),
-        error);
+    return json_pack("{so sI ss ss sf so so ss ss ss so so so so so}", "shape",
+                     cli_json_text(options->shape.name), "tokens", (json_int_t)row->tokens,
+                     "backend", moebit_choice_name("backend", (int)settings->backend), "numerics",
+                     moebit_choice_name("preset", (int)options->numerics.preset), "us", row->us,
+                     "floor_us", measured(row->floor_us), "baselines", baselines, "op",
+                     cli_bench_operations[options->operation], "format",
+                     moebit_choice_name("format", (int)options->shape.format), "act_format",
+                     moebit_choice_name("format", (int)options->act_format), "device",
+                     cli_json_text(moebit_context_describe(context)), "blas_kernel",
+                     cli_json_text(row->blas_kernel), "bandwidth_gb_s",
+                     measured(row->bytes_per_us / 1e3), "cublas_tflop_s",
+                     measured(row->multiply_adds_per_us * 2e-6), "identical",
+                     row->checked_against ? json_boolean(row->wrong_token < 0) : json_null());
 }
 
 static void print_heading(const moebit_context *context, const bench_options *options,
@@ -81,9 +81,51 @@ moebit_status cli_report_bench_row(const cli_args *args, const moebit_context *c
                                    moebit_error *error)
 {
     if (args->json)
-        return print_json(context, options, row, error);
+        return cli_print_json(row_json(context, options, row), error);
     if (first)
         print_heading(context, options, row);
     print_row(row);
+    return MOEBIT_OK;
+}
+
+static moebit_status print_layer_json(const moebit_context *context, const bench_layer *layer,
+                                      int counts, moebit_error *error)
+{
+    for (int i = 0; i < counts; i++) {
+        json_t *row = row_json(context, &layer->options, &layer->rows[i]);
+        json_t *more = json_pack("{ss sf}", "row", layer->name, "ratio", layer->ratios[i]);
+        if (json_object_update_new(row, more) != 0) {
+            json_decref(row);
+            row = NULL;
+        }
+        MOEBIT_PROPAGATE(cli_print_json(row, error));
+    }
+    return MOEBIT_OK;
+}
+
+moebit_status cli_report_sweep(const cli_args *args, const moebit_context *context,
+                               const bench_sweep *sweep, moebit_error *error)
+{
+    if (args->json) {
+        for (int i = 0; i < sweep->layer_count; i++)
+            MOEBIT_PROPAGATE(print_layer_json(context, &sweep->layers[i], sweep->counts, error));
+        return MOEBIT_OK;
+    }
+    char cells[64 * BENCH_MAX_COUNTS] = "";
+    for (int j = 0; j < sweep->counts; j++)
+        snprintf(cells + strlen(cells), 64, " |%5lld tokens, us x plain x floor",
+                 (long long)sweep->tokens[j]);
+    cli_print("%s", moebit_context_describe(context));
+    cli_print("%-52s%s", "weights/tokens/preset/option", cells);
+    for (int i = 0; i < sweep->layer_count; i++) {
+        const bench_layer *layer = &sweep->layers[i];
+        *cells = 0;
+        for (int j = 0; j < sweep->counts; j++) {
+            const bench_row *row = &layer->rows[j];
+            snprintf(cells + strlen(cells), 64, " |%16.1f %7.2f %7.1f", row->us, layer->ratios[j],
+                     row->us / row->floor_us);
+        }
+        cli_print("%-52s%s%s", layer->name, cells, layer->differs ? "  BITS DIFFER" : "");
+    }
     return MOEBIT_OK;
 }

@@ -2,8 +2,10 @@
 #include "tests/support/harness.h"
 
 #include "bench/session.h"
+#include "bench/sweep.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 static void ignore(const char *text)
@@ -19,7 +21,8 @@ static bench_options options_for(bench_operation operation, moebit_format format
                            *new_numerics(MOEBIT_PRESET_HOPPER),
                            .most_tokens = 20,
                            .rounds = 1,
-                           .notice = ignore};
+                           .notice = ignore,
+                           .features = BENCH_PLAIN_FEATURES};
 }
 
 static bench_row measure(const bench_options *options, int64_t tokens)
@@ -82,6 +85,23 @@ TEST(a_shape_that_the_format_cannot_have_is_refused)
     bench_close(session);
 }
 
+TEST(a_sweep_runs_each_option_and_puts_the_worst_first)
+{
+    const bench_options options = options_for(BENCH_MOE, MOEBIT_FORMAT_NVFP4);
+    bench_sweep sweep = {
+        .patterns = "nvfp4/nvfp4/exact/*,bf16/mxfp8/hopper", .tokens = (int64_t[]){3}, .counts = 1};
+    moebit_error error;
+    assert_int_equal(bench_run_sweep(context, &options, &sweep, &error), MOEBIT_OK);
+    assert_true(sweep.layer_count > 20);
+    for (int i = 0; i < sweep.layer_count; i++) {
+        describe("%s", sweep.layers[i].name);
+        assert_int_equal(sweep.layers[i].rows[0].checked_tokens, 2);
+        assert_int_equal(sweep.layers[i].rows[0].wrong_token, -1);
+        assert_true(i == 0 || sweep.layers[i].worst <= sweep.layers[i - 1].worst);
+    }
+    free(sweep.layers);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -89,6 +109,7 @@ int main(void)
         cmocka_unit_test(the_floor_counts_the_experts_that_are_used),
         cmocka_unit_test(a_difference_is_reported),
         cmocka_unit_test(a_shape_that_the_format_cannot_have_is_refused),
+        cmocka_unit_test(a_sweep_runs_each_option_and_puts_the_worst_first),
     };
     return RUN_ON_CPU(tests);
 }
