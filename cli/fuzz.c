@@ -11,6 +11,7 @@ static moebit_status search(const cli_args *args, moebit_file *model, cli_subjec
     MOEBIT_PROPAGATE(cli_integer(args, "rounds", 1, INT32_MAX, &options->rounds, error));
     MOEBIT_PROPAGATE(cli_choice(args, "data", "data", &options->data, error));
     options->shape = cli_text(args, "shape", NULL);
+    options->one_scale = cli_has(args, "one-scale");
     if (cli_has(args, "set") || cli_has(args, "format") || cli_has(args, "numerics"))
         options->any_keys = false;
     return moebit_fuzz(subject->context, model, options, result, error);
@@ -51,6 +52,7 @@ const cli_command cli_fuzz_command = {
             {"shape", "NAME", "keep to this shape, as for gen (default: small ones are drawn)"},
             {"format", "F", "as for gen"},
             {"data", "KIND", "keep to this kind of data, as for gen"},
+            {"one-scale", NULL, "as for gen"},
             {0}},
     .run = run,
 };

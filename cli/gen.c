@@ -19,6 +19,7 @@ static moebit_status read_options(const cli_args *args, moebit_generate_options 
         return moebit_error_set(error, MOEBIT_INVALID, "--strict and --data exclude each other");
     options->data = cli_has(args, "strict") ? MOEBIT_DATA_STRICT : (moebit_data)data;
     options->poisoned = cli_has(args, "poison");
+    options->one_scale = cli_has(args, "one-scale");
     return MOEBIT_OK;
 }
 
@@ -47,7 +48,9 @@ static moebit_status write_suite_case(const cli_args *args, int index, uint64_t 
                  moebit_suite_name(index)) >= (int)sizeof path)
         return moebit_error_set(error, MOEBIT_INVALID, "the path after --suite is too long");
     moebit_file *file = NULL;
-    moebit_status status = moebit_suite_case(index, seed, &file, error);
+    moebit_status status =
+        (cli_has(args, "one-scale") ? moebit_suite_case_with_one_scale
+                                    : moebit_suite_case)(index, seed, &file, error);
     if (status == MOEBIT_OK)
         status = cli_about(path, moebit_file_save(file, path, error), error);
     if (status == MOEBIT_OK && args->json)
@@ -117,10 +120,12 @@ const cli_command cli_gen_command = {
             {"seed", "N", "default 0"},
             {"format", "F", "default nvfp4; mxfp4 for gpt-oss-20b"},
             {"data", "KIND",
-             "gaussian (default), realistic, edges, outliers, spread, cancelling, extreme, "
+             "realistic (default), gaussian, edges, outliers, spread, cancelling, extreme, "
              "nonfinite"},
             {"strict", NULL, "inputs on which every correct moe or dot kernel gives the same bits"},
             {"poison", NULL, "fill padding that must not be read with NaN"},
+            {"one-scale", NULL,
+             "give an expert's gate and up one global scale, as most kernels need"},
             {"suite", "DIR",
              "write the set of cases that triggers the known faults, in place of OP"},
             {0}},

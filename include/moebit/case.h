@@ -70,8 +70,10 @@ typedef struct moebit_generate_options {
     const char *shape; /* a name or "hidden,intermediate,experts,top_k"; default "tiny" */
     int64_t tokens;    /* default 16 */
     uint64_t seed;
-    moebit_data data;
-    bool poisoned; /* padding that a kernel must not read holds NaN */
+    moebit_data data; /* default realistic */
+    bool poisoned;    /* padding that a kernel must not read holds NaN */
+    uint8_t reserved[3];
+    bool one_scale; /* an expert's gate and up share their global scale, as most kernels need */
 } moebit_generate_options;
 
 MOEBIT_API void moebit_generate_defaults(moebit_generate_options *options, size_t size);

@@ -27,6 +27,8 @@ typedef struct moebit_fuzz_options {
     int64_t rounds;    /* default 200 */
     const char *shape; /* as for moebit_case_generate; default NULL, which draws small ones */
     int32_t data;      /* a moebit_data; default -1, which draws one */
+    int32_t reserved;
+    bool one_scale; /* as for moebit_case_generate */
 } moebit_fuzz_options;
 
 MOEBIT_API void moebit_fuzz_defaults(moebit_fuzz_options *options, size_t size);

@@ -16,4 +16,8 @@ MOEBIT_API const char *moebit_suite_purpose(int index); /* the faults that it is
 MOEBIT_API moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file,
                                            moebit_error *error);
 
+/* The same, but an expert's gate and up share their global scale, as most kernels need. */
+MOEBIT_API moebit_status moebit_suite_case_with_one_scale(int index, uint64_t seed,
+                                                          moebit_file **file, moebit_error *error);
+
 #endif

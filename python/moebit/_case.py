@@ -95,11 +95,18 @@ class Case:
         seed: int = 0,
         data: str | None = None,
         poisoned: bool = False,
+        one_scale: bool = False,
         **keys: Any,
     ) -> Case:
         """Inputs that suit the keys. Equal arguments give equal bytes on every machine."""
         options = fill(
-            "generate_options", shape=shape, tokens=tokens, seed=seed, data=data, poisoned=poisoned
+            "generate_options",
+            shape=shape,
+            tokens=tokens,
+            seed=seed,
+            data=data,
+            poisoned=poisoned,
+            one_scale=one_scale,
         )
         model = cls(op, **keys)
         if model.tensors:

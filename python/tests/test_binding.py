@@ -81,7 +81,7 @@ REACH = {
         "payload_count received_counts target_ranks target_rows",
     ),
     "combine_rows_args": (keywords(moebit.Comm.combine_rows), ""),
-    "generate_options": (keywords(moebit.Case.generate), ""),
+    "generate_options": (keywords(moebit.Case.generate), "reserved"),
     "checkpoint_options": (keywords(moebit.Checkpoint.read, _checkpoint.CheckpointOptions), ""),
 }
 

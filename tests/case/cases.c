@@ -96,6 +96,7 @@ moebit_file *generated(const char *op, const char *keys, const char *shape, int6
     moebit_generate_defaults(&options, sizeof options);
     options.shape = shape;
     options.tokens = tokens;
+    options.data = MOEBIT_DATA_GAUSSIAN;
     assert_done(moebit_case_generate(with_keys(kept(file), keys), &options, &error));
     return file;
 }

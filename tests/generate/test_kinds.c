@@ -2,6 +2,7 @@
 #include "moebit/suite.h"
 #include "tests/case/cases.h"
 #include "validate/case/elements.h"
+#include "validate/generate/data_kinds.h"
 
 #include <math.h>
 #include <string.h>
@@ -113,6 +114,61 @@ TEST(every_case_of_the_suite_gives_finite_results)
     assert_refused(moebit_suite_case(-1, 0, &file, &error), "no case -1");
 }
 
+static bool suite_has(const char *op, const char *key, const char *value, const char *inputs)
+{
+    static moebit_file *cases[256];
+    for (int index = 0; index < moebit_suite_count(); index++) {
+        if (!cases[index]) {
+            assert_done(moebit_suite_case(index, 0, &cases[index], &error));
+            kept(cases[index]);
+        }
+        const char *found = moebit_file_get(cases[index], key);
+        if (strcmp(moebit_file_get(cases[index], "op"), op) == 0 && found &&
+            strcmp(found, value) == 0 && !moebit_file_get(cases[index], "inputs") == !inputs)
+            return true;
+    }
+    return false;
+}
+
+TEST(the_suite_has_every_format_and_router)
+{
+    for (const char *const *name = moebit_choices("routing_method"); *name; name++)
+        if (!suite_has("route", "routing_method", *name, NULL))
+            fail_case("no case routes by %s", *name);
+    for (const char *const *name = moebit_choices("format"); *name; name++) {
+        moebit_format format = (moebit_format)moebit_choice_value("format", *name);
+        const char *strict = moebit_has_strict_inputs(format) ? "strict" : NULL;
+        if (MOEBIT_WEIGHT_FORMATS & MOEBIT_BIT(format) &&
+            !(suite_has("moe", "format", *name, NULL) && suite_has("moe", "format", *name, strict)))
+            fail_case("no layer has weights in %s", *name);
+        if (MOEBIT_TOKEN_FORMATS & MOEBIT_BIT(format) &&
+            !suite_has("moe", "act_format", *name, NULL))
+            fail_case("no layer has activations in %s", *name);
+    }
+}
+
+TEST(gate_and_up_have_unequal_scales_unless_one_is_asked_for)
+{
+    moebit_file *file = NULL;
+    assert_done(moebit_case_create("moe", NULL, &file, &error));
+    assert_done(moebit_case_generate(kept(file), NULL, &error));
+    const float *scales = view_of(file, "w13_global_scale").data;
+    assert_true(scales[0] != scales[1]);
+    for (int index = 0; index < moebit_suite_count(); index++) {
+        describe("%s", moebit_suite_name(index));
+        assert_done(moebit_suite_case_with_one_scale(index, 1, &file, &error));
+        for (int i = 0; i < 2; i++) {
+            const char *name = i ? "w13_input_scale" : "w13_global_scale";
+            moebit_tensor pairs =
+                moebit_file_find(file, name) ? view_of(file, name) : (moebit_tensor){0};
+            for (int64_t at = 0; pairs.rank == 2 && at < moebit_count_elements(&pairs); at += 2)
+                assert_true(moebit_element_value(&pairs, at) ==
+                            moebit_element_value(&pairs, at + 1));
+        }
+        moebit_file_close(file);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -121,6 +177,8 @@ int main(void)
         cmocka_unit_test(poison_fills_exactly_the_padding_of_scales),
         cmocka_unit_test(poisoned_rows_do_not_reach_the_sum),
         cmocka_unit_test(every_case_of_the_suite_gives_finite_results),
+        cmocka_unit_test(the_suite_has_every_format_and_router),
+        cmocka_unit_test(gate_and_up_have_unequal_scales_unless_one_is_asked_for),
     };
     return RUN_WITH_FILES(tests);
 }

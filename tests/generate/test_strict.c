@@ -1,4 +1,6 @@
 /* Strict inputs: no legitimate choice of numerics may change a bit of the output. */
+#include "common/numerics/formats.h"
+#include "moebit/suite.h"
 #include "tests/case/cases.h"
 #include "validate/case/elements.h"
 #include "validate/case/registry.h"
@@ -173,6 +175,63 @@ TEST(so_do_odd_shapes_and_more_tokens_than_patterns)
     expect_agreement("moe", "format=fp8_tensor", "7,11,3,2", 9, 20);
 }
 
+TEST(the_bias_may_be_added_after_a_rounding)
+{
+    for (int f = 0; f < COUNT(formats); f++) {
+        moebit_file *file = NULL;
+        describe("%s", formats[f]);
+        assert_done(try_to_make("moe", joined(formats[f], activations[2]), "512,128,2,2", 12,
+                                MOEBIT_DATA_STRICT, &file));
+        moebit_file *right = results_of(file, true, true);
+        const float *bias = view_of(file, "w13_bias").data;
+        const int32_t *ids = view_of(file, "topk_ids").data;
+        copy_tensor(file, "gemm1", view_of(right, "out.gemm1"));
+        moebit_tensor sums = editable(file, "gemm1");
+        int64_t cols = moebit_tensor_cols(&sums);
+        for (int64_t i = 0; i < moebit_count_elements(&sums); i++) {
+            float *sum = (float *)sums.data + i, added = bias[ids[i / cols] * cols + i % cols];
+            *sum = moebit_round_bf16(moebit_round_bf16(*sum - added) + added);
+        }
+        moebit_file_remove(file, "x");
+        with_keys(file, "first_stage=activation");
+        assert_true(
+            same_bytes(view_of(right, "out.y"), view_of(results_of(file, false, true), "out.y")));
+    }
+}
+
+/* Marlin's NVFP4 sums carry 2^-119 when they are rounded to BF16. */
+TEST(no_sum_needs_the_bits_of_a_subnormal)
+{
+    moebit_file *file = NULL;
+    assert_done(
+        try_to_make("moe", "act_format=bf16", "1024,2048,4,4", 30, MOEBIT_DATA_STRICT, &file));
+    moebit_tensor h = view_of(results_of(file, true, true), "out.h");
+    for (int64_t i = 0; i < moebit_count_elements(&h); i++) {
+        float least_sum = ldexpf((float)moebit_element_value(&h, i) * 0.5f * 64, -119);
+        assert_true(moebit_round_bf16(least_sum) == least_sum);
+    }
+}
+
+TEST(a_router_is_strict_and_shows_logits_that_are_a_little_off)
+{
+    int found = 0;
+    for (int index = 0; index < moebit_suite_count(); index++) {
+        if (strncmp(moebit_suite_name(index), "strict-router", strlen("strict-router")) != 0)
+            continue;
+        moebit_file *file = NULL;
+        describe("%s", moebit_suite_name(index));
+        assert_done(moebit_suite_case(index, random_bits(), &file, &error));
+        moebit_tensor right = view_of(results_of(kept(file), false, true), "out.y");
+        assert_int_equal(count_dissent(file, "out.y", 30), 0);
+        moebit_tensor logits = editable(file, "logits");
+        for (int64_t i = 0; i < moebit_count_elements(&logits); i++)
+            ((float *)logits.data)[i] *= 1.02f;
+        assert_false(same_bytes(right, view_of(results_of(file, false, true), "out.y")));
+        found++;
+    }
+    assert_true(found > 0);
+}
+
 TEST(a_dot_product_is_exact_on_every_instruction)
 {
     static const char *const pairs[] = {
@@ -216,6 +275,9 @@ int main(void)
         cmocka_unit_test(every_format_and_activation_gives_one_result),
         cmocka_unit_test(so_does_every_form_of_the_layer),
         cmocka_unit_test(so_do_odd_shapes_and_more_tokens_than_patterns),
+        cmocka_unit_test(the_bias_may_be_added_after_a_rounding),
+        cmocka_unit_test(no_sum_needs_the_bits_of_a_subnormal),
+        cmocka_unit_test(a_router_is_strict_and_shows_logits_that_are_a_little_off),
         cmocka_unit_test(a_dot_product_is_exact_on_every_instruction),
         cmocka_unit_test(the_same_variants_disagree_on_ordinary_inputs),
         cmocka_unit_test(what_cannot_be_strict_is_refused),

@@ -34,7 +34,8 @@ moebit_status moebit_case_create(const char *op, const char *kind, moebit_file *
 
 void moebit_generate_defaults(moebit_generate_options *options, size_t size)
 {
-    moebit_generate_options defaults = {.shape = "tiny", .tokens = DEFAULT_TOKENS};
+    moebit_generate_options defaults = {
+        .shape = "tiny", .tokens = DEFAULT_TOKENS, .data = MOEBIT_DATA_REALISTIC};
     moebit_sized_write(options, size, &defaults, sizeof defaults);
 }
 
@@ -74,8 +75,11 @@ static moebit_status generate(moebit_file *file, const moebit_generate_options *
     if (!moebit_describe_data(wanted.data).exists)
         return moebit_error_set(error, MOEBIT_INVALID, "data (%d) is no moebit_data",
                                 (int)wanted.data);
-    moebit_generator generator = {
-        .file = file, .seed = wanted.seed, .tokens = wanted.tokens, .poisoned = wanted.poisoned};
+    moebit_generator generator = {.file = file,
+                                  .seed = wanted.seed,
+                                  .tokens = wanted.tokens,
+                                  .poisoned = wanted.poisoned,
+                                  .one_scale = wanted.one_scale};
     moebit_choose_data(&generator, wanted.data);
     MOEBIT_PROPAGATE(
         moebit_shape_parse(wanted.shape ? wanted.shape : "tiny", &generator.shape, error));

@@ -34,6 +34,8 @@ typedef struct moebit_generator {
     moebit_route_pattern routes;
     bool realistic, edges, strict; /* kinds that are built on Gaussian data */
     bool poisoned;
+    bool one_scale;     /* for gate and up */
+    bool strict_router; /* a strict layer has logits, and not ids and weights */
 
     /* What the case turned out to hold. */
     bool has_data;

@@ -11,6 +11,8 @@ enum {
     ONE_EXPERT = 1 << 1,   /* every token visits it */
     INVALID_IDS = 1 << 2,  /* ids are given, and some are -1 */
     UNCALIBRATED = 1 << 3, /* that expert's input scales are 0 */
+    ROUTER = 1 << 4,       /* a strict layer has logits */
+    ONE_SCALE = 1 << 5,    /* for gate and up, as the kernels of these formats need */
 };
 
 typedef struct probe {
@@ -30,6 +32,23 @@ typedef struct probe {
 #define OAI "activation=swiglu_oai swiglu_alpha=1.702 swiglu_beta=1 "
 #define SITU "activation=situ situ_beta=4 situ_linear_beta=25"
 #define DEEPSEEK "routing_method=deepseek_v3 n_group=4 topk_group=2 routed_scaling_factor=2.5 "
+
+/* Each pair of formats has a strict and a dense layer. */
+#define STRICT_PAIR(name, keys, text)                                          \
+    {                                                                          \
+        "strict-" name, "moe", "256,128,4,2", 6, STRICT, ONE_SCALE, keys, text \
+    }
+#define DENSE_PAIR(name, keys, text)                                    \
+    {                                                                   \
+        "dense-" name, "moe", "256,128,4,2", 8, DENSE, ONE_SCALE, keys, \
+            "all of both GEMMs in " text                                \
+    }
+#define PAIR(name, keys, text) STRICT_PAIR(name, keys, text), DENSE_PAIR(name, keys, text)
+#define ROUTE(name, keys, shape)                                             \
+    {                                                                        \
+        "route-" name, "route", shape, 16, DENSE, 0, "routing_method=" keys, \
+            "this router's scores, choice and weights"                       \
+    }
 
 static const probe probes[] = {
     {"strict-nvfp4", "moe", "512,128,8,4", 14, STRICT, 0, "",
@@ -112,6 +131,51 @@ static const probe probes[] = {
      "variant=trtllm routed_scale=2.5", "rows and columns that must not be read, and rounding"},
     {"finalize-ranks", "finalize", "256,16,8,4", 9, DENSE, POISONED, "variant=trtllm_allreduce",
      "a norm before the ranks are added"},
+
+    {"strict-router", "moe", "256,64,8,4", 7, STRICT, ROUTER | ONE_SCALE,
+     "routing_method=renormalize", "a softmax router inside the layer, to the bit"},
+    {"strict-router-sigmoid", "moe", "256,64,8,4", 7, STRICT, ROUTER | ONE_SCALE,
+     "routing_method=deepseek_v3 routed_scaling_factor=2",
+     "a sigmoid router inside the layer, to the bit, and a bias that reaches the weights"},
+    {"strict-router-bf16", "moe", "256,64,8,4", 7, STRICT, ROUTER,
+     "routing_method=renormalize format=bf16", "a softmax router inside a BF16 layer, to the bit"},
+    {"strict-router-fp8-block", "moe", "256,128,8,4", 7, STRICT, ROUTER,
+     "routing_method=renormalize format=fp8_block",
+     "a softmax router inside a block FP8 layer, to the bit"},
+    {"strict-router-mxfp4", "moe", "256,64,8,4", 7, STRICT, ROUTER,
+     "routing_method=renormalize format=mxfp4",
+     "a softmax router inside an MXFP4 layer, to the bit"},
+    {"strict-bias", "moe", "256,128,4,2", 7, STRICT, 0,
+     OAI "swiglu_limit=7 format=mxfp4 act_format=bf16", "GEMM1's bias, before or after a rounding"},
+    PAIR("nvfp4-one-scale", "", "NVFP4 with one global scale for gate and up"),
+    PAIR("nvfp4-per-token", "per_token_scale=1", "NVFP4 with a scale for each token"),
+    PAIR("nvfp4-bf16", "act_format=bf16", "NVFP4 x BF16"),
+    PAIR("mxfp4-mxfp4", "format=mxfp4 act_format=mxfp4", "MXFP4 x MXFP4"),
+    DENSE_PAIR("mxfp4", "format=mxfp4", "MXFP4 x MXFP8"),
+    DENSE_PAIR("mxfp4-bf16", "format=mxfp4 act_format=bf16", "MXFP4 x BF16"),
+    PAIR("mxfp8", "format=mxfp8", "MXFP8"),
+    PAIR("mxfp8-bf16", "format=mxfp8 act_format=bf16", "MXFP8 x BF16"),
+    STRICT_PAIR("fp8-tensor-one-scale", "format=fp8_tensor",
+                "FP8 with one static scale for gate and up"),
+    DENSE_PAIR("fp8-tensor", "format=fp8_tensor", "FP8 with static scales"),
+    PAIR("fp8-tensor-bf16", "format=fp8_tensor act_format=bf16", "per-tensor FP8 x BF16"),
+    PAIR("fp8-token", "format=fp8_token", "FP8 with a scale for each row"),
+    PAIR("fp8-token-bf16", "format=fp8_token act_format=bf16", "per-row FP8 x BF16"),
+    PAIR("fp8-block-ue8m0", "format=fp8_block scale_type=ue8m0", "block FP8 with UE8M0 scales"),
+    PAIR("fp8-block-bf16", "format=fp8_block act_format=bf16", "block FP8 x BF16"),
+    PAIR("bf16", "format=bf16", "BF16"),
+    {"quantize-fp8-token", "quantize", "256,16,1,1", 24, EDGES, 0, "format=fp8_token",
+     "ties, zeros and the floor of the scale"},
+    ROUTE("default", "default", "16,16,60,4"),
+    ROUTE("renormalize", "renormalize", "16,16,128,8"),
+    ROUTE("renormalize-naive", "renormalize_naive", "16,16,60,4"),
+    ROUTE("llama4", "llama4", "16,16,16,1"),
+    ROUTE("topk", "topk", "16,16,16,2"),
+    ROUTE("sigmoid", "sigmoid", "16,16,32,4"),
+    ROUTE("sigmoid-renorm", "sigmoid_renorm", "16,16,72,6"),
+    ROUTE("topk-sigmoid", "topk_sigmoid", "16,16,64,4"),
+    ROUTE("minimax2", "minimax2", "16,16,256,8"),
+    ROUTE("grouped-topk", "grouped_topk n_group=8 topk_group=3", "16,16,160,6"),
 };
 
 int moebit_suite_count(void)
@@ -137,11 +201,15 @@ static moebit_status set_keys(moebit_file *file, const char *keys, moebit_error 
     return MOEBIT_OK;
 }
 
-static moebit_status fill(const probe *wanted, uint64_t seed, moebit_file *file,
+static moebit_status fill(const probe *wanted, uint64_t seed, bool one_scale, moebit_file *file,
                           moebit_error *error)
 {
-    moebit_generator generator = {
-        .file = file, .seed = seed, .tokens = wanted->tokens, .poisoned = wanted->flags & POISONED};
+    moebit_generator generator = {.file = file,
+                                  .seed = seed,
+                                  .tokens = wanted->tokens,
+                                  .poisoned = wanted->flags & POISONED,
+                                  .one_scale = one_scale || wanted->flags & ONE_SCALE,
+                                  .strict_router = wanted->flags & ROUTER};
     moebit_choose_data(&generator, wanted->data);
     if (wanted->flags & (ONE_EXPERT | INVALID_IDS))
         generator.routes =
@@ -158,18 +226,30 @@ static moebit_status fill(const probe *wanted, uint64_t seed, moebit_file *file,
     return generator.status;
 }
 
-moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file, moebit_error *error)
+static moebit_status make(int index, uint64_t seed, bool one_scale, moebit_file **file,
+                          moebit_error *error)
 {
     *file = NULL;
     if (!moebit_suite_name(index))
         return moebit_error_set(error, MOEBIT_INVALID, "the suite has no case %d", index);
     MOEBIT_PROPAGATE(moebit_case_create(probes[index].op, NULL, file, error));
     moebit_c_environment saved = moebit_c_environment_enter();
-    moebit_status status = fill(&probes[index], seed, *file, error);
+    moebit_status status = fill(&probes[index], seed, one_scale, *file, error);
     moebit_c_environment_leave(&saved);
     if (status != MOEBIT_OK) {
         moebit_file_close(*file);
         *file = NULL;
     }
     return status;
+}
+
+moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file, moebit_error *error)
+{
+    return make(index, seed, false, file, error);
+}
+
+moebit_status moebit_suite_case_with_one_scale(int index, uint64_t seed, moebit_file **file,
+                                               moebit_error *error)
+{
+    return make(index, seed, true, file, error);
 }

@@ -63,6 +63,7 @@ static moebit_status draw_case(const moebit_file *model, const moebit_fuzz_optio
     generator->routes =
         (moebit_route_pattern)moebit_random_between(&random, 0, MOEBIT_ROUTES_COUNT - 1);
     generator->poisoned = moebit_random_one_in(&random, 2);
+    generator->one_scale = options->one_scale;
     draw_shape(&random, operation, &generator->shape);
     moebit_data data = draw_data(&random, operation, options->exact, generator->randomized);
     moebit_choose_data(generator, options->data < 0 ? data : (moebit_data)options->data);

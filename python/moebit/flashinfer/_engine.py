@@ -226,11 +226,19 @@ def _cutedsl(layer: _Layer) -> Invocation:
     return Invocation("cute_dsl_fused_moe_nvfp4", arguments)
 
 
+TRTLLM_ACT_FORMATS = {
+    "nvfp4": ("nvfp4",),
+    "mxfp4": ("mxfp8", "bf16"),
+    "fp8_tensor": ("fp8_tensor",),
+    "fp8_block": ("fp8_block",),
+}
+
+
 def _layers(case: moebit.Case) -> Iterator[Invocation]:
     layer = _Layer(case)
-    if layer.activation not in ACTIVATION_TYPES:
+    if layer.activation not in ACTIVATION_TYPES or "per_token_scale" in layer.keys:
         return
-    if layer.format in ("nvfp4", "mxfp4", "fp8_tensor", "fp8_block"):
+    if layer.act_format in TRTLLM_ACT_FORMATS.get(layer.format, ()):
         yield from _trtllm(layer)
     biased = "w13_bias" in case or "w2_bias" in case
     if layer.act_format == "nvfp4" and layer.activation != "gelu" and not biased:

@@ -126,6 +126,7 @@ def check_kernel(
     numerics: NumericsLike = None,
     seed: int = 0,
     rounds: int = 0,
+    one_scale: bool = False,
     max_trials: int | None = None,
     backend: str = "cpu",
     **keys: Any,
@@ -140,8 +141,8 @@ def check_kernel(
     __tracebackhide__ = True
     # A context of its own, since the kernel may use the usual one while the search holds this.
     context, report = Context(backend), KernelReport()
-    options = {"exact": exact, "max_trials": max_trials}
-    for name, purpose, case in suite(op, seed=seed, **keys):
+    options = {"exact": exact, "max_trials": max_trials, "one_scale": one_scale}
+    for name, purpose, case in suite(op, seed=seed, one_scale=one_scale, **keys):
         if "parallel" in case.metadata and "parallel" not in keys:
             continue
         subject = _Subject(kernel, device)

@@ -18,17 +18,21 @@ class SuiteCase(NamedTuple):
     case: Case
 
 
-def suite(op: str | None = None, *, seed: int = 0, **keys: Any) -> Iterator[SuiteCase]:
+def suite(
+    op: str | None = None, *, seed: int = 0, one_scale: bool = False, **keys: Any
+) -> Iterator[SuiteCase]:
     """The suite's cases of an operation, or of all, less those that set one of `keys` otherwise.
 
     Run them in order and on one workspace, since some expose what an earlier one left behind.
+    With `one_scale`, an expert's gate and up share their global scale, as most kernels need.
     """
     if op is None and keys:
         raise TypeError("keys belong to an operation; give op")
     wanted = {} if op is None else Case(op, **keys).metadata
+    make = c.suite_case_with_one_scale if one_scale else c.suite_case
     for index in range(c.suite_count()):
         handle = ctypes.c_void_p()
-        checked(c.suite_case, index, integer("seed", seed, ctypes.c_uint64), handle)
+        checked(make, index, integer("seed", seed, ctypes.c_uint64), handle)
         case = Case._of(*_file.adopt(handle))
         if all(_same(case.metadata.get(key, value), value) for key, value in wanted.items()):
             yield SuiteCase(text(c.suite_name(index)), text(c.suite_purpose(index)), case)

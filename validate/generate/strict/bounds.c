@@ -8,6 +8,7 @@
 #define FP32_SLACK 0x1p-19f   /* a few to fp32 */
 #define RIVAL_SLACK 0x1p-6f   /* of a block's scale */
 #define LEAST_WEIGHT 0x1p-3f  /* of a route, which a kernel may apply before it quantizes h */
+#define LEAST_STEP 0x1p-19f   /* of h, below which Marlin's sums are subnormal and lose bits */
 #define TANH_SLACK 0x1.1p-11f /* tanh.approx */
 
 static interval including(interval range, float value)
@@ -49,7 +50,7 @@ static float factor_at(const moebit_weights_args *weights, int half, float sum, 
     return moebit_activate(&rule, &constants, sum, 1);
 }
 
-interval moebit_bound_factor(const moebit_strict *strict, int half, float sum)
+interval moebit_bound_factor(const moebit_strict *strict, int half, float sum, float bias)
 {
     const moebit_weights_args *weights = &strict->layer->weights;
     /* One kernel rounds the limit to BF16 too, in whichever units it has. */
@@ -57,7 +58,8 @@ interval moebit_bound_factor(const moebit_strict *strict, int half, float sum)
     interval range = including((interval){value, value},
                                factor_at(weights, half, sum, moebit_round_bf16(limit)));
     if (!strict->fine) {
-        float slack = fabsf(sum) * BF16_SLACK + SUM_SLACK;
+        /* A kernel may round before it adds the bias, and again after. */
+        float slack = (fabsf(sum) + (bias != 0 ? fabsf(sum - bias) : 0)) * BF16_SLACK + SUM_SLACK;
         range = including(range, factor_at(weights, half, sum - slack, limit * (1 - BF16_SLACK)));
         range = including(range, factor_at(weights, half, sum + slack, limit * (1 + BF16_SLACK)));
     }
@@ -148,6 +150,10 @@ static bool has_one_output(const moebit_strict *strict, interval h, const scalin
         if (strict->act_format == MOEBIT_FORMAT_FP8_TENSOR &&
             value * LEAST_WEIGHT !=
                 round_element(strict->act_format, ends[i % 2] * LEAST_WEIGHT / step) * step)
+            return false;
+        /* Marlin's NVFP4 sums carry a factor of 2^-119 when they are rounded to BF16. */
+        if (strict->act_format == MOEBIT_FORMAT_BF16 && strict->w13.format == MOEBIT_FORMAT_NVFP4 &&
+            fmodf(value, LEAST_STEP) != 0)
             return false;
         /* A kernel need not round an intermediate that stays in 16 bits or more. */
         if (strict->act_format == MOEBIT_FORMAT_BF16 &&

@@ -38,8 +38,8 @@ enum {
     SETS_DECODE = 2
 };
 
-/* The range of the activation's factor for this sum of gate or up. */
-interval moebit_bound_factor(const moebit_strict *strict, int half, float sum);
+/* The range of the activation's factor for this sum of gate or up, which includes `bias`. */
+interval moebit_bound_factor(const moebit_strict *strict, int half, float sum, float bias);
 
 float moebit_least_size(const moebit_strict *strict, const element *at);
 

@@ -4,11 +4,13 @@
 #include "common/jobs/finalize.h"
 #include "common/numerics/recipe_nvfp4.h"
 #include "common/options/activations.h"
+#include "common/options/routing_methods.h"
 
 #include <stdlib.h>
 
 /* An NVFP4 element times its scale has an odd part of up to 45, and BF16 holds up to 255. */
 #define LARGEST_ODD_FACTOR 5
+#define ROUTED_SLOTS 4
 
 static bool is_short(float factor)
 {
@@ -51,6 +53,8 @@ static const char *find_obstacle(const moebit_strict *strict)
     if (weighted_early && layer->route.routed_scaling_factor != 1 &&
         !layer->call.apply_routed_scale_to_output)
         return "cannot have a routed factor before a quantizer";
+    if (strict->generator->strict_router && layer->route.top_k != ROUTED_SLOTS)
+        return "with a router need a top_k of 4";
     if (layer->route.top_k > layer->call.num_experts)
         return "need at least top_k experts";
     if (layer->call.local_expert_offset >= layer->call.num_experts)
@@ -108,6 +112,31 @@ static void draw_ids(const moebit_strict *strict, moebit_random *random, int32_t
     }
 }
 
+/* Replaces the routes with logits that give the slots of every token the weights 1/2, 1/4, 1/8 and
+ * 1/8. Any router misses those by far less than the output's rounding, and a wrong one by more. */
+static void make_logits(const moebit_strict *strict)
+{
+    static const float of_softmax[] = {0.6931472f, 0, -0.6931472f, -0.6931472f};
+    /* Scores of 0.8, 0.4, 0.2 and 0.2. */
+    static const float of_sigmoid[] = {1.3862944f, -0.4054651f, -1.3862944f, -1.3862944f};
+    moebit_generator *generator = strict->generator;
+    const moebit_route_args *route = &strict->layer->route;
+    bool sigmoid = moebit_method_traits_of(route->method).score == MOEBIT_SCORE_SIGMOID;
+    int64_t experts = strict->layer->call.num_experts;
+    moebit_make_around(generator, "logits",
+                       moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, generator->tokens, experts), -4, 1);
+    if (moebit_method_reads(route->method, MOEBIT_METHOD_BIAS))
+        moebit_make_around(generator, "routing_bias",
+                           moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, experts), 0, 0.05f);
+    float *logits = moebit_made_tensor(generator, "logits").data;
+    const int32_t *ids = moebit_made_tensor(generator, "topk_ids").data;
+    for (int64_t at = 0; logits && ids && at < generator->tokens * ROUTED_SLOTS; at++)
+        logits[at / ROUTED_SLOTS * experts + ids[at]] =
+            (sigmoid ? of_sigmoid : of_softmax)[at % ROUTED_SLOTS];
+    moebit_file_remove(generator->file, "topk_ids");
+    moebit_file_remove(generator->file, "topk_weights");
+}
+
 /* `searched` has a flag for each pattern and expert. */
 static void make_routes(moebit_strict *strict, bool *searched)
 {
@@ -158,6 +187,8 @@ void moebit_make_strict_layer(moebit_generator *generator, void *arguments)
         moebit_make_strict_tokens(&strict);
         moebit_make_strict_weights(&strict);
         make_routes(&strict, searched);
+        if (generator->strict_router)
+            make_logits(&strict);
         moebit_store_strict_weights(&strict);
         moebit_finalize_args *finalize = &strict.layer->finalize;
         if (finalize->norm_variant || !moebit_finalize_is_plain_sum(finalize->variant))

@@ -26,9 +26,14 @@ static int64_t row_of(const search *at, int half, int64_t index)
     return (at->expert * at->strict->halves + half) * at->strict->intermediate + index;
 }
 
-static bool is_allowed_sum(const search *at, int half, float sum)
+/* A kernel may round the products' sum to BF16 before it adds the bias. */
+static bool is_allowed_sum(const search *at, int half, float sum, float bias, const float *wanted)
 {
     float peak = at->peaks[half];
+    if (at->strict->fine && bias != 0 && sum - bias != moebit_round_bf16(sum - bias))
+        return false;
+    if (wanted)
+        return sum == *wanted;
     if (peak != 0) /* such sums survive a GEMM1 that writes block FP8 */
         return fabsf(sum) <= peak &&
                sum == peak / 448 * moebit_e4m3_decode(moebit_e4m3_encode(sum / (peak / 448)));
@@ -47,9 +52,9 @@ static void draw_half(search *at, int64_t index, int half, const float *wanted)
     for (int run = 0; run < strict->run_count; run++)
         scales[run] = (double)moebit_matrix_scale(&strict->w13, row, at->pattern->starts[run]) *
                       strict->element_gain * strict->globals[at->expert][half] * at->gain;
-    float sum = 0;
+    float sum = 0, bias = moebit_present(&strict->bias) ? ((float *)strict->bias.data)[row] : 0;
     do {
-        double total = moebit_present(&strict->bias) ? ((float *)strict->bias.data)[row] : 0;
+        double total = bias;
         for (int run = 0; run < strict->run_count; run++) {
             uint64_t codes = made->codes[half][run] = moebit_random_bits(at->random);
             float part = 0;
@@ -58,9 +63,9 @@ static void draw_half(search *at, int64_t index, int half, const float *wanted)
             total += part * scales[run];
         }
         sum = (float)total;
-    } while (--at->draws_left > 0 && !(wanted ? sum == *wanted : is_allowed_sum(at, half, sum)));
+    } while (--at->draws_left > 0 && !is_allowed_sum(at, half, sum, bias, wanted));
     made->sums[half] = sum;
-    made->factors[half] = moebit_bound_factor(strict, half, sum);
+    made->factors[half] = moebit_bound_factor(strict, half, sum, bias);
 }
 
 static void settle(search *at, int64_t index, int role, scaling *scale)

@@ -42,13 +42,14 @@ static void draw_block_scales(const moebit_strict *strict, const moebit_matrix *
             moebit_matrix_put_scale(matrix, row, col, draw_block_scale(strict, fraction_bits));
 }
 
-/* Gate and up differ, unless the terms have one scale for both. A weight times all its scales
+/* Gate and up differ, unless they are to have one scale for both. A weight times all its scales
  * still fits BF16, for kernels that decode the weights first. */
 static void draw_globals(moebit_strict *strict)
 {
     moebit_random *random = &strict->generator->random;
     bool global = moebit_has_global_scale(strict->w13.format);
-    bool paired = !moebit_scales_are_folded(strict->layer->weights.scale_terms);
+    bool paired = !moebit_scales_are_folded(strict->layer->weights.scale_terms) &&
+                  !strict->generator->one_scale;
     float unit = UNIT / strict->element_gain / least_block_scale(strict);
     for (int64_t expert = 0; expert < strict->experts; expert++) {
         float *scales = strict->globals[expert];

@@ -30,6 +30,9 @@ static void make_scale(moebit_generator *generator, const char *name, int64_t ex
         like.dtype = MOEBIT_DTYPE_BF16;
     bool varied = generator->randomized || (generator->realistic && experts);
     moebit_make_around(generator, name, like, value, varied ? value / 4 : 0);
+    moebit_tensor made = moebit_made_tensor(generator, name);
+    for (int64_t i = 0; generator->one_scale && made.rank == 2 && i < made.shape[0]; i++)
+        moebit_element_put(&made, 2 * i + 1, moebit_element_bits(&made, 2 * i));
 }
 
 static void make_checkpoint_scales(moebit_generator *generator, const moebit_weights_args *weights,
