@@ -70,6 +70,7 @@ static void route_and_quantize(moebit_comm *comm, moebit_layer_call *call)
                                        &args.topk_packed, &route.logits,  &route.x};
     for (size_t i = 0; i < sizeof by_token / sizeof by_token[0]; i++)
         *by_token[i] = moebit_rows_in(by_token[i], own);
+    route.token_ids = moebit_slice_flat(&route.token_ids, own.first, own.count, 1);
     args.route = args.route ? &route : NULL;
     moebit_replicas_args replicas = call->replicas;
     replicas.real_tokens = (int32_t)moebit_most(replicas.real_tokens - own.first, 0);

@@ -41,6 +41,15 @@ static void agree_on_router(moebit_comm *comm, const moebit_route_args *route)
     moebit_agree(comm, "topk_group", route->topk_group);
     moebit_agree(comm, "renormalize", route->renormalize);
     moebit_agree_real(comm, "routed_scaling_factor", route->routed_scaling_factor);
+    moebit_agree_real(comm, "logit_scale", route->logit_scale);
+    moebit_agree_real(comm, "logit_softcap", route->logit_softcap);
+    moebit_agree(comm, "group_keys", route->group_keys);
+    moebit_agree_real(comm, "gate_norm_eps", route->gate_norm_eps);
+    moebit_agree(comm, "whether there is gate_norm_weight",
+                 moebit_present(&route->gate_norm_weight));
+    moebit_agree(comm, "whether there is per_expert_scale",
+                 moebit_present(&route->per_expert_scale));
+    moebit_agree(comm, "whether there is hash_table", moebit_present(&route->hash_table));
 }
 
 void moebit_agree_on_layer(moebit_comm *comm, moebit_layer_call *call)

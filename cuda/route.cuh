@@ -136,22 +136,28 @@ __device__ inline void route_token(const moebit_route_job *job, int64_t token, f
     score_experts(job, token, scores, keys);
     if (job->groups > 1)
         drop_weak_groups(job, keys, group_scores);
-    warp_ranking ranking(keys, job->experts);
+    if (moebit_has(job->hash_table)) {
 #pragma unroll 1
-    for (int slot = 0; slot < job->top_k; slot++) {
-        const uint64_t chosen = ranking.next();
-        if (lane_index() == 0)
-            ids[slot] = moebit_candidate_index(chosen);
+        for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
+            ids[slot] = moebit_route_hashed(job, token, slot);
+    } else {
+        warp_ranking ranking(keys, job->experts);
+#pragma unroll 1
+        for (int slot = 0; slot < job->top_k; slot++) {
+            const uint64_t chosen = ranking.next();
+            if (lane_index() == 0)
+                ids[slot] = moebit_candidate_index(chosen);
+        }
     }
     __syncwarp();
 #pragma unroll 1
     for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
-        terms[slot] = moebit_route_term(job, scores[ids[slot]], scores[ids[0]]);
+        terms[slot] = moebit_route_term(job, scores, ids, slot);
     __syncwarp();
     const float sum = warp_add_up(terms, job->top_k, job->sum_order);
 #pragma unroll 1
     for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
-        put(slot, ids[slot], moebit_route_weight(job, terms[slot], sum));
+        put(slot, ids[slot], moebit_route_weight(job, ids[slot], terms[slot], sum));
     __syncwarp();
 }
 

@@ -56,13 +56,18 @@ void moebit_ref_route_token(const moebit_route_job *job, int64_t token, float *s
     int32_t ids[MOEBIT_MAX_SLOTS];
     uint64_t chosen = UINT64_MAX;
     for (int32_t slot = 0; slot < job->top_k; slot++) {
-        chosen = moebit_best_below(keys, 0, job->experts, 1, chosen);
-        ids[slot] = moebit_candidate_index(chosen);
-        terms[slot] = moebit_route_term(job, scores[ids[slot]], scores[ids[0]]);
+        if (moebit_has(job->hash_table)) {
+            ids[slot] = moebit_route_hashed(job, token, slot);
+        } else {
+            chosen = moebit_best_below(keys, 0, job->experts, 1, chosen);
+            ids[slot] = moebit_candidate_index(chosen);
+        }
+        terms[slot] = moebit_route_term(job, scores, ids, slot);
     }
     const float sum = add_up(terms, job->top_k, job->sum_order);
     for (int32_t slot = 0; slot < job->top_k; slot++)
-        moebit_route_put(job, token, slot, ids[slot], moebit_route_weight(job, terms[slot], sum));
+        moebit_route_put(job, token, slot, ids[slot],
+                         moebit_route_weight(job, ids[slot], terms[slot], sum));
     for (int32_t shared = 0; shared < job->shared; shared++)
         moebit_route_put(job, token, job->top_k + shared, job->experts + shared, 1);
 }

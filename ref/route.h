@@ -49,7 +49,14 @@ MOEBIT_INLINE float moebit_route_finish_logit(const moebit_route_job *job, float
 {
     if (moebit_has(job->gate_bias))
         logit = moebit_canonical(logit + moebit_load(job->gate_bias, 0, expert));
-    return job->bf16_logits ? moebit_route_round(true, logit) : logit;
+    if (job->bf16_logits)
+        logit = moebit_route_round(true, logit);
+    if (job->logit_scale != 1)
+        logit = moebit_canonical(logit * job->logit_scale);
+    if (job->logit_softcap != 0)
+        logit =
+            moebit_canonical(moebit_tanh_exact(logit / job->logit_softcap) * job->logit_softcap);
+    return logit;
 }
 
 MOEBIT_INLINE float moebit_route_logit(const moebit_route_job *job, int64_t token, int32_t expert)
@@ -98,7 +105,10 @@ MOEBIT_INLINE float moebit_route_score(const moebit_route_job *job, float value,
         return moebit_route_round(job->bf16_scores, moebit_route_sigmoid(job, value));
     case MOEBIT_SCORE_SOFTMAX:
         return moebit_route_round(job->bf16_scores, moebit_route_share(job, value, sum));
+    case MOEBIT_SCORE_SQRTSOFTPLUS:
+        return moebit_route_round(job->bf16_scores, sqrtf(moebit_softplus(value)));
     case MOEBIT_SCORE_LOGIT:
+    case MOEBIT_SCORE_LATE_SIGMOID:
         break;
     }
     return value;
@@ -125,10 +135,27 @@ MOEBIT_INLINE float moebit_route_group_score(const moebit_route_job *job, const 
     return moebit_route_round(job->bf16_scores, largest + keys[moebit_candidate_index(second)]);
 }
 
-/* What the sum over the chosen adds for one of them; `first` is the score in slot 0. */
-MOEBIT_INLINE float moebit_route_term(const moebit_route_job *job, float score, float first)
+/* -1 if the token or the table's entry is out of range. */
+MOEBIT_INLINE int32_t moebit_route_hashed(const moebit_route_job *job, int64_t token, int32_t slot)
 {
-    return job->weight_rule == MOEBIT_WEIGHT_SOFTMAX ? moebit_route_exp(job, score, first) : score;
+    const int64_t row = moebit_load_index(job->token_ids, 0, token);
+    if (row < 0 || row >= job->hash_rows)
+        return -1;
+    const int64_t id = moebit_load_index(job->hash_table, row, slot);
+    return id >= 0 && id < job->experts ? (int32_t)id : -1;
+}
+
+/* What the sum over the chosen adds for one of them. */
+MOEBIT_INLINE float moebit_route_term(const moebit_route_job *job, const float *scores,
+                                      const int32_t *ids, int32_t slot)
+{
+    if (ids[slot] < 0)
+        return 0;
+    const float score = scores[ids[slot]];
+    if (job->score == MOEBIT_SCORE_LATE_SIGMOID)
+        return moebit_route_round(job->bf16_scores, moebit_route_sigmoid(job, score));
+    return job->weight_rule == MOEBIT_WEIGHT_SOFTMAX ? moebit_route_exp(job, score, scores[ids[0]])
+                                                     : score;
 }
 
 MOEBIT_INLINE float moebit_route_normalize(const moebit_route_job *job, float score, float sum)
@@ -144,8 +171,11 @@ MOEBIT_INLINE float moebit_route_normalize(const moebit_route_job *job, float sc
     return moebit_route_divide(job, score, sum <= 0 ? 1.0f : sum) * job->factor;
 }
 
-MOEBIT_INLINE float moebit_route_weight(const moebit_route_job *job, float term, float sum)
+MOEBIT_INLINE float moebit_route_weight(const moebit_route_job *job, int32_t id, float term,
+                                        float sum)
 {
+    if (id < 0)
+        return 0;
     float weight = term;
     switch (job->weight_rule) {
     case MOEBIT_WEIGHT_SCORE:
@@ -166,6 +196,8 @@ MOEBIT_INLINE float moebit_route_weight(const moebit_route_job *job, float term,
         weight = moebit_route_divide(job, term, moebit_max(sum, 1e-20f));
         break;
     }
+    if (moebit_has(job->expert_scale))
+        weight *= moebit_load(job->expert_scale, 0, id);
     return moebit_route_round(job->bf16_weights, weight);
 }
 

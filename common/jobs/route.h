@@ -13,6 +13,7 @@ typedef struct moebit_route_job {
     moebit_score score;
     moebit_weight_rule weight_rule;
     float factor;
+    float logit_scale, logit_softcap;
 
     moebit_router_sigmoid sigmoid;
     moebit_accuracy exp, division;
@@ -22,7 +23,9 @@ typedef struct moebit_route_job {
     bool bf16_logits, bf16_scores, bf16_bias, bf16_weights;
 
     moebit_view logits;
-    moebit_view gate_bias, routing_bias; /* optional, one row */
+    moebit_view gate_bias, routing_bias, expert_scale; /* optional, one row */
+    moebit_view hash_table, token_ids;                 /* optional; the second is one row */
+    int64_t hash_rows;
     moebit_view ids, weights;
 } moebit_route_job;
 

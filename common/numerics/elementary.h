@@ -1,4 +1,4 @@
-/* exp, tanh, erf and rsqrt, correctly rounded to fp32.
+/* exp, tanh, erf, softplus and rsqrt, correctly rounded to fp32.
  *
  * Each is evaluated in plain double arithmetic, which every processor rounds alike, to within a few
  * double ulps. That this always rounds to the right fp32 is not proved but tested, on every input.
@@ -70,6 +70,20 @@ MOEBIT_INLINE float moebit_erf(float x)
     const moebit_exponential e = moebit_exp_parts(-square);
     const double value = 0x1.20dd750429b6dp+0 * magnitude * (e.scale * (series + series * e.rest));
     return moebit_with_sign((float)value, moebit_sign_of(x));
+}
+
+/* ln(1 + e^x) = max(x, 0) + 2 atanh s, with s = t / (2 + t) <= 1 / 3 and t = e^-|x|. Unlike the
+ * others, it has been tested on samples only. */
+MOEBIT_INLINE float moebit_softplus(float x)
+{
+    if (isnan(x))
+        return moebit_nan();
+    const moebit_exponential e = moebit_exp_parts(-moebit_min(fabsf(x), 128));
+    const double t = e.scale * (1 + e.rest), s = t / (2 + t);
+    double series = 0;
+    for (int n = 33; n > 0; n -= 2)
+        series = series * (s * s) + 1.0 / n;
+    return (float)((x > 0 ? x : 0) + 2 * s * series);
 }
 
 MOEBIT_INLINE float moebit_rsqrt(float x)

@@ -1,5 +1,6 @@
 #include "common/ops/route.h"
 
+#include "common/ops/norm.h"
 #include "common/ops/quantized_tensor.h"
 #include "common/options/mma_models.h"
 #include "common/options/presets.h"
@@ -14,6 +15,8 @@ void moebit_route_defaults(moebit_route_args *args, size_t size)
         .routed_scaling_factor = 1,
         .logits_dtype = MOEBIT_PRECISION_F32,
         .renormalize = true,
+        .logit_scale = 1,
+        .gate_norm_eps = 1e-6f,
     };
     moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
@@ -42,7 +45,41 @@ static bool check_logits(moebit_context *context, moebit_route_plan *plan)
     const unsigned bias = MOEBIT_FLOATS | MOEBIT_OPTIONAL;
     return moebit_expect_range(context, "the number of experts", experts, 1, MOEBIT_MAX_EXPERTS) &&
            moebit_expect_flat(context, "gate_bias", &args->gate_bias, bias, experts) &&
-           moebit_expect_flat(context, "routing_bias", &args->routing_bias, bias, experts);
+           moebit_expect_flat(context, "routing_bias", &args->routing_bias, bias, experts) &&
+           moebit_expect_flat(context, "per_expert_scale", &args->per_expert_scale, bias,
+                              experts) &&
+           (gated ? moebit_expect_flat(context, "gate_norm_weight", &args->gate_norm_weight, bias,
+                                       moebit_tensor_cols(input))
+                  : moebit_expect_absent(context, "gate_norm_weight", &args->gate_norm_weight,
+                                         "without gate_weight"));
+}
+
+static bool check_constants(moebit_context *context, const moebit_route_args *args)
+{
+    if (!isfinite(args->logit_scale))
+        return moebit_invalid(context, "logit_scale (%g) must be finite", args->logit_scale);
+    if (args->gate_norm_eps != 1e-6f && !moebit_present(&args->gate_norm_weight))
+        return moebit_invalid(context, "gate_norm_eps needs gate_norm_weight");
+    if (args->group_keys != 0 &&
+        !(uses_groups(args) && moebit_method_reads(args->method, MOEBIT_METHOD_SCORING)))
+        return moebit_invalid(context, "group_keys needs grouped_topk with n_group above 1");
+    return moebit_expect_range(context, "group_keys", args->group_keys, 0, 2) &&
+           moebit_expect_eps(context, "logit_softcap", args->logit_softcap) &&
+           moebit_expect_eps(context, "gate_norm_eps", args->gate_norm_eps);
+}
+
+static bool check_hash(moebit_context *context, const moebit_route_plan *plan)
+{
+    const moebit_route_args *args = &plan->args;
+    if (!moebit_present(&args->hash_table))
+        return moebit_expect_absent(context, "token_ids", &args->token_ids, "without hash_table");
+    if (!moebit_method_reads(args->method, MOEBIT_METHOD_SCORING) || uses_groups(args))
+        return moebit_invalid(context, "hash_table needs grouped_topk with one group");
+    return moebit_expect_absent(context, "routing_bias", &args->routing_bias,
+                                "with hash_table, which makes the choice") &&
+           moebit_expect_matrix(context, "hash_table", &args->hash_table, MOEBIT_INDICES,
+                                moebit_tensor_rows(&args->hash_table), args->top_k) &&
+           moebit_expect_flat(context, "token_ids", &args->token_ids, MOEBIT_INDICES, plan->tokens);
 }
 
 static bool check_groups(moebit_context *context, const moebit_route_args *args, int32_t experts)
@@ -67,7 +104,8 @@ bool moebit_route_check(moebit_context *context, moebit_route_plan *plan)
         !moebit_expect_range(context, "num_shared_experts", args->num_shared_experts, 0,
                              MOEBIT_MAX_SLOTS - args->top_k) ||
         !moebit_expect_range(context, "n_group", args->n_group, 0, MOEBIT_MAX_EXPERTS) ||
-        !check_logits(context, plan))
+        !check_logits(context, plan) || !check_constants(context, args) ||
+        !check_hash(context, plan))
         return false;
     if (args->top_k > plan->experts)
         return moebit_invalid(context, "top_k (%d) exceeds num_experts (%d)", args->top_k,
@@ -83,6 +121,8 @@ static moebit_score score_of(moebit_scoring scoring)
         return MOEBIT_SCORE_SOFTMAX;
     case MOEBIT_SCORING_SIGMOID:
         return MOEBIT_SCORE_SIGMOID;
+    case MOEBIT_SCORING_SQRTSOFTPLUS:
+        return MOEBIT_SCORE_SQRTSOFTPLUS;
     }
     return MOEBIT_SCORE_LOGIT; /* refused by the checks */
 }
@@ -101,7 +141,8 @@ static void describe_method(const moebit_route_plan *plan, moebit_route_job *job
     job->weight_rule = traits.weight_rule;
     if (traits.reads & MOEBIT_METHOD_SCORING) {
         job->score = score_of(args->scoring);
-        job->group_keys = moebit_present(&args->routing_bias) ? 2 : 1;
+        const int32_t usual_keys = moebit_present(&args->routing_bias) ? 2 : 1;
+        job->group_keys = args->group_keys ? args->group_keys : usual_keys;
     }
     if ((traits.reads & MOEBIT_METHOD_RENORMALIZE) && !args->renormalize)
         job->weight_rule =
@@ -126,6 +167,23 @@ static moebit_operand float_operand(const moebit_tensor *tensor)
         .data = *tensor,
     };
     return moebit_operand_of(&matrix);
+}
+
+/* A router that works in fp32 keeps its normalised input so. */
+static moebit_tensor normalize_input(moebit_context *context, const moebit_route_plan *plan,
+                                     const moebit_tensor *x)
+{
+    const moebit_route_args *args = &plan->args;
+    const moebit_dtype dtype =
+        args->logits_dtype == MOEBIT_PRECISION_BF16 ? MOEBIT_DTYPE_BF16 : MOEBIT_DTYPE_F32;
+    const moebit_tensor y = moebit_or_scratch(context, (moebit_tensor){0}, dtype,
+                                              moebit_tensor_rows(x), moebit_tensor_cols(x));
+    moebit_norm_job job = moebit_norm_job_for(&plan->numerics, MOEBIT_NORM_TREE_FLASHINFER_CUTE, x,
+                                              dtype, args->gate_norm_eps);
+    job.weight = moebit_view_of(&args->gate_norm_weight);
+    job.y = moebit_view_of(&y);
+    MOEBIT_RUN(context, norm, &job);
+    return y;
 }
 
 static moebit_view run_gate(moebit_context *context, const moebit_route_plan *plan,
@@ -157,7 +215,10 @@ moebit_route_job moebit_route_prepare(moebit_context *context, const moebit_rout
     const moebit_route_args *args = &plan->args;
     const moebit_numerics *numerics = &plan->numerics;
     const bool gated = moebit_present(&args->gate_weight);
-    const moebit_tensor input = moebit_slice(gated ? &args->x : &args->logits, first_token, tokens);
+    moebit_tensor input = moebit_slice(gated ? &args->x : &args->logits, first_token, tokens);
+    if (moebit_present(&args->gate_norm_weight))
+        input = normalize_input(context, plan, &input);
+    const moebit_tensor token_ids = moebit_slice_flat(&args->token_ids, first_token, tokens, 1);
     moebit_route_job job = {
         .tokens = tokens,
         .experts = plan->experts,
@@ -166,6 +227,8 @@ moebit_route_job moebit_route_prepare(moebit_context *context, const moebit_rout
         .groups_kept = 1,
         .group_keys = 2,
         .factor = 1,
+        .logit_scale = args->logit_scale,
+        .logit_softcap = args->logit_softcap,
         .sigmoid = numerics->router_sigmoid,
         .exp = numerics->router_exp,
         .division = numerics->division,
@@ -178,6 +241,10 @@ moebit_route_job moebit_route_prepare(moebit_context *context, const moebit_rout
         .bf16_weights = numerics->weights_type == MOEBIT_PRECISION_BF16,
         .logits = gated ? run_gate(context, plan, &input) : moebit_view_of(&input),
         .gate_bias = moebit_view_of(&args->gate_bias),
+        .expert_scale = moebit_view_of(&args->per_expert_scale),
+        .hash_table = moebit_view_of(&args->hash_table),
+        .token_ids = moebit_view_of(&token_ids),
+        .hash_rows = moebit_tensor_rows(&args->hash_table),
     };
     describe_method(plan, &job);
     return job;

@@ -8,6 +8,8 @@ typedef enum moebit_score {
     MOEBIT_SCORE_LOGIT,
     MOEBIT_SCORE_SIGMOID,
     MOEBIT_SCORE_SOFTMAX,
+    MOEBIT_SCORE_SQRTSOFTPLUS,
+    MOEBIT_SCORE_LATE_SIGMOID, /* the logit for choosing, and its sigmoid for weighting */
 } moebit_score;
 
 typedef enum moebit_weight_rule {
@@ -25,7 +27,7 @@ enum {
     MOEBIT_METHOD_BIAS = 1 << 1,
     MOEBIT_METHOD_FACTOR = 1 << 2,
     MOEBIT_METHOD_RENORMALIZE = 1 << 3,
-    MOEBIT_METHOD_SCORING = 1 << 4,
+    MOEBIT_METHOD_SCORING = 1 << 4, /* and group_keys and hash_table */
 };
 
 typedef struct moebit_method_traits {

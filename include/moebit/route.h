@@ -11,7 +11,7 @@
 #define MOEBIT_MAX_EXPERTS 32768
 #define MOEBIT_MAX_SLOTS 256 /* routed and shared together */
 
-/* 0 to 9 are FlashInfer's RoutingMethodType. */
+/* The values are FlashInfer's RoutingMethodType, with grouped_topk in place of Unspecified. */
 typedef enum moebit_routing_method {
     MOEBIT_ROUTING_DEFAULT,
     MOEBIT_ROUTING_RENORMALIZE,
@@ -29,6 +29,7 @@ typedef enum moebit_routing_method {
 typedef enum moebit_scoring {
     MOEBIT_SCORING_SOFTMAX,
     MOEBIT_SCORING_SIGMOID,
+    MOEBIT_SCORING_SQRTSOFTPLUS,
 } moebit_scoring;
 
 /* A method ignores the fields that are not marked for it, as the real kernels do. */
@@ -40,19 +41,32 @@ typedef struct moebit_route_args {
     int32_t n_group;               /* deepseek_v3, grouped_topk; default 1 */
     int32_t topk_group;            /* likewise */
     int32_t num_shared_experts;    /* S more slots with ids E, E + 1, ... and weight 1 */
-    float routed_scaling_factor;   /* deepseek_v3, minimax2, grouped_topk; default 1 */
+    float routed_scaling_factor;   /* the methods that read routing_bias; default 1 */
     moebit_scoring scoring;        /* grouped_topk */
     moebit_precision logits_dtype; /* with a gate; default F32 */
     bool renormalize;              /* grouped_topk, sigmoid_renorm; default true */
 
-    moebit_tensor logits;       /* float [T, E]; or the next two */
-    moebit_tensor x;            /* float [T, H] */
-    moebit_tensor gate_weight;  /* float [E, H]; the product follows `accumulate` */
-    moebit_tensor gate_bias;    /* optional: float [E] */
-    moebit_tensor routing_bias; /* optional: float [E]; deepseek_v3, minimax2, grouped_topk */
+    moebit_tensor logits;      /* float [T, E]; or the next two */
+    moebit_tensor x;           /* float [T, H] */
+    moebit_tensor gate_weight; /* float [E, H]; the product follows `accumulate` */
+    moebit_tensor gate_bias;   /* optional: float [E] */
+    /* Optional: float [E]; deepseek_v3, minimax2, grouped_topk and the two logit_bias methods. */
+    moebit_tensor routing_bias;
 
     moebit_tensor topk_ids;     /* out: I32 or I64 [T, top_k + S] */
     moebit_tensor topk_weights; /* out: float [T, top_k + S] */
+
+    float logit_scale;   /* multiplies the logits, gate_bias included; default 1 */
+    float logit_softcap; /* then c tanh(logit / c); default 0, for none */
+    /* grouped_topk: the 1 or 2 best keys of a group are its score; default 0: 2 if biased. */
+    int32_t group_keys;
+    float gate_norm_eps;            /* default 1e-6 */
+    moebit_tensor gate_norm_weight; /* optional: float [H]; the gate reads this RMSNorm of x */
+    moebit_tensor per_expert_scale; /* optional: float [E]; multiplies the routed weights last */
+    /* Optional, grouped_topk: a token's ids are its row of the table, in that order. Where the row
+     * or an id is out of range, the slot has id -1 and weight 0. */
+    moebit_tensor hash_table; /* I32 or I64 [V, top_k] */
+    moebit_tensor token_ids;  /* I32 or I64 [T] */
 } moebit_route_args;
 
 MOEBIT_API void moebit_route_defaults(moebit_route_args *args, size_t size);

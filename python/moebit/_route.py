@@ -35,6 +35,14 @@ class RouteOptions(TypedDict, total=False):
     gate_weight: Array | None
     gate_bias: Array | None
     logits_dtype: str | None
+    logit_scale: float | None
+    logit_softcap: float | None
+    group_keys: int | None
+    gate_norm_weight: Array | None
+    gate_norm_eps: float | None
+    per_expert_scale: Array | None
+    hash_table: Array | None
+    token_ids: Array | None
 
 
 class Routes(NamedTuple):

@@ -20,10 +20,18 @@ const moebit_field moebit_router_fields[] = {
     {MOEBIT_CHOICE("logits_dtype", call.logits_dtype, "precision"),
      .only = MOEBIT_BIT(MOEBIT_PRECISION_F32) | MOEBIT_BIT(MOEBIT_PRECISION_BF16)},
     {MOEBIT_FLAG("renormalize", call.renormalize)},
+    {MOEBIT_REAL("logit_scale", call.logit_scale), .flags = MOEBIT_RARE, .samples = "0.177 -2"},
+    {MOEBIT_REAL("logit_softcap", call.logit_softcap), .flags = MOEBIT_RARE, .samples = "0.7 30"},
+    {MOEBIT_INTEGER("group_keys", call.group_keys), .samples = "1 2"},
+    {MOEBIT_REAL("gate_norm_eps", call.gate_norm_eps), .samples = "1e-5 0.25"},
     {MOEBIT_INPUT("logits", call.logits), .flags = MOEBIT_PER_TOKEN},
     {MOEBIT_INPUT("gate_weight", call.gate_weight)},
     {MOEBIT_INPUT("gate_bias", call.gate_bias)},
     {MOEBIT_INPUT("routing_bias", call.routing_bias)},
+    {MOEBIT_INPUT("gate_norm_weight", call.gate_norm_weight)},
+    {MOEBIT_INPUT("per_expert_scale", call.per_expert_scale)},
+    {MOEBIT_INPUT("hash_table", call.hash_table)},
+    {MOEBIT_INPUT("token_ids", call.token_ids), .flags = MOEBIT_PER_TOKEN | MOEBIT_DENSE},
     {0},
 };
 
@@ -79,6 +87,37 @@ static void fit_groups(moebit_generator *generator, moebit_route_args *route)
     int32_t reachable = experts / route->n_group * route->topk_group;
     if (moebit_method_reads(route->method, MOEBIT_METHOD_GROUPS) && route->top_k > reachable)
         route->top_k = reachable;
+    if (route->n_group == 1 || !moebit_method_reads(route->method, MOEBIT_METHOD_SCORING))
+        route->group_keys = 0;
+}
+
+/* Some tokens lie past the end of the table. */
+static void make_hash(moebit_generator *generator, moebit_route_args *route)
+{
+    int64_t rows = moebit_draw(generator, 1, 20, 0);
+    route->n_group = route->topk_group = 1;
+    route->group_keys = 0;
+    moebit_make_ids(generator, "hash_table",
+                    moebit_tensor_2d(NULL, moebit_draw_index_type(generator), rows, route->top_k),
+                    generator->shape.experts);
+    moebit_tensor ids = moebit_make_zeros(
+        generator, "token_ids",
+        moebit_tensor_1d(NULL, moebit_draw_index_type(generator), generator->tokens));
+    moebit_random random = moebit_tensor_stream(generator, "token_ids");
+    for (int64_t token = 0; token < moebit_count_elements(&ids); token++)
+        moebit_element_put(&ids, token, (uint64_t)moebit_random_between(&random, 0, rows));
+}
+
+static void make_gate_norm(moebit_generator *generator, moebit_route_args *route, bool with_gate)
+{
+    if (with_gate && moebit_draw_one_in(generator, 2, moebit_key_given(generator, "gate_norm_eps")))
+        moebit_make_around(generator, "gate_norm_weight",
+                           moebit_tensor_1d(NULL,
+                                            moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16),
+                                            generator->shape.hidden),
+                           1, 0.5f);
+    else if (generator->randomized)
+        route->gate_norm_eps = 1e-6f;
 }
 
 void moebit_make_router(moebit_generator *generator, moebit_route_args *route, bool with_gate)
@@ -102,6 +141,14 @@ void moebit_make_router(moebit_generator *generator, moebit_route_args *route, b
                            moebit_tensor_2d(NULL, dtype, generator->tokens, experts));
     if (with_gate && moebit_draw_one_in(generator, 2, false))
         moebit_make_around(generator, "gate_bias", bias, 0, 0.5f);
+    make_gate_norm(generator, route, with_gate);
+    if (moebit_draw_one_in(generator, 6, false))
+        moebit_make_around(generator, "per_expert_scale", bias, 1, 0.5f);
+    if (moebit_method_reads(route->method, MOEBIT_METHOD_SCORING) &&
+        moebit_draw_one_in(generator, 3, false)) {
+        make_hash(generator, route);
+        return;
+    }
     /* A method that takes any scoring is as often run without a bias. */
     bool biased = moebit_method_reads(route->method, MOEBIT_METHOD_BIAS) &&
                   !moebit_method_reads(route->method, MOEBIT_METHOD_SCORING);
@@ -113,7 +160,9 @@ void moebit_make_router(moebit_generator *generator, moebit_route_args *route, b
 static void make(moebit_generator *generator, void *given)
 {
     moebit_shape *shape = &generator->shape;
-    bool with_gate = moebit_draw_one_in(generator, 4, moebit_key_given(generator, "logits_dtype"));
+    bool with_gate = moebit_draw_one_in(generator, 4,
+                                        moebit_key_given(generator, "logits_dtype") ||
+                                            moebit_key_given(generator, "gate_norm_eps"));
     if (moebit_draw_one_in(generator, 2, false)) {
         int64_t step = moebit_draw_one_in(generator, 2, false) ? 24 : 1;
         int64_t most = !with_gate && moebit_draw_one_in(generator, 8, false) ? 2100 : 130;

@@ -135,14 +135,29 @@ static void start_layer(players *all, int32_t index, moebit_moe_args call)
     call.finalize = &last;
     call.weights = all->weights[index];
     if (has_own_tokens(scheme)) {
-        moebit_tensor *const by_token[] = {
-            &call.x,        &call.x_data,       &call.x_scale,      &call.x_token_scale,
-            &call.topk_ids, &call.topk_weights, &call.topk_packed,  &call.y,
-            &route.logits,  &route.x,           &last.arrival,      &last.shared_output,
-            &last.residual, &last.norm_out,     &last.residual_out, NULL};
+        moebit_tensor *const by_token[] = {&call.x,
+                                           &call.x_data,
+                                           &call.x_scale,
+                                           &call.x_token_scale,
+                                           &call.topk_ids,
+                                           &call.topk_weights,
+                                           &call.topk_packed,
+                                           &call.y,
+                                           &route.logits,
+                                           &route.x,
+                                           &last.arrival,
+                                           &last.shared_output,
+                                           &last.residual,
+                                           &last.norm_out,
+                                           &last.residual_out,
+                                           &route.token_ids,
+                                           NULL};
         if (moebit_count_elements(&call.x_token_scale) == tokens)
             call.x_token_scale =
                 moebit_tensor_2d(call.x_token_scale.data, call.x_token_scale.dtype, tokens, 1);
+        if (moebit_count_elements(&route.token_ids) == tokens)
+            route.token_ids =
+                moebit_tensor_2d(route.token_ids.data, route.token_ids.dtype, tokens, 1);
         for (int i = 0; by_token[i]; i++)
             cut(by_token[i], tokens, own_tokens(comm, tokens));
     } else if ((scheme == MOEBIT_SCHEME_TEP || scheme == MOEBIT_SCHEME_TP) &&
