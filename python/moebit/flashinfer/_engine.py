@@ -236,7 +236,8 @@ TRTLLM_ACT_FORMATS = {
 
 def _layers(case: moebit.Case) -> Iterator[Invocation]:
     layer = _Layer(case)
-    if layer.activation not in ACTIVATION_TYPES or "per_token_scale" in layer.keys:
+    other_scales = layer.keys.keys() & {"per_token_scale", "scale_type"}
+    if layer.activation not in ACTIVATION_TYPES or other_scales:
         return
     if layer.act_format in TRTLLM_ACT_FORMATS.get(layer.format, ()):
         yield from _trtllm(layer)
