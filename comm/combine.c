@@ -141,7 +141,7 @@ static void add_route_outputs(moebit_comm *comm)
     args->row_map = upload_row_map(comm, &call->dispatch_plan);
     args->weights = call->plan.weight_site == MOEBIT_SITE_SUM ? call->own[MOEBIT_SENT_WEIGHTS]
                                                               : (moebit_tensor){0};
-    if (args->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC && !moebit_present(&args->arrival) &&
+    if (moebit_adds_by_arrival(&plan) && !moebit_present(&args->arrival) &&
         plan.numerics.atomic_order == MOEBIT_ATOMIC_ORDER_EXPERT)
         args->arrival = call->own[MOEBIT_SENT_IDS];
     if (moebit_adds_bias_late(call)) /* the rows were narrowed before they got it */

@@ -13,9 +13,9 @@ inline bool sums_by_vectors(const moebit_finalize_job &job)
 {
     return job.variant == MOEBIT_FINALIZE_TRTLLM && job.slots <= MOEBIT_WARP &&
            job.routed_slots == job.slots && job.routed_scale == 1 && !job.flush &&
-           !job.rounds_products && !job.wire && !job.bias && !moebit_has(job.shared) &&
-           job.cols > 0 && job.cols % vector_size == 0 && is_aligned_bf16(job.expert_rows) &&
-           is_aligned_bf16(job.y);
+           !job.rounds_products && !job.sorted && !job.wire && !job.bias &&
+           !moebit_has(job.shared) && job.cols > 0 && job.cols % vector_size == 0 &&
+           is_aligned_bf16(job.expert_rows) && is_aligned_bf16(job.y);
 }
 
 /* Lane k holds slot k of a token. */

@@ -200,8 +200,10 @@ static bool can_fuse(const moebit_context *context, const moebit_layer &layer)
            runs_on_tensor_cores(context, layer.gemm2) && activation && tokens &&
            !layer.folded_raw && has_fused_quantizer(layer.requantize, weights) &&
            !layer.gate_up.weighted && !layer.activate.weighted && !layer.gate_up.channel_scale &&
-           !layer.gate_up.bf16 && !layer.down.weighted && is_aligned_bf16(layer.down.out) &&
-           layer.down.out.stride <= INT32_MAX;
+           !layer.gate_up.bf16 && !rule.bf16_gate && !layer.down.weighted &&
+           layer.down.weight_at == MOEBIT_ROUTER_WEIGHT_AT_SUM && !layer.down.saturates &&
+           layer.down.scale_order == MOEBIT_SCALE_ORDER_TOGETHER &&
+           is_aligned_bf16(layer.down.out) && layer.down.out.stride <= INT32_MAX;
 }
 
 /* Returns the first GEMM's phase. Tokens that are BF16 already are read where they lie. */

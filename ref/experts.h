@@ -12,12 +12,54 @@ MOEBIT_INLINE float moebit_add_bias(float value, const float *bias, int64_t at, 
     return value + (divisor == 1 ? bias[at] : bias[at] / divisor);
 }
 
-/* What a route's gate or up sums are multiplied by. */
-MOEBIT_INLINE float moebit_gate_up_scale(const moebit_gate_up_job *job, int64_t route, float scale)
+/* Makes a rounding to BF16 saturate. */
+MOEBIT_INLINE float moebit_within_bf16(bool saturates, float x)
 {
-    if (job->token_scale)
-        scale *= job->token_scale[route / job->routes_per_row];
-    return job->weighted ? scale * moebit_round_bf16(job->routes.weights[route]) : scale;
+    return saturates && fabsf(x) > MOEBIT_BF16_MAX ? copysignf(MOEBIT_BF16_MAX, x) : x;
+}
+
+/* A sum is multiplied by `first`, `second`, its channel's scale and `last`, in that order. */
+typedef struct moebit_sum_factors {
+    float first, second, last;
+} moebit_sum_factors;
+
+/* `route_scale` goes with the input's scale. */
+MOEBIT_INLINE moebit_sum_factors moebit_order_scales(moebit_scale_order order,
+                                                     moebit_sum_scales scales, float route_scale)
+{
+    moebit_sum_factors factors = {scales.scale * route_scale, 1, 1};
+    switch (order) {
+    case MOEBIT_SCALE_ORDER_INPUT_FIRST:
+        factors.first = scales.input * route_scale;
+        factors.second = scales.weight;
+        break;
+    case MOEBIT_SCALE_ORDER_WEIGHT_FIRST:
+        factors.first = scales.weight;
+        factors.last = scales.input * route_scale;
+        break;
+    case MOEBIT_SCALE_ORDER_TOGETHER:
+        break;
+    }
+    return factors;
+}
+
+MOEBIT_INLINE float moebit_scale_sum(moebit_sum_factors factors, float sum,
+                                     const float *channel_scale, int64_t channel)
+{
+    sum = (sum * factors.first) * factors.second;
+    return (channel_scale ? sum * channel_scale[channel] : sum) * factors.last;
+}
+
+/* What a route's gate or up sums are multiplied by. */
+MOEBIT_INLINE moebit_sum_factors moebit_gate_up_factors(const moebit_gate_up_job *job,
+                                                        int64_t route, moebit_sum_scales half)
+{
+    moebit_sum_factors factors = moebit_order_scales(
+        job->scale_order, half,
+        job->token_scale ? job->token_scale[route / job->routes_per_row] : 1.0f);
+    if (job->weighted)
+        factors.first *= moebit_round_bf16(job->routes.weights[route]);
+    return factors;
 }
 
 MOEBIT_INLINE float moebit_gate_up_value(const moebit_gate_up_job *job, int64_t route,
@@ -26,11 +68,12 @@ MOEBIT_INLINE float moebit_gate_up_value(const moebit_gate_up_job *job, int64_t 
     const moebit_expert_scales *scales = &job->routes.scales[expert];
     const moebit_sum_scales half = col < job->gate_cols ? scales->gate : scales->up;
     const int64_t channel = expert * job->cols + col;
-    float value = sum * moebit_gate_up_scale(job, route, half.scale);
-    if (job->channel_scale)
-        value *= job->channel_scale[channel];
+    float value = moebit_scale_sum(moebit_gate_up_factors(job, route, half), sum,
+                                   job->channel_scale, channel);
+    if (job->rounds_before_bias)
+        value = moebit_round_bf16(value);
     value = moebit_add_bias(value, job->bias, channel, half.bias_divisor);
-    return job->bf16 ? moebit_round_bf16(value) : value;
+    return job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, value)) : value;
 }
 
 MOEBIT_INLINE void moebit_gate_up_at(const moebit_gate_up_job *job, int64_t route, int64_t col)
@@ -54,28 +97,67 @@ MOEBIT_INLINE void moebit_activate_at(const moebit_activate_job *job, int64_t ro
         if (job->weighted)
             h *= job->routes.weights[route];
     }
-    moebit_store(job->h, route, col, job->bf16 ? moebit_round_bf16(h) : h);
+    moebit_store(job->h, route, col,
+                 job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, h)) : h);
 }
 
-MOEBIT_INLINE float moebit_down_bias_weight(const moebit_down_job *job, int64_t route)
+/* A row is ((the scaled sum + bias_weight * bias) * scale) * weight. */
+typedef struct moebit_down_factors {
+    moebit_sum_factors sum;
+    float bias_weight, scale, weight;
+    bool rounds; /* before the weight */
+} moebit_down_factors;
+
+MOEBIT_INLINE moebit_down_factors moebit_down_factors_of(const moebit_down_job *job, int64_t route,
+                                                         int32_t expert)
 {
-    return job->weighted || job->weighted_input ? job->routes.weights[route] : 1.0f;
+    const moebit_expert_scales *scales = &job->routes.scales[expert];
+    const float weight = job->routes.weights[route];
+    moebit_sum_scales down = scales->down;
+    moebit_down_factors row = {
+        {1, 1, 1}, job->weighted ? weight : 1.0f, scales->down_scale, 1, false};
+    const float route_scale =
+        job->token_scale ? row.bias_weight * job->token_scale[route] : row.bias_weight;
+    switch (job->weight_at) {
+    case MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION: /* the sum has the weight already */
+        row.bias_weight = weight;
+        break;
+    case MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR:
+        row.weight = weight;
+        break;
+    case MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR_BF16:
+        row.weight = moebit_round_bf16(weight);
+        break;
+    case MOEBIT_ROUTER_WEIGHT_AT_ROW:
+        row.weight = moebit_round_bf16(weight);
+        row.rounds = true;
+        break;
+    case MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED:
+        row.weight = moebit_round_bf16(weight * (down.scale * row.scale));
+        row.rounds = true;
+        down.scale = down.input = down.weight = row.scale = 1;
+        break;
+    case MOEBIT_ROUTER_WEIGHT_AT_SUM:
+        break;
+    }
+    row.sum = moebit_order_scales(job->scale_order, down, route_scale);
+    return row;
 }
 
 MOEBIT_INLINE float moebit_down_value(const moebit_down_job *job, int64_t route, int32_t expert,
                                       int64_t col, float sum)
 {
-    const moebit_expert_scales *scales = &job->routes.scales[expert];
-    const float weight = job->weighted ? job->routes.weights[route] : 1.0f;
-    const float row_scale = job->token_scale ? weight * job->token_scale[route] : weight;
-    float value = sum * (scales->down.scale * row_scale);
-    if (job->channel_scale)
-        value *= job->channel_scale[expert * job->cols + col];
+    const moebit_down_factors row = moebit_down_factors_of(job, route, expert);
+    const int64_t channel = expert * job->cols + col;
+    float value = moebit_scale_sum(row.sum, sum, job->channel_scale, channel);
+    if (job->rounds_before_bias)
+        value = moebit_round_bf16(value);
     if (job->bias)
-        value +=
-            moebit_down_bias_weight(job, route) *
-            moebit_add_bias(-0.0f, job->bias, expert * job->cols + col, scales->down.bias_divisor);
-    return value * scales->down_scale;
+        value += row.bias_weight * moebit_add_bias(-0.0f, job->bias, channel,
+                                                   job->routes.scales[expert].down.bias_divisor);
+    value *= row.scale;
+    return moebit_within_bf16(job->saturates,
+                              (row.rounds ? moebit_round_bf16(value) : value) * row.weight);
 }
 
 MOEBIT_INLINE void moebit_down_at(const moebit_down_job *job, int64_t route, int64_t col)

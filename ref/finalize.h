@@ -80,28 +80,21 @@ MOEBIT_INLINE int64_t moebit_arrival_time(const moebit_finalize_job *job, int64_
     return key * job->slots + slot;
 }
 
-MOEBIT_INLINE float moebit_finalize_atomic(const moebit_finalize_job *job, int64_t token,
-                                           int64_t col, int32_t first, int32_t end)
+/* The slot in [first, end) that arrives next after `*now`, which it advances. */
+MOEBIT_INLINE int32_t moebit_next_arrival(const moebit_finalize_job *job, int64_t token,
+                                          int32_t first, int32_t end, int64_t *now)
 {
-    float sum = 0;
-    int64_t now = INT64_MIN;
-    for (int32_t done = first; done < end; done++) {
-        int64_t next_time = INT64_MAX;
-        int32_t next = first;
-        for (int32_t slot = first; slot < end; slot++) {
-            const int64_t time = moebit_arrival_time(job, token, slot);
-            if (time > now && time < next_time) {
-                next_time = time;
-                next = slot;
-            }
+    int64_t soonest = INT64_MAX;
+    int32_t next = first;
+    for (int32_t slot = first; slot < end; slot++) {
+        const int64_t time = moebit_arrival_time(job, token, slot);
+        if (time > *now && time < soonest) {
+            soonest = time;
+            next = slot;
         }
-        now = next_time;
-        const moebit_finalize_term term = moebit_finalize_read(job, 0, token, next, col);
-        if (term.live)
-            sum = moebit_finalize_round(job,
-                                        sum + moebit_finalize_round(job, term.weight * term.value));
     }
-    return sum;
+    *now = soonest;
+    return next;
 }
 
 /* One rank's routed slots or its shared ones, before the rounding that ends the sum. */
@@ -110,17 +103,20 @@ MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_
 {
     const int32_t first = routed ? 0 : job->routed_slots;
     const int32_t end = routed ? job->routed_slots : job->slots;
-    if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC)
-        return moebit_finalize_atomic(job, token, col, first, end);
     const bool flush = job->flush;
     const float scale = routed ? job->routed_scale : 1.0f;
     float sum = 0;
     bool started = false;
-    for (int32_t slot = first; slot < end; slot++) {
+    int64_t now = INT64_MIN;
+    for (int32_t turn = first; turn < end; turn++) {
+        const int32_t slot = job->sorted ? moebit_next_arrival(job, token, first, end, &now) : turn;
         const moebit_finalize_term term = moebit_finalize_read(job, rank, token, slot, col);
         if (!term.live)
             continue;
-        if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE) {
+        if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC) {
+            sum = moebit_finalize_round(job,
+                                        sum + moebit_finalize_round(job, term.weight * term.value));
+        } else if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE) {
             const float product =
                 moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight));
             sum = moebit_finalize_round(job, moebit_add(flush, sum, product));

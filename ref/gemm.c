@@ -17,9 +17,10 @@ static void compute(const moebit_gemm_job *job, int64_t route, int64_t col, int6
     moebit_dot_sum sum;
     moebit_dot_start(&job->plan, &sum, job->c ? job->c[route * job->c_stride + col] : 0.0f);
     for (int64_t k = 0; k < job->plan.depth; k += MOEBIT_DOT_SPAN) {
-        const float scale = moebit_operand_interval_scale(&job->a, route / job->routes_per_row, k) *
-                            moebit_operand_interval_scale(&job->b.plain, b_row, k);
-        moebit_dot_feed(&job->plan, &sum, a + k, b + k, k, scale);
+        const moebit_interval_scales scales = {
+            moebit_operand_interval_scale(&job->a, route / job->routes_per_row, k),
+            moebit_operand_interval_scale(&job->b.plain, b_row, k)};
+        moebit_dot_feed(&job->plan, &sum, a + k, b + k, k, scales);
     }
     job->d[route * job->d_stride + col] = moebit_dot_result(&sum);
 }

@@ -112,15 +112,16 @@ MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t r
     if (!by_token && count == 0)
         return;
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
-    const float scale = by_token
-                            ? moebit_fp8_token_scale(job->amax[row], job->amax_limit)
-                            : moebit_fp8_block_scale(job->recipe, job->scale_type,
-                                                     moebit_quantize_block_amax(job, row, block));
+    const float amax = by_token ? job->amax[row] : moebit_quantize_block_amax(job, row, block);
+    const float scale = by_token ? moebit_fp8_token_scale(amax, job->amax_limit)
+                                 : moebit_fp8_block_scale(job->recipe, job->scale_type, amax);
+    const moebit_fp8_encoding encoding =
+        moebit_fp8_encoding_of(job->recipe, job->scale_type, amax, scale);
     if (first == block * MOEBIT_FP8_BLOCK && row % out->block_rows == 0)
         ((float *)out->scales)[row / out->block_rows * out->scale_stride + block] =
             live ? scale : 0.0f;
     for (int i = 0; i < count; i++)
-        data[i] = moebit_fp8_code(job->recipe, x[i], scale);
+        data[i] = moebit_fp8_code(encoding, x[i]);
 }
 
 MOEBIT_INLINE void moebit_convert(const moebit_operand *out, int64_t row, int64_t col, float x)

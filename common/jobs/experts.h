@@ -9,6 +9,7 @@
 typedef struct moebit_sum_scales {
     float scale;
     float bias_divisor;
+    float input, weight; /* the two factors of scale, for a scale_order that keeps them apart */
 } moebit_sum_scales;
 
 /* One expert's scales and constants, folded one way. All members are floats. */
@@ -35,8 +36,10 @@ typedef struct moebit_gate_up_job {
     const float *channel_scale; /* likewise */
     const float *token_scale;   /* optional: indexed by route / routes_per_row */
     int32_t routes_per_row;
+    moebit_scale_order scale_order;
     bool weighted; /* the router weight goes on the sums */
-    bool bf16;
+    bool bf16, saturates;
+    bool rounds_before_bias;
     moebit_view values; /* F32: sums in, gate and up out */
 } moebit_gate_up_job;
 
@@ -45,7 +48,7 @@ typedef struct moebit_activate_job {
     moebit_routes routes;
     moebit_activation_rule rule;
     bool weighted; /* the router weight goes on the result */
-    bool bf16;
+    bool bf16, saturates;
     moebit_view gate_up;
     moebit_view h;
 } moebit_activate_job;
@@ -56,12 +59,14 @@ typedef struct moebit_down_job {
     const float *bias;          /* optional: [experts, cols] */
     const float *channel_scale; /* likewise */
     const float *token_scale;   /* optional: per route */
-    bool weighted;              /* rows carry the router weight, as an atomic sum needs */
-    bool weighted_input;        /* the intermediate carries it, so the bias still needs it */
-    moebit_view sums;           /* F32 */
-    moebit_view out;            /* BF16 */
-    const int32_t *out_rows;    /* optional: each local route's row; else its own */
-    bool clears;                /* routes that are not local get a row of zeros */
+    moebit_scale_order scale_order;
+    moebit_router_weight_at weight_at; /* `sum` also if the weight is on the input */
+    bool weighted; /* with `sum`: the scale carries the weight, as an atomic sum needs */
+    bool rounds_before_bias, saturates;
+    moebit_view sums;        /* F32 */
+    moebit_view out;         /* BF16 */
+    const int32_t *out_rows; /* optional: each local route's row; else its own */
+    bool clears;             /* routes that are not local get a row of zeros */
 } moebit_down_job;
 
 #endif

@@ -17,6 +17,7 @@ typedef struct moebit_finalize_job {
     float routed_scale;
     bool flush;
     bool rounds_products;      /* trtllm only */
+    bool sorted;               /* slots are added as they arrive; always with cutedsl_atomic */
     moebit_combine_dtype wire; /* 0 if the rows arrive as they are */
 
     moebit_view expert_rows; /* [ranks * rank_rows, >= cols] */

@@ -205,6 +205,19 @@ static bool check_intermediates(moebit_context *context, const moebit_moe_plan *
            check_gemm2_rows(context, plan);
 }
 
+/* Leaves router_weight_at as GEMM2 follows it. */
+static void settle_row_weight(moebit_moe_plan *plan)
+{
+    moebit_router_weight_at *at = &plan->numerics.router_weight_at;
+    const bool biased = plan->args.weights->w2_bias != NULL;
+    if (plan->weight_site != MOEBIT_SITE_ACTIVATION && plan->weight_site != MOEBIT_SITE_ROW)
+        *at = MOEBIT_ROUTER_WEIGHT_AT_SUM;
+    if (*at == MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED && biased) /* the bias must not get the scale */
+        *at = MOEBIT_ROUTER_WEIGHT_AT_ROW;
+    plan->rounds_before_bias2 =
+        biased && *at == MOEBIT_ROUTER_WEIGHT_AT_ROW && plan->numerics.bias2 == MOEBIT_ORDER_AFTER;
+}
+
 static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
 {
     const moebit_moe_args *args = &plan->args;
@@ -227,8 +240,9 @@ static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
         plan->route.args.routed_scaling_factor = 1;
     }
     plan->weight_site = moebit_weight_site_of(args);
+    settle_row_weight(plan);
     /* A bias cannot wait for the sum once its row is weighted or normalised. */
-    if (plan->weight_site == MOEBIT_SITE_ACTIVATION ||
+    if (plan->numerics.router_weight_at != MOEBIT_ROUTER_WEIGHT_AT_SUM ||
         moebit_combine_of(finalize->args.variant, plan->numerics.combine) ==
             MOEBIT_COMBINE_ATOMIC ||
         finalize->args.variant == MOEBIT_FINALIZE_EXPERT_NORM)

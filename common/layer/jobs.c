@@ -158,12 +158,14 @@ void moebit_describe_experts(moebit_chunk *part)
     const moebit_numerics *numerics = &part->plan->numerics;
     const moebit_weights *weights = args->weights;
     moebit_layer *layer = &part->layer;
-    layer->folded_raw = weights->always_raw || numerics->scale_folding == MOEBIT_SCALE_FOLDING_RAW;
+    layer->folded_raw = weights->always_raw || numerics->scale_folding != MOEBIT_SCALE_FOLDING_REAL;
     layer->clamps = weights->clamps;
     const moebit_routes routes = {layer->slots.route_experts, layer->slots.route_weights,
                                   weights->scales + moebit_scales_offset(weights->experts,
                                                                          numerics->input_scales,
-                                                                         layer->folded_raw)};
+                                                                         numerics->scale_folding)};
+    const bool saturates = numerics->overflow == MOEBIT_OVERFLOW_SATURATE;
+    const bool bf16_gate_up = numerics->gemm1_out == MOEBIT_GEMM1_OUT_BF16;
     const moebit_weight_site weight_site = part->plan->weight_site;
     const bool permuted = args->tile_tokens_dim > 0, kept = moebit_present(&args->gemm2);
     const moebit_tensor rows = kept && !permuted ? per_route(part, &args->gemm2) : part->gemm2;
@@ -181,14 +183,19 @@ void moebit_describe_experts(moebit_chunk *part)
         .token_scale = part->x_token_scale.data,
         .routes_per_row = layer->gemm1.routes_per_row,
         .weighted = args->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR,
-        .bf16 = numerics->gemm1_out == MOEBIT_GEMM1_OUT_BF16,
+        .bf16 = bf16_gate_up,
+        .saturates = saturates,
+        .rounds_before_bias = bf16_gate_up && numerics->bias1 == MOEBIT_ORDER_AFTER,
+        .scale_order = numerics->scale_order,
         .values = moebit_view_of(&part->gemm1),
     };
     layer->activate = (moebit_activate_job){
         .rows = part->routes,
         .cols = weights->intermediate,
         .routes = routes,
-        .rule = {weights->activation, numerics->activation_form, numerics->sigmoid, numerics->tanh},
+        .rule = {weights->activation, numerics->activation_form, numerics->sigmoid, numerics->tanh,
+                 numerics->gate_type == MOEBIT_PRECISION_BF16},
+        .saturates = saturates,
         .weighted = weight_site == MOEBIT_SITE_ACTIVATION,
         .bf16 = numerics->intermediate == MOEBIT_PRECISION_BF16,
         .gate_up = moebit_view_of(&part->gemm1),
@@ -202,7 +209,10 @@ void moebit_describe_experts(moebit_chunk *part)
         .channel_scale = weights->w2_channel_scale,
         .token_scale = part->h_token_scale.data,
         .weighted = weight_site == MOEBIT_SITE_GEMM2,
-        .weighted_input = weight_site == MOEBIT_SITE_ACTIVATION,
+        .weight_at = numerics->router_weight_at,
+        .scale_order = numerics->scale_order,
+        .rounds_before_bias = part->plan->rounds_before_bias2,
+        .saturates = saturates,
         .out = moebit_view_of(&rows),
         .out_rows = permuted ? part->row_map.data : NULL,
         .clears = kept && !permuted,

@@ -12,7 +12,8 @@
 typedef enum moebit_weight_site {
     MOEBIT_SITE_INPUT, /* as router_weight_on_input says */
     MOEBIT_SITE_ACTIVATION,
-    MOEBIT_SITE_GEMM2,
+    MOEBIT_SITE_GEMM2, /* its scale, for an atomic sum */
+    MOEBIT_SITE_ROW,   /* GEMM2's row, as router_weight_at says */
     MOEBIT_SITE_SUM,
 } moebit_weight_site;
 
@@ -22,6 +23,7 @@ typedef struct moebit_moe_plan {
     moebit_moe_args args;
     moebit_numerics numerics;
     moebit_weight_site weight_site;
+    bool rounds_before_bias2; /* within GEMM2, so that numerics.bias2 says `before` */
     int64_t tokens;
     int32_t top_k, slots; /* without and with the shared experts */
     int32_t num_experts;

@@ -18,10 +18,19 @@ moebit_weight_site moebit_weight_site_of(const moebit_moe_args *args)
     if (args->router_weight_on_input != MOEBIT_WEIGHT_ON_INPUT_NONE)
         return MOEBIT_SITE_INPUT;
     /* A norm of the row would take the weight out again. */
-    if (variant != MOEBIT_FINALIZE_EXPERT_NORM &&
-        moebit_numerics_in_force(args->numerics, "router_weight_at") ==
-            MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION)
+    if (variant == MOEBIT_FINALIZE_EXPERT_NORM)
+        return MOEBIT_SITE_SUM;
+    switch ((moebit_router_weight_at)moebit_numerics_in_force(args->numerics, "router_weight_at")) {
+    case MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION:
         return MOEBIT_SITE_ACTIVATION;
+    case MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR:
+    case MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR_BF16:
+    case MOEBIT_ROUTER_WEIGHT_AT_ROW:
+    case MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED:
+        return MOEBIT_SITE_ROW;
+    case MOEBIT_ROUTER_WEIGHT_AT_SUM:
+        break;
+    }
     return moebit_combine_of(variant, combine) == MOEBIT_COMBINE_ATOMIC ? MOEBIT_SITE_GEMM2
                                                                         : MOEBIT_SITE_SUM;
 }
@@ -51,7 +60,7 @@ static void round_to_fp8_block(moebit_context *context, const moebit_chunk *part
                                 .cols = part->layer.gate_up.cols};
     moebit_complete_quantized(context, &rounded);
     moebit_quantize_job quantize = moebit_quantize_job_for(
-        &part->plan->numerics, MOEBIT_RECIPE_TRTLLM, &part->gemm1, &rounded);
+        &part->plan->numerics, MOEBIT_RECIPE_TRTLLM_GEMM, &part->gemm1, &rounded);
     quantize.scale_type = MOEBIT_SCALE_TYPE_F32;
     moebit_quantize_compose(context, quantize);
     const moebit_dequantize_job widen = {

@@ -131,4 +131,24 @@ MOEBIT_INLINE float moebit_exp_approx(float x)
     return moebit_ex2_approx(x * MOEBIT_LOG2_E);
 }
 
+#define MOEBIT_EXPF_SLOPE 0x1.77313ap-8f  /* log2(e) / 252 */
+#define MOEBIT_LOG2_E_REST 0x1.4ae0cp-26f /* what MOEBIT_LOG2_E lacks */
+
+/* CUDA's expf without fast math: ex2 of what is left once a whole power of two is taken out. */
+MOEBIT_INLINE float moebit_cuda_expf(float x)
+{
+    const float place = moebit_min(moebit_max(fmaf(x, MOEBIT_EXPF_SLOPE, 0.5f), 0), 1);
+    int steps = (int)(place * 252);
+    steps -= fmaf(place, 252, (float)-steps) < 0;
+    const float rest = fmaf(x, MOEBIT_LOG2_E_REST, fmaf(x, MOEBIT_LOG2_E, (float)(126 - steps)));
+    return moebit_ex2_approx(rest) * moebit_pow2(steps - 126);
+}
+
+/* div.full, Triton's division, for a divisor that is not subnormal. */
+MOEBIT_INLINE float moebit_div_full(float a, float b)
+{
+    const float shrink = fabsf(b) > 0x1p126f ? 0.25f : 1.0f;
+    return (a * shrink) * moebit_rcp_approx(b * shrink);
+}
+
 #endif

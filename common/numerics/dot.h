@@ -22,7 +22,8 @@ typedef struct moebit_dot_plan {
     moebit_mma_model model; /* unless exact */
     moebit_reading reading;
     bool promoted;
-    int64_t depth; /* K */
+    moebit_scale_order scale_order; /* of fp8_block's scales; a is the input */
+    int64_t depth;                  /* K */
     int64_t slice; /* elements in a chain of split-K; at least K if there is no split */
 } moebit_dot_plan;
 
@@ -73,17 +74,36 @@ MOEBIT_INLINE float moebit_dot_end_chain(const moebit_dot_plan *plan, moebit_dot
     return chain;
 }
 
-/* Feeds the span that starts at element `first`; spans come in order. `scale` is the product of
- * the two fp32 scales of fp8_block there, else 1. */
+/* The fp32 scales of fp8_block in an interval, else 1. */
+typedef struct moebit_interval_scales {
+    float a, b;
+} moebit_interval_scales;
+
+MOEBIT_INLINE float moebit_promote(moebit_scale_order order, moebit_interval_scales scales,
+                                   float part, float sum)
+{
+    switch (order) {
+    case MOEBIT_SCALE_ORDER_INPUT_FIRST:
+        return fmaf(part * scales.a, scales.b, sum);
+    case MOEBIT_SCALE_ORDER_WEIGHT_FIRST:
+        return fmaf(part * scales.b, scales.a, sum);
+    case MOEBIT_SCALE_ORDER_TOGETHER:
+        break;
+    }
+    return fmaf(scales.a * scales.b, part, sum);
+}
+
+/* Feeds the span that starts at element `first`; spans come in order. */
 MOEBIT_INLINE void moebit_dot_feed(const moebit_dot_plan *plan, moebit_dot_sum *sum,
                                    const moebit_factor *a, const moebit_factor *b, int64_t first,
-                                   float scale)
+                                   moebit_interval_scales scales)
 {
     const int64_t end = moebit_least(first + MOEBIT_DOT_SPAN, plan->depth);
     const bool last = end == plan->depth;
     moebit_dot_extend_chain(plan, sum, a, b, (int)(end - first));
     if (plan->promoted && (last || end % MOEBIT_DOT_INTERVAL == 0))
-        sum->intervals = fmaf(scale, moebit_dot_end_chain(plan, sum), sum->intervals);
+        sum->intervals = moebit_promote(plan->scale_order, scales, moebit_dot_end_chain(plan, sum),
+                                        sum->intervals);
     if (last || (end >= plan->slice && end % plan->slice == 0)) {
         const float slice = plan->promoted ? sum->intervals : moebit_dot_end_chain(plan, sum);
         sum->slices = end <= plan->slice ? slice : sum->slices + slice;

@@ -5,6 +5,7 @@
 #include "common/numerics/bits.h"
 
 #define MOEBIT_E2M1_MAX 6.0f
+#define MOEBIT_BF16_MAX 0x1.fep127f
 #define MOEBIT_E4M3_MAX 448.0f
 
 /* The code of |x| in a format without an upper limit; the caller saturates it. */

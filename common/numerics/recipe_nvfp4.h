@@ -93,6 +93,7 @@ MOEBIT_INLINE moebit_global_scale moebit_nvfp4_token_scale(moebit_recipe recipe,
     case MOEBIT_RECIPE_DEEPGEMM:
     case MOEBIT_RECIPE_CUTEDSL:
     case MOEBIT_RECIPE_CUTEDSL_WIRE:
+    case MOEBIT_RECIPE_TRTLLM:
     case MOEBIT_RECIPE_FLASHINFER_NORM:
     case MOEBIT_RECIPES_WITHOUT_NVFP4:
         global.encode = amax == 0 ? 0.0f : moebit_rcp_approx(global.decode);
@@ -187,6 +188,10 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
         scale.factor = inverse * moebit_rcp_approx(moebit_e4m3_decode(scale.byte));
         return scale;
     }
+    case MOEBIT_RECIPE_TRTLLM: /* its factor leaves G out */
+        scale.byte = moebit_e4m3_encode(fabsf(amax * encode) * MOEBIT_ONE_SIXTH);
+        scale.factor = scale.byte == 0 ? 0.0f : moebit_rcp_approx(moebit_e4m3_decode(scale.byte));
+        return scale;
     case MOEBIT_RECIPE_FLASHINFER_NORM: {
         scale.byte = moebit_e4m3_clamped((encode * amax) * MOEBIT_ONE_SIXTH);
         const float value = moebit_e4m3_decode(scale.byte);
@@ -206,9 +211,11 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
     return scale;
 }
 
-MOEBIT_INLINE uint8_t moebit_nvfp4_code(moebit_recipe recipe, float x, float factor)
+MOEBIT_INLINE uint8_t moebit_nvfp4_code(moebit_recipe recipe, float x, float factor, float encode)
 {
     switch (recipe) {
+    case MOEBIT_RECIPE_TRTLLM:
+        return moebit_e2m1_encode(moebit_mul_ftz(x, factor) * encode);
     case MOEBIT_RECIPE_FLASHINFER:
     case MOEBIT_RECIPE_FLASHINFER_IEEE:
         return moebit_e2m1_encode(moebit_mul_ftz(x, factor));
@@ -296,7 +303,7 @@ MOEBIT_INLINE uint8_t moebit_nvfp4_quantize(moebit_recipe recipe, const float *x
     const float amax = moebit_block_amax(x, MOEBIT_NVFP4_BLOCK);
     const moebit_nvfp4_scale scale = moebit_nvfp4_block_scale(recipe, amax, global, dtype);
     for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++)
-        codes[i] = moebit_nvfp4_code(recipe, x[i], scale.factor);
+        codes[i] = moebit_nvfp4_code(recipe, x[i], scale.factor, global.encode);
     return scale.byte;
 }
 

@@ -37,6 +37,7 @@ static moebit_finalize_job describe_sum(const moebit_finalize_plan *plan, const 
         .routed_scale = args->routed_scale,
         .flush = plan->numerics.subnormals == MOEBIT_SUBNORMALS_FLUSH,
         .rounds_products = plan->numerics.combine == MOEBIT_COMBINE_ROUNDED,
+        .sorted = moebit_adds_by_arrival(plan),
         .wire = narrowed ? plan->numerics.combine_dtype : 0,
         .expert_rows = moebit_view_of(&args->rows),
         .rank_rows = moebit_tensor_rows(&args->rows) / plan->ranks,

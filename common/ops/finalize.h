@@ -25,6 +25,13 @@ static inline const moebit_tensor *moebit_finalize_output(const moebit_finalize_
     return moebit_present(&args->residual_out) ? &args->residual_out : &args->norm_out;
 }
 
+/* For a checked plan. */
+static inline bool moebit_adds_by_arrival(const moebit_finalize_plan *plan)
+{
+    return plan->numerics.combine == MOEBIT_COMBINE_ATOMIC ||
+           plan->numerics.combine == MOEBIT_COMBINE_SORTED;
+}
+
 /* How a variant adds a token's rows, if the numerics ask for `combine`. */
 moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine);
 

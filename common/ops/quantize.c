@@ -40,6 +40,8 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     case MOEBIT_RECIPE_OCP:
         return moebit_is_mx(format);
     case MOEBIT_RECIPE_TRTLLM:
+        return nvfp4 || fp8_block;
+    case MOEBIT_FP8_BLOCK_ONLY_RECIPES:
         return fp8_block;
     }
     return false;

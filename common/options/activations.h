@@ -36,17 +36,24 @@ typedef enum moebit_form_trait {
     MOEBIT_CLAMPS_BELOW_FIRST = 1 << 2, /* which decides where a NaN goes */
     MOEBIT_DIVIDES_BY_CAP = 1 << 3,     /* the others multiply by a rounded reciprocal */
     MOEBIT_ALWAYS_ADDS_BETA = 1 << 4,   /* in every SwiGLU; a beta of zero turns -0 into +0 */
+    MOEBIT_CLAMPS_INFINITIES = 1 << 5,  /* to the largest float, even without a limit */
+    MOEBIT_DIVIDES_GATE = 1 << 6,       /* g / (1 + e), where the others have g * (1 / (1 + e)) */
 } moebit_form_trait;
 
 /* ROW(enumerator, name, traits), in the order of moebit_activation_form. */
-#define MOEBIT_ACTIVATION_FORMS(ROW)                                                 \
-    ROW(PLAIN, "plain", MOEBIT_DIVIDES_BY_CAP)                                       \
-    ROW(CUTEDSL, "cutedsl", MOEBIT_ALWAYS_ADDS_BETA)                                 \
-    ROW(CUTLASS, "cutlass", MOEBIT_CLAMP_DROPS_NAN)                                  \
-    ROW(DEEPGEMM, "deepgemm",                                                        \
-        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_CLAMPS_IN_BF16 | MOEBIT_CLAMPS_BELOW_FIRST | \
-            MOEBIT_DIVIDES_BY_CAP)                                                   \
-    ROW(CUTEDSL_WIRE, "cutedsl_wire", MOEBIT_CLAMP_DROPS_NAN)
+#define MOEBIT_ACTIVATION_FORMS(ROW)                                                        \
+    ROW(PLAIN, "plain", MOEBIT_DIVIDES_BY_CAP)                                              \
+    ROW(CUTEDSL, "cutedsl", MOEBIT_ALWAYS_ADDS_BETA)                                        \
+    ROW(CUTLASS, "cutlass", MOEBIT_CLAMP_DROPS_NAN)                                         \
+    ROW(DEEPGEMM, "deepgemm",                                                               \
+        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_CLAMPS_IN_BF16 | MOEBIT_CLAMPS_BELOW_FIRST |        \
+            MOEBIT_DIVIDES_BY_CAP)                                                          \
+    ROW(CUTEDSL_WIRE, "cutedsl_wire", MOEBIT_CLAMP_DROPS_NAN)                               \
+    ROW(TRTLLM, "trtllm", MOEBIT_CLAMPS_INFINITIES | MOEBIT_DIVIDES_BY_CAP)                 \
+    ROW(VLLM, "vllm", MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP) \
+    ROW(VLLM_OAI, "vllm_oai",                                                               \
+        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)               \
+    ROW(TRITON, "triton", MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)
 
 #define MOEBIT_ROW_NAME(id, name, traits) name,
 

@@ -19,7 +19,8 @@
 #define RECIPES                                                                                    \
     VALUES("flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm", \
            "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl",    \
-           "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire")
+           "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire", "trtllm_gemm",     \
+           "vllm_fused", "vllm_triton")
 #define ACTIVATION_FORMS                                        \
     (const char *const[])                                       \
     {                                                           \

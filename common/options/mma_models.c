@@ -52,19 +52,35 @@ static void choose_instruction(moebit_dot_plan *plan, moebit_instruction instruc
     }
 }
 
+static int64_t tile_depth(moebit_split_k_tile tile)
+{
+    switch (tile) {
+    case MOEBIT_SPLIT_K_TILE_256:
+        return 256;
+    case MOEBIT_SPLIT_K_TILE_512:
+        return 512;
+    case MOEBIT_SPLIT_K_TILE_128:
+        break;
+    }
+    return MOEBIT_DOT_INTERVAL;
+}
+
 moebit_dot_plan moebit_plan_dot(const moebit_numerics *numerics, moebit_format a, moebit_format b,
                                 int64_t depth)
 {
     const bool has_fp32 = a == MOEBIT_FORMAT_FP32 || b == MOEBIT_FORMAT_FP32;
     const bool promotes = moebit_is_plain_fp8(a) && moebit_is_plain_fp8(b) &&
                           moebit_choose_promotion(numerics) == MOEBIT_PROMOTION_128;
+    const bool scaled = a == MOEBIT_FORMAT_FP8_BLOCK || b == MOEBIT_FORMAT_FP8_BLOCK;
     moebit_dot_plan plan = {
         .accumulate = has_fp32 ? MOEBIT_ACCUMULATE_EXACT : numerics->accumulate,
         .reading = MOEBIT_READ_NATIVE,
-        .promoted = promotes || a == MOEBIT_FORMAT_FP8_BLOCK || b == MOEBIT_FORMAT_FP8_BLOCK,
+        .promoted = promotes || scaled,
+        .scale_order =
+            scaled ? moebit_choose_block_scale_order(numerics) : MOEBIT_SCALE_ORDER_TOGETHER,
         .depth = depth,
         .slice = moebit_round_up(moebit_ceil_div(moebit_most(depth, 1), numerics->split_k),
-                                 MOEBIT_DOT_INTERVAL),
+                                 tile_depth(numerics->split_k_tile)),
     };
     if (plan.accumulate != MOEBIT_ACCUMULATE_EXACT)
         choose_instruction(&plan, numerics->instruction, a, b);

@@ -41,7 +41,7 @@ typedef enum moebit_option_search {
     MOEBIT_SEARCH_MAJOR, /* always varied */
     MOEBIT_SEARCH_MINOR, /* varied once the result is near */
     MOEBIT_SEARCH_HELD,  /* says what is computed and not how it is rounded; presets keep it */
-    MOEBIT_SEARCH_NEVER, /* a number */
+    MOEBIT_SEARCH_NEVER, /* a number, or what only matters with one */
 } moebit_option_search;
 
 /* What a layer must have for an option to move its bits. */
@@ -65,16 +65,20 @@ typedef enum moebit_option_need {
     X(requantize_recipe, RECIPES, 0, MOEBIT_READS_EXPERTS, MOEBIT_AT(REQUANTIZE), MAJOR, NOTHING) \
     X(scale_type, VALUES("f32", "ue8m0"), MOEBIT_SCALE_TYPE_F32, \
       MOEBIT_READS_BLOCK_SCALES, MOEBIT_AT_QUANTIZERS, MAJOR, FP8_BLOCK) \
-    X(scale_folding, VALUES("real", "raw"), MOEBIT_SCALE_FOLDING_REAL, MOEBIT_READS_EXPERTS, \
+    X(scale_folding, VALUES("real", "raw", "deferred"), MOEBIT_SCALE_FOLDING_REAL, \
+      MOEBIT_READS_EXPERTS, \
       MOEBIT_AT_GEMMS | MOEBIT_AT(ACTIVATION) | MOEBIT_AT(REQUANTIZE), MAJOR, NOTHING) \
     X(gemm1_out, VALUES("fp32", "bf16", "fp8_block"), MOEBIT_GEMM1_OUT_FP32, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM1), MAJOR, NOTHING) \
-    X(combine, VALUES("ordered", "atomic", "rounded"), MOEBIT_COMBINE_ORDERED, \
+    X(gate_type, PRECISIONS, MOEBIT_PRECISION_F32, \
+      MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MAJOR, NOTHING) \
+    X(combine, VALUES("ordered", "atomic", "rounded", "sorted"), MOEBIT_COMBINE_ORDERED, \
       MOEBIT_READS_COMBINE, MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), MAJOR, NOTHING) \
     X(weights_type, PRECISIONS, MOEBIT_PRECISION_F32, \
       MOEBIT_READS_ROUTING, MOEBIT_AT(ROUTE), MAJOR, NOTHING) \
-    X(router_weight_at, VALUES("sum", "activation"), MOEBIT_ROUTER_WEIGHT_AT_SUM, \
-      MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MAJOR, NOTHING) \
+    X(router_weight_at, VALUES("sum", "activation", "accumulator", "accumulator_bf16", "row", \
+                               "row_folded"), MOEBIT_ROUTER_WEIGHT_AT_SUM, MOEBIT_READS_EXPERTS, \
+      MOEBIT_AT(ACTIVATION) | MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), MAJOR, NOTHING) \
     X(scale_max, VALUES("448", "256"), MOEBIT_SCALE_MAX_448, \
       MOEBIT_READS_QUANTIZER, MOEBIT_AT_QUANTIZERS, MINOR, 4OVER6) \
     X(error_metric, VALUES("mae", "mse"), MOEBIT_ERROR_METRIC_MAE, \
@@ -85,8 +89,8 @@ typedef enum moebit_option_need {
       MOEBIT_READS_QUANTIZER, MOEBIT_AT_QUANTIZERS, MINOR, 4OVER6) \
     X(intermediate, VALUES("fp32", "bf16"), MOEBIT_PRECISION_F32, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
-    X(sigmoid, VALUES("exact", "ex2_rcp", "ex2_div", "tanh_approx"), MOEBIT_SIGMOID_EXACT, \
-      MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
+    X(sigmoid, VALUES("exact", "ex2_rcp", "ex2_div", "tanh_approx", "expf"), \
+      MOEBIT_SIGMOID_EXACT, MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
     X(tanh, VALUES("exact", "sigmoid", "approx"), MOEBIT_TANH_EXACT, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, TANH) \
     X(activation_form, ACTIVATION_FORMS, MOEBIT_ACTIVATION_FORM_PLAIN, \
@@ -97,6 +101,9 @@ typedef enum moebit_option_need {
       MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, MINOR, 8_BIT_INSTRUCTION) \
     X(promotion, VALUES("none", "128"), MOEBIT_PROMOTION_NONE, \
       MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, MINOR, 8_BIT_INSTRUCTION) \
+    X(scale_order, VALUES("together", "input_first", "weight_first"), MOEBIT_SCALE_ORDER_TOGETHER, \
+      MOEBIT_READS_DOT | MOEBIT_READS_EXPERTS, MOEBIT_AT_GEMMS, MINOR, 8_BIT_INSTRUCTION) \
+    X(bias1, ORDERS, MOEBIT_ORDER_BEFORE, MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM1), MINOR, NOTHING) \
     X(bias2, ORDERS, MOEBIT_ORDER_BEFORE, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), MINOR, W2_BIAS) \
     X(atomic_order, VALUES("expert", "slot", "slot_reversed"), MOEBIT_ATOMIC_ORDER_EXPERT, \
@@ -131,10 +138,14 @@ typedef enum moebit_option_need {
     X(rsqrt, ACCURACIES, MOEBIT_ACCURACY_EXACT, MOEBIT_READS_NORM, MOEBIT_AT_NORMS, MINOR, NORM) \
     X(subnormals, VALUES("keep", "flush"), MOEBIT_SUBNORMALS_KEEP, \
       MOEBIT_READS_NORM, MOEBIT_AT_NORMS, MINOR, NOTHING) \
+    X(overflow, VALUES("infinity", "saturate"), MOEBIT_OVERFLOW_INFINITY, MOEBIT_READS_EXPERTS, \
+      MOEBIT_AT_GEMMS | MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
     X(input_scales, VALUES("max", "per_expert"), MOEBIT_INPUT_SCALES_MAX, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT_QUANTIZERS, HELD, NOTHING) \
     X(combine_dtype, VALUES("bf16", "mxfp8", "nvfp4"), MOEBIT_COMBINE_DTYPE_BF16, \
       MOEBIT_READS_COMBINE, MOEBIT_AT(FINALIZE), HELD, NOTHING) \
+    X(split_k_tile, VALUES("128", "256", "512"), MOEBIT_SPLIT_K_TILE_128, \
+      MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, NEVER, NOTHING) \
     X(split_k, NULL, 1, MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, NEVER, NOTHING)
 /* clang-format on */
 

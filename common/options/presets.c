@@ -10,13 +10,15 @@
     }
 #define FORMAT(name) MOEBIT_BIT(MOEBIT_FORMAT_##name)
 #define MX (FORMAT(MXFP4) | FORMAT(MXFP8))
+#define FP4 (FORMAT(NVFP4) | FORMAT(MXFP4))
+#define FP8 (FORMAT(FP8_TENSOR) | FORMAT(FP8_TOKEN) | FORMAT(FP8_BLOCK))
 #define METHOD(name) MOEBIT_BIT(MOEBIT_ROUTING_##name)
 #define ACTIVATION(name) MOEBIT_BIT(MOEBIT_ACTIVATION_##name)
 #define EXACT_CHOICE(field, names, exact, ...) .field = (exact),
 
 /* clang-format off */
 
-static const moebit_preset_block exact = {RULES(
+static const moebit_preset_block exact = {.title = "exact sums", RULES(
     ALWAYS(MOEBIT_OPTIONS(EXACT_CHOICE)),
     {{.formats = FORMAT(NVFP4)}, {.recipe = MOEBIT_RECIPE_FLASHINFER_IEEE}},
     {{.formats = MX}, {.recipe = MOEBIT_RECIPE_RCEIL}},
@@ -24,7 +26,7 @@ static const moebit_preset_block exact = {RULES(
     ALWAYS(.recipe = MOEBIT_RECIPE_VLLM, .normalize = MOEBIT_NORMALIZE_SCALE_FIRST))};
 
 /* The GPU's instructions in place of exact functions. The other presets start from this one. */
-static const moebit_preset_block blackwell = {RULES(
+static const moebit_preset_block blackwell = {.title = "moebit on Blackwell", RULES(
     {{.formats = FORMAT(NVFP4) | MX}, {.recipe = MOEBIT_RECIPE_FLASHINFER}},
     {{.narrow_fp8 = true}, {.promotion = MOEBIT_PROMOTION_128}},
     ALWAYS(.accumulate = MOEBIT_ACCUMULATE_SM100,
@@ -36,7 +38,7 @@ static const moebit_preset_block blackwell = {RULES(
            .activation_form = MOEBIT_ACTIVATION_FORM_CUTEDSL,
            .rsqrt = MOEBIT_ACCURACY_APPROX))};
 
-static const moebit_preset_block hopper = {.bases = {&blackwell}, RULES(
+static const moebit_preset_block hopper = {.title = "moebit on Hopper", .bases = {&blackwell}, RULES(
     ALWAYS(.accumulate = MOEBIT_ACCUMULATE_SM90))};
 
 /* Not a preset. All kernels but TRT-LLM-gen take routing from their caller, modelled on vLLM. */
@@ -47,21 +49,31 @@ static const moebit_preset_block vllm_routing = {RULES(
            .normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST,
            .sum_order = MOEBIT_SUM_ORDER_SLOT))};
 
-static const moebit_preset_block trtllm = {.models_a_kernel = true, .bases = {&blackwell}, RULES(
+static const moebit_preset_block trtllm = {
+    .title = "TRT-LLM-gen on Blackwell",
+    .quantized = FORMAT(NVFP4) | MX | FP8, .weight_only = FORMAT(BF16) | FORMAT(MXFP4),
+    .bases = {&blackwell}, RULES(
     {{.methods = METHOD(DEEPSEEK_V3), .grouped = true}, {.bias_type = MOEBIT_PRECISION_BF16}},
     {{.formats = FORMAT(FP8_BLOCK)}, {.requantize_recipe = MOEBIT_RECIPE_TRTLLM,
                                       .gemm1_out = MOEBIT_GEMM1_OUT_FP8_BLOCK,
                                       .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS}},
+    {{.per_token_scale = true, .formats = FORMAT(NVFP4)},
+     {.requantize_recipe = MOEBIT_RECIPE_FLASHINFER}},
+    {{.formats = FORMAT(NVFP4)}, {.requantize_recipe = MOEBIT_RECIPE_TRTLLM}},
+    {{.formats = MX}, {.requantize_recipe = MOEBIT_RECIPE_OCP}},
+    {{.activations = ACTIVATION(GELU_TANH)}, {.tanh = MOEBIT_TANH_APPROX}},
     ALWAYS(.router_sigmoid = MOEBIT_ROUTER_SIGMOID_TANH_APPROX,
            .naive_softmax = MOEBIT_NAIVE_SOFTMAX_CHOSEN,
            .weights_type = MOEBIT_PRECISION_BF16,
-           .scale_folding = MOEBIT_SCALE_FOLDING_RAW,
+           .scale_folding = MOEBIT_SCALE_FOLDING_DEFERRED,
            .sigmoid = MOEBIT_SIGMOID_EX2_DIV,
-           .activation_form = MOEBIT_ACTIVATION_FORM_PLAIN,
+           .activation_form = MOEBIT_ACTIVATION_FORM_TRTLLM,
+           .overflow = MOEBIT_OVERFLOW_SATURATE,
            .subnormals = MOEBIT_SUBNORMALS_FLUSH))};
 
 static const moebit_preset_block cutedsl = {
-    .models_a_kernel = true, .bases = {&vllm_routing, &blackwell}, RULES(
+    .title = "FlashInfer's CuTe DSL MoE on Blackwell", .quantized = FP4, .weight_only = FORMAT(NVFP4),
+    .bases = {&vllm_routing, &blackwell}, RULES(
     {{.formats = MX}, {.requantize_recipe = MOEBIT_RECIPE_RCEIL}},
     {{.per_token_scale = true}, {.recipe = MOEBIT_RECIPE_VLLM,
                                  .requantize_recipe = MOEBIT_RECIPE_VLLM}},
@@ -69,7 +81,9 @@ static const moebit_preset_block cutedsl = {
     ALWAYS(.combine = MOEBIT_COMBINE_ATOMIC))};
 
 static const moebit_preset_block cutlass = {
-    .models_a_kernel = true, .bases = {&vllm_routing, &blackwell}, RULES(
+    .title = "FlashInfer's CUTLASS MoE on Blackwell",
+    .quantized = FORMAT(NVFP4) | MX | FORMAT(FP8_TENSOR), .weight_only = FORMAT(BF16),
+    .bases = {&vllm_routing, &blackwell}, RULES(
     {{.activations = ACTIVATION(GELU_TANH)}, {.tanh = MOEBIT_TANH_APPROX}},
     {{.formats = FORMAT(FP8_TENSOR)}, {.intermediate = MOEBIT_PRECISION_F32}},
     ALWAYS(.gemm1_out = MOEBIT_GEMM1_OUT_BF16,
@@ -88,20 +102,114 @@ static const moebit_preset_block megamoe = {.bases = {&vllm_routing, &blackwell}
            .activation_form = MOEBIT_ACTIVATION_FORM_DEEPGEMM,
            .tanh = MOEBIT_TANH_EXACT))};
 
-static const moebit_preset_block deepgemm = {.models_a_kernel = true, .bases = {&megamoe}, RULES(
+static const moebit_preset_block deepgemm = {
+    .title = "DeepGEMM's MegaMoE on Blackwell", .quantized = FORMAT(MXFP4), .bases = {&megamoe}, RULES(
     ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION))};
 
 static const moebit_preset_block deepgemm_nvfp4 = {
-    .models_a_kernel = true, .bases = {&megamoe}, RULES(
+    .title = "DeepGEMM's NVFP4 MegaMoE on Blackwell", .quantized = FORMAT(NVFP4),
+    .bases = {&megamoe}, RULES(
     ALWAYS(.input_scales = MOEBIT_INPUT_SCALES_PER_EXPERT, .combine = MOEBIT_COMBINE_ROUNDED))};
 
 static const moebit_preset_block cutedsl_wire = {
-    .models_a_kernel = true, .bases = {&vllm_routing, &blackwell}, RULES(
+    .title = "FlashInfer's MegaMoE on Blackwell", .quantized = FORMAT(NVFP4) | MX,
+    .bases = {&vllm_routing, &blackwell}, RULES(
     {{.formats = FORMAT(NVFP4)}, {.recipe = MOEBIT_RECIPE_CUTEDSL_WIRE,
                                   .activation_form = MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE}},
     {{.formats = MX}, {.recipe = MOEBIT_RECIPE_RCEIL}},
     ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION,
            .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS))};
+
+static const moebit_preset_block cutlass_hopper = {
+    .title = "FlashInfer's CUTLASS MoE on Hopper",
+    .quantized = FORMAT(FP8_TENSOR), .weight_only = FORMAT(BF16), .bases = {&cutlass}, RULES(
+    ALWAYS(.accumulate = MOEBIT_ACCUMULATE_SM90, .promotion = MOEBIT_PROMOTION_NONE))};
+
+/* Not a preset: GEMMs on Hopper that store BF16, with vLLM's activation kernels between them. */
+static const moebit_preset_block vllm_hopper = {.bases = {&vllm_routing, &hopper}, RULES(
+    {{.activations = ACTIVATION(SWIGLU_OAI)}, {.activation_form = MOEBIT_ACTIVATION_FORM_VLLM_OAI,
+                                               .gate_type = MOEBIT_PRECISION_F32}},
+    ALWAYS(.promotion = MOEBIT_PROMOTION_NONE,
+           .gemm1_out = MOEBIT_GEMM1_OUT_BF16,
+           .sigmoid = MOEBIT_SIGMOID_EXPF,
+           .tanh = MOEBIT_TANH_EXACT,
+           .activation_form = MOEBIT_ACTIVATION_FORM_VLLM,
+           .gate_type = MOEBIT_PRECISION_BF16,
+           .intermediate = MOEBIT_PRECISION_BF16))};
+
+static const moebit_preset_block vllm_fused_experts = {
+    .title = "vLLM's fused_experts on Hopper", .quantized = FORMAT(FP8_BLOCK),
+    .bases = {&vllm_hopper}, RULES(
+    ALWAYS(.scale_order = MOEBIT_SCALE_ORDER_INPUT_FIRST,
+           .router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR))};
+
+/* The same kernel, but for one fused activation and quantizer. */
+static const moebit_preset_block vllm_triton = {
+    .title = "vLLM's Triton MoE on Hopper", .quantized = FP8, .weight_only = FORMAT(BF16),
+    .bases = {&vllm_fused_experts}, RULES(
+    {{.formats = FORMAT(FP8_BLOCK), .activations = ACTIVATION(SILU), .f32_scales = true},
+     {.activation_form = MOEBIT_ACTIVATION_FORM_PLAIN,
+      .gate_type = MOEBIT_PRECISION_F32,
+      .intermediate = MOEBIT_PRECISION_F32,
+      .requantize_recipe = MOEBIT_RECIPE_VLLM_FUSED}})};
+
+/* Tiles of fewer than 64 rows exchange the operands, and with them the block scales. */
+#define SWAP_AB {{.formats = FORMAT(FP8_BLOCK)}, {.scale_order = MOEBIT_SCALE_ORDER_WEIGHT_FIRST}}
+
+static const moebit_preset_block vllm_fused_experts_swap_ab = {
+    .title = "vLLM's fused_experts on Hopper, with SWAP_AB", .quantized = FORMAT(FP8_BLOCK),
+    .bases = {&vllm_fused_experts}, RULES(SWAP_AB)};
+
+static const moebit_preset_block vllm_triton_swap_ab = {
+    .title = "vLLM's Triton MoE on Hopper, with SWAP_AB", .quantized = FORMAT(FP8_BLOCK),
+    .bases = {&vllm_triton}, RULES(SWAP_AB)};
+
+static const moebit_preset_block vllm_cutlass = {
+    .title = "vLLM's CUTLASS MoE on Hopper", .quantized = FORMAT(FP8_TENSOR) | FORMAT(FP8_TOKEN),
+    .bases = {&vllm_hopper}, RULES(
+    ALWAYS(.scale_order = MOEBIT_SCALE_ORDER_WEIGHT_FIRST))};
+
+static const moebit_preset_block deepgemm_hopper = {
+    .title = "DeepGEMM on Hopper", .quantized = FORMAT(FP8_BLOCK), .bases = {&vllm_hopper}, RULES(
+    {{.formats = FORMAT(FP8_BLOCK)}, {.requantize_recipe = MOEBIT_RECIPE_VLLM_TRITON}},
+    ALWAYS(.sigmoid = MOEBIT_SIGMOID_EX2_DIV,
+           .activation_form = MOEBIT_ACTIVATION_FORM_TRITON,
+           .gate_type = MOEBIT_PRECISION_BF16))};
+
+static const moebit_preset_block scaled_mm = {
+    .title = "torch._scaled_mm (cuBLASLt) on Hopper", .quantized = FORMAT(FP8_BLOCK),
+    .bases = {&vllm_hopper}};
+
+static const moebit_preset_block triton_kernels = {
+    .title = "OpenAI's triton_kernels on Hopper", .weight_only = FORMAT(MXFP4),
+    .bases = {&vllm_hopper}, RULES(
+    ALWAYS(.gemm1_out = MOEBIT_GEMM1_OUT_FP32,
+           .sigmoid = MOEBIT_SIGMOID_EX2_DIV,
+           .activation_form = MOEBIT_ACTIVATION_FORM_TRITON,
+           .gate_type = MOEBIT_PRECISION_F32,
+           .router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR_BF16,
+           .combine = MOEBIT_COMBINE_SORTED))};
+
+static const moebit_preset_block transformers = {
+    .title = "transformers' grouped_mm experts on Hopper", .weight_only = FORMAT(BF16),
+    .bases = {&vllm_hopper}, RULES(
+    ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ROW,
+           .bias1 = MOEBIT_ORDER_AFTER,
+           .bias2 = MOEBIT_ORDER_AFTER))};
+
+static const moebit_preset_block transformers_eager = {
+    .title = "transformers' eager experts on Hopper", .weight_only = FORMAT(BF16),
+    .bases = {&transformers}, RULES(
+    ALWAYS(.combine = MOEBIT_COMBINE_ATOMIC))};
+
+static const moebit_preset_block marlin = {
+    .title = "Marlin on Hopper", .weight_only = FP4, .bases = {&vllm_hopper}, RULES(
+    ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED,
+           .bias1 = MOEBIT_ORDER_AFTER,
+           .bias2 = MOEBIT_ORDER_AFTER))};
+
+static const moebit_preset_block humming = {
+    .title = "Humming on Hopper", .weight_only = FP4, .bases = {&vllm_hopper}};
 
 /* X(value, block). A preset has the name of its block. */
 #define PRESETS(X) \
@@ -113,7 +221,20 @@ static const moebit_preset_block cutedsl_wire = {
     X(CUTLASS, cutlass) \
     X(DEEPGEMM, deepgemm) \
     X(DEEPGEMM_NVFP4, deepgemm_nvfp4) \
-    X(CUTEDSL_WIRE, cutedsl_wire)
+    X(CUTEDSL_WIRE, cutedsl_wire) \
+    X(VLLM_TRITON, vllm_triton) \
+    X(VLLM_TRITON_SWAP_AB, vllm_triton_swap_ab) \
+    X(VLLM_FUSED_EXPERTS, vllm_fused_experts) \
+    X(VLLM_FUSED_EXPERTS_SWAP_AB, vllm_fused_experts_swap_ab) \
+    X(VLLM_CUTLASS, vllm_cutlass) \
+    X(DEEPGEMM_HOPPER, deepgemm_hopper) \
+    X(SCALED_MM, scaled_mm) \
+    X(TRITON_KERNELS, triton_kernels) \
+    X(TRANSFORMERS, transformers) \
+    X(TRANSFORMERS_EAGER, transformers_eager) \
+    X(MARLIN, marlin) \
+    X(HUMMING, humming) \
+    X(CUTLASS_HOPPER, cutlass_hopper)
 
 /* clang-format on */
 

@@ -19,6 +19,7 @@ typedef struct moebit_condition {
     uint32_t activations;
     uint32_t methods;
     bool per_token_scale; /* in a layer */
+    bool f32_scales;      /* in a layer: scale_type is f32 */
     bool grouped;         /* n_group is more than 1 */
     bool narrow_fp8;      /* as in moebit_architecture */
 } moebit_condition;
@@ -33,7 +34,10 @@ typedef struct moebit_preset_rule {
 
 /* A field is set by the first rule that holds, then by the bases in order, then as in `exact`. */
 typedef struct moebit_preset_block {
-    bool models_a_kernel; /* another project's, as against exact and moebit's own */
+    const char *title;
+    /* The layers that another project's kernel has: sets of weight formats, for activations that
+     * are quantized and for BF16. Both are empty for exact and for moebit's own kernels. */
+    uint32_t quantized, weight_only;
     const struct moebit_preset_block *bases[MOEBIT_MAX_PRESET_BASES];
     const moebit_preset_rule *rules;
     size_t rule_count;
@@ -52,6 +56,7 @@ moebit_numerics moebit_preset_choices(moebit_preset preset);
 
 moebit_recipe moebit_preset_recipe(moebit_preset preset, moebit_format format);
 moebit_promotion moebit_choose_promotion(const moebit_numerics *numerics);
+moebit_scale_order moebit_choose_block_scale_order(const moebit_numerics *numerics);
 void moebit_choose_for_routing(moebit_numerics *numerics, const moebit_route_args *route);
 void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_format,
                                moebit_activation activation, bool per_token_scale);

@@ -15,7 +15,8 @@ static bool holds(const moebit_condition *when, const moebit_condition *facts)
     return within(when->formats, facts->formats) && within(when->activations, facts->activations) &&
            within(when->methods, facts->methods) &&
            within(when->per_token_scale, facts->per_token_scale) &&
-           within(when->grouped, facts->grouped) && within(when->narrow_fp8, facts->narrow_fp8);
+           within(when->f32_scales, facts->f32_scales) && within(when->grouped, facts->grouped) &&
+           within(when->narrow_fp8, facts->narrow_fp8);
 }
 
 static void fill_unset(int32_t *restrict chosen, const moebit_numerics *rule, bool depends)
@@ -78,6 +79,13 @@ moebit_promotion moebit_choose_promotion(const moebit_numerics *numerics)
                                : choices_given(numerics->preset, &facts).promotion;
 }
 
+moebit_scale_order moebit_choose_block_scale_order(const moebit_numerics *numerics)
+{
+    const moebit_condition facts = {.formats = MOEBIT_BIT(MOEBIT_FORMAT_FP8_BLOCK)};
+    return numerics->scale_order ? numerics->scale_order
+                                 : choices_given(numerics->preset, &facts).scale_order;
+}
+
 void moebit_choose_for_routing(moebit_numerics *numerics, const moebit_route_args *route)
 {
     const moebit_condition facts = {.methods = MOEBIT_BIT(route->method),
@@ -90,7 +98,8 @@ void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_form
 {
     const moebit_condition facts = {.formats = MOEBIT_BIT(act_format),
                                     .activations = MOEBIT_BIT(activation),
-                                    .per_token_scale = per_token_scale};
+                                    .per_token_scale = per_token_scale,
+                                    .f32_scales = numerics->scale_type == MOEBIT_SCALE_TYPE_F32};
     /* The requantizer follows the caller's recipe before the preset's own, and the preset's first
      * quantizer after that. */
     if (!numerics->requantize_recipe)
@@ -107,7 +116,26 @@ void moebit_choose_for_experts(moebit_numerics *numerics, moebit_format act_form
 
 bool moebit_models_a_kernel(moebit_preset preset)
 {
-    return moebit_preset_block_of(preset)->models_a_kernel;
+    const moebit_preset_block *block = moebit_preset_block_of(preset);
+    return (block->quantized | block->weight_only) != 0;
+}
+
+const char *moebit_preset_title(moebit_preset preset)
+{
+    const moebit_preset_block *block = moebit_preset_block_of(preset);
+    return block ? block->title : NULL;
+}
+
+bool moebit_preset_has_kernel(moebit_preset preset, moebit_format format, moebit_format act_format)
+{
+    const moebit_preset_block *block = moebit_preset_block_of(preset);
+    if (!block || moebit_choice_name("format", (int)format)[0] == '?')
+        return false;
+    if (!moebit_models_a_kernel(preset))
+        return true;
+    const uint32_t formats =
+        act_format == MOEBIT_FORMAT_BF16 ? block->weight_only : block->quantized;
+    return (formats & MOEBIT_BIT(format)) != 0;
 }
 
 moebit_norm_tree moebit_choose_tree(const moebit_numerics *numerics, moebit_norm_tree kernel_tree)

@@ -27,14 +27,25 @@ static bool share_input_scales(moebit_context *context, const moebit_weights_sou
     return true;
 }
 
+static moebit_sum_scales whole_scale(float scale, float bias_divisor)
+{
+    return (moebit_sum_scales){scale, bias_divisor, 1, scale};
+}
+
+static moebit_sum_scales two_scales(float input, float stored, bool decodes)
+{
+    const float weight = decodes ? stored : 1 / stored;
+    return (moebit_sum_scales){input * weight, 1, input, weight};
+}
+
 static moebit_expert_scales fold_real(const moebit_weights_args *args, const given_scales *given)
 {
     const bool decodes = args->scale_terms == MOEBIT_SCALE_TERMS_CHECKPOINT;
     const float input13 = given->input13[0], input2 = given->input2[0];
     moebit_expert_scales scales = {
-        .gate = {given->w13[GATE], 1},
-        .up = {given->w13[UP], 1},
-        .down = {given->w2[0], 1},
+        .gate = whole_scale(given->w13[GATE], 1),
+        .up = whole_scale(given->w13[UP], 1),
+        .down = whole_scale(given->w2[0], 1),
         .down_scale = 1,
         .x_encode = decodes ? 1 / input13 : input13,
         .x_decode = decodes ? input13 : 1 / input13,
@@ -44,9 +55,9 @@ static moebit_expert_scales fold_real(const moebit_weights_args *args, const giv
                        given->situ_beta[0], given->situ_linear_beta[0]},
     };
     if (!moebit_scales_are_folded(args->scale_terms)) {
-        scales.gate.scale = scales.x_decode * (decodes ? scales.gate.scale : 1 / scales.gate.scale);
-        scales.up.scale = scales.x_decode * (decodes ? scales.up.scale : 1 / scales.up.scale);
-        scales.down.scale = scales.h_decode * (decodes ? scales.down.scale : 1 / scales.down.scale);
+        scales.gate = two_scales(scales.x_decode, given->w13[GATE], decodes);
+        scales.up = two_scales(scales.x_decode, given->w13[UP], decodes);
+        scales.down = two_scales(scales.h_decode, given->w2[0], decodes);
     }
     return scales;
 }
@@ -72,12 +83,23 @@ static moebit_expert_scales fold_raw(moebit_activation kind, moebit_expert_scale
     activation->gate_scale = gate;
     activation->up_scale = up_is_linear ? up_scalar : up;
     activation->out_scale = up_is_linear ? 1 : up_scalar;
-    scales.gate = (moebit_sum_scales){1, divided ? 1 : gate};
-    scales.up = (moebit_sum_scales){1, divided ? 1 : up};
-    scales.down = (moebit_sum_scales){1, divided ? 1 : down};
+    scales.gate = whole_scale(1, divided ? 1 : gate);
+    scales.up = whole_scale(1, divided ? 1 : up);
+    scales.down = whole_scale(1, divided ? 1 : down);
     scales.down_scale = down;
     scales.h_encode = scales.h_decode = 1;
     return scales;
+}
+
+/* Takes the last scale of h from the activation, and gives it to the requantizer. */
+static moebit_expert_scales defer(moebit_activation kind, moebit_expert_scales raw)
+{
+    float *last = moebit_activation_has(kind, MOEBIT_UP_IS_LINEAR) ? &raw.activation.up_scale
+                                                                   : &raw.activation.out_scale;
+    raw.h_encode = *last;
+    raw.h_decode = 1 / *last;
+    *last = 1;
+    return raw;
 }
 
 static void fold(const moebit_weights_source *source, const given_scales *given,
@@ -85,8 +107,14 @@ static void fold(const moebit_weights_source *source, const given_scales *given,
 {
     const moebit_weights_args *args = source->args;
     const bool stored = !moebit_scales_are_folded(args->scale_terms);
-    moebit_expert_scales *real = scales + moebit_scales_offset(source->kept, input_scales, false);
-    moebit_expert_scales *raw = scales + moebit_scales_offset(source->kept, input_scales, true);
+    moebit_expert_scales *real =
+        scales + moebit_scales_offset(source->kept, input_scales, MOEBIT_SCALE_FOLDING_REAL);
+    moebit_expert_scales *raw =
+        scales + moebit_scales_offset(source->kept, input_scales, MOEBIT_SCALE_FOLDING_RAW);
+    moebit_expert_scales *deferred =
+        scales + moebit_scales_offset(source->kept, input_scales, MOEBIT_SCALE_FOLDING_DEFERRED);
+    const bool defers = args->act_format == MOEBIT_FORMAT_NVFP4 && !args->per_token_scale &&
+                        (stored || args->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM);
     for (int32_t i = 0; i < source->kept; i++) {
         given_scales own = given[i];
         if (stored && input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT)
@@ -95,6 +123,7 @@ static void fold(const moebit_weights_source *source, const given_scales *given,
         if (args->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM)
             real[i] = fold_raw(args->activation, real[i], true, own.up_scalar[0]);
         raw[i] = stored ? fold_raw(args->activation, real[i], false, 0) : real[i];
+        deferred[i] = defers ? defer(args->activation, raw[i]) : raw[i];
     }
 }
 

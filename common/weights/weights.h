@@ -41,12 +41,14 @@ struct moebit_weights {
 
 /* The scales are folded for each choice of input_scales and of scale_folding, so that one copy of
  * the matrices serves them all. */
-#define MOEBIT_FOLDINGS 4
+#define MOEBIT_FOLDINGS 6
 
 static inline int64_t moebit_scales_offset(int32_t experts, moebit_input_scales input_scales,
-                                           bool raw)
+                                           moebit_scale_folding folding)
 {
-    return (int64_t)experts * (2 * (input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT) + raw);
+    const int table =
+        (folding == MOEBIT_SCALE_FOLDING_RAW) + 2 * (folding == MOEBIT_SCALE_FOLDING_DEFERRED);
+    return (int64_t)experts * (3 * (input_scales == MOEBIT_INPUT_SCALES_PER_EXPERT) + table);
 }
 
 /* The caller's tensors, which may hold more experts than are kept. */

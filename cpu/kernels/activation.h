@@ -16,9 +16,12 @@ static inline bool v_can_activate(const moebit_activation_rule *rule)
     const unsigned forms =
         1u << MOEBIT_ACTIVATION_FORM_PLAIN | 1u << MOEBIT_ACTIVATION_FORM_CUTEDSL |
         1u << MOEBIT_ACTIVATION_FORM_CUTLASS | 1u << MOEBIT_ACTIVATION_FORM_DEEPGEMM |
-        1u << MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE;
+        1u << MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE | 1u << MOEBIT_ACTIVATION_FORM_TRTLLM |
+        1u << MOEBIT_ACTIVATION_FORM_VLLM | 1u << MOEBIT_ACTIVATION_FORM_VLLM_OAI |
+        1u << MOEBIT_ACTIVATION_FORM_TRITON;
     const unsigned sigmoids = 1u << MOEBIT_SIGMOID_EXACT | 1u << MOEBIT_SIGMOID_EX2_RCP |
-                              1u << MOEBIT_SIGMOID_EX2_DIV | 1u << MOEBIT_SIGMOID_TANH_APPROX;
+                              1u << MOEBIT_SIGMOID_EX2_DIV | 1u << MOEBIT_SIGMOID_TANH_APPROX |
+                              1u << MOEBIT_SIGMOID_EXPF;
     const unsigned tanhs =
         1u << MOEBIT_TANH_EXACT | 1u << MOEBIT_TANH_SIGMOID | 1u << MOEBIT_TANH_APPROX;
     return (kinds >> rule->kind) & (forms >> rule->form) & (sigmoids >> rule->sigmoid) &
@@ -29,9 +32,32 @@ static inline vfloat v_logistic(moebit_sigmoid sigmoid, vfloat z)
 {
     if (sigmoid == MOEBIT_SIGMOID_EXACT)
         return 1 / (1 + v_exp(-z));
+    if (sigmoid == MOEBIT_SIGMOID_EXPF)
+        return 1 / (1 + v_cuda_expf(-z));
     if (sigmoid == MOEBIT_SIGMOID_TANH_APPROX) /* halving loses only what the sum would */
         return v_mul_add(v_tanh_approx(0.5f * z), v_all(0.5f), v_all(0.5f));
     return v_rcp_approx(1 + v_exp_approx(-z));
+}
+
+static inline vfloat v_over_logistic(moebit_sigmoid sigmoid, vfloat x, vfloat z)
+{
+    switch (sigmoid) {
+    case MOEBIT_SIGMOID_EXACT:
+        return x / (1 + v_exp(-z));
+    case MOEBIT_SIGMOID_EXPF:
+        return x / (1 + v_cuda_expf(-z));
+    case MOEBIT_SIGMOID_EX2_DIV:
+        return v_div_full(x, 1 + v_exp_approx(-z));
+    case MOEBIT_SIGMOID_EX2_RCP:
+    case MOEBIT_SIGMOID_TANH_APPROX:
+        break;
+    }
+    return x * v_logistic(sigmoid, z);
+}
+
+INLINE vfloat v_gate_times(const moebit_activation_rule *rule, vfloat gate, vfloat u)
+{
+    return (rule->bf16_gate ? v_round_bf16(gate) : gate) * u;
 }
 
 static inline vfloat v_rule_tanh(const moebit_activation_rule *rule, vfloat z)
@@ -54,15 +80,15 @@ INLINE vfloat v_clamp(const moebit_activation_rule *rule, vfloat x, float limit)
 {
     if (moebit_form_has(rule->form, MOEBIT_CLAMPS_BELOW_FIRST))
         return v_clamp_above(rule, -v_clamp_above(rule, -x, limit), limit);
-    return v_max(v_all(-limit), v_clamp_above(rule, x, limit));
+    return v_max(v_all(-moebit_clamp_limit(rule, limit)), v_clamp_above(rule, x, limit));
 }
 
 INLINE vfloat v_swish(const moebit_activation_rule *rule, vfloat g, float alpha)
 {
     if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
         return v_rcp_approx(1 + v_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
-    if (rule->form == MOEBIT_ACTIVATION_FORM_DEEPGEMM && rule->sigmoid == MOEBIT_SIGMOID_EXACT)
-        return g / (1 + v_exp(-(g * alpha)));
+    if (moebit_divides_gate(rule))
+        return v_over_logistic(rule->sigmoid, g, g * alpha);
     return g * v_logistic(rule->sigmoid, g * alpha);
 }
 
@@ -80,19 +106,55 @@ INLINE vfloat v_situ(const moebit_activation_rule *rule,
                             ? (capped * sigmoid) * constants->situ_beta
                             : (constants->situ_beta * capped) * sigmoid;
     const float cap = constants->situ_linear_beta;
-    return gate * (cap != 0 ? cap * v_capped_tanh(rule, u, cap) : u);
+    return v_gate_times(rule, gate, cap != 0 ? cap * v_capped_tanh(rule, u, cap) : u);
+}
+
+INLINE vfloat v_swiglu(const moebit_activation_rule *rule,
+                       const moebit_activation_constants *constants, vfloat g, vfloat u,
+                       vfloat plain_u)
+{
+    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE && !rule->bf16_gate)
+        return (u * g) * v_logistic(rule->sigmoid, g * constants->alpha);
+    if (rule->form == MOEBIT_ACTIVATION_FORM_VLLM_OAI && !rule->bf16_gate)
+        return v_over_logistic(rule->sigmoid, u * g, g * constants->alpha);
+    const vfloat gate = v_swish(rule, g, constants->alpha);
+    if (rule->form != MOEBIT_ACTIVATION_FORM_TRITON || !moebit_adds_beta(rule))
+        return v_gate_times(rule, gate, u);
+    return rule->bf16_gate ? v_gate_times(rule, gate, v_round_bf16(u))
+                           : v_fma(gate, plain_u, gate * constants->beta) * constants->up_scale;
+}
+
+INLINE vfloat v_trtllm_glu(const moebit_activation_rule *rule,
+                           const moebit_activation_constants *constants, vfloat g, vfloat u)
+{
+    const float scale = constants->gate_scale, alpha = constants->alpha;
+    g = v_max(v_all(-FLT_MAX), g);
+    const vfloat z = g * moebit_mul_ftz(alpha, scale);
+    vfloat factor;
+    if (rule->kind == MOEBIT_ACTIVATION_GELU_TANH)
+        factor =
+            0.5f * (v_rule_tanh(rule, v_fma(z, z * (z * 0.044715f), z) * 0.7978845608028654f) + 1);
+    else if (moebit_sigmoid_is_ex2(rule->sigmoid))
+        factor = v_rcp_approx(1 + v_ex2_approx(g * -moebit_mul_ftz(alpha * MOEBIT_LOG2_E, scale)));
+    else
+        factor = v_logistic(rule->sigmoid, z);
+    return v_gate_times(rule, g * factor,
+                        v_fma(u, v_all(scale), v_all(moebit_mul_ftz(constants->beta, scale)))) *
+           constants->up_scale;
 }
 
 INLINE vfloat v_gated(const moebit_activation_rule *rule,
-                      const moebit_activation_constants *constants, vfloat g, vfloat u)
+                      const moebit_activation_constants *constants, vfloat g, vfloat u,
+                      vfloat plain_u)
 {
     if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_STEP)
-        return v_clamp_above(rule, v_swish(rule, g, 1), constants->gate_limit) * u;
+        return v_gate_times(rule, v_clamp_above(rule, v_swish(rule, g, 1), constants->gate_limit),
+                            u);
     if (rule->kind == MOEBIT_ACTIVATION_GELU)
-        return ((0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f))) * u;
+        return v_gate_times(rule, (0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f)), u);
     if (rule->kind == MOEBIT_ACTIVATION_GELU_TANH) {
         const vfloat inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
-        return ((0.5f * g) * (1 + v_rule_tanh(rule, inner))) * u;
+        return v_gate_times(rule, (0.5f * g) * (1 + v_rule_tanh(rule, inner)), u);
     }
     if (rule->kind == MOEBIT_ACTIVATION_RELU2) {
         const vfloat negated = v_clamp_above(rule, -g, 0);
@@ -101,9 +163,7 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule,
     if (rule->kind == MOEBIT_ACTIVATION_SITU)
         return v_situ(rule, constants, g, u);
     if (rule->kind == MOEBIT_ACTIVATION_SILU || rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI)
-        return rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE
-                   ? (u * g) * v_logistic(rule->sigmoid, g * constants->alpha)
-                   : v_swish(rule, g, constants->alpha) * u;
+        return v_swiglu(rule, constants, g, u, plain_u);
     return v_all(NAN); /* v_can_activate declines it */
 }
 
@@ -112,10 +172,11 @@ INLINE vfloat v_activate(const moebit_activation_rule *rule,
 {
     if (!moebit_activation_has(rule->kind, MOEBIT_CLAMPS_AFTER))
         g = v_clamp_above(rule, g, constants->gate_limit);
-    u = v_clamp(rule, u, constants->up_limit);
-    if (moebit_adds_beta(rule))
-        u += constants->beta;
-    return v_gated(rule, constants, g * constants->gate_scale, u * constants->up_scale) *
+    const vfloat plain_u = v_clamp(rule, u, constants->up_limit);
+    if (moebit_is_trtllm_glu(rule))
+        return v_trtllm_glu(rule, constants, g, plain_u);
+    u = moebit_adds_beta(rule) ? plain_u + constants->beta : plain_u;
+    return v_gated(rule, constants, g * constants->gate_scale, u * constants->up_scale, plain_u) *
            constants->out_scale;
 }
 

@@ -19,19 +19,34 @@ INLINE vfloat load_bias(const float *bias, int64_t count, float divisor)
     return divisor == 1 ? value : value / divisor;
 }
 
+INLINE vfloat within_bf16(bool saturates, vfloat x)
+{
+    return saturates ? v_max(v_all(-MOEBIT_BF16_MAX), v_min(v_all(MOEBIT_BF16_MAX), x)) : x;
+}
+
+INLINE vfloat scale_sum(moebit_sum_factors factors, vfloat sum, const float *channel_scale,
+                        int64_t channel, int64_t count)
+{
+    sum = (sum * factors.first) * factors.second;
+    return (channel_scale ? sum * v_load_floats(channel_scale + channel, count) : sum) *
+           factors.last;
+}
+
 static void scale_sums(const moebit_gate_up_job *shared, int64_t route, moebit_sum_scales scales,
                        int64_t first, int64_t end)
 {
     const moebit_gate_up_job job = *shared;
-    const float scale = moebit_gate_up_scale(shared, route, scales.scale);
+    const moebit_sum_factors factors = moebit_gate_up_factors(shared, route, scales);
     const int64_t channels = job.routes.experts[route] * job.cols;
     for (int64_t col = first; col < end; col += LANES) {
-        vfloat value = v_load(job.values, route, col, end - col) * scale;
-        if (job.channel_scale)
-            value *= v_load_floats(job.channel_scale + channels + col, end - col);
+        vfloat value = scale_sum(factors, v_load(job.values, route, col, end - col),
+                                 job.channel_scale, channels + col, end - col);
+        if (job.rounds_before_bias)
+            value = v_round_bf16(value);
         if (job.bias)
             value += load_bias(job.bias + channels + col, end - col, scales.bias_divisor);
-        v_store(job.values, route, col, end - col, job.bf16 ? v_round_bf16(value) : value);
+        v_store(job.values, route, col, end - col,
+                job.bf16 ? v_round_bf16(within_bf16(job.saturates, value)) : value);
     }
 }
 
@@ -74,7 +89,8 @@ void KERNEL(activate)(const void *any, int64_t route, int64_t first, int64_t end
                               v_load(job.gate_up, route, up + col, end - col));
         if (job.weighted)
             h *= job.routes.weights[route];
-        v_store(job.h, route, col, end - col, job.bf16 ? v_round_bf16(h) : h);
+        v_store(job.h, route, col, end - col,
+                job.bf16 ? v_round_bf16(within_bf16(job.saturates, h)) : h);
     }
 }
 
@@ -87,19 +103,19 @@ void KERNEL(down)(const void *any, int64_t route, int64_t first, int64_t end)
             clear(job.out, route, first, end);
         return;
     }
-    const moebit_expert_scales scales = job.routes.scales[expert];
-    const float weight = job.weighted ? job.routes.weights[route] : 1.0f;
-    const float scale =
-        scales.down.scale * (job.token_scale ? weight * job.token_scale[route] : weight);
-    const float bias_weight = moebit_down_bias_weight(any, route);
-    const int64_t row = job.out_rows ? job.out_rows[route] : route;
+    const moebit_down_factors factors = moebit_down_factors_of(any, route, expert);
+    const float bias_divisor = job.routes.scales[expert].down.bias_divisor;
+    const int64_t row = job.out_rows ? job.out_rows[route] : route, channels = expert * job.cols;
     for (int64_t col = first; col < end; col += LANES) {
-        vfloat value = v_load(job.sums, route, col, end - col) * scale;
-        if (job.channel_scale)
-            value *= v_load_floats(job.channel_scale + expert * job.cols + col, end - col);
+        vfloat value = scale_sum(factors.sum, v_load(job.sums, route, col, end - col),
+                                 job.channel_scale, channels + col, end - col);
+        if (job.rounds_before_bias)
+            value = v_round_bf16(value);
         if (job.bias)
-            value += bias_weight * load_bias(job.bias + expert * job.cols + col, end - col,
-                                             scales.down.bias_divisor);
-        v_store(job.out, row, col, end - col, value * scales.down_scale);
+            value +=
+                factors.bias_weight * load_bias(job.bias + channels + col, end - col, bias_divisor);
+        value *= factors.scale;
+        value = (factors.rounds ? v_round_bf16(value) : value) * factors.weight;
+        v_store(job.out, row, col, end - col, within_bf16(job.saturates, value));
     }
 }

@@ -90,22 +90,6 @@ static void add_term(const stretch *at, term added, bool starts, vfloat *restric
     }
 }
 
-/* The slot in [first, end) that arrives next after `*now`, which it advances. */
-static int32_t next_arrival(const stretch *at, int32_t first, int32_t end, int64_t *now)
-{
-    int64_t soonest = INT64_MAX;
-    int32_t next = first;
-    for (int32_t slot = first; slot < end; slot++) {
-        const int64_t time = moebit_arrival_time(at->job, at->token, slot);
-        if (time > *now && time < soonest) {
-            soonest = time;
-            next = slot;
-        }
-    }
-    *now = soonest;
-    return next;
-}
-
 static void sum_slots(const stretch *at, int32_t first, int32_t end, float routed_scale,
                       vfloat *sums)
 {
@@ -114,9 +98,10 @@ static void sum_slots(const stretch *at, int32_t first, int32_t end, float route
     bool starts = true;
     int64_t now = INT64_MIN;
     for (int32_t turn = first; turn < end; turn++) {
-        const bool atomic = job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
+        const int32_t slot =
+            job->sorted ? moebit_next_arrival(job, at->token, first, end, &now) : turn;
         term added;
-        if (!find_term(at, atomic ? next_arrival(at, first, end, &now) : turn, &added))
+        if (!find_term(at, slot, &added))
             continue;
         if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
             if (job->rank_sum == MOEBIT_RANK_SUM_SWITCH && added.weight == 0)

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/formats.h"
 
+#include "common/numerics/dot.h"
 #include "common/numerics/elementary.h"
 
 _Static_assert(sizeof(moebit_quadratic) == 16, "v_quadratics() loads a row as four words");
@@ -76,6 +77,37 @@ INLINE vfloat v_ex2_approx(vfloat x)
 INLINE vfloat v_exp_approx(vfloat x)
 {
     return v_ex2_approx(x * MOEBIT_LOG2_E);
+}
+
+INLINE vfloat v_cuda_expf(vfloat x)
+{
+    const vfloat place =
+        v_min(v_max(v_fma(x, v_all(MOEBIT_EXPF_SLOPE), v_all(0.5f)), v_all(0)), v_all(1));
+    vint steps = v_to_int(place * 252);
+    steps += v_fma(place, v_all(252), v_from_int(-steps)) < 0;
+    const vfloat whole = v_fma(x, v_all(MOEBIT_LOG2_E), v_from_int(126 - steps));
+    return v_ex2_approx(v_fma(x, v_all(MOEBIT_LOG2_E_REST), whole)) * (vfloat)((steps + 1) << 23);
+}
+
+INLINE vfloat v_div_full(vfloat a, vfloat b)
+{
+    const vfloat shrink = v_select(v_abs(b) > 0x1p126f, v_all(0.25f), v_all(1));
+    return (a * shrink) * v_rcp_approx(b * shrink);
+}
+
+/* moebit_promote() */
+INLINE vfloat v_promote(moebit_scale_order order, vfloat a_scale, vfloat b_scale, vfloat part,
+                        vfloat sum)
+{
+    switch (order) {
+    case MOEBIT_SCALE_ORDER_INPUT_FIRST:
+        return v_fma(part * a_scale, b_scale, sum);
+    case MOEBIT_SCALE_ORDER_WEIGHT_FIRST:
+        return v_fma(part * b_scale, a_scale, sum);
+    case MOEBIT_SCALE_ORDER_TOGETHER:
+        break;
+    }
+    return v_fma(a_scale * b_scale, part, sum);
 }
 
 INLINE vfloat v_tanh_approx(vfloat x)

@@ -1,6 +1,7 @@
 /* The GEMM for any formats and plan: common/numerics/dot.h over a block of routes and columns. */
 #include "cpu/kernels/general.h"
 
+#include "cpu/kernels/functions.h"
 #include "cpu/kernels/strip.h"
 #include "cpu/kernels/views.h"
 
@@ -135,7 +136,8 @@ static void end_chains(const block *at, side *cols, dot_sums *sums, int64_t firs
         if (plan->promoted) {
             const float a_scale =
                 moebit_operand_interval_scale(chain.a->operand, chain.a->rows[chain.lane], first);
-            value = sums->intervals = v_fma(a_scale * b_scales, value, sums->intervals);
+            value = sums->intervals =
+                v_promote(plan->scale_order, v_all(a_scale), b_scales, value, sums->intervals);
         }
         if (ends_slice) {
             sums->slices = first_slice ? value : sums->slices + value;

@@ -172,17 +172,11 @@ INLINE void quantize_blocks(const moebit_quantize_job *job, moebit_format format
     }
 }
 
-static bool fp8_can_quantize(moebit_recipe recipe)
+INLINE vint fp8_code(moebit_fp8_encoding encoding, vfloat x)
 {
-    return recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_FLASHINFER ||
-           recipe == MOEBIT_RECIPE_DEEPGEMM || recipe == MOEBIT_RECIPE_TRTLLM;
-}
-
-INLINE vint fp8_code(moebit_recipe recipe, vfloat x, float scale, float inverse)
-{
-    if (recipe == MOEBIT_RECIPE_DEEPGEMM || recipe == MOEBIT_RECIPE_TRTLLM)
-        return v_e4m3_encode(v_mul(recipe == MOEBIT_RECIPE_TRTLLM, x, v_all(inverse)));
-    return v_e4m3_clamped(x / scale);
+    const vfloat y =
+        encoding.divides ? x / encoding.factor : v_mul(encoding.flushes, x, v_all(encoding.factor));
+    return encoding.clamps ? v_e4m3_clamped(y) : v_e4m3_encode(y);
 }
 
 /* Columns [first, end) of fp8_token or fp8_block, which share a scale. */
@@ -190,26 +184,20 @@ static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t fi
 {
     const moebit_operand *out = &job->out;
     const moebit_recipe recipe = job->recipe;
-    if (!fp8_can_quantize(recipe)) {
-        quantize_one_by_one(job, row, first / MOEBIT_MX_BLOCK,
-                            moebit_ceil_div(end, MOEBIT_MX_BLOCK));
-        return;
-    }
     const source_row source = open_row(&job->source, row);
     const bool by_token = moebit_has_row_scales(out->format);
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
-    const float scale = by_token
-                            ? moebit_fp8_token_scale(job->amax[row], job->amax_limit)
-                            : moebit_fp8_block_scale(recipe, job->scale_type,
-                                                     moebit_quantize_block_amax(job, row, block));
+    const float amax = by_token ? job->amax[row] : moebit_quantize_block_amax(job, row, block);
+    const float scale = by_token ? moebit_fp8_token_scale(amax, job->amax_limit)
+                                 : moebit_fp8_block_scale(recipe, job->scale_type, amax);
     if (first == block * MOEBIT_FP8_BLOCK && row % out->block_rows == 0)
         ((float *)out->scales)[row / out->block_rows * out->scale_stride + block] =
             moebit_source_is_live(&job->source, row) ? scale : 0.0f;
-    const float inverse = recipe == MOEBIT_RECIPE_TRTLLM ? moebit_rcp_approx(scale) : 1 / scale;
+    const moebit_fp8_encoding encoding =
+        moebit_fp8_encoding_of(recipe, job->scale_type, amax, scale);
     uint8_t *data = out->data + row * out->data_stride;
     for (int64_t col = first; col < end; col += LANES)
-        v_store_codes(data + col, 1, end - col,
-                      fp8_code(recipe, read_row(&source, col, end), scale, inverse));
+        v_store_codes(data + col, 1, end - col, fp8_code(encoding, read_row(&source, col, end)));
 }
 
 /* fp8_tensor and the formats without scales. */

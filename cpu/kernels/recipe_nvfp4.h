@@ -56,6 +56,11 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
         bytes = nvfp4_nonzero_scales(amax, inverse);
         return (block_scales){bytes, inverse * v_rcp_approx(v_e4m3_decode(bytes))};
     }
+    if (job->recipe == MOEBIT_RECIPE_TRTLLM) {
+        bytes = v_e4m3_encode(v_abs(amax * encode) * MOEBIT_ONE_SIXTH);
+        return (block_scales){bytes,
+                              (vfloat)((vint)v_rcp_approx(v_e4m3_decode(bytes)) & (bytes != 0))};
+    }
     if (job->recipe == MOEBIT_RECIPE_FLASHINFER_NORM) {
         bytes = v_e4m3_clamped((encode * amax) * MOEBIT_ONE_SIXTH);
         const vfloat value = v_e4m3_decode(bytes);
@@ -88,8 +93,10 @@ static inline block_scales nvfp4_scales(const moebit_quantize_job *job, vfloat a
     return nvfp4_other_scales(job, amax, row->global);
 }
 
-INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor)
+INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor, float encode)
 {
+    if (recipe == MOEBIT_RECIPE_TRTLLM)
+        return v_e2m1_encode(v_mul(true, x, factor) * encode);
     /* a subnormal product has the code of its flushed value */
     if (recipe == MOEBIT_RECIPE_FLASHINFER || recipe == MOEBIT_RECIPE_FLASHINFER_IEEE)
         return v_e2m1_encode(v_flush(x) * v_flush(factor));
@@ -118,7 +125,7 @@ static inline bool nvfp4_can_quantize(moebit_recipe recipe, const row_scale *row
                              1u << MOEBIT_RECIPE_COMPRESSED_TENSORS | 1u << MOEBIT_RECIPE_DEEPGEMM |
                              1u << MOEBIT_RECIPE_CUTEDSL | 1u << MOEBIT_RECIPE_VLLM_NORM |
                              1u << MOEBIT_RECIPE_FLASHINFER_NORM | 1u << MOEBIT_RECIPE_MEGAMOE |
-                             1u << MOEBIT_RECIPE_CUTEDSL_WIRE;
+                             1u << MOEBIT_RECIPE_CUTEDSL_WIRE | 1u << MOEBIT_RECIPE_TRTLLM;
     if (!(recipes >> recipe & 1))
         return false;
     const float row_amax = row->global.row_amax;
@@ -146,7 +153,7 @@ INLINE vint nvfp4_quantize(const moebit_quantize_job *job, const vfloat *x, vflo
         return scales.bytes;
     }
     for (int i = 0; i < MOEBIT_NVFP4_BLOCK; i++)
-        codes[i] = nvfp4_code(recipe, x[i], scales.factors) & kept;
+        codes[i] = nvfp4_code(recipe, x[i], scales.factors, row->global.encode) & kept;
     return scales.bytes & kept;
 }
 

@@ -60,6 +60,7 @@ static bool is_native_fp8_block(const moebit_gemm_job &job)
 {
     const moebit_operand &a = job.a;
     return moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_hopper_8_bit) &&
+           job.plan.scale_order == MOEBIT_SCALE_ORDER_TOGETHER &&
            a.format == MOEBIT_FORMAT_FP8_BLOCK && a.block_rows == 1 &&
            aligned(a.data, a.data_stride) && a.data_stride <= INT32_MAX &&
            a.scale_stride <= INT32_MAX;

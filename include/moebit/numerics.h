@@ -18,6 +18,20 @@ typedef enum moebit_preset {
     MOEBIT_PRESET_DEEPGEMM,       /* DeepGEMM's MegaMoE for MXFP8 tokens and MXFP4 weights */
     MOEBIT_PRESET_DEEPGEMM_NVFP4, /* the same for NVFP4 */
     MOEBIT_PRESET_CUTEDSL_WIRE,   /* FlashInfer's MegaMoE */
+    /* Kernels on Hopper. moebit_preset_title() says which. */
+    MOEBIT_PRESET_VLLM_TRITON,
+    MOEBIT_PRESET_VLLM_TRITON_SWAP_AB,
+    MOEBIT_PRESET_VLLM_FUSED_EXPERTS,
+    MOEBIT_PRESET_VLLM_FUSED_EXPERTS_SWAP_AB,
+    MOEBIT_PRESET_VLLM_CUTLASS,
+    MOEBIT_PRESET_DEEPGEMM_HOPPER,
+    MOEBIT_PRESET_SCALED_MM,
+    MOEBIT_PRESET_TRITON_KERNELS,
+    MOEBIT_PRESET_TRANSFORMERS,
+    MOEBIT_PRESET_TRANSFORMERS_EAGER,
+    MOEBIT_PRESET_MARLIN,
+    MOEBIT_PRESET_HUMMING,
+    MOEBIT_PRESET_CUTLASS_HOPPER,
 } moebit_preset;
 
 typedef enum moebit_accumulate {
@@ -42,6 +56,20 @@ typedef enum moebit_promotion {
     MOEBIT_PROMOTION_128,
 } moebit_promotion;
 
+/* How a sum meets the fp32 scales of its two operands. */
+typedef enum moebit_scale_order {
+    MOEBIT_SCALE_ORDER_TOGETHER = 1, /* sum * (input scale * weight scale) */
+    MOEBIT_SCALE_ORDER_INPUT_FIRST,
+    MOEBIT_SCALE_ORDER_WEIGHT_FIRST,
+} moebit_scale_order;
+
+/* What the length of a chain of split-K is a multiple of. */
+typedef enum moebit_split_k_tile {
+    MOEBIT_SPLIT_K_TILE_128 = 1,
+    MOEBIT_SPLIT_K_TILE_256,
+    MOEBIT_SPLIT_K_TILE_512,
+} moebit_split_k_tile;
+
 /* How a quantizer picks its bytes. A name has a meaning only together with a format. */
 typedef enum moebit_recipe {
     MOEBIT_RECIPE_FLASHINFER = 1,         /* nvfp4, mxfp4, mxfp8, fp8_block */
@@ -56,11 +84,14 @@ typedef enum moebit_recipe {
     MOEBIT_RECIPE_OCP,                    /* mxfp4, mxfp8 */
     MOEBIT_RECIPE_DEEPGEMM,               /* mxfp4, mxfp8, fp8_block; nvfp4: its epilogue's */
     MOEBIT_RECIPE_CUTEDSL,                /* nvfp4: the GEMM epilogue's */
-    MOEBIT_RECIPE_TRTLLM,                 /* fp8_block: the activation kernel's */
+    MOEBIT_RECIPE_TRTLLM,                 /* nvfp4: its epilogue's; fp8_block: its activation's */
     MOEBIT_RECIPE_VLLM_NORM,              /* nvfp4: vLLM's fused norm's */
     MOEBIT_RECIPE_FLASHINFER_NORM,        /* nvfp4, mxfp4: FlashInfer's fused norm's */
     MOEBIT_RECIPE_MEGAMOE,                /* nvfp4: vLLM's, for the tokens of DeepGEMM's MegaMoE */
     MOEBIT_RECIPE_CUTEDSL_WIRE,           /* nvfp4: FlashInfer's MegaMoE's */
+    MOEBIT_RECIPE_TRTLLM_GEMM,            /* fp8_block: for GEMM1's output */
+    MOEBIT_RECIPE_VLLM_FUSED,             /* fp8_block: vLLM's silu_and_mul_per_block_quant */
+    MOEBIT_RECIPE_VLLM_TRITON,            /* fp8_block: vLLM's, between DeepGEMM's GEMMs */
 } moebit_recipe;
 
 typedef enum moebit_error_metric {
@@ -130,6 +161,7 @@ typedef enum moebit_sum_order {
 typedef enum moebit_scale_folding {
     MOEBIT_SCALE_FOLDING_REAL = 1, /* sums are scaled first */
     MOEBIT_SCALE_FOLDING_RAW,      /* biases and limits are divided by the scale instead */
+    MOEBIT_SCALE_FOLDING_DEFERRED, /* as raw; NVFP4's requantizer applies the last scale */
 } moebit_scale_folding;
 
 typedef enum moebit_gemm1_out {
@@ -143,6 +175,7 @@ typedef enum moebit_sigmoid {
     MOEBIT_SIGMOID_EX2_RCP,
     MOEBIT_SIGMOID_EX2_DIV,
     MOEBIT_SIGMOID_TANH_APPROX,
+    MOEBIT_SIGMOID_EXPF, /* CUDA's expf without fast math, and an exact division */
 } moebit_sigmoid;
 
 typedef enum moebit_tanh {
@@ -158,6 +191,10 @@ typedef enum moebit_activation_form {
     MOEBIT_ACTIVATION_FORM_CUTLASS,
     MOEBIT_ACTIVATION_FORM_DEEPGEMM,
     MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE,
+    MOEBIT_ACTIVATION_FORM_TRTLLM,
+    MOEBIT_ACTIVATION_FORM_VLLM,
+    MOEBIT_ACTIVATION_FORM_VLLM_OAI,
+    MOEBIT_ACTIVATION_FORM_TRITON,
 } moebit_activation_form;
 
 /* What becomes of a checkpoint's input scales when it has one per expert. */
@@ -169,7 +206,11 @@ typedef enum moebit_input_scales {
 /* What the router weight multiplies, unless it is on the input. expert_norm always takes `sum`. */
 typedef enum moebit_router_weight_at {
     MOEBIT_ROUTER_WEIGHT_AT_SUM = 1,
-    MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION, /* before it is quantized */
+    MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION,       /* before it is quantized */
+    MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR,      /* GEMM2's row, before it is rounded */
+    MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR_BF16, /* the same with the weight in BF16 */
+    MOEBIT_ROUTER_WEIGHT_AT_ROW,              /* the rounded row, in BF16 */
+    MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED, /* the same; the weight carries GEMM2's global scale */
 } moebit_router_weight_at;
 
 typedef enum moebit_order {
@@ -181,6 +222,7 @@ typedef enum moebit_combine {
     MOEBIT_COMBINE_ORDERED = 1, /* in fp32, by slot */
     MOEBIT_COMBINE_ATOMIC,      /* weighted rows added in BF16, in `atomic_order` */
     MOEBIT_COMBINE_ROUNDED,     /* each weighted row is rounded, then added in fp32 by slot */
+    MOEBIT_COMBINE_SORTED,      /* in fp32, in `atomic_order` */
 } moebit_combine;
 
 /* What GEMM2's rows pass through on their way to the sum. expert_norm always takes `bf16`. */
@@ -231,6 +273,12 @@ typedef enum moebit_subnormals {
     MOEBIT_SUBNORMALS_FLUSH,
 } moebit_subnormals;
 
+/* What a value beyond BF16's range becomes when the experts round it. */
+typedef enum moebit_overflow {
+    MOEBIT_OVERFLOW_INFINITY = 1,
+    MOEBIT_OVERFLOW_SATURATE,
+} moebit_overflow;
+
 #define MOEBIT_MAX_SPLIT_K 256
 
 typedef struct moebit_numerics {
@@ -241,7 +289,7 @@ typedef struct moebit_numerics {
     moebit_accumulate accumulate;
     moebit_instruction instruction;
     moebit_promotion promotion;
-    int32_t split_k; /* chains of ceil(K / split_k) elements, rounded up to 128, added in order */
+    int32_t split_k; /* chains of ceil(K / split_k) elements, in whole tiles, added in order */
 
     /* Quantizers. */
     moebit_recipe recipe;
@@ -285,6 +333,13 @@ typedef struct moebit_numerics {
     moebit_norm_mean norm_mean;
     moebit_accuracy rsqrt;
     moebit_subnormals subnormals;
+
+    /* More of dot products and experts. */
+    moebit_scale_order scale_order;
+    moebit_split_k_tile split_k_tile;
+    moebit_order bias1;         /* relative to the rounding of gemm1_out=bf16 */
+    moebit_precision gate_type; /* of the gate's function, before it multiplies up */
+    moebit_overflow overflow;
 } moebit_numerics;
 
 /* The preset `exact` with no override. Wherever numerics are asked for, NULL means the same. */
@@ -301,5 +356,13 @@ MOEBIT_API moebit_status moebit_numerics_set(moebit_numerics *numerics, const ch
 MOEBIT_API int moebit_numerics_in_force(const moebit_numerics *numerics, const char *key);
 
 MOEBIT_API bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format);
+
+/* What a preset models, for people: "DeepGEMM on Hopper". NULL for an unknown preset. */
+MOEBIT_API const char *moebit_preset_title(moebit_preset preset);
+
+/* Whether the kernel that a preset is named for has a layer with weights and activations in these
+ * formats. The preset computes any other layer too, but then predicts no kernel. */
+MOEBIT_API bool moebit_preset_has_kernel(moebit_preset preset, moebit_format format,
+                                         moebit_format act_format);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 /* The library gets `numerics`, and the oracle the same choices spelt out. */
 static void assert_preset(layer l, const char *numerics, const char *spelt_out)
@@ -122,6 +123,46 @@ TEST(every_rounding_option_matches_the_oracle)
     }
 }
 
+TEST(the_steps_of_hopper_kernels_match_the_oracle)
+{
+    static const char *const options[] = {
+        "scale_order=input_first router_weight_at=accumulator bias2=after",
+        "scale_order=weight_first router_weight_at=accumulator_bf16 combine=sorted",
+        "scale_order=weight_first combine=atomic",
+        "gemm1_out=bf16 bias1=after router_weight_at=row bias2=after combine=atomic",
+        "router_weight_at=row_folded bias2=after",
+        "scale_folding=deferred router_weight_at=row_folded",
+        "combine=sorted atomic_order=slot_reversed",
+    };
+    for (int i = 0; i < FORMAT_PAIRS * COUNT(options); i++) {
+        layer l = with_tokens(new_layer(format_pairs[i % FORMAT_PAIRS], MOEBIT_ACTIVATION_SILU), 2);
+        assert_matches_oracle(l, options[i / FORMAT_PAIRS]);
+        l.weights.w2_bias = ABSENT;
+        if (strstr(options[i / FORMAT_PAIRS], "row_folded"))
+            assert_matches_oracle(l, options[i / FORMAT_PAIRS]);
+    }
+}
+
+TEST(a_rounded_gate_matches_the_oracle_in_every_activation_and_form)
+{
+    EACH_CHOICE (activation, activation) {
+        const layer l = with_tokens(nvfp4_layer(activation), 1);
+        for (int form = 1; moebit_choices("activation_form")[form]; form++) {
+            char choices[256];
+            snprintf(choices, sizeof choices, "gate_type=bf16 activation_form=%s sigmoid=%s",
+                     moebit_choices("activation_form")[form], form % 2 ? "expf" : "ex2_div");
+            assert_matches_oracle(l, choices);
+        }
+    }
+}
+
+TEST(saturated_rows_match_the_oracle)
+{
+    layer l = with_tokens(nvfp4_layer(MOEBIT_ACTIVATION_SILU), 2);
+    fill(l.weights.w2_global_scale, 3e38f);
+    assert_matches_oracle(l, "overflow=saturate gemm1_out=bf16 intermediate=bf16");
+}
+
 TEST(shared_experts_offsets_and_weights_on_the_input_match_the_oracle)
 {
     const int pairs[] = {0, 1, 6};
@@ -171,7 +212,16 @@ TEST(presets_make_the_documented_choices)
     }
 }
 
-#define TRTLLM "accumulate=sm100 sigmoid=ex2_div tanh=sigmoid recipe=flashinfer scale_folding=raw"
+#define TRTLLM "accumulate=sm100 sigmoid=ex2_div activation_form=trtllm overflow=saturate "
+
+static void assert_trtllm_nvfp4(layer l)
+{
+    char choices[256];
+    snprintf(choices, sizeof choices, TRTLLM "recipe=flashinfer scale_folding=deferred %s %s",
+             l.weights.per_token_scale ? "" : "requantize_recipe=trtllm",
+             l.weights.activation == MOEBIT_ACTIVATION_GELU_TANH ? "tanh=approx" : "tanh=sigmoid");
+    assert_preset(l, "trtllm", choices);
+}
 
 /* No scale of these layers is a power of two, so a wrong order of folding shows. */
 TEST(trtllm_folds_nvfp4_scales_as_the_oracle_does)
@@ -181,7 +231,7 @@ TEST(trtllm_folds_nvfp4_scales_as_the_oracle_does)
             layer l = with_tokens(new_layer(format_pairs[per_token], activation), 3);
             if (activation == MOEBIT_ACTIVATION_SITU)
                 l.weights.swiglu_limit.value = 1.3f;
-            assert_preset(l, "trtllm", TRTLLM);
+            assert_trtllm_nvfp4(l);
         }
     }
 }
@@ -234,7 +284,7 @@ TEST(scales_in_all_terms_match_the_oracle)
     EACH_CHOICE (scale_terms, terms) {
         EACH_CHOICE (activation, activation) {
             layer l = in_terms(nvfp4_layer(activation), terms);
-            assert_preset(l, "trtllm", TRTLLM);
+            assert_trtllm_nvfp4(l);
             assert_matches_oracle(l, activation % 2 ? "bias2=after" : "");
         }
     }
@@ -258,7 +308,7 @@ TEST(trtllm_rounds_fp8_block_twice)
                   "accumulate=sm100 gemm1_out=fp8_block sigmoid=ex2_div activation_form=cutlass "
                   "recipe=vllm requantize_recipe=trtllm");
     assert_preset(new_layer(format_pairs[2], MOEBIT_ACTIVATION_SWIGLU_OAI), "trtllm",
-                  "accumulate=sm100 sigmoid=ex2_div recipe=flashinfer");
+                  TRTLLM "recipe=flashinfer requantize_recipe=ocp");
 }
 
 #define DEEPGEMM "accumulate=sm100 gemm1_out=bf16 activation_form=deepgemm sigmoid=ex2_rcp "
@@ -313,6 +363,9 @@ int main(void)
         cmocka_unit_test(every_activation_matches_the_oracle_in_every_form),
         cmocka_unit_test(activation_constants_may_differ_by_expert),
         cmocka_unit_test(every_rounding_option_matches_the_oracle),
+        cmocka_unit_test(the_steps_of_hopper_kernels_match_the_oracle),
+        cmocka_unit_test(a_rounded_gate_matches_the_oracle_in_every_activation_and_form),
+        cmocka_unit_test(saturated_rows_match_the_oracle),
         cmocka_unit_test(shared_experts_offsets_and_weights_on_the_input_match_the_oracle),
         cmocka_unit_test(presets_make_the_documented_choices),
         cmocka_unit_test(trtllm_folds_nvfp4_scales_as_the_oracle_does),

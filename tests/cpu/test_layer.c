@@ -119,7 +119,7 @@ TEST(prepared_weights_grow_by_a_tenth_at_most)
         moebit_weights *weights = NULL;
         assert_int_equal(moebit_weights_create(variants[0], &l.weights, &weights), MOEBIT_OK);
         assert_in_range(moebit_weights_bytes(weights), 1,
-                        LAYER_EXPERTS * 3 * size * size * 9 / 16 * 11 / 10);
+                        LAYER_EXPERTS * (3 * size * size * 9 / 16 * 11 / 10 + 512 /* of scales */));
         moebit_weights_destroy(variants[0], weights);
     }
 }

@@ -193,9 +193,15 @@ static float promoted_chain(const moebit_numerics *numerics, const operand *a, c
     if (!scaled && !(numerics->promotion == MOEBIT_PROMOTION_128 && is_fp8(a) && is_fp8(b)))
         return chain(numerics, a, b, first, end, c);
     for (int64_t k = first; k < end; k += 128) {
-        float scale = (a->group_scales ? a->group_scales[k / 128] : 1) *
-                      (b->group_scales ? b->group_scales[k / 128] : 1);
-        c = fmaf(scale, chain(numerics, a, b, k, lesser(k + 128, end), 0), c);
+        float sa = a->group_scales ? a->group_scales[k / 128] : 1;
+        float sb = b->group_scales ? b->group_scales[k / 128] : 1;
+        float part = chain(numerics, a, b, k, lesser(k + 128, end), 0);
+        if (numerics->scale_order == MOEBIT_SCALE_ORDER_INPUT_FIRST)
+            c = fmaf(part * sa, sb, c);
+        else if (numerics->scale_order == MOEBIT_SCALE_ORDER_WEIGHT_FIRST)
+            c = fmaf(part * sb, sa, c);
+        else
+            c = fmaf(sa * sb, part, c);
     }
     return c;
 }
@@ -204,7 +210,10 @@ static float dot(const moebit_numerics *numerics, const operand *a, const operan
                  float c)
 {
     int64_t parts = numerics->split_k > 1 ? numerics->split_k : 1;
-    int64_t length = ((depth + parts - 1) / parts + 127) / 128 * 128;
+    int64_t tile = numerics->split_k_tile == MOEBIT_SPLIT_K_TILE_512   ? 512
+                   : numerics->split_k_tile == MOEBIT_SPLIT_K_TILE_256 ? 256
+                                                                       : 128;
+    int64_t length = (depth + parts * tile - 1) / (parts * tile) * tile;
     float sum = promoted_chain(numerics, a, b, 0, lesser(length, depth), c);
     for (int64_t k = length; k < depth; k += length)
         sum += promoted_chain(numerics, a, b, k, lesser(k + length, depth), 0);

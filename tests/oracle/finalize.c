@@ -132,7 +132,8 @@ static moebit_tensor sums(const moebit_finalize_args *args)
         for (int64_t rank = 0; rank < ranks; rank++) {
             r[rank].args = args;
             gather(&r[rank], rank, token);
-            if (is_atomic(args))
+            if (is_atomic(args) || (args->variant == MOEBIT_FINALIZE_TRTLLM &&
+                                    args->numerics->combine == MOEBIT_COMBINE_SORTED))
                 sort_by_arrival(&r[rank]);
         }
         for (int64_t col = 0; col < hidden; col++) {

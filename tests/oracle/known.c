@@ -9,7 +9,8 @@
 #define RECIPES                                                                              \
     "flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm",  \
         "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl", \
-        "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire"
+        "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire", "trtllm_gemm",  \
+        "vllm_fused", "vllm_triton"
 
 static const struct {
     const char *key;
@@ -47,16 +48,18 @@ static const struct {
     {"weights_type", NAMES("f32", "bf16")},
     {"normalize", NAMES("scale_first", "factor_first", "divide_first")},
     {"sum_order", NAMES("butterfly", "slot")},
-    {"scale_folding", NAMES("real", "raw")},
+    {"scale_folding", NAMES("real", "raw", "deferred")},
     {"gemm1_out", NAMES("fp32", "bf16", "fp8_block")},
-    {"sigmoid", NAMES("exact", "ex2_rcp", "ex2_div", "tanh_approx")},
+    {"sigmoid", NAMES("exact", "ex2_rcp", "ex2_div", "tanh_approx", "expf")},
     {"tanh", NAMES("exact", "sigmoid", "approx")},
-    {"activation_form", NAMES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire")},
+    {"activation_form", NAMES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire", "trtllm",
+                              "vllm", "vllm_oai", "triton")},
     {"intermediate", NAMES("fp32", "bf16")},
     {"bias2", NAMES("before", "after")},
     {"input_scales", NAMES("max", "per_expert")},
-    {"router_weight_at", NAMES("sum", "activation")},
-    {"combine", NAMES("ordered", "atomic", "rounded")},
+    {"router_weight_at",
+     NAMES("sum", "activation", "accumulator", "accumulator_bf16", "row", "row_folded")},
+    {"combine", NAMES("ordered", "atomic", "rounded", "sorted")},
     {"combine_dtype", NAMES("bf16", "mxfp8", "nvfp4")},
     {"atomic_order", NAMES("expert", "slot", "slot_reversed")},
     {"shared_sum", NAMES("fused", "separate")},
@@ -66,6 +69,11 @@ static const struct {
     {"norm_mean", NAMES("divide", "multiply", "rcp")},
     {"rsqrt", NAMES("exact", "approx")},
     {"subnormals", NAMES("keep", "flush")},
+    {"scale_order", NAMES("together", "input_first", "weight_first")},
+    {"split_k_tile", NAMES("128", "256", "512")},
+    {"bias1", NAMES("before", "after")},
+    {"gate_type", NAMES("f32", "bf16")},
+    {"overflow", NAMES("infinity", "saturate")},
 };
 
 _Noreturn void oracle_unknown(const char *key, int value)

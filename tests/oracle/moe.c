@@ -2,6 +2,8 @@
 #include "tests/oracle/oracle.h"
 #include "tests/support/calls.h"
 
+#include <math.h>
+
 typedef struct route {
     const moebit_weights_args *w;
     const moebit_moe_args *m;
@@ -31,6 +33,42 @@ static bool weights_activation(const moebit_moe_args *m)
 {
     return m->numerics->router_weight_at == MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION &&
            !m->router_weight_on_input;
+}
+
+static bool weights_rows(const moebit_moe_args *m)
+{
+    return !IS_ONE_OF(m->numerics->router_weight_at, 0, MOEBIT_ROUTER_WEIGHT_AT_SUM,
+                      MOEBIT_ROUTER_WEIGHT_AT_ACTIVATION) &&
+           !m->router_weight_on_input;
+}
+
+static float to_bf16(const moebit_numerics *n, float value)
+{
+    float rounded = round_to(&BF16, value);
+    return isinf(rounded) && n->overflow == MOEBIT_OVERFLOW_SATURATE
+               ? copysignf(float_of(0x7f7f0000), value)
+               : rounded;
+}
+
+/* The scales of one sum. `extra` multiplies whichever comes first. */
+typedef struct factors {
+    float input, weight, token, channel, extra;
+} factors;
+
+static factors factors_of(const oracle_scales *scales, int which, float both)
+{
+    if (scales->raw || !scales->apart)
+        return (factors){1, scales->raw ? 1 : both, 1, 1, 1};
+    return (factors){scales->inputs[which], scales->weights[which], 1, 1, 1};
+}
+
+static float scaled(const moebit_numerics *n, float sum, factors f)
+{
+    if (n->scale_order == MOEBIT_SCALE_ORDER_INPUT_FIRST)
+        return sum * (f.input * f.token * f.extra) * f.weight * f.channel;
+    if (n->scale_order == MOEBIT_SCALE_ORDER_WEIGHT_FIRST)
+        return sum * (f.weight * f.extra) * f.channel * (f.input * f.token);
+    return sum * (f.input * f.weight * f.token * f.extra) * f.channel;
 }
 
 static void copy_values(moebit_tensor to, moebit_tensor from)
@@ -86,7 +124,8 @@ static void multiply(const route *r, quantized_row a, moebit_tensor b, moebit_te
 
 static void pass_through_fp8_block(moebit_tensor values)
 {
-    moebit_quantize_args args = quantize_args_for(MOEBIT_FORMAT_FP8_BLOCK, values, "recipe=trtllm");
+    moebit_quantize_args args =
+        quantize_args_for(MOEBIT_FORMAT_FP8_BLOCK, values, "recipe=trtllm_gemm");
     oracle_quantize(&args);
     for (int64_t col = 0; col < cols_of(values); col++)
         set(values, 0, col, get(args.data, 0, col) * get(args.scale, 0, col / 128));
@@ -102,14 +141,17 @@ static void first_half(const route *r, quantized_row x)
     multiply(r, x, w->w13, w->w13_scale, sums);
     for (int64_t col = 0; col < cols_of(sums); col++) {
         float global = col < width ? scales.gate : scales.up;
-        float scale = (scales.raw ? 1 : global) * or_one(x.token_scale, 0, 0);
+        factors f = factors_of(&scales, col >= width, global);
+        f.token = or_one(x.token_scale, 0, 0), f.channel = channel_scale(r, w->w13_scale, col);
         if (r->m->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR)
-            scale *= round_to(&BF16, r->weight);
-        float value = get(sums, 0, col) * scale * channel_scale(r, w->w13_scale, col);
+            f.extra = round_to(&BF16, r->weight);
+        float value = scaled(n, get(sums, 0, col), f);
+        if (n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 && n->bias1 == MOEBIT_ORDER_AFTER)
+            value = round_to(&BF16, value);
         value += w->w13_bias.dtype
                      ? oracle_folded(&scales, get(w->w13_bias, r->expert, col), global)
                      : -0.0f;
-        set(sums, 0, col, n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 ? round_to(&BF16, value) : value);
+        set(sums, 0, col, n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 ? to_bf16(n, value) : value);
     }
     if (n->gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK)
         pass_through_fp8_block(sums);
@@ -118,8 +160,31 @@ static void first_half(const route *r, quantized_row x)
                                         get(sums, 0, cols_of(sums) - width + col));
         value *= weights_activation(r->m) ? r->weight : 1;
         bool narrow = x.token_scale.dtype || n->intermediate == MOEBIT_PRECISION_BF16;
-        set(h, 0, col, narrow ? round_to(&BF16, value) : value);
+        set(h, 0, col, narrow ? to_bf16(n, value) : value);
     }
+}
+
+/* An element of a row that carries its router weight, as vLLM's kernels and transformers make it.
+ */
+static float weighted_row(const route *r, const oracle_scales *scales, factors f, float sum,
+                          int64_t col)
+{
+    const moebit_numerics *n = r->m->numerics;
+    const moebit_tensor bias = r->w->w2_bias;
+    if (n->router_weight_at == MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED && !bias.dtype) {
+        f.input = f.weight = 1;
+        return round_to(&BF16, scaled(n, sum, f)) * round_to(&BF16, r->weight * scales->down);
+    }
+    bool rounds = IS_ONE_OF(n->router_weight_at, MOEBIT_ROUTER_WEIGHT_AT_ROW,
+                            MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED);
+    float value = scaled(n, sum, f);
+    if (bias.dtype && rounds && n->bias2 == MOEBIT_ORDER_AFTER)
+        value = round_to(&BF16, value);
+    value += bias.dtype ? oracle_folded(scales, get(bias, r->expert, col), scales->down) : -0.0f;
+    value *= scales->raw ? scales->down : 1;
+    if (n->router_weight_at == MOEBIT_ROUTER_WEIGHT_AT_ACCUMULATOR)
+        return value * r->weight;
+    return (rounds ? round_to(&BF16, value) : value) * round_to(&BF16, r->weight);
 }
 
 /* Also writes the row that finalize adds to `term`. */
@@ -138,21 +203,29 @@ static void second_half(const route *r, float weight, moebit_tensor term)
                       !weights_activation(m);
     for (int64_t col = 0; col < cols_of(term); col++) {
         float given = w->w2_bias.dtype ? get(w->w2_bias, r->expert, col) : -0.0f;
+        factors f = factors_of(&scales, 2, scales.down);
+        f.token = token_scale, f.channel = channel_scale(r, w->w2_scale, col);
+        if (weights_rows(m)) {
+            set(m->gemm2, r->index, col,
+                to_bf16(n, weighted_row(r, &scales, f, get(term, 0, col), col)));
+            set(term, 0, col, get(m->gemm2, r->index, col));
+            continue;
+        }
         if (scales.raw && !bias_later) { /* o = (acc + bias2') * scale_2 */
-            float sum = get(term, 0, col) * token_scale * channel_scale(r, w->w2_scale, col);
+            float sum = scaled(n, get(term, 0, col), f);
             if (w->w2_bias.dtype)
                 sum += (weights_activation(m) ? r->weight : 1) *
                        oracle_folded(&scales, given, scales.down);
-            set(m->gemm2, r->index, col, sum * (scales.down * weight));
+            set(m->gemm2, r->index, col, to_bf16(n, sum * (scales.down * weight)));
             set(term, 0, col, get(m->gemm2, r->index, col));
             continue;
         }
         given *= scales.divided ? scales.down : 1;
         float bias =
             w->w2_bias.dtype ? (weights_activation(m) ? r->weight : weight) * given : -0.0f;
-        float value = get(term, 0, col) * (scales.down * (weight * token_scale)) *
-                      channel_scale(r, w->w2_scale, col);
-        set(m->gemm2, r->index, col, bias_later ? value : value + bias);
+        f.token *= weight, f.weight = scales.raw ? scales.down : f.weight;
+        float value = scaled(n, get(term, 0, col), f);
+        set(m->gemm2, r->index, col, to_bf16(n, bias_later ? value : value + bias));
         set(term, 0, col, get(m->gemm2, r->index, col) + (bias_later ? bias : -0.0f));
     }
 }
@@ -222,7 +295,10 @@ void oracle_moe(const moebit_weights_args *weights, const moebit_moe_args *args)
 
     for (int64_t i = 0; i < rows_of(sum.rows); i++) {
         route r = route_at(weights, args, i / slots, (int)(i % slots));
-        float weight = args->router_weight_on_input || weights_activation(args) ? 1 : r.weight;
+        float weight =
+            args->router_weight_on_input || weights_activation(args) || weights_rows(args)
+                ? 1
+                : r.weight;
         set(sum.row_map, 0, i, r.expert < 0 ? -1 : (float)i);
         set(sum.weights, 0, i, atomic ? 1 : weight);
         if (sum.arrival.dtype)

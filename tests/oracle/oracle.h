@@ -37,7 +37,11 @@ typedef struct oracle_scales {
     float gate, up, down; /* from sums to real units: the input's scale times the weights' */
     bool raw;             /* biases, beta and the limit meet the sums before these scales do */
     bool divided;         /* and they were given in the units of the sums */
-    float output; /* raw: TRT-LLM-gen's scale_c, which leaves h in units of its global scale */
+    float output;  /* raw: TRT-LLM-gen's scale_c, which leaves h in units of its global scale */
+    bool deferred; /* the requantizer applies `output` */
+    /* If the terms keep them apart, the input's scale and the weights' of gate, up and down. */
+    bool apart;
+    float inputs[3], weights[3];
 } oracle_scales;
 
 oracle_scales oracle_expert_scales(const moebit_numerics *numerics,

@@ -21,8 +21,9 @@ typedef uint32_t (*encoder)(float);
 
 static bool flushes(const block *b)
 {
-    return b->recipe == MOEBIT_RECIPE_TRTLLM ||
-           (is_flashinfer_recipe(b->recipe) && b->args->format != MOEBIT_FORMAT_FP8_BLOCK);
+    return b->args->format == MOEBIT_FORMAT_FP8_BLOCK
+               ? IS_ONE_OF(b->recipe, MOEBIT_RECIPE_TRTLLM, MOEBIT_RECIPE_TRTLLM_GEMM)
+               : is_flashinfer_recipe(b->recipe);
 }
 
 static float kept(const block *b, float value)
@@ -208,6 +209,12 @@ static float nvfp4_block(const block *b, const global_scale *global)
         s = round_to(&E4M3, fmaxf(a * SIXTH * g, 0x1p-9f));
         emit(b, e2m1, g * rcp_approx(s), 1);
         return s;
+    case MOEBIT_RECIPE_TRTLLM:
+        s = round_to(&E4M3, fabsf(a * g) * SIXTH);
+        for (int64_t i = 0; i < b->cols; i++)
+            set_nibble(b->args->data, b->row, b->col + i,
+                       e2m1(flushed(flushed(input(b, i)) * (s == 0 ? 0 : rcp_approx(s))) * g));
+        return s;
     case MOEBIT_RECIPE_FLASHINFER_NORM:
         s = round_to(&E4M3, fminf((g * a) * SIXTH, 448));
         emit(b, e2m1, (s == 0 ? 0 : rcp_approx(s)) * g, 1);
@@ -217,7 +224,9 @@ static float nvfp4_block(const block *b, const global_scale *global)
         return four_over_six(b, global);
     case MOEBIT_RECIPE_RCEIL:
     case MOEBIT_RECIPE_OCP:
-    case MOEBIT_RECIPE_TRTLLM:
+    case MOEBIT_RECIPE_TRTLLM_GEMM:
+    case MOEBIT_RECIPE_VLLM_FUSED:
+    case MOEBIT_RECIPE_VLLM_TRITON:
         break;
     }
     oracle_unknown("recipe", (int)b->recipe);
@@ -327,6 +336,16 @@ static float fp8_block(const block *b)
     } else if (b->recipe == MOEBIT_RECIPE_DEEPGEMM) {
         s = power_of_two_scale(b, fmaxf(a, 1e-4f) / 448);
         emit(b, e4m3, 1 / s, 1);
+    } else if (b->recipe == MOEBIT_RECIPE_TRTLLM_GEMM) {
+        float e = 448 * rcp_approx(fmaxf(a, 1.3165538e-36f));
+        s = power_of_two_scale(b, rcp_approx(e));
+        emit(b, e4m3, args->numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0 ? 1 / s : e, 1);
+    } else if (b->recipe == MOEBIT_RECIPE_VLLM_FUSED) {
+        s = power_of_two_scale(b, fmaxf(a / 448, 1.0f / (448 * 512)));
+        emit(b, e4m3_sat, 1, s);
+    } else if (b->recipe == MOEBIT_RECIPE_VLLM_TRITON) {
+        s = power_of_two_scale(b, fmaxf(a, 1e-10f) * (1.0f / 448));
+        emit(b, e4m3_sat, rcp_approx(s), 1);
     } else if (b->recipe == MOEBIT_RECIPE_TRTLLM) {
         s = power_of_two_scale(b, fmaxf(a * rcp_approx(448), FLT_MIN));
         emit(b, e4m3, rcp_approx(s), 1);

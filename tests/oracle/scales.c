@@ -20,8 +20,15 @@ static bool is_unfolded(const moebit_weights_args *w)
 
 static bool is_raw(const moebit_numerics *n, const moebit_weights_args *w)
 {
-    return is_unfolded(w) ? n->scale_folding == MOEBIT_SCALE_FOLDING_RAW
+    return is_unfolded(w) ? IS_ONE_OF(n->scale_folding, MOEBIT_SCALE_FOLDING_RAW,
+                                      MOEBIT_SCALE_FOLDING_DEFERRED)
                           : w->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM;
+}
+
+static bool is_deferred(const moebit_numerics *n, const moebit_weights_args *w)
+{
+    return is_raw(n, w) && n->scale_folding == MOEBIT_SCALE_FOLDING_DEFERRED &&
+           w->act_format == MOEBIT_FORMAT_NVFP4 && !w->per_token_scale;
 }
 
 /* As the checkpoint stores it; absent for 1. */
@@ -50,6 +57,12 @@ static oracle_scales fold(const moebit_numerics *n, const moebit_weights_args *w
                            .up = up,
                            .down = a2 * decoding(w, w->w2_global_scale, 0, expert),
                            .raw = is_raw(n, w),
+                           .deferred = is_deferred(n, w),
+                           .apart = true,
+                           .inputs = {a1, a1, a2},
+                           .weights = {decoding(w, w->w13_global_scale, expert, 0),
+                                       decoding(w, w->w13_global_scale, expert, 1),
+                                       decoding(w, w->w2_global_scale, 0, expert)},
                            .output = (linear_in_up ? up : 1) / a2};
 }
 
@@ -67,6 +80,7 @@ oracle_scales oracle_expert_scales(const moebit_numerics *numerics,
                                .down = or_one(w->output2_scale_scalar, 0, expert),
                                .raw = true,
                                .divided = true,
+                               .deferred = is_deferred(numerics, w),
                                .output = or_one(w->output1_scale_scalar, 0, expert)};
     case MOEBIT_SCALE_TERMS_CUTEDSL:
     case MOEBIT_SCALE_TERMS_CUTLASS:
@@ -81,7 +95,9 @@ void oracle_set_global_scale(const moebit_numerics *numerics, const moebit_weigh
                              int expert, bool intermediate, moebit_quantize_args *args)
 {
     const moebit_weights_args *w = weights;
-    if (intermediate && is_raw(numerics, w))
+    if (intermediate && is_deferred(numerics, w))
+        args->global_scale = scalar_of(oracle_expert_scales(numerics, w, expert).output);
+    else if (intermediate && is_raw(numerics, w))
         args->global_scale = w->act_format == MOEBIT_FORMAT_FP8_TENSOR ||
                                      (w->act_format == MOEBIT_FORMAT_NVFP4 && !w->per_token_scale)
                                  ? scalar_of(1)

@@ -46,7 +46,7 @@ static moebit_status multiply(const probe_device *device, const probe_instructio
         decode_row(args->a_format, &args->a, &args->a_scale, &plan, row, a);
         decode_row(args->b_format, &args->b, &args->b_scale, &plan, row, b);
         moebit_dot_start(&plan, &sum, ((const float *)args->c.data)[row]);
-        moebit_dot_feed(&plan, &sum, a, b, 0, 1);
+        moebit_dot_feed(&plan, &sum, a, b, 0, (moebit_interval_scales){1, 1});
         ((float *)args->d.data)[row] = moebit_dot_result(&sum);
     }
     return deliver(&args->d);

@@ -31,7 +31,7 @@ static float factor_at(const moebit_weights_args *weights, int half, float sum, 
 {
     static const moebit_activation_form form = MOEBIT_ACTIVATION_FORM_PLAIN;
     moebit_activation kind = weights->activation;
-    moebit_activation_rule rule = {kind, form, MOEBIT_SIGMOID_EXACT, MOEBIT_TANH_EXACT};
+    moebit_activation_rule rule = {kind, form, MOEBIT_SIGMOID_EXACT, MOEBIT_TANH_EXACT, false};
     bool oai = moebit_activation_has(kind, MOEBIT_READS_ALPHA_BETA);
     bool situ = moebit_activation_has(kind, MOEBIT_READS_CAPS);
     limit = moebit_activation_has(kind, MOEBIT_READS_LIMIT) ? limit : INFINITY;
