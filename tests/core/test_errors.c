@@ -41,7 +41,7 @@ TEST(tensors_and_structs_are_checked)
     REFUSES(quantize, data, bad.x.shape[0] = INT64_MAX, "x has shape");
     REFUSES(quantize, data, bad.x.row_stride = 31, "row stride of 31");
     REFUSES(quantize, data, bad.x.row_stride = INT64_MAX, "row stride");
-    REFUSES(quantize, data, bad.numerics = new_numerics((moebit_preset)17), "preset");
+    REFUSES(quantize, data, bad.numerics = new_numerics((moebit_preset)99), "preset");
     moebit_numerics *numerics = new_numerics(MOEBIT_PRESET_EXACT);
     numerics->accumulate = (moebit_accumulate)-2;
     REFUSES(quantize, data, bad.numerics = numerics, "accumulate");
