@@ -99,8 +99,8 @@ static void agree_on_tokens(moebit_comm *comm, const moebit_layer_call *call)
 {
     const moebit_weights *weights = call->plan.args.weights;
     const moebit_expert_scales *scales =
-        weights->scales +
-        moebit_scales_offset(weights->experts, call->plan.numerics.input_scales, false);
+        weights->scales + moebit_scales_offset(weights->experts, call->plan.numerics.input_scales,
+                                               MOEBIT_SCALE_FOLDING_REAL);
     float scale = 0;
     moebit_transfer(comm->context, &scale, &scales->x_decode, sizeof scale);
     moebit_wait(comm->context);

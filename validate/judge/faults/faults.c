@@ -33,7 +33,7 @@ static bool folds_raw(const moebit_recomputation *run)
     const moebit_numerics *numerics = &run->hypothesis.numerics;
     if (moebit_scales_are_folded(terms_of(run)))
         return terms_of(run) == MOEBIT_SCALE_TERMS_TRTLLM;
-    return moebit_numerics_in_force(numerics, "scale_folding") == MOEBIT_SCALE_FOLDING_RAW;
+    return moebit_numerics_in_force(numerics, "scale_folding") != MOEBIT_SCALE_FOLDING_REAL;
 }
 
 /* Of a tensor that has one entry, or one or two for each expert; 1 if it is absent. */
