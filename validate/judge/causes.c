@@ -1,35 +1,53 @@
 /* Trying the catalogue's faults, and ranking those that bring the result nearer. */
 #include "validate/judge/assessment.h"
 #include "validate/judge/faults/faults.h"
+#include "validate/judge/faults/guesses.h"
+
+#include <stdarg.h>
+#include <stdio.h>
 
 #define REFINED 3     /* the best, for which the numerics are searched again */
 #define PROMISING 0.9 /* of the error is left, at most, before that */
 #define EXPLAINS 0.7  /* and after it */
 #define NEAR 0.1      /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
+#define GROSS 0.3f /* the least distance of a row that is spoilt altogether */
 #define ATOMIC_NOISE 0.01f
 #define UNAMBIGUOUS 128    /* elements; in fewer, several faults may give the same values */
 #define SAME_DISTANCE 0.98 /* an earlier row of the catalogue wins a tie */
 
 /* Models that say what the result is come before those that fit it. */
 static const moebit_fault_model *const catalogue[] = {
-    moebit_scale_faults,    moebit_quantizer_faults,
-    moebit_layout_faults,   moebit_routing_faults,
-    moebit_function_faults, moebit_rank_faults,
-    moebit_unloaded_faults, moebit_gemm_faults,
-    moebit_buffer_faults,   NULL,
+    moebit_scale_faults,         moebit_quantizer_faults,
+    moebit_layout_faults,        moebit_routing_faults,
+    moebit_router_faults,        moebit_function_faults,
+    moebit_rank_faults,          moebit_block_scale_faults,
+    moebit_kernel_layout_faults, moebit_unloaded_faults,
+    moebit_gemm_faults,          moebit_shared_faults,
+    moebit_buffer_faults,        NULL,
 };
 
 typedef struct candidate {
     moebit_hypothesis hypothesis;
     double distance;
     bool circumstantial;
+    moebit_fault_note note;
 } candidate;
 
 typedef struct ranking {
     candidate best[MOEBIT_MAX_CAUSES + 1]; /* one for each id */
     int count;
 } ranking;
+
+void moebit_note(const moebit_recomputation *run, const char *format, ...)
+{
+    moebit_fault_note *note = run->result->note;
+    va_list values;
+    va_start(values, format);
+    if (note)
+        vsnprintf(note->description, sizeof note->description, format, values);
+    va_end(values);
+}
 
 static void rank(ranking *list, candidate fresh)
 {
@@ -87,17 +105,22 @@ static void try_models(const moebit_stage_result *result, const screen *first,
     /* Two sources of noise hide each other, so a small error may not shrink at once. */
     double limit = costly && baseline < NEAR ? 1 / PROMISING : PROMISING;
     bool one_will_do = result->rows * result->cols >= UNAMBIGUOUS;
+    float worst = result->row_errors[moebit_worst_row(result, result->row_errors)].distance;
     for (size_t i = 0; catalogue[i] && !(one_will_do && list->count && list->best[0].distance == 0);
          i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (is_costly(hypothesis.model) != costly ||
+                (hypothesis.model->traits & MOEBIT_FAULT_GROSS && worst < GROSS) ||
                 first_step(result, hypothesis.model) == MOEBIT_STEP_OTHER ||
                 (first->result.focused && !(moebit_score_of(&first->result, &hypothesis).distance <
                                             limit * first->baseline)))
                 continue;
-            moebit_hypothesis_score score = moebit_score_of(result, &hypothesis);
+            moebit_fault_note note = {0};
+            moebit_stage_result noted = *result;
+            noted.note = &note;
+            moebit_hypothesis_score score = moebit_score_of(&noted, &hypothesis);
             if (score.distance < limit * baseline)
-                rank(list, (candidate){hypothesis, score.distance, score.circumstantial});
+                rank(list, (candidate){hypothesis, score.distance, score.circumstantial, note});
         }
 }
 
@@ -108,11 +131,11 @@ static void refine(const moebit_stage_result *result, bool costly, ranking *list
         candidate at = list->best[i];
         bool near = i == 0 || at.distance < fmin(NEAR, 2 * list->best[0].distance);
         /* A fit is as near as it gets already. */
-        bool fitted = at.hypothesis.model->after == moebit_fit_other_experts;
+        bool fitted = at.hypothesis.model->traits & MOEBIT_FAULT_FITTED;
         if (i < REFINED && near && !fitted && is_costly(at.hypothesis.model) == costly) {
             moebit_hypothesis_score score = moebit_find_nearest(result, &at.hypothesis, true);
             at = score.distance < at.distance
-                     ? (candidate){at.hypothesis, score.distance, score.circumstantial}
+                     ? (candidate){at.hypothesis, score.distance, score.circumstantial, at.note}
                      : list->best[i];
         }
         rank(&refined, at);
@@ -151,43 +174,89 @@ static int lead_with(moebit_cause lead, moebit_cause causes[MOEBIT_MAX_CAUSES], 
     return count;
 }
 
+/* The models change one step at a time, so each scale has to be applied in the step that it belongs
+ * to. That moves only last bits, unless the result starts or ends between those steps. */
+static moebit_numerics unfolded(const moebit_stage_result *result, moebit_numerics numerics)
+{
+    if (!result->judge->layer || result->first > MOEBIT_STEP_GEMM1 ||
+        result->last < MOEBIT_STEP_GEMM2)
+        return numerics;
+    if (moebit_numerics_in_force(&numerics, "scale_folding") != MOEBIT_SCALE_FOLDING_REAL)
+        numerics.scale_folding = MOEBIT_SCALE_FOLDING_REAL;
+    return numerics;
+}
+
+static ranking rank_models(const moebit_stage_result *result, const moebit_assessment *assessment,
+                           double baseline)
+{
+    /* Beside a fault, the nearest variant is a matter of chance unless it explains much. */
+    moebit_hypothesis start = {.numerics = assessment->stated};
+    if (baseline < EXPLAINS * moebit_score_of(result, &start).distance)
+        start = assessment->nearest;
+    start.numerics = unfolded(result, start.numerics);
+
+    screen first = screen_for(result, assessment);
+    ranking list = {0};
+    for (int costly = 0; costly < 2 && baseline > 0; costly++) {
+        if (list.count && !list.best[0].circumstantial &&
+            reproduces(list.best[0].distance, baseline, assessment))
+            break;
+        try_models(result, &first, start, costly, baseline, &list);
+        refine(result, costly, &list);
+    }
+    return list;
+}
+
+/* Leaves out what would mislead: a part of the error that a fit or one of many forms accounts for
+ * by chance, and anything far behind a cause that reproduces the result. */
+static int name_causes(const moebit_stage_result *result, const moebit_assessment *assessment,
+                       const ranking *list, double baseline, moebit_cause *causes,
+                       uint32_t *first_traits)
+{
+    /* Many faults make every row NaN, so then no guess is better than another. */
+    bool some_right = assessment->wrong_rows < result->rows;
+    int count = 0;
+    for (const candidate *at = list->best; at < list->best + list->count; at++) {
+        const moebit_fault_model *model = at->hypothesis.model;
+        bool whole = reproduces(at->distance, baseline, assessment);
+        bool outdone = at->circumstantial && count > 0 && at->distance > 1.5 * causes[0].distance &&
+                       (some_right || causes[0].reproduces);
+        bool behind = count > 0 && reproduces(causes[0].distance, baseline, assessment) &&
+                      (!whole || outdone);
+        if (!(at->distance < EXPLAINS * baseline) || behind ||
+            (!whole && model->traits & (MOEBIT_FAULT_WHOLE | MOEBIT_FAULT_FITTED)))
+            continue;
+        *first_traits = count ? *first_traits : model->traits;
+        /* Many faults leave nothing but zeros. */
+        bool circumstantial = at->circumstantial || moebit_stored_zeros(result, 0, result->rows);
+        causes[count++] = (moebit_cause){
+            at->note.id ? at->note.id : model->id,
+            at->note.stage ? at->note.stage : moebit_step_name(first_step(result, model)),
+            *at->note.description ? moebit_report_text(result->judge, "%s", at->note.description)
+                                  : model->description,
+            at->distance,
+            whole && !circumstantial,
+            circumstantial};
+    }
+    return count;
+}
+
 int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *assessment, bool exact,
                        moebit_cause causes[MOEBIT_MAX_CAUSES], uint32_t *first_traits)
 {
     result->judge->task = "trying the catalogue's faults";
     result->row_errors = assessment->row_errors;
+    *first_traits = 0;
+    if (result->judge->layer && assessment->wrong_rows > 0 && result->last > MOEBIT_STEP_ROUTE &&
+        moebit_stored_zeros(result, 0, result->rows))
+        return moebit_guess_at_zeros(result, causes);
     moebit_focus_on(result, assessment->row_errors);
-    /* Beside a fault, the nearest variant is a matter of chance unless it explains much. */
-    moebit_hypothesis start = {.numerics = assessment->stated};
     double baseline = moebit_score_of(result, &assessment->nearest).distance;
-    if (baseline < EXPLAINS * moebit_score_of(result, &start).distance)
-        start = assessment->nearest;
-
-    screen first = screen_for(result, assessment);
-    ranking list = {0};
-    for (int costly = 0; costly < 2 && baseline > 0; costly++) {
-        if (list.count && reproduces(list.best[0].distance, baseline, assessment))
-            break;
-        try_models(result, &first, start, costly, baseline, &list);
-        refine(result, costly, &list);
-    }
-    int count = 0;
-    for (; count < list.count && list.best[count].distance < EXPLAINS * baseline; count++) {
-        const moebit_fault_model *model = list.best[count].hypothesis.model;
-        double distance = list.best[count].distance;
-        bool whole = reproduces(distance, baseline, assessment);
-        /* Many faults leave nothing but zeros. */
-        bool circumstantial =
-            list.best[count].circumstantial || moebit_stored_zeros(result, 0, result->rows);
-        causes[count] = (moebit_cause){model->id,
-                                       moebit_step_name(first_step(result, model)),
-                                       model->description,
-                                       distance,
-                                       whole && !circumstantial,
-                                       circumstantial};
-    }
+    ranking list = rank_models(result, assessment, baseline);
+    int count = name_causes(result, assessment, &list, baseline, causes, first_traits);
     result->focused = false;
-    *first_traits = count > 0 ? list.best[0].hypothesis.model->traits : 0;
+    if (count == 0 && !*assessment->pattern)
+        count = moebit_guess_at_foreign_values(result, assessment, causes);
     uint32_t last_bits_traits = 0;
     moebit_cause last_bits = {.stage = moebit_step_name(MOEBIT_STEP_FINALIZE),
                               .distance = baseline,

@@ -15,6 +15,10 @@ typedef enum moebit_fault_trait {
     MOEBIT_FAULT_CONCLUSIVE = 1 << 1,   /* it always does */
     MOEBIT_FAULT_INCONCLUSIVE = 1 << 2, /* never: a right kernel may look the same */
     MOEBIT_FAULT_FLIPS_CODES = 1 << 3,  /* only in many rows, as chance flips the same rare codes */
+    /* And these when it is worth trying or naming. */
+    MOEBIT_FAULT_GROSS = 1 << 4,  /* it spoils a row altogether */
+    MOEBIT_FAULT_WHOLE = 1 << 5,  /* it is named only if it reproduces the result */
+    MOEBIT_FAULT_FITTED = 1 << 6, /* likewise; it takes numbers from the stored result */
 } moebit_fault_trait;
 
 /* A change to the computation: a model of a fault, or a perturbation of the noise. */
@@ -28,6 +32,12 @@ typedef struct moebit_fault_model {
     const char *description;
     uint32_t traits; /* of moebit_fault_trait */
 } moebit_fault_model;
+
+/* What a model found out. Where it is not empty, it stands for the model's own words. */
+typedef struct moebit_fault_note {
+    const char *id, *stage;
+    char description[256];
+} moebit_fault_note;
 
 typedef struct moebit_hypothesis {
     moebit_numerics numerics;

@@ -15,8 +15,9 @@ typedef struct moebit_stage_result {
     moebit_tensor actual;          /* the stored values: F32 [rows, cols] */
     const float *magnitudes;       /* optional: what errors are relative to, if not the values */
     const struct moebit_row_error
-        *row_errors;       /* by row: to the nearest variant, once that is known */
-    moebit_tensor row_map; /* optional: where the kernel stored the row of each route */
+        *row_errors;                /* by row: to the nearest variant, once that is known */
+    struct moebit_fault_note *note; /* optional: where the model that is being tried may write */
+    moebit_tensor row_map;          /* optional: where the kernel stored the row of each route */
     int64_t tokens, rows, cols;
     bool *focus;  /* by token: those that a search looks at */
     bool focused; /* whether only those are computed and measured */

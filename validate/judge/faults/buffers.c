@@ -96,6 +96,39 @@ static bool lose_fitting_contributions(moebit_recomputation *run)
     return lost > 0 && kept > 0;
 }
 
+enum {
+    PADDING_TO_LAST,
+    PADDING_TO_FIRST,
+    FOREIGN_TO_LAST,
+    FOREIGN_TO_FIRST,
+    CLAMPED
+};
+
+/* Ids that name no expert of this rank are looked up all the same. */
+static bool take_dead_ids(moebit_recomputation *run)
+{
+    if (!run->judge->layer || moebit_file_find(run->inputs, "expert_map"))
+        return false;
+    int form = (int)moebit_parameter_of(run);
+    int32_t first = (int32_t)moebit_count_key(run->inputs, "local_expert_offset");
+    int32_t last = (int32_t)moebit_expert_count(run->judge, run->inputs) - 1;
+    moebit_tensor ids = moebit_edit_wide(run, "topk_ids");
+    bool any = false;
+    for (int64_t route = 0; ids.data && route < moebit_count_elements(&ids); route++) {
+        int32_t *id = (int32_t *)ids.data + route;
+        bool padding_only = form == PADDING_TO_LAST || form == PADDING_TO_FIRST;
+        if (!moebit_in_focus(run->result, route / moebit_tensor_cols(&ids) *
+                                              (run->result->rows / run->result->tokens)) ||
+            (padding_only ? *id >= 0 : *id >= first && *id <= last))
+            continue;
+        *id = form == PADDING_TO_LAST || form == FOREIGN_TO_LAST || (form == CLAMPED && *id > last)
+                  ? last
+                  : first;
+        any = true;
+    }
+    return any;
+}
+
 /* The parameter is the power of two at which the offset of an element wraps: 2^30 elements of
  * BF16 are 2^31 bytes. A layer's rows are taken to lie in the order of the routes. */
 static bool overflow_offsets(moebit_recomputation *run)
@@ -119,17 +152,26 @@ static bool overflow_offsets(moebit_recomputation *run)
         "P5", MOEBIT_AT(FINALIZE), overflow_offsets, NULL, power,   \
             "a row's offset overflows 32 bits, counted in " what, 0 \
     }
+#define DEAD(form, text)                                                          \
+    {                                                                             \
+        "P6", MOEBIT_EXPERTS, take_dead_ids, NULL, form, text, MOEBIT_FAULT_WHOLE \
+    }
 
 const moebit_fault_model moebit_buffer_faults[] = {
     {"P1", MOEBIT_AT(GEMM1), read_scale_padding, NULL, 0,
      "the unwritten padding of swizzled scales is read", 0},
+    DEAD(PADDING_TO_LAST, "the padding id -1 is taken as the last expert"),
+    DEAD(PADDING_TO_FIRST, "the padding id -1 is taken as the first expert"),
+    DEAD(FOREIGN_TO_LAST, "ids of other ranks and -1 are taken as the last expert"),
+    DEAD(FOREIGN_TO_FIRST, "ids of other ranks and -1 are taken as the first expert"),
+    DEAD(CLAMPED, "ids of other ranks and -1 are clamped to this rank's experts"),
     {"P2", MOEBIT_GEMMS, NULL, lose_zero_rows, 0, "rows of an expert's tile are not stored", 0},
     {"P2", MOEBIT_AT(FINALIZE), lose_fitting_contributions, NULL, 0,
      "rows of an expert's tile are lost: tokens lack whole terms", MOEBIT_FAULT_COSTLY},
     {"P3", MOEBIT_AT(FINALIZE), NULL, moebit_fit_other_experts, 0,
      "ids of an earlier batch are taken as live: tokens hold terms of experts that they did not "
      "choose",
-     MOEBIT_FAULT_COSTLY},
+     MOEBIT_FAULT_COSTLY | MOEBIT_FAULT_FITTED},
     WRAPS(30, "bytes"),
     WRAPS(31, "elements"),
     WRAPS(32, "unsigned elements"),

@@ -1,9 +1,12 @@
 /* A layer's output as a sum of its experts' contributions. */
 #include "validate/judge/faults/faults.h"
 
+#include <inttypes.h>
+
 #define PLAINLY_WRONG 0.1f
 #define LEAST_SHARE 0.005 /* of a token's squared norm, for a contribution to count */
 #define MOST_LEFT 0.35
+#define SAME_WEIGHT 0.02
 #define SWEEPS 6                   /* contributions are nearly orthogonal */
 #define COLUMNS_PER_CONTRIBUTION 8 /* with fewer, anything could be fitted */
 
@@ -50,7 +53,15 @@ typedef struct survey {
     int64_t *tokens, token_count;
     int64_t routed, experts, top_k;
     float *rows; /* [token_count, experts, cols] */
+    /* Of the token that is being fitted. */
+    float *work; /* [experts, cols] */
+    int64_t taken[MOEBIT_MAX_SLOTS], taken_count;
 } survey;
+
+static bool weights_the_input(const moebit_recomputation *run)
+{
+    return moebit_choice_key(run->inputs, "router_weight_on_input", "router_weight_on_input", 0);
+}
 
 /* Runs the experts on those tokens, K at a time. */
 static bool run_every_expert(const survey *of)
@@ -62,6 +73,11 @@ static bool run_every_expert(const survey *of)
     MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
     moebit_tensor ids = moebit_widened(judge, &run->pool, moebit_input(run, "topk_ids"));
     moebit_put_tensor(judge, inputs, "topk_ids", ids);
+    moebit_tensor ones = moebit_widened(judge, &run->pool, moebit_input(run, "topk_weights"));
+    for (int64_t i = 0; ones.data && i < moebit_count_elements(&ones); i++)
+        ((float *)ones.data)[i] = 1;
+    if (!weights_the_input(run))
+        moebit_put_tensor(judge, inputs, "topk_weights", ones);
     bool done = moebit_judge_ok(judge);
     for (int64_t first = 0; done && first < of->routed; first += of->top_k) {
         int64_t count = moebit_least(of->top_k, of->routed - first);
@@ -125,13 +141,15 @@ static bool is_chosen(const survey *of, int64_t token, int64_t expert)
     return expert >= of->routed;
 }
 
-/* Orthogonal matching pursuit, which uses up `rows`. Whether it took an expert not chosen. */
-static bool pursue(const survey *of, int64_t token, float *rows, float *left)
+/* Orthogonal matching pursuit. Whether it took an expert not chosen. */
+static bool pursue(survey *of, int64_t token, const float *given, float *left)
 {
     int64_t cols = of->run->result->cols;
+    float *rows = memcpy(of->work, given, (size_t)(of->experts * cols) * sizeof *given);
     double least = LEAST_SHARE * dot(left, left, cols);
     bool foreign = false;
-    for (int64_t taken = 0; taken < cols / COLUMNS_PER_CONTRIBUTION; taken++) {
+    int64_t most_terms = moebit_least(cols / COLUMNS_PER_CONTRIBUTION, MOEBIT_MAX_SLOTS);
+    for (of->taken_count = 0; of->taken_count < most_terms;) {
         int64_t best = -1;
         double most = least;
         for (int64_t expert = 0; expert < of->experts; expert++) {
@@ -143,6 +161,7 @@ static bool pursue(const survey *of, int64_t token, float *rows, float *left)
         if (best < 0)
             break;
         foreign |= !is_chosen(of, token, best);
+        of->taken[of->taken_count++] = best;
         take_out(left, rows + best * cols, cols);
         for (int64_t expert = 0; expert < of->experts; expert++)
             if (expert != best)
@@ -150,6 +169,65 @@ static bool pursue(const survey *of, int64_t token, float *rows, float *left)
         memset(rows + best * cols, 0, (size_t)cols * sizeof *rows);
     }
     return foreign;
+}
+
+/* What the fitted tokens have in common. */
+typedef struct terms {
+    int64_t tokens;
+    bool extra;   /* some token has more terms than slots */
+    bool weights; /* some term has a weight that none of its token's slots has */
+    char example[96];
+} terms;
+
+static void examine_terms(const survey *of, int64_t token, const float *rows, terms *found)
+{
+    const moebit_stage_result *result = of->run->result;
+    int64_t cols = result->cols, routed = 0;
+    float *left = memcpy(of->work, (const float *)result->actual.data + token * cols,
+                         (size_t)cols * sizeof *left);
+    double gains[MOEBIT_MAX_SLOTS] = {0};
+    for (int64_t i = 0; i < SWEEPS * of->taken_count; i++)
+        gains[i % of->taken_count] +=
+            take_out(left, rows + of->taken[i % of->taken_count] * cols, cols);
+    moebit_tensor weights = moebit_input(of->run, "topk_weights");
+    bool scaled = weights_the_input(of->run) ||
+                  moebit_flag_key(of->run->inputs, "apply_routed_scale_to_output", false);
+    for (int64_t i = 0; i < of->taken_count; i++) {
+        routed += of->taken[i] < of->routed;
+        if (is_chosen(of, token, of->taken[i]))
+            continue;
+        bool known = scaled;
+        for (int64_t slot = 0; slot < of->top_k; slot++)
+            known |= fabs(gains[i] / moebit_element_value(&weights, token * of->top_k + slot) - 1) <
+                     SAME_WEIGHT;
+        found->weights |= !known;
+        if (!*found->example)
+            moebit_append(found->example, sizeof found->example,
+                          "token %" PRId64 " holds expert %" PRId64 " times %.2g", token,
+                          of->taken[i], gains[i]);
+    }
+    found->extra |= routed > of->top_k;
+    found->tokens++;
+}
+
+/* A stale id adds a term or keeps its slot's weight, and spares most tokens. */
+static void blame_router(const moebit_recomputation *run, const terms *found)
+{
+    const moebit_stage_result *result = run->result;
+    int64_t wrong = 0;
+    for (int64_t token = 0; token < result->tokens; token++)
+        wrong += result->row_errors[token].distance > PLAINLY_WRONG;
+    bool most = wrong > 1 && 2 * wrong > result->tokens;
+    if (!result->note || moebit_file_find(result->inputs, "topk_ids") || found->extra ||
+        !(found->weights || most))
+        return;
+    result->note->id = "R8";
+    result->note->stage = moebit_step_name(MOEBIT_STEP_ROUTE);
+    moebit_note(run,
+                "the router chooses other experts, whose terms are right (%s); check its "
+                "logits%s and top-k",
+                found->example,
+                moebit_file_find(result->inputs, "routing_bias") ? ", its bias" : "");
 }
 
 bool moebit_fit_other_experts(moebit_recomputation *run)
@@ -170,12 +248,13 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
             of.tokens[of.token_count++] = token;
     int64_t cols = result->cols, each = of.experts * cols;
     of.rows = moebit_pool_take(judge, &run->pool, of.token_count * each, sizeof *of.rows);
+    of.work = moebit_pool_take(judge, &run->pool, each, sizeof *of.work);
     float *left = moebit_pool_take(judge, &run->pool, cols, sizeof *left);
     if (!left || of.token_count == 0 || of.top_k == 0 || !run_every_expert(&of))
         return false;
 
     float *y = moebit_edit_result(run, "out.y").data;
-    bool any = false;
+    terms found = {0};
     for (int64_t i = 0; y && i < of.token_count; i++) {
         int64_t token = of.tokens[i];
         const float *actual = (const float *)result->actual.data + token * cols;
@@ -188,7 +267,9 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
         for (int64_t col = 0; col < cols; col++)
             y[token * cols + col] = actual[col] - left[col];
         run->unpredicted[token] = false;
-        any = true;
+        examine_terms(&of, token, of.rows + i * each, &found);
     }
-    return any;
+    if (!moebit_parameter_of(run))
+        blame_router(run, &found);
+    return found.tokens > 0;
 }

@@ -12,7 +12,9 @@
 
 extern const moebit_fault_model moebit_scale_faults[], moebit_quantizer_faults[],
     moebit_layout_faults[], moebit_gemm_faults[], moebit_buffer_faults[], moebit_rank_faults[],
-    moebit_unloaded_faults[], moebit_routing_faults[], moebit_function_faults[];
+    moebit_unloaded_faults[], moebit_routing_faults[], moebit_function_faults[],
+    moebit_block_scale_faults[], moebit_kernel_layout_faults[], moebit_router_faults[],
+    moebit_shared_faults[];
 
 /* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. The last two
  * settle those of the scales the other way. */
@@ -31,7 +33,7 @@ bool moebit_fit_contributions(const moebit_tensor *contributions, int64_t token,
 /* Replaces each wrong token of out.y with the sum of a few experts' contributions that is nearest
  * to the stored one, if that takes an expert which the token did not choose. With a parameter other
  * than 0 it takes the unpredicted tokens instead, and any experts; those that it fits are predicted
- * after all. */
+ * after all. Tokens that hold a choice of their router's own are noted as a routing fault. */
 bool moebit_fit_other_experts(moebit_recomputation *run);
 
 static inline float moebit_parameter_of(const moebit_recomputation *run)
@@ -48,6 +50,9 @@ static inline moebit_format moebit_format_key(const moebit_recomputation *run, c
 {
     return moebit_choice_key(run->inputs, key, "format", MOEBIT_FORMAT_NONE);
 }
+
+/* causes.c. Words the description of the model that is being tried. */
+void moebit_note(const moebit_recomputation *run, const char *format, ...) MOEBIT_FORMAT_STRING(2);
 
 /* Whether the step belongs to the first half of the layer, up to GEMM1. */
 static inline bool moebit_in_first_half(const moebit_recomputation *run)

@@ -1,6 +1,7 @@
 /* Faults of the GEMMs and the final rounding. */
 #include "validate/judge/faults/faults.h"
 
+#define F16_MAX 65504.0f
 #define MOST_K_STEPS 64
 #define SUM_BITS 20 /* of a sum that is recovered from its scaled value */
 
@@ -87,6 +88,47 @@ static bool sum_in_f16(moebit_recomputation *run)
     return sum_narrowly(run, round_to_f16);
 }
 
+/* The largest value that an element passes through: its own, or that of a row of GEMM2. */
+static float reach_of(const moebit_stage_result *result, const float *values,
+                      const moebit_tensor *rows, int64_t at)
+{
+    int64_t slots = moebit_tensor_rows(rows) / result->rows, cols = result->cols;
+    float reach = fabsf(values[at]);
+    for (int64_t slot = 0; rows->data && slot < slots; slot++)
+        reach = fmaxf(reach, fabsf((float)moebit_element_value(
+                                 rows, (at / cols * slots + slot) * cols + at % cols)));
+    return reach;
+}
+
+/* Partial sums may overflow where the whole one does not, so in a row that nears the limit any
+ * element may be lost. With a parameter of 1 the rows of GEMM2 count, and not only their sum. */
+static bool overflow_f16(moebit_recomputation *run)
+{
+    const moebit_stage_result *result = run->result;
+    const float *actual = result->actual.data;
+    if (run->step != result->last || moebit_result_format(result) != MOEBIT_FORMAT_NONE)
+        return false;
+    moebit_tensor rows = moebit_parameter_of(run) ? moebit_input(run, "gemm2") : (moebit_tensor){0};
+    float *values = moebit_edit_result(run, result->name).data;
+    bool any = false;
+    for (int64_t first = 0; values && first < result->rows * result->cols; first += result->cols) {
+        float peak = 0;
+        bool numbers = false; /* a row of NaN has other causes */
+        for (int64_t at = first; at < first + result->cols; at++) {
+            peak = fmaxf(peak, reach_of(result, values, &rows, at));
+            numbers |= !isnan(actual[at]);
+        }
+        bool overflows = numbers && peak > F16_MAX / 2;
+        for (int64_t at = first; overflows && at < first + result->cols; at++)
+            if (!isfinite(actual[at]))
+                values[at] = actual[at];
+            else if (reach_of(result, values, &rows, at) > 1.25f * F16_MAX)
+                values[at] = INFINITY;
+        any |= overflows;
+    }
+    return any;
+}
+
 static bool widen_output(moebit_recomputation *run)
 {
     moebit_change_key(run, MOEBIT_OUT_DTYPE_KEY, "f32");
@@ -130,6 +172,10 @@ const moebit_fault_model moebit_gemm_faults[] = {
      MOEBIT_FAULT_INCONCLUSIVE},
     {"G3", MOEBIT_AT(GEMM1), NULL, sum_in_f16, 64, "partial sums are kept in FP16",
      MOEBIT_FAULT_INCONCLUSIVE | MOEBIT_FAULT_COSTLY},
+    {"G3", MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), NULL, overflow_f16, 1,
+     "GEMM2's sums are FP16, and overflow past 65504", MOEBIT_FAULT_FITTED},
+    {"G3", MOEBIT_AT(FINALIZE), NULL, overflow_f16, 0,
+     "the output is FP16, and overflows past 65504", MOEBIT_FAULT_FITTED},
     {"G4", MOEBIT_AT(FINALIZE), widen_output, truncate_output, 0, "the output is truncated to BF16",
      0},
     {0},

@@ -179,9 +179,10 @@ static bool write_nibbles_exchanged(moebit_recomputation *run)
     {                                                                     \
         "L1", MOEBIT_AT(GEMM1), NULL, exchange_halves, parameter, text, 0 \
     }
-#define GROUPS(stored, read, text)                                                  \
-    {                                                                               \
-        "L2", MOEBIT_AT(GEMM1), NULL, misread_groups, ORDERS(stored, read), text, 0 \
+#define GROUPS(stored, read, text)                                                \
+    {                                                                             \
+        "L2", MOEBIT_AT(GEMM1), NULL, misread_groups, ORDERS(stored, read), text, \
+            MOEBIT_FAULT_GROSS                                                    \
     }
 #define GROUPS_OF(length)                                                                 \
     GROUPS(HALVES, length, "gate and up are halves, but are read in groups of " #length), \
@@ -189,6 +190,10 @@ static bool write_nibbles_exchanged(moebit_recomputation *run)
 #define REGROUPED(a, b)                                                                 \
     GROUPS(a, b, "gate and up are in groups of " #a ", but are read in groups of " #b), \
         GROUPS(b, a, "gate and up are in groups of " #b ", but are read in groups of " #a)
+/* Either mistake gives the same columns. */
+#define DOUBLED(a, b) \
+    GROUPS(b, a,      \
+           "gate and up are in groups of " #b " but are read in groups of " #a ", or the reverse")
 #define MISREAD(steps, change, what, traits)                                                       \
     {"L3", steps, change, NULL, READ_SWIZZLED, what " are linear, but are read swizzled", traits}, \
     {                                                                                              \
@@ -209,10 +214,25 @@ const moebit_fault_model moebit_layout_faults[] = {
     GROUPS_OF(32),
     GROUPS_OF(64),
     GROUPS_OF(128),
+    GROUPS_OF(2),
+    GROUPS_OF(4),
     REGROUPED(1, 8),
-    REGROUPED(16, 32),
-    REGROUPED(32, 64),
-    REGROUPED(64, 128),
+    REGROUPED(1, 16),
+    REGROUPED(1, 32),
+    REGROUPED(1, 64),
+    REGROUPED(1, 128),
+    DOUBLED(8, 16),
+    REGROUPED(8, 32),
+    REGROUPED(8, 64),
+    REGROUPED(8, 128),
+    DOUBLED(16, 32),
+    REGROUPED(16, 64),
+    REGROUPED(16, 128),
+    DOUBLED(32, 64),
+    REGROUPED(32, 128),
+    DOUBLED(64, 128),
+    DOUBLED(1, 2),
+    DOUBLED(4, 8),
     MISREAD(MOEBIT_AT(GEMM1), misread_activation_scales, "x's block scales", 0),
     MISREAD(MOEBIT_AT(GEMM2), misread_activation_scales, "h's block scales", 0),
     MISREAD(MOEBIT_AT(GEMM1), misread_weight_scales, "w13's block scales", MOEBIT_FAULT_COSTLY),

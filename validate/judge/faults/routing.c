@@ -57,7 +57,10 @@ static bool lose_bias(moebit_recomputation *run)
 /* Which experts such a token gets depends on the kernel, so any result is allowed. */
 static bool fail_without_positive_score(moebit_recomputation *run)
 {
-    if (run->result->first != MOEBIT_STEP_ROUTE)
+    /* Stored weights are judged once the stored experts were found right. */
+    if (run->result->first != MOEBIT_STEP_ROUTE ||
+        (strcmp(run->result->name, "out.topk_weights") == 0 &&
+         moebit_file_find(run->result->file, "out.topk_ids")))
         return false;
     moebit_tensor logits = moebit_logits_of(run->judge, &run->pool, run->result->inputs);
     int64_t experts = moebit_tensor_cols(&logits);

@@ -8,8 +8,18 @@ enum {
     LARGER
 };
 
+/* Some kernels leave GEMM1's sums as they are, and scale them in the activation. */
+static bool scales_sums(const moebit_recomputation *run)
+{
+    return run->step != MOEBIT_STEP_ACTIVATION ||
+           moebit_numerics_in_force(&run->hypothesis.numerics, "scale_folding") !=
+               MOEBIT_SCALE_FOLDING_REAL;
+}
+
 static bool share_halves(moebit_recomputation *run)
 {
+    if (!scales_sums(run))
+        return false;
     const char *name = moebit_file_find(run->inputs, "w1_alpha") ? "w1_alpha" : "w13_global_scale";
     moebit_tensor scales = moebit_edit_wide(run, name);
     if (!scales.data || moebit_count_elements(&scales) != 2 * moebit_input(run, "w2").shape[0])
@@ -23,15 +33,17 @@ static bool share_halves(moebit_recomputation *run)
     return run->reweighted = changed;
 }
 
-/* Raises a scale to the model's parameter: 0 leaves it out, and -1 inverts it. */
+/* Raises a scale to the model's parameter: 0 leaves it out, -1 inverts it and 2 applies it twice.
+ */
 static bool raise_scale(moebit_recomputation *run, const char *name)
 {
     moebit_tensor scales = moebit_edit_wide(run, name);
+    float power = moebit_parameter_of(run);
     bool changed = false;
     for (int64_t i = 0; scales.data && i < moebit_count_elements(&scales); i++) {
         float *scale = (float *)scales.data + i;
         changed |= *scale != 1;
-        *scale = moebit_parameter_of(run) == 0 ? 1 : 1 / *scale;
+        *scale = power == 0 ? 1 : power == 2 ? *scale * *scale : 1 / *scale;
     }
     run->reweighted |= changed;
     return changed;
@@ -51,7 +63,9 @@ static bool raise_input_scale(moebit_recomputation *run)
 
 static bool raise_weight_scale(moebit_recomputation *run)
 {
-    return raise_scale(run, moebit_in_first_half(run) ? "w13_global_scale" : "w2_global_scale");
+    return scales_sums(run) &&
+           raise_scale(run,
+                       run->step == MOEBIT_STEP_GEMM2 ? "w2_global_scale" : "w13_global_scale");
 }
 
 static bool raise_both_scales(moebit_recomputation *run)
@@ -146,6 +160,7 @@ static bool requantize_weights(moebit_recomputation *run)
     return true;
 }
 
+#define SUMS (MOEBIT_AT(GEMM1) | MOEBIT_AT(ACTIVATION))
 #define TOKENS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(GEMM1))
 #define INTERMEDIATES (MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2))
 #define SCALE(id, steps, change, power, text)   \
@@ -154,9 +169,8 @@ static bool requantize_weights(moebit_recomputation *run)
     }
 
 const moebit_fault_model moebit_scale_faults[] = {
-    SCALE("S1", MOEBIT_AT(GEMM1), share_halves, GATES,
-          "the gate's global scale is used for up too"),
-    SCALE("S2", MOEBIT_AT(GEMM1), share_halves, LARGER,
+    SCALE("S1", SUMS, share_halves, GATES, "the gate's global scale is used for up too"),
+    SCALE("S2", SUMS, share_halves, LARGER,
           "the larger of the gate's and up's global scales is used for both"),
     SCALE("S3", MOEBIT_AT(QUANTIZE), raise_input_scale, 0,
           "the quantizer takes x's global scale as 1"),
@@ -168,15 +182,19 @@ const moebit_fault_model moebit_scale_faults[] = {
     SCALE("S3", MOEBIT_AT(GEMM2), raise_input_scale, 0, "GEMM2's alpha lacks h's global scale"),
     SCALE("S3", MOEBIT_GEMMS, raise_input_scale, 0,
           "both alphas lack the activations' global scales"),
-    SCALE("S4", MOEBIT_AT(GEMM1), raise_weight_scale, -1, "w13's global scale is inverted"),
+    SCALE("S4", SUMS, raise_weight_scale, -1, "w13's global scale is inverted"),
     SCALE("S4", MOEBIT_AT(GEMM2), raise_weight_scale, -1, "w2's global scale is inverted"),
     SCALE("S4", MOEBIT_GEMMS, raise_weight_scale, -1, "the weights' global scales are inverted"),
-    SCALE("S4", MOEBIT_AT(GEMM1), raise_weight_scale, 0, "w13's global scale is left out"),
+    SCALE("S4", SUMS, raise_weight_scale, 0, "w13's global scale is left out"),
     SCALE("S4", MOEBIT_AT(GEMM2), raise_weight_scale, 0, "w2's global scale is left out"),
     SCALE("S4", MOEBIT_GEMMS, raise_weight_scale, 0, "the weights' global scales are left out"),
     SCALE("S4", TOKENS, raise_input_scale, -1, "x's global scale is inverted"),
     SCALE("S4", INTERMEDIATES, raise_input_scale, -1, "h's global scale is inverted"),
     SCALE("S4", TOKENS | INTERMEDIATES, raise_both_scales, -1, "every global scale is inverted"),
+    SCALE("S4", SUMS, raise_weight_scale, 2, "w13's global scale is applied twice"),
+    SCALE("S4", MOEBIT_AT(GEMM2), raise_weight_scale, 2, "w2's global scale is applied twice"),
+    SCALE("S4", MOEBIT_AT(GEMM1), raise_input_scale, 2, "GEMM1's alpha has x's global scale twice"),
+    SCALE("S4", MOEBIT_AT(GEMM2), raise_input_scale, 2, "GEMM2's alpha has h's global scale twice"),
     SCALE("S5", MOEBIT_AT(GEMM1), invert_zero_scale, 1,
           "an expert's input scale of 0 is inverted, and its terms vanish"),
     SCALE("S5", MOEBIT_AT(GEMM1), invert_zero_scale, 0, "an expert's input scale of 0 is inverted"),

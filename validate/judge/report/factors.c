@@ -11,6 +11,8 @@
 #define LEAST_FITTED 0.75 /* of the wrong tokens */
 #define LEAST_ALIKE 0.95  /* of the squared errors */
 #define LEAST_GAIN 0.05
+#define MOST_SPREAD 0.05 /* of the factors that count as one, over their size */
+#define SMALL_SIZE 0.01  /* squared */
 #define LISTED 4
 
 typedef enum grouping {
@@ -43,12 +45,19 @@ static bool fit_token(const factors *found, const moebit_assessment *assessment,
     int64_t cols = found->result->cols;
     const float *expected = (const float *)assessment->expected.data + token * cols;
     const float *actual = (const float *)found->result->actual.data + token * cols;
+    double *gains = found->gains + token * found->slots;
     for (int64_t col = 0; col < cols; col++)
         error[col] = actual[col] - expected[col];
     double before = squared(error, cols), size = squared(expected, cols);
+    /* A result that is far too small would drown in the roundings of the right one. */
+    bool small = squared(actual, cols) < SMALL_SIZE * size;
+    if (small)
+        memcpy(error, actual, (size_t)cols * sizeof *error);
     if (!isfinite(before) || size == 0 ||
-        !moebit_fit_contributions(contributions, token, error, found->gains + token * found->slots))
+        !moebit_fit_contributions(contributions, token, error, gains))
         return false;
+    for (int64_t slot = 0; slot < found->slots; slot++)
+        gains[slot] -= small;
     for (int64_t slot = 0; slot < found->slots; slot++)
         found->sizes[token * found->slots + slot] =
             squared((const float *)contributions->data +
@@ -67,7 +76,7 @@ static bool are_alike(const factors *found, grouping by, moebit_pool *pool)
     int64_t count =
         moebit_most(found->result->tokens, moebit_expert_count(judge, found->result->inputs));
     double(*sums)[2] = moebit_pool_take(judge, pool, count, sizeof *sums);
-    double total = 0, alike = 0;
+    double total = 0, alike = 0, size = 0;
     int64_t routes = 0, groups = 0;
     for (int64_t route = 0; sums && route < found->routes; route++) {
         int64_t group = by == BY_EXPERT  ? found->ids[route]
@@ -78,6 +87,7 @@ static bool are_alike(const factors *found, grouping by, moebit_pool *pool)
         sums[group][0] += found->sizes[route];
         sums[group][1] += found->sizes[route] * found->gains[route];
         total += found->sizes[route] * pow(found->gains[route], 2);
+        size += found->sizes[route] * pow(1 + found->gains[route], 2);
         routes++;
     }
     for (int64_t group = 0; sums && group < count; group++)
@@ -85,12 +95,16 @@ static bool are_alike(const factors *found, grouping by, moebit_pool *pool)
             alike += pow(sums[group][1], 2) / sums[group][0];
             groups++;
         }
-    return routes >= 2 * groups && alike >= LEAST_ALIKE * total;
+    return routes >= 2 * groups && alike >= LEAST_ALIKE * total &&
+           total - alike <= MOST_SPREAD * MOST_SPREAD * size;
 }
 
 static void say_token(const factors *found, int64_t token, char *text, size_t size)
 {
     int listed = 0;
+    double largest = 0;
+    for (int64_t route = token * found->slots; route < (token + 1) * found->slots; route++)
+        largest = fmax(largest, found->sizes[route] > 0 ? fabs(1 + found->gains[route]) : 0);
     for (int64_t route = token * found->slots; route < (token + 1) * found->slots; route++) {
         if (fabs(found->gains[route]) < LEAST_GAIN || listed++ > LISTED)
             continue;
@@ -99,9 +113,10 @@ static void say_token(const factors *found, int64_t token, char *text, size_t si
         if (listed > LISTED)
             moebit_append(text, size, ", ...");
         else
-            moebit_append(text, size, "%s expert %" PRId32 " times %.2f", listed > 1 ? "," : "",
-                          found->ids[route],
-                          fabs(1 + found->gains[route]) < LEAST_GAIN ? 0 : 1 + found->gains[route]);
+            moebit_append(
+                text, size, "%s expert %" PRId32 " times %.3g", listed > 1 ? "," : "",
+                found->ids[route],
+                fabs(1 + found->gains[route]) < LEAST_GAIN * largest ? 0 : 1 + found->gains[route]);
     }
     if (listed)
         moebit_append(text, size, ")");
