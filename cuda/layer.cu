@@ -60,7 +60,10 @@ static __host__ __device__ moebit_route_job as_renormalize(moebit_route_job job)
     job.sum_order = MOEBIT_SUM_ORDER_BUTTERFLY;
     job.groups = 1;
     job.bf16_logits = false;
+    job.logit_scale = 1;
+    job.logit_softcap = 0;
     job.gate_bias.dtype = job.routing_bias.dtype = MOEBIT_DTYPE_NONE;
+    job.expert_scale.dtype = job.hash_table.dtype = MOEBIT_DTYPE_NONE;
     return job;
 }
 
@@ -70,7 +73,8 @@ static bool is_renormalize(const moebit_route_job &job)
     return job.score == plain.score && job.weight_rule == plain.weight_rule &&
            job.exp == plain.exp && job.division == plain.division && job.softmax == plain.softmax &&
            job.sum_order == plain.sum_order && job.groups == 1 && !job.bf16_logits &&
-           !moebit_has(job.gate_bias) && !moebit_has(job.routing_bias);
+           !moebit_has(job.gate_bias) && !moebit_has(job.routing_bias) && job.logit_scale == 1 &&
+           job.logit_softcap == 0 && !moebit_has(job.expert_scale) && !moebit_has(job.hash_table);
 }
 
 template <router kind>

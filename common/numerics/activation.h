@@ -220,6 +220,7 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
         return moebit_trtllm_glu(rule, constants, g, plain_u);
     g *= constants->gate_scale;
     u = (moebit_adds_beta(rule) ? plain_u + constants->beta : plain_u) * constants->up_scale;
+    u = moebit_is_gated(rule->kind) ? u : 1;
 
     float h = NAN;
     switch (rule->kind) {
@@ -228,8 +229,10 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
             rule, moebit_clamp_above(rule, moebit_swish(rule, g, 1), constants->gate_limit), u);
         break;
     case MOEBIT_ACTIVATION_GELU:
+    case MOEBIT_ACTIVATION_GELU_NO_MUL:
         h = moebit_gate_times(rule, (0.5f * g) * (1 + moebit_erf(g * 0x1.6a09e6p-1f)), u);
         break;
+    case MOEBIT_ACTIVATION_GELU_TANH_NO_MUL:
     case MOEBIT_ACTIVATION_GELU_TANH: {
         const float inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
         h = moebit_gate_times(rule, (0.5f * g) * (1 + moebit_rule_tanh(rule, inner)), u);
@@ -238,6 +241,17 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
     case MOEBIT_ACTIVATION_RELU2:
         h = -moebit_clamp_above(rule, -g, 0);
         h *= h;
+        break;
+    case MOEBIT_ACTIVATION_CLAMPED_RELU2:
+        h = moebit_capped_tanh(rule, -moebit_clamp_above(rule, -g, 0), constants->gate_limit) *
+            constants->gate_limit;
+        h *= h;
+        break;
+    case MOEBIT_ACTIVATION_SILU_NO_MUL:
+        h = moebit_gate_times(rule, moebit_swish(rule, g, 1), u);
+        break;
+    case MOEBIT_ACTIVATION_IDENTITY:
+        h = g;
         break;
     case MOEBIT_ACTIVATION_SITU:
         h = moebit_situ(rule, constants, g, u);

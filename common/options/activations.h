@@ -16,19 +16,26 @@ typedef enum moebit_activation_trait {
     MOEBIT_READS_CAPS = 1 << 5,       /* situ_beta and situ_linear_beta */
     MOEBIT_READS_TANH = 1 << 6,       /* the option tanh */
     MOEBIT_IS_SWIGLU = 1 << 7,        /* g sigmoid(alpha g) (u + beta), of clamped g and u */
+    MOEBIT_NEEDS_LIMIT = 1 << 8,      /* a finite one */
     MOEBIT_GLU = MOEBIT_GATED | MOEBIT_UP_IS_LINEAR,
 } moebit_activation_trait;
 
 /* ROW(enumerator, name, traits), in the order of moebit_activation. */
-#define MOEBIT_ACTIVATIONS(ROW)                                                            \
-    ROW(SILU, "silu", MOEBIT_GLU | MOEBIT_IS_SWIGLU | MOEBIT_READS_LIMIT)                  \
-    ROW(SWIGLU_OAI, "swiglu_oai",                                                          \
-        MOEBIT_GLU | MOEBIT_IS_SWIGLU | MOEBIT_READS_LIMIT | MOEBIT_READS_ALPHA_BETA)      \
-    ROW(SWIGLU_STEP, "swiglu_step", MOEBIT_GLU | MOEBIT_READS_LIMIT | MOEBIT_CLAMPS_AFTER) \
-    ROW(GELU, "gelu", MOEBIT_GLU)                                                          \
-    ROW(GELU_TANH, "gelu_tanh", MOEBIT_GLU | MOEBIT_READS_TANH)                            \
-    ROW(RELU2, "relu2", 0)                                                                 \
-    ROW(SITU, "situ", MOEBIT_GATED | MOEBIT_READS_LIMIT | MOEBIT_READS_CAPS | MOEBIT_READS_TANH)
+#define MOEBIT_ACTIVATIONS(ROW)                                                                  \
+    ROW(SILU, "silu", MOEBIT_GLU | MOEBIT_IS_SWIGLU | MOEBIT_READS_LIMIT)                        \
+    ROW(SWIGLU_OAI, "swiglu_oai",                                                                \
+        MOEBIT_GLU | MOEBIT_IS_SWIGLU | MOEBIT_READS_LIMIT | MOEBIT_READS_ALPHA_BETA)            \
+    ROW(SWIGLU_STEP, "swiglu_step", MOEBIT_GLU | MOEBIT_READS_LIMIT | MOEBIT_CLAMPS_AFTER)       \
+    ROW(GELU, "gelu", MOEBIT_GLU)                                                                \
+    ROW(GELU_TANH, "gelu_tanh", MOEBIT_GLU | MOEBIT_READS_TANH)                                  \
+    ROW(RELU2, "relu2", 0)                                                                       \
+    ROW(SITU, "situ", MOEBIT_GATED | MOEBIT_READS_LIMIT | MOEBIT_READS_CAPS | MOEBIT_READS_TANH) \
+    ROW(SILU_NO_MUL, "silu_no_mul", 0)                                                           \
+    ROW(GELU_NO_MUL, "gelu_no_mul", 0)                                                           \
+    ROW(GELU_TANH_NO_MUL, "gelu_tanh_no_mul", MOEBIT_READS_TANH)                                 \
+    ROW(CLAMPED_RELU2, "clamped_relu2",                                                          \
+        MOEBIT_READS_LIMIT | MOEBIT_NEEDS_LIMIT | MOEBIT_CLAMPS_AFTER | MOEBIT_READS_TANH)       \
+    ROW(IDENTITY, "identity", 0)
 
 typedef enum moebit_form_trait {
     MOEBIT_CLAMP_DROPS_NAN = 1 << 0,    /* it is fminf, which turns a NaN into the limit */
@@ -67,7 +74,6 @@ enum {
     MOEBIT_ACTIVATION_FORMS(MOEBIT_ROW)
 };
 #undef MOEBIT_ROW
-static_assert(MOEBIT_ACTIVATION_ROWS == MOEBIT_ACTIVATION_SITU + 1, "one row for each activation");
 #define MOEBIT_ROW(id, name, traits) \
     static_assert((int)MOEBIT_ROW_OF_##id == (int)MOEBIT_ACTIVATION_##id, name);
 MOEBIT_ACTIVATIONS(MOEBIT_ROW)

@@ -54,6 +54,8 @@ static const moebit_preset_block trtllm = {
     .quantized = FORMAT(NVFP4) | MX | FP8, .weight_only = FORMAT(BF16) | FORMAT(MXFP4),
     .bases = {&blackwell}, RULES(
     {{.methods = METHOD(DEEPSEEK_V3), .grouped = true}, {.bias_type = MOEBIT_PRECISION_BF16}},
+    {{.methods = METHOD(LOGIT_BIAS_SIGMOID_RENORM) | METHOD(LOGIT_BIAS_SIGMOID)},
+     {.router_sigmoid = MOEBIT_ROUTER_SIGMOID_EXP}},
     {{.formats = FORMAT(FP8_BLOCK)}, {.requantize_recipe = MOEBIT_RECIPE_TRTLLM,
                                       .gemm1_out = MOEBIT_GEMM1_OUT_FP8_BLOCK,
                                       .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS}},
@@ -61,7 +63,8 @@ static const moebit_preset_block trtllm = {
      {.requantize_recipe = MOEBIT_RECIPE_FLASHINFER}},
     {{.formats = FORMAT(NVFP4)}, {.requantize_recipe = MOEBIT_RECIPE_TRTLLM}},
     {{.formats = MX}, {.requantize_recipe = MOEBIT_RECIPE_OCP}},
-    {{.activations = ACTIVATION(GELU_TANH)}, {.tanh = MOEBIT_TANH_APPROX}},
+    {{.activations = ACTIVATION(GELU_TANH) | ACTIVATION(CLAMPED_RELU2)},
+     {.tanh = MOEBIT_TANH_APPROX}},
     ALWAYS(.router_sigmoid = MOEBIT_ROUTER_SIGMOID_TANH_APPROX,
            .naive_softmax = MOEBIT_NAIVE_SOFTMAX_CHOSEN,
            .weights_type = MOEBIT_PRECISION_BF16,

@@ -51,7 +51,11 @@ typedef struct moebit_method_traits {
     X(TOPK_SIGMOID, "topk_sigmoid", LOGIT, SIGMOID, 0)                                      \
     X(GROUPED_TOPK, "grouped_topk", SOFTMAX, NORMALIZED,                                    \
       MOEBIT_METHOD_GROUPS | MOEBIT_METHOD_BIAS | MOEBIT_METHOD_FACTOR |                    \
-          MOEBIT_METHOD_RENORMALIZE | MOEBIT_METHOD_SCORING)
+          MOEBIT_METHOD_RENORMALIZE | MOEBIT_METHOD_SCORING)                                \
+    X(LOGIT_BIAS_SIGMOID_RENORM, "logit_bias_sigmoid_renorm", LATE_SIGMOID, NORMALIZED,     \
+      MOEBIT_METHOD_BIAS | MOEBIT_METHOD_FACTOR)                                            \
+    X(LOGIT_BIAS_SIGMOID, "logit_bias_sigmoid", LATE_SIGMOID, SCALED,                       \
+      MOEBIT_METHOD_BIAS | MOEBIT_METHOD_FACTOR)
 
 #define MOEBIT_METHOD_CASE(value, name, score_name, rule, arguments) \
     case MOEBIT_ROUTING_##value:                                     \

@@ -156,10 +156,13 @@ static bool read_parameters(moebit_context *context, const moebit_weights_source
     const bool oai = moebit_activation_has(kind, MOEBIT_READS_ALPHA_BETA);
     const bool situ = moebit_activation_has(kind, MOEBIT_READS_CAPS);
     const bool clamps = moebit_activation_has(kind, MOEBIT_READS_LIMIT);
+    const bool needs_limit = moebit_activation_has(kind, MOEBIT_NEEDS_LIMIT);
     return (!oai || (read_column(context, source, PARAMETER(swiglu_alpha, alpha, FINITE), given) &&
                      read_column(context, source, PARAMETER(swiglu_beta, beta, FINITE), given))) &&
            (!clamps || read_column(context, source,
-                                   PARAMETER(swiglu_limit, limit, POSITIVE_OR_INFINITE), given)) &&
+                                   PARAMETER(swiglu_limit, limit,
+                                             needs_limit ? POSITIVE : POSITIVE_OR_INFINITE),
+                                   given)) &&
            (!situ ||
             (read_column(context, source, PARAMETER(situ_beta, situ_beta, POSITIVE), given) &&
              read_column(context, source,

@@ -12,7 +12,10 @@ static inline bool v_can_activate(const moebit_activation_rule *rule)
     const unsigned kinds = 1u << MOEBIT_ACTIVATION_SILU | 1u << MOEBIT_ACTIVATION_SWIGLU_OAI |
                            1u << MOEBIT_ACTIVATION_SWIGLU_STEP | 1u << MOEBIT_ACTIVATION_GELU |
                            1u << MOEBIT_ACTIVATION_GELU_TANH | 1u << MOEBIT_ACTIVATION_RELU2 |
-                           1u << MOEBIT_ACTIVATION_SITU;
+                           1u << MOEBIT_ACTIVATION_SITU | 1u << MOEBIT_ACTIVATION_SILU_NO_MUL |
+                           1u << MOEBIT_ACTIVATION_GELU_NO_MUL |
+                           1u << MOEBIT_ACTIVATION_GELU_TANH_NO_MUL |
+                           1u << MOEBIT_ACTIVATION_CLAMPED_RELU2 | 1u << MOEBIT_ACTIVATION_IDENTITY;
     const unsigned forms =
         1u << MOEBIT_ACTIVATION_FORM_PLAIN | 1u << MOEBIT_ACTIVATION_FORM_CUTEDSL |
         1u << MOEBIT_ACTIVATION_FORM_CUTLASS | 1u << MOEBIT_ACTIVATION_FORM_DEEPGEMM |
@@ -150,9 +153,10 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule,
     if (rule->kind == MOEBIT_ACTIVATION_SWIGLU_STEP)
         return v_gate_times(rule, v_clamp_above(rule, v_swish(rule, g, 1), constants->gate_limit),
                             u);
-    if (rule->kind == MOEBIT_ACTIVATION_GELU)
+    if (rule->kind == MOEBIT_ACTIVATION_GELU || rule->kind == MOEBIT_ACTIVATION_GELU_NO_MUL)
         return v_gate_times(rule, (0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f)), u);
-    if (rule->kind == MOEBIT_ACTIVATION_GELU_TANH) {
+    if (rule->kind == MOEBIT_ACTIVATION_GELU_TANH ||
+        rule->kind == MOEBIT_ACTIVATION_GELU_TANH_NO_MUL) {
         const vfloat inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
         return v_gate_times(rule, (0.5f * g) * (1 + v_rule_tanh(rule, inner)), u);
     }
@@ -160,6 +164,15 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule,
         const vfloat negated = v_clamp_above(rule, -g, 0);
         return negated * negated;
     }
+    if (rule->kind == MOEBIT_ACTIVATION_CLAMPED_RELU2) {
+        const float cap = constants->gate_limit;
+        const vfloat capped = v_capped_tanh(rule, -v_clamp_above(rule, -g, 0), cap) * cap;
+        return capped * capped;
+    }
+    if (rule->kind == MOEBIT_ACTIVATION_SILU_NO_MUL)
+        return v_gate_times(rule, v_swish(rule, g, 1), u);
+    if (rule->kind == MOEBIT_ACTIVATION_IDENTITY)
+        return g;
     if (rule->kind == MOEBIT_ACTIVATION_SITU)
         return v_situ(rule, constants, g, u);
     if (rule->kind == MOEBIT_ACTIVATION_SILU || rule->kind == MOEBIT_ACTIVATION_SWIGLU_OAI)
@@ -176,8 +189,8 @@ INLINE vfloat v_activate(const moebit_activation_rule *rule,
     if (moebit_is_trtllm_glu(rule))
         return v_trtllm_glu(rule, constants, g, plain_u);
     u = moebit_adds_beta(rule) ? plain_u + constants->beta : plain_u;
-    return v_gated(rule, constants, g * constants->gate_scale, u * constants->up_scale, plain_u) *
-           constants->out_scale;
+    u = moebit_is_gated(rule->kind) ? u * constants->up_scale : v_all(1);
+    return v_gated(rule, constants, g * constants->gate_scale, u, plain_u) * constants->out_scale;
 }
 
 #endif

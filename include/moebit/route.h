@@ -24,6 +24,8 @@ typedef enum moebit_routing_method {
     MOEBIT_ROUTING_SIGMOID,
     MOEBIT_ROUTING_TOPK_SIGMOID,
     MOEBIT_ROUTING_GROUPED_TOPK,
+    MOEBIT_ROUTING_LOGIT_BIAS_SIGMOID_RENORM,
+    MOEBIT_ROUTING_LOGIT_BIAS_SIGMOID,
 } moebit_routing_method;
 
 typedef enum moebit_scoring {

@@ -1,7 +1,7 @@
 /* One rank's experts, prepared once for a context and usable with any numerics.
  *
  * L experts, the shared ones last; hidden size H; intermediate size I; N = 2 I rows in w13, or I
- * for relu2. H and I are multiples of both formats' blocks. */
+ * without a gate. H and I are multiples of both formats' blocks. */
 #ifndef MOEBIT_WEIGHTS_H
 #define MOEBIT_WEIGHTS_H
 
@@ -21,6 +21,12 @@ typedef enum moebit_activation {
     MOEBIT_ACTIVATION_GELU_TANH,
     MOEBIT_ACTIVATION_RELU2, /* no gate */
     MOEBIT_ACTIVATION_SITU,
+    /* These have no gate either. */
+    MOEBIT_ACTIVATION_SILU_NO_MUL,
+    MOEBIT_ACTIVATION_GELU_NO_MUL,
+    MOEBIT_ACTIVATION_GELU_TANH_NO_MUL,
+    MOEBIT_ACTIVATION_CLAMPED_RELU2, /* (c tanh(relu(x) / c))^2, and needs c as swiglu_limit */
+    MOEBIT_ACTIVATION_IDENTITY,
 } moebit_activation;
 
 /* Which of the scale tensors are read, and what they mean. */

@@ -50,6 +50,14 @@ static moebit_route_args random_route(moebit_routing_method method, sample_kind 
     args.renormalize = random_between(0, 2) != 0;
     if (random_between(0, 2))
         args.routing_bias = uniform(new_vector(MOEBIT_DTYPE_F32, groups * size), -1.5f, -1);
+    if (random_between(0, 3) == 0)
+        args.logit_scale = -0.177f;
+    if (random_between(0, 3) == 0)
+        args.logit_softcap = 0.7f;
+    if (random_between(0, 3) == 0)
+        args.per_expert_scale = uniform(new_vector(MOEBIT_DTYPE_BF16, groups * size), 0.5f, 2);
+    if (method == MOEBIT_ROUTING_GROUPED_TOPK && groups > 1)
+        args.group_keys = random_between(0, 2);
     return args;
 }
 
@@ -91,7 +99,12 @@ TEST(presets_choose_the_documented_arithmetic)
         assert_matches_oracle(args, "hopper", FAST);
         assert_matches_oracle(args, "blackwell", FAST);
         bool grouped = args.method == MOEBIT_ROUTING_DEEPSEEK_V3 && args.n_group > 1;
-        assert_matches_oracle(args, "trtllm", grouped ? TRTLLM "bias_type=bf16" : TRTLLM);
+        bool on_logits = IS_ONE_OF(args.method, MOEBIT_ROUTING_LOGIT_BIAS_SIGMOID_RENORM,
+                                   MOEBIT_ROUTING_LOGIT_BIAS_SIGMOID);
+        assert_matches_oracle(args, "trtllm",
+                              grouped     ? TRTLLM "bias_type=bf16"
+                              : on_logits ? TRTLLM "router_sigmoid=exp"
+                                          : TRTLLM);
         assert_matches_oracle(args, "cutedsl", VLLM);
         assert_matches_oracle(args, "cutlass", VLLM);
     }
@@ -199,6 +212,48 @@ TEST(a_gate_is_a_dot_product_and_a_bias)
     }
 }
 
+TEST(sqrtsoftplus_scores_are_rounded_once_before_the_root)
+{
+    moebit_tensor logits = uniform(new_matrix(MOEBIT_DTYPE_F32, 40, 64), -8, 8);
+    uniform(slice(logits, 0, 8), -110, 110);
+    moebit_route_args args = route_for(MOEBIT_ROUTING_GROUPED_TOPK, 64, logits);
+    args.scoring = MOEBIT_SCORING_SQRTSOFTPLUS, args.renormalize = false;
+    assert_matches_oracle(args, "", "");
+}
+
+TEST(a_hash_table_makes_the_choice)
+{
+    EACH_CHOICE (scoring, scoring) {
+        moebit_route_args args = route_for(MOEBIT_ROUTING_GROUPED_TOPK, 3,
+                                           normal(new_matrix(MOEBIT_DTYPE_F32, 5, 8), 2));
+        args.scoring = scoring, args.routed_scaling_factor = 1.5f;
+        args.hash_table =
+            strided(matrix_of(MOEBIT_DTYPE_I64, 3, 3, VALUES(7, 0, 2, 1, 8, 4, 5, 5, -1)));
+        args.token_ids = matrix_of(MOEBIT_DTYPE_I32, 1, 5, VALUES(2, 0, 3, 1, -1));
+        assert_matches_oracle(args, "", "");
+        assert_same("topk_ids", routed(args, "").topk_ids,
+                    matrix_of(MOEBIT_DTYPE_I32, 5, 3,
+                              VALUES(5, 5, -1, 7, 0, 2, -1, -1, -1, 1, -1, 4, -1, -1, -1)));
+    }
+}
+
+TEST(a_gate_may_read_the_norm_of_its_input)
+{
+    moebit_route_args args = route_for(MOEBIT_ROUTING_TOPK, 9, ABSENT);
+    args.x = normal(new_matrix(MOEBIT_DTYPE_BF16, 5, 96), 3);
+    args.gate_weight = normal(new_matrix(MOEBIT_DTYPE_BF16, 9, 96), 1);
+    moebit_route_args plain = args;
+    moebit_norm_args norm;
+    moebit_norm_defaults(&norm, sizeof norm);
+    norm.numerics = numerics_of("");
+    norm.x = converted(args.x, MOEBIT_DTYPE_F32);
+    norm.weight = args.gate_norm_weight = normal(new_vector(MOEBIT_DTYPE_BF16, 96), 1);
+    norm.eps = args.gate_norm_eps = 0.25f;
+    norm.y = plain.x = new_like(norm.x);
+    oracle_norm(&norm);
+    assert_same_routes(routed(args, ""), routed(plain, ""));
+}
+
 TEST(outputs_may_be_strided_and_of_other_types)
 {
     moebit_route_args plain = routed(random_route(MOEBIT_ROUTING_MINIMAX2, SAMPLE_NORMAL), ""),
@@ -223,6 +278,9 @@ int main(void)
         cmocka_unit_test(the_approximate_division_flushes_subnormal_weights),
         cmocka_unit_test(a_row_of_garbage_has_distinct_ids_and_touches_no_other_token),
         cmocka_unit_test(a_gate_is_a_dot_product_and_a_bias),
+        cmocka_unit_test(sqrtsoftplus_scores_are_rounded_once_before_the_root),
+        cmocka_unit_test(a_hash_table_makes_the_choice),
+        cmocka_unit_test(a_gate_may_read_the_norm_of_its_input),
         cmocka_unit_test(outputs_may_be_strided_and_of_other_types),
     };
     return RUN_ON_HOST_BACKENDS(tests);

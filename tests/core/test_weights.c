@@ -145,7 +145,7 @@ static layer in_trtllm_terms(layer plain)
     l.weights.output1_scale_gate_scalar = first;
     l.weights.output2_scale_scalar = second;
     l.weights.output1_scale_scalar =
-        IS_ONE_OF(w->activation, MOEBIT_ACTIVATION_RELU2, MOEBIT_ACTIVATION_SITU)
+        !is_linear_in_up(w->activation)
             ? combined(ABSENT, ABSENT, 0, w->w2_input_scale)
             : combined(w->w13_input_scale, w->w13_global_scale, 1, w->w2_input_scale);
     l.weights.w13_bias = divided_by_expert(w->w13_bias, first);

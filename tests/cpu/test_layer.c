@@ -32,7 +32,7 @@ static void assert_layers_agree(layer l, const char *numerics)
 /* An NVFP4 layer of other sizes, without biases. */
 static layer resized(layer l, int64_t hidden, int64_t width, int64_t tokens)
 {
-    const int64_t rows = l.weights.activation == MOEBIT_ACTIVATION_RELU2 ? width : 2 * width;
+    const int64_t rows = !has_gate(l.weights.activation) ? width : 2 * width;
     moebit_weights_args *w = &l.weights;
     w->w13 = fenced(random_codes(new_stack(MOEBIT_DTYPE_U8, LAYER_EXPERTS, rows, hidden / 2)));
     w->w2 = fenced(random_codes(new_stack(MOEBIT_DTYPE_U8, LAYER_EXPERTS, hidden, width / 2)));

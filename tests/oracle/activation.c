@@ -105,6 +105,14 @@ static float at_most(const moebit_numerics *n, float x, float limit)
     return isnan(x) && !drops_nan ? x : fminf(x, limit);
 }
 
+static float clamped_relu2(const moebit_numerics *n, float g, float c)
+{
+    bool divides = !IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_CUTEDSL,
+                              MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE, MOEBIT_ACTIVATION_FORM_CUTLASS);
+    float r = -at_most(n, -g, 0), t = c * th(n, divides ? r / c : r * (1 / c));
+    return t * t;
+}
+
 static float value_for(moebit_parameter parameter, int expert)
 {
     return parameter.per_expert.dtype ? get(parameter.per_expert, 0, expert) : parameter.value;
@@ -185,6 +193,20 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
     case MOEBIT_ACTIVATION_RELU2:
         g = at_most(n, -g, 0);
         return scale_c * (g * g);
+    case MOEBIT_ACTIVATION_SILU_NO_MUL:
+        return scale_c * narrowed(n, swish(n, g, 1));
+    case MOEBIT_ACTIVATION_GELU_NO_MUL:
+        return scale_c * narrowed(n, (0.5f * g) * (1 + oracle_function(MOEBIT_FUNCTION_ERF,
+                                                                       g * sqrtf(0.5f))));
+    case MOEBIT_ACTIVATION_GELU_TANH_NO_MUL:
+        return scale_c * narrowed(n, (0.5f * g) * (1 + th(n, 0.7978845608028654f *
+                                                                 (g + ((0.044715f * g) * g) * g))));
+    case MOEBIT_ACTIVATION_CLAMPED_RELU2:
+        return scale_c * clamped_relu2(n, g,
+                                       value_for(weights->swiglu_limit, expert) *
+                                           (scales->divided ? scale_gate : 1));
+    case MOEBIT_ACTIVATION_IDENTITY:
+        return scale_c * g;
     case MOEBIT_ACTIVATION_SITU:
         return scale_c * situ(n, clamped_g, clamped_u * scale_up,
                               value_for(weights->situ_beta, expert),

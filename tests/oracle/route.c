@@ -2,6 +2,7 @@
 #include "tests/oracle/oracle.h"
 
 #include <math.h>
+#include <mpfr.h>
 #include <stdlib.h>
 
 typedef struct ranked {
@@ -49,6 +50,43 @@ static float sigmoid(const moebit_numerics *n, float x)
     oracle_unknown("router_sigmoid", (int)n->router_sigmoid);
 }
 
+static float sqrt_softplus(float x)
+{
+    MPFR_DECL_INIT(y, 160);
+    mpfr_set_flt(y, x, MPFR_RNDN);
+    if (x < 1000) { /* above, it is x to every digit */
+        mpfr_exp(y, y, MPFR_RNDN);
+        mpfr_log1p(y, y, MPFR_RNDN);
+    }
+    return sqrtf(mpfr_get_flt(y, MPFR_RNDN));
+}
+
+static float logit_of(const moebit_route_args *args, int64_t token, int expert)
+{
+    float logit = get(args->logits, token, expert), cap = args->logit_softcap;
+    if (args->logit_scale != 1)
+        logit = stored_as(MOEBIT_PRECISION_F32, logit * args->logit_scale);
+    if (cap == 0)
+        return logit;
+    return stored_as(MOEBIT_PRECISION_F32,
+                     cap * oracle_function(MOEBIT_FUNCTION_TANH, logit / cap));
+}
+
+/* The table's row instead of a choice, from experts that are still in their own order. */
+static ranked *look_up(const moebit_route_args *args, int64_t token, const ranked *experts,
+                       int count)
+{
+    ranked *chosen = scratch((size_t)args->top_k * sizeof *chosen);
+    float row = get(args->token_ids, 0, token);
+    for (int k = 0; k < args->top_k; k++) {
+        float id = row >= 0 && row < (float)rows_of(args->hash_table)
+                       ? get(args->hash_table, (int64_t)row, k)
+                       : -1;
+        chosen[k] = id >= 0 && id < (float)count ? experts[(int)id] : (ranked){0, 0, -1};
+    }
+    return chosen;
+}
+
 static float sum_of_scores(const ranked *experts, int count, moebit_sum_order order)
 {
     float lanes[32] = {0};
@@ -79,6 +117,8 @@ static void mask_groups(const moebit_route_args *args, ranked *experts, int coun
 {
     int size = count / args->n_group;
     bool two_keys = args->method == MOEBIT_ROUTING_DEEPSEEK_V3 || args->routing_bias.dtype;
+    if (args->group_keys)
+        two_keys = args->group_keys == 2;
     ranked *groups = scratch((size_t)args->n_group * sizeof *groups);
     for (int g = 0; g < args->n_group; g++) {
         ranked *members = experts + g * size;
@@ -118,9 +158,12 @@ static float weight_of(const moebit_route_args *args, moebit_routing_method meth
         return args->renormalize ? divide(n, s, fmaxf(sum, 1e-20f)) : s;
     case MOEBIT_ROUTING_DEEPSEEK_V3:
     case MOEBIT_ROUTING_MINIMAX2:
+    case MOEBIT_ROUTING_LOGIT_BIAS_SIGMOID_RENORM:
         return normalized(n, MOEBIT_NORMALIZE_SCALE_FIRST, s, sum, c);
     case MOEBIT_ROUTING_GROUPED_TOPK:
         return args->renormalize ? normalized(n, MOEBIT_NORMALIZE_DIVIDE_FIRST, s, sum, c) : s * c;
+    case MOEBIT_ROUTING_LOGIT_BIAS_SIGMOID:
+        return s * c;
     case MOEBIT_ROUTING_DEFAULT:
     case MOEBIT_ROUTING_RENORMALIZE:
     case MOEBIT_ROUTING_TOPK:
@@ -145,22 +188,26 @@ static void route_token(const moebit_route_args *args, int64_t token, ranked *ex
         n->naive_softmax == MOEBIT_NAIVE_SOFTMAX_CHOSEN)
         method = MOEBIT_ROUTING_RENORMALIZE;
     unsigned general = METHOD(GROUPED_TOPK), by_sigmoid = args->scoring == MOEBIT_SCORING_SIGMOID;
-    bool softmaxes =
-        is_one_of(method, METHOD(DEFAULT) | METHOD(RENORMALIZE_NAIVE) | general * !by_sigmoid);
+    unsigned on_logits = METHOD(LOGIT_BIAS_SIGMOID_RENORM) | METHOD(LOGIT_BIAS_SIGMOID);
+    bool roots = is_one_of(method, general) && args->scoring == MOEBIT_SCORING_SQRTSOFTPLUS;
+    bool softmaxes = is_one_of(method, METHOD(DEFAULT) | METHOD(RENORMALIZE_NAIVE) |
+                                           general * (args->scoring == MOEBIT_SCORING_SOFTMAX));
     bool sigmoids =
         is_one_of(method, METHOD(DEEPSEEK_V3) | METHOD(SIGMOID_RENORM) | METHOD(MINIMAX2) |
                               METHOD(SIGMOID) | general * by_sigmoid);
     bool biased = args->routing_bias.dtype &&
-                  is_one_of(method, METHOD(DEEPSEEK_V3) | METHOD(MINIMAX2) | general);
+                  is_one_of(method, METHOD(DEEPSEEK_V3) | METHOD(MINIMAX2) | general | on_logits);
 
     for (int e = 0; e < count; e++)
-        experts[e] = (ranked){0, get(args->logits, token, e), e};
+        experts[e] = (ranked){0, logit_of(args, token, e), e};
     if (softmaxes)
         softmax(n, experts, count, MOEBIT_SUM_ORDER_BUTTERFLY);
     for (int e = 0; e < count; e++) {
         float s = experts[e].score;
         if (softmaxes || sigmoids)
             s = stored_as(n->score_type, sigmoids ? sigmoid(n, s) : s);
+        if (roots)
+            s = stored_as(n->score_type, sqrt_softplus(s));
         experts[e].key = experts[e].score = s;
         if (biased)
             experts[e].key = stored_as(n->score_type,
@@ -168,7 +215,12 @@ static void route_token(const moebit_route_args *args, int64_t token, ranked *ex
     }
     if (args->n_group > 1 && is_one_of(method, METHOD(DEEPSEEK_V3) | general))
         mask_groups(args, experts, count);
-    qsort(experts, (size_t)count, sizeof *experts, best_first);
+    if (args->hash_table.dtype)
+        experts = look_up(args, token, experts, count);
+    else
+        qsort(experts, (size_t)count, sizeof *experts, best_first);
+    for (int k = 0; is_one_of(method, on_logits) && k < args->top_k; k++)
+        experts[k].score = stored_as(n->score_type, sigmoid(n, experts[k].score));
 
     if (method == MOEBIT_ROUTING_RENORMALIZE)
         softmax(n, experts, args->top_k, n->sum_order);
@@ -176,9 +228,13 @@ static void route_token(const moebit_route_args *args, int64_t token, ranked *ex
     for (int k = 0; k < args->top_k + args->num_shared_experts; k++) {
         bool routed = k < args->top_k;
         set(args->topk_ids, token, k, (float)(routed ? experts[k].index : count + k - args->top_k));
-        set(args->topk_weights, token, k,
-            routed ? stored_as(n->weights_type, weight_of(args, method, experts[k].score, sum))
-                   : 1);
+        float weight = !routed;
+        if (routed && experts[k].index >= 0) {
+            weight = weight_of(args, method, experts[k].score, sum);
+            if (args->per_expert_scale.dtype)
+                weight *= get(args->per_expert_scale, 0, experts[k].index);
+        }
+        set(args->topk_weights, token, k, stored_as(n->weights_type, weight));
     }
 }
 

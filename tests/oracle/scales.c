@@ -52,7 +52,7 @@ static oracle_scales fold(const moebit_numerics *n, const moebit_weights_args *w
     float a1 = decoding(w, input_scale(n, w, expert, false), 0, 0);
     float a2 = decoding(w, input_scale(n, w, expert, true), 0, 0);
     float up = a1 * decoding(w, w->w13_global_scale, expert, 1);
-    bool linear_in_up = !IS_ONE_OF(w->activation, MOEBIT_ACTIVATION_RELU2, MOEBIT_ACTIVATION_SITU);
+    bool linear_in_up = is_linear_in_up(w->activation);
     return (oracle_scales){.gate = a1 * decoding(w, w->w13_global_scale, expert, 0),
                            .up = up,
                            .down = a2 * decoding(w, w->w2_global_scale, 0, expert),

@@ -49,7 +49,7 @@ layer new_layer(format_pair pair, moebit_activation activation)
 
 layer new_sized_layer(format_pair pair, moebit_activation activation, int64_t hidden, int64_t width)
 {
-    int64_t rows = activation == MOEBIT_ACTIVATION_RELU2 ? width : 2 * width;
+    int64_t rows = !has_gate(activation) ? width : 2 * width;
     layer l;
     moebit_weights_args *w = &l.weights;
     moebit_weights_defaults(w, sizeof *w);
@@ -72,7 +72,8 @@ layer new_sized_layer(format_pair pair, moebit_activation activation, int64_t hi
         w->swiglu_alpha.value = 1.702f, w->swiglu_beta.value = 1;
     if (activation == MOEBIT_ACTIVATION_SITU)
         w->situ_beta.value = 3, w->situ_linear_beta.value = 5;
-    if (activation == MOEBIT_ACTIVATION_SWIGLU_OAI || activation == MOEBIT_ACTIVATION_SWIGLU_STEP)
+    if (IS_ONE_OF(activation, MOEBIT_ACTIVATION_SWIGLU_OAI, MOEBIT_ACTIVATION_SWIGLU_STEP,
+                  MOEBIT_ACTIVATION_CLAMPED_RELU2))
         w->swiglu_limit.value = 1.3f;
     moebit_moe_defaults(&l.moe, sizeof l.moe);
     l.moe.num_experts = LAYER_EXPERTS + 2;

@@ -54,4 +54,16 @@ void assert_same(const char *name, moebit_tensor got, moebit_tensor want);
 void assert_untouched(const char *name, moebit_tensor tensor);
 void assert_bits(float got, float want);
 
+static inline bool is_linear_in_up(moebit_activation activation)
+{
+    return IS_ONE_OF(activation, MOEBIT_ACTIVATION_SILU, MOEBIT_ACTIVATION_SWIGLU_OAI,
+                     MOEBIT_ACTIVATION_SWIGLU_STEP, MOEBIT_ACTIVATION_GELU,
+                     MOEBIT_ACTIVATION_GELU_TANH);
+}
+
+static inline bool has_gate(moebit_activation activation)
+{
+    return is_linear_in_up(activation) || activation == MOEBIT_ACTIVATION_SITU;
+}
+
 #endif

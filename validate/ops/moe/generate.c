@@ -2,6 +2,8 @@
 
 #include "common/options/activations.h"
 
+#include <math.h>
+
 /* Most drawn layers have the formats that models come in, and NVFP4 has most of the recipes. */
 static void fit_formats(moebit_generator *generator, moebit_layer_arguments *layer)
 {
@@ -208,6 +210,9 @@ void moebit_settle_layer_keys(moebit_generator *generator, moebit_layer_argument
     if (moebit_activation_has(layer->weights.activation, MOEBIT_READS_CAPS) &&
         layer->weights.situ_beta.value == 0)
         layer->weights.situ_beta.value = 4;
+    if (moebit_activation_has(layer->weights.activation, MOEBIT_NEEDS_LIMIT) &&
+        layer->weights.swiglu_limit.value == INFINITY)
+        layer->weights.swiglu_limit.value = 3;
     if (layer->call.num_experts)
         generator->shape.experts = layer->call.num_experts;
 }
