@@ -39,6 +39,11 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
 
 static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *args)
 {
+    const char *local_only = args->weights && args->weights->norm_weight
+                                 ? "expert_norm_weight"
+                                 : moebit_block_argument(args);
+    if (local_only)
+        return moebit_unsupported(context, "%s does not run across ranks", local_only);
     const bool quantizes = args->first_stage == MOEBIT_STAGE_QUANTIZE;
     const moebit_tensor *const intermediates[] = {
         &args->topk_ids_out, &args->topk_weights_out, &args->row_map,

@@ -24,6 +24,13 @@ MOEBIT_INLINE moebit_wire_scale moebit_finalize_wire_scale(const moebit_finalize
     return moebit_wire_scale_of(job->wire, amax);
 }
 
+/* Where a live route's gains start in the norm's weight. */
+MOEBIT_INLINE int64_t moebit_finalize_first_gain(const moebit_finalize_job *job, int64_t token,
+                                                 int32_t slot)
+{
+    return job->gain_stride ? job->routes.experts[token * job->slots + slot] * job->gain_stride : 0;
+}
+
 MOEBIT_INLINE moebit_finalize_term moebit_finalize_read(const moebit_finalize_job *job,
                                                         int32_t rank, int64_t token, int32_t slot,
                                                         int64_t col)
@@ -49,8 +56,10 @@ MOEBIT_INLINE moebit_finalize_term moebit_finalize_read(const moebit_finalize_jo
             moebit_add(job->flush, term.value, job->bias[expert * job->cols + col] * to_real);
     }
     if (job->variant == MOEBIT_FINALIZE_EXPERT_NORM)
-        term.value = moebit_norm_value(&job->norm, term.value, moebit_norm_gain(&job->norm, col),
-                                       job->rstd[(rank * job->rows + token) * job->slots + slot]);
+        term.value = moebit_norm_value(
+            &job->norm, term.value,
+            moebit_norm_gain(&job->norm, moebit_finalize_first_gain(job, token, slot) + col),
+            job->rstd[(rank * job->rows + token) * job->slots + slot]);
     return term;
 }
 

@@ -59,7 +59,9 @@ MOEBIT_INLINE int32_t moebit_slots_put(const moebit_slots_job *job, int64_t toke
 MOEBIT_INLINE void moebit_slots_at(const moebit_slots_job *job, int64_t token, int64_t slot)
 {
     if (slot >= job->top_k) {
-        moebit_slots_put(job, token, slot, job->num_experts + slot - job->top_k, 1);
+        moebit_slots_put(
+            job, token, slot, job->num_experts + slot - job->top_k,
+            moebit_has(job->shared_weights) ? moebit_load(job->shared_weights, token, 0) : 1.0f);
     } else if (moebit_has(job->packed)) {
         const int32_t word = (int32_t)moebit_load_index(job->packed, token, slot);
         moebit_slots_put(job, token, slot, moebit_packed_id(word), moebit_packed_weight(word));

@@ -34,6 +34,7 @@ typedef struct moebit_finalize_job {
     /* expert_norm: how a row is normalised, and the rstd of each rank's routes. */
     moebit_norm_job norm;
     const float *rstd;
+    int64_t gain_stride; /* if not 0, norm.weight has so many entries for each expert of `routes` */
 
     moebit_view y;
     moebit_view wide; /* optional F32: the sum as cutedsl_allreduce gives it to the residual */

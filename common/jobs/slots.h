@@ -17,8 +17,9 @@ typedef struct moebit_replica_tables {
 typedef struct moebit_slots_job {
     int64_t rows, cols;
     int32_t top_k;
-    moebit_view ids, weights; /* [rows, top_k]; may be the outputs; without weights they are 1 */
-    moebit_view packed;       /* instead of the two */
+    moebit_view ids, weights;   /* [rows, top_k]; may be the outputs; without weights they are 1 */
+    moebit_view shared_weights; /* optional: [rows, 1]; else the shared slots have weight 1 */
+    moebit_view packed;         /* instead of the two */
 
     moebit_replica_tables replicas;
 

@@ -218,6 +218,18 @@ static void settle_row_weight(moebit_moe_plan *plan)
         biased && *at == MOEBIT_ROUTER_WEIGHT_AT_ROW && plan->numerics.bias2 == MOEBIT_ORDER_AFTER;
 }
 
+static bool check_expert_gains(moebit_context *context, const moebit_finalize_plan *finalize)
+{
+    const moebit_finalize_args *args = &finalize->args;
+    if (!finalize->expert_norm_weight)
+        return true;
+    if (args->variant != MOEBIT_FINALIZE_EXPERT_NORM || args->weight_before_norm)
+        return moebit_invalid(context, "expert_norm_weight needs the finalize_variant expert_norm, "
+                                       "without weight_before_norm");
+    return moebit_expect_absent(context, "norm_weight", &args->norm_weight,
+                                "with expert_norm_weight");
+}
+
 static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
 {
     const moebit_moe_args *args = &plan->args;
@@ -229,6 +241,7 @@ static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
         .ranks = 1,
         .slots = plan->slots,
         .shared_slots = args->weights->shared_experts,
+        .expert_norm_weight = args->weights->norm_weight,
     };
     moebit_finalize_defaults(&finalize->args, sizeof finalize->args);
     if (args->finalize &&
@@ -248,7 +261,7 @@ static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
         finalize->args.variant == MOEBIT_FINALIZE_EXPERT_NORM)
         plan->numerics.bias2 = MOEBIT_ORDER_BEFORE;
     return !moebit_moe_runs(plan, MOEBIT_STAGE_FINALIZE) ||
-           moebit_finalize_check(context, finalize);
+           (check_expert_gains(context, finalize) && moebit_finalize_check(context, finalize));
 }
 
 bool moebit_moe_check(moebit_context *context, moebit_moe_plan *plan)

@@ -36,12 +36,14 @@ void moebit_describe_routing(moebit_context *context, moebit_chunk *part)
     const moebit_tensor weights =
         args->route ? part->weights : moebit_chunk_tokens(part, &args->topk_weights);
     const moebit_tensor packed = moebit_chunk_tokens(part, &args->topk_packed);
+    const moebit_tensor shared_weights = moebit_chunk_tokens(part, &args->shared_weights);
     layer->slots = (moebit_slots_job){
         .rows = part->tokens,
         .cols = plan->slots,
         .top_k = plan->top_k,
         .ids = moebit_view_of(&ids),
         .weights = moebit_view_of(&weights),
+        .shared_weights = moebit_view_of(&shared_weights),
         .packed = moebit_view_of(&packed),
         .replicas = plan->replicas,
         .num_experts = plan->num_experts,

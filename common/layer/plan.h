@@ -41,4 +41,12 @@ static inline bool moebit_moe_runs(const moebit_moe_plan *plan, moebit_stage sta
 /* Takes plan->args and fills in the rest. */
 bool moebit_moe_check(moebit_context *context, moebit_moe_plan *plan);
 
+/* A moebit_composition of a moebit_moe_plan. */
+void moebit_moe_compose(moebit_context *context, const void *opaque);
+
+/* block.c. The name of an argument that goes beyond one stack of experts, or NULL; and a
+ * moebit_composition of moebit_moe_args that have one, which checks them too. */
+const char *moebit_block_argument(const moebit_moe_args *args);
+void moebit_block_compose(moebit_context *context, const void *opaque);
+
 #endif

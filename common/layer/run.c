@@ -5,7 +5,8 @@
 
 void moebit_moe_defaults(moebit_moe_args *args, size_t size)
 {
-    const moebit_moe_args defaults = {.last_stage = MOEBIT_STAGE_FINALIZE};
+    const moebit_moe_args defaults = {.last_stage = MOEBIT_STAGE_FINALIZE,
+                                      .latent_norm_eps = 1e-6f};
     moebit_sized_write(args, size, &defaults, sizeof defaults);
 }
 
@@ -199,7 +200,7 @@ static void permute_batch(moebit_context *context, const moebit_moe_plan *plan)
     context->workspace.used = mark;
 }
 
-static void compose(moebit_context *context, const void *opaque)
+void moebit_moe_compose(moebit_context *context, const void *opaque)
 {
     const moebit_moe_plan *plan = opaque;
     if (plan->args.tile_tokens_dim > 0)
@@ -212,9 +213,12 @@ static moebit_status call(moebit_context *context, const moebit_moe_args *args,
 {
     moebit_moe_plan plan;
     moebit_moe_defaults(&plan.args, sizeof plan.args);
-    if (moebit_begin(context, "moe") && moebit_adopt(context, &plan.args, sizeof plan.args, args) &&
-        moebit_moe_check(context, &plan))
-        act(context, compose, &plan);
+    if (!moebit_begin(context, "moe") || !moebit_adopt(context, &plan.args, sizeof plan.args, args))
+        return moebit_end(context);
+    if (moebit_block_argument(&plan.args))
+        act(context, moebit_block_compose, &plan.args);
+    else if (moebit_moe_check(context, &plan))
+        act(context, moebit_moe_compose, &plan);
     return moebit_end(context);
 }
 

@@ -82,6 +82,10 @@ static void measure_expert_rows(moebit_context *context, const moebit_finalize_p
         MOEBIT_RUN(context, norm, &sum->norm);
     }
     sum->rstd = rstd;
+    if (plan->expert_norm_weight) {
+        sum->norm.weight = (moebit_view){plan->expert_norm_weight, 0, MOEBIT_DTYPE_F32};
+        sum->gain_stride = plan->hidden;
+    }
 }
 
 /* The residual and the norm that follow the sum `x`. */

@@ -14,6 +14,7 @@ typedef struct moebit_finalize_plan {
     /* What only the layer has; see moebit_finalize_job. */
     int32_t shared_slots;
     const float *bias;
+    float *expert_norm_weight;
     moebit_routes routes;
 } moebit_finalize_plan;
 

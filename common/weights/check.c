@@ -146,6 +146,8 @@ bool moebit_weights_check(moebit_context *context, const moebit_weights_args *ar
            expect_size(context, args, "the hidden size", hidden) &&
            expect_size(context, args, "the intermediate size", intermediate) &&
            expect_fit(context, args, w13_rows, hidden) &&
+           moebit_expect_matrix(context, "expert_norm_weight", &args->expert_norm_weight,
+                                MOEBIT_FLOATS | MOEBIT_OPTIONAL, experts, hidden) &&
            check_projection(context, &plan->source, &plan->w13, w13_rows, hidden) &&
            check_projection(context, &plan->source, &plan->w2, hidden, intermediate);
 }

@@ -46,6 +46,8 @@ static void carve_all(const moebit_context *context, const moebit_weights_plan *
     const bool by_channel = moebit_has_row_scales(plan->source.args->format);
     weights->w13_channel_scale = carve_channels(weights, &plan->w13, by_channel);
     weights->w2_channel_scale = carve_channels(weights, &plan->w2, by_channel);
+    weights->norm_weight =
+        carve_channels(weights, &plan->w2, moebit_present(&plan->source.args->expert_norm_weight));
     weights->scales = moebit_carve(weights, scales_bytes(weights->experts));
 }
 
@@ -103,6 +105,9 @@ static void store(moebit_context *context, const moebit_weights_plan *plan,
     store_channels(context, &plan->source, &plan->w2, plan->w2.bias, weights->w2_bias);
     store_channels(context, &plan->source, &plan->w13, plan->w13.scale, weights->w13_channel_scale);
     store_channels(context, &plan->source, &plan->w2, plan->w2.scale, weights->w2_channel_scale);
+    const moebit_projection in_plain_order = {.expert = plan->w2.expert};
+    store_channels(context, &plan->source, &in_plain_order, &plan->source.args->expert_norm_weight,
+                   weights->norm_weight);
     moebit_execute(context, moebit_store_matrices, plan);
     moebit_wait(context);
 }

@@ -33,6 +33,7 @@ struct moebit_weights {
     moebit_matrices w2_pieces[MOEBIT_MAX_SHARDS];
     float *w13_bias, *w2_bias;                   /* optional */
     float *w13_channel_scale, *w2_channel_scale; /* fp8_token */
+    float *norm_weight;                          /* optional: expert_norm_weight */
     moebit_expert_scales *scales;                /* see moebit_scales_offset() */
 
     void *memory; /* holds everything above */

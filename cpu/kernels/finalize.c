@@ -20,6 +20,7 @@ typedef struct term {
     const float *bias; /* the expert's, or NULL */
     float bias_to_real;
     float rstd;
+    int64_t first_gain;
 } term;
 
 static bool find_term(const stretch *at, int32_t slot, term *found)
@@ -38,8 +39,10 @@ static bool find_term(const stretch *at, int32_t slot, term *found)
         found->bias = job->bias + expert * job->cols;
         found->bias_to_real = scales->down.bias_divisor == 1 ? scales->down_scale : 1.0f;
     }
-    if (job->variant == MOEBIT_FINALIZE_EXPERT_NORM)
+    if (job->variant == MOEBIT_FINALIZE_EXPERT_NORM) {
         found->rstd = job->rstd[map_row * job->slots + slot];
+        found->first_gain = moebit_finalize_first_gain(job, map_row, slot);
+    }
     return true;
 }
 
@@ -72,7 +75,8 @@ static void add_term(const stretch *at, term added, bool starts, vfloat *restric
                           v_load_floats(added.bias + col, end - col) * added.bias_to_real);
         if (job.variant == MOEBIT_FINALIZE_EXPERT_NORM)
             value =
-                v_norm_value(&job.norm, value, v_norm_gain(&job.norm, col, end - col), added.rstd);
+                v_norm_value(&job.norm, value,
+                             v_norm_gain(&job.norm, added.first_gain + col, end - col), added.rstd);
 
         if (job.variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC ||
             job.variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE) {

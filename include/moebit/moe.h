@@ -84,6 +84,22 @@ typedef struct moebit_moe_args {
     moebit_tensor h_scale;       /* linear */
     moebit_tensor h_token_scale; /* likewise: F32 [M] */
     moebit_tensor gemm2;         /* BF16 [M, H] or permuted; see moebit_moe_rows_are_weighted */
+
+    /* Optional: a shared expert of its own width, format and activation, as weights of one expert.
+     * Its output is finalize's shared_output. */
+    const moebit_weights *shared;
+    /* Optional, one of the two: what each token's shared experts are weighted by, in place of 1. */
+    moebit_tensor shared_gate_weight; /* float [1, H], for sigmoid(x . w) */
+    moebit_tensor shared_weights;     /* float [T, 1] */
+    moebit_tensor shared_input; /* optional: float [T, H], what `shared` and its gate read for x */
+
+    /* Optional: one expert with the identity activation. Its w13 projects x to the hidden size Z of
+     * `weights`, and its w2 projects their sum back. The router and `shared` read x itself, and the
+     * stages and intermediates are those of `weights`. */
+    const moebit_weights *latent;
+    moebit_tensor latent_in_norm_weight; /* optional: float [Z], an RMSNorm of the experts' input */
+    moebit_tensor latent_out_norm_weight; /* likewise, of their sum */
+    float latent_norm_eps;                /* default 1e-6 */
 } moebit_moe_args;
 
 MOEBIT_API void moebit_moe_defaults(moebit_moe_args *args, size_t size);

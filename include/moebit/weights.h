@@ -98,6 +98,9 @@ typedef struct moebit_weights_args {
     moebit_parameter swiglu_limit;     /* silu, swiglu_oai, swiglu_step, situ; default infinity */
     moebit_parameter situ_beta;        /* situ; required */
     moebit_parameter situ_linear_beta; /* situ; default 0, which leaves up as it is */
+
+    /* Optional: float [L, H], each expert's own norm_weight. It needs the variant expert_norm. */
+    moebit_tensor expert_norm_weight;
 } moebit_weights_args;
 
 MOEBIT_API void moebit_weights_defaults(moebit_weights_args *args, size_t size);

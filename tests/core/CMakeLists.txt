@@ -1,5 +1,5 @@
 foreach(name
-    balance dequantize dot errors finalize function invariance layout memory moe norm quantize route
+    balance block dequantize dot errors finalize function invariance layout memory moe norm quantize route
     scales shards stages weights)
   moebit_add_test(core_${name} SOURCES test_${name}.c LIBRARIES test_oracle)
 endforeach()

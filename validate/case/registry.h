@@ -69,8 +69,8 @@ typedef struct moebit_field_group {
     size_t base;
 } moebit_field_group;
 
-#define MOEBIT_MAX_GROUPS 5
-#define MOEBIT_MAX_FIELDS 192
+#define MOEBIT_MAX_GROUPS 8
+#define MOEBIT_MAX_FIELDS 256
 
 struct moebit_runner;
 struct moebit_generator;

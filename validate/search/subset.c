@@ -24,6 +24,7 @@ static const carrier carriers[] = {
     {MOEBIT_AXIS_TOKENS, 0, "logits topk_ids topk_packed topk_weights gate_input token_ids a"},
     {MOEBIT_AXIS_TOKENS, -2, "expanded_idx_to_permuted_idx expert_weights arrival shared_output"},
     {MOEBIT_AXIS_TOKENS, 0, "x x_scale x_token_scale token_scale residual a_scale c"},
+    {MOEBIT_AXIS_TOKENS, 0, "shared_input shared_weights"},
     {MOEBIT_AXIS_TOKENS, 0, "gemm1 activation h h_scale h_token_scale gemm2"},
     {MOEBIT_AXIS_SLOTS, -1, "topk_ids topk_packed topk_weights hash_table"},
     {MOEBIT_AXIS_SLOTS, -1, "expanded_idx_to_permuted_idx expert_weights arrival"},
@@ -36,6 +37,7 @@ static const carrier carriers[] = {
      "w13 a x residual gemm2_permuted w13_scale a_scale x_scale b b_scale"},
     {MOEBIT_AXIS_COLUMNS, -1, "gate_input gate_weight gate_norm_weight w2_bias shared_output"},
     {MOEBIT_AXIS_COLUMNS, -1, "weight norm_weight post_weight next_weight"},
+    {MOEBIT_AXIS_COLUMNS, -1, "shared_input shared_gate_weight expert_norm_weight"},
     {MOEBIT_AXIS_COLUMNS, 1, "w2 w2_scale"},
     {0},
 };

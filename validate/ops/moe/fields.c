@@ -21,6 +21,7 @@ static const moebit_field layer_fields[] = {
     {MOEBIT_INTEGER("tile_tokens_dim", call.tile_tokens_dim), .flags = MOEBIT_RARE,
      .samples = "1 3 8"},
     {MOEBIT_CHOICE("x_scale_layout", call.x_scale_layout, "scale_layout")},
+    {MOEBIT_REAL("latent_norm_eps", call.latent_norm_eps), .flags = MOEBIT_UNDRAWN},
     {MOEBIT_OUT_DTYPE(out_dtype)},
 
     {MOEBIT_INPUT("x", call.x), .flags = TOKENS},
@@ -28,6 +29,11 @@ static const moebit_field layer_fields[] = {
     {MOEBIT_INPUT("topk_ids", call.topk_ids), .flags = TOKENS},
     {MOEBIT_INPUT("topk_weights", call.topk_weights), .flags = TOKENS},
     {MOEBIT_INPUT("topk_packed", call.topk_packed), .flags = TOKENS | MOEBIT_AS_I32},
+    {MOEBIT_INPUT("shared_input", call.shared_input), .flags = TOKENS},
+    {MOEBIT_INPUT("shared_gate_weight", call.shared_gate_weight)},
+    {MOEBIT_INPUT("shared_weights", call.shared_weights), .flags = TOKENS},
+    {MOEBIT_INPUT("latent_in_norm_weight", call.latent_in_norm_weight)},
+    {MOEBIT_INPUT("latent_out_norm_weight", call.latent_out_norm_weight)},
     {MOEBIT_INPUT("expert_map", call.expert_map), .flags = TABLE},
     {MOEBIT_INPUT("keep", keep), .flags = TABLE},
     {MOEBIT_INPUT("physical_to_logical", placement), .flags = TABLE},
@@ -98,6 +104,7 @@ const moebit_field moebit_expert_fields[] = {
     {WEIGHT(w2_alpha)},
     {WEIGHT(fc2_input_scale)},
     {WEIGHT(fc1_input_scale)},
+    {WEIGHT(expert_norm_weight)},
     {PER_EXPERT(swiglu_alpha)},
     {PER_EXPERT(swiglu_beta)},
     {PER_EXPERT(swiglu_limit)},
@@ -111,6 +118,7 @@ static void defaults(void *given)
     arguments *layer = given;
     moebit_moe_defaults(&layer->call, sizeof layer->call);
     moebit_weights_defaults(&layer->weights, sizeof layer->weights);
+    layer->shared = layer->latent = layer->weights;
     moebit_route_defaults(&layer->route, sizeof layer->route);
     moebit_finalize_defaults(&layer->finalize, sizeof layer->finalize);
     moebit_replicas_defaults(&layer->replicas, sizeof layer->replicas);
@@ -138,6 +146,8 @@ const moebit_operation moebit_moe_operation = {
     .groups = {{moebit_expert_fields, 0},
                {moebit_router_fields, offsetof(arguments, route)},
                {layer_fields, 0},
+               {moebit_shared_fields, offsetof(arguments, shared)},
+               {moebit_latent_fields, offsetof(arguments, latent)},
                {moebit_finalizer_fields, offsetof(arguments, finalize)},
                {moebit_rank_fields, offsetof(arguments, ranks)}},
     .numerics = ~0U,

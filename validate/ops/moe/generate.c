@@ -199,6 +199,21 @@ static void make_input(moebit_generator *generator, const moebit_layer_arguments
     }
 }
 
+/* Sometimes each expert has its own norm weight in place of the one for all. */
+static void make_expert_gains(moebit_generator *generator, const moebit_layer_arguments *layer)
+{
+    if (layer->finalize.variant != MOEBIT_FINALIZE_EXPERT_NORM ||
+        layer->finalize.weight_before_norm || layer->ranks.ranks ||
+        !moebit_draw_one_in(generator, 2, false))
+        return;
+    moebit_tensor w2 = moebit_made_tensor(generator, "w2");
+    moebit_file_remove(generator->file, "norm_weight");
+    moebit_make_around(generator, "expert_norm_weight",
+                       moebit_tensor_2d(NULL, moebit_draw_float_type(generator, MOEBIT_DTYPE_F32),
+                                        w2.shape[0], w2.shape[1]),
+                       1, 0.5f);
+}
+
 void moebit_settle_layer_keys(moebit_generator *generator, moebit_layer_arguments *layer)
 {
     if (!moebit_key_given(generator, "format"))
@@ -227,6 +242,7 @@ void moebit_make_layer(moebit_generator *generator, void *arguments)
     }
     int64_t kept = 0;
     moebit_make_experts(generator, layer, make_placement(generator, layer, &kept));
+    moebit_make_parts(generator, layer);
     make_routing(generator, layer);
     make_input(generator, layer, kept);
     bool plain = layer->finalize.variant == MOEBIT_FINALIZE_TRTLLM && !layer->finalize.norm_variant;
@@ -236,4 +252,7 @@ void moebit_make_layer(moebit_generator *generator, void *arguments)
                               (int64_t)layer->route.top_k + layer->route.num_shared_experts);
     else if (generator->randomized)
         moebit_finalize_defaults(&layer->finalize, sizeof layer->finalize);
+    if (moebit_file_find(generator->file, "shared_w13"))
+        moebit_file_remove(generator->file, "shared_output");
+    make_expert_gains(generator, layer);
 }

@@ -136,7 +136,7 @@ static void ask_result(moebit_runner *runner, moebit_layer_arguments *layer, int
     if (call->last_stage != MOEBIT_STAGE_FINALIZE)
         return;
     moebit_tensor rows =
-        moebit_tensor_2d(NULL, layer->out_dtype, tokens, layer->weights.w2.shape[1]);
+        moebit_tensor_2d(NULL, layer->out_dtype, tokens, moebit_layer_width(layer));
     call->y = moebit_runner_output(runner, "out.y", rows, 0);
     moebit_finalizer_outputs(runner, &layer->finalize, rows);
     moebit_finalize_args plain = {0};
@@ -198,6 +198,8 @@ void moebit_run_layer(moebit_runner *runner, void *arguments)
 {
     moebit_layer_arguments *layer = arguments;
     moebit_tensor slots = connect(runner, layer);
+    moebit_weights *parts[2];
+    moebit_prepare_parts(runner, layer, parts);
     bool split = moebit_has_ranks(runner, &layer->ranks);
     if (moebit_runner_ok(runner) && runner->options->used_experts_only && !split)
         moebit_keep_used_experts(runner, layer, slots);
@@ -209,4 +211,6 @@ void moebit_run_layer(moebit_runner *runner, void *arguments)
     }
     if (split && moebit_runner_ok(runner))
         moebit_run_on_ranks(runner, &layer->ranks, &layer->weights, layer->call);
+    moebit_weights_destroy(runner->context, parts[0]);
+    moebit_weights_destroy(runner->context, parts[1]);
 }

@@ -8,6 +8,7 @@
 typedef struct moebit_layer_arguments {
     moebit_moe_args call;
     moebit_weights_args weights;
+    moebit_weights_args shared, latent; /* without a w13 if the layer has none */
     moebit_route_args route;
     moebit_finalize_args finalize;
     moebit_weight_layout w13_layout;  /* another name of weights.layout */
@@ -41,6 +42,18 @@ static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
 void moebit_describe_whole_experts(moebit_runner *runner, moebit_layer_arguments *layer);
 moebit_weights *moebit_prepare_experts(moebit_runner *runner, moebit_layer_arguments *layer);
 
+/* parts.c. The weights of the shared expert that is kept apart and of the latent projections. The
+ * function prepares them for layer->call, and the caller destroys the two in `made`. */
+extern const moebit_field moebit_shared_fields[], moebit_latent_fields[];
+void moebit_prepare_parts(moebit_runner *runner, moebit_layer_arguments *layer,
+                          moebit_weights *made[2]);
+
+/* The width of x and y. */
+static inline int64_t moebit_layer_width(const moebit_layer_arguments *layer)
+{
+    return (moebit_present(&layer->latent.w2) ? &layer->latent : &layer->weights)->w2.shape[1];
+}
+
 /* replicas.c. Gives the call its replica tables and the weights their slots, if it has any. */
 void moebit_connect_replicas(moebit_runner *runner, moebit_layer_arguments *layer);
 
@@ -52,6 +65,9 @@ void moebit_keep_used_experts(moebit_runner *runner, moebit_layer_arguments *lay
 /* generate.c */
 void moebit_settle_layer_keys(moebit_generator *generator, moebit_layer_arguments *layer);
 void moebit_make_layer(moebit_generator *generator, void *arguments);
+
+/* generate_parts.c. Follows the experts, and leaves the width of x in the generator's shape. */
+void moebit_make_parts(moebit_generator *generator, moebit_layer_arguments *layer);
 
 /* generate_weights.c. Draws the sizes and adds the weights and every scale. */
 void moebit_make_experts(moebit_generator *generator, moebit_layer_arguments *layer,
