@@ -102,7 +102,7 @@ TEST(route_checks_its_counts)
     good.topk_weights = new_matrix(MOEBIT_DTYPE_F32, 2, 3);
     REFUSES(route, topk_ids, bad.top_k = 9, "route: top_k (9) exceeds num_experts (8)");
     REFUSES(route, topk_ids, bad.top_k = 0, "top_k (0)");
-    REFUSES(route, topk_ids, bad.method = (moebit_routing_method)11, "routing_method");
+    REFUSES(route, topk_ids, bad.method = (moebit_routing_method)99, "routing_method");
     REFUSES(route, topk_ids, bad.n_group = 3, "multiple of 3");
     REFUSES(route, topk_ids, bad.n_group = 4, "the 2 experts");
     REFUSES(route, topk_ids, (bad.n_group = 2, bad.topk_group = 3), "topk_group (3)");

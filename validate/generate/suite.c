@@ -176,6 +176,10 @@ static const probe probes[] = {
     ROUTE("topk-sigmoid", "topk_sigmoid", "16,16,64,4"),
     ROUTE("minimax2", "minimax2", "16,16,256,8"),
     ROUTE("grouped-topk", "grouped_topk n_group=8 topk_group=3", "16,16,160,6"),
+    ROUTE("sqrtsoftplus", "grouped_topk scoring=sqrtsoftplus routed_scaling_factor=1.5",
+          "16,16,256,6"),
+    ROUTE("logit-bias-renorm", "logit_bias_sigmoid_renorm routed_scaling_factor=2.5", "16,16,64,4"),
+    ROUTE("logit-bias", "logit_bias_sigmoid", "16,16,64,4"),
 };
 
 int moebit_suite_count(void)

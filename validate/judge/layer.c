@@ -2,6 +2,9 @@
 
 #include "common/numerics/formats.h"
 #include "validate/ops/moe/ranks.h"
+#include "validate/ops/ops.h"
+
+#include <math.h>
 
 const char *const *moebit_step_results(moebit_judge_step step)
 {
@@ -17,13 +20,29 @@ const char *const *moebit_step_results(moebit_judge_step step)
     return names[step];
 }
 
+static void drop_router(moebit_judge_state *judge, moebit_file *inputs)
+{
+    for (const moebit_field *field = moebit_router_fields; field->name; field++)
+        if (!moebit_is_key(field))
+            moebit_put_tensor(judge, inputs, field->name, (moebit_tensor){0});
+    moebit_put_tensor(judge, inputs, "gate_input", (moebit_tensor){0});
+}
+
+/* A shared expert that is kept apart, and the shared gate, still need the tokens as they came. */
+static void keep_shared_input(moebit_judge_state *judge, moebit_file *inputs)
+{
+    if (!moebit_file_find(inputs, "shared_input") &&
+        (moebit_file_find(inputs, "shared_w13") || moebit_file_find(inputs, "shared_gate_weight")))
+        moebit_put_tensor(judge, inputs, "shared_input", moebit_tensor_named(judge, inputs, "x"));
+}
+
 void moebit_feed(moebit_judge_state *judge, moebit_file *inputs, const moebit_file *results,
                  moebit_judge_step step)
 {
-    static const char *const router[] = {"logits", "gate_weight", "gate_bias", "gate_input",
-                                         "routing_bias"};
-    for (size_t i = 0; step == MOEBIT_STEP_ROUTE && i < sizeof router / sizeof *router; i++)
-        moebit_put_tensor(judge, inputs, router[i], (moebit_tensor){0});
+    if (step == MOEBIT_STEP_ROUTE)
+        drop_router(judge, inputs);
+    else
+        keep_shared_input(judge, inputs);
     for (moebit_judge_step earlier = MOEBIT_STEP_QUANTIZE; earlier < step; earlier++)
         for (const char *const *name = moebit_step_results(earlier); *name; name++)
             moebit_put_tensor(judge, inputs, moebit_bare_name(*name), (moebit_tensor){0});
@@ -99,6 +118,22 @@ int64_t moebit_expert_of(moebit_judge_state *judge, const moebit_file *inputs, i
     return moebit_tensor_named(judge, inputs, "w2").shape[0] - slots + slot;
 }
 
+static void normalize(const moebit_tensor *x, const moebit_tensor *gain, float eps, bool bf16)
+{
+    int64_t cols = moebit_tensor_cols(x);
+    for (int64_t row = 0; row < moebit_tensor_rows(x); row++) {
+        float *values = (float *)x->data + row * cols;
+        double squares = 0;
+        for (int64_t k = 0; k < cols; k++)
+            squares += (double)values[k] * values[k];
+        for (int64_t k = 0; k < cols; k++) {
+            float value = (float)(values[k] / sqrt(squares / (double)cols + eps) *
+                                  moebit_element_value(gain, k));
+            values[k] = bf16 ? moebit_round_bf16(value) : value;
+        }
+    }
+}
+
 moebit_tensor moebit_logits_of(moebit_judge_state *judge, moebit_pool *pool,
                                const moebit_file *inputs)
 {
@@ -113,6 +148,9 @@ moebit_tensor moebit_logits_of(moebit_judge_state *judge, moebit_pool *pool,
     moebit_tensor logits = moebit_new_tensor(
         judge, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, moebit_tensor_rows(&x), experts));
     bool bf16 = moebit_choice_key(inputs, "logits_dtype", "precision", 0) == MOEBIT_PRECISION_BF16;
+    moebit_tensor gain = moebit_tensor_named(judge, inputs, "gate_norm_weight");
+    if (moebit_present(&gain) && x.data)
+        normalize(&x, &gain, moebit_number_key(inputs, "gate_norm_eps", 1e-6f), bf16);
     for (int64_t i = 0; logits.data && i < moebit_count_elements(&logits); i++) {
         const float *a = (float *)x.data + i / experts * hidden;
         const float *b = (float *)gate.data + i % experts * hidden;

@@ -86,6 +86,8 @@ static void give_logits(moebit_judge_state *judge, moebit_file *inputs, moebit_t
     moebit_put_tensor(judge, inputs, "logits", logits);
     moebit_put_tensor(judge, inputs, "gate_weight", (moebit_tensor){0});
     moebit_put_tensor(judge, inputs, "gate_bias", (moebit_tensor){0});
+    moebit_put_tensor(judge, inputs, "gate_norm_weight", (moebit_tensor){0});
+    moebit_put_key(judge, inputs, "gate_norm_eps", NULL);
     moebit_put_key(judge, inputs, "logits_dtype", NULL);
     if (!judge->layer)
         moebit_put_tensor(judge, inputs, "x", (moebit_tensor){0});

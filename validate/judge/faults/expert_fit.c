@@ -69,6 +69,8 @@ static bool run_every_expert(const survey *of)
     moebit_recomputation *run = of->run;
     moebit_judge_state *judge = run->judge;
     int64_t cols = run->result->cols, slots = of->top_k + of->experts - of->routed;
+    if (moebit_file_find(run->inputs, "latent_w2")) /* y is then no sum of these rows */
+        return false;
     moebit_file *inputs = moebit_case_up_to_gemm2(run), *results = NULL;
     MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
     moebit_tensor ids = moebit_widened(judge, &run->pool, moebit_input(run, "topk_ids"));

@@ -16,6 +16,21 @@ static void state(moebit_generator *generator, const char *prefix, const char *k
             generator->file, name, moebit_choice_name(enumeration, value), generator->error);
 }
 
+static bool is_asked_for(const moebit_generator *generator, const moebit_field *fields)
+{
+    for (const moebit_field *field = fields; field->name; field++)
+        if (moebit_is_key(field) && moebit_file_get(generator->file, field->name))
+            return true;
+    return false;
+}
+
+/* Unless the caller has stated it. */
+static void offer(moebit_generator *generator, const char *key, const char *value)
+{
+    if (moebit_generator_ok(generator) && !moebit_file_get(generator->file, key))
+        generator->status = moebit_file_set(generator->file, key, value, generator->error);
+}
+
 static int64_t step_of(moebit_format format)
 {
     return moebit_most(moebit_format_block(format),
@@ -57,11 +72,9 @@ static void make_part(moebit_generator *generator, const char *prefix, moebit_we
     state(generator, prefix, "format", "format", (int)weights->format);
     state(generator, prefix, "act_format", "format", (int)weights->act_format);
     state(generator, prefix, "scale_terms", "scale_terms", (int)weights->scale_terms);
-    if (layer.weights.act_format == MOEBIT_FORMAT_NVFP4 && moebit_generator_ok(generator)) {
-        char key[64];
-        snprintf(key, sizeof key, "%s_per_token_scale", prefix);
-        generator->status = moebit_file_set(generator->file, key, "0", generator->error);
-    }
+    char key[64];
+    snprintf(key, sizeof key, "%s_per_token_scale", prefix);
+    offer(generator, key, "0");
 }
 
 static void choose_formats(moebit_generator *generator, const char *act_key,
@@ -104,6 +117,10 @@ static void make_shared(moebit_generator *generator, moebit_layer_arguments *lay
         shared->activation = moebit_draw_one_in(generator, 2, true) ? layer->weights.activation
                                                                     : MOEBIT_ACTIVATION_GELU_NO_MUL;
     state(generator, "shared", "activation", "activation", (int)shared->activation);
+    if (moebit_activation_has(shared->activation, MOEBIT_READS_CAPS))
+        offer(generator, "shared_situ_beta", "4");
+    if (moebit_activation_has(shared->activation, MOEBIT_NEEDS_LIMIT))
+        offer(generator, "shared_swiglu_limit", "3");
     const int64_t step = moebit_most(step_of(shared->format), 8);
     make_part(generator, "shared", shared,
               moebit_draw_width(generator, step, 64, 2 * (int64_t)generator->shape.intermediate));
@@ -132,11 +149,12 @@ void moebit_make_parts(moebit_generator *generator, moebit_layer_arguments *laye
                           !moebit_file_get(generator->file, "parallel");
     if (!may_draw && generator->randomized)
         return;
-    if (whole &&
-        moebit_draw_one_in(generator, 12, moebit_file_get(generator->file, "latent_format")))
+    if (whole && moebit_draw_one_in(generator, 12,
+                                    is_asked_for(generator, moebit_latent_fields) ||
+                                        moebit_file_get(generator->file, "latent_norm_eps")))
         make_latent(generator, layer);
     bool reads_tokens =
-        moebit_draw_one_in(generator, 10, moebit_file_get(generator->file, "shared_format"));
+        moebit_draw_one_in(generator, 10, is_asked_for(generator, moebit_shared_fields));
     if (reads_tokens)
         make_shared(generator, layer);
     if ((reads_tokens || layer->route.num_shared_experts) &&
