@@ -69,8 +69,6 @@ static bool run_every_expert(const survey *of)
     moebit_recomputation *run = of->run;
     moebit_judge_state *judge = run->judge;
     int64_t cols = run->result->cols, slots = of->top_k + of->experts - of->routed;
-    if (moebit_file_find(run->inputs, "latent_w2")) /* y is then no sum of these rows */
-        return false;
     moebit_file *inputs = moebit_case_up_to_gemm2(run), *results = NULL;
     MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
     moebit_tensor ids = moebit_widened(judge, &run->pool, moebit_input(run, "topk_ids"));
@@ -237,6 +235,8 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
     moebit_judge_state *judge = run->judge;
     const moebit_stage_result *result = run->result;
     if (!judge->layer || result->first > MOEBIT_STEP_GEMM1 || strcmp(result->name, "out.y") != 0)
+        return false;
+    if (moebit_file_find(run->inputs, "latent_w2")) /* y is then no sum of the experts' rows */
         return false;
     moebit_tensor ids = moebit_input(run, "topk_ids");
     survey of = {run, .routed = moebit_expert_count(judge, result->inputs),

@@ -6,14 +6,13 @@
 #include <stdio.h>
 #include <string.h>
 
-static void state(moebit_generator *generator, const char *prefix, const char *key,
-                  const char *enumeration, int value)
+/* A key that is present gets its argument's value, and so does not follow the routed experts. */
+static void state(moebit_generator *generator, const char *prefix, const char *key)
 {
     char name[64];
     snprintf(name, sizeof name, "%s_%s", prefix, key);
     if (moebit_generator_ok(generator))
-        generator->status = moebit_file_set(
-            generator->file, name, moebit_choice_name(enumeration, value), generator->error);
+        generator->status = moebit_file_set(generator->file, name, "", generator->error);
 }
 
 static bool is_asked_for(const moebit_generator *generator, const moebit_field *fields)
@@ -22,13 +21,6 @@ static bool is_asked_for(const moebit_generator *generator, const moebit_field *
         if (moebit_is_key(field) && moebit_file_get(generator->file, field->name))
             return true;
     return false;
-}
-
-/* Unless the caller has stated it. */
-static void offer(moebit_generator *generator, const char *key, const char *value)
-{
-    if (moebit_generator_ok(generator) && !moebit_file_get(generator->file, key))
-        generator->status = moebit_file_set(generator->file, key, value, generator->error);
 }
 
 static int64_t step_of(moebit_format format)
@@ -69,12 +61,10 @@ static void make_part(moebit_generator *generator, const char *prefix, moebit_we
             memcpy(copy.data, entry->data, entry->bytes);
     }
     moebit_file_close(own.file);
-    state(generator, prefix, "format", "format", (int)weights->format);
-    state(generator, prefix, "act_format", "format", (int)weights->act_format);
-    state(generator, prefix, "scale_terms", "scale_terms", (int)weights->scale_terms);
-    char key[64];
-    snprintf(key, sizeof key, "%s_per_token_scale", prefix);
-    offer(generator, key, "0");
+    state(generator, prefix, "format");
+    state(generator, prefix, "act_format");
+    state(generator, prefix, "scale_terms");
+    state(generator, prefix, "per_token_scale");
 }
 
 static void choose_formats(moebit_generator *generator, const char *act_key,
@@ -116,11 +106,13 @@ static void make_shared(moebit_generator *generator, moebit_layer_arguments *lay
     if (!moebit_file_get(generator->file, "shared_activation"))
         shared->activation = moebit_draw_one_in(generator, 2, true) ? layer->weights.activation
                                                                     : MOEBIT_ACTIVATION_GELU_NO_MUL;
-    state(generator, "shared", "activation", "activation", (int)shared->activation);
-    if (moebit_activation_has(shared->activation, MOEBIT_READS_CAPS))
-        offer(generator, "shared_situ_beta", "4");
-    if (moebit_activation_has(shared->activation, MOEBIT_NEEDS_LIMIT))
-        offer(generator, "shared_swiglu_limit", "3");
+    state(generator, "shared", "activation");
+    if (moebit_activation_has(shared->activation, MOEBIT_READS_CAPS) &&
+        shared->situ_beta.value == 0)
+        shared->situ_beta.value = 4;
+    if (moebit_activation_has(shared->activation, MOEBIT_NEEDS_LIMIT) &&
+        isinf(shared->swiglu_limit.value))
+        shared->swiglu_limit.value = 3;
     const int64_t step = moebit_most(step_of(shared->format), 8);
     make_part(generator, "shared", shared,
               moebit_draw_width(generator, step, 64, 2 * (int64_t)generator->shape.intermediate));
