@@ -17,6 +17,7 @@ from moebit._formats import data_shape, describe_format, scale_shape
 from moebit._layout import permuted_rows
 from moebit._library import c, choice_value, choices
 from moebit._numerics import NumericsLike, numerics_struct
+from moebit._parts import PARTS
 from moebit._route import RouteOptions, route_fields, slot_count
 from moebit._weights import Weights
 
@@ -39,6 +40,16 @@ class LayerOptions(RouteOptions, FinalizeOptions, total=False):
     chunk_tokens: int | None
     tile_tokens_dim: int | None
     shard_streams: Sequence[Any] | None  # a torch.cuda.Stream for each of the weights' shards
+    # A shared expert of its own kind, and what weights the shared experts.
+    shared: Weights | None
+    shared_gate_weight: Array | None
+    shared_weights: Array | None
+    shared_input: Array | None
+    # The projections to the experts' space and back.
+    latent: Weights | None
+    latent_in_norm_weight: Array | None
+    latent_out_norm_weight: Array | None
+    latent_norm_eps: float | None
     # With redundant experts.
     logical_to_physical: Array | None
     replica_count: Array | None
@@ -91,9 +102,11 @@ class LayerCall:
         out_dtype: DType,
         context: Context | None,
     ) -> None:
-        if not isinstance(weights, Weights):
-            raise TypeError(f"weights must be a moebit.Weights, not {type(weights).__name__}")
         given = {key: value for key, value in options.items() if value is not None}
+        self._prepared = {"weights": weights} | {key: given[key] for key in PARTS if key in given}
+        for name, value in self._prepared.items():
+            if not isinstance(value, Weights):
+                raise TypeError(f"{name} must be a moebit.Weights, not {type(value).__name__}")
         for key in options.keys() - LayerOptions.__annotations__.keys():
             raise unknown_argument(key, LayerOptions.__annotations__)
         self._weights = weights
@@ -136,7 +149,8 @@ class LayerCall:
                 self._finalize.setdefault("routed_scale", route.pop("routed_scaling_factor", None))
             if route:
                 raise InvalidError(f"moe: {', '.join(route)} cannot apply to routes that are given")
-        self.fields: dict[str, Any] = fields | {"x": x, "weights": self._weights._handle}
+        handles = {name: weights._handle for name, weights in self._prepared.items()}
+        self.fields: dict[str, Any] = fields | {"x": x} | handles
 
     def results(self) -> list[str]:
         return finalize_results(self._finalize)
@@ -182,7 +196,7 @@ class LayerCall:
         if name not in _STAGE_OF_OUTPUT:
             raise InvalidError(f"moe: the outputs are {', '.join(_STAGE_OF_OUTPUT)}, not {name!r}")
         if _STAGE_OF_OUTPUT[name] == "finalize":
-            shape = (*self._tokens, self._weights.hidden_size)
+            shape = (*self._tokens, self._prepared.get("latent", self._weights).hidden_size)
             output = self.call.output(given, shape, self._out_dtype)
         elif name not in self.everything():
             raise InvalidError(f"moe: {name} is not made by these stages with these weights")
