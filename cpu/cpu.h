@@ -4,6 +4,7 @@
 #define MOEBIT_CPU_CPU_H
 
 #include "common/runtime/context.h"
+#include "cpu/strips.h"
 
 #define MOEBIT_CPU_MAX_TILE 128
 #define MOEBIT_CPU_MAX_GEMMS 8
@@ -48,6 +49,7 @@ typedef struct moebit_cpu_kernels {
     const moebit_cpu_gemm *gemms[MOEBIT_CPU_MAX_GEMMS];
     int32_t gemm_count;
     int32_t strip_rows; /* of packed weights: a power of two up to 64 */
+    moebit_row_sizes (*measure_strip)(const moebit_matrices *, const uint8_t *strip);
 } moebit_cpu_kernels;
 
 /* Overwrites those of its parent's kernels that an instruction set has. */
@@ -110,6 +112,8 @@ void moebit_cpu_stages(moebit_backend_table *table);
 /* pack.c */
 
 extern const moebit_cpu_packing moebit_cpu_strips;
+
+bool moebit_cpu_can_pack(const moebit_matrices *matrices);
 
 /* 0 for what should stay plain. */
 size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matrices *matrices);

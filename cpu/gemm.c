@@ -96,7 +96,11 @@ static void pack_used_experts(moebit_context *context, const moebit_cpu_packing 
     for (int64_t expert = 0; expert < job->b.experts && moebit_running(context); expert++) {
         moebit_operand plain = job->b.plain;
         plain.data += expert * job->b.rows * plain.data_stride;
-        plain.scales = moebit_scale_byte(&plain, expert * job->b.rows, 0);
+        if (moebit_format_block(plain.format) != 0)
+            plain.scales =
+                (uint8_t *)plain.scales +
+                expert * job->b.rows / moebit_most(1, plain.block_rows) * plain.scale_stride *
+                    (int64_t)moebit_dtype_size(moebit_format_describe(plain.format)->scale_dtype);
         if (route_count(job, expert) > 0)
             packing->pack(context, &job->b, expert, &plain);
     }

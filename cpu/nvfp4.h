@@ -1,30 +1,30 @@
-/* NVFP4 in integers, and the layout of packed NVFP4 weights.
+/* FP4 x FP4 in integers.
  *
- * An element is q / 2 and a scale S / 512, for integers q and S, so a product is a whole number of
- * 2^-20. The unit of some scales is the lowest bit that is set in any S.
- *
- * A strip is as many rows as the instruction set's kernel takes at a time, cut along K into chunks.
- * A chunk holds a header, a scale byte for each block and row, and for each block two words of each
- * row: first every row's elements 0 to 7, then its elements 8 to 15. A row is thus a lane of a
- * vector, and the kernel reads a matrix in the order of its addresses.
+ * An element of NVFP4 is q / 2 and a scale S / 512, for integers q and S, so a product is a whole
+ * number of 2^-20. The unit of some scales is the lowest bit that is set in any S.
  *
  * A packed scale is the leading bits of the float S, which takes a shift and an addition to decode.
- * That leaves no zero, so a block with a scale of zero gets elements of zero instead. */
+ * That leaves no zero, so a block with a scale of zero gets elements of zero instead.
+ *
+ * A row of MXFP4 is a row of NVFP4 times a power of two, if its scales are near enough to each
+ * other. The least of their bytes is then the row's base, and stands for the least normal S. */
 #ifndef MOEBIT_CPU_NVFP4_H
 #define MOEBIT_CPU_NVFP4_H
 
-#include "common/jobs/gemm.h"
 #include "common/options/mma_models.h"
+#include "cpu/strips.h"
 
-#include <stddef.h>
-
-#define MOEBIT_CHUNK_BLOCKS 32
+#define MOEBIT_CHUNK_BLOCKS (MOEBIT_CHUNK / MOEBIT_NVFP4_BLOCK)
 #define MOEBIT_BLOCK_BYTES (MOEBIT_NVFP4_BLOCK / 2)
-#define MOEBIT_WORD_BYTES 4
 #define MOEBIT_NVFP4_MAX_DEPTH (1 << 16) /* bounds the scratch; 64-bit sums would allow 2^20 */
 #define MOEBIT_PACKED_SCALE_SHIFT 20
 #define MOEBIT_NAN_SCALE 0x7F
 #define MOEBIT_TOP_UNIT 17 /* of the largest scale, and so of zeros */
+#define MOEBIT_BASE_UNIT 3 /* of the least normal scale */
+
+/* Between these, no sum leaves the normal floats. */
+#define MOEBIT_LEAST_BASE (127 - 48)
+#define MOEBIT_MOST_BASE (127 + 24)
 
 /* What the kernels need to know of one row's scales in a chunk; all are exponents of two. */
 typedef struct moebit_scale_range {
@@ -32,18 +32,6 @@ typedef struct moebit_scale_range {
     int32_t spread; /* of the largest S, in that unit */
     int32_t reach;  /* of the largest q S, in the unit of the row up to the chunk's end */
 } moebit_scale_range;
-
-typedef struct moebit_chunk_header {
-    uint64_t nan_rows;     /* a bit for each row with a NaN scale up to the chunk's end */
-    uint8_t spread, reach; /* the most of any row */
-    uint8_t units[];
-} moebit_chunk_header;
-
-/* Byte offsets in a strip. */
-typedef struct moebit_chunk_place {
-    int64_t header, scales, codes;
-    int32_t blocks;
-} moebit_chunk_place;
 
 typedef enum moebit_nvfp4_sum {
     MOEBIT_NVFP4_OTHER,
@@ -55,8 +43,8 @@ typedef enum moebit_nvfp4_sum {
 static inline moebit_nvfp4_sum moebit_nvfp4_sum_of(const moebit_gemm_job *job)
 {
     const moebit_dot_plan *plan = &job->plan;
-    if (job->a.format != MOEBIT_FORMAT_NVFP4 || job->b.plain.format != MOEBIT_FORMAT_NVFP4 ||
-        job->c || job->paired || plan->slice < plan->depth || plan->depth == 0 ||
+    if (!moebit_is_fp4(job->a.format) || job->b.plain.format != job->a.format || job->c ||
+        job->paired || plan->slice < plan->depth || plan->depth == 0 ||
         plan->depth > MOEBIT_NVFP4_MAX_DEPTH)
         return MOEBIT_NVFP4_OTHER;
     if (plan->accumulate == MOEBIT_ACCUMULATE_EXACT)
@@ -91,46 +79,34 @@ static inline moebit_scale_range moebit_measure_scales(uint32_t all, uint32_t la
                                 31 - __builtin_clz(12 * largest) - *row_unit};
 }
 
-static inline int64_t moebit_chunk_count(int64_t depth)
-{
-    return moebit_ceil_div(depth, MOEBIT_CHUNK_BLOCKS * MOEBIT_NVFP4_BLOCK);
-}
-
 static inline int32_t moebit_chunk_blocks(int64_t depth, int64_t chunk)
 {
     return (int32_t)moebit_least(MOEBIT_CHUNK_BLOCKS,
                                  depth / MOEBIT_NVFP4_BLOCK - chunk * MOEBIT_CHUNK_BLOCKS);
 }
 
-/* Every part is aligned for a vector of words. */
-static inline moebit_chunk_place moebit_chunk_at(int64_t strip_rows, int64_t depth, int64_t chunk)
+/* Whether an MXFP4 block's scale has nothing to multiply. */
+static inline bool moebit_mxfp4_block_is_zero(const uint8_t *codes)
 {
-    const int64_t alignment = moebit_least(64, strip_rows * MOEBIT_WORD_BYTES);
-    const int64_t header_bytes =
-        moebit_round_up((int64_t)offsetof(moebit_chunk_header, units) + strip_rows, alignment);
-    moebit_chunk_place place;
-    place.blocks = moebit_chunk_blocks(depth, chunk);
-    place.header =
-        chunk * (header_bytes + MOEBIT_CHUNK_BLOCKS * strip_rows * (1 + MOEBIT_BLOCK_BYTES));
-    place.scales = place.header + header_bytes;
-    place.codes = place.scales + moebit_round_up(place.blocks * strip_rows, alignment);
-    return place;
+    uint64_t words[2];
+    memcpy(words, codes, sizeof words);
+    return ((words[0] | words[1]) & 0x7777777777777777) == 0;
 }
 
-/* For a depth above 0. */
-static inline int64_t moebit_strip_bytes(int64_t strip_rows, int64_t depth)
+/* 0 if the row has none. */
+static inline int32_t moebit_mxfp4_base(const uint8_t *codes, const uint8_t *scales, int64_t depth)
 {
-    const moebit_chunk_place last =
-        moebit_chunk_at(strip_rows, depth, moebit_chunk_count(depth) - 1);
-    return last.codes + last.blocks * strip_rows * MOEBIT_BLOCK_BYTES;
-}
-
-/* Where the strip with that row starts in `packed`. */
-static inline int64_t moebit_strip_offset(int64_t strip_rows, const moebit_matrices *matrices,
-                                          int64_t expert, int64_t row)
-{
-    return (expert * moebit_ceil_div(matrices->rows, strip_rows) + row / strip_rows) *
-           moebit_strip_bytes(strip_rows, matrices->cols);
+    int32_t least = MOEBIT_MOST_BASE, most = 0;
+    for (int64_t block = 0; block < depth / MOEBIT_MX_BLOCK; block++) {
+        if (scales[block] == 0xFF)
+            return 0;
+        if (moebit_mxfp4_block_is_zero(codes + block * (MOEBIT_MX_BLOCK / 2)))
+            continue;
+        least = scales[block] < least ? scales[block] : least;
+        most = scales[block] > most ? scales[block] : most;
+    }
+    return least >= MOEBIT_LEAST_BASE && most - least <= MOEBIT_TOP_UNIT - MOEBIT_BASE_UNIT ? least
+                                                                                            : 0;
 }
 
 #endif

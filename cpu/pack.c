@@ -1,4 +1,4 @@
-/* NVFP4 weights into the strips of nvfp4.h. Other formats stay plain. */
+/* Weights into the strips of strips.h. */
 #include "cpu/cpu.h"
 
 #include "cpu/nvfp4.h"
@@ -10,56 +10,153 @@ typedef struct packing {
     const moebit_matrices *matrices;
     int64_t expert;
     const moebit_operand *plain;
-    int64_t strip_rows;
+    const moebit_cpu_kernels *kernels;
+    moebit_strip_layout layout;
 } packing;
+
+bool moebit_cpu_can_pack(const moebit_matrices *matrices)
+{
+    switch (moebit_element_of(matrices->plain.format)) {
+    case MOEBIT_ELEMENT_E2M1:
+    case MOEBIT_ELEMENT_E4M3:
+    case MOEBIT_ELEMENT_BF16:
+        return matrices->cols > 0;
+    case MOEBIT_ELEMENT_E5M2:
+    case MOEBIT_ELEMENT_F16:
+    case MOEBIT_ELEMENT_F32:
+    case MOEBIT_ELEMENT_NONE:
+        break;
+    }
+    return false;
+}
+
+static moebit_strip_layout layout_of(const moebit_context *context, const moebit_matrices *matrices)
+{
+    return moebit_strip_layout_of(moebit_cpu_kernels_of(context)->strip_rows, matrices);
+}
 
 static size_t strips_bytes(const moebit_context *context, const moebit_matrices *matrices)
 {
-    return (size_t)moebit_strip_offset(moebit_cpu_kernels_of(context)->strip_rows, matrices,
-                                       matrices->experts, 0);
+    const moebit_strip_layout layout = layout_of(context, matrices);
+    return (size_t)moebit_strip_offset(&layout, matrices, matrices->experts, 0);
 }
 
 size_t moebit_cpu_packed_bytes(const moebit_context *context, const moebit_matrices *matrices)
 {
-    if (matrices->plain.format != MOEBIT_FORMAT_NVFP4 || matrices->cols == 0)
+    if (!moebit_cpu_can_pack(matrices))
         return 0;
+    const moebit_strip_layout layout = layout_of(context, matrices);
     const size_t bytes = strips_bytes(context, matrices);
-    const int64_t row_bytes = matrices->cols / MOEBIT_NVFP4_BLOCK * (MOEBIT_BLOCK_BYTES + 1);
+    const int64_t row_bytes = matrices->cols * layout.element_bits / 8 +
+                              (matrices->cols >> layout.block_shift) * layout.scale_bytes /
+                                  moebit_most(1, matrices->plain.block_rows);
     const int64_t plain_bytes = matrices->experts * matrices->rows * row_bytes;
     return (double)bytes <= MOST_GROWTH * (double)plain_bytes ? bytes : 0;
+}
+
+static const uint8_t *row_codes(const packing *job, int64_t row)
+{
+    return job->plain->data + row * job->plain->data_stride;
+}
+
+static uint8_t *word_at(const packing *job, uint8_t *codes, int64_t word, int64_t lane)
+{
+    return codes + (word * job->layout.rows + lane) * MOEBIT_WORD_BYTES;
+}
+
+static void pack_codes(const packing *job, int64_t row, int64_t chunk, uint8_t *strip)
+{
+    const moebit_chunk_place place = moebit_chunk_at(&job->layout, chunk);
+    const int64_t bits = job->layout.element_bits, bytes = place.count * bits / 8;
+    const int64_t words = bytes / MOEBIT_WORD_BYTES, step = job->layout.rows * MOEBIT_WORD_BYTES;
+    const uint8_t *from = row_codes(job, row) + chunk * MOEBIT_CHUNK * bits / 8;
+    uint8_t *to = word_at(job, strip + place.codes, 0, row % job->layout.rows);
+    for (int64_t word = 0; word < words; word++, from += MOEBIT_WORD_BYTES, to += step)
+        memcpy(to, from, MOEBIT_WORD_BYTES);
+    if (bytes % MOEBIT_WORD_BYTES != 0)
+        memcpy(to, from, (size_t)(bytes % MOEBIT_WORD_BYTES));
+}
+
+/* What the FP4 kernel has learnt of a row's scales. */
+typedef struct fp4_row {
+    int32_t base, unit;
+    bool odd;
+} fp4_row;
+
+/* Stores the scale of the block at element k. Returns its S, or 0 if it has none. */
+static uint32_t pack_scale(const packing *job, int64_t row, int64_t k, const fp4_row *known,
+                           uint8_t *strip, moebit_chunk_place place)
+{
+    const moebit_strip_layout *layout = &job->layout;
+    const int64_t lane = row % layout->rows, block = k % MOEBIT_CHUNK >> layout->block_shift;
+    uint8_t *to = strip + place.scales + (block * layout->rows + lane) * layout->scale_bytes;
+    switch (moebit_scales_type_of(job->plain->format)) {
+    case MOEBIT_SCALES_E4M3: {
+        const uint32_t integer = moebit_scale_integer(
+            *moebit_scale_byte(job->plain, row, k / MOEBIT_NVFP4_BLOCK) & 0x7F);
+        if (integer != 0)
+            *to = moebit_pack_scale(integer);
+        for (int word = 0; word < 2 && integer == 0; word++)
+            memset(word_at(job, strip + place.codes, 2 * block + word, lane), 0, MOEBIT_WORD_BYTES);
+        return integer;
+    }
+    case MOEBIT_SCALES_E8M0:
+        *to = *moebit_scale_byte(job->plain, row, k / MOEBIT_MX_BLOCK);
+        if (!moebit_is_fp4(job->plain->format))
+            return 0;
+        /* Zeros come with any scale, and an ordinary one keeps the kernels' arithmetic in range. */
+        if (*to != 0xFF && moebit_mxfp4_block_is_zero(row_codes(job, row) + k / 2))
+            *to = known->base ? (uint8_t)known->base : 127;
+        return known->base ? 1u << (*to - known->base + MOEBIT_BASE_UNIT) : 0;
+    case MOEBIT_SCALES_F32: {
+        const float scale = moebit_operand_interval_scale(job->plain, row, k);
+        memcpy(to, &scale, sizeof scale);
+        return 0;
+    }
+    case MOEBIT_SCALES_NONE:
+        break;
+    }
+    return 0;
+}
+
+static void pack_scales(const packing *job, int64_t row, int64_t chunk, fp4_row *known,
+                        uint8_t *strip)
+{
+    const moebit_chunk_place place = moebit_chunk_at(&job->layout, chunk);
+    uint32_t all = 0, largest = 0;
+    for (int32_t k = 0; k < place.count; k += 1 << job->layout.block_shift) {
+        const uint32_t integer =
+            pack_scale(job, row, chunk * MOEBIT_CHUNK + k, known, strip, place);
+        all |= integer;
+        largest = integer > largest ? integer : largest;
+    }
+    if (!moebit_is_fp4(job->plain->format))
+        return;
+    const int64_t lane = row % job->layout.rows;
+    const moebit_scale_range range = moebit_measure_scales(all, largest, &known->unit);
+    moebit_chunk_header *header = (moebit_chunk_header *)(strip + place.header);
+    known->odd = known->odd || largest == moebit_scale_integer(MOEBIT_NAN_SCALE);
+    header->units[lane] = (uint8_t)range.unit;
+    header->odd_rows |= (uint64_t)known->odd << lane;
+    header->spread = (uint8_t)moebit_most(header->spread, range.spread);
+    header->reach = (uint8_t)moebit_most(header->reach, range.reach);
+    if (moebit_is_mx(job->plain->format))
+        header->units[job->layout.rows + lane] = (uint8_t)known->base;
 }
 
 /* Into a strip of zeros. */
 static void pack_row(const packing *job, int64_t row, uint8_t *strip)
 {
-    const int64_t depth = job->matrices->cols, lanes = job->strip_rows, lane = row % lanes;
-    const uint8_t *codes = job->plain->data + row * job->plain->data_stride;
-    const uint8_t *scales = moebit_scale_byte(job->plain, row, 0);
-    int32_t row_unit = MOEBIT_TOP_UNIT;
-    bool nan = false;
-    for (int64_t chunk = 0; chunk < moebit_chunk_count(depth); chunk++) {
-        const moebit_chunk_place place = moebit_chunk_at(lanes, depth, chunk);
-        uint32_t all = 0, largest = 0;
-        for (int32_t block = 0; block < place.blocks; block++, codes += MOEBIT_BLOCK_BYTES) {
-            const uint32_t integer = moebit_scale_integer(*scales++ & 0x7F);
-            if (integer == 0)
-                continue;
-            all |= integer;
-            largest = integer > largest ? integer : largest;
-            strip[place.scales + block * lanes + lane] = moebit_pack_scale(integer);
-            for (int word = 0; word < 2; word++)
-                memcpy(strip + place.codes +
-                           ((2 * block + word) * lanes + lane) * MOEBIT_WORD_BYTES,
-                       codes + word * MOEBIT_WORD_BYTES, MOEBIT_WORD_BYTES);
-        }
-
-        const moebit_scale_range range = moebit_measure_scales(all, largest, &row_unit);
-        moebit_chunk_header *header = (moebit_chunk_header *)(strip + place.header);
-        nan = nan || largest == moebit_scale_integer(MOEBIT_NAN_SCALE);
-        header->units[lane] = (uint8_t)range.unit;
-        header->nan_rows |= (uint64_t)nan << lane;
-        header->spread = (uint8_t)moebit_most(header->spread, range.spread);
-        header->reach = (uint8_t)moebit_most(header->reach, range.reach);
+    fp4_row known = {.unit = MOEBIT_TOP_UNIT};
+    if (job->plain->format == MOEBIT_FORMAT_MXFP4) {
+        known.base = moebit_mxfp4_base(row_codes(job, row), moebit_scale_byte(job->plain, row, 0),
+                                       job->layout.depth);
+        known.odd = known.base == 0;
+    }
+    for (int64_t chunk = 0; chunk < moebit_chunk_count(job->layout.depth); chunk++) {
+        pack_codes(job, row, chunk, strip);
+        if (job->layout.scale_bytes > 0)
+            pack_scales(job, row, chunk, &known, strip);
     }
 }
 
@@ -69,19 +166,21 @@ static void pack_rows(const void *work, int64_t index, int32_t thread)
     const packing *job = work;
     const moebit_matrices *matrices = job->matrices;
     const int64_t end = moebit_least((index + 1) * TASK_ROWS, matrices->rows);
-    for (int64_t first = index * TASK_ROWS; first < end; first += job->strip_rows) {
+    for (int64_t first = index * TASK_ROWS; first < end; first += job->layout.rows) {
         uint8_t *strip = (uint8_t *)matrices->packed +
-                         moebit_strip_offset(job->strip_rows, matrices, job->expert, first);
-        memset(strip, 0, (size_t)moebit_strip_bytes(job->strip_rows, matrices->cols));
-        for (int64_t row = first; row < moebit_least(first + job->strip_rows, end); row++)
+                         moebit_strip_offset(&job->layout, matrices, job->expert, first);
+        memset(strip, 0, (size_t)job->layout.strip_bytes);
+        for (int64_t row = first; row < moebit_least(first + job->layout.rows, end); row++)
             pack_row(job, row, strip);
+        ((moebit_chunk_header *)strip)->sizes = job->kernels->measure_strip(matrices, strip);
     }
 }
 
 void moebit_cpu_pack(moebit_context *context, const moebit_matrices *matrices, int64_t expert,
                      const moebit_operand *plain)
 {
-    const packing job = {matrices, expert, plain, moebit_cpu_kernels_of(context)->strip_rows};
+    const packing job = {matrices, expert, plain, moebit_cpu_kernels_of(context),
+                         layout_of(context, matrices)};
     moebit_cpu_parallel(context, moebit_ceil_div(matrices->rows, TASK_ROWS), pack_rows, &job);
 }
 

@@ -73,43 +73,27 @@ static void read_scales(const row_group *group, int64_t first, int count, vfloat
     }
 }
 
-static void read_strip(const row_group *group, int64_t depth, int64_t first, int count,
+static void read_strip(const row_group *group, int64_t depth, int64_t first, int count, int padded,
                        raw_interval *raw)
 {
-    const int64_t first_block = first / MOEBIT_NVFP4_BLOCK;
-    const moebit_chunk_place place =
-        moebit_chunk_at(STRIP_ROWS, depth, first_block / MOEBIT_CHUNK_BLOCKS);
+    const moebit_matrices matrices = {.cols = depth, .plain = *group->operand};
+    const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, &matrices);
     const weight_chunk weights =
-        weight_vector(weight_chunk_at(group->strip, place), group->rows[0] % STRIP_ROWS / LANES);
-    memset(raw->words, 0, sizeof *raw->words * 2 * MAX_BLOCKS);
-    for (int i = 0; i < count / MOEBIT_NVFP4_BLOCK; i++) {
-        const int64_t block = first_block % MOEBIT_CHUNK_BLOCKS + i;
-        const vfloat scales = weight_scales(weights, block, v_all(0x1p-9f));
-        raw->words[2 * i] = weight_word(weights, block, 0);
-        raw->words[2 * i + 1] = weight_word(weights, block, 1);
-        raw->scales[i] = v_select(scales > MOEBIT_E4M3_MAX, v_all(moebit_nan()), scales);
+        weight_chunk_at(group->strip, moebit_chunk_at(&layout, first / MOEBIT_CHUNK));
+    const int vector = (int)(group->rows[0] % STRIP_ROWS / LANES), bits = layout.element_bits;
+    const int64_t start = first % MOEBIT_CHUNK;
+    for (int word = 0; word < padded * bits / 32; word++)
+        raw->words[word] = word * 32 < count * bits
+                               ? weight_word(weights, start * bits / 32 + word, vector)
+                               : vi_all(0);
+    const moebit_scales_type type = moebit_scales_type_of(group->operand->format);
+    for (int k = 0; k < count; k += MOEBIT_NVFP4_BLOCK) {
+        const vfloat scales = weight_scale(type, weights, start + k, vector);
+        raw->scales[k / MOEBIT_NVFP4_BLOCK] =
+            type == MOEBIT_SCALES_E4M3
+                ? v_select(scales > MOEBIT_E4M3_MAX, v_all(moebit_nan()), scales)
+                : scales;
     }
-}
-
-INLINE vfloat decode_element(moebit_element_type type, vint code)
-{
-    switch (type) {
-    case MOEBIT_ELEMENT_E2M1:
-        return v_e2m1_decode(code);
-    case MOEBIT_ELEMENT_E4M3:
-        return v_e4m3_decode(code);
-    case MOEBIT_ELEMENT_E5M2:
-        return v_e5m2_decode(code);
-    case MOEBIT_ELEMENT_BF16:
-        return v_bf16_decode(code);
-    case MOEBIT_ELEMENT_F16:
-        return v_f16_decode(code);
-    case MOEBIT_ELEMENT_F32:
-        return (vfloat)code;
-    case MOEBIT_ELEMENT_NONE:
-        break;
-    }
-    return v_all(moebit_nan());
 }
 
 INLINE void decode_words(moebit_element_type type, const vint *words, int count, vfloat *elements)
@@ -204,7 +188,7 @@ void decode_interval(const moebit_dot_plan *plan, const row_group *group, int64_
     for (int i = 0; i < MAX_BLOCKS; i++)
         raw.scales[i] = v_all(1);
     if (group->strip) {
-        read_strip(group, plan->depth, first, count, &raw);
+        read_strip(group, plan->depth, first, count, padded, &raw);
     } else {
         read_words(group, first, count, padded, raw.words);
         read_scales(group, first, count, raw.scales);

@@ -1,7 +1,6 @@
 /* The GEMM for any formats and plan: common/numerics/dot.h over a block of routes and columns. */
 #include "cpu/kernels/general.h"
 
-#include "cpu/kernels/functions.h"
 #include "cpu/kernels/strip.h"
 #include "cpu/kernels/views.h"
 
@@ -103,11 +102,17 @@ static void store_sums(const block *at)
     }
 }
 
-static vfloat interval_scales(const row_group *group, int64_t first)
+static vfloat interval_scales(const moebit_matrices *b, const row_group *group, int64_t first)
 {
     vfloat scales = v_all(1);
-    for (int lane = 0;
-         lane < LANES && moebit_scaling_of(group->operand->format) == MOEBIT_SCALING_TILE; lane++)
+    if (moebit_scaling_of(b->plain.format) != MOEBIT_SCALING_TILE)
+        return scales;
+    if (group->strip) {
+        const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, b);
+        return weight_interval_scale(&layout, group->strip, first,
+                                     (int)(group->rows[0] % STRIP_ROWS / LANES));
+    }
+    for (int lane = 0; lane < LANES; lane++)
         scales[lane] = moebit_operand_interval_scale(group->operand, group->rows[lane], first);
     return scales;
 }
@@ -116,9 +121,8 @@ static vfloat interval_scales(const row_group *group, int64_t first)
 static void end_chains(const block *at, side *cols, dot_sums *sums, int64_t first, int64_t end)
 {
     const moebit_dot_plan *plan = at->plan;
-    const bool ends_slice = end == plan->depth || end % plan->slice == 0;
-    const bool first_slice = end <= plan->slice;
-    const vfloat b_scales = interval_scales(&cols->group, first);
+    const chain_end ending = chain_end_at(plan, end);
+    const vfloat b_scales = interval_scales(&at->tile->job->b, &cols->group, first);
     exact_chain chain = {plan,
                          .b = &cols->group,
                          .b_sizes = &cols->sizes,
@@ -130,19 +134,11 @@ static void end_chains(const block *at, side *cols, dot_sums *sums, int64_t firs
         chain.a = &routes->group;
         chain.a_sizes = &routes->sizes;
         chain.lane = route % LANES;
-        const vfloat c = first_slice && !plan->promoted ? sums->slices : v_all(0);
-        vfloat value = at->exact ? round_exact(&chain, &sums->exact, c) : sums->chain;
-        sums->exact.halves[0] = sums->exact.halves[1] = vd_all(0);
-        if (plan->promoted) {
-            const float a_scale =
-                moebit_operand_interval_scale(chain.a->operand, chain.a->rows[chain.lane], first);
-            value = sums->intervals =
-                v_promote(plan->scale_order, v_all(a_scale), b_scales, value, sums->intervals);
-        }
-        if (ends_slice) {
-            sums->slices = first_slice ? value : sums->slices + value;
-            sums->intervals = v_all(0);
-        }
+        const vfloat c = ending.in_first_slice && !plan->promoted ? sums->slices : v_all(0);
+        const vfloat value = at->exact ? round_exact(&chain, &sums->exact, c) : sums->chain;
+        const float a_scale =
+            moebit_operand_interval_scale(chain.a->operand, chain.a->rows[chain.lane], first);
+        end_chain(plan, ending, a_scale, b_scales, value, sums);
     }
 }
 

@@ -3,6 +3,7 @@
 #ifndef MOEBIT_CPU_GENERAL_H
 #define MOEBIT_CPU_GENERAL_H
 
+#include "cpu/kernels/functions.h"
 #include "cpu/kernels/kernels.h"
 
 #define INTERVAL MOEBIT_DOT_INTERVAL
@@ -39,7 +40,7 @@ typedef struct magnitudes {
     lane_doubles least; /* other than zero, and one step down */
     vlong bits[2];      /* the OR of all, which shows the longest significand */
     lane_doubles norm;  /* this and the next are set as the chain ends */
-    lane_doubles norm_in_units;
+    lane_doubles unit, norm_in_units;
 } magnitudes;
 
 /* moebit_dot_sum for a route and a group of columns. */
@@ -49,7 +50,53 @@ typedef struct dot_sums {
         lane_doubles exact; /* the chain without c, in plain double arithmetic */
     };
     vfloat intervals, slices;
+    vint overflows; /* only in packed.h: the sign is set where a step's integers wrapped around */
 } dot_sums;
+
+typedef struct chain_end {
+    bool ends_slice, in_first_slice;
+} chain_end;
+
+INLINE chain_end chain_end_at(const moebit_dot_plan *plan, int64_t end)
+{
+    return (chain_end){end == plan->depth || (end >= plan->slice && end % plan->slice == 0),
+                       end <= plan->slice};
+}
+
+/* Promotes a chain's `value` or adds it to the slices, and starts the next chain. */
+INLINE void end_chain(const moebit_dot_plan *plan, chain_end at, float a_scale, vfloat b_scales,
+                      vfloat value, dot_sums *sums)
+{
+    sums->exact.halves[0] = sums->exact.halves[1] = vd_all(0);
+    if (plan->promoted)
+        value = sums->intervals =
+            v_promote(plan->scale_order, v_all(a_scale), b_scales, value, sums->intervals);
+    if (at.ends_slice) {
+        sums->slices = at.in_first_slice ? value : sums->slices + value;
+        sums->intervals = v_all(0);
+    }
+}
+
+INLINE vfloat decode_element(moebit_element_type type, vint code)
+{
+    switch (type) {
+    case MOEBIT_ELEMENT_E2M1:
+        return v_e2m1_decode(code);
+    case MOEBIT_ELEMENT_E4M3:
+        return v_e4m3_decode(code);
+    case MOEBIT_ELEMENT_E5M2:
+        return v_e5m2_decode(code);
+    case MOEBIT_ELEMENT_BF16:
+        return v_bf16_decode(code);
+    case MOEBIT_ELEMENT_F16:
+        return v_f16_decode(code);
+    case MOEBIT_ELEMENT_F32:
+        return (vfloat)code;
+    case MOEBIT_ELEMENT_NONE:
+        break;
+    }
+    return v_all(moebit_nan());
+}
 
 /* decode.c. `first` starts an interval. `sizes` may be NULL. */
 void decode_interval(const moebit_dot_plan *plan, const row_group *group, int64_t first,

@@ -1,4 +1,4 @@
-/* What the tiers of the NVFP4 x NVFP4 GEMM share. Values count 2^-20, as cpu/nvfp4.h explains. */
+/* What the tiers of the FP4 x FP4 GEMM share. Values count 2^-20, as cpu/nvfp4.h explains. */
 #ifndef MOEBIT_CPU_KERNELS_NVFP4_H
 #define MOEBIT_CPU_KERNELS_NVFP4_H
 
@@ -34,7 +34,7 @@ INLINE vfloat weight_element(vint first, vint second, int k)
 
 /* One route's part of a chunk. */
 typedef struct token_chunk {
-    const uint8_t *scales, *codes; /* as they were given */
+    const uint8_t *scales, *codes; /* those of NVFP4 */
     const token_block *blocks;
     int64_t block_stride;
 } token_chunk;
@@ -50,24 +50,47 @@ typedef struct route_state {
     vint seen; /* the OR of all partial sums */
 } route_state;
 
-/* The scratch. It goes on with a scale range for each chunk and route, and a token_block for each
- * block and route. */
+/* The scratch. It goes on with a scale range for each chunk and route, a token_block and a scale
+ * byte for each block and route, and the scratch of the general GEMM. */
 typedef struct tile_state {
     route_state routes[TILE_ROUTES];
     strip_sums totals[TILE_ROUTES];
     vfloat chains[TILE_ROUTES][STRIP_VECTORS]; /* Blackwell's accumulators, as `sums` count */
-    bool nan[TILE_ROUTES];
+    bool odd[TILE_ROUTES];                     /* as in moebit_chunk_header */
+    int32_t bases[TILE_ROUTES];
 } tile_state;
 
 typedef struct strip_chunk {
     const moebit_chunk_header *header;
     weight_chunk weights;
     moebit_nvfp4_sum kind;
+    bool mx;
     int32_t routes, blocks;
     const moebit_scale_range *ranges;
     const token_block *tokens;
     tile_state *state;
 } strip_chunk;
+
+INLINE vint bases_of(const moebit_chunk_header *header, int vector)
+{
+    return v_load_u8(header->units + STRIP_ROWS + vector * LANES);
+}
+
+/* What block_scales() needs to give S times 2^exponents. */
+INLINE vint scale_offsets(const strip_chunk *chunk, bool mx, int vector, vint exponents)
+{
+    if (mx)
+        exponents += MOEBIT_BASE_UNIT - bases_of(chunk->header, vector);
+    return vi_shift_left(exponents + 127, 23);
+}
+
+/* A NaN gives 480 * 512. */
+INLINE vfloat block_scales(weight_chunk weights, bool mx, int64_t block, int vector, vint offsets)
+{
+    const vint bytes = weight_scale_bytes(weights, mx ? block >> 1 : block, vector);
+    return (vfloat)((vuint)vi_shift_left(bytes, mx ? 23 : MOEBIT_PACKED_SCALE_SHIFT) +
+                    (vuint)offsets);
+}
 
 /* The narrow tier's sums stay below 2^(1 + this) units. Tokens' scales are divided by 2^this. */
 INLINE int32_t limit_shift(moebit_nvfp4_sum kind)

@@ -28,6 +28,19 @@ INLINE weight_block unpack_weights(vint first, vint second, vfloat scale)
                           (__m256i)(whole | vi_shift_left(whole, 16))};
 }
 
+/* Adds the 16 products of raised weights and signed bytes, times 256^limb. */
+INLINE vuint add_byte_products(vuint total, const weight_block *weights, const int32_t *parts,
+                               int limb)
+{
+    __m256i sum = _mm256_setzero_si256();
+    UNROLLED
+    for (int i = 0; i < 4; i++)
+        sum = _mm256_add_epi16(
+            sum, _mm256_maddubs_epi16(weights->parts[i], _mm256_set1_epi32(parts[i])));
+    const vuint whole = (vuint)_mm256_madd_epi16(sum, _mm256_set1_epi16(limb > 0 ? 256 : 1));
+    return total + (limb > 1 ? whole << 8 : whole);
+}
+
 INLINE vfloat block_product(const weight_block *weights, const token_block *token)
 {
     __m256i sum = _mm256_set1_epi32(token->start);

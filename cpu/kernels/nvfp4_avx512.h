@@ -31,12 +31,20 @@ INLINE weight_block unpack_weights(vint first, vint second, vfloat scale)
                           scale * -INTEGER_BASE};
 }
 
-INLINE vfloat block_product(const weight_block *weights, const token_block *token)
+/* Adds the 16 products of raised weights and signed bytes, times 256^limb. */
+INLINE vuint add_byte_products(vuint total, const weight_block *weights, const int32_t *parts,
+                               int limb)
 {
-    __m512i sum = _mm512_set1_epi32(token->start);
+    __m512i sum = limb > 0 ? _mm512_setzero_si512() : (__m512i)total;
     UNROLLED
     for (int i = 0; i < 4; i++)
-        sum = _mm512_dpbusd_epi32(sum, weights->parts[i], _mm512_set1_epi32(token->parts[i]));
+        sum = _mm512_dpbusd_epi32(sum, weights->parts[i], _mm512_set1_epi32(parts[i]));
+    return limb > 0 ? total + ((vuint)sum << 8 * limb) : (vuint)sum;
+}
+
+INLINE vfloat block_product(const weight_block *weights, const token_block *token)
+{
+    const vuint sum = add_byte_products((vuint)vi_all(token->start), weights, token->parts, 0);
     return v_fma((vfloat)sum, weights->scale, weights->minus_base);
 }
 

@@ -1,4 +1,4 @@
-/* The fast tier of the NVFP4 GEMM. A block of a strip is unpacked into registers and meets every
+/* The fast tier of the FP4 GEMM. A block of a strip is unpacked into registers and meets every
  * route of the tile, whose fp32 sums stay in the L1 cache.
  *
  * Within a chunk, sums count the product of the two rows' units. Below 2^24 of those fp32 is exact,
@@ -10,10 +10,8 @@
 #define HOPPER_REACH 25
 #define BLACKWELL_REACH 39
 
-/* Memory delivers at its full rate only when asked this far ahead. Each block prefetches its own
- * bytes' worth, with its share of the scales and the header. */
-#define AHEAD_BYTES 12288
-#define BLOCK_SHARE (STRIP_ROWS * (MOEBIT_BLOCK_BYTES + 1) * 129 / 128)
+/* Each block prefetches its own bytes' worth, with its share of the scales and the header. */
+#define BLOCK_SHARE(mx) (STRIP_ROWS * (2 * MOEBIT_BLOCK_BYTES + 2 - (mx)) * 129 / 256)
 
 /* The routes of a tile, or a copy of a lone one that the compiler can keep in registers. */
 typedef struct route_sums {
@@ -31,18 +29,18 @@ INLINE vint units_of(const strip_chunk *chunk, int vector)
     return v_load_u8(chunk->header->units + vector * LANES);
 }
 
-INLINE void unpack_block(const strip_chunk *chunk, const vfloat *to_units, int64_t block,
+INLINE void unpack_block(const strip_chunk *chunk, const vint *to_units, int64_t block,
                          weight_block *weights)
 {
     UNROLLED
-    for (int v = 0; v < STRIP_VECTORS; v++) {
-        const weight_chunk rows = weight_vector(chunk->weights, v);
-        weights[v] = unpack_weights(weight_word(rows, block, 0), weight_word(rows, block, 1),
-                                    weight_scales(rows, block, to_units[v]));
-    }
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        weights[v] = unpack_weights(weight_word(chunk->weights, 2 * block, v),
+                                    weight_word(chunk->weights, 2 * block + 1, v),
+                                    block_scales(chunk->weights, chunk->mx, block, v, to_units[v]));
     UNROLLED
-    for (int line = 0; line < BLOCK_SHARE; line += LINE_BYTES)
-        __builtin_prefetch(chunk->weights.scales + AHEAD_BYTES + block * BLOCK_SHARE + line);
+    for (int line = 0; line < BLOCK_SHARE(chunk->mx); line += LINE_BYTES)
+        __builtin_prefetch(chunk->weights.scales + AHEAD_BYTES + block * BLOCK_SHARE(chunk->mx) +
+                           line);
 }
 
 /* A block may start the sums afresh, and may end a step by adding them to the chains. */
@@ -71,13 +69,14 @@ INLINE void add_block(const strip_chunk *chunk, const weight_block *weights, int
     }
 }
 
-INLINE void add_blocks(const strip_chunk *shared, bool steps, route_sums to)
+INLINE void add_blocks_of(const strip_chunk *shared, bool mx, bool steps, route_sums to)
 {
-    const strip_chunk chunk = *shared;
-    vfloat to_units[STRIP_VECTORS];
+    strip_chunk chunk = *shared;
+    chunk.mx = mx;
+    vint to_units[STRIP_VECTORS];
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++)
-        to_units[v] = powers_of_two(-units_of(&chunk, v));
+        to_units[v] = scale_offsets(&chunk, mx, v, -units_of(&chunk, v));
     for (int64_t block = 0; block < chunk.blocks; block++) {
         weight_block weights[STRIP_VECTORS];
         unpack_block(&chunk, to_units, block, weights);
@@ -93,6 +92,14 @@ INLINE void add_blocks(const strip_chunk *shared, bool steps, route_sums to)
         else
             add_block(&chunk, weights, block, false, false, to);
     }
+}
+
+INLINE void add_blocks(const strip_chunk *chunk, bool steps, route_sums to)
+{
+    if (chunk->mx)
+        add_blocks_of(chunk, true, steps, to);
+    else
+        add_blocks_of(chunk, false, steps, to);
 }
 
 /* Kept apart, so that each loop has the registers to itself. */

@@ -1,4 +1,4 @@
-/* The slower tiers of the NVFP4 GEMM, for chunks whose scales are too far apart for the narrow one.
+/* The slower tiers of the FP4 GEMM, for chunks whose scales are too far apart for the narrow one.
  */
 #include "cpu/kernels/nvfp4.h"
 
@@ -14,13 +14,16 @@ typedef struct block_pair {
     vfloat term; /* the block's exact sum */
 } block_pair;
 
-INLINE block_pair read_pair(weight_chunk weights, token_chunk token, int32_t block)
+INLINE block_pair read_pair(const strip_chunk *chunk, int vector, token_chunk token, int32_t block)
 {
-    block_pair pair = {{weight_word(weights, block, 0), weight_word(weights, block, 1)},
-                       weight_scales(weights, block, v_all(1)),
-                       token.codes + block * MOEBIT_BLOCK_BYTES,
-                       (float)moebit_scale_integer(token.scales[block] & 0x7F),
-                       v_all(0)};
+    const weight_chunk weights = chunk->weights;
+    const vint offsets = scale_offsets(chunk, chunk->mx, vector, vi_all(0));
+    block_pair pair = {
+        {weight_word(weights, 2 * block, vector), weight_word(weights, 2 * block + 1, vector)},
+        block_scales(weights, chunk->mx, block, vector, offsets),
+        token.codes + block * MOEBIT_BLOCK_BYTES,
+        (float)moebit_scale_integer(token.scales[block] & 0x7F),
+        v_all(0)};
     const weight_block unscaled = unpack_weights(pair.words[0], pair.words[1], v_all(1));
     pair.term = block_product(&unscaled, token.blocks + block * token.block_stride) *
                 (pair.scales * pair.token_scale);
@@ -28,12 +31,12 @@ INLINE block_pair read_pair(weight_chunk weights, token_chunk token, int32_t blo
 }
 
 /* A term is below 2^47, so a double holds the sum of a chunk. */
-static void add_exact(weight_chunk weights, token_chunk token, int32_t blocks, vlong sums[2])
+static void add_exact(const strip_chunk *chunk, int vector, token_chunk token, vlong sums[2])
 {
     _Static_assert(MOEBIT_CHUNK_BLOCKS <= 64, "a chunk's sum must stay below 2^53");
     vdouble halves[2] = {vd_all(0), vd_all(0)};
-    for (int32_t block = 0; block < blocks; block++) {
-        const vfloat term = read_pair(weights, token, block).term;
+    for (int32_t block = 0; block < chunk->blocks; block++) {
+        const vfloat term = read_pair(chunk, vector, token, block).term;
         halves[0] += v_widen(term, 0);
         halves[1] += v_widen(term, 1);
     }
@@ -79,10 +82,10 @@ static vfloat hopper_step(const block_pair *pair, vfloat chain)
     return v_from_int(sum) * v_inverse_power(to_grid);
 }
 
-static vfloat add_hopper(weight_chunk weights, token_chunk token, int32_t blocks, vfloat chain)
+static vfloat add_hopper(const strip_chunk *chunk, int vector, token_chunk token, vfloat chain)
 {
-    for (int32_t block = 0; block < blocks; block++) {
-        const block_pair pair = read_pair(weights, token, block);
+    for (int32_t block = 0; block < chunk->blocks; block++) {
+        const block_pair pair = read_pair(chunk, vector, token, block);
         chain = hopper_may_cut(&pair, chain) ? hopper_step(&pair, chain) : chain + pair.term;
     }
     return chain;
@@ -109,14 +112,14 @@ INLINE vfloat blackwell_power(const block_pair *pair)
     return (vfloat)(counts & (vint)power);
 }
 
-static vfloat add_blackwell(weight_chunk weights, token_chunk token, int32_t blocks, vfloat chain)
+static vfloat add_blackwell(const strip_chunk *chunk, int vector, token_chunk token, vfloat chain)
 {
-    for (int32_t first = 0; first < blocks; first += STEP_BLOCKS) {
-        const int count = (int)moebit_least(STEP_BLOCKS, blocks - first);
+    for (int32_t first = 0; first < chunk->blocks; first += STEP_BLOCKS) {
+        const int count = (int)moebit_least(STEP_BLOCKS, chunk->blocks - first);
         vfloat terms[STEP_BLOCKS];
         vfloat top = v_max(v_power(chain), v_all(1));
         for (int i = 0; i < count; i++) {
-            const block_pair pair = read_pair(weights, token, first + i);
+            const block_pair pair = read_pair(chunk, vector, token, first + i);
             terms[i] = pair.term;
             top = v_max(top, blackwell_power(&pair));
         }
@@ -137,12 +140,11 @@ static vfloat add_blackwell(weight_chunk weights, token_chunk token, int32_t blo
 void nvfp4_add_wide(const strip_chunk *chunk, token_chunk token, strip_sums *sums)
 {
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        const weight_chunk weights = weight_vector(chunk->weights, v);
         if (chunk->kind == MOEBIT_NVFP4_EXACT)
-            add_exact(weights, token, chunk->blocks, sums->exact[v]);
+            add_exact(chunk, v, token, sums->exact[v]);
         else if (chunk->kind == MOEBIT_NVFP4_HOPPER)
-            sums->chain[v] = add_hopper(weights, token, chunk->blocks, sums->chain[v]);
+            sums->chain[v] = add_hopper(chunk, v, token, sums->chain[v]);
         else
-            sums->chain[v] = add_blackwell(weights, token, chunk->blocks, sums->chain[v]);
+            sums->chain[v] = add_blackwell(chunk, v, token, sums->chain[v]);
     }
 }

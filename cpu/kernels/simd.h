@@ -36,22 +36,34 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are cut from
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
 
+/* Compilers regroup long sums of integers, and hoist loads out of loops, until the registers spill.
+ * These pin a vector where it is computed, and leave a variable in memory. */
+#if defined(MOEBIT_KERNELS_AVX512) || defined(MOEBIT_KERNELS_AVX2)
+#define IN_ORDER(x) __asm__("" : "+v"(x))
+#else
+#define IN_ORDER(x) (void)(x)
+#endif
+#define IN_MEMORY(x) __asm__("" : "+m"(x))
+
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
 typedef double vdouble __attribute__((vector_size(4 * LANES))); /* half the lanes */
+typedef int16_t vshort __attribute__((vector_size(4 * LANES))); /* twice the lanes */
 typedef int64_t vlong __attribute__((vector_size(4 * LANES)));
 
 /* Each defines:
  *   v_min, v_max, vd_min, vd_max   which give their second argument if either is NaN
- *   vi_min, vi_max, v_fma, vd_trunc, v_any (is any sign bit set?)
+ *   vi_min, vi_max, vs_max, v_fma, vd_trunc, v_any (is any sign bit set?)
  *   v_mul_add, vd_mul_add          fused only if that is faster: for exact products
  *   v_widen, v_narrow              between floats and their two halves as doubles
  *   vi_widen, v_from_longs         likewise for integers; the second rounds once
  *   v_load_u8, v_load_u16, v_store_u8, v_store_u16, for values that fit
+ *   v_from_halves                  the finite FP16 values in the two halves of each lane
  *   v_evens, v_odds                of the lanes of two vectors
  *   vi_look_up                     among eight entries, by the low three bits of each lane
- *   v_quadratics                   each lane's table row, as four 32-bit fields */
+ *   v_quadratics                   each lane's table row, as four 32-bit fields
+ * The two for x86 also have v_trunc and vd_from_int. */
 #if defined(MOEBIT_KERNELS_AVX512)
 #include "cpu/kernels/simd_avx512.h"
 #elif defined(MOEBIT_KERNELS_AVX2)
@@ -166,6 +178,21 @@ INLINE vfloat v_inverse_power(vfloat x)
 INLINE vdouble vd_inverse_power(vdouble x)
 {
     return (vdouble)(0x7FE0000000000000 - (vlong)x);
+}
+
+/* Combines all lanes of a variable, which has the result in each of them afterwards. */
+#define REDUCE(x, combine)                      \
+    for (int left = LANES; left > 1; left /= 2) \
+    (x) = combine(v_evens(x, x), v_odds(x, x))
+
+INLINE vint vi_add(vint a, vint b)
+{
+    return a + b;
+}
+
+INLINE vint vi_or(vint a, vint b)
+{
+    return a | b;
 }
 
 /* Moves the even values of x[0] to x[count - 1] to the first half and the odd ones to the second.

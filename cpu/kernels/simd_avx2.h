@@ -34,6 +34,25 @@ INLINE vint vi_max(vint a, vint b)
     return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+INLINE vshort vs_max(vshort a, vshort b)
+{
+    return (vshort)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE void v_from_halves(vint pairs, vfloat *lower, vfloat *upper)
+{
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i parted = _mm256_permute4x64_epi64(
+        _mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order)), 0xD8);
+    *lower = _mm256_cvtph_ps(_mm256_castsi256_si128(parted));
+    *upper = _mm256_cvtph_ps(_mm256_extracti128_si256(parted, 1));
+}
+
+INLINE vfloat v_trunc(vfloat x)
+{
+    return _mm256_round_ps(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
+
 INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c)
 {
     return _mm256_fmadd_ps(a, b, c);
@@ -62,6 +81,12 @@ INLINE bool v_any(vint x)
 INLINE vdouble v_widen(vfloat x, int half)
 {
     return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x));
+}
+
+INLINE vdouble vd_from_int(vint x, int half)
+{
+    return _mm256_cvtepi32_pd(half ? _mm256_extracti128_si256((__m256i)x, 1)
+                                   : _mm256_castsi256_si128((__m256i)x));
 }
 
 INLINE vfloat v_narrow(vdouble lower, vdouble upper)

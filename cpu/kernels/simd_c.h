@@ -43,6 +43,20 @@ INLINE vint vi_max(vint a, vint b)
     return ((a > b) & a) | (~(a > b) & b);
 }
 
+INLINE vshort vs_max(vshort a, vshort b)
+{
+    for (int i = 0; i < 2 * LANES; i++)
+        a[i] = a[i] > b[i] ? a[i] : b[i];
+    return a;
+}
+
+INLINE void v_from_halves(vint pairs, vfloat *lower, vfloat *upper)
+{
+    const int32_t kept = (int32_t)0x8FFFE000;
+    *lower = (vfloat)((vint)((vuint)pairs << 16) >> 3 & kept) * 0x1p112f;
+    *upper = (vfloat)(pairs >> 3 & kept) * 0x1p112f;
+}
+
 INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c)
 {
     vfloat sum;

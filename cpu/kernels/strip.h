@@ -1,8 +1,8 @@
-/* Reading the packed NVFP4 weights of cpu/nvfp4.h. */
+/* Reading the packed weights of cpu/strips.h. */
 #ifndef MOEBIT_CPU_STRIP_H
 #define MOEBIT_CPU_STRIP_H
 
-#include "cpu/kernels/simd.h"
+#include "cpu/kernels/formats.h"
 #include "cpu/nvfp4.h"
 
 /* As many as the registers hold once a block is unpacked. */
@@ -23,8 +23,8 @@ typedef struct weight_chunk {
 
 INLINE const uint8_t *strip_of(const moebit_matrices *matrices, int64_t expert, int64_t row)
 {
-    return (const uint8_t *)matrices->packed +
-           moebit_strip_offset(STRIP_ROWS, matrices, expert, row);
+    const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, matrices);
+    return (const uint8_t *)matrices->packed + moebit_strip_offset(&layout, matrices, expert, row);
 }
 
 INLINE weight_chunk weight_chunk_at(const uint8_t *strip, moebit_chunk_place place)
@@ -32,22 +32,45 @@ INLINE weight_chunk weight_chunk_at(const uint8_t *strip, moebit_chunk_place pla
     return (weight_chunk){strip + place.scales, strip + place.codes};
 }
 
-INLINE weight_chunk weight_vector(weight_chunk weights, int64_t vector)
+/* The two readers below index a chunk. */
+
+INLINE vint weight_word(weight_chunk weights, int64_t word, int vector)
 {
-    return (weight_chunk){weights.scales + vector * LANES,
-                          weights.codes + vector * LANES * MOEBIT_WORD_BYTES};
+    return vi_load(weights.codes + (word * STRIP_ROWS + vector * LANES) * MOEBIT_WORD_BYTES);
 }
 
-/* S times `powers` of two. A NaN gives 480 * 512. */
-INLINE vfloat weight_scales(weight_chunk weights, int64_t block, vfloat powers)
+INLINE vint weight_scale_bytes(weight_chunk weights, int64_t block, int vector)
 {
-    const vint packed = v_load_u8(weights.scales + block * STRIP_ROWS);
-    return (vfloat)((packed << MOEBIT_PACKED_SCALE_SHIFT) + (vint)powers);
+    return v_load_u8(weights.scales + block * STRIP_ROWS + vector * LANES);
 }
 
-INLINE vint weight_word(weight_chunk weights, int64_t block, int word)
+/* What multiplies element k of a chunk, or 1. A NaN of E4M3 gives 480. */
+INLINE vfloat weight_scale(moebit_scales_type type, weight_chunk weights, int64_t k, int vector)
 {
-    return vi_load(weights.codes + (2 * block + word) * STRIP_ROWS * MOEBIT_WORD_BYTES);
+    switch (type) {
+    case MOEBIT_SCALES_E4M3:
+        return (vfloat)((weight_scale_bytes(weights, k / MOEBIT_NVFP4_BLOCK, vector)
+                         << MOEBIT_PACKED_SCALE_SHIFT) +
+                        (vint)v_all(0x1p-9f));
+    case MOEBIT_SCALES_E8M0:
+        return v_e8m0_decode(weight_scale_bytes(weights, k / MOEBIT_MX_BLOCK, vector));
+    case MOEBIT_SCALES_F32: /* these multiply sums */
+    case MOEBIT_SCALES_NONE:
+        break;
+    }
+    return v_all(1);
 }
+
+/* The scales of fp8_block at element k of a row. */
+INLINE vfloat weight_interval_scale(const moebit_strip_layout *layout, const uint8_t *strip,
+                                    int64_t k, int vector)
+{
+    const uint8_t *scales = strip + moebit_chunk_at(layout, k / MOEBIT_CHUNK).scales;
+    return (vfloat)vi_load((const float *)scales +
+                           k % MOEBIT_CHUNK / MOEBIT_FP8_BLOCK * STRIP_ROWS + vector * LANES);
+}
+
+/* Memory delivers at its full rate only when asked this far ahead. */
+#define AHEAD_BYTES 12288
 
 #endif

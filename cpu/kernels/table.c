@@ -14,7 +14,9 @@ void KERNEL(init)(moebit_cpu_kernels *kernels)
     kernels->norm = KERNEL(norm);
     /* The parent's GEMMs go, as they read strips of another height. */
     kernels->strip_rows = STRIP_ROWS;
+    kernels->measure_strip = KERNEL(measure_strip);
     kernels->gemm_count = 0;
     kernels->gemms[kernels->gemm_count++] = &KERNEL(gemm_general);
+    kernels->gemms[kernels->gemm_count++] = &KERNEL(gemm_packed);
     kernels->gemms[kernels->gemm_count++] = &KERNEL(gemm_nvfp4);
 }

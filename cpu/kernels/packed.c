@@ -1,0 +1,258 @@
+/* The GEMM on packed weights of any format: a tile's tokens are decoded once, and then meet the
+ * weights a strip at a time, by the method that suits the formats and the plan.
+ *
+ * The methods take finite values of ordinary size. The general GEMM redoes the routes that have
+ * others or that meet them, and those whose exact sum lies too near a rounding boundary. */
+#include "cpu/kernels/packed.h"
+
+#include "cpu/kernels/views.h"
+#include "cpu/rounding.h"
+
+#define LEAST_PLAIN_ROUTES 4 /* that repay the packing of a plain b */
+
+/* The scratch. It goes on with the spans, the method's tokens and the general GEMM's scratch. */
+typedef struct packed_tile {
+    dot_sums sums[PACKED_ROUTES][STRIP_VECTORS];
+    moebit_row_sizes sizes[PACKED_ROUTES];
+    int64_t rows[PACKED_ROUTES]; /* of a */
+    bool redo[PACKED_ROUTES][STRIP_VECTORS];
+    packed_strip strip;
+    const packed_method *method;
+} packed_tile;
+
+static size_t own_bytes(int64_t routes, int64_t depth)
+{
+    return sizeof(packed_tile) +
+           (size_t)(routes * moebit_ceil_div(depth, SPAN)) * (sizeof(token_span) + METHOD_BYTES);
+}
+
+static size_t scratch_bytes(int64_t routes, int64_t depth)
+{
+    return own_bytes(routes, depth) + KERNEL(gemm_general).scratch_bytes(routes, depth);
+}
+
+static const packed_method *choose_method(const moebit_gemm_job *job)
+{
+    const bool exact = job->plan.accumulate == MOEBIT_ACCUMULATE_EXACT;
+#ifdef HAS_BYTE_PRODUCTS
+    if (moebit_is_fp4(job->b.plain.format) && exact)
+        return &exact_by_limbs;
+    if (moebit_is_fp4(job->b.plain.format) && job->plan.model.products >= MOEBIT_NVFP4_BLOCK)
+        return &steps_by_limbs;
+#endif
+    return exact ? &by_doubles : &by_steps;
+}
+
+/* LANES elements of a token from the kth, without their scale. */
+INLINE vfloat read_elements(const moebit_operand *a, int64_t row, int64_t k, int64_t count)
+{
+    const moebit_element_type type = moebit_element_of(a->format);
+    const int bits = moebit_element_width(type);
+    const uint8_t *data = a->data + row * a->data_stride + k * bits / 8;
+    if (bits != 4)
+        return decode_element(type, v_load_codes(data, bits / 8, count));
+    int32_t words[2] = {0};
+    memcpy(words, data, LANES / 2);
+    const vint lanes = vi_lanes();
+    return decode_element(type, vi_select(lanes < 8, vi_all(words[0]), vi_all(words[1])) >>
+                                    (lanes & 7) * 4);
+}
+
+/* Fills a route's spans. */
+static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, token_span *span,
+                                   int32_t stride)
+{
+    const moebit_operand a = job->a;
+    const int64_t depth = job->plan.depth;
+    const bool exact = job->plan.accumulate == MOEBIT_ACCUMULATE_EXACT;
+    const bool native = job->plan.reading == MOEBIT_READ_NATIVE;
+    const float least = native ? moebit_pow2(moebit_least_element_exponent(a.format)) : 0;
+    vdouble squares[2] = {vd_all(0), vd_all(0)};
+    vint unit = (vint)v_all(INFINITY);
+    for (int64_t first = 0; first < depth; first += SPAN, span += stride) {
+        for (int64_t i = 0, k = first; i < SPAN_VECTORS; i++, k += LANES) {
+            const float scale = k < depth ? moebit_operand_block_scale(&a, row, k) : 1;
+            vfloat values = k < depth ? read_elements(&a, row, k, depth - k) * scale : v_all(0);
+            values = native ? values : v_round_bf16(values);
+            span->vectors[i] = values;
+            unit = vi_min(unit, (vint)v_abs(lowest_bits(values)));
+            UNROLLED
+            for (int half = 0; half < 2; half++)
+                squares[half] += v_widen(values, half) * v_widen(values, half);
+            if (exact)
+                continue;
+            const vint power =
+                (vint)v_power(v_max(v_abs(values), v_all(least * scale))) & (values != 0);
+            v_store_u16(span->exponents + i * LANES, ((power >> 16) - 127 * 128) & 0xFFFF);
+        }
+    }
+    REDUCE(unit, vi_min);
+    double sum = 0;
+    for (int lane = 0; lane < LANES / 2; lane++)
+        sum += squares[0][lane] + squares[1][lane];
+    const double norm = sqrt(sum) * (1 + 0x1p-20);
+    const float least_unit = ((vfloat)unit)[0];
+    return (moebit_row_sizes){(float)norm + FLT_MIN, fminf(least_unit, 1),
+                              (float)(norm / least_unit)};
+}
+
+static void start(const moebit_cpu_tile *tile)
+{
+    const moebit_gemm_job *job = tile->job;
+    packed_tile *state = tile->scratch;
+    token_span *spans = (token_span *)(state + 1);
+    state->method = choose_method(job);
+    state->strip = (packed_strip){
+        .plan = &job->plan,
+        .format = job->b.plain.format,
+        .layout = moebit_strip_layout_of(STRIP_ROWS, &job->b),
+        .routes = tile->count,
+        .spans = spans,
+        .tokens = spans + tile->count * moebit_ceil_div(job->plan.depth, SPAN),
+        .sums = state->sums,
+    };
+    for (int32_t route = 0; route < tile->count; route++) {
+        moebit_row_sizes *sizes = &state->sizes[route];
+        state->rows[route] = tile->routes[route] / job->routes_per_row;
+        *sizes = read_token(job, state->rows[route], spans + route, tile->count);
+        if (!(sizes->norm < MOST_NORM)) /* zeros are harmless, whatever the method */
+            for (int64_t span = 0; span * SPAN < job->plan.depth; span++)
+                memset(&spans[span * tile->count + route], 0, sizeof *spans);
+        if (state->method->start && !state->method->start(&state->strip, route))
+            sizes->norm = INFINITY;
+    }
+}
+
+/* The models need a margin below the least product for their grid, and for their tests. */
+static bool is_ordinary(bool exact, moebit_row_sizes a, moebit_row_sizes b)
+{
+    return a.norm < MOST_NORM && b.norm < MOST_NORM &&
+           (exact ? b.unit > 0 : a.unit * b.unit >= 0x1p-96f * (b.norm > 1 ? b.norm : 1));
+}
+
+/* How far the doubles that sum `count` elements can be from the true sum. A term passes through
+ * at most a span's additions, and then one for each eight elements. */
+static double sum_error(moebit_row_sizes a, moebit_row_sizes b, int64_t count)
+{
+    if ((double)a.norm_in_units * b.norm_in_units <= 0x1p53)
+        return 0;
+    return (double)a.norm * b.norm * (double)(SPAN + 4 + (count >> 3)) * 0x1p-53;
+}
+
+/* Not inlined: see rounding.h. */
+NOT_INLINED void end_chains(const moebit_cpu_tile *tile, int64_t first, int64_t end)
+{
+    packed_tile *state = tile->scratch;
+    const packed_strip *strip = &state->strip;
+    const moebit_dot_plan plan = *strip->plan;
+    const moebit_row_sizes b_sizes = ((const moebit_chunk_header *)strip->weights)->sizes;
+    const chain_end at = chain_end_at(&plan, end);
+    vfloat b_scales[STRIP_VECTORS];
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        b_scales[v] = moebit_scaling_of(strip->format) == MOEBIT_SCALING_TILE
+                          ? weight_interval_scale(&strip->layout, strip->weights, first, v)
+                          : v_all(1);
+    for (int32_t route = 0; route < tile->count; route++) {
+        const float a_scale =
+            moebit_operand_interval_scale(&tile->job->a, state->rows[route], first);
+        const double error = sum_error(state->sizes[route], b_sizes, end - first);
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            dot_sums *sums = &state->sums[route][v];
+            vfloat value = sums->chain;
+            if (plan.accumulate == MOEBIT_ACCUMULATE_EXACT) {
+                const vdouble *halves = sums->exact.halves;
+                value = v_narrow(halves[0] + error, halves[1] + error);
+                if (error > 0)
+                    state->redo[route][v] |=
+                        v_any((vint)value != (vint)v_narrow(halves[0] - error, halves[1] - error));
+            }
+            end_chain(&plan, at, a_scale, b_scales[v], value, sums);
+        }
+    }
+}
+
+static void add_strip(const moebit_cpu_tile *tile)
+{
+    packed_tile *state = tile->scratch;
+    const moebit_dot_plan *plan = &tile->job->plan;
+    /* A step's sum is below 2^7 times its top, so on a coarse grid a float holds it as it is. */
+    const bool cuts =
+        plan->accumulate != MOEBIT_ACCUMULATE_EXACT && plan->model.grid_bits + 7 > FLT_MANT_DIG;
+    const int64_t chain = plan->promoted ? INTERVAL : plan->slice;
+    memset(state->sums, 0, (size_t)tile->count * sizeof *state->sums);
+    for (int64_t first = 0; first < plan->depth; first += chain) {
+        const int64_t end = moebit_least(first + chain, plan->depth);
+        if (cuts)
+            moebit_round_toward_zero(true);
+        state->method->extend(&state->strip, first, end);
+        if (cuts)
+            moebit_round_toward_zero(false);
+        end_chains(tile, first, end);
+    }
+}
+
+/* Stores a vector of the strip, whose columns are [first, end). */
+static void store_vector(const moebit_cpu_tile *tile, int vector, int64_t first, int64_t end)
+{
+    const packed_tile *state = tile->scratch;
+    int32_t left[PACKED_ROUTES], count = 0;
+    for (int32_t route = 0; route < tile->count; route++) {
+        const dot_sums *sums = &state->sums[route][vector];
+        if (state->redo[route][vector] || v_any(sums->overflows))
+            left[count++] = route;
+        else
+            v_store_codes(tile->sums[route] + first, 4, end - first,
+                          (vint)v_canonical(sums->slices));
+    }
+    if (count > 0)
+        run_general(tile, left, count, first, end,
+                    (uint8_t *)tile->scratch + own_bytes(tile->count, tile->job->plan.depth));
+}
+
+static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
+{
+    packed_tile *state = tile->scratch;
+    packed_strip *strip = &state->strip;
+    const bool exact = tile->job->plan.accumulate == MOEBIT_ACCUMULATE_EXACT;
+    strip->weights = strip_of(&tile->job->b, tile->expert, first);
+    for (int64_t col = first - first % STRIP_ROWS; col < end; col += STRIP_ROWS) {
+        const moebit_row_sizes b_sizes = ((const moebit_chunk_header *)strip->weights)->sizes;
+        bool any = false;
+        for (int32_t route = 0; route < tile->count; route++) {
+            const bool ordinary = is_ordinary(exact, state->sizes[route], b_sizes);
+            memset(state->redo[route], !ordinary, sizeof state->redo[route]);
+            any |= ordinary;
+        }
+        if (any)
+            add_strip(tile);
+        for (int64_t from = moebit_most(first, col); from < moebit_least(col + STRIP_ROWS, end);
+             from += LANES)
+            store_vector(tile, (int)((from - col) / LANES), from, moebit_least(from + LANES, end));
+        strip->weights += strip->layout.strip_bytes;
+    }
+}
+
+static bool takes(const moebit_context *context, const moebit_gemm_job *job)
+{
+    const moebit_cpu *cpu = context->state;
+    const moebit_dot_plan *plan = &job->plan;
+    if (job->c || job->paired || !moebit_cpu_can_pack(&job->b) ||
+        (!job->b.packed && job->routes < LEAST_PLAIN_ROUTES))
+        return false;
+    const int32_t products = plan->model.products;
+    return plan->accumulate == MOEBIT_ACCUMULATE_EXACT ||
+           (cpu->rounds_toward_zero && (products == 8 || products == 16 || products == 32) &&
+            (plan->reading == MOEBIT_READ_NATIVE || plan->reading == MOEBIT_READ_AS_BF16));
+}
+
+/* Whole blocks of fp8_block go to one thread, which can then requantize them. */
+const moebit_cpu_gemm KERNEL(gemm_packed) = {
+    .takes = takes,
+    .packing = &moebit_cpu_strips,
+    .tile_routes = PACKED_ROUTES,
+    .panel_cols = MOEBIT_FP8_BLOCK,
+    .scratch_bytes = scratch_bytes,
+    .start = start,
+    .run = run,
+};

@@ -1,0 +1,220 @@
+/* The GEMMs on packed weights, on data that takes each fast path and each way back from it. */
+#include "tests/cpu/dots.h"
+
+#include "common/numerics/bits.h"
+#include "common/options/formats.h"
+
+#include <math.h>
+
+#define ROUTES 7
+#define COLS 20
+
+typedef enum data_kind {
+    GAUSSIAN,
+    PRODUCTS,   /* of three Gaussians, as after an activation: many values are small */
+    OUTLIERS,   /* of 1,000 */
+    SPREAD,     /* runs of 32 up to 2^12 apart */
+    WIDE,       /* single elements up to 2^40 apart */
+    GROWING,    /* all positive, so sums pass every limit */
+    FALLING,    /* large products that cancel, after small ones whose sum they cut */
+    CANCELLING, /* the second half takes the first back */
+    SATURATED,  /* the largest significand throughout, which overflows a step's 32 bits */
+    SPARSE,     /* most elements and some whole blocks are zero */
+    SHIFTED,    /* rows anywhere in the range of fp32 */
+    DATA_KINDS,
+} data_kind;
+
+static float draw(data_kind kind, bool weights, int64_t k, int64_t depth, const float *before,
+                  float run, int row_exponent)
+{
+    const float value = random_normal();
+    switch (kind) {
+    case PRODUCTS:
+        return weights ? value : value * random_normal() * random_normal();
+    case OUTLIERS:
+        return k % 97 == 5 && !weights ? 1000 * value : value;
+    case SPREAD:
+        return value * run;
+    case WIDE:
+        return ldexpf(value, -random_between(0, 40));
+    case GROWING:
+        return fabsf(value) * (k < 32 ? 64 : 1) / (weights ? 1 : 1 + (float)k * run);
+    case FALLING:
+        if (k < depth - 32)
+            return ldexpf(value, -row_exponent % 7 - 6);
+        return k % 2 == 0 ? 4 * value : weights ? -before[k - 1] : before[k - 1];
+    case CANCELLING:
+        return k < depth / 2 ? value : weights ? -before[k - depth / 2] : before[k - depth / 2];
+    case SATURATED:
+        return row_exponent % 2 ? 255.0f / 128 : 1.875f;
+    case SPARSE:
+        return run < 0x1p-8f || random_bits() % 8 ? 0 * value : value;
+    case SHIFTED:
+        return ldexpf(value, row_exponent);
+    case GAUSSIAN:
+    case DATA_KINDS:
+        break;
+    }
+    return value;
+}
+
+static matrix quantized(moebit_tensor x, moebit_format format)
+{
+    const moebit_format_traits *traits = moebit_format_describe(format);
+    if (traits->block == 0)
+        return (matrix){format, converted(x, traits->dtype), ABSENT};
+    moebit_quantize_args args;
+    moebit_quantize_defaults(&args, sizeof args);
+    args.format = format;
+    args.x = x;
+    args.data = new_matrix(traits->dtype, rows_of(x), cols_of(x) / traits->packing);
+    args.scale = new_matrix(traits->scale_dtype, rows_of(x),
+                            (cols_of(x) + traits->block - 1) / traits->block);
+    if (moebit_has_global_scale(format))
+        args.global_scale = scalar_of(16);
+    assert_int_equal(moebit_quantize(context, &args), MOEBIT_OK);
+    return (matrix){format, args.data, args.scale};
+}
+
+static matrix drawn(moebit_format format, data_kind kind, bool weights, int64_t rows, int64_t depth)
+{
+    const moebit_tensor x = new_matrix(MOEBIT_DTYPE_F32, rows, depth);
+    const int shared_exponent = random_between(-70, 45);
+    for (int64_t row = 0; row < rows; row++) {
+        float *values = (float *)x.data + row * depth, run = 1;
+        const int exponent =
+            weights ? shared_exponent + random_between(0, 1) : random_between(-140, 60);
+        for (int64_t k = 0; k < depth; k++) {
+            run = k % 32 == 0 ? ldexpf(1, -random_between(0, 12)) : run;
+            values[k] = draw(kind, weights, k, depth, values, run, exponent);
+        }
+    }
+    return quantized(x, format);
+}
+
+typedef struct pairing {
+    moebit_format weights, tokens;
+    const char *plan;
+} pairing;
+
+#define PAIR(weights, tokens, plan)                           \
+    {                                                         \
+        MOEBIT_FORMAT_##weights, MOEBIT_FORMAT_##tokens, plan \
+    }
+
+/* One for each method, decoder and length of a step. */
+static const pairing pairings[] = {
+    PAIR(MXFP4, MXFP4, "exact"),
+    PAIR(MXFP4, MXFP4, "hopper"),
+    PAIR(MXFP4, MXFP4, "blackwell"),
+    PAIR(MXFP4, MXFP4, "blackwell instruction=mxf8f6f4"),
+    PAIR(MXFP4, MXFP8, "exact"),
+    PAIR(MXFP4, MXFP8, "hopper"),
+    PAIR(MXFP4, MXFP8, "blackwell"),
+    PAIR(MXFP4, BF16, "exact"),
+    PAIR(MXFP4, BF16, "hopper"),
+    PAIR(MXFP4, BF16, "accumulate=sm80"),
+    PAIR(NVFP4, BF16, "exact split_k=2"),
+    PAIR(NVFP4, BF16, "hopper"),
+    PAIR(MXFP8, MXFP8, "exact"),
+    PAIR(MXFP8, MXFP8, "blackwell"),
+    PAIR(MXFP8, MXFP4, "blackwell split_k=3"),
+    PAIR(FP8_BLOCK, FP8_BLOCK, "exact"),
+    PAIR(FP8_BLOCK, FP8_BLOCK, "hopper"),
+    PAIR(E4M3, E4M3, "blackwell"),
+    PAIR(E4M3, E5M2, "accumulate=sm89"),
+    PAIR(BF16, BF16, "exact"),
+    PAIR(BF16, FP32, "exact"),
+    PAIR(BF16, BF16, "hopper"),
+    PAIR(BF16, FP16, "accumulate=sm80"),
+};
+
+TEST(every_kind_of_data)
+{
+    for (const pairing *pair = pairings; pair < pairings + COUNT(pairings); pair++) {
+        for (int kind = 0; kind < DATA_KINDS; kind++) {
+            const int64_t depth = 32 * (int64_t)random_between(9, 20);
+            describe("pairing %d, data %d, K %d", (int)(pair - pairings), kind, (int)depth);
+            const matrix a = drawn(pair->tokens, (data_kind)kind, false, ROUTES, depth);
+            assert_dots_agree(
+                dot_of(a, drawn(pair->weights, (data_kind)kind, true, COLS, depth), pair->plan));
+        }
+    }
+}
+
+static int64_t least_depth(moebit_format format)
+{
+    return moebit_scaling_of(format) == MOEBIT_SCALING_BLOCK ? moebit_format_block(format) : 1;
+}
+
+/* 64 rows are whole strips, so they are packed for any number of routes. */
+TEST(sizes_around_the_tiles_and_spans)
+{
+    static const int64_t sizes[][3] = {{1, 64, 512}, {2, 64, 512}, {3, 64, 512},
+                                       {50, 3, 64},  {5, 70, 1},   {4, 9, 525}};
+    for (const pairing *pair = pairings; pair < pairings + COUNT(pairings); pair++) {
+        const int64_t block = moebit_most(least_depth(pair->weights), least_depth(pair->tokens));
+        for (int i = 0; i < COUNT(sizes); i++) {
+            describe("pairing %d, size %d", (int)(pair - pairings), i);
+            const int64_t depth = moebit_round_up(sizes[i][2], block);
+            const matrix a = drawn(pair->tokens, PRODUCTS, false, sizes[i][0], depth);
+            assert_dots_agree(
+                dot_of(a, drawn(pair->weights, GAUSSIAN, true, sizes[i][1], depth), pair->plan));
+        }
+    }
+}
+
+/* One element or scale of a row gets the code of a NaN, an infinity or the least number. */
+static void spoil(matrix target, int64_t row)
+{
+    static const uint64_t codes[] = {0x7F, 0xFF, 0xFE, 0x7C, 1, 0, 0x7F80, 0xFFC0};
+    const bool scale = target.scale.dtype != MOEBIT_DTYPE_NONE && random_bits() % 2;
+    const moebit_tensor part = scale ? target.scale : target.data;
+    const int shift = part.dtype == MOEBIT_DTYPE_F32 ? 16 : 0;
+    set_code(part, row, random_between(0, (int)cols_of(part) - 1),
+             codes[random_bits() % COUNT(codes)] << shift);
+}
+
+TEST(nan_and_infinity_stay_in_their_rows)
+{
+    for (const pairing *pair = pairings; pair < pairings + COUNT(pairings); pair++) {
+        for (int round = 0; round < 6; round++) {
+            describe("pairing %d, round %d", (int)(pair - pairings), round);
+            const data_kind kind = round % 2 ? SPARSE : GAUSSIAN;
+            const matrix a = drawn(pair->tokens, kind, false, ROUTES, 128);
+            const matrix b = drawn(pair->weights, kind, true, 80, 128);
+            for (int64_t row = 0; row < ROUTES; row += 2)
+                spoil(a, row);
+            spoil(b, random_between(0, 79));
+            assert_dots_agree(dot_of(a, b, pair->plan));
+        }
+    }
+}
+
+/* 1 + 2^-24 is a tie, which a last product decides that no double can add to it. */
+TEST(exact_sums_that_a_double_rounds_wrongly)
+{
+    static const moebit_format formats[] = {MOEBIT_FORMAT_BF16, MOEBIT_FORMAT_MXFP8,
+                                            MOEBIT_FORMAT_MXFP4};
+    const moebit_tensor x = new_matrix(MOEBIT_DTYPE_F32, 100, 96),
+                        w = new_matrix(MOEBIT_DTYPE_F32, 3, 96);
+    fill(x, 0), fill(w, 1);
+    for (int row = 0; row < 100; row++)
+        set(x, row, 0, 1), set(x, row, 1, 0x1p-24f), set(x, row, 95, ldexpf(1, -25 - row));
+    for (int i = 0; i < COUNT(formats); i++) {
+        const moebit_tensor d = assert_dots_agree(
+            dot_of(quantized(x, MOEBIT_FORMAT_BF16), quantized(w, formats[i]), "exact"));
+        assert_bits(get(d, 99, 2), 1 + 0x1p-23f);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_kind_of_data),
+        cmocka_unit_test(sizes_around_the_tiles_and_spans),
+        cmocka_unit_test(nan_and_infinity_stay_in_their_rows),
+        cmocka_unit_test(exact_sums_that_a_double_rounds_wrongly),
+    };
+    return RUN_AGAINST_REF(tests);
+}
