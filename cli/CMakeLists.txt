@@ -1,6 +1,7 @@
 add_subdirectory(../probe ${PROJECT_BINARY_DIR}/probe)
 
 add_executable(moebit_cli
+  add.c
   args.c
   bench.c
   bench_exchange.c
@@ -26,7 +27,8 @@ add_executable(moebit_cli
   shrink.c
   signals.c
   subject.c
-  subject_command.c)
+  subject_command.c
+  upgrade.c)
 find_package(Threads REQUIRED)
 target_link_libraries(moebit_cli PRIVATE Threads::Threads
   moebit_tools_options moebit_bench moebit_probe moebit_probe_gpu moebit_tools_static)

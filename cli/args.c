@@ -29,8 +29,8 @@ static const cli_flag *find_flag(const cli_flag *flags, const char *name, size_t
 }
 
 /* Takes "--name", "--name=value" or "--name value" from words[*next] on. */
-static moebit_status parse_flag(const cli_command *command, int count, char **words, int *next,
-                                cli_given *given, moebit_error *error)
+static moebit_status parse_flag(const cli_command *command, unsigned common, int count,
+                                char **words, int *next, cli_given *given, moebit_error *error)
 {
     const char *word = words[(*next)++];
     const char *name = word[1] == '-' ? word + 2 : "";
@@ -40,8 +40,9 @@ static moebit_status parse_flag(const cli_command *command, int count, char **wo
         name = "help";
     size_t length = strcspn(name, "=");
     const cli_flag *flag = find_flag(command->flags, name, length);
-    if (!flag)
-        flag = find_flag(cli_common_flags, name, length);
+    const cli_flag *shared = find_flag(cli_common_flags, name, length);
+    if (!flag && shared && common >> (shared - cli_common_flags) & 1)
+        flag = shared;
     if (!flag)
         return invalid("%s has no option %.60s; see `moebit %s --help`", command->name, word,
                        command->name);
@@ -90,8 +91,8 @@ static moebit_status check_usage(const cli_command *command, const cli_args *arg
                  : MOEBIT_OK;
 }
 
-moebit_status cli_parse(const cli_command *command, int count, char **words, cli_args *args,
-                        moebit_error *error)
+moebit_status cli_parse(const cli_command *command, unsigned common, int count, char **words,
+                        cli_args *args, moebit_error *error)
 {
     *args = (cli_args){.operands = (const char **)calloc((size_t)count + 1, sizeof(char *)),
                        .flags = calloc((size_t)count + 1, sizeof(cli_given))};
@@ -106,7 +107,7 @@ moebit_status cli_parse(const cli_command *command, int count, char **words, cli
             next++;
         } else {
             cli_given *given = &args->flags[args->flag_count];
-            MOEBIT_PROPAGATE(parse_flag(command, count, words, &next, given, error));
+            MOEBIT_PROPAGATE(parse_flag(command, common, count, words, &next, given, error));
             args->flag_count++;
         }
     }
@@ -133,6 +134,15 @@ const char *cli_text(const cli_args *args, const char *name, const char *fallbac
 bool cli_has(const cli_args *args, const char *name)
 {
     return cli_text(args, name, NULL) != NULL;
+}
+
+moebit_status cli_only_if(const cli_args *args, bool read, const char *const *names,
+                          const char *condition, moebit_error *error)
+{
+    for (; !read && *names; names++)
+        if (cli_has(args, *names))
+            return invalid("--%s applies only %s", *names, condition);
+    return MOEBIT_OK;
 }
 
 typedef struct spelling {

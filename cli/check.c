@@ -26,7 +26,7 @@ typedef struct tally {
     int files;
     const char *path; /* of the case in hand */
     time_t last_heard;
-    moebit_judgement **judgements; /* with their titles, for the page */
+    moebit_judgement **judgements; /* with their titles, for the page; notes have no findings */
     char **titles;
     size_t kept;
 } tally;
@@ -47,6 +47,14 @@ static void show_progress(void *user, const char *task, int64_t computations)
     cli_note("%s: %s (%" PRId64 " computations so far)", all->path, task, computations);
 }
 
+static void release(moebit_judgement *judgement)
+{
+    if (judgement->findings)
+        moebit_judgement_destroy(judgement);
+    else
+        free(judgement);
+}
+
 /* Takes over the judgement, for the page. */
 static moebit_status keep(tally *all, moebit_judgement *judgement, moebit_error *error)
 {
@@ -57,12 +65,27 @@ static moebit_status keep(tally *all, moebit_judgement *judgement, moebit_error 
     all->titles = titles ? titles : all->titles;
     char *title = judgements && titles ? strdup(all->path) : NULL;
     if (!title) {
-        moebit_judgement_destroy(judgement);
+        release(judgement);
         return moebit_error_memory(error);
     }
     all->titles[all->kept] = title;
     all->judgements[all->kept++] = judgement;
     return MOEBIT_OK;
+}
+
+/* A line on the page for a file that has no judgement. It was not judged if `numerics` is NULL. */
+static moebit_status keep_note(tally *all, moebit_verdict verdict, const char *numerics,
+                               const char *text, moebit_error *error)
+{
+    if (!cli_has(all->args, "html"))
+        return MOEBIT_OK;
+    size_t bytes = strlen(text) + 1;
+    moebit_judgement *note = malloc(sizeof *note + bytes);
+    if (!note)
+        return moebit_error_memory(error);
+    *note = (moebit_judgement){
+        .verdict = verdict, .numerics = numerics, .detail = memcpy(note + 1, text, bytes)};
+    return keep(all, note, error);
 }
 
 static moebit_status judge(tally *all, const char *path, moebit_file *file, moebit_error *error)
@@ -74,17 +97,15 @@ static moebit_status judge(tally *all, const char *path, moebit_file *file, moeb
     options.user = all;
     all->path = path;
     all->last_heard = time(NULL);
-    cli_warn_of_misspellings(file, path);
     MOEBIT_PROPAGATE(cli_override(all->args, all->context, file, error));
     bool settled = false;
     moebit_verdict verdict = MOEBIT_VERDICT_WRONG;
     MOEBIT_PROPAGATE(
         cli_check_prepared(all->args, &all->checkpoint, path, file, &settled, &verdict, error));
     if (settled) {
-        if (cli_has(all->args, "html"))
-            cli_note("%s: left off the page, which draws results and not weights", path);
         all->verdicts[verdict]++;
-        return MOEBIT_OK;
+        return keep_note(all, verdict, "", "Only its weights were compared with the checkpoint.",
+                         error);
     }
     moebit_judgement *judgement = NULL;
     MOEBIT_PROPAGATE(moebit_judge(all->context, file, &options, &judgement, error));
@@ -109,7 +130,7 @@ static void save_page(tally *all)
             all->failures[cli_finish(cli_about(path, status, &error), &error)]++;
     }
     for (size_t i = 0; i < all->kept; i++) {
-        moebit_judgement_destroy(all->judgements[i]);
+        release(all->judgements[i]);
         free(all->titles[i]);
     }
     free((void *)all->judgements);
@@ -118,8 +139,22 @@ static void save_page(tally *all)
 
 static void count(tally *all, const char *path, moebit_status status, moebit_error *error)
 {
+    moebit_error lost;
+    all->path = path;
+    if (status != MOEBIT_OK)
+        (void)cli_finish(keep_note(all, MOEBIT_VERDICT_UNDECIDED, NULL, error->message, &lost),
+                         &lost);
     all->failures[cli_finish(cli_about(path, status, error), error)]++;
     all->files++;
+}
+
+/* Saving a case's tensors anew loses its metadata, and its results must not go unseen for that. */
+static bool may_be_case(const moebit_file *file)
+{
+    for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));)
+        if (moebit_is_output_name(at->name) || strcmp(at->name, "y") == 0)
+            return true;
+    return moebit_is_case(file);
 }
 
 static void check_file(tally *all, const char *path, bool named)
@@ -127,7 +162,7 @@ static void check_file(tally *all, const char *path, bool named)
     moebit_error error;
     moebit_file *file = NULL;
     moebit_status status = moebit_file_open(path, &file, &error);
-    if (status == MOEBIT_OK && !named && !moebit_is_case(file))
+    if (status == MOEBIT_OK && !named && !may_be_case(file))
         cli_note("%s: skipped, since it is not a case", path);
     else
         count(all, path, status == MOEBIT_OK ? judge(all, path, file, &error) : status, &error);
@@ -143,6 +178,14 @@ static bool has_case_name(const char *path)
 {
     const char *extension = strrchr(path, '.');
     return extension && moebit_same_word(extension, ".safetensors");
+}
+
+static bool holds_case(const char *path)
+{
+    moebit_file *file = NULL;
+    bool holds = moebit_file_open(path, &file, NULL) == MOEBIT_OK && may_be_case(file);
+    moebit_file_close(file);
+    return holds;
 }
 
 static void check_path(tally *all, const char *path, const trail *parent);
@@ -174,7 +217,7 @@ static void check_path(tally *all, const char *path, const trail *parent)
 {
     trail here = {.parent = parent};
     if (stat(path, &here.about) != 0 || !S_ISDIR(here.about.st_mode)) {
-        if (!parent || has_case_name(path))
+        if (!parent || has_case_name(path) || holds_case(path))
             check_file(all, path, !parent);
         return;
     }
@@ -210,11 +253,11 @@ static cli_exit summarize(const tally *all)
 static moebit_status check_page_name(const cli_args *args, moebit_error *error)
 {
     const char *path = cli_text(args, "html", "");
-    if (has_case_name(path))
+    if (has_case_name(path) || holds_case(path))
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "--html (\"%.200s\") names a case; it takes the page to write",
                                 path);
-    return MOEBIT_OK;
+    return cli_protect(path, cli_text(args, "checkpoint", NULL), error);
 }
 
 static cli_exit run(const cli_args *args)

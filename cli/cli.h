@@ -48,17 +48,31 @@ typedef struct cli_command {
 
 extern const cli_command cli_run_command, cli_check_command, cli_gen_command, cli_import_command,
     cli_bench_command, cli_selftest_command, cli_info_command, cli_shrink_command, cli_fuzz_command,
-    cli_probe_command, cli_lint_command;
+    cli_probe_command, cli_lint_command, cli_add_command, cli_upgrade_command;
+
+/* The common flags that a command reads, in the order of cli_common_flags. */
+enum {
+    CLI_READS_BACKEND = 1 << 0,
+    CLI_READS_NUMERICS = 1 << 1 | 1 << 2, /* and --set */
+    CLI_READS_THREADS = 1 << 3,
+    CLI_READS_ISA = 1 << 4,
+    CLI_READS_ALWAYS = 1 << 5 | 1 << 6, /* --json and --help */
+    CLI_READS_CONTEXT = CLI_READS_BACKEND | CLI_READS_THREADS | CLI_READS_ISA,
+};
 
 /* args.c. A flag that is given twice has its last value. */
 
-moebit_status cli_parse(const cli_command *command, int count, char **words, cli_args *args,
-                        moebit_error *error);
+moebit_status cli_parse(const cli_command *command, unsigned common, int count, char **words,
+                        cli_args *args, moebit_error *error);
 void cli_free_args(cli_args *args);
 extern const cli_flag cli_common_flags[];
 
 bool cli_has(const cli_args *args, const char *name);
 const char *cli_text(const cli_args *args, const char *name, const char *fallback);
+
+/* Refuses the first of `names` that is given, unless `read`. They end with NULL. */
+moebit_status cli_only_if(const cli_args *args, bool read, const char *const *names,
+                          const char *condition, moebit_error *error);
 
 /* These leave their results as they are if the flag is not given. */
 moebit_status cli_integer(const cli_args *args, const char *name, int64_t min, int64_t max,
@@ -84,10 +98,16 @@ moebit_status cli_override(const cli_args *args, const moebit_context *context, 
 /* --format, for whichever format keys the operation has and --set has left open. */
 moebit_status cli_apply_format(const cli_args *args, moebit_file *file, moebit_error *error);
 
-void cli_warn_of_misspellings(const moebit_file *file, const char *path);
+/* Refuses an `output` that is the file `input`, or a checkpoint's file in the folder `input`.
+ * Either may be NULL. */
+moebit_status cli_protect(const char *output, const char *input, moebit_error *error);
 
 /* Writes the file named by -o. */
 moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_error *error);
+
+/* Writes a case, and with --json says so. */
+moebit_status cli_save_case(const cli_args *args, const moebit_file *file, const char *path,
+                            moebit_error *error);
 
 /* Its parent must exist; it may itself. */
 moebit_status cli_make_folder(const char *path, moebit_error *error);

@@ -33,6 +33,8 @@ static cli_exit run(const cli_args *args)
     bool failed = result.failing != NULL;
     moebit_file_close(result.failing);
     moebit_file_close(model);
+    if (status == MOEBIT_OK && !failed && result.undecided)
+        return CLI_UNDECIDED;
     return status == MOEBIT_OK && failed ? CLI_CHECK_FAILED : cli_finish(status, &error);
 }
 

@@ -31,13 +31,7 @@ static moebit_status generate(const cli_args *args, moebit_context *context, moe
     MOEBIT_PROPAGATE(cli_override(args, context, file, error));
     MOEBIT_PROPAGATE(cli_apply_format(args, file, error));
     MOEBIT_PROPAGATE(moebit_case_generate(file, &options, error));
-    MOEBIT_PROPAGATE(cli_save(args, file, error));
-    if (!args->json)
-        return MOEBIT_OK;
-    return cli_print_json(json_pack("{s:o, s:s}", "file",
-                                    cli_json_text(cli_text(args, "output", NULL)), "op",
-                                    moebit_file_get(file, "op")),
-                          error);
+    return cli_save_case(args, file, cli_text(args, "output", NULL), error);
 }
 
 static moebit_status write_suite_case(const cli_args *args, int index, uint64_t seed,

@@ -2,6 +2,7 @@
 
 #include "io/json.h"
 #include "io/safetensors.h"
+#include "moebit/case_inputs.h"
 #include "validate/case/keys.h"
 
 static json_t *backend_json(const moebit_context_config *config)
@@ -95,11 +96,15 @@ static moebit_status print_file(const char *path, const moebit_file *file, moebi
 
 static moebit_status show_file(const cli_args *args, const char *path, moebit_error *error)
 {
+    MOEBIT_PROPAGATE(cli_only_if(args, false, (const char *[]){"threads", "isa", NULL},
+                                 "without a file", error));
     moebit_file *file = NULL;
     moebit_status status = cli_about(path, moebit_file_open(path, &file, error), error);
     if (status != MOEBIT_OK)
         return status;
-    cli_warn_of_misspellings(file, path);
+    moebit_error refusal;
+    if (moebit_is_case(file) && moebit_case_check_inputs(file, &refusal) == MOEBIT_INVALID)
+        cli_note("%s: warning: %s", path, refusal.message);
     if (args->json)
         status = cli_print_json(file_json(path, file), error);
     else

@@ -3,20 +3,36 @@
 #include <stdio.h>
 #include <string.h>
 
-static const cli_command *const commands[] = {
-    &cli_run_command,      &cli_check_command,  &cli_gen_command,  &cli_shrink_command,
-    &cli_fuzz_command,     &cli_import_command, &cli_lint_command, &cli_bench_command,
-    &cli_selftest_command, &cli_probe_command,  &cli_info_command, NULL,
+typedef struct entry {
+    const cli_command *command;
+    unsigned common; /* CLI_READS_ */
+} entry;
+
+#define ALL (CLI_READS_CONTEXT | CLI_READS_NUMERICS)
+
+static const entry commands[] = {
+    {&cli_run_command, ALL},
+    {&cli_add_command, 0},
+    {&cli_check_command, ALL},
+    {&cli_gen_command, CLI_READS_BACKEND | CLI_READS_ISA | CLI_READS_NUMERICS},
+    {&cli_shrink_command, ALL},
+    {&cli_fuzz_command, ALL},
+    {&cli_import_command, ALL},
+    {&cli_lint_command, 0},
+    {&cli_bench_command, ALL},
+    {&cli_selftest_command, CLI_READS_CONTEXT},
+    {&cli_probe_command, CLI_READS_CONTEXT},
+    {&cli_info_command, CLI_READS_THREADS | CLI_READS_ISA},
+    {&cli_upgrade_command, 0},
+    {0},
 };
 
-static void print_flags(const cli_flag *flags)
+static void print_flag(const cli_flag *flag)
 {
-    for (; flags && flags->name; flags++) {
-        char usage[64];
-        snprintf(usage, sizeof usage, "%s--%s %s", strcmp(flags->name, "output") ? "" : "-o, ",
-                 flags->name, flags->value ? flags->value : "");
-        printf("  %-23s %s\n", usage, flags->help);
-    }
+    char usage[64];
+    snprintf(usage, sizeof usage, "%s--%s %s", strcmp(flag->name, "output") ? "" : "-o, ",
+             flag->name, flag->value ? flag->value : "");
+    printf("  %-23s %s\n", usage, flag->help);
 }
 
 static void print_presets(void)
@@ -32,25 +48,29 @@ static void print_overview(FILE *stream)
     fputs("moebit computes low-precision mixture-of-experts layers to the bit.\n\n"
           "usage: moebit COMMAND [OPTION...]\n\n",
           stream);
-    for (const cli_command *const *command = commands; *command; command++)
-        fprintf(stream, "  %-9s %-14s %s\n", (*command)->name, (*command)->synopsis,
-                (*command)->summary);
+    for (const entry *at = commands; at->command; at++)
+        fprintf(stream, "  %-9s %-14s %s\n", at->command->name, at->command->synopsis,
+                at->command->summary);
     fputs("\n`moebit COMMAND --help` lists a command's options.\n"
           "Exit status: 0 fine, 1 a check failed, 2 bad usage or input, 3 unsupported here,\n"
           "4 a check is undecided.\n",
           stream);
 }
 
-static cli_exit run_command(const cli_command *command, int count, char **words)
+static cli_exit run_command(const cli_command *command, unsigned common, int count, char **words)
 {
     cli_args args;
     moebit_error error;
-    cli_exit result = cli_finish(cli_parse(command, count, words, &args, &error), &error);
+    cli_exit result = cli_finish(cli_parse(command, common, count, words, &args, &error), &error);
     if (result == CLI_FINE && cli_has(&args, "help")) {
         printf("usage: moebit %s %s\n%s\n\n", command->name, command->synopsis, command->summary);
-        print_flags(command->flags);
-        print_flags(cli_common_flags);
-        print_presets();
+        for (const cli_flag *flag = command->flags; flag && flag->name; flag++)
+            print_flag(flag);
+        for (int i = 0; cli_common_flags[i].name; i++)
+            if (common >> i & 1)
+                print_flag(&cli_common_flags[i]);
+        if (common & CLI_READS_NUMERICS)
+            print_presets();
     } else if (result == CLI_FINE) {
         result = command->run(&args);
     }
@@ -73,9 +93,9 @@ static cli_exit dispatch(int count, char **words)
         printf("moebit %s\n", moebit_version());
         return CLI_FINE;
     }
-    for (const cli_command *const *command = commands; *command; command++)
-        if (strcmp(name, (*command)->name) == 0)
-            return run_command(*command, count - 2, words + 2);
+    for (const entry *at = commands; at->command; at++)
+        if (strcmp(name, at->command->name) == 0)
+            return run_command(at->command, at->common | CLI_READS_ALWAYS, count - 2, words + 2);
     cli_note("unknown command \"%s\"; see `moebit --help`", name);
     return CLI_BAD_INPUT;
 }

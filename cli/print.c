@@ -30,6 +30,14 @@ static size_t character_bytes(const unsigned char *text, uint32_t *code)
     return *code < smallest[length] || *code > 0x10ffff || surrogate ? 0 : length;
 }
 
+/* The controls of ASCII and Latin-1, and those that end a line or reverse its direction. */
+static bool is_control(uint32_t code)
+{
+    return code < 0x20 || (code >= 0x7f && code < 0xa0) || code == 0x61c || code == 0x200e ||
+           code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+           (code >= 0x2066 && code <= 0x2069);
+}
+
 /* `escaped` has room for ESCAPE_BYTES for each byte of `text`, and one more. */
 static char *escape(const char *text, bool keep_controls, char *escaped)
 {
@@ -37,8 +45,7 @@ static char *escape(const char *text, bool keep_controls, char *escaped)
     while (*text) {
         uint32_t code = 0;
         size_t length = character_bytes((const unsigned char *)text, &code);
-        bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
-        if (length && (keep_controls || !control)) {
+        if (length && (keep_controls || !is_control(code))) {
             memcpy(end, text, length);
             end += length;
             text += length;

@@ -118,8 +118,6 @@ static moebit_status run_all(survey *run, moebit_error *error)
 {
     const cli_args *args = run->args;
     MOEBIT_PROPAGATE(cli_seed(args, &run->setup.seed, error));
-    if (cli_has(args, "numerics") || cli_has(args, "set"))
-        cli_note("probe measures the numerics itself; --numerics and --set are ignored");
     MOEBIT_PROPAGATE(open_contexts(run, error));
 
     probe_item items[PROBE_MAX_ITEMS];

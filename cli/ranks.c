@@ -95,6 +95,8 @@ moebit_status cli_open_ranks(const cli_args *args, bool wanted, cli_ranks *ranks
     if (transport == MOEBIT_TRANSPORT_CALLBACK)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "--transport callback is for programs that call the library");
+    MOEBIT_PROPAGATE(cli_only_if(args, wanted, (const char *[]){"transport", "timeout", NULL},
+                                 "to what is split over ranks", error));
     ranks->count = (int32_t)count;
     if (transport == MOEBIT_TRANSPORT_EMULATED)
         return cli_open_context(args, &ranks->context, error);

@@ -49,8 +49,8 @@ static moebit_status compute(const cli_args *args, const cli_ranks *ranks, moebi
     options.stages = cli_has(args, "stages");
     options.results_only = cli_has(args, "results-only");
     options.comm = ranks->comm;
-    if (writes)
-        cli_warn_of_misspellings(file, path);
+    if (options.results_only)
+        MOEBIT_PROPAGATE(cli_protect(cli_text(args, "output", NULL), path, error));
     MOEBIT_PROPAGATE(cli_about(path, cli_override(args, ranks->context, file, error), error));
     MOEBIT_PROPAGATE(cli_about(path, record_ranks(args, ranks, file, error), error));
 
@@ -104,7 +104,7 @@ const cli_command cli_run_command = {
     .max_operands = 1,
     .flags =
         (const cli_flag[]){
-            {"output", "OUT", "the file to write; may be CASE"},
+            {"output", "OUT", "the file to write; may be CASE, unless the inputs are left out"},
             {"stages", NULL, "add the intermediates"},
             {"results-only", NULL, "leave the inputs out"},
             {"parallel", "SCHEME",

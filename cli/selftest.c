@@ -202,8 +202,6 @@ static moebit_status run_all(cli_selftest *test, moebit_error *error)
     moebit_numerics_defaults(&numerics, sizeof numerics);
     if (planted)
         MOEBIT_PROPAGATE(moebit_numerics_parse(&numerics, "accumulate", planted, error));
-    if (cli_has(args, "numerics") || cli_has(args, "set"))
-        cli_note("selftest draws the numerics itself; --numerics and --set are ignored");
 
     MOEBIT_PROPAGATE(open_panel(args, &test->panel, error));
     test->panel.subjects[test->panel.count - 1].planted = planted;

@@ -2,8 +2,10 @@
 
 #include "io/text.h"
 #include "moebit/case.h"
+#include "moebit/case_inputs.h"
 #include "validate/case/keys.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -61,15 +63,16 @@ moebit_status cli_numerics(const cli_args *args, const moebit_context *context,
     return MOEBIT_OK;
 }
 
-/* A preset makes every choice, so the file's own choices go. */
+/* A preset makes every choice of rounding, so the file's own go. Its format stays. */
 static moebit_status replace_preset(moebit_file *file, const char *preset, moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_case_set(file, MOEBIT_PRESET_KEY, preset, error));
     const char *key = NULL;
     for (int i = 0; (key = moebit_numerics_key(i)); i++) {
-        if (moebit_file_get(file, key))
-            cli_note("--numerics %s replaces the file's %s=%.60s", preset, key,
-                     moebit_file_get(file, key));
+        const char *value = moebit_file_get(file, key);
+        if (!value || moebit_defines_format(key, value))
+            continue;
+        cli_note("--numerics %s replaces the file's %s=%.60s", preset, key, value);
         MOEBIT_PROPAGATE(moebit_file_set(file, key, NULL, error));
     }
     return MOEBIT_OK;
@@ -111,25 +114,55 @@ moebit_status cli_apply_format(const cli_args *args, moebit_file *file, moebit_e
     return MOEBIT_OK;
 }
 
-static void warn_if_misspelt(const moebit_file *file, const char *path, const char *name)
+static bool same_file(const struct stat *a, const struct stat *b)
 {
-    const char *meant = moebit_case_misspelling(file, name);
-    if (meant)
-        cli_note("%s: warning: \"%.60s\" is ignored; did you mean %s?", path, name, meant);
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-void cli_warn_of_misspellings(const moebit_file *file, const char *path)
+/* A folder may also hold the cases and pages of earlier runs, which may be replaced. */
+static bool belongs_to_checkpoint(const char *name, const char *path)
 {
-    for (const char *key = NULL; (key = moebit_file_next_key(file, key));)
-        warn_if_misspelt(file, path, key);
-    for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));)
-        warn_if_misspelt(file, path, at->name);
+    if (!moebit_ends_with(name, ".safetensors"))
+        return moebit_ends_with(name, ".json");
+    moebit_file *file = NULL;
+    bool is_case = moebit_file_open(path, &file, NULL) == MOEBIT_OK && moebit_is_case(file);
+    moebit_file_close(file);
+    return !is_case;
+}
+
+moebit_status cli_protect(const char *output, const char *input, moebit_error *error)
+{
+    struct stat written, read;
+    if (!output || !input || stat(output, &written) != 0 || stat(input, &read) != 0)
+        return MOEBIT_OK;
+    bool same = S_ISREG(read.st_mode) && same_file(&written, &read);
+    DIR *folder = opendir(input);
+    for (const struct dirent *at = NULL; folder && !same && (at = readdir(folder));)
+        same = fstatat(dirfd(folder), at->d_name, &read, 0) == 0 && same_file(&written, &read) &&
+               belongs_to_checkpoint(at->d_name, output);
+    if (folder)
+        closedir(folder);
+    return same ? moebit_error_set(error, MOEBIT_INVALID,
+                                   "%.300s is an input, and would be lost; write to another file",
+                                   output)
+                : MOEBIT_OK;
 }
 
 moebit_status cli_save(const cli_args *args, const moebit_file *file, moebit_error *error)
 {
     const char *path = cli_text(args, "output", NULL);
     return cli_about(path, moebit_file_save(file, path, error), error);
+}
+
+moebit_status cli_save_case(const cli_args *args, const moebit_file *file, const char *path,
+                            moebit_error *error)
+{
+    MOEBIT_PROPAGATE(cli_about(path, moebit_file_save(file, path, error), error));
+    if (!args->json)
+        return MOEBIT_OK;
+    return cli_print_json(json_pack("{s:o, s:o}", "file", cli_json_text(path), "op",
+                                    cli_json_text(moebit_file_get(file, "op"))),
+                          error);
 }
 
 moebit_status cli_make_folder(const char *path, moebit_error *error)

@@ -7,7 +7,9 @@ static cli_exit run(const cli_args *args)
     moebit_file *file = NULL;
     cli_subject subject = {0};
     moebit_fuzz_result result = {.size = sizeof result};
-    moebit_status status = cli_about(path, moebit_file_open(path, &file, &error), &error);
+    moebit_status status = cli_protect(cli_text(args, "output", NULL), path, &error);
+    if (status == MOEBIT_OK)
+        status = cli_about(path, moebit_file_open(path, &file, &error), &error);
     if (status == MOEBIT_OK)
         status = cli_open_subject(args, file, &subject, &error);
     if (status == MOEBIT_OK)

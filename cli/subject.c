@@ -82,6 +82,8 @@ moebit_status cli_open_subject(const cli_args *args, moebit_file *file, cli_subj
     if (command && cli_has(args, "against"))
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "--command and --against exclude each other");
+    MOEBIT_PROPAGATE(
+        cli_only_if(args, command, (const char *[]){"timeout", NULL}, "with --command", error));
     moebit_fuzz_options *options = &subject->options;
     moebit_fuzz_defaults(options, sizeof *options);
     options->kernel = run_kernel;
@@ -129,18 +131,23 @@ moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *
     const moebit_file *failing = result->failing;
     if (failing)
         MOEBIT_PROPAGATE(cli_about(path, moebit_file_save(failing, path, error), error));
-    const char *outcome = !failing ? "passed" : result->crashed ? "crashed" : "wrong";
+    const char *outcome = !failing          ? (result->undecided ? "undecided" : "passed")
+                          : result->crashed ? "crashed"
+                                            : "wrong";
     if (args->json)
         return cli_print_json(
-            json_pack("{s:s, s:o, s:o, s:o, s:I, s:I, s:I}", "outcome", outcome, "file",
+            json_pack("{s:s, s:o, s:o, s:o, s:I, s:I, s:I, s:I}", "outcome", outcome, "file",
                       cli_json_text(failing ? path : NULL), "detail", cli_json_text(result->detail),
                       "round", result->round < 0 ? json_null() : json_integer(result->round),
                       "passed", (json_int_t)result->passed, "skipped", (json_int_t)result->skipped,
-                      "trials", (json_int_t)result->trials),
+                      "trials", (json_int_t)result->trials, "undecided",
+                      (json_int_t)result->undecided),
             error);
     if (!failing) {
         cli_print("no failure: %" PRId64 " passed, %" PRId64 " skipped", result->passed,
                   result->skipped);
+        if (result->undecided)
+            cli_print("%" PRId64 " undecided; --data strict would decide", result->undecided);
         return MOEBIT_OK;
     }
     if (result->round >= 0)

@@ -174,6 +174,18 @@ moebit_status moebit_file_link(moebit_file *file, const moebit_entry *entry, moe
     return insert(file, entry, NULL, error);
 }
 
+moebit_status moebit_file_rename(moebit_file *file, const char *name, const char *new_name,
+                                 moebit_error *error)
+{
+    node *old = find_node(file, name);
+    moebit_entry entry = old->entry;
+    entry.name = new_name;
+    MOEBIT_PROPAGATE(insert(file, &entry, old->owned, error));
+    old->owned = NULL;
+    moebit_file_remove(file, name);
+    return MOEBIT_OK;
+}
+
 static moebit_status describe(const char *name, const moebit_tensor *tensor, moebit_entry *entry,
                               moebit_error *error)
 {

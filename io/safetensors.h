@@ -28,6 +28,10 @@ const char *moebit_shape_text(int rank, const int64_t *shape, char text[MOEBIT_S
 /* Adds or replaces an entry, which may be another file's. Its data is not copied. */
 moebit_status moebit_file_link(moebit_file *file, const moebit_entry *entry, moebit_error *error);
 
+/* The file must have a tensor `name`, and `new_name` must be another. */
+moebit_status moebit_file_rename(moebit_file *file, const char *name, const char *new_name,
+                                 moebit_error *error);
+
 /* A new file with the same keys and tensors, which it borrows from `file`. */
 moebit_status moebit_file_alias(const moebit_file *file, moebit_file **alias, moebit_error *error);
 

@@ -1,4 +1,5 @@
 #include "ref/gemm.h"
+#include "common/runtime/interrupt.h"
 #include "ref/ref.h"
 
 /* Rows of `a` that are decoded at a time, so that a row of `b` is not decoded for each of them. */
@@ -44,7 +45,7 @@ static void compute_expert(const moebit_gemm_job *job, int64_t expert, moebit_fa
         for (int64_t i = 0; i < count; i++)
             decode_row(job, &job->a, moebit_gemm_route(job, first + i) / job->routes_per_row,
                        a + i * depth);
-        for (int64_t col = 0; col < job->b.rows; col++) {
+        for (int64_t col = 0; col < job->b.rows && !moebit_interrupted(); col++) {
             const int64_t b_row = expert * job->b.rows + col;
             decode_row(job, &job->b.plain, b_row, b);
             for (int64_t i = 0; i < count; i++)

@@ -1,5 +1,6 @@
 /* The context's scratch memory: measured, grown if need be, then handed out. */
 #include "common/runtime/context.h"
+#include "common/runtime/interrupt.h"
 
 #define IMPOSSIBLE_BYTES ((size_t)PTRDIFF_MAX / 2)
 
@@ -58,8 +59,10 @@ void moebit_reserve(moebit_context *context, moebit_composition *compose, const 
 void moebit_execute(moebit_context *context, moebit_composition *compose, const void *plan)
 {
     moebit_reserve(context, compose, plan);
-    if (moebit_ok(context))
+    moebit_context *outer = moebit_interruptible(context);
+    if (moebit_ok(context) && !moebit_interrupted())
         compose(context, plan);
+    moebit_interruptible(outer);
 }
 
 size_t moebit_context_workspace_bytes(const moebit_context *context)

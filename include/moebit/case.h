@@ -8,7 +8,7 @@
 #include "moebit/file.h"
 
 /* Sets a key of a case that has its `op`, after checking that the operation knows the key and
- * can read the value. A NULL value removes the key. */
+ * can read the value. A NULL value removes the key, or else the tensor, of that name. */
 MOEBIT_API moebit_status moebit_case_set(moebit_file *file, const char *key, const char *value,
                                          moebit_error *error);
 

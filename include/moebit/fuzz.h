@@ -41,10 +41,11 @@ typedef struct moebit_fuzz_result {
     moebit_file *failing;
     char detail[512]; /* how it fails */
     bool crashed;
-    int64_t trials;  /* kernel runs spent on shrinking */
-    int64_t passed;  /* cases on which the kernel was not wrong */
-    int64_t skipped; /* drawn cases that were invalid, or that the kernel does not take */
-    int64_t round;   /* the one that failed, or -1 */
+    int64_t trials;    /* kernel runs spent on shrinking */
+    int64_t passed;    /* cases on which the kernel was identical or consistent */
+    int64_t skipped;   /* drawn cases that were invalid, or that the kernel does not take */
+    int64_t round;     /* the one that failed, or -1 */
+    int64_t undecided; /* cases that neither passed nor were wrong */
 } moebit_fuzz_result;
 
 /* Removes tokens, slots, experts and blocks of columns while the kernel still fails in the same

@@ -66,7 +66,8 @@ MOEBIT_API moebit_status moebit_judge(moebit_context *context, const moebit_file
 /* NULL is allowed. */
 MOEBIT_API void moebit_judgement_destroy(moebit_judgement *judgement);
 
-/* Writes one self-contained page on `count` judgements, each under its title. */
+/* Writes one self-contained page on `count` judgements, each under its title. For a case that was
+ * not judged, pass one that is zero but for its `detail`. */
 MOEBIT_API moebit_status moebit_judgement_save_html(const moebit_judgement *const *judgements,
                                                     const char *const *titles, size_t count,
                                                     const char *path, moebit_error *error);

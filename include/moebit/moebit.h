@@ -17,6 +17,7 @@
 #include "moebit/dot.h"
 #include "moebit/evaluate.h"
 #include "moebit/finalize.h"
+#include "moebit/interrupt.h"
 #include "moebit/layout.h"
 #include "moebit/moe.h"
 #include "moebit/norm.h"

@@ -40,6 +40,7 @@ from moebit._moe import moe, moe_outputs, rows_are_weighted
 from moebit._numerics import Numerics
 from moebit._parallel import ParallelLayer
 from moebit._quantize import Quantized, dequantize, dot, evaluate, quantize
+from moebit._results import add_results
 from moebit._route import Routes, route
 from moebit._weights import Weights
 
@@ -77,6 +78,7 @@ __all__ = [
     "Traffic",
     "UnsupportedError",
     "Weights",
+    "add_results",
     "arrange",
     "choices",
     "choose_replicas",

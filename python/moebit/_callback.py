@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from moebit._library import interrupts
+
 
 class Callback:
     """Carries exceptions across C, where ctypes would print them and return an arbitrary status.
@@ -35,6 +37,7 @@ class Callback:
         self._raised = KeyboardInterrupt()
         if self._running:
             raise self._raised
+        interrupts.append(self._raised)  # ends the library's own computing
 
     @contextlib.contextmanager
     def raising(self) -> Iterator[None]:
@@ -49,4 +52,6 @@ class Callback:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
             raised, self._raised = self._raised, None
             if raised:
+                if raised in interrupts:
+                    interrupts.clear()
                 raise raised

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 import numbers
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from moebit import _file
-from moebit._arrays import Array, c_type_of, is_array, scalar, to_torch
+from moebit._arrays import Array, c_type_of, is_array, numpy_type, scalar, to_torch
 from moebit._context import Context, context_for, held
 from moebit._errors import InvalidError
 from moebit._fields import fields_of, fill
 from moebit._judgement import Judgement
-from moebit._library import c, checked, encoded, encoded_path, text
+from moebit._library import c, checked, encoded, encoded_path, printable
 from moebit._numerics import Numerics
 
 RESULT = "out."
@@ -24,7 +24,9 @@ RESULT = "out."
 def key_text(key: str, value: object) -> str:
     if isinstance(value, bool):
         return str(int(value))
-    return c_type_of(value).lower() if key.endswith("_dtype") else str(value)
+    if not key.endswith("_dtype") or (isinstance(value, str) and key == "combine_dtype"):
+        return str(value)
+    return c_type_of(value).lower()
 
 
 def _is_tensor(name: str) -> bool:
@@ -77,10 +79,13 @@ class Case:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Case:
-        """Maps the file. Its tensors are read-only NumPy arrays."""
-        handle = ctypes.c_void_p()
-        checked(c.file_open, encoded_path(path), handle, about=path)
-        case = cls._of(*_file.adopt(handle, writable=False))
+        """Reads the file. Its tensors are read-only NumPy arrays."""
+        # Copies, since a mapping would change with a file that is overwritten in place.
+        with _file.new_file() as handle:
+            checked(c.file_open, encoded_path(path), handle, about=path)
+            case = cls._of(_file.metadata_of(handle), _file.copy_tensors(handle))
+        for array in case.tensors.values():
+            array.flags.writeable = False
         if "op" not in case.metadata:
             raise InvalidError(f"{path}: this is not a case, since it lacks the key op")
         return case
@@ -141,7 +146,9 @@ class Case:
         return name in self.tensors
 
     def __repr__(self) -> str:
-        keys = [f"{k}={v!r}" for k, v in self.metadata.items() if k not in ("moebit", "op")]
+        keys = [
+            f"{printable(k)}={v!r}" for k, v in self.metadata.items() if k not in ("moebit", "op")
+        ]
         shapes = [f"{name!r} {list(array.shape)}" for name, array in self.tensors.items()]
         return f"<moebit.Case {self.op!r}: {', '.join(keys + shapes)}>"
 
@@ -160,16 +167,24 @@ class Case:
         tensors = {name: to_torch(array, device) for name, array in self.tensors.items()}
         return self._of(dict(self.metadata), tensors)
 
-    def _warn_of_misspellings(self, handle: Any) -> None:
-        for name in (*self.metadata, *self.tensors):
-            if meant := c.case_misspelling(handle, encoded(name)):
-                warnings.warn(f"{name!r} is ignored; did you mean {text(meant)}?", stacklevel=3)
+    def _check_inputs(self) -> None:
+        """Raises for a key or tensor that has no effect. Only the tensors' types are needed."""
+        types = {k: np.empty(0, numpy_type(t.dtype)) for k, t in self.inputs.items()}
+        with _file.as_file(self.metadata, types) as handle:
+            checked(c.case_check_inputs, handle)
+
+    def upgrade(self) -> Case:
+        """The case with "user." before each name that has no effect, as `moebit upgrade` does."""
+        with _file.as_file(self.metadata, self.tensors) as handle:
+            checked(c.case_upgrade, handle)
+            names = {k: k if c.file_find(handle, encoded(k)) else f"user.{k}" for k in self.tensors}
+            tensors = {names[name]: array for name, array in self.tensors.items()}
+            return self._of(_file.metadata_of(handle), tensors)
 
     def run(self, *, stages: bool = False, context: Context | None = None) -> Case:
         """The case with its results made anew, as NumPy arrays; `stages` adds the intermediates."""
         options = fill("run_options", stages=stages, results_only=True)
         with _file.as_file(self.metadata, self.tensors) as handle, _file.new_file() as result:
-            self._warn_of_misspellings(handle)
             with held(context_for(context, None)) as owner:
                 checked(c.case_run, owner, handle, options, result)
             return self._of(_file.metadata_of(result), self.inputs | _file.copy_tensors(result))
@@ -180,8 +195,9 @@ class Case:
         """Judges the results as `moebit check` does. `exact` demands the bits of the numerics."""
         options = fill("judge_options", exact=exact, no_causes=not causes)
         judgement = c.judgement_destroy.argtypes[0]()
-        with _file.as_file(self.metadata, self.tensors) as handle:
-            self._warn_of_misspellings(handle)
-            with held(context_for(context, None)) as owner:
-                checked(c.judge, owner, handle, options, judgement)
+        with (
+            _file.as_file(self.metadata, self.tensors) as handle,
+            held(context_for(context, None)) as owner,
+        ):
+            checked(c.judge, owner, handle, options, judgement)
         return Judgement(judgement)

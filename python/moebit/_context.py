@@ -13,7 +13,7 @@ from typing import Any
 
 from moebit._arrays import HOST
 from moebit._fields import fill
-from moebit._library import c, checked, choices, raise_for, text
+from moebit._library import allow_interrupts, c, checked, choices, raise_for, text
 
 
 class Context:
@@ -32,6 +32,7 @@ class Context:
         device: int | None = None,
     ) -> None:
         config = fill("context_config", backend=backend, threads=threads, isa=isa, device=device)
+        allow_interrupts()  # the import may have been on another thread
         self._handle = ctypes.c_void_p()
         checked(c.context_create, config, self._handle)
         self._lock = threading.Lock()

@@ -50,13 +50,10 @@ class _Owner:
         weakref.finalize(self, c.file_close, handle).atexit = False
 
 
-def adopt(handle: Any, writable: bool = True) -> tuple[dict[str, str], dict[str, Array]]:
+def adopt(handle: Any) -> tuple[dict[str, str], dict[str, Array]]:
     """A file's contents, without a copy. It is closed when the last of its arrays is gone."""
     owner = _Owner(handle)
-    tensors = _views(handle, owner)
-    for array in tensors.values():
-        array.flags.writeable = writable
-    return metadata_of(handle), tensors
+    return metadata_of(handle), _views(handle, owner)
 
 
 def host_array(name: str, array: Array) -> np.ndarray[Any, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moebit._fields import read, read_into
-from moebit._library import c, checked, encoded, encoded_path
+from moebit._library import c, checked, encoded, encoded_path, struct
 
 _SHOWN_CAUSES = 3
 
@@ -81,9 +81,16 @@ class Judgement:
         return "\n".join(lines)
 
 
-def save_html(judgements: Mapping[str, Judgement], path: str | os.PathLike[str]) -> None:
-    """Writes one self-contained page that draws each judgement under its title."""
+def save_html(judgements: Mapping[str, Judgement | str], path: str | os.PathLike[str]) -> None:
+    """Writes one self-contained page that draws each judgement under its title.
+
+    A string in place of a judgement says why that case was not judged.
+    """
     count, pointer = len(judgements), c.judgement_destroy.argtypes[0]
-    handles = (pointer * count)(*(judgement._handle for judgement in judgements.values()))
+    made = [
+        ctypes.pointer(struct("judgement")(detail=encoded(j))) if isinstance(j, str) else j._handle
+        for j in judgements.values()
+    ]
+    handles = (pointer * count)(*made)
     titles = (ctypes.c_char_p * count)(*map(encoded, judgements))
     checked(c.judgement_save_html, handles, titles, count, encoded_path(path), about=path)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from moebit._arrays import Array, is_array, to_torch
@@ -28,7 +28,7 @@ _Layer = TypeVar("_Layer", bound="Layer")
 _STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args", "replicas_args", "parallel")
 # Keys that are read apart, or that say nothing of the layer.
 _ELSEWHERE = {"moebit", "op", "numerics", "scale_layout", "source", "inputs"}
-_ELSEWHERE |= {"compare", "compare_matched", "matched_intermediate"}
+_ELSEWHERE |= {"compare", "compare_matched", "matched_intermediate", "partial"}
 
 
 def _parsed(key: str, value: str) -> Any:
@@ -45,6 +45,12 @@ def _parsed(key: str, value: str) -> Any:
     return word
 
 
+def takes_real(key: str) -> bool:
+    """Whether a number given for this argument is a scale or another real number."""
+    kinds = (fields_of(s)[key].base for s in _STRUCTS if key in fields_of(s))
+    return next(kinds, "") in ("float", "moebit_parameter", "moebit_tensor")
+
+
 def _is_key(key: str, value: str) -> bool:
     try:
         return key in Case("moe", **{key: value}).metadata
@@ -52,10 +58,13 @@ def _is_key(key: str, value: str) -> bool:
         return False
 
 
-def layer_arguments(case: Case, further: Collection[str] = ()) -> dict[str, Any]:
-    """The arguments of `Layer` that a moe case holds, and any of its `further` keys."""
+def layer_arguments(
+    case: Case, changes: Mapping[str, Any], further: Collection[str] = ()
+) -> dict[str, Any]:
+    """The arguments of `Layer` that a moe case holds, any of its `further` keys, and `changes`."""
     if case.op != "moe":
         raise InvalidError(f"the case's op is {case.op!r}, not moe")
+    case._check_inputs()
     keys = {"weight_layout" if k == "w13_layout" else k: v for k, v in case.metadata.items()}
     known = (WEIGHTS_KEYS | CALL_KEYS | set(further)) - _OF_BATCH
     others = keys.keys() - known - _OF_BATCH - _ELSEWHERE - fields_of("numerics").keys()
@@ -74,7 +83,10 @@ def layer_arguments(case: Case, further: Collection[str] = ()) -> dict[str, Any]
             experts, _, rows, _ = arguments[name].shape
             arguments[name] = arguments[name].reshape(experts, rows, -1)
     overrides = [f"{key}={keys[key].strip()}" for key in fields_of("numerics") if key in keys]
-    return arguments | {"numerics": " ".join([keys.get("numerics", "exact"), *overrides])}
+    numerics = Numerics(" ".join([keys.get("numerics", "exact"), *overrides]))
+    if changes.get("numerics") is not None:
+        numerics = Numerics(changes["numerics"]).keeping_format(numerics)
+    return {**arguments, **changes, "numerics": numerics}
 
 
 class Layer:
@@ -108,10 +120,13 @@ class Layer:
     @classmethod
     def from_case(cls: type[_Layer], case: Case, **changes: Any) -> _Layer:
         """The layer of a moe case, without the case's tokens, logits or routes."""
-        return cls(**(layer_arguments(case) | changes))
+        return cls(**layer_arguments(case, changes))
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:
-        return {"numerics": self.numerics, **options_for_routing(self.options, given)}
+        numerics = self.numerics
+        if given.get("numerics") is not None:
+            numerics = Numerics(given["numerics"]).keeping_format(numerics)
+        return {**options_for_routing(self.options, given), "numerics": numerics}
 
     def __call__(self, x: Array | None, **options: Any) -> Array:
         """As `moe`. Logits or routes that are given take the place of the layer's own gate."""
@@ -131,5 +146,9 @@ def options_for_routing(own: dict[str, Any], given: dict[str, Any]) -> dict[str,
         scaled = own.get("apply_routed_scale_to_output")
         replaced = ROUTE_KEYS - ({"routed_scaling_factor"} if scaled else set())
     else:
-        replaced = {"gate_weight", "gate_bias"} if given.get("logits") is not None else set()
+        replaced = (
+            {"gate_weight", "gate_bias", "logits_dtype"}
+            if given.get("logits") is not None
+            else set()
+        )
     return {key: value for key, value in own.items() if key not in replaced} | given

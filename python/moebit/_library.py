@@ -6,6 +6,8 @@ import ctypes
 import functools
 import itertools
 import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from moebit._errors import InvalidError, error_for
@@ -22,7 +24,8 @@ def _load() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise ImportError(f"moebit cannot load its C library: {error}") from None
+        advice = "" if path.exists() else f"; build it with `make` or `cmake --build {path.parent}`"
+        raise ImportError(f"moebit cannot load its C library: {error}{advice}") from None
 
 
 class _Functions:
@@ -89,9 +92,52 @@ def choice_value(key: str, name: object, argument: str | None = None) -> int:
     return value
 
 
+_INTERRUPT_SECONDS = 0.1
+interrupts: list[BaseException] = []  # raised by a signal handler while the library was computing
+
+
+def _interrupt_checks() -> Iterator[bool]:
+    """Python runs signal handlers whenever this is resumed. A function would not do, since they
+    would strike on its entry, ahead of any `try`."""
+    while True:
+        try:
+            while True:
+                yield bool(interrupts)
+        except GeneratorExit:
+            return
+        except BaseException as raised:
+            interrupts.append(raised)
+
+
+@functools.cache
+def _interrupt_check() -> Any:
+    checks = _interrupt_checks()
+    next(checks)
+    # ctypes passes `user`, which `next` takes as a default that is never needed.
+    return headers.named("moebit_interrupt_check")(functools.partial(next, checks))
+
+
+def allow_interrupts() -> None:
+    """Lets Ctrl-C end this thread's calls, if it is the one that handles signals."""
+    if threading.current_thread() is threading.main_thread():
+        c.set_interrupt_check(_interrupt_check(), None, _INTERRUPT_SECONDS)
+
+
+allow_interrupts()
+
+
+def printable(message: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
+
+
 def raise_for(status: int, message: str) -> None:
+    if interrupts and threading.current_thread() is threading.main_thread():
+        raised = interrupts[0]
+        interrupts.clear()
+        raise raised
     if status:
-        raise error_for(choices("status")[status], message)
+        raise error_for(choices("status")[status], printable(message))
 
 
 def checked(function: Any, *arguments: Any, about: object = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from moebit._errors import InvalidError
 from moebit._fields import fields_of, fill
-from moebit._library import choice_value, choices
+from moebit._library import c, choice_value, choices, encoded
 
 
 class Numerics:
@@ -21,6 +21,8 @@ class Numerics:
 
     def __init__(self, preset: str | Numerics = "exact", **overrides: str | int | None) -> None:
         name, *settings = str(preset).replace(",", " ").split() or [""]
+        if "=" in name:
+            name, settings = "exact", [name, *settings]
         if any("=" not in setting for setting in settings):
             raise InvalidError(f"numerics {preset!r} must be a preset, then any key=value")
         merged: dict[str, Any] = dict(setting.split("=", 1) for setting in settings)
@@ -41,6 +43,16 @@ class Numerics:
     @property
     def overrides(self) -> dict[str, str | int]:
         return dict(self._overrides)
+
+    def keeping_format(self, former: Numerics) -> Numerics:
+        """These numerics, with the overrides of `former` that say what is computed and not how it
+        is rounded, such as scale_type."""
+        kept = {
+            key: value
+            for key, value in former._overrides.items()
+            if c.defines_format(encoded(key), encoded(str(value)))
+        }
+        return Numerics(self._preset, **(kept | self._overrides)) if kept else self
 
     def __str__(self) -> str:
         return self._text

@@ -50,10 +50,10 @@ class ParallelLayer(Layer):
     @classmethod
     def from_case(cls, case: Case, **changes: Any) -> ParallelLayer:
         """Takes the scheme from the case's key `parallel` unless it is among the changes."""
-        arguments = layer_arguments(case, {"parallel", "ranks", *fields_of("parallel")})
+        arguments = layer_arguments(case, changes, {"parallel", "ranks", *fields_of("parallel")})
         if (ranks := arguments.pop("ranks", None)) and int(ranks) != changes["comm"].ranks:
             raise InvalidError(f"the case is for {ranks} ranks, not {changes['comm'].ranks}")
-        return cls(**({"scheme": arguments.pop("parallel", "ep"), **arguments} | changes))
+        return cls(**{"scheme": arguments.pop("parallel", "ep"), **arguments})
 
     def _prepare(self, w13: Array, w2: Array, **options: Any) -> Weights:
         return _Part(self, w13, w2, **options)

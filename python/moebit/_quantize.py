@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
-from moebit._arrays import Array, DType, shape_of
+import numpy as np
+
+from moebit._arrays import Array, DType, is_torch, shape_of, to_numpy
 from moebit._call import Call, array_of
 from moebit._context import Context
+from moebit._errors import InvalidError
 from moebit._fields import integer
 from moebit._formats import ceil_div, data_shape, describe_format, scale_shape, scale_type
 from moebit._library import choice_value
@@ -20,6 +24,25 @@ class Quantized(NamedTuple):
     token_scale: Array | None = None  # with per_token_base
     global_scale: Array | None = None  # nvfp4 otherwise: the encode multiplier in use
     global_decode_scale: Array | None = None  # and the decode multiplier
+
+
+_E2M1_MAX, _E4M3_MAX, _E4M3_LEAST = 6, 448, 2**-9
+_E4M3_MAX_BYTE = 0x7E
+
+
+def _fitting_global_scale(x: Array, scale: Array) -> float | None:
+    """None if every block's scale lay within E4M3 under a global scale of 1, as in `scale`."""
+    if is_torch(x) and x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
+        raise InvalidError("quantize: in a CUDA graph nvfp4 needs a global_scale, such as 1.0")
+    codes = to_numpy(scale).view(np.uint8)
+    if not codes.size or (codes.min() > 1 and codes.max() < _E4M3_MAX_BYTE):
+        return None
+    values = np.abs(to_numpy(x).astype(np.float32)).reshape(-1, describe_format("nvfp4").block)
+    maxima = values.max(axis=1)
+    maxima = maxima[np.isfinite(maxima) & (maxima > 0)]
+    if np.all((maxima >= _E2M1_MAX * _E4M3_LEAST) & (maxima <= _E2M1_MAX * _E4M3_MAX)):
+        return None
+    return min(_E2M1_MAX * _E4M3_MAX / float(maxima.max()), 2.0**126)
 
 
 def quantize(
@@ -39,7 +62,11 @@ def quantize(
     numerics: NumericsLike = None,
     context: Context | None = None,
 ) -> Quantized:
-    """Quantizes `x`. `data`, `scale` and `token_scale` are optional arrays to write to."""
+    """Quantizes `x`. `data`, `scale` and `token_scale` are optional arrays to write to.
+
+    If neither the caller nor the recipe gives NVFP4 a global scale, it is 1, or 2688 / amax where 1
+    would flush or clip a block. The result holds the one in use.
+    """
     call, traits, shape = Call("x", x, context), describe_format(format), shape_of("x", x)
     if traits.name == "mxfp8":
         step = traits.block if alignment is None else integer("alignment", alignment)
@@ -66,6 +93,10 @@ def quantize(
         "global_decode_scale": global_decode_scale,
     }
     call.run("quantize", inputs | outputs)
+    if "global_scale_out" in outputs and global_scale is None and global_decode_scale is None:
+        fitting = _fitting_global_scale(x, outputs["scale"].array)
+        if fitting is not None and float(outputs["global_scale_out"].array[0]) == 1:
+            call.run("quantize", inputs | outputs | {"global_scale": fitting})
     names = ("data", "scale", "token_scale", "global_scale_out", "global_decode_scale_out")
     return Quantized(*(array_of(outputs.get(name)) for name in names))
 

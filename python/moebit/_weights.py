@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from moebit._arrays import Array, device_of, shape_of
+from moebit._arrays import Array, device_of, is_array, shape_of
 from moebit._call import Call
 from moebit._context import Context, chosen_context, context_for, memory_of, release
+from moebit._errors import InvalidError
 from moebit._formats import describe_format
-from moebit._library import c
+from moebit._library import c, choice_value, choices
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,6 +49,22 @@ class WeightsOptions(TypedDict, total=False):
     situ_linear_beta: Array | float | None
 
 
+# A decode multiplier above this stands for weights in the millions.
+_LARGEST_DECODE_SCALE = 400
+
+
+def _refuse_encode_scales(options: Mapping[str, Any]) -> None:
+    """`quantize` returns a global_scale, which is the inverse of those that weights take."""
+    for name in ("w13_global_scale", "w2_global_scale"):
+        if (scale := options.get(name)) is None:
+            continue
+        if (largest := float(scale.max() if is_array(scale) else scale)) > _LARGEST_DECODE_SCALE:
+            raise InvalidError(
+                f"weights: {name} holds {largest:g}, which is an encode multiplier; give the "
+                "global_decode_scale of quantize, or scale_terms='compressed_tensors'"
+            )
+
+
 class Weights:
     """A copy of `w13` [L, N, H] and `w2` [L, H, I], with their scales, in a backend's layout.
 
@@ -76,6 +93,12 @@ class Weights:
         weakref.finalize(
             self, release, call.context, lambda owner: c.weights_destroy(owner, handle)
         ).atexit = False
+        terms = choice_value("scale_terms", options.get("scale_terms") or "checkpoint")
+        if (
+            describe_format(format).name == "nvfp4"
+            and choices("scale_terms")[terms] == "checkpoint"
+        ):
+            _refuse_encode_scales(options)
 
         self.device = call.context.device
         self._memory = memory_of(call.context)

@@ -58,5 +58,5 @@ def test_refusals(tmp_path):
     with pytest.raises(moebit.FileError, match="absent"):
         moebit.Case("quantize").save(tmp_path / "absent" / "case")
     case = moebit.Case("quantize", x=normal(2, 16), format="nvfp4", global_scael=np.ones(1, "f4"))
-    with pytest.warns(UserWarning, match="did you mean global_scale"):
+    with pytest.raises(moebit.InvalidError, match="did you mean global_scale"):
         case.run()

@@ -57,7 +57,8 @@ def test_evaluate(place):
 @pytest.mark.parametrize("method", moebit.choices("routing_method"))
 def test_route(place, method):
     keys = {"routing_method": method, "top_k": 2, "num_shared_experts": 1, "index_dtype": "i64"}
-    keys |= {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5}
+    if method in ("deepseek_v3", "grouped_topk"):
+        keys |= {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5}
     case, expected = solved("route", place, shape="16,16,16,2", **keys)
     routes = moebit.route(**case.inputs, **keys)
     assert_same_bits(routes.topk_ids, expected["topk_ids"])

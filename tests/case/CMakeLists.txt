@@ -6,7 +6,7 @@ add_library(test_cases STATIC cases.c)
 target_link_libraries(test_cases PUBLIC moebit_tools_static test_support moebit_tools_options)
 target_compile_definitions(test_cases PRIVATE MOEBIT_TEST_DIR="${PROJECT_SOURCE_DIR}/tests")
 
-foreach(name case check file host_state layer selftest)
+foreach(name case check file host_state inputs layer selftest)
   moebit_add_test(case_${name} SOURCES test_${name}.c LIBRARIES test_cases)
 endforeach()
 find_package(Threads REQUIRED)

@@ -1,5 +1,6 @@
 /* From a case's keys and tensors to its results. */
 #include "io/safetensors.h"
+#include "moebit/case_inputs.h"
 #include "tests/case/cases.h"
 #include "validate/case/elements.h"
 #include "validate/case/registry.h"
@@ -198,8 +199,9 @@ TEST(inverse_kinds_restore_the_recorded_inputs)
 
     moebit_file *unpack = with_keys(vector("layout/pack-topk"), "kind=unpack_topk");
     copy_tensor(unpack, "packed", view_of(unpack, "out.packed"));
+    assert_done(moebit_case_upgrade(unpack, &error));
     assert_true(same_bytes(view_of(results_of(unpack, false, true), "out.topk_ids"),
-                           view_of(unpack, "topk_ids")));
+                           view_of(unpack, "user.topk_ids")));
 }
 
 /* Whatever is missing or misshapen, the answer is a status. */

@@ -190,7 +190,7 @@ TEST(text_from_a_file_stays_text)
     assert_done(moebit_file_save(file, path, &error));
     expect("info \x1b[2J\"\xff", 0);
     assert_holds(out, "note = \\x1b[31m\\xc2\\x9b\\x0anext\n");
-    assert_holds(err, "\"topk\" is ignored; did you mean top_k?");
+    assert_holds(err, "no key \"topk\"; did you mean top_k?");
     assert_true(!strchr(out, '\x1b') && !strchr(err, '\x1b'));
     expect("check --json \x1b[2J\"\xff", 0);
     assert_string_equal(field("file"), "\x1b[2J\"\\xff");

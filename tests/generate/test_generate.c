@@ -15,6 +15,18 @@ static double root_mean_square(moebit_tensor tensor)
     return sqrt(sum / (double)moebit_count_elements(&tensor));
 }
 
+/* What a key needs beside it to have any effect. */
+static const char *partner_of(const moebit_operation *op, const char *key)
+{
+    if (strcmp(key, "scoring") == 0)
+        return " routing_method=grouped_topk";
+    if (strcmp(key, "scale_layout") == 0 && strcmp(op->name, "norm") == 0)
+        return " format=nvfp4";
+    if (strcmp(key, "residual_rounding") == 0 && strcmp(op->name, "moe") == 0)
+        return " norm_variant=single_rounding";
+    return strcmp(key, "parallel") == 0 ? " ranks=2" : "";
+}
+
 /* A generated case runs whichever single choice the user makes. */
 TEST(every_choice_gives_a_case_that_runs)
 {
@@ -29,8 +41,7 @@ TEST(every_choice_gives_a_case_that_runs)
                 char keys[128];
                 snprintf(keys, sizeof keys, "%s%s %s=%s%s", (*op)->kind ? "kind=" : "",
                          (*op)->kind ? (*op)->kind : "", key->name,
-                         moebit_choice_name(key->enumeration, value),
-                         strcmp(key->name, "parallel") == 0 ? " ranks=2" : "");
+                         moebit_choice_name(key->enumeration, value), partner_of(*op, key->name));
                 describe("%s %s", (*op)->name, keys);
                 moebit_file *file = generated((*op)->name, keys, "128,128,2,2", 1);
                 assert_int_equal(report_on(results_of(file, true, false)).verdict,

@@ -3,6 +3,7 @@
 #include "moebit/suite.h"
 #include "tests/case/cases.h"
 #include "validate/case/elements.h"
+#include "validate/case/inputs.h"
 #include "validate/case/registry.h"
 
 #include <stdio.h>
@@ -63,8 +64,7 @@ static void draw_numerics(moebit_file *file)
                                     &error));
     }
     /* A weight that is no power of two moves h. */
-    if (moebit_file_get(file, "routed_scaling_factor") &&
-        !moebit_file_get(file, "apply_routed_scale_to_output"))
+    if (moebit_file_get(file, "user.routed_scaling_factor"))
         with_keys(file, "router_weight_at=sum");
 }
 
@@ -82,6 +82,7 @@ static int count_dissent(moebit_file *file, const char *output, int count)
     int dissent = 0;
     for (int i = 0; i < count; i++) {
         draw_numerics(file);
+        assert_done(moebit_remove_unread(file, NULL, &error));
         moebit_file *results = NULL;
         assert_done(moebit_case_run(context, file, NULL, &results, &error));
         dissent += !same_bytes(exact, view_of(results, output));
@@ -152,7 +153,7 @@ TEST(so_does_every_form_of_the_layer)
         "scale_terms=trtllm activation=situ swiglu_limit=5",
         "scale_terms=cutedsl w13_layout=interleaved",
         "scale_terms=cutlass weight_layout=cutlass",
-        "input_scales=per_expert scale_layout=8x4",
+        "input_scales=per_expert",
         "router_weight_on_input=x num_shared_experts=1",
         "router_weight_on_input=accumulator out_dtype=f32",
         "norm_variant=single_rounding residual_rounding=before",

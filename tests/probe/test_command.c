@@ -16,7 +16,8 @@ static cli_exit probe(const char *line)
     for (char *word = strtok(text, " "); word; word = strtok(NULL, " "))
         words[count++] = word;
     cli_args args;
-    assert_done(cli_parse(&cli_probe_command, count, words, &args, &error));
+    assert_done(cli_parse(&cli_probe_command, CLI_READS_CONTEXT | CLI_READS_ALWAYS, count, words,
+                          &args, &error));
     fflush(stdout);
     int terminal = dup(STDOUT_FILENO);
     assert_non_null(freopen("printed", "w", stdout));

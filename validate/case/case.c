@@ -6,6 +6,7 @@
 #include "io/safetensors.h"
 #include "io/text.h"
 #include "validate/case/case_keys.h"
+#include "validate/case/inputs.h"
 #include "validate/case/runner.h"
 #include "validate/generate/generator.h"
 
@@ -124,6 +125,7 @@ moebit_status moebit_case_run(moebit_context *context, const moebit_file *file,
     moebit_run_defaults(&wanted, sizeof wanted);
     *result = NULL;
     MOEBIT_PROPAGATE(moebit_sized_read(&wanted, sizeof wanted, options, error));
+    MOEBIT_PROPAGATE(moebit_case_check_inputs(file, error));
     moebit_runner_options runner = {.all_outputs = wanted.stages,
                                     .used_experts_only = wanted.results_only,
                                     .comm = wanted.comm};

@@ -2,7 +2,11 @@
 
 #include "io/text.h"
 #include "moebit/case.h"
+#include "moebit/case_inputs.h"
 #include "validate/case/keys.h"
+#include "validate/case/names.h"
+#include "validate/generate/data_kinds.h"
+#include "validate/ops/unread.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,9 +16,17 @@ enum {
     IDENTITY_KEYS = 3,
     RESULT_KEYS = 4
 };
-static const char *const general_keys[] = {
-    "moebit",          "op", "kind", "compare", "compare_matched", "matched_intermediate", "source",
-    MOEBIT_PRESET_KEY, NULL};
+static const char *const general_keys[] = {"moebit",
+                                           "op",
+                                           "kind",
+                                           "compare",
+                                           "compare_matched",
+                                           "matched_intermediate",
+                                           "source",
+                                           MOEBIT_PRESET_KEY,
+                                           MOEBIT_PARTIAL_KEY,
+                                           MOEBIT_INPUTS_KEY,
+                                           NULL};
 
 static int general_index(const char *key)
 {
@@ -42,56 +54,39 @@ moebit_status moebit_rule_parse(const char *key, const char *text, moebit_rule *
     rule->tolerant = text[length] && moebit_same_word(name, "rel_l2");
     if (rule->tolerant)
         MOEBIT_PROPAGATE(moebit_parse_float(key, text + length + 1, &rule->bound, error));
+    if (rule->tolerant && !(rule->bound < 1))
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "%s (\"%.60s\") would pass anything; the bound must be below 1",
+                                key, text);
     if (!rule->tolerant || rule->bound < 0)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "%s (\"%.60s\") is neither bits nor rel_l2:BOUND", key, text);
     return MOEBIT_OK;
 }
 
-static const char *resembled_key(const moebit_fields *fields, const char *name)
+const char *moebit_common_key(int index)
 {
-    for (int i = 0; i < fields->count; i++)
-        if (moebit_is_key(&fields->at[i]) && moebit_looks_like(name, fields->at[i].name))
-            return fields->at[i].name;
-    for (int i = 0; moebit_numerics_key(i); i++)
-        if (moebit_looks_like(name, moebit_numerics_key(i)))
-            return moebit_numerics_key(i);
-    for (int i = 0; general_keys[i]; i++)
-        if (moebit_looks_like(name, general_keys[i]))
-            return general_keys[i];
-    return NULL;
+    const int options = MOEBIT_OPTION_COUNT;
+    return index < options ? moebit_numerics_key(index) : general_keys[index - options];
 }
 
-static bool is_known_key(const moebit_fields *fields, const char *name)
+bool moebit_is_known_key(const moebit_fields *fields, const char *name)
 {
     return moebit_find_key(fields, name) || moebit_is_numerics_key(name) ||
            general_index(name) >= 0;
 }
 
-/* What vLLM calls a layer's tensors. Most are optional here, so a case would run without them. */
-static const char *tensor_of_vllm(const char *name)
+bool moebit_defines_format(const char *key, const char *value)
 {
-    static const char *const names[][2] = {
-        {"hidden_states", "x"},
-        {"router_logits", "logits"},
-        {"e_score_correction_bias", "routing_bias"},
-        {"w13_weight", "w13"},
-        {"w13_weight_scale", "w13_scale"},
-        {"w13_weight_scale_inv", "w13_scale"},
-        {"w13_weight_scale_2", "w13_global_scale"},
-        {"w13_weight_global_scale", "w13_global_scale"},
-        {"w13_input_global_scale", "w13_input_scale"},
-        {"w2_weight", "w2"},
-        {"w2_weight_scale", "w2_scale"},
-        {"w2_weight_scale_inv", "w2_scale"},
-        {"w2_weight_scale_2", "w2_global_scale"},
-        {"w2_weight_global_scale", "w2_global_scale"},
-        {"w2_input_global_scale", "w2_input_scale"},
-    };
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (strcmp(name, names[i][0]) == 0)
-            return names[i][1];
-    return NULL;
+    moebit_numerics numerics;
+    moebit_numerics_defaults(&numerics, sizeof numerics);
+    FOR_EACH_OPTION (option)
+        if (strcmp(option->key, key) == 0 &&
+            moebit_numerics_parse(&numerics, key, value, NULL) == MOEBIT_OK)
+            return option->search == MOEBIT_SEARCH_HELD || option->need == MOEBIT_NEEDS_4OVER6 ||
+                   numerics.scale_type || moebit_is_four_over_six((int)numerics.recipe) ||
+                   moebit_is_four_over_six((int)numerics.requantize_recipe);
+    return false;
 }
 
 const char *moebit_case_misspelling(const moebit_file *file, const char *name)
@@ -101,17 +96,10 @@ const char *moebit_case_misspelling(const moebit_file *file, const char *name)
         return NULL;
     moebit_fields fields;
     moebit_list_fields(operation, &fields);
-    if (!moebit_file_find(file, name))
-        return is_known_key(&fields, name) ? NULL : resembled_key(&fields, name);
-    if (moebit_find_tensor(&fields, name))
-        return NULL;
-    const char *expected = tensor_of_vllm(name);
-    if (expected && moebit_find_tensor(&fields, expected))
-        return expected;
-    for (int i = 0; i < fields.count; i++)
-        if (!moebit_is_key(&fields.at[i]) && moebit_looks_like(name, fields.at[i].name))
-            return fields.at[i].name;
-    return NULL;
+    const bool tensor = moebit_file_find(file, name) != NULL;
+    const bool known =
+        tensor ? moebit_find_tensor(&fields, name) != NULL : moebit_is_known_key(&fields, name);
+    return known ? NULL : moebit_meant_name(&fields, name, tensor);
 }
 
 static moebit_status check_value(const moebit_operation *operation, const moebit_field *field,
@@ -132,6 +120,11 @@ static moebit_status check_value(const moebit_operation *operation, const moebit
         return moebit_find_operation(operation->name, value, &operation, error);
     if (general_index(key) < IDENTITY_KEYS)
         return moebit_error_set(error, MOEBIT_INVALID, "the key %s cannot be changed", key);
+    if (strcmp(key, MOEBIT_PARTIAL_KEY) == 0)
+        return moebit_parse_flag(key, value, &(bool){false}, error);
+    if (strcmp(key, MOEBIT_INPUTS_KEY) == 0)
+        return moebit_error_set(error, MOEBIT_INVALID, "only generating a case sets the key %s",
+                                key);
     moebit_rule rule;
     return strncmp(key, "compare", strlen("compare")) == 0
                ? moebit_rule_parse(key, value, &rule, error)
@@ -145,8 +138,14 @@ moebit_status moebit_case_set(moebit_file *file, const char *key, const char *va
     MOEBIT_PROPAGATE(moebit_case_operation(file, &operation, error));
     moebit_fields fields;
     moebit_list_fields(operation, &fields);
-    if (!is_known_key(&fields, key)) {
-        const char *meant = resembled_key(&fields, key);
+    if (!value && !moebit_file_get(file, key) && moebit_file_find(file, key)) {
+        moebit_file_remove(file, key);
+        return MOEBIT_OK;
+    }
+    if (moebit_starts_with(key, MOEBIT_USER_PREFIX) || (!value && moebit_file_get(file, key)))
+        return moebit_file_set(file, key, value, error);
+    if (!moebit_is_known_key(&fields, key)) {
+        const char *meant = moebit_meant_name(&fields, key, false);
         return moebit_error_set(error, MOEBIT_INVALID, "%s has no key \"%.60s\"%s%s%s",
                                 moebit_operation_label(operation), key,
                                 meant ? "; did you mean " : "", meant ? meant : "",

@@ -113,12 +113,14 @@ static void *default_arguments(const moebit_operation *operation)
 moebit_status moebit_settings_read(const moebit_file *file, moebit_settings *settings,
                                    moebit_error *error)
 {
-    settings->arguments = NULL;
+    settings->arguments = settings->defaults = NULL;
+    settings->as_stated = false;
     MOEBIT_PROPAGATE(moebit_case_operation(file, &settings->operation, error));
     moebit_list_fields(settings->operation, &settings->fields);
     moebit_numerics_defaults(&settings->numerics, sizeof settings->numerics);
     settings->arguments = default_arguments(settings->operation);
-    if (!settings->arguments)
+    settings->defaults = default_arguments(settings->operation);
+    if (!settings->arguments || !settings->defaults)
         return moebit_error_memory(error);
     for (const char *name = NULL; (name = moebit_file_next_key(file, name));) {
         const char *text = moebit_file_get(file, name);
@@ -134,7 +136,8 @@ moebit_status moebit_settings_read(const moebit_file *file, moebit_settings *set
 void moebit_settings_release(moebit_settings *settings)
 {
     free(settings->arguments);
-    settings->arguments = NULL;
+    free(settings->defaults);
+    settings->arguments = settings->defaults = NULL;
 }
 
 static const char *key_text(const moebit_field *key, const void *arguments,
@@ -168,9 +171,7 @@ static moebit_status write_numerics(const moebit_numerics *numerics, moebit_file
 moebit_status moebit_settings_write(const moebit_settings *settings, moebit_file *file,
                                     moebit_error *error)
 {
-    char *defaults = default_arguments(settings->operation);
-    if (!defaults)
-        return moebit_error_memory(error);
+    const char *defaults = settings->defaults;
     const char *arguments = settings->arguments;
     moebit_status status = write_numerics(&settings->numerics, file, error);
     for (int i = 0; i < settings->fields.count && status == MOEBIT_OK; i++) {
@@ -182,6 +183,5 @@ moebit_status moebit_settings_write(const moebit_settings *settings, moebit_file
             memcmp(arguments + key->offset, defaults + key->offset, key_bytes(key)) != 0)
             status = moebit_file_set(file, key->name, key_text(key, arguments, text), error);
     }
-    free(defaults);
     return status;
 }

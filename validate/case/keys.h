@@ -12,6 +12,8 @@ typedef struct moebit_settings {
     moebit_fields fields;
     moebit_numerics numerics;
     void *arguments; /* their tensors are absent */
+    void *defaults;  /* as the arguments were before the keys were read */
+    bool as_stated;  /* by a user, and not varied by the judge */
 } moebit_settings;
 
 /* Missing keys keep their defaults. Release the settings whether or not this succeeds. */

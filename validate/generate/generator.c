@@ -1,9 +1,11 @@
 #include "validate/generate/generator.h"
 
+#include "io/safetensors.h"
 #include "io/text.h"
+#include "validate/case/inputs.h"
 #include "validate/case/staging.h"
 #include "validate/generate/data_kinds.h"
-#include "validate/ops/ops.h"
+#include "validate/ops/moe/moe.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -139,9 +141,22 @@ void moebit_choose_data(moebit_generator *generator, moebit_data data)
     generator->strict = data == MOEBIT_DATA_STRICT;
 }
 
+/* Without constants, swiglu_oai would be silu. These are gpt-oss's. */
+static void settle_activation(const moebit_generator *generator, moebit_weights_args *weights)
+{
+    if (weights->activation != MOEBIT_ACTIVATION_SWIGLU_OAI ||
+        moebit_key_given(generator, "swiglu_alpha") || moebit_key_given(generator, "swiglu_beta"))
+        return;
+    weights->swiglu_alpha.value = 1.702f;
+    weights->swiglu_beta.value = 1;
+}
+
 static void make_inputs(moebit_generator *generator)
 {
     const moebit_operation *operation = generator->settings.operation;
+    if (operation == &moebit_moe_operation)
+        settle_activation(generator,
+                          &((moebit_layer_arguments *)generator->settings.arguments)->weights);
     if (!generator->strict)
         operation->make(generator, generator->settings.arguments);
     else if (operation == &moebit_moe_operation)
@@ -164,6 +179,9 @@ moebit_status moebit_make_case(moebit_generator *generator, moebit_error *error)
     generator->random = moebit_random_seeded(generator->seed, 0);
     generator->binades = generator->binades ? generator->binades : DEFAULT_BINADES;
     generator->status = moebit_settings_read(generator->file, &generator->settings, error);
+    moebit_file *stated = NULL;
+    if (moebit_generator_ok(generator))
+        generator->status = moebit_file_alias(generator->file, &stated, error);
     if (moebit_generator_ok(generator) && generator->randomized) {
         draw_keys(generator);
         draw_numerics(generator);
@@ -173,6 +191,9 @@ moebit_status moebit_make_case(moebit_generator *generator, moebit_error *error)
         make_inputs(generator);
     if (moebit_generator_ok(generator))
         generator->status = moebit_settings_write(&generator->settings, generator->file, error);
+    if (moebit_generator_ok(generator))
+        generator->status = moebit_remove_unread(generator->file, stated, error);
+    moebit_file_close(stated);
     moebit_settings_release(&generator->settings);
     moebit_context_destroy(generator->converter);
     return generator->status;

@@ -8,11 +8,18 @@
 #include "validate/case/case_keys.h"
 #include "validate/case/runner.h"
 #include "validate/judge/compare.h"
+#include "validate/judge/complete.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #define invalid(...) moebit_error_set(error, MOEBIT_INVALID, __VA_ARGS__)
+
+/* A bound on a whole tensor says nothing of its small rows, so each row has a looser one too. */
+#define ROW_SLACK 4.0
+#define ROW_FLOOR 0.02
+#define ROW_CEILING 0.9
 
 /* One computation of the case, held against its stored results. */
 typedef struct comparison {
@@ -99,6 +106,15 @@ static moebit_status judge_output(comparison *run, const char *name, moebit_erro
     moebit_report *report = &run->report;
     bool measured = run->rule.tolerant && moebit_is_float(expected.dtype);
     bool within = measured && difference.distance <= run->rule.bound;
+    if (within &&
+        difference.worst_row > fmax(ROW_FLOOR, fmin(ROW_SLACK * run->rule.bound, ROW_CEILING))) {
+        report->verdict = MOEBIT_VERDICT_WRONG;
+        report->stage = moebit_bare_name(name);
+        snprintf(report->detail, sizeof report->detail,
+                 "%s: rel_l2 %.3g <= %g, but a row is %.3g away", name, difference.distance,
+                 (double)run->rule.bound, difference.worst_row);
+        return MOEBIT_OK;
+    }
     if (within && difference.distance < run->distance)
         return MOEBIT_OK;
     run->distance = difference.distance;
@@ -140,27 +156,14 @@ static moebit_status judge(moebit_context *context, comparison *run, moebit_erro
     return MOEBIT_OK;
 }
 
-static moebit_status refuse_name(const comparison *run, const moebit_fields *fields,
-                                 const char *name, moebit_error *error)
-{
-    char known[512] = "";
-    for (int i = 0; i < fields->count; i++)
-        if (fields->at[i].type == MOEBIT_FIELD_OUTPUT)
-            moebit_list_append(known, sizeof known, fields->at[i].name);
-    return invalid("%s has no result named %.100s, only %s", moebit_operation_label(run->operation),
-                   name, known);
-}
-
 static moebit_status check_names(const comparison *run, const moebit_fields *fields,
                                  moebit_error *error)
 {
     bool any = false;
     for (const moebit_entry *at = NULL; (at = moebit_file_next(run->stored, at));) {
-        if (!moebit_is_output_name(at->name))
-            continue;
-        if (!moebit_find_tensor(fields, at->name))
-            return refuse_name(run, fields, at->name, error);
-        any = true;
+        if (moebit_is_output_name(at->name) && !moebit_find_tensor(fields, at->name))
+            return moebit_refuse_result(run->operation, at->name, error);
+        any |= moebit_is_output_name(at->name);
     }
     return any ? MOEBIT_OK : invalid("there is no out.* tensor to check; `moebit run` makes them");
 }
@@ -237,5 +240,6 @@ moebit_status moebit_check_reusing(moebit_context *context, const moebit_file *f
 moebit_status moebit_case_check(moebit_context *context, const moebit_file *file,
                                 moebit_report *report, moebit_error *error)
 {
+    MOEBIT_PROPAGATE(moebit_expect_complete(file, error));
     return moebit_check_reusing(context, file, NULL, report, error);
 }

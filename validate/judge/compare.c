@@ -36,6 +36,8 @@ moebit_difference moebit_compare(const moebit_tensor *expected, const moebit_ten
     double error = 0;
     double size = 0;
     int64_t count = moebit_count_elements(expected);
+    const int64_t cols = moebit_tensor_cols(expected);
+    double row_error = 0, row_sizes[2] = {0};
     for (int64_t i = 0; i < count; i++) {
         double a = moebit_element_value(expected, i);
         double b = moebit_element_value(actual, i);
@@ -46,9 +48,18 @@ moebit_difference moebit_compare(const moebit_tensor *expected, const moebit_ten
         if (isfinite(a) && isfinite(b)) {
             error += (a - b) * (a - b);
             size += b * b;
+            row_error += (a - b) * (a - b);
+            row_sizes[0] += a * a;
+            row_sizes[1] += b * b;
         } else if (!same_value(a, b)) {
             error = INFINITY;
         }
+        if ((i + 1) % cols != 0)
+            continue;
+        if (row_error > 0 && cols > 1)
+            difference.worst_row =
+                fmax(difference.worst_row, sqrt(row_error / fmax(row_sizes[0], row_sizes[1])));
+        row_error = row_sizes[0] = row_sizes[1] = 0;
     }
     if (difference.count && !moebit_is_float(expected->dtype))
         difference.distance = INFINITY;

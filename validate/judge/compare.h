@@ -10,6 +10,7 @@ typedef struct moebit_difference {
     /* |expected - actual| / |actual| over all elements. Infinite if the tensors hold codes or
      * indices that differ, or if a NaN or Inf in one is not in the other. */
     double distance;
+    double worst_row; /* of those with several elements, over the larger of its two norms */
 } moebit_difference;
 
 /* Bytes compare as bytes whatever they are typed as. Other types that differ compare by value,

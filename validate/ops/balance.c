@@ -8,6 +8,7 @@
 typedef struct arguments {
     moebit_replicas_args choice;
     moebit_rebalance_args policy;
+    moebit_tensor placement; /* that the choice's tables came from */
     int32_t experts, redundant;
 } arguments;
 
@@ -24,6 +25,7 @@ static const moebit_field choice_fields[] = {
      .flags = MOEBIT_REQUIRED | MOEBIT_AS_I32 | MOEBIT_DENSE},
     {MOEBIT_INPUT("replica_count", choice.replica_count),
      .flags = MOEBIT_REQUIRED | MOEBIT_AS_I32 | MOEBIT_DENSE},
+    {MOEBIT_INPUT("physical_to_logical", placement), .flags = MOEBIT_AS_I32 | MOEBIT_ON_HOST},
     {MOEBIT_OUTPUT("topk_ids"), .flags = MOEBIT_DENSE},
     {MOEBIT_OUTPUT("expert_load"), .flags = MOEBIT_DENSE | MOEBIT_PARTIAL},
     {0},
@@ -66,6 +68,27 @@ void moebit_shape_replica_tables(moebit_rebalance_args *policy, int64_t experts,
     policy->replica_count = moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, experts);
 }
 
+/* The choice reads only the two tables, so a placement beside them must say the same. */
+static void check_placement(moebit_runner *runner, const moebit_tensor *placement)
+{
+    moebit_tensor table, counts;
+    if (!moebit_present(placement) || !moebit_runner_ok(runner) ||
+        moebit_file_view(runner->file, "logical_to_physical", &table, NULL) != MOEBIT_OK ||
+        moebit_file_view(runner->file, "replica_count", &counts, NULL) != MOEBIT_OK)
+        return;
+    const int64_t width = moebit_tensor_cols(&table);
+    for (int64_t at = 0; at < moebit_count_elements(&table); at++) {
+        const int64_t expert = at / width;
+        const double slot = moebit_element_value(&table, at);
+        if ((double)(at % width) >= moebit_element_value(&counts, expert))
+            continue;
+        if (slot < 0 || slot >= (double)moebit_count_elements(placement) ||
+            moebit_element_value(placement, (int64_t)slot) != (double)expert)
+            moebit_runner_refuse(
+                runner, "physical_to_logical and logical_to_physical disagree on slot %.0f", slot);
+    }
+}
+
 static void choose(moebit_runner *runner, void *given)
 {
     arguments *args = given;
@@ -79,6 +102,7 @@ static void choose(moebit_runner *runner, void *given)
         runner, "out.expert_load",
         moebit_tensor_1d(NULL, MOEBIT_DTYPE_I32, experts + args->redundant), 0);
     MOEBIT_RUNNER_CALL(runner, moebit_choose_replicas, call);
+    check_placement(runner, &args->placement);
 }
 
 static void rebalance(moebit_runner *runner, void *given)

@@ -55,6 +55,7 @@ static moebit_status judge(moebit_context *context, const moebit_file *joined, b
     MOEBIT_PROPAGATE(moebit_judge(context, joined, &options, &judgement, &attempt->cause));
     attempt->end =
         judgement->verdict == MOEBIT_VERDICT_WRONG ? MOEBIT_ATTEMPT_WRONG : MOEBIT_ATTEMPT_PASSED;
+    attempt->undecided = judgement->verdict == MOEBIT_VERDICT_UNDECIDED;
     moebit_error_format(&attempt->cause, MOEBIT_OK, "%s", judgement->detail);
     if (judgement->cause_count > 0 && judgement->causes[0]->reproduces)
         attempt->fault = judgement->causes[0]->id;
@@ -75,6 +76,13 @@ static moebit_status run_and_judge(moebit_context *context, const moebit_file *i
     }
     moebit_file *joined = NULL;
     status = moebit_join_case(inputs, attempt->results, &joined, &attempt->cause);
+    /* A batch without tokens is a test of the kernel all the same. */
+    const moebit_entry *first =
+        status == MOEBIT_OK ? moebit_file_next(attempt->results, NULL) : NULL;
+    for (const moebit_entry *at = first; at && status == MOEBIT_OK;
+         at = moebit_file_next(attempt->results, at))
+        if (at->bytes == 0 && moebit_is_output_name(at->name))
+            status = moebit_file_set(joined, MOEBIT_PARTIAL_KEY, "1", &attempt->cause);
     if (status == MOEBIT_OK)
         status = judge(context, joined, options->exact, diagnose, attempt);
     moebit_file_close(joined);

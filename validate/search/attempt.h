@@ -15,6 +15,7 @@ typedef enum moebit_attempt_end {
 
 typedef struct moebit_attempt {
     moebit_attempt_end end;
+    bool undecided; /* it ended as PASSED, and the search goes on, but it counts as no pass */
     moebit_error cause;
     const char *fault; /* static: the id of a catalogued one that reproduces the results, or NULL */
     moebit_file *results; /* the kernel's, or NULL; close them before the inputs */

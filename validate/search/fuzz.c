@@ -89,7 +89,8 @@ static moebit_status play_round(moebit_context *context, const moebit_file *mode
     else
         moebit_error_format(error, status, "%s", attempt->cause.message);
     found->skipped += attempt->end < MOEBIT_ATTEMPT_PASSED;
-    found->passed += attempt->end == MOEBIT_ATTEMPT_PASSED;
+    found->passed += attempt->end == MOEBIT_ATTEMPT_PASSED && !attempt->undecided;
+    found->undecided += attempt->undecided;
     if (status == MOEBIT_OK && attempt->end > MOEBIT_ATTEMPT_PASSED) {
         found->round = round;
         status = moebit_shrink_failure(context, generator.file, options, attempt, found, error);
@@ -116,7 +117,7 @@ static moebit_status fuzz(moebit_context *context, const moebit_file *model,
         MOEBIT_PROPAGATE(
             play_round(context, model, &wanted, wanted.first_round + i, &attempt, &found, error));
     moebit_sized_write(result, result->size, &found, sizeof found);
-    if (found.passed || found.failing)
+    if (found.passed || found.undecided || found.failing)
         return MOEBIT_OK;
     moebit_status status =
         attempt.end == MOEBIT_ATTEMPT_DECLINED ? MOEBIT_UNSUPPORTED : MOEBIT_INVALID;

@@ -189,8 +189,9 @@ static moebit_status shrink_case(moebit_context *context, const moebit_file *fil
         status = attempt.end == MOEBIT_ATTEMPT_INVALID ? attempt.cause.status : MOEBIT_UNSUPPORTED;
         moebit_error_format(error, status, "%s", attempt.cause.message);
     }
-    found.passed = attempt.end == MOEBIT_ATTEMPT_PASSED;
-    if (status == MOEBIT_OK && !found.passed)
+    found.undecided = attempt.undecided;
+    found.passed = attempt.end == MOEBIT_ATTEMPT_PASSED && !attempt.undecided;
+    if (status == MOEBIT_OK && attempt.end != MOEBIT_ATTEMPT_PASSED)
         status = moebit_shrink_failure(context, inputs, &wanted, &attempt, &found, error);
     moebit_file_close(attempt.results);
     moebit_file_close(inputs);

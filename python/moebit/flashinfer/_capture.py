@@ -27,7 +27,8 @@ class Capture:
         if any(isinstance(item, Tensor) and capturing(item) for item in (*args, *kwargs.values())):
             raise NotImplementedError("a CUDA graph is being captured, so nothing is computed")
         self._call = TRANSLATIONS[name](*args, **kwargs)
-        self._case = moebit.Case(self._call.op, **_copies(self._call.inputs()))
+        # What the real kernel ignores too stays in the record, but is set aside.
+        self._case = moebit.Case(self._call.op, **_copies(self._call.inputs())).upgrade()
 
     def case(self, returned: Any) -> moebit.Case:
         """With the results that the call has left."""

@@ -19,7 +19,7 @@ from typing import Any
 from moebit._case import Case
 from moebit._errors import InvalidError
 from moebit._judgement import Judgement
-from moebit.testing._assert import Mismatch, UndecidedWarning
+from moebit.testing._assert import require_pass
 
 
 @dataclass
@@ -40,6 +40,7 @@ class _Watch:
     check: bool
     exact: bool
     raises: bool
+    allow_undecided: bool
     limit: int | None
     calls: list[WatchedCall] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
@@ -87,10 +88,8 @@ class _Watch:
     def _judge(self, call: WatchedCall, case: Case) -> None:
         __tracebackhide__ = True
         call.judgement = judgement = case.judge(exact=self.exact)
-        if judgement.verdict == "wrong" and self.raises:
-            raise Mismatch(f"{call.function} is {judgement}", case, judgement)
-        if judgement.verdict == "undecided":
-            warnings.warn(f"{call.function} is {judgement}", UndecidedWarning, stacklevel=4)
+        if self.raises:
+            require_pass(call.function, case, judgement, self.allow_undecided)
 
 
 def _unused_path(folder: Path, name: str) -> Path:
@@ -124,14 +123,16 @@ def watch_flashinfer(
     check: bool | None = None,
     exact: bool = False,
     raises: bool = True,
+    allow_undecided: bool = False,
     functions: Iterable[str] | None = None,
     limit: int | None = None,
 ) -> Iterator[list[WatchedCall]]:
     """Watches FlashInfer's MoE, quantizer and norm functions for the length of the block.
 
     Each call is saved as a case in the folder `record`, or judged, which is the default without a
-    folder; or both. A wrong one raises `Mismatch` unless `raises` is false. `limit` bounds the
-    calls that are watched of each function. The list that it yields grows with the calls.
+    folder; or both. Unless `raises` is false, a call that does not pass raises `Mismatch`, and a
+    block in which no call was watched raises `AssertionError`. `limit` bounds the calls that are
+    watched of each function. The list that it yields grows with the calls.
     """
     from moebit.flashinfer._calls import TRANSLATIONS
 
@@ -144,7 +145,9 @@ def watch_flashinfer(
     folder = None if record is None else Path(record)
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
-    watch = _Watch(folder, folder is None if check is None else check, exact, raises, limit)
+    watch = _Watch(
+        folder, folder is None if check is None else check, exact, raises, allow_undecided, limit
+    )
     # Two names may be one function, which then goes by the first.
     wrappers = {id(f): watch.wrap(name, f) for name, f in reversed(originals.items())}
     _rebind(wrappers)
@@ -152,3 +155,7 @@ def watch_flashinfer(
         yield watch.calls
     finally:
         _rebind({id(wrappers[id(function)]): function for function in originals.values()})
+    if raises and limit != 0 and not watch.counts:
+        reasons = dict.fromkeys(f"{call.function}: {call.skipped}" for call in watch.calls)
+        why = "; ".join(reasons) or f"none of {', '.join(names)} was called"
+        raise AssertionError(f"no call of FlashInfer was watched: {why}")

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import dis
+import sysconfig
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import TracebackType
 from typing import Any
 
 from moebit import _file
@@ -16,7 +20,8 @@ from moebit._fields import fill, read
 from moebit._judgement import Judgement
 from moebit._library import c, checked, choice_value, headers, struct
 from moebit._numerics import NumericsLike
-from moebit.testing._assert import Mismatch, Results, named_results
+from moebit._results import Results, named_results
+from moebit.testing._assert import Mismatch, UndecidedWarning
 from moebit.testing._suite import suite
 
 
@@ -25,6 +30,7 @@ class KernelReport:
     passed: list[str] = field(default_factory=list)  # the names of the suite's cases
     declined: dict[str, str] = field(default_factory=dict)  # and why the kernel took none of these
     random_passed: int = 0
+    undecided: list[str] = field(default_factory=list)  # with allow_undecided
 
 
 class _Subject:
@@ -41,10 +47,10 @@ class _Subject:
         case = case if self._device is None else case.to_torch(self._device)
         try:
             returned = self._kernel(case)
-        except NotImplementedError as refusal:
-            self.declined = str(refusal)
-            return _fail(error, "unsupported", f"the kernel declines: {refusal}")
         except Exception as crash:
+            if _is_decline(crash, self._kernel):
+                self.declined = str(crash)
+                return _fail(error, "unsupported", f"the kernel declines: {crash}")
             # A message may hold sizes, which change as the case shrinks; its place does not.
             message = f"{type(crash).__name__} at {_place_of(crash)}"
             self.crashes[message] = crash
@@ -59,10 +65,30 @@ class _Subject:
         return 0
 
 
-def _place_of(crash: Exception) -> str:
+def _origin_of(crash: Exception) -> TracebackType | None:
     frame = crash.__traceback__
     while frame and frame.tb_next:
         frame = frame.tb_next
+    return frame
+
+
+def _is_decline(crash: Exception, kernel: object) -> bool:
+    """PyTorch raises NotImplementedError too, so it takes a `raise` in the kernel's own code."""
+    if isinstance(crash, UnsupportedError):
+        return True
+    if not isinstance(crash, NotImplementedError) or not (origin := _origin_of(crash)):
+        return False
+    code = origin.tb_frame.f_code
+    package = origin.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    own = str(getattr(getattr(kernel, "func", kernel), "__module__", "")).partition(".")[0]
+    installed = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    foreign = package == "torch" or code.co_filename.startswith(installed)
+    stated = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    return stated and (package == own or not foreign)
+
+
+def _place_of(crash: Exception) -> str:
+    frame = _origin_of(crash)
     return f"{frame.tb_frame.f_code.co_name}, line {frame.tb_lineno}" if frame else "?"
 
 
@@ -123,6 +149,7 @@ def check_kernel(
     *,
     device: Any = None,
     exact: bool = False,
+    allow_undecided: bool = False,
     numerics: NumericsLike = None,
     seed: int = 0,
     rounds: int = 0,
@@ -137,11 +164,13 @@ def check_kernel(
     results as `assert_matches` takes them. It raises NotImplementedError for a case that it does
     not take. The first wrong result or other exception is shrunk, in up to `max_trials` runs, and
     raised as a `Mismatch`. Cases across ranks are run only if `parallel` is among the keys.
+    If nothing is wrong but a case is undecided, that fails too, or with `allow_undecided` warns.
     """
     __tracebackhide__ = True
     # A context of its own, since the kernel may use the usual one while the search holds this.
     context, report = Context(backend), KernelReport()
     options = {"exact": exact, "max_trials": max_trials, "one_scale": one_scale}
+    first_undecided: Case | None = None
     for name, purpose, case in suite(op, seed=seed, one_scale=one_scale, **keys):
         if "parallel" in case.metadata and "parallel" not in keys:
             continue
@@ -156,7 +185,9 @@ def check_kernel(
             continue
         if found.failing:
             raise _failure(f"case {name}, made for {purpose}", found, subject, case, exact, context)
-        report.passed.append(name)
+        if found.undecided:
+            first_undecided = first_undecided or case.with_results(subject.first_results or {})
+        (report.undecided if found.undecided else report.passed).append(name)
     if rounds:
         subject, model = _Subject(kernel, device), Case(op, numerics=numerics, **keys)
         found = _search(c.fuzz, model, subject, context, seed=seed, rounds=rounds, **options)
@@ -164,8 +195,17 @@ def check_kernel(
             title = f"random case {found.round} of seed {seed}"
             raise _failure(title, found, subject, None, exact, context)
         report.random_passed = found.passed
-    elif not report.passed:
+        report.undecided += [f"{found.undecided} random cases"] if found.undecided else []
+    elif not report.passed and not report.undecided:
         reasons = "; ".join(dict.fromkeys(report.declined.values()))
         why = f"the kernel declined them all: {reasons}" if report.declined else "give rounds"
         raise AssertionError(f"no case of the suite was tried for {op} with {keys}; {why}")
+    if report.undecided:
+        message = f"nothing is plainly wrong, but {', '.join(report.undecided)} stayed undecided"
+        if not allow_undecided and first_undecided is not None:
+            judgement = first_undecided.judge(exact=exact, context=context)
+            raise Mismatch(f"{message}\n{judgement}", first_undecided, judgement)
+        if not allow_undecided:
+            raise AssertionError(message)
+        warnings.warn(message, UndecidedWarning, stacklevel=2)
     return report

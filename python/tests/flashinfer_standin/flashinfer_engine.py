@@ -35,7 +35,8 @@ def routes_of(case):
 
 
 def c_results(case, stages=False, **items):
-    solved = case.replace(**items).run(stages=stages, context=moebit.Context("ref"))
+    # FlashInfer ignores what its kernel does not read.
+    solved = case.replace(**items).upgrade().run(stages=stages, context=moebit.Context("ref"))
     return solved.to_torch().results
 
 

@@ -82,7 +82,10 @@ def test_names_imported_earlier_are_watched_and_restored(monkeypatch):
 
 
 def test_a_call_that_fits_no_case_still_runs():
-    with watch_flashinfer() as calls, pytest.warns(SkippedCallWarning, match="shuffled"):
+    with (
+        watch_flashinfer(raises=False) as calls,
+        pytest.warns(SkippedCallWarning, match="shuffled"),
+    ):
         data, _ = fi.nvfp4_quantize(random(128, 64), torch.ones(1), do_shuffle=True)
     assert data.shape == (128, 32) and calls[0].judgement is None
 

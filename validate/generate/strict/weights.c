@@ -212,9 +212,9 @@ static moebit_status arrange(const moebit_strict *strict, moebit_weight_layout l
         {"weight_layout", moebit_choice_name("weight_layout", (int)layout)}};
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
         MOEBIT_PROPAGATE(moebit_file_set(request, keys[i][0], keys[i][1], generator->error));
-    moebit_run_options options = {.size = sizeof options, .results_only = true};
-    MOEBIT_PROPAGATE(
-        moebit_case_run(generator->converter, request, &options, result, generator->error));
+    MOEBIT_PROPAGATE(moebit_file_create(result, generator->error));
+    MOEBIT_PROPAGATE(moebit_runner_execute(generator->converter, request,
+                                           &(moebit_runner_options){0}, *result, generator->error));
     for (const moebit_entry *at = NULL; (at = moebit_file_next(*result, at));) {
         moebit_tensor tensor;
         MOEBIT_PROPAGATE(moebit_file_view(*result, at->name, &tensor, generator->error));

@@ -47,10 +47,24 @@ static void put_text(FILE *page, const char *text)
             fputc((unsigned char)*text < ' ' ? ' ' : *text, page);
 }
 
+/* What could not be judged counts among the undecided. */
+static moebit_verdict verdict_of(const moebit_judgement *judgement)
+{
+    return judgement->numerics ? judgement->verdict : MOEBIT_VERDICT_UNDECIDED;
+}
+
 static void put_verdict(FILE *page, moebit_verdict verdict)
 {
     const char *name = moebit_verdict_name(verdict);
     fprintf(page, "<b class=\"%s\">%s</b>", name, name);
+}
+
+static void put_outcome(FILE *page, const moebit_judgement *judgement)
+{
+    if (judgement->numerics)
+        put_verdict(page, judgement->verdict);
+    else
+        fputs("<b class=\"undecided\">not judged</b>", page);
 }
 
 static int shade_of(float error)
@@ -147,7 +161,7 @@ static void put_judgement(FILE *page, const moebit_judgement *judgement, const c
                           size_t number)
 {
     fprintf(page, "<section id=\"case%zu\"><h1>", number);
-    put_verdict(page, judgement->verdict);
+    put_outcome(page, judgement);
     fputc(' ', page);
     put_text(page, title);
     fputs("</h1>\n<p>", page);
@@ -172,10 +186,10 @@ static void put_index(FILE *page, const moebit_judgement *const *judgements,
     for (int verdict = MOEBIT_VERDICT_WRONG; verdict >= MOEBIT_VERDICT_IDENTICAL; verdict--)
         for (size_t i = 0; i < count; i++) {
             const moebit_judgement *at = judgements[i];
-            if ((int)at->verdict != verdict)
+            if ((int)verdict_of(at) != verdict)
                 continue;
             fputs("<tr><td>", page);
-            put_verdict(page, at->verdict);
+            put_outcome(page, at);
             fprintf(page, "<td><a href=\"#case%zu\">", i);
             put_text(page, titles[i]);
             fprintf(page, "</a><td>%s<td>%s\n", at->stage ? at->stage : "",

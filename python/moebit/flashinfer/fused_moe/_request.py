@@ -59,6 +59,7 @@ ROUTING_METHODS = (
     "sigmoid",
     "topk_sigmoid",
 )
+BIASED_METHODS = ("deepseek_v3", "minimax2")  # which read routed_scaling_factor too
 
 
 @dataclass(kw_only=True)
@@ -248,14 +249,17 @@ class Request:
         expect("routing_bias", self.routing_bias, FLOATS, [self.num_experts])
         method = RoutingMethodType(self.routing_method_type)
         require(method != RoutingMethodType.Unspecified, "Unspecified is not a routing method")
-        grouped = (self.n_group or 0) > 1
+        # The kernels ignore what their method does not read, and moebit refuses it.
+        name = ROUTING_METHODS[method]
+        grouped = (self.n_group or 0) > 1 and name == "deepseek_v3"
+        biased = name in BIASED_METHODS
         return options | present(
             logits=self.routing_logits,
-            routing_bias=self.routing_bias,
-            routing_method=ROUTING_METHODS[method],
+            routing_bias=self.routing_bias if biased else None,
+            routing_method=name,
             top_k=self.top_k,
             n_group=self.n_group if grouped else None,
             topk_group=(self.topk_group or 0) if grouped else None,
-            routed_scaling_factor=self.routed_scaling_factor,
-            renormalize=bool(self.norm_topk_prob),
+            routed_scaling_factor=self.routed_scaling_factor if biased else None,
+            renormalize=bool(self.norm_topk_prob) if name == "sigmoid_renorm" else None,
         )
