@@ -20,7 +20,7 @@ def packed_by_vllm(ids, weights):
     return ids << 16 | weights.bfloat16().view(torch.int16)
 
 
-def gpt_oss_step(case, ids, weights, ep_rank=0, ep_size=1):
+def gpt_oss_step(case, ids, weights, ep_rank=0, ep_size=1, **further):
     count = len(case["w13"]) // ep_size
     experts = slice(ep_rank * count, (ep_rank + 1) * count)
     arguments = trtllm_fp4_arguments(case, experts)
@@ -43,7 +43,7 @@ def gpt_oss_step(case, ids, weights, ep_rank=0, ep_size=1):
         "output": torch.full_like(case["x"], torch.nan),
         "tune_max_num_tokens": 512,
     }
-    fi.trtllm_fp4_block_scale_routed_moe(**arguments)
+    fi.trtllm_fp4_block_scale_routed_moe(**arguments | further)
     return arguments["output"], torch.arange(experts.start, experts.stop, dtype=torch.int32)
 
 
@@ -67,6 +67,14 @@ def test_mxfp4_experts_with_packed_routing(act_format, ep_rank, ep_size):
     routed = with_routes(case, ids, weights.bfloat16())
     expected = c_results(routed, numerics="trtllm", keep=kept, local_expert_offset=int(kept[0]))
     assert_same_bits(output, expected["y"])
+
+
+@pytest.mark.parametrize("act_format", ["bf16", "mxfp8"])
+def test_the_mx_kernels_do_not_read_the_output_scalars(act_format):
+    case = gpt_oss(act_format)
+    scalars = dict.fromkeys(fi.fused_moe._formats.SCALARS, torch.full((4,), 3.0))
+    scaled, _ = gpt_oss_step(case, *routes_of(case), **scalars)
+    assert_same_bits(scaled, gpt_oss_step(case, *routes_of(case))[0])
 
 
 def test_a_chunk_of_tokens_keeps_its_bits():

@@ -196,7 +196,7 @@ def test_a_lora_delta_that_is_equal_for_all_routes_is_a_bias():
 
 
 def test_keywords_of_other_releases():
-    case = checkpoint(activation="gelu")
+    case = checkpoint(activation="gelu_tanh")
     expected = c_results(case, numerics="trtllm")["y"]
     further = {"gated_act_type": 1, "tile_tokens_dim": 8, "autotune_use_cuda_graph": True}
     further |= {"valid_hidden_size": 256, "hidden_states_scale_layout": LINEAR, "tactic": (8, 0)}

@@ -61,7 +61,8 @@ def _scalars(request: Request, required: bool) -> dict[str, Tensor]:
     for name in SCALARS:
         require(name in given or not required, f"{name} is required for this type of input")
         expect(name, given.get(name), torch.float32, [request.experts])
-    return given
+    # The kernels that need no scalars, those for MXFP8 and BF16 tokens, never read them.
+    return given if required else {}
 
 
 def _scale_bytes(name: str, scale: Tensor | None, experts: int, rows: int, cols: int) -> Tensor:

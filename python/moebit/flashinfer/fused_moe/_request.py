@@ -43,7 +43,7 @@ OTHER_FP4_RELEASES = OTHER_RELEASES | {
 }
 ACTIVATIONS = {
     ActivationType.Swiglu: "silu",
-    ActivationType.Geglu: "gelu",
+    ActivationType.Geglu: "gelu_tanh",
     ActivationType.Relu2: "relu2",
     ActivationType.Situ: "situ",
 }
