@@ -1,5 +1,5 @@
 /* The mutation suite. The judge's limits were set with seeds 1 to 3, 100, 200, 300 and 400, and
- * this measures with another. Usage: test_judge_mutations [SEED [VARIANTS]] */
+ * this measures with another. Usage: test_judge_mutations [SEED [VARIANTS [SPACING]]] */
 #include "moebit/judge.h"
 #include "moebit/suite.h"
 #include "tests/judge/kernel.h"
@@ -21,6 +21,7 @@ enum {
 
 static uint64_t seed = DEFAULT_SEED;
 static int variants = DEFAULT_VARIANTS;
+static int preset_spacing = 23;
 
 /* Each fault, and the case of the suite that it is run on. Words after an id name one of its
  * forms. */
@@ -117,14 +118,15 @@ static const char *causes_of(const moebit_judgement *judgement)
 {
     char *text = scratch(32);
     for (int i = 0; i < judgement->cause_count; i++)
-        snprintf(text + strlen(text), 4, " %s", judgement->causes[i]->id);
+        snprintf(text + strlen(text), 5, " %s", judgement->causes[i]->id);
     return *text ? text : " none";
 }
 
 static bool names(const moebit_judgement *judgement, const char *fault)
 {
     for (int i = 0; i < judgement->cause_count && i < 3; i++)
-        if (strncmp(judgement->causes[i]->id, fault, 2) == 0)
+        if (strlen(judgement->causes[i]->id) == strcspn(fault, " ") &&
+            strncmp(judgement->causes[i]->id, fault, strcspn(fault, " ")) == 0)
             return true;
     return false;
 }
@@ -155,6 +157,36 @@ TEST(planted_faults_are_caught_and_named)
     }
     assert_true(100 * caught >= 95 * COUNT(mutations));
     assert_true(100 * named >= 90 * COUNT(mutations));
+}
+
+/* A preset that a case names is where the search starts, and changes what lies between the steps.
+ * Each fault meets TRT-LLM's and some of the others; with a SPACING of 1, all. */
+TEST(every_fault_is_named_under_every_preset)
+{
+    const char *const *presets = moebit_choices("preset");
+    int runs = 0, missed = 0;
+    for (int i = 0; i < COUNT(mutations); i++)
+        for (int preset = 1; presets[preset]; preset++) {
+            const struct mutation *at = &mutations[i];
+            if (preset != MOEBIT_PRESET_TRTLLM && (i + preset) % preset_spacing != 0)
+                continue;
+            moebit_file *file = suite_case(at->inputs, seed);
+            assert_done(moebit_file_set(file, "numerics", presets[preset], &error));
+            /* The kernel takes the widest input scale, whatever the preset does. */
+            if (moebit_file_find(file, "w2_input_scale"))
+                with_keys(file, "input_scales=max");
+            moebit_judgement *judgement = judged(file, at->fault, 100 * seed + (uint64_t)i);
+            if (judgement->verdict != MOEBIT_VERDICT_WRONG || !names(judgement, at->fault)) {
+                print_message("%s on %s under %s is %s, causes%s\n", at->fault, at->inputs,
+                              presets[preset], moebit_verdict_name(judgement->verdict),
+                              causes_of(judgement));
+                missed++;
+            }
+            moebit_judgement_destroy(judgement);
+            runs++;
+        }
+    print_message("%d runs under other presets: %d missed\n", runs, missed);
+    assert_in_range(missed, 0, seed == DEFAULT_SEED ? 0 : runs / 20);
 }
 
 TEST(faults_outside_the_catalogue_are_wrong_and_located)
@@ -225,8 +257,10 @@ int main(int argc, char **argv)
 {
     seed = argc > 1 ? strtoull(argv[1], NULL, 10) : seed;
     variants = argc > 2 ? (int)strtol(argv[2], NULL, 10) : variants;
+    preset_spacing = argc > 3 ? (int)strtol(argv[3], NULL, 10) : preset_spacing;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planted_faults_are_caught_and_named),
+        cmocka_unit_test(every_fault_is_named_under_every_preset),
         cmocka_unit_test(faults_outside_the_catalogue_are_wrong_and_located),
         cmocka_unit_test(legitimate_variants_raise_no_alarm),
     };
