@@ -21,7 +21,7 @@ static cli_exit run(const cli_args *args)
             moebit_error_set(&error, MOEBIT_INVALID,
                              "%s: the kernel does not fail, so there is nothing to shrink", path);
     if (status == MOEBIT_OK)
-        status = cli_report_search(args, &result, cli_text(args, "output", NULL), &error);
+        status = cli_report_search(args, &result, 1, cli_text(args, "output", NULL), &error);
     moebit_file_close(result.failing);
     moebit_file_close(file);
     return cli_finish(status, &error);

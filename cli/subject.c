@@ -125,36 +125,88 @@ static void print_inputs(const moebit_file *file, const char *path)
     cli_print("saved %s: %zu bytes of tensors%s", path, bytes, list);
 }
 
-moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *result,
+static const char *outcome_of(const moebit_fuzz_result *result)
+{
+    if (!result->failing)
+        return result->undecided ? "undecided" : "passed";
+    return result->crashed ? "crashed" : "wrong";
+}
+
+static json_t *failure_as_json(const moebit_fuzz_result *result, const char *path)
+{
+    return json_pack("{s:s, s:o, s:o, s:o, s:o, s:I}", "outcome", outcome_of(result), "file",
+                     cli_json_text(result->failing ? path : NULL), "detail",
+                     cli_json_text(result->detail), "kind",
+                     cli_json_text(result->failing ? result->kind : NULL), "round",
+                     result->round < 0 ? json_null() : json_integer(result->round), "trials",
+                     (json_int_t)result->trials);
+}
+
+static void print_failure(const moebit_fuzz_result *result, const char *path)
+{
+    if (result->round >= 0)
+        cli_print("round %" PRId64 " fails (%s); add --first %" PRId64 " --rounds 1 to replay it",
+                  result->round, result->kind, result->round);
+    cli_print("%s, after %" PRId64 " runs of shrinking: %s", outcome_of(result), result->trials,
+              result->detail);
+    print_inputs(result->failing, path);
+}
+
+/* "failing.safetensors", "failing-2.safetensors" and so on. */
+static void name_failure_file(const char *first, int index, char path[PATH_MAX])
+{
+    const char *extension = strrchr(first, '.');
+    if (!extension || strchr(extension, '/'))
+        extension = first + strlen(first);
+    if (index == 0)
+        snprintf(path, PATH_MAX, "%s", first);
+    else
+        snprintf(path, PATH_MAX, "%.*s-%d%s", (int)(extension - first), first, index + 1,
+                 extension);
+}
+
+static moebit_status print_as_json(const moebit_fuzz_result *results, int count, const char *first,
+                                   moebit_error *error)
+{
+    json_t *others = json_array();
+    for (int i = 1; i < count; i++) {
+        char path[PATH_MAX];
+        name_failure_file(first, i, path);
+        others = cli_json_with(others, failure_as_json(&results[i], path));
+    }
+    json_t *object = failure_as_json(results, first);
+    if (json_object_update_new(
+            object,
+            json_pack("{s:I, s:I, s:I, s:I, s:o}", "passed", (json_int_t)results->passed, "skipped",
+                      (json_int_t)results->skipped, "undecided", (json_int_t)results->undecided,
+                      "repeated", (json_int_t)results->repeated, "others", others)) != 0) {
+        json_decref(object);
+        object = NULL;
+    }
+    return cli_print_json(object, error);
+}
+
+moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *results, int count,
                                 const char *path, moebit_error *error)
 {
-    const moebit_file *failing = result->failing;
-    if (failing)
-        MOEBIT_PROPAGATE(cli_about(path, moebit_file_save(failing, path, error), error));
-    const char *outcome = !failing          ? (result->undecided ? "undecided" : "passed")
-                          : result->crashed ? "crashed"
-                                            : "wrong";
-    if (args->json)
-        return cli_print_json(
-            json_pack("{s:s, s:o, s:o, s:o, s:I, s:I, s:I, s:I}", "outcome", outcome, "file",
-                      cli_json_text(failing ? path : NULL), "detail", cli_json_text(result->detail),
-                      "round", result->round < 0 ? json_null() : json_integer(result->round),
-                      "passed", (json_int_t)result->passed, "skipped", (json_int_t)result->skipped,
-                      "trials", (json_int_t)result->trials, "undecided",
-                      (json_int_t)result->undecided),
-            error);
-    if (!failing) {
-        cli_print("no failure: %" PRId64 " passed, %" PRId64 " skipped", result->passed,
-                  result->skipped);
-        if (result->undecided)
-            cli_print("%" PRId64 " undecided; --data strict would decide", result->undecided);
-        return MOEBIT_OK;
+    for (int i = 0; i < count && results[i].failing; i++) {
+        char own[PATH_MAX];
+        name_failure_file(path, i, own);
+        MOEBIT_PROPAGATE(cli_about(own, moebit_file_save(results[i].failing, own, error), error));
+        if (!args->json)
+            print_failure(&results[i], own);
     }
-    if (result->round >= 0)
-        cli_print("round %" PRId64 " fails; add --first %" PRId64 " --rounds 1 to replay it",
-                  result->round, result->round);
-    cli_print("%s, after %" PRId64 " runs of shrinking: %s", outcome, result->trials,
-              result->detail);
-    print_inputs(failing, path);
+    if (args->json)
+        return print_as_json(results, count, path, error);
+    if (!results->failing)
+        cli_print("no failure: %" PRId64 " passed, %" PRId64 " skipped", results->passed,
+                  results->skipped);
+    else if (results->round >= 0)
+        cli_print("%d kind%s of failure, met %" PRId64 " more times; %" PRId64 " passed, %" PRId64
+                  " skipped",
+                  count, count > 1 ? "s" : "", results->repeated, results->passed,
+                  results->skipped);
+    if (results->undecided)
+        cli_print("%" PRId64 " undecided; --data strict would decide", results->undecided);
     return MOEBIT_OK;
 }

@@ -17,6 +17,8 @@
         "trials", "N", "kernel runs to spend on shrinking (default 300)"                         \
     }
 
+#define CLI_TIMED_OUT "the command timed out"
+
 typedef struct cli_subject {
     moebit_context *context; /* computes what is expected */
     moebit_context *other;   /* --against BACKEND */
@@ -35,8 +37,9 @@ moebit_status cli_open_subject(const cli_args *args, moebit_file *file, cli_subj
                                moebit_error *error);
 void cli_close_subject(cli_subject *subject);
 
-/* Saves a failing case to `path` and reports it, or that there is none. */
-moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *result,
+/* Saves the first of `count` failing cases to `path` and the others beside it, and reports them, or
+ * that there is none. The first result has the search's counts in either case. */
+moebit_status cli_report_search(const cli_args *args, const moebit_fuzz_result *results, int count,
                                 const char *path, moebit_error *error);
 
 /* subject_command.c */

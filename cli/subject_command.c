@@ -98,7 +98,7 @@ static moebit_status await(pid_t child, int64_t timeout, moebit_error *error)
     if (interrupted || ended < 0)
         return moebit_error_set(error, MOEBIT_IO_ERROR, "interrupted");
     if (ended == 0)
-        return moebit_error_set(error, MOEBIT_DEVICE_ERROR, "the command timed out");
+        return moebit_error_set(error, MOEBIT_DEVICE_ERROR, CLI_TIMED_OUT);
     if (!WIFEXITED(status))
         return moebit_error_set(error, MOEBIT_DEVICE_ERROR, "the command was ended by signal %d",
                                 WTERMSIG(status));

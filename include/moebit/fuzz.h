@@ -29,6 +29,10 @@ typedef struct moebit_fuzz_options {
     int32_t data;      /* a moebit_data; default -1, which draws one */
     int32_t reserved;
     bool one_scale; /* as for moebit_case_generate */
+
+    /* For both functions: kinds of failure that were found before, each ended by a newline. They
+     * are counted and passed over, so that a search can go on to others. Default NULL. */
+    const char *known;
 } moebit_fuzz_options;
 
 MOEBIT_API void moebit_fuzz_defaults(moebit_fuzz_options *options, size_t size);
@@ -46,6 +50,10 @@ typedef struct moebit_fuzz_result {
     int64_t skipped;   /* drawn cases that were invalid, or that the kernel does not take */
     int64_t round;     /* the one that failed, or -1 */
     int64_t undecided; /* cases that neither passed nor were wrong */
+    int64_t repeated;  /* failures of a known kind */
+    /* Of `failing`: the id of a cause that reproduces it, else "no known cause"; or the message of
+     * its crash. */
+    char kind[128];
 } moebit_fuzz_result;
 
 /* Removes tokens, slots, experts and blocks of columns while the kernel still fails in the same
@@ -56,7 +64,8 @@ MOEBIT_API moebit_status moebit_shrink(moebit_context *context, const moebit_fil
 
 /* Draws inputs for the keys of `model`, a case without tensors, until the kernel fails on one,
  * and shrinks that. With `any_keys`, it draws the other keys and the numerics too. It is an error
- * if no case could be tried. */
+ * if no case could be tried. To go on after a failure, add its kind to `known` and start from the
+ * next round. */
 MOEBIT_API moebit_status moebit_fuzz(moebit_context *context, const moebit_file *model,
                                      const moebit_fuzz_options *options, moebit_fuzz_result *result,
                                      moebit_error *error);

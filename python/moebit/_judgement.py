@@ -40,9 +40,11 @@ class Cause:
     description: str
     distance: float
     reproduces: bool  # otherwise it explains only a part
+    circumstantial: bool  # it tells which tokens are wrong, but not their values
 
     def __str__(self) -> str:
         share = "reproduces it" if self.reproduces else "explains a part"
+        share = "a guess from which tokens are wrong" if self.circumstantial else share
         return f"{self.id} in {self.stage}: {self.description} ({share})"
 
 

@@ -46,6 +46,16 @@ expect 0 "no failure" fuzz moe --rounds 6 --command "./kernel numerics=cutlass" 
 expect 1 "x [1, 32]" fuzz quantize --format mxfp4 --against recipe=ocp -o small
 expect 1 '"outcome": "wrong"' fuzz norm --set eps=1e-5 --command "./kernel eps=1e-6" --json
 expect 1 wrong check failing.safetensors
+cat >moody <<'KERNEL'
+#!/bin/sh
+[ $(($(wc -c <"$1") % 3)) = 0 ] && exit 7
+exec ./kernel eps=1e-6 "$@"
+KERNEL
+chmod +x moody
+expect 1 "kinds of failure" fuzz norm --set eps=1e-5 --command ./moody --rounds 20 --trials 0 -o found.case
+test "$(grep -c "fails (N1)" output) $(grep -c "fails (.*status 7" output)" = "1 1"
+test -e found-2.case
+expect 1 "1 kind of failure, met 0" fuzz norm --command "sleep 30;" --timeout 1 --trials 0 -o small
 expect 2 "--against" fuzz quantize --against recipe=none
 expect 2 "no case could be tried" fuzz norm --data strict
 

@@ -6,6 +6,9 @@
 #include "validate/case/case_keys.h"
 #include "validate/case/registry.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #define DEFAULT_TRIALS 300
 #define DEFAULT_ROUNDS 200
 
@@ -44,21 +47,53 @@ moebit_status moebit_join_case(const moebit_file *inputs, const moebit_file *res
     return MOEBIT_OK;
 }
 
-static moebit_status judge(moebit_context *context, const moebit_file *joined, bool exact,
-                           bool diagnose, moebit_attempt *attempt)
+void moebit_name_failure(const moebit_attempt *attempt, char *kind, size_t size)
+{
+    const char *text = attempt->end == MOEBIT_ATTEMPT_CRASHED ? attempt->cause.message
+                       : attempt->fault                       ? attempt->fault
+                                                              : "no known cause";
+    snprintf(kind, size, "%.*s", (int)strcspn(text, "\n"), text);
+}
+
+static bool is_known(const char *known, const char *kind)
+{
+    size_t length = strlen(kind);
+    for (const char *end = NULL; known && (end = strchr(known, '\n')); known = end + 1)
+        if ((size_t)(end - known) == length && memcmp(known, kind, length) == 0)
+            return true;
+    return false;
+}
+
+/* A quantizer's causes each hold for blocks of their own, so any new one is a finding. Other causes
+ * are readings of one error, which is known if one of them is. */
+static const char *choose_fault(const moebit_judgement *judgement, const char *known, bool apart)
+{
+    const char *fault = NULL;
+    for (int i = 0; i < judgement->cause_count && judgement->causes[i]->reproduces; i++) {
+        const char *id = judgement->causes[i]->id;
+        if (is_known(known, id) != apart)
+            return id;
+        fault = fault ? fault : id;
+    }
+    return fault;
+}
+
+static moebit_status judge(moebit_context *context, const moebit_file *joined,
+                           const moebit_fuzz_options *search, bool diagnose,
+                           moebit_attempt *attempt)
 {
     moebit_judge_options options;
     moebit_judge_defaults(&options, sizeof options);
-    options.exact = exact;
-    options.no_causes = !diagnose;
+    options.exact = search->exact;
+    options.no_causes = !diagnose && !search->known;
     moebit_judgement *judgement = NULL;
     MOEBIT_PROPAGATE(moebit_judge(context, joined, &options, &judgement, &attempt->cause));
     attempt->end =
         judgement->verdict == MOEBIT_VERDICT_WRONG ? MOEBIT_ATTEMPT_WRONG : MOEBIT_ATTEMPT_PASSED;
     attempt->undecided = judgement->verdict == MOEBIT_VERDICT_UNDECIDED;
     moebit_error_format(&attempt->cause, MOEBIT_OK, "%s", judgement->detail);
-    if (judgement->cause_count > 0 && judgement->causes[0]->reproduces)
-        attempt->fault = judgement->causes[0]->id;
+    attempt->fault = choose_fault(judgement, search->known,
+                                  strcmp(moebit_file_get(joined, "op"), "quantize") == 0);
     moebit_judgement_destroy(judgement);
     return MOEBIT_OK;
 }
@@ -84,7 +119,7 @@ static moebit_status run_and_judge(moebit_context *context, const moebit_file *i
         if (at->bytes == 0 && moebit_is_output_name(at->name))
             status = moebit_file_set(joined, MOEBIT_PARTIAL_KEY, "1", &attempt->cause);
     if (status == MOEBIT_OK)
-        status = judge(context, joined, options->exact, diagnose, attempt);
+        status = judge(context, joined, options, diagnose, attempt);
     moebit_file_close(joined);
     return status == MOEBIT_INVALID ? MOEBIT_OK : status;
 }
@@ -102,6 +137,12 @@ moebit_status moebit_try_kernel(moebit_context *context, const moebit_file *inpu
     moebit_file_close(expected);
     if (status == MOEBIT_OK)
         status = run_and_judge(context, inputs, options, diagnose, attempt);
+    char kind[sizeof((moebit_fuzz_result *)NULL)->kind];
+    moebit_name_failure(attempt, kind, sizeof kind);
+    if (attempt->end > MOEBIT_ATTEMPT_PASSED && is_known(options->known, kind)) {
+        attempt->end = MOEBIT_ATTEMPT_PASSED;
+        attempt->repeated = true;
+    }
     if (status == MOEBIT_OK)
         return MOEBIT_OK;
     moebit_file_close(attempt->results);

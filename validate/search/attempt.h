@@ -16,6 +16,7 @@ typedef enum moebit_attempt_end {
 typedef struct moebit_attempt {
     moebit_attempt_end end;
     bool undecided; /* it ended as PASSED, and the search goes on, but it counts as no pass */
+    bool repeated;  /* likewise; it failed, but in a way that is known */
     moebit_error cause;
     const char *fault; /* static: the id of a catalogued one that reproduces the results, or NULL */
     moebit_file *results; /* the kernel's, or NULL; close them before the inputs */
@@ -25,6 +26,9 @@ typedef struct moebit_attempt {
 moebit_status moebit_try_kernel(moebit_context *context, const moebit_file *inputs,
                                 const moebit_fuzz_options *options, bool diagnose,
                                 moebit_attempt *attempt, moebit_error *error);
+
+/* The `kind` of moebit_fuzz_result. */
+void moebit_name_failure(const moebit_attempt *attempt, char *kind, size_t size);
 
 /* A case with the keys and inputs of `inputs` and the out.* tensors of `results`, which may be
  * NULL. It borrows from both. Close it even after a failure. */

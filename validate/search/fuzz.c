@@ -89,7 +89,9 @@ static moebit_status play_round(moebit_context *context, const moebit_file *mode
     else
         moebit_error_format(error, status, "%s", attempt->cause.message);
     found->skipped += attempt->end < MOEBIT_ATTEMPT_PASSED;
-    found->passed += attempt->end == MOEBIT_ATTEMPT_PASSED && !attempt->undecided;
+    found->passed +=
+        attempt->end == MOEBIT_ATTEMPT_PASSED && !attempt->undecided && !attempt->repeated;
+    found->repeated += attempt->repeated;
     found->undecided += attempt->undecided;
     if (status == MOEBIT_OK && attempt->end > MOEBIT_ATTEMPT_PASSED) {
         found->round = round;
@@ -117,7 +119,7 @@ static moebit_status fuzz(moebit_context *context, const moebit_file *model,
         MOEBIT_PROPAGATE(
             play_round(context, model, &wanted, wanted.first_round + i, &attempt, &found, error));
     moebit_sized_write(result, result->size, &found, sizeof found);
-    if (found.passed || found.undecided || found.failing)
+    if (found.passed || found.undecided || found.repeated || found.failing)
         return MOEBIT_OK;
     moebit_status status =
         attempt.end == MOEBIT_ATTEMPT_DECLINED ? MOEBIT_UNSUPPORTED : MOEBIT_INVALID;

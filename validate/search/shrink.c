@@ -148,6 +148,7 @@ moebit_status moebit_shrink_failure(moebit_context *context, const moebit_file *
 {
     shrinker at = {context, options, inputs, attempt, .error = error};
     moebit_file *joined = NULL;
+    moebit_name_failure(attempt, result->kind, sizeof result->kind);
     moebit_status status = shrink_all(&at);
     if (status == MOEBIT_OK)
         status = moebit_join_case(at.best, attempt->results, &joined, error);
@@ -190,7 +191,8 @@ static moebit_status shrink_case(moebit_context *context, const moebit_file *fil
         moebit_error_format(error, status, "%s", attempt.cause.message);
     }
     found.undecided = attempt.undecided;
-    found.passed = attempt.end == MOEBIT_ATTEMPT_PASSED && !attempt.undecided;
+    found.passed = attempt.end == MOEBIT_ATTEMPT_PASSED && !attempt.undecided && !attempt.repeated;
+    found.repeated = attempt.repeated;
     if (status == MOEBIT_OK && attempt.end != MOEBIT_ATTEMPT_PASSED)
         status = moebit_shrink_failure(context, inputs, &wanted, &attempt, &found, error);
     moebit_file_close(attempt.results);

@@ -13,7 +13,10 @@ from moebit._results import Results, named_results
 
 
 class Mismatch(AssertionError):
-    """Results that do not pass. `case` holds them with their inputs; a crash has no `judgement`."""
+    """Results that do not pass. `case` holds them with their inputs; a crash has no `judgement`.
+
+    From `check_kernel`, `kind` names the failure, and `others` has one for each further kind.
+    """
 
     def __init__(self, message: str, case: Case, judgement: Judgement | None = None) -> None:
         super().__init__(message)
@@ -21,6 +24,8 @@ class Mismatch(AssertionError):
         copies = {name: _file.host_array(name, t).copy() for name, t in case.tensors.items()}
         self.case = Case._of(dict(case.metadata), copies)
         self.judgement = judgement
+        self.kind = ""
+        self.others: list[Mismatch] = []
 
     def __reduce__(self) -> Any:
         return type(self), (str(self), self.case)

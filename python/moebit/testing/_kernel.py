@@ -15,13 +15,14 @@ from moebit import _file
 from moebit._callback import Callback
 from moebit._case import RESULT, Case
 from moebit._context import Context, held
-from moebit._errors import UnsupportedError
+from moebit._errors import InvalidError, UnsupportedError
 from moebit._fields import fill, read
 from moebit._judgement import Judgement
 from moebit._library import c, checked, choice_value, headers, struct
 from moebit._numerics import NumericsLike
 from moebit._results import Results, named_results
 from moebit.testing._assert import Mismatch, UndecidedWarning
+from moebit.testing._recipes import fitting_recipes
 from moebit.testing._suite import suite
 
 
@@ -31,13 +32,16 @@ class KernelReport:
     declined: dict[str, str] = field(default_factory=dict)  # and why the kernel took none of these
     random_passed: int = 0
     undecided: list[str] = field(default_factory=list)  # with allow_undecided
+    recipes: dict[str, list[str]] = field(default_factory=dict)  # of a quantizer, by format
 
 
 class _Subject:
     """The user's function as a moebit_kernel_function."""
 
-    def __init__(self, kernel: Callable[[Case], Results], device: Any) -> None:
-        self._kernel, self._device = kernel, device
+    def __init__(
+        self, kernel: Callable[[Case], Results], device: Any, quantized: list[Case]
+    ) -> None:
+        self._kernel, self._device, self._quantized = kernel, device, quantized
         self.crashes: dict[str, Exception] = {}  # by the message that the library knows them by
         self.declined: str | None = None
         self.first_results: dict[str, Any] | None = None
@@ -61,6 +65,9 @@ class _Subject:
                 _file.add_copy(handle, RESULT + name.removeprefix(RESULT), array)
             if self.first_results is None:
                 self.first_results = _file.copy_tensors(handle)
+            if case.op == "quantize":
+                given = Case._of(_file.metadata_of(inputs), _file.copy_tensors(inputs))
+                self._quantized.append(given.with_results(_file.copy_tensors(handle)))
             results[0], handle.value = handle.value, None
         return 0
 
@@ -143,6 +150,37 @@ def _failure(
     return Mismatch("\n".join(lines), small, judgement)
 
 
+class _Failures:
+    """One failure of each kind."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._found: list[Mismatch] = []
+
+    def add(self, failure: Mismatch, found: Any) -> None:
+        failure.kind = read(found, "kind")
+        self._found.append(failure)
+
+    @property
+    def known(self) -> str | None:
+        return "".join(f"{failure.kind}\n" for failure in self._found) or None
+
+    @property
+    def full(self) -> bool:
+        return len(self._found) >= self._most
+
+    def raise_all(self) -> None:
+        __tracebackhide__ = True
+        if not self._found:
+            return
+        first, *first.others = self._found
+        if first.others:
+            kinds = ", ".join(failure.kind for failure in self._found)
+            title = f"{len(self._found)} kinds of failure: {kinds}"
+            first.args = ("\n\n".join([title, *map(str, self._found)]),)
+        raise first
+
+
 def check_kernel(
     kernel: Callable[[Case], Results],
     op: str = "moe",
@@ -155,6 +193,7 @@ def check_kernel(
     rounds: int = 0,
     one_scale: bool = False,
     max_trials: int | None = None,
+    max_kinds: int = 8,
     backend: str = "cpu",
     **keys: Any,
 ) -> KernelReport:
@@ -162,41 +201,64 @@ def check_kernel(
 
     The kernel gets a Case, of NumPy arrays or of PyTorch tensors on `device`, and returns its
     results as `assert_matches` takes them. It raises NotImplementedError for a case that it does
-    not take. The first wrong result or other exception is shrunk, in up to `max_trials` runs, and
-    raised as a `Mismatch`. Cases across ranks are run only if `parallel` is among the keys.
+    not take. A wrong result or other exception is shrunk, in up to `max_trials` runs, and the
+    search goes on until it has `max_kinds` kinds of failure. One `Mismatch` lists each of them.
+    Cases across ranks are run only if `parallel` is among the keys.
     If nothing is wrong but a case is undecided, that fails too, or with `allow_undecided` warns.
     """
     __tracebackhide__ = True
     # A context of its own, since the kernel may use the usual one while the search holds this.
     context, report = Context(backend), KernelReport()
     options = {"exact": exact, "max_trials": max_trials, "one_scale": one_scale}
+    if max_kinds < 1:
+        raise InvalidError(f"max_kinds ({max_kinds}) must be positive")
     first_undecided: Case | None = None
+    failures = _Failures(max_kinds)
+    quantized: list[Case] = []
     for name, purpose, case in suite(op, seed=seed, one_scale=one_scale, **keys):
         if "parallel" in case.metadata and "parallel" not in keys:
             continue
-        subject = _Subject(kernel, device)
         case = case.replace(numerics=numerics) if numerics else case
+        while not failures.full:  # a quantizer may have several faults in one case
+            subject = _Subject(kernel, device, quantized)
+            try:
+                found = _search(c.shrink, case, subject, context, known=failures.known, **options)
+            except UnsupportedError:
+                if subject.declined is None:
+                    raise
+                report.declined[name] = subject.declined
+                break
+            if found.failing:
+                title = f"case {name}, made for {purpose}"
+                failures.add(_failure(title, found, subject, case, exact, context), found)
+            elif found.undecided:
+                first_undecided = first_undecided or case.with_results(subject.first_results or {})
+                report.undecided.append(name)
+            elif found.passed:
+                report.passed.append(name)
+            if not found.failing or case.op != "quantize":
+                break
+    model, first_round = Case(op, numerics=numerics, **keys), 0
+    while first_round != rounds and not failures.full:
+        subject = _Subject(kernel, device, quantized)
+        left = {"seed": seed, "first_round": first_round, "rounds": rounds - first_round}
         try:
-            found = _search(c.shrink, case, subject, context, **options)
-        except UnsupportedError:
-            if subject.declined is None:
-                raise
-            report.declined[name] = subject.declined
-            continue
-        if found.failing:
-            raise _failure(f"case {name}, made for {purpose}", found, subject, case, exact, context)
-        if found.undecided:
-            first_undecided = first_undecided or case.with_results(subject.first_results or {})
-        (report.undecided if found.undecided else report.passed).append(name)
-    if rounds:
-        subject, model = _Subject(kernel, device), Case(op, numerics=numerics, **keys)
-        found = _search(c.fuzz, model, subject, context, seed=seed, rounds=rounds, **options)
-        if found.failing:
-            title = f"random case {found.round} of seed {seed}"
-            raise _failure(title, found, subject, None, exact, context)
+            found = _search(
+                c.fuzz, model, subject, context, known=failures.known, **left, **options
+            )
+        except (InvalidError, UnsupportedError):
+            failures.raise_all()  # the rounds that were left were all passed over
+            raise
         report.random_passed = found.passed
         report.undecided += [f"{found.undecided} random cases"] if found.undecided else []
-    elif not report.passed and not report.undecided:
+        if not found.failing:
+            break
+        title = f"random case {found.round} of seed {seed}"
+        failures.add(_failure(title, found, subject, None, exact, context), found)
+        first_round = found.round + 1
+    failures.raise_all()
+    report.recipes = fitting_recipes(quantized, context)
+    if not rounds and not report.passed and not report.undecided:
         reasons = "; ".join(dict.fromkeys(report.declined.values()))
         why = f"the kernel declined them all: {reasons}" if report.declined else "give rounds"
         raise AssertionError(f"no case of the suite was tried for {op} with {keys}; {why}")
