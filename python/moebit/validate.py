@@ -1,56 +1,27 @@
-"""`python -m moebit.validate flashinfer`: the suite, run through the installed FlashInfer."""
+"""`python -m moebit.validate`: judges an installed FlashInfer's kernels, or vLLM's layers."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import moebit
 from moebit.testing import suite
 from moebit.testing._flashinfer import find_function
+from moebit.testing._row import Row
 
 __all__ = ["main"]
 
 FINE, FAILED, BAD_USAGE, UNSUPPORTED, UNDECIDED = range(5)
 # The major compute capabilities of FlashInfer's kernels, by a part of their names.
 CAPABILITIES = {"trtllm": (10, 12), "cute_dsl": (10,), "quant": (10, 11, 12)}
-
-
-@dataclass
-class Row:
-    case: str
-    function: str
-    verdict: str  # the judge's; or "error" if the function raised, or "skipped"
-    detail: str
-    judgement: moebit.Judgement | None = None
-    saved: Path | None = None
-
-    def as_json(self) -> dict[str, Any]:
-        judged = self.judgement
-        return {
-            "case": self.case,
-            "function": self.function,
-            "verdict": self.verdict,
-            "detail": self.detail,
-            "stage": judged and judged.stage,
-            "numerics": judged and judged.numerics,
-            "causes": [cause.id for cause in judged.causes] if judged else [],
-            "file": self.saved and str(self.saved),
-        }
-
-    def __str__(self) -> str:
-        lines = [f"{self.verdict:10} {self.case}  {self.function}  {self.detail}"]
-        if self.judgement and self.saved:
-            lines += str(self.judgement).splitlines()[1:]
-        return "\n".join(lines)
 
 
 def _moved(value: Any, device: str) -> Any:
@@ -65,7 +36,7 @@ def _obstacle(name: str, major: int) -> str | None:
     return None if major in majors else f"it needs compute capability {majors[0]}.x"
 
 
-def _rows(device: str, seed: int, exact: bool, folder: Path) -> Iterator[Row]:
+def _flashinfer_rows(device: str, seed: int, exact: bool, folder: Path) -> Iterator[Row]:
     from moebit.flashinfer._capture import Capture
     from moebit.flashinfer._engine import invocations
 
@@ -87,67 +58,86 @@ def _rows(device: str, seed: int, exact: bool, folder: Path) -> Iterator[Row]:
                 capture = Capture(name, (), arguments)
                 made = capture.case(function(**arguments))
             except Exception as error:  # FlashInfer's compiler and kernels raise many kinds
-                message = " ".join(str(error).split())[:300]
-                yield Row(case_name, title, "error", f"{type(error).__name__}: {message}")
+                yield Row.raised(case_name, title, error)
                 continue
-            judged = made.judge(exact=exact)
-            detail = judged.detail or f"under {judged.numerics}"
-            row = Row(case_name, title, judged.verdict, detail, judged)
-            if judged.verdict in ("wrong", "undecided"):
-                row.saved = folder / f"{case_name}.{title}.safetensors"
-                made.save(row.saved)
-            yield row
+            yield Row.judged(case_name, title, made, exact, folder)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m moebit.validate",
-        description="Run moebit's suite through another library's kernels, and judge the results.",
+    parser = argparse.ArgumentParser(prog="python -m moebit.validate")
+    libraries = parser.add_subparsers(dest="library", required=True)
+    flashinfer, vllm = (
+        libraries.add_parser(name, help=text, description=text)
+        for name, text in (
+            ("flashinfer", "Run moebit's suite through FlashInfer's kernels, and judge them."),
+            ("vllm", "Run layers through vLLM's MoE backends, and hold them to their checkpoints."),
+        )
     )
-    parser.add_argument("library", choices=["flashinfer"])
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("flashinfer-report"),
-        metavar="DIR",
-        help="for report.html, report.json and the cases that do not pass (default %(default)s)",
-    )
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the suite's inputs")
-    parser.add_argument("--exact", action="store_true", help="demand the bits of moebit's models")
-    parser.add_argument("--json", action="store_true", help="print an object on each line")
-    parser.add_argument(
-        "--stand-in", action="store_true", help="validate moebit.flashinfer, which needs no GPU"
-    )
+    for name, library in (("flashinfer", flashinfer), ("vllm", vllm)):
+        add = library.add_argument
+        add(
+            "-o",
+            "--output",
+            type=Path,
+            default=Path(f"{name}-report"),
+            metavar="DIR",
+            help="for report.html, report.json and the cases that fail (default %(default)s)",
+        )
+        add("--seed", type=int, default=0, metavar="N", help="of the inputs")
+        add("--exact", action="store_true", help="demand the bits of moebit's models")
+        add("--json", action="store_true", help="print an object on each line")
+        add("--stand-in", action="store_true", help="use moebit.flashinfer, which needs no GPU")
+    source = vllm.add_mutually_exclusive_group()
+    source.add_argument("checkpoint", nargs="?", type=Path, help="a folder; default: tiny ones")
+    source.add_argument("--only", action="append", metavar="TEXT", help="the tiny ones so named")
+    vllm.add_argument("--layer", type=int, metavar="N", help="default: the first with experts")
+    vllm.add_argument("--backend", action="append", metavar="NAME", help="as vLLM's --moe-backend")
     return parser
 
 
-def _load(stand_in: bool) -> tuple[str, dict[str, str]]:
-    """The device, and what the report says of the subject."""
-    if importlib.util.find_spec("torch") is None:
-        raise moebit.UnsupportedError("PyTorch is not installed")
-    torch = importlib.import_module("torch")
-    if stand_in:
-        importlib.import_module("moebit.flashinfer").install()
+def _import(name: str, package: str) -> Any:
     try:
-        library = importlib.import_module("flashinfer")
+        return importlib.import_module(name)
     except ImportError as error:
-        message = f"cannot import flashinfer ({error}); its package is flashinfer-python"
+        message = f"cannot import {name} ({error}); its package is {package}"
         raise moebit.UnsupportedError(message) from None
-    gpu = torch.cuda.is_available()
-    if not gpu and library.__name__ == "flashinfer":
-        raise moebit.UnsupportedError("FlashInfer needs a GPU, and PyTorch finds none")
-    subject = {
+
+
+def _subject(library: Any, gpu: bool) -> dict[str, str]:
+    return {
         "library": library.__name__,
         "version": str(getattr(library, "__version__", "unknown")),
-        "device": torch.cuda.get_device_name() if gpu else "cpu",
+        "device": sys.modules["torch"].cuda.get_device_name() if gpu else "cpu",
         "moebit": moebit.__version__,
     }
-    return "cuda" if gpu else "cpu", subject
 
 
-def _status(counts: Counter[str]) -> int:
-    if counts["wrong"]:
+def _flashinfer(options: argparse.Namespace) -> tuple[Iterator[Row], dict[str, str]]:
+    gpu = _import("torch", "torch").cuda.is_available()
+    if options.stand_in:
+        importlib.import_module("moebit.flashinfer").install()
+    library = _import("flashinfer", "flashinfer-python")
+    if not gpu and not options.stand_in and library.__name__ == "flashinfer":
+        raise moebit.UnsupportedError("FlashInfer needs a GPU, and PyTorch finds none")
+    rows = _flashinfer_rows("cuda" if gpu else "cpu", options.seed, options.exact, options.output)
+    return rows, _subject(library, gpu)
+
+
+def _vllm(options: argparse.Namespace) -> tuple[Iterator[Row], dict[str, str]]:
+    plugin = importlib.import_module("moebit.vllm")
+    quiet = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    os.environ.update(plugin.LOCAL_ONLY | quiet | os.environ)
+    on_host = options.stand_in or os.environ.get(plugin.SWITCH) == "1"
+    gpu = not on_host and _import("torch", "torch").cuda.device_count() > 0
+    if not gpu:
+        plugin.install()
+    subject = _subject(_import("vllm", "vllm"), gpu)
+    return importlib.import_module("moebit.vllm._sweep").rows(options, gpu), subject
+
+
+def _status(counts: Counter[str], library: str) -> int:
+    # vLLM has declared the layers that it goes on to raise on as supported.
+    if counts["wrong"] or (counts["error"] and library == "vllm"):
         return FAILED
     if counts["error"] or counts.keys() <= {"skipped"}:
         return UNSUPPORTED
@@ -155,11 +145,11 @@ def _status(counts: Counter[str]) -> int:
 
 
 def _validate(options: argparse.Namespace) -> int:
-    device, subject = _load(options.stand_in)
+    made, subject = (_vllm if options.library == "vllm" else _flashinfer)(options)
     folder: Path = options.output
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
-    for row in _rows(device, options.seed, options.exact, folder):
+    for row in made:
         print(json.dumps(row.as_json()) if options.json else row, flush=True)
         rows.append(row)
 
@@ -172,7 +162,7 @@ def _validate(options: argparse.Namespace) -> int:
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     name = "{library} {version} on {device}".format(**subject)
     print(f"{name}: {summary}; the report is {folder / 'report.html'}", file=sys.stderr)
-    return _status(counts)
+    return _status(counts, options.library)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 from moebit.testing._assert import Mismatch, UndecidedWarning, assert_matches
 from moebit.testing._flashinfer import SkippedCallWarning, WatchedCall, watch_flashinfer
 from moebit.testing._kernel import KernelReport, check_kernel
+from moebit.testing._layer import check_layer
 from moebit.testing._suite import SuiteCase, suite
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "WatchedCall",
     "assert_matches",
     "check_kernel",
+    "check_layer",
     "suite",
     "watch_flashinfer",
 ]

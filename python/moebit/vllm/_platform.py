@@ -1,0 +1,67 @@
+"""A vLLM platform that answers as CUDA's does on a B200, and keeps its tensors in host memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.platforms.cuda import NonNvmlCudaPlatform
+
+KV_CACHE_BYTES = 256 << 20
+
+
+def _answer(value: object) -> Any:
+    return classmethod(lambda cls, *args, **kwargs: value)
+
+
+class HostB200(NonNvmlCudaPlatform):
+    device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
+    simple_compile_backend = "eager"
+
+    device_count = _answer(1)
+    is_pin_memory_available = _answer(False)
+    is_confidential_compute = _answer(False)
+    support_deep_gemm = _answer(False)
+    support_static_graph_mode = _answer(False)
+    use_custom_allreduce = _answer(False)
+    use_custom_op_collectives = _answer(False)
+    opaque_attention_op = _answer(False)
+    uses_standalone_cpu_model_runner = _answer(True)
+    get_current_memory_usage = _answer(0.0)
+    get_attn_backend_cls = _answer("vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend")
+    get_device_communicator_cls = _answer(
+        "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    )
+
+    @classmethod
+    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
+        return 0
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        return IrOpPriorityConfig.with_default(["native"])
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        """Compilation, graphs and the warm-up of kernels all need the GPU itself."""
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        compilation = vllm_config.compilation_config
+        compilation.max_cudagraph_capture_size = 0
+        if vllm_config.model_config is None:
+            return
+        vllm_config.model_config.enforce_eager = True
+        compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
+        compilation.custom_ops = compilation.custom_ops or ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.scheduler_config.async_scheduling = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "moebit.vllm._worker.HostWorker"
+        cache = vllm_config.cache_config
+        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or KV_CACHE_BYTES
+        if not cache.user_specified_block_size:
+            cache.block_size = 32

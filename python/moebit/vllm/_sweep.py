@@ -1,0 +1,73 @@
+"""`python -m moebit.validate vllm`: layers through vLLM's backends, against their checkpoints."""
+
+from __future__ import annotations
+
+import tempfile
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import moebit
+from moebit.testing._layer import run_layer, with_tokens
+from moebit.testing._row import Row
+from moebit.vllm import _tiny
+from moebit.vllm._layer import NotTakenError, VllmLayer, start
+
+TOKENS = 16
+# The backends whose kernels moebit stands in for, each with its preset.
+ON_HOST = {
+    "flashinfer_trtllm": "trtllm",
+    "flashinfer_cutedsl": "cutedsl",
+    "flashinfer_cutlass": "cutlass",
+}
+ON_GPU = ("triton", "deep_gemm", "cutlass", "marlin", "humming", "flashinfer_b12x")
+
+
+def _place_in_vllm(error: Exception) -> str:
+    """The last two calls in vLLM's layers, which are where an argument went missing."""
+    frames = [
+        f
+        for f in traceback.extract_tb(error.__traceback__)
+        if "/vllm/model_executor/" in f.filename
+    ]
+    return "".join(f", from {f.name} ({Path(f.filename).name}:{f.lineno})" for f in frames[:-3:-1])
+
+
+def _rows_of(
+    name: str, folder: Path, options: Any, backends: Sequence[str], **keys: Any
+) -> Iterator[Row]:
+    checkpoint = moebit.Checkpoint(folder)
+    about = checkpoint.describe(options.layer, routed_only=True)
+    layer = checkpoint.read(about.layer, routed_only=True).replace(**keys)
+    case = with_tokens(layer, TOKENS, options.seed)
+    for backend in backends:
+        try:
+            engine = VllmLayer(folder, about, case, backend)
+            engine.load()
+            y = run_layer(engine, case, start())
+        except NotTakenError as error:
+            yield Row.raised(name, backend, error, "skipped")
+        except Exception as error:  # whatever vLLM raises on a layer that it took is a finding
+            row = Row.raised(name, backend, error)
+            row.detail += _place_in_vllm(error)
+            yield row
+        else:
+            made = case.replace(numerics=ON_HOST.get(backend), act_format=engine.act_format)
+            yield Row.judged(
+                name, backend, made.with_results({"y": y}), options.exact, options.output
+            )
+
+
+def rows(options: Any, on_gpu: bool) -> Iterator[Row]:
+    backends = options.backend or [*ON_HOST, *(ON_GPU if on_gpu else ())]
+    if options.checkpoint is not None:
+        yield from _rows_of(
+            options.checkpoint.resolve().name, options.checkpoint, options, backends
+        )
+        return
+    for tiny in _tiny.sweep():
+        if not options.only or any(part in tiny.name for part in options.only):
+            with tempfile.TemporaryDirectory() as scratch:
+                tiny.save(folder := Path(scratch, tiny.name), options.seed)
+                yield from _rows_of(tiny.name, folder, options, backends, **tiny.keys)

@@ -1,0 +1,81 @@
+"""vLLM's operators as moebit computes them, against vLLM's own PyTorch forms of them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def config():
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    torch.manual_seed(0)
+    with set_current_vllm_config(VllmConfig()):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("SiluAndMul", ()),
+        ("SiluAndMulWithClamp", (1.5,)),
+        ("GeluAndMul", ("none",)),
+        ("GeluAndMul", ("tanh",)),
+        ("SwigluOAIAndMul", ()),
+        ("ReLUSquaredActivation", ()),
+    ],
+)
+def test_activations(name, arguments, dtype):
+    from vllm.model_executor.layers import activation
+
+    layer, x = getattr(activation, name)(*arguments), (3 * torch.randn(3, 5, 400)).to(dtype)
+    # PyTorch's form has other roundings: this holds the formula, and the oracle holds the bits.
+    limit = 2 * torch.finfo(dtype).eps + 1e-6
+    exact = layer.forward_native(x.double())
+    torch.testing.assert_close(layer.forward_cuda(x).double(), exact, rtol=limit, atol=1e-5)
+
+
+@pytest.mark.parametrize("group", [(1, -1), (-1, -1), (1, 128), (1, 64)])
+def test_fp8_quantizers(group):
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+    from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+
+    layer, x = QuantFP8(False, GroupShape(*group), use_ue8m0=False), torch.randn(7, 256).bfloat16()
+    (codes, scales), (their_codes, their_scales) = layer.forward_cuda(x), layer.forward_native(x)
+    torch.testing.assert_close(scales.flatten(), their_scales.flatten(), rtol=2e-7, atol=0)
+    # One divides where the other multiplies by a reciprocal, which flips a tie now and then.
+    assert (codes.float() != their_codes.float()).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_grouped_routing(scoring, monkeypatch):
+    from vllm import envs
+    from vllm.model_executor.layers.fused_moe.router import grouped_topk_router as router
+
+    given = {"hidden_states": torch.zeros(9, 4), "gating_output": torch.randn(9, 32), "topk": 4}
+    given |= {"renormalize": True, "num_expert_group": 4, "topk_group": 2, "scoring_func": scoring}
+    given |= {"routed_scaling_factor": 2.5, "e_score_correction_bias": torch.randn(32) / 50}
+    weights, ids = router.fused_grouped_topk(**given)
+    monkeypatch.setattr(envs, "VLLM_USE_FUSED_MOE_GROUPED_TOPK", False, raising=False)
+    their_weights, their_ids = router.grouped_topk(**given)
+    dense = torch.zeros(9, 32)
+    torch.testing.assert_close(
+        dense.scatter(1, ids.long(), weights), dense.scatter(1, their_ids.long(), their_weights)
+    )
+
+
+def test_vllm_is_left_alone_unless_asked():
+    program = (
+        "import sys, vllm.platforms as p\n"
+        "assert type(p.current_platform).__name__ != 'HostB200' and 'moebit' not in sys.modules\n"
+        "import moebit.vllm\n"
+        "try: moebit.vllm.install()\n"
+        "except RuntimeError as error: print(error)"
+    )
+    environment = {key: value for key, value in os.environ.items() if key != "MOEBIT_VLLM"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert b"chosen its platform already" in done.stdout, done.stderr

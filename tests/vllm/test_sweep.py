@@ -1,0 +1,96 @@
+"""python -m moebit.validate vllm, on vLLM as it ships and with faults planted in it."""
+
+import json
+
+import pytest
+import torch
+
+import moebit
+from moebit import validate
+from moebit.testing import Mismatch, check_layer
+from moebit.vllm import _tiny
+
+
+def run(tmp_path, *arguments):
+    status = validate.main(["vllm", "-o", str(tmp_path / "report"), *map(str, arguments)])
+    return status, json.loads((tmp_path / "report/report.json").read_text())["results"]
+
+
+def test_the_sweep_finds_two_bugs_of_vllm_and_nothing_else(tmp_path):
+    status, rows = run(tmp_path)
+    assert status == 1
+    failed = {
+        (row["case"], row["function"]): row
+        for row in rows
+        if row["verdict"] not in ("identical", "skipped")
+    }
+    clamp = failed.pop(("bf16-clamped", "flashinfer_trtllm"))
+    assert (clamp["verdict"], clamp["causes"][0]) == ("wrong", "A1")
+    assert moebit.Case.load(clamp["file"]).judge().causes[0].id == "A1"
+    groups = failed.pop(("modelopt-fp8-grouped", "flashinfer_trtllm"))
+    assert "topk_group (0)" in groups["detail"]
+    assert "trtllm_fp8_moe.py" in groups["detail"]
+    assert not failed
+    passed = {row["case"].rpartition("-")[0] for row in rows if row["verdict"] == "identical"}
+    assert passed == _tiny.FORMS.keys()
+    assert "clamp limit" in (tmp_path / "report/report.html").read_text()
+
+
+def drop_the_factor(monkeypatch):
+    import flashinfer.fused_moe
+
+    real = flashinfer.fused_moe.trtllm_fp4_block_scale_moe
+    monkeypatch.setattr(
+        flashinfer.fused_moe,
+        "trtllm_fp4_block_scale_moe",
+        lambda **given: real(**given | {"routed_scaling_factor": None}),
+    )
+
+
+def skip_the_swap(monkeypatch):
+    from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe
+
+    monkeypatch.setattr(flashinfer_fp4_moe, "reorder_w1w3_to_w3w1", lambda w, s, *_, **__: (w, s))
+
+
+def skip_the_swizzle(monkeypatch):
+    import flashinfer
+
+    monkeypatch.setattr(flashinfer, "nvfp4_block_scale_interleave", lambda s: s.flatten())
+
+
+@pytest.mark.parametrize(
+    ("plant", "cause"), [(drop_the_factor, "R1"), (skip_the_swap, "L1"), (skip_the_swizzle, "L3")]
+)
+def test_a_planted_fault_is_named(tmp_path, monkeypatch, plant, cause):
+    plant(monkeypatch)
+    status, [row] = run(
+        tmp_path, "--only", "modelopt-nvfp4-grouped", "--backend", "flashinfer_trtllm"
+    )
+    assert (status, row["verdict"], row["causes"][:1]) == (1, "wrong", [cause])
+
+
+def test_a_checkpoint_is_judged_on_each_backend_that_takes_it(tmp_path):
+    _tiny.Tiny("modelopt-nvfp4", router="grouped").save(tmp_path / "model", 1)
+    status, rows = run(tmp_path, tmp_path / "model")
+    assert status == 0
+    assert {row["verdict"] for row in rows} == {"identical"}
+    assert len(rows) == 3
+
+
+def test_nothing_judged_is_no_pass(tmp_path):
+    assert run(tmp_path, "--only", "bf16-plain", "--backend", "flashinfer_cutedsl")[0] == 3
+    assert run(tmp_path, "--only", "no such layer")[0] == 3
+    assert validate.main(["vllm", str(tmp_path / "absent"), "-o", str(tmp_path)]) == 2
+
+
+def test_one_call_checks_an_engines_layer(tmp_path):
+    from moebit.vllm._layer import VllmLayer
+
+    _tiny.Tiny("block-fp8").save(folder := tmp_path / "model", 2)
+    checkpoint = moebit.Checkpoint(folder)
+    layer = VllmLayer(folder, checkpoint.describe(), checkpoint.read(), "auto")
+    layer.load()
+    assert check_layer(layer, folder).verdict == "identical"
+    with pytest.raises(Mismatch):
+        check_layer(lambda x, logits: layer(x, torch.roll(logits, 1, 1)), folder)
