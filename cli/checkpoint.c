@@ -25,3 +25,19 @@ moebit_status cli_checkpoint_options(const cli_args *args, moebit_checkpoint_opt
     options->channel_count = channels[1];
     return cli_integer(args, "layer", 0, INT32_MAX, &options->layer, error);
 }
+
+moebit_status cli_open_checkpoint(const cli_args *args, const char *folder,
+                                  moebit_checkpoint **checkpoint, moebit_error *error)
+{
+    const char *family = cli_text(args, "family", NULL);
+    MOEBIT_PROPAGATE(cli_about(folder, moebit_checkpoint_open(folder, checkpoint, error), error));
+    moebit_status status =
+        family
+            ? cli_about(family, moebit_checkpoint_add_families(*checkpoint, family, error), error)
+            : MOEBIT_OK;
+    if (status != MOEBIT_OK) {
+        moebit_checkpoint_close(*checkpoint);
+        *checkpoint = NULL;
+    }
+    return status;
+}

@@ -10,6 +10,15 @@
 moebit_status cli_checkpoint_options(const cli_args *args, moebit_checkpoint_options *options,
                                      moebit_error *error);
 
+/* Opens a folder, with the families of --family if that is given. */
+moebit_status cli_open_checkpoint(const cli_args *args, const char *folder,
+                                  moebit_checkpoint **checkpoint, moebit_error *error);
+
+#define CLI_FAMILY_FLAG                                                            \
+    {                                                                              \
+        "family", "FILE", "JSON that describes a family that moebit does not know" \
+    }
+
 /* defects.c */
 
 /* NULL if memory runs out. */
@@ -28,7 +37,7 @@ moebit_status cli_check_prepared(const cli_args *args, moebit_checkpoint **check
 /* Its flags. */
 #define CLI_PREPARED_FLAGS                                                                   \
     {"checkpoint", "DIR", "first compare the weights and scales with those they came from"}, \
-        {"layer", "N", "its layer (default: the first with experts)"},                       \
+        CLI_FAMILY_FLAG, {"layer", "N", "its layer (default: the first with experts)"},      \
         {"prefix", "TEXT", "what precedes \"layers.\" in that layer's names"},               \
     {                                                                                        \
         "channels", "FIRST,COUNT", "the part of the intermediate size that the case holds"   \

@@ -20,13 +20,15 @@ typedef struct import_job {
     moebit_checkpoint_options options;
     moebit_file *activations;
     moebit_file *output;
-    int64_t tokens; /* to keep; -1 for the default */
+    moebit_tensor token_ids; /* for a layer that routes by a hash table */
+    int64_t tokens;          /* to keep; -1 for the default */
 } import_job;
 
 static const cli_flag flags[] = {
     {"output", "OUT", "the case to write"},
     {"layer", "N", "the layer (default: the first with experts)"},
     {"prefix", "TEXT", "what precedes \"layers.\" in its names, if two models have that layer"},
+    CLI_FAMILY_FLAG,
     {"experts", "FIRST,COUNT", "only these routed experts"},
     {"channels", "FIRST,COUNT", "only this part of the intermediate size"},
     {"routed-only", NULL, "leave the shared expert out"},
@@ -35,7 +37,7 @@ static const cli_flag flags[] = {
      "keep the widest input scales of all experts, not each one's own"},
     {"format", "F",
      "nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block or bf16 (default: as "
-     "stored if that is quantized, else nvfp4)"},
+     "stored if the checkpoint is a quantized one, else nvfp4)"},
     {"recipe", "NAME", "the weights' quantizer (default: modelopt, rceil, vllm or deepgemm)"},
     {"activations", "FILE", "safetensors with the layer's input; new scales fit all its tokens"},
     {"tokens", "N", "tokens in the case (default: all given, or 16 generated)"},
@@ -84,13 +86,33 @@ static moebit_status read_options(import_job *job, moebit_error *error)
 static moebit_status read_layer(import_job *job, moebit_error *error)
 {
     job->layer.size = sizeof job->layer;
-    MOEBIT_PROPAGATE(moebit_checkpoint_open(job->args->operands[0], &job->checkpoint, error));
     MOEBIT_PROPAGATE(
         moebit_checkpoint_describe(job->checkpoint, &job->options, &job->layer, error));
-    if (job->options.format || moebit_is_quantized(job->layer.stored_format))
+    if (job->options.format || job->layer.quantized)
         return MOEBIT_OK;
     job->options.format = MOEBIT_FORMAT_NVFP4;
     return moebit_checkpoint_describe(job->checkpoint, &job->options, &job->layer, error);
+}
+
+static moebit_status read_token_ids(import_job *job, moebit_error *error)
+{
+    moebit_tensor *ids = &job->token_ids;
+    int64_t tokens = moebit_tensor_rows(&job->options.calibration);
+    MOEBIT_PROPAGATE(moebit_file_view(job->activations, "token_ids", ids, error));
+    if ((ids->dtype != MOEBIT_DTYPE_I32 && ids->dtype != MOEBIT_DTYPE_I64) ||
+        moebit_count_elements(ids) != tokens)
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "needs a tensor token_ids of %" PRId64
+                                " integers, since layer %" PRId64 " routes by a hash table",
+                                tokens, job->layer.layer);
+    for (int64_t t = 0; t < tokens; t++) {
+        double id = moebit_element_value(ids, t);
+        if (id < 0 || id >= (double)job->layer.hash_table_rows)
+            return moebit_error_set(error, MOEBIT_INVALID,
+                                    "token_ids holds %.0f, but the hash table has %" PRId64 " rows",
+                                    id, job->layer.hash_table_rows);
+    }
+    return MOEBIT_OK;
 }
 
 static moebit_status read_activations(import_job *job, const char *path, moebit_error *error)
@@ -115,7 +137,7 @@ static moebit_status read_activations(import_job *job, const char *path, moebit_
                                 "has %" PRId64 " tokens, fewer than --tokens (%" PRId64 ")",
                                 moebit_tensor_rows(x), job->tokens);
     job->tokens = job->tokens < 0 ? moebit_tensor_rows(x) : job->tokens;
-    return MOEBIT_OK;
+    return job->layer.hash_table_rows ? read_token_ids(job, error) : MOEBIT_OK;
 }
 
 /* Standard normal, like the output of a norm. */
@@ -135,6 +157,11 @@ static moebit_status generate_activations(import_job *job, moebit_error *error)
     moebit_random random = moebit_random_seeded(seed, 0);
     for (int64_t i = 0; i < count * job->layer.stored_hidden_size; i++)
         ((float *)wide.data)[i] = moebit_random_normal(&random);
+    job->token_ids = moebit_tensor_1d(NULL, MOEBIT_DTYPE_I64, count);
+    MOEBIT_PROPAGATE(moebit_file_add(job->activations, "token_ids", &job->token_ids, error));
+    for (int64_t t = 0; t < count && job->layer.hash_table_rows; t++)
+        ((int64_t *)job->token_ids.data)[t] =
+            moebit_random_between(&random, 0, job->layer.hash_table_rows - 1);
     return moebit_convert(job->context, wide, *x, error);
 }
 
@@ -161,6 +188,7 @@ static moebit_status report(const import_job *job, moebit_error *error)
     const char *stored = moebit_choice_name("format", (int)layer->stored_format);
     const char *format = moebit_choice_name("format", (int)layer->format);
     const char *act_format = moebit_choice_name("format", (int)layer->act_format);
+    const char *shared = moebit_choice_name("format", (int)layer->shared_format);
     if (layer->hidden_size != layer->stored_hidden_size ||
         layer->intermediate_size != layer->stored_intermediate_size)
         cli_note("%s: hidden %" PRId64 " and intermediate %" PRId64
@@ -168,15 +196,17 @@ static moebit_status report(const import_job *job, moebit_error *error)
                  path, layer->stored_hidden_size, layer->stored_intermediate_size);
     if (job->args->json)
         return cli_print_json(
-            json_pack("{so so ss sI sI sI si si si si sI ss ss ss sb}", "file", cli_json_text(path),
-                      "block", cli_json_text(layer->block), "model_type", layer->model_type,
-                      "layer", (json_int_t)layer->layer, "hidden_size",
-                      (json_int_t)layer->hidden_size, "intermediate_size",
+            json_pack("{so so so sI sI sI si si si si sI ss ss ss sb sI sI ss}", "file",
+                      cli_json_text(path), "block", cli_json_text(layer->block), "model_type",
+                      cli_json_text(layer->model_type), "layer", (json_int_t)layer->layer,
+                      "hidden_size", (json_int_t)layer->hidden_size, "intermediate_size",
                       (json_int_t)layer->intermediate_size, "num_experts", layer->num_experts,
                       "num_local_experts", layer->num_local_experts, "num_shared_experts",
                       layer->num_shared_experts, "top_k", layer->top_k, "tokens",
                       (json_int_t)job->tokens, "stored_format", stored, "format", format,
-                      "act_format", act_format, "calibrated", layer->needs_calibration),
+                      "act_format", act_format, "calibrated", layer->needs_calibration,
+                      "latent_size", (json_int_t)layer->latent_size, "shared_intermediate_size",
+                      (json_int_t)layer->shared_intermediate_size, "shared_format", shared),
             error);
     cli_note("%s: %s* of %s, %" PRId32 " experts and %" PRId32 " shared, hidden %" PRId64
              ", intermediate %" PRId64 ", %s weights stored as %s, %s activations%s, %" PRId64
@@ -185,17 +215,27 @@ static moebit_status report(const import_job *job, moebit_error *error)
              layer->num_shared_experts, layer->hidden_size, layer->intermediate_size, format,
              stored, act_format, layer->needs_calibration ? " calibrated here" : "", job->tokens,
              cli_has(job->args, "activations") ? "given" : "generated");
+    if (layer->shared_intermediate_size)
+        cli_note("%s: a shared expert apart, intermediate %" PRId64 ", %s weights", path,
+                 layer->shared_intermediate_size, shared);
+    if (layer->latent_size)
+        cli_note("%s: the routed experts read a projection of size %" PRId64, path,
+                 layer->latent_size);
     return MOEBIT_OK;
 }
 
 static moebit_status make_case(import_job *job, moebit_error *error)
 {
     const cli_args *args = job->args;
+    const char *given = cli_text(args, "activations", NULL);
+    const char *const inputs[] = {args->operands[0], given, cli_text(args, "family", NULL)};
+    for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
+        MOEBIT_PROPAGATE(cli_protect(cli_text(args, "output", NULL), inputs[i], error));
     MOEBIT_PROPAGATE(cli_open_context(args, &job->context, error));
     MOEBIT_PROPAGATE(moebit_expect_host(job->context, error));
     MOEBIT_PROPAGATE(read_options(job, error));
+    MOEBIT_PROPAGATE(cli_open_checkpoint(args, args->operands[0], &job->checkpoint, error));
     MOEBIT_PROPAGATE(cli_about(args->operands[0], read_layer(job, error), error));
-    const char *given = cli_text(args, "activations", NULL);
     MOEBIT_PROPAGATE(given ? cli_about(given, read_activations(job, given, error), error)
                            : generate_activations(job, error));
     MOEBIT_PROPAGATE(pad_activations(job, error));
@@ -205,6 +245,9 @@ static moebit_status make_case(import_job *job, moebit_error *error)
     const moebit_tensor *all = &job->options.calibration;
     moebit_tensor x = moebit_tensor_2d(all->data, all->dtype, job->tokens, job->layer.hidden_size);
     MOEBIT_PROPAGATE(moebit_file_borrow(job->output, "x", &x, error));
+    moebit_tensor ids = moebit_tensor_1d(job->token_ids.data, job->token_ids.dtype, job->tokens);
+    if (job->layer.hash_table_rows)
+        MOEBIT_PROPAGATE(moebit_file_borrow(job->output, "token_ids", &ids, error));
     MOEBIT_PROPAGATE(cli_override(args, job->context, job->output, error));
     MOEBIT_PROPAGATE(cli_save(args, job->output, error));
     return report(job, error);

@@ -68,8 +68,7 @@ static moebit_status compare(const cli_args *args, moebit_checkpoint **checkpoin
     moebit_checkpoint_options options;
     MOEBIT_PROPAGATE(cli_checkpoint_options(args, &options, error));
     if (!*checkpoint)
-        MOEBIT_PROPAGATE(
-            cli_about(folder, moebit_checkpoint_open(folder, checkpoint, error), error));
+        MOEBIT_PROPAGATE(cli_open_checkpoint(args, folder, checkpoint, error));
     /* Whichever backend judges the results, this is work for the host. */
     cli_args host = *args;
     if (host.config.backend == MOEBIT_BACKEND_CUDA)
@@ -88,9 +87,11 @@ moebit_status cli_check_prepared(const cli_args *args, moebit_checkpoint **check
 {
     *settled = false;
     if (!cli_has(args, "checkpoint"))
-        return cli_has(args, "layer") || cli_has(args, "prefix") || cli_has(args, "channels")
-                   ? moebit_error_set(error, MOEBIT_INVALID,
-                                      "--layer, --prefix and --channels need --checkpoint")
+        return cli_has(args, "layer") || cli_has(args, "prefix") || cli_has(args, "channels") ||
+                       cli_has(args, "family")
+                   ? moebit_error_set(
+                         error, MOEBIT_INVALID,
+                         "--family, --layer, --prefix and --channels need --checkpoint")
                    : MOEBIT_OK;
     moebit_defects *defects = NULL;
     MOEBIT_PROPAGATE(compare(args, checkpoint, file, &defects, error));

@@ -3,6 +3,7 @@
 #include "io/text.h"
 #include "moebit/case.h"
 #include "moebit/case_inputs.h"
+#include "validate/case/inputs.h"
 #include "validate/case/keys.h"
 
 #include <dirent.h>
@@ -78,12 +79,31 @@ static moebit_status replace_preset(moebit_file *file, const char *preset, moebi
     return MOEBIT_OK;
 }
 
+/* Input scales and a quantizer's keys belong to the activations that a layer had, and go with them.
+ * What had no effect before stays, and is refused. */
+static moebit_status replace_activations(const cli_args *args, moebit_file *file,
+                                         moebit_error *error)
+{
+    bool sound = false, replaced = false;
+    setting at = {"-", NULL};
+    for (int next = 0; *at.key && moebit_file_find(file, "w13");) {
+        MOEBIT_PROPAGATE(next_setting(args, NULL, &next, &at, error));
+        if (strcmp(at.key, "act_format") != 0 && strcmp(at.key, "per_token_scale") != 0)
+            continue;
+        sound = replaced ? sound : moebit_case_check_inputs(file, NULL) == MOEBIT_OK;
+        replaced = true;
+        MOEBIT_PROPAGATE(moebit_case_set(file, at.key, at.value, error));
+    }
+    return sound ? moebit_remove_unread(file, NULL, error) : MOEBIT_OK;
+}
+
 moebit_status cli_override(const cli_args *args, const moebit_context *context, moebit_file *file,
                            moebit_error *error)
 {
     const char *preset = preset_name(cli_text(args, "numerics", NULL), context);
     if (preset)
         MOEBIT_PROPAGATE(replace_preset(file, preset, error));
+    MOEBIT_PROPAGATE(replace_activations(args, file, error));
     /* The kind comes first, since it decides which other keys there are. */
     for (int pass = 0; pass < 2; pass++) {
         setting at;

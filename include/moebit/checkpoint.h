@@ -1,4 +1,4 @@
-/* Model folders as transformers, ModelOpt and compressed-tensors save them: config.json and
+/* Model folders as transformers and the quantization tools save them: config.json and
  * safetensors files, sharded or not. Part of the library moebit_tools. One thread uses a checkpoint
  * at a time. A quantization scheme that moebit cannot compute gives MOEBIT_UNSUPPORTED. */
 #ifndef MOEBIT_CHECKPOINT_H
@@ -25,6 +25,15 @@ MOEBIT_API moebit_status moebit_checkpoint_open(const char *directory,
 /* NULL is allowed. */
 MOEBIT_API void moebit_checkpoint_close(moebit_checkpoint *checkpoint);
 
+/* Reads a JSON file that describes model families, as docs/checkpoints.md defines it. Its rows come
+ * before the library's own. A checkpoint takes one such file. */
+MOEBIT_API moebit_status moebit_checkpoint_add_families(moebit_checkpoint *checkpoint,
+                                                        const char *path, moebit_error *error);
+
+/* The shard that the last call failed for want of, if it is still not there; else NULL. A caller
+ * may fetch it and call again. It is a path within the folder, valid as long as the checkpoint. */
+MOEBIT_API const char *moebit_checkpoint_missing_shard(const moebit_checkpoint *checkpoint);
+
 /* The least index above `layer` of a layer with experts, or -1; start from -1. `prefix` is what
  * comes before "layers." in the names, or NULL for any. */
 MOEBIT_API int64_t moebit_checkpoint_next_layer(const moebit_checkpoint *checkpoint,
@@ -40,9 +49,8 @@ typedef struct moebit_checkpoint_options {
      * projection goes with channel 0. */
     int64_t first_channel, channel_count;
     int32_t first_expert, expert_count; /* likewise, of the routed experts */
-    /* These two split a layer whose shared expert has another format or width than the others. */
-    bool routed_only;
-    bool shared_only; /* a layer of that one expert, which every token reaches with weight 1 */
+    bool routed_only;                   /* without the shared expert */
+    bool shared_only; /* that expert alone; every token reaches it, with weight 1 or its gate's */
 
     /* By default, and if it is the stored format, quantized weights keep their bytes and scales,
      * and others become bf16. Any other format is quantized from the stored values. */
@@ -63,7 +71,7 @@ MOEBIT_API void moebit_checkpoint_defaults(moebit_checkpoint_options *options, s
 typedef struct moebit_checkpoint_layer {
     size_t size;
     int64_t layer;
-    const char *model_type; /* static */
+    const char *model_type; /* static, or of an added family as long as the checkpoint */
     char block[512];        /* what its tensors' names start with, as in "model.layers.3.mlp." */
     /* Stored fp8_block weights with partial blocks are padded with zeros to whole ones. The tokens
      * must then be padded from `stored_hidden_size` to `hidden_size` too. */
@@ -75,6 +83,12 @@ typedef struct moebit_checkpoint_layer {
     int32_t top_k;
     moebit_format stored_format, format, act_format;
     bool needs_calibration;
+    int64_t latent_size; /* the routed experts' hidden size if the tokens are projected, or 0 */
+    /* Of a shared expert that is kept apart from the others, as `shared_w13`; else 0 and none. */
+    int64_t shared_intermediate_size;
+    int64_t hash_table_rows; /* if not 0, the case needs `token_ids` below this, beside `x` */
+    moebit_format shared_format;
+    bool quantized; /* the configuration names a scheme, or a part of the layer is quantized */
 } moebit_checkpoint_layer;
 
 /* Reads only headers. `options` may be NULL, here and below. */

@@ -1,5 +1,6 @@
 #include "io/checkpoint/folder.h"
 
+#include "io/checkpoint/family.h"
 #include "io/json.h"
 
 #include <dirent.h>
@@ -18,13 +19,16 @@
 
 struct moebit_checkpoint {
     json_t *config, *modelopt;
+    moebit_family_rows families;
     json_t *shard_names;  /* by tensor name */
     json_t *shard_places; /* by file name: the index in `shards` */
     moebit_file **shards; /* those that are open */
     size_t shard_count;
-    const char **names; /* the keys of `shard_names`, sorted */
-    bool *taken;        /* for each of them */
-    size_t json_values; /* in the configuration and the index together */
+    const char **names;                /* the keys of `shard_names`, sorted */
+    bool *taken;                       /* for each of them */
+    size_t json_values;                /* in the configuration and the index together */
+    const char *wanted_shard;          /* the last that was needed and is not there */
+    char unlisted_shard[NAME_MAX + 1]; /* one that its fellows' numbers imply, without an index */
     char directory[];
 };
 
@@ -126,6 +130,24 @@ static moebit_status list_shard(moebit_checkpoint *checkpoint, const char *name,
     return MOEBIT_OK;
 }
 
+/* "model-00002-of-00007.safetensors" tells of six others. */
+static void look_for_fellows(moebit_checkpoint *checkpoint, const char *name)
+{
+    const char *of = strstr(name, "-of-"), *digits = of;
+    while (digits && digits > name && digits[-1] >= '0' && digits[-1] <= '9')
+        digits--;
+    char other[sizeof checkpoint->unlisted_shard];
+    long count = digits != of ? strtol(of + strlen("-of-"), NULL, 10) : 0;
+    for (long i = 0; i <= count && count && !*checkpoint->unlisted_shard; i++) {
+        snprintf(other, sizeof other, "%.*s%0*ld%s", (int)(digits - name), name, (int)(of - digits),
+                 i, of);
+        if (i == 0) /* some writers count from 0 */
+            count -= has_file(checkpoint, other);
+        else if (!has_file(checkpoint, other))
+            memcpy(checkpoint->unlisted_shard, other, sizeof other);
+    }
+}
+
 static moebit_status list_every_shard(moebit_checkpoint *checkpoint, moebit_error *error)
 {
     DIR *folder = opendir(checkpoint->directory);
@@ -138,12 +160,16 @@ static moebit_status list_every_shard(moebit_checkpoint *checkpoint, moebit_erro
     closedir(folder);
     if (status == MOEBIT_OK && !checkpoint->shards)
         return invalid("the folder has no " SUFFIX " file");
+    if (status == MOEBIT_OK)
+        look_for_fellows(checkpoint,
+                         json_object_iter_key(json_object_iter(checkpoint->shard_places)));
     return status;
 }
 
+/* The single file comes first, as in transformers, whose saving leaves an old index behind. */
 static moebit_status list_tensors(moebit_checkpoint *checkpoint, moebit_error *error)
 {
-    if (has_file(checkpoint, INDEX_NAME))
+    if (!has_file(checkpoint, SINGLE_NAME) && has_file(checkpoint, INDEX_NAME))
         return read_index(checkpoint, error);
     if (!(checkpoint->shard_names = json_object()))
         return moebit_error_memory(error);
@@ -186,6 +212,7 @@ static moebit_status read_folder(moebit_checkpoint *checkpoint, moebit_error *er
         MOEBIT_PROPAGATE(read_json(checkpoint, MODELOPT_NAME, &checkpoint->modelopt, error));
     if (!(checkpoint->shard_places = json_object()))
         return moebit_error_memory(error);
+    MOEBIT_PROPAGATE(moebit_family_rows_create(&checkpoint->families, error));
     MOEBIT_PROPAGATE(list_tensors(checkpoint, error));
     return sort_names(checkpoint, error);
 }
@@ -213,6 +240,7 @@ void moebit_checkpoint_close(moebit_checkpoint *checkpoint)
         moebit_file_close(checkpoint->shards[i]);
     json_decref(checkpoint->config);
     json_decref(checkpoint->modelopt);
+    moebit_family_rows_destroy(&checkpoint->families);
     json_decref(checkpoint->shard_names);
     json_decref(checkpoint->shard_places);
     free((void *)checkpoint->shards);
@@ -221,17 +249,36 @@ void moebit_checkpoint_close(moebit_checkpoint *checkpoint)
     free(checkpoint);
 }
 
-json_t *moebit_checkpoint_stated(const moebit_checkpoint *checkpoint, const char *key)
+moebit_status moebit_checkpoint_add_families(moebit_checkpoint *checkpoint, const char *path,
+                                             moebit_error *error)
 {
-    json_t *nested = json_object_get(json_object_get(checkpoint->config, "text_config"), key);
-    json_t *outer = json_object_get(checkpoint->config, key);
-    return outer && (!nested || json_is_null(nested)) ? outer : nested;
+    return moebit_family_rows_add(&checkpoint->families, path, error);
 }
 
-json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key)
+const moebit_family_rows *moebit_checkpoint_families(const moebit_checkpoint *checkpoint)
 {
-    json_t *value = moebit_checkpoint_stated(checkpoint, key);
-    return json_is_null(value) ? NULL : value;
+    return &checkpoint->families;
+}
+
+json_t *moebit_checkpoint_config_file(const moebit_checkpoint *checkpoint)
+{
+    return checkpoint->config;
+}
+
+const char *moebit_checkpoint_missing_shard(const moebit_checkpoint *checkpoint)
+{
+    const char *name = checkpoint->wanted_shard;
+    return name && !has_file(checkpoint, name) ? name : NULL;
+}
+
+moebit_status moebit_checkpoint_expect_whole(const moebit_checkpoint *checkpoint,
+                                             moebit_error *error)
+{
+    return *checkpoint->unlisted_shard
+               ? moebit_error_set(error, MOEBIT_IO_ERROR,
+                                  "the shard %s is missing, and no index tells what it holds",
+                                  checkpoint->unlisted_shard)
+               : MOEBIT_OK;
 }
 
 json_t *moebit_checkpoint_modelopt_file(const moebit_checkpoint *checkpoint)
@@ -267,9 +314,11 @@ moebit_status moebit_checkpoint_take(moebit_checkpoint *checkpoint, const char *
         return MOEBIT_OK;
     const moebit_file *file = NULL;
     moebit_status status = open_shard(checkpoint, shard, &file, error);
-    if (status == MOEBIT_IO_ERROR && !has_file(checkpoint, shard))
+    if (status == MOEBIT_IO_ERROR && !has_file(checkpoint, shard)) {
+        checkpoint->wanted_shard = shard;
         return moebit_error_set(error, MOEBIT_IO_ERROR, "the shard %.200s is missing; it holds %s",
                                 shard, name);
+    }
     MOEBIT_PROPAGATE(status);
     if (!(*entry = moebit_file_find(file, name)))
         return invalid("%.200s lacks %s, which the index places there", shard, name);
@@ -286,7 +335,18 @@ const char *moebit_checkpoint_leftover(const moebit_checkpoint *checkpoint, cons
     return NULL;
 }
 
+const char *moebit_checkpoint_unindexed(const moebit_checkpoint *checkpoint, const char *prefix)
+{
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        for (const moebit_entry *at = NULL; (at = moebit_file_next(checkpoint->shards[i], at));)
+            if (moebit_starts_with(at->name, prefix) &&
+                !json_object_get(checkpoint->shard_names, at->name))
+                return at->name;
+    return NULL;
+}
+
 void moebit_checkpoint_rewind(moebit_checkpoint *checkpoint)
 {
+    checkpoint->wanted_shard = NULL;
     memset(checkpoint->taken, 0, json_object_size(checkpoint->shard_names) * sizeof(bool));
 }

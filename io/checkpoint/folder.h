@@ -11,11 +11,12 @@
 
 #define MOEBIT_NAME_SIZE 512 /* holds a tensor's name, and what is appended in a search */
 
-/* The language model's value for a key of config.json, or NULL if it is absent. */
-json_t *moebit_checkpoint_stated(const moebit_checkpoint *checkpoint, const char *key);
+json_t *moebit_checkpoint_config_file(const moebit_checkpoint *checkpoint);
+const struct moebit_family_rows *moebit_checkpoint_families(const moebit_checkpoint *checkpoint);
 
-/* The same, for a key whose null says as much as its absence. */
-json_t *moebit_checkpoint_setting(const moebit_checkpoint *checkpoint, const char *key);
+/* Fails if there is no index and the shards' numbers show that one is missing. */
+moebit_status moebit_checkpoint_expect_whole(const moebit_checkpoint *checkpoint,
+                                             moebit_error *error);
 
 /* What ModelOpt writes beside config.json, or NULL. */
 json_t *moebit_checkpoint_modelopt_file(const moebit_checkpoint *checkpoint);
@@ -35,5 +36,8 @@ moebit_status moebit_checkpoint_take(moebit_checkpoint *checkpoint, const char *
 /* A name that starts with `prefix` and was not taken since the last rewind, or NULL. */
 const char *moebit_checkpoint_leftover(const moebit_checkpoint *checkpoint, const char *prefix);
 void moebit_checkpoint_rewind(moebit_checkpoint *checkpoint);
+
+/* Such a name that an open shard has and the index lacks, or NULL. */
+const char *moebit_checkpoint_unindexed(const moebit_checkpoint *checkpoint, const char *prefix);
 
 #endif

@@ -180,8 +180,10 @@ static moebit_status place_scales(const form *f, moebit_error *error)
 {
     const moebit_entry *const *tensors = f->module->tensors;
     const moebit_entry *weight = tensors[MOEBIT_ROLE_WEIGHT];
-    if (weight->dtype == MOEBIT_DTYPE_U8)
+    if (moebit_module_has_nibbles(f->module)) {
+        f->linear->grids[MOEBIT_ROLE_WEIGHT].dtype = MOEBIT_DTYPE_U8;
         return place_fp4_scale(f, error);
+    }
     if (weight->dtype == MOEBIT_DTYPE_E4M3)
         return tensors[MOEBIT_ROLE_GLOBAL_SCALE]
                    ? misfit(f, tensors[MOEBIT_ROLE_GLOBAL_SCALE], error)

@@ -138,7 +138,7 @@ static int claim(const json_t *group, const char *path)
 
 /* The tensors' format nearly always leaves one group; the targets decide between several. */
 moebit_status moebit_groups_of_module(const json_t *settings, const char *path,
-                                      moebit_format format, moebit_format *act_format,
+                                      moebit_format format, moebit_input_scheme *input,
                                       moebit_error *error)
 {
     json_t *groups = json_object_get(settings, "config_groups");
@@ -151,9 +151,15 @@ moebit_status moebit_groups_of_module(const json_t *settings, const char *path,
                  (!chosen || claim(group, path) > claim(chosen, path)))
             chosen = group;
     }
+    if (json_is_object(json_object_get(chosen, "output_activations")) && strstr(path, "expert"))
+        return refuse(settings, chosen, "output_activations", error);
     if (chosen) {
-        *act_format = activations_of(chosen);
-        return *act_format ? MOEBIT_OK : refuse(settings, chosen, "input_activations", error);
+        input->format = activations_of(chosen);
+        if (input->format == MOEBIT_FORMAT_FP8_BLOCK &&
+            moebit_json_says(json_object_get(chosen, "input_activations"), "scale_dtype",
+                             "torch.uint8"))
+            input->scale_type = MOEBIT_SCALE_TYPE_UE8M0;
+        return input->format ? MOEBIT_OK : refuse(settings, chosen, "input_activations", error);
     }
     if (foreign)
         return refuse(settings, foreign, "weights", error);

@@ -4,7 +4,6 @@
 
 #include "io/checkpoint/linear.h"
 #include "io/checkpoint/names.h"
-#include "moebit/moe.h"
 
 typedef enum moebit_part {
     MOEBIT_PART_GATE,
@@ -17,26 +16,26 @@ typedef struct moebit_stored_expert {
     moebit_linear parts[MOEBIT_PART_COUNT];
 } moebit_stored_expert;
 
-/* What config.json says, with the family's defaults filled in. */
-typedef struct moebit_model {
-    const char *type;
-    moebit_route_args route; /* without tensors */
-    moebit_router_weight_on_input router_weight_on_input;
-    moebit_activation activation;
-    float swiglu_alpha, swiglu_beta, swiglu_limit;
-    bool interleaved; /* gate and up alternate in a fused tensor */
-} moebit_model;
+static inline int64_t moebit_expert_width(const moebit_stored_expert *expert) /* 0 if absent */
+{
+    return expert->parts[MOEBIT_PART_UP].rows;
+}
 
+/* What is absent has no rows, or is NULL. */
 typedef struct moebit_stored_layer {
     moebit_block block;
     moebit_model model;
-    int64_t hidden, intermediate;
-    int32_t routed, shared;           /* a wide shared expert counts as several */
-    int32_t first_local, local;       /* the routed experts that were asked for */
-    moebit_part first_part;           /* up, if there is no gate */
-    moebit_linear router;             /* absent in a layer of the shared expert alone */
-    const moebit_entry *routing_bias; /* or NULL */
-    moebit_stored_expert *experts;    /* all routed ones, then the shared ones */
+    int64_t token_size;           /* the model's hidden size */
+    int64_t hidden, intermediate; /* of the routed experts; the first differs in a latent layer */
+    int32_t routed, shared;       /* a wide shared expert counts as several */
+    int32_t first_local, local;   /* the routed experts that were asked for */
+    moebit_part first_part;       /* up, if there is no gate */
+    bool quantized;               /* some module is, among those that were left out too */
+    moebit_linear router, shared_router;
+    const moebit_entry *vectors[MOEBIT_VECTOR_COUNT], *hash_table;
+    moebit_stored_expert *experts;     /* all routed ones, then the shared ones */
+    moebit_stored_expert shared_apart; /* a shared expert that cannot be among those */
+    moebit_stored_expert latent;       /* up projects into the experts' space, and down back */
 } moebit_stored_layer;
 
 /* Opens only the shards that hold the layer, and reads only their headers. The layer is valid as
@@ -46,22 +45,23 @@ moebit_status moebit_layer_read(moebit_checkpoint *checkpoint,
                                 moebit_stored_layer *layer, moebit_error *error);
 void moebit_layer_free(moebit_stored_layer *layer);
 
-/* selection.c. Adds the shared expert, which may be absent, and narrows the layer. */
-moebit_status moebit_layer_select(moebit_stored_layer *layer, const moebit_stored_expert *shared,
+/* selection.c. Moves the shared expert among the others if it can be, and narrows the layer. */
+moebit_status moebit_layer_select(moebit_stored_layer *layer,
                                   const moebit_checkpoint_options *options, moebit_error *error);
+
+/* A layer of `shared_apart` or of `latent` alone. It borrows from `layer`, and is not freed. */
+moebit_stored_layer moebit_layer_of_shared(moebit_stored_layer *layer);
+moebit_stored_layer moebit_layer_of_latent(moebit_stored_layer *layer);
+
+static inline bool moebit_layer_norms_rows(const moebit_stored_layer *layer)
+{
+    return layer->vectors[MOEBIT_VECTOR_ROW_NORM] || layer->vectors[MOEBIT_VECTOR_EXPERT_NORM];
+}
 
 /* The expert at an index among those that were asked for, the shared ones last. */
 static inline int32_t moebit_layer_expert(const moebit_stored_layer *layer, int32_t index)
 {
     return index < layer->local ? layer->first_local + index : layer->routed + index - layer->local;
 }
-
-/* model.c. `type` serves if config.json names none; it may be NULL. */
-moebit_status moebit_model_read(const moebit_checkpoint *checkpoint, const char *type,
-                                moebit_model *model, moebit_error *error);
-
-/* Leaves `*value` as it is if config.json lacks the key. */
-moebit_status moebit_model_count(const moebit_checkpoint *checkpoint, const char *key,
-                                 int32_t *value, moebit_error *error);
 
 #endif

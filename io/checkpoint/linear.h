@@ -4,6 +4,7 @@
 
 #include "common/options/formats.h"
 #include "moebit/file.h"
+#include "moebit/numerics.h"
 
 #define MOEBIT_WHOLE INT64_MAX /* as the extent of a block */
 #define MOEBIT_FP8_BLOCK_EXTENT 128
@@ -29,14 +30,21 @@ typedef enum moebit_role {
     MOEBIT_ROLE_COUNT,
 } moebit_role;
 
+/* What the configuration says of the quantization of a module's input; each is 0 if nothing. */
+typedef struct moebit_input_scheme {
+    moebit_format format; /* bf16 if only weights are quantized */
+    moebit_recipe recipe;
+    moebit_scale_type scale_type;
+} moebit_input_scheme;
+
 /* A window on the stored matrix. */
 typedef struct moebit_linear {
     int64_t first_row, row_every, rows; /* no rows if there is no such module */
     int64_t first_col, cols;
     moebit_format format;
-    moebit_format act_format; /* what the configuration states, if anything */
-    bool encodes;             /* the global scale divides */
-    bool input_encodes;       /* likewise */
+    moebit_input_scheme input;
+    bool encodes;       /* the global scale divides */
+    bool input_encodes; /* likewise */
     moebit_grid grids[MOEBIT_ROLE_COUNT];
 } moebit_linear;
 

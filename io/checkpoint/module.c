@@ -21,6 +21,7 @@ static const struct {
     {"scale_inv", MOEBIT_ROLE_SCALE, false},
     {"weight.scales", MOEBIT_ROLE_SCALE, false},
     {"scales", MOEBIT_ROLE_SCALE, false},
+    {"scale", MOEBIT_ROLE_SCALE, false},
     {"weight_scale_2", MOEBIT_ROLE_GLOBAL_SCALE, false},
     {"weight_global_scale", MOEBIT_ROLE_GLOBAL_SCALE, true},
     {"input_scale", MOEBIT_ROLE_INPUT_SCALE, false},
@@ -52,6 +53,8 @@ static moebit_status take_if_known(moebit_checkpoint *checkpoint, const char *na
     if (is_word(suffix, "pre_quant_scale"))
         return moebit_error_set(error, MOEBIT_UNSUPPORTED,
                                 "%s scales the module's input (AWQ), which is not supported", name);
+    if (is_word(suffix, "weight_shape"))
+        return moebit_checkpoint_take(checkpoint, name, &module->unpacked_shape, error);
     for (size_t i = 0; i < WORD_COUNT; i++) {
         if (!is_word(suffix, words[i].word))
             continue;
@@ -88,15 +91,26 @@ bool moebit_module_path(const char *name, char path[MOEBIT_NAME_SIZE])
     return kept > 0;
 }
 
+bool moebit_module_has_nibbles(const moebit_module *module)
+{
+    const moebit_entry *weight = module->tensors[MOEBIT_ROLE_WEIGHT];
+    const moebit_entry *scale = module->tensors[MOEBIT_ROLE_SCALE];
+    if (weight->dtype == MOEBIT_DTYPE_I32)
+        return moebit_ends_with(weight->name, "_packed");
+    /* DeepSeek-V4 keeps FP4 in I8. INT8 has float scales. */
+    if (strcmp(weight->type, "I8") == 0)
+        return !scale || scale->dtype == MOEBIT_DTYPE_U8;
+    return weight->dtype == MOEBIT_DTYPE_U8 && strcmp(weight->type, "F8_E8M0") != 0;
+}
+
 moebit_status moebit_module_extents(const moebit_module *module, moebit_extents *extents,
                                     moebit_error *error)
 {
     const moebit_entry *weight = module->tensors[MOEBIT_ROLE_WEIGHT];
     if (!weight)
         return invalid("the tensor %s.weight is missing", module->path);
-    if (!(moebit_is_float(weight->dtype) || weight->dtype == MOEBIT_DTYPE_E4M3 ||
-          weight->dtype == MOEBIT_DTYPE_U8) ||
-        strcmp(weight->type, "F8_E8M0") == 0)
+    bool packed = moebit_module_has_nibbles(module);
+    if (!moebit_is_float(weight->dtype) && weight->dtype != MOEBIT_DTYPE_E4M3 && !packed)
         return moebit_error_set(
             error, MOEBIT_UNSUPPORTED,
             "%s has the type %s, of a quantization scheme that is not supported", weight->name,
@@ -108,10 +122,10 @@ moebit_status moebit_module_extents(const moebit_module *module, moebit_extents 
         return invalid("%s has the shape %s, but should have %d axes, or one more for the experts",
                        weight->name, shape, 2 + module->in_blocks);
     int64_t cols = weight->shape[axes - 1] * (module->in_blocks ? weight->shape[axes] : 1);
+    cols *= weight->dtype == MOEBIT_DTYPE_I32 ? (int64_t)sizeof(int32_t) : 1;
     bool nibbles = strcmp(weight->type, "F4") == 0;
-    *extents =
-        (moebit_extents){axes == 3 ? weight->shape[0] : 0, weight->shape[axes - 2],
-                         nibbles ? cols / 2 : cols, weight->dtype == MOEBIT_DTYPE_U8 ? 2 : 1};
+    *extents = (moebit_extents){axes == 3 ? weight->shape[0] : 0, weight->shape[axes - 2],
+                                nibbles ? cols / 2 : cols, packed ? 2 : 1};
     if (weight->bytes == 0 || (nibbles && cols % 2) || extents->experts > MOEBIT_MAX_EXTENT ||
         extents->rows > MOEBIT_MAX_EXTENT / 4 || extents->cols > MOEBIT_MAX_EXTENT / 4)
         return invalid("%s has the shape %s, which is empty, too large or not of whole bytes",

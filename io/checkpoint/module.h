@@ -9,6 +9,7 @@
 typedef struct moebit_module {
     char path[MOEBIT_NAME_SIZE];
     const moebit_entry *tensors[MOEBIT_ROLE_COUNT]; /* no weight if there is no such module */
+    const moebit_entry *unpacked_shape;             /* compressed-tensors' weight_shape, or NULL */
     bool encodes, input_encodes;                    /* as in moebit_linear */
     bool in_blocks; /* the weight's last two axes are a row's blocks and a block's bytes */
 } moebit_module;
@@ -19,7 +20,10 @@ moebit_status moebit_module_read(moebit_checkpoint *checkpoint, const char *path
 /* Whether `name` is that of a module's weight, and then the module's path. */
 bool moebit_module_path(const char *name, char path[MOEBIT_NAME_SIZE]);
 
-/* The weight's stored extents, which count bytes for FP4. */
+/* Whether the weight, which must be there, has two elements in each byte. */
+bool moebit_module_has_nibbles(const moebit_module *module);
+
+/* The weight's stored extents, which count bytes for 4-bit elements. */
 typedef struct moebit_extents {
     int64_t experts; /* 0 unless it is a stack */
     int64_t rows, cols;

@@ -6,25 +6,6 @@
 
 #define LAYERS "layers."
 #define ORIGINAL_LAYERS "block." /* in gpt-oss's first release */
-#define PROJECTIONS .gate = "gate_proj", .up = "up_proj", .down = "down_proj"
-#define FUSED .fused_up = "experts.gate_up_proj", .fused_down = "experts.down_proj"
-
-static const moebit_block_names blocks[] = {
-    /* Qwen3 and DeepSeek; gpt-oss; Llama 4; Mixtral */
-    {LAYERS, "mlp.", "gate", PROJECTIONS, .shared = "shared_experts.", FUSED},
-    {LAYERS, "mlp.", "router", PROJECTIONS, FUSED},
-    {LAYERS, "feed_forward.", "router", PROJECTIONS, .shared = "shared_expert.", FUSED},
-    {LAYERS, "block_sparse_moe.", "gate", "w1", "w3", "w2", FUSED},
-    /* Granite, saved again and as released */
-    {LAYERS, "block_sparse_moe.", "router", PROJECTIONS, FUSED},
-    {LAYERS, "block_sparse_moe.", "router.layer", PROJECTIONS, .fused_up = "input_linear",
-     .fused_down = "output_linear"},
-    /* Nemotron-H */
-    {LAYERS, "mixer.", "gate", PROJECTIONS, .shared = "shared_experts.",
-     .fused_up = "experts.up_proj", .fused_down = "experts.down_proj"},
-    {ORIGINAL_LAYERS, "mlp.", "gate", PROJECTIONS, .fused_up = "mlp1", .fused_down = "mlp2",
-     .foreign = "norm.scale", .model_type = "gpt_oss"},
-};
 
 /* Where a name says "layers.L.". */
 typedef struct position {
@@ -35,9 +16,15 @@ typedef struct position {
 /* A tensor that is some layer's router. */
 typedef struct router {
     const char *name;
-    const moebit_block_names *names;
     position at;
+    char block[MOEBIT_WORD_SIZE], module[MOEBIT_WORD_SIZE];
 } router;
+
+typedef struct search {
+    moebit_name_range left;
+    const moebit_block_names *names; /* NULL for an unknown family */
+    const char *prefix;
+} search;
 
 static const char *after(const char *text, const char *prefix)
 {
@@ -76,50 +63,89 @@ bool moebit_name_is_in_layer(const char *name, int64_t layer, const char *prefix
     return layer < 0 && !prefix;
 }
 
-static bool parse_router(const char *name, const char *prefix, router *found)
+static bool is_router(const moebit_block_names *names, const char *rest, router *found)
 {
-    for (position at = {0}; next_position(name, &at);) {
-        for (size_t i = 0; i < sizeof blocks / sizeof blocks[0]; i++) {
-            const char *rest = after(after(at.rest, blocks[i].block), blocks[i].router);
-            if (rest && (!strcmp(rest, ".weight") || !strcmp(rest, ".weight_packed")) &&
-                after(at.word, blocks[i].layers) && has_prefix(name, &at, prefix)) {
-                *found = (router){name, &blocks[i], at};
+    for (const char *blocks = names->block; moebit_next_alternative(&blocks, found->block);) {
+        const char *within = after(rest, found->block);
+        for (const char *list = names->router;
+             within && moebit_next_alternative(&list, found->module);) {
+            const char *end = after(within, found->module);
+            if (end && (!*end || !strcmp(end, ".weight") || !strcmp(end, ".weight_packed")))
                 return true;
-            }
         }
     }
     return false;
 }
 
-static bool next_router(moebit_name_range *left, const char *prefix, router *found)
+/* A draft model or a speech model numbers its own layers, and is read only if a prefix asks. */
+static bool is_of_another_model(const search *s, const char *name)
 {
-    while (left->begin < left->end)
-        if (parse_router(*left->begin++, prefix, found))
+    const char *list = s->names && !s->prefix ? s->names->other_models : NULL;
+    for (char start[MOEBIT_WORD_SIZE]; moebit_next_alternative(&list, start);)
+        if (*start && moebit_starts_with(name, start))
             return true;
     return false;
 }
 
-int64_t moebit_checkpoint_next_layer(const moebit_checkpoint *checkpoint, const char *prefix,
-                                     int64_t layer)
+static bool next_router(search *s, router *found)
+{
+    while (s->left.begin < s->left.end) {
+        found->name = *s->left.begin++;
+        for (found->at = (position){0}; next_position(found->name, &found->at);)
+            if (has_prefix(found->name, &found->at, s->prefix) &&
+                (s->names ? is_router(s->names, found->at.rest, found)
+                          : strstr(found->at.rest, "experts.") != NULL) &&
+                !is_of_another_model(s, found->name))
+                return true;
+    }
+    return false;
+}
+
+static int64_t next_layer(search s, int64_t layer)
 {
     int64_t least = -1;
-    moebit_name_range left = moebit_checkpoint_names(checkpoint, "");
-    for (router r; next_router(&left, prefix, &r);)
+    for (router r; next_router(&s, &r);)
         if (r.at.layer > layer && (least < 0 || r.at.layer < least))
             least = r.at.layer;
     return least;
 }
 
-moebit_status moebit_block_find(const moebit_checkpoint *checkpoint, int64_t layer,
-                                const char *prefix, moebit_block *block, moebit_error *error)
+int64_t moebit_checkpoint_next_layer(const moebit_checkpoint *checkpoint, const char *prefix,
+                                     int64_t layer)
 {
-    int64_t first = moebit_checkpoint_next_layer(checkpoint, prefix, -1), last = -1, count = 0;
+    const moebit_config config = moebit_config_of(checkpoint, prefix);
+    moebit_family family;
+    moebit_block_names names;
+    bool known = moebit_family_find(checkpoint, &config, &family, NULL) == MOEBIT_OK &&
+                 moebit_model_names(&family, &names, NULL) == MOEBIT_OK;
+    return next_layer(
+        (search){moebit_checkpoint_names(checkpoint, ""), known ? &names : NULL, prefix}, layer);
+}
+
+static moebit_status no_router(const moebit_checkpoint *checkpoint, const moebit_family *family,
+                               search s, moebit_error *error)
+{
+    MOEBIT_PROPAGATE(moebit_checkpoint_expect_whole(checkpoint, error));
+    char block[MOEBIT_WORD_SIZE] = "", module[MOEBIT_WORD_SIZE] = "";
+    moebit_next_alternative(&(const char *){s.names->block}, block);
+    moebit_next_alternative(&(const char *){s.names->router}, module);
+    return moebit_error_set(
+        error, MOEBIT_INVALID, "no layer%s%.200s has the router of %.60s, " LAYERS "N.%s%s.weight",
+        s.prefix ? " with the prefix " : "", s.prefix ? s.prefix : "", family->type, block, module);
+}
+
+moebit_status moebit_block_find(const moebit_checkpoint *checkpoint, const moebit_family *family,
+                                int64_t layer, const char *prefix, moebit_block *block,
+                                moebit_error *error)
+{
+    moebit_block_names names;
+    MOEBIT_PROPAGATE(moebit_model_names(family, &names, error));
+    search s = {moebit_checkpoint_names(checkpoint, ""), &names, prefix};
+    int64_t first = next_layer(s, -1), last = -1, count = 0;
     if (first < 0)
-        return moebit_error_set(error, MOEBIT_INVALID, "no layer%s%.200s has a router",
-                                prefix ? " with the prefix " : "", prefix ? prefix : "");
+        return no_router(checkpoint, family, s, error);
     router chosen = {0};
-    moebit_name_range left = moebit_checkpoint_names(checkpoint, "");
-    for (router r; next_router(&left, prefix, &r); count++) {
+    for (router r; next_router(&s, &r); count++) {
         last = r.at.layer > last ? r.at.layer : last;
         if (r.at.layer != (layer < 0 ? first : layer))
             continue;
@@ -130,6 +156,8 @@ moebit_status moebit_block_find(const moebit_checkpoint *checkpoint, int64_t lay
                 r.name, (int)(chosen.at.word - chosen.name), chosen.name);
         chosen = r;
     }
+    if (!chosen.name)
+        MOEBIT_PROPAGATE(moebit_checkpoint_expect_whole(checkpoint, error));
     if (!chosen.name && first == last)
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "layer %" PRId64 " has no experts; only layer %" PRId64 " does",
@@ -139,8 +167,10 @@ moebit_status moebit_block_find(const moebit_checkpoint *checkpoint, int64_t lay
                                 "layer %" PRId64 " has no experts; %" PRId64 " layers from %" PRId64
                                 " to %" PRId64 " do",
                                 layer, count, first, last);
-    *block = (moebit_block){.names = chosen.names, .layer = chosen.at.layer};
-    snprintf(block->start, sizeof block->start, "%.*s%s", (int)(chosen.at.rest - chosen.name),
-             chosen.name, chosen.names->block);
+    *block = (moebit_block){.layer = chosen.at.layer,
+                            .layer_length = (size_t)(chosen.at.rest - chosen.name)};
+    snprintf(block->start, sizeof block->start, "%.*s%s", (int)block->layer_length, chosen.name,
+             chosen.block);
+    memcpy(block->router, chosen.module, sizeof block->router);
     return MOEBIT_OK;
 }

@@ -1,4 +1,4 @@
-"""Model folders as transformers, ModelOpt and compressed-tensors save them."""
+"""Model folders as transformers and the quantization tools save them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from moebit import _file
 from moebit._arrays import HOST, Array, view
 from moebit._case import Case
 from moebit._context import context_for, held
+from moebit._errors import FileError, InvalidError
 from moebit._fields import fill, read_into
+from moebit._hub import Repository, is_repository_id
 from moebit._library import c, checked, encoded, encoded_path
 
 if TYPE_CHECKING:
@@ -57,6 +59,11 @@ class LayerDescription:
     format: str
     act_format: str
     needs_calibration: bool
+    latent_size: int  # the routed experts' hidden size if the tokens are projected, or 0
+    shared_intermediate_size: int  # of a shared expert that is kept apart, or 0
+    shared_format: str
+    hash_table_rows: int  # if not 0, the layer needs `token_ids`
+    quantized: bool
 
 
 @dataclass(frozen=True)
@@ -85,20 +92,42 @@ class _Holding:
 
 
 class Checkpoint:
-    """A folder with config.json and safetensors files. Only what is asked for is read.
+    """A folder with config.json and safetensors files, or a model's id on the Hugging Face Hub.
 
-    A `layer` of None is the first with experts.
+    Only what is asked for is read or fetched. A `layer` of None is the first with experts.
+    `family` is a JSON file that describes a family, and `revision` one of the Hub's.
     """
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self.directory = directory
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        family: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self._name, self._repository = directory, None
+        if is_repository_id(directory):
+            self._repository = Repository(os.fspath(directory), revision)
+        elif revision is not None:
+            raise InvalidError(f"{directory} is no id on the Hugging Face Hub, so has no revision")
+        self.directory = self._repository.folder if self._repository else directory
         self._handle, self._lock = ctypes.c_void_p(), threading.Lock()
-        self._call(c.checkpoint_open, encoded_path(directory), self._handle)
+        checked(c.checkpoint_open, encoded_path(self.directory), self._handle, about=directory)
         weakref.finalize(self, c.checkpoint_close, self._handle).atexit = False
+        if family is not None:
+            checked(c.checkpoint_add_families, self._handle, encoded_path(family), about=family)
 
     def _call(self, function: Any, *arguments: Any) -> None:
+        """The library stops at a shard that it needs and lacks, so only those are fetched."""
         with self._lock:
-            checked(function, *arguments, about=self.directory)
+            while True:
+                try:
+                    return checked(function, *arguments, about=self._name)
+                except FileError:
+                    shard = c.checkpoint_missing_shard(self._handle)
+                    if not (self._repository and shard):
+                        raise
+                self._repository.fetch(os.fsdecode(shard))
 
     def _defects(self, function: Any, *arguments: Any) -> list[Defect]:
         found = c.defects_destroy.argtypes[0]()
@@ -110,7 +139,7 @@ class Checkpoint:
             c.defects_destroy(found)
 
     def __repr__(self) -> str:
-        return f"moebit.Checkpoint({os.fspath(self.directory)!r})"
+        return f"moebit.Checkpoint({os.fspath(self._name)!r})"
 
     def layers(self, prefix: str | None = None) -> list[int]:
         """The indices of the layers that have experts."""
@@ -137,6 +166,8 @@ class Checkpoint:
 
     def lint(self, layer: int | None = None, *, prefix: str | None = None) -> list[Defect]:
         """NaN, zero, missing and unequal scales, by default in every layer."""
+        if self._repository and layer is None and prefix is None:
+            self._repository.fetch_all()
         return self._defects(c.checkpoint_lint, self._handle, _options(layer, {"prefix": prefix}))
 
     def compare(

@@ -94,7 +94,7 @@ def test_the_example_swaps_every_block(torch, tmp_path, monkeypatch, capsys, fam
     arguments = ["--model", str(tmp_path), "--tokens", "32", "--formats", "bf16", "nvfp4"]
     monkeypatch.setattr(sys, "argv", ["swap_moe.py", *arguments])
     with torch.no_grad():
-        runpy.run_path(Path(__file__).parents[2] / "examples/swap_moe.py", run_name="__main__")
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/swap_moe.py"), run_name="__main__")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
     divergence = {row[0]: float(row[2]) for row in rows}
     # Unquantized blocks differ only in roundings, which FP4 must dwarf if it was swapped in.

@@ -96,3 +96,9 @@ def weights_of(case, name):
         divides = keys.get("scale_terms") == "compressed_tensors"
         values = values / scales if divides else values * scales
     return values
+
+
+def distances(got, wanted):
+    """Each token's relative L2 distance."""
+    wanted = wanted.astype(np.float64).reshape(got.shape)
+    return np.linalg.norm(got.astype(np.float64) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)

@@ -81,6 +81,11 @@ class Model:
             self.tensors |= {f"{owner}.{part}_proj.{k}": np.array(v) for k, v in tensors.items()}
         return np.concatenate([gate[1], up[1]]), down[1]
 
+    def add_shared_expert(self, form, width):
+        """The model becomes one of a family that routes as Qwen3 does and has one."""
+        self.config |= {"model_type": "lara_mini", "norm_topk_prob": False}
+        return self.add_expert("shared_expert", form, width)
+
     def stack(self, part, name):
         return np.stack([self.tensors[f"experts.{e}.{part}_proj.{name}"] for e in range(EXPERTS)])
 

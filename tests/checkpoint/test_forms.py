@@ -169,7 +169,7 @@ def test_weight_only_checkpoints_are_calibrated_in_their_own_terms(tmp_path):
 
 def test_a_wide_shared_expert_is_split_with_its_scales(tmp_path):
     model = Model("modelopt", unequal=True)
-    w13, w2 = model.add_expert("shared_experts", "modelopt", 2 * WIDTH)
+    w13, w2 = model.add_shared_expert("modelopt", 2 * WIDTH)
     w13 = w13.reshape(2, 2, WIDTH, HIDDEN).swapaxes(0, 1).reshape(2, 2 * WIDTH, HIDDEN)
     case = imported(model.save(tmp_path))
     assert_values(case, np.r_[model.w13, w13], np.r_[model.w2, np.stack(np.split(w2, 2, 1))])
@@ -177,8 +177,13 @@ def test_a_wide_shared_expert_is_split_with_its_scales(tmp_path):
 
 def test_a_shared_expert_of_another_format(tmp_path):
     model = Model("compressed")
-    w13, w2 = model.add_expert("shared_experts", "bf16", WIDTH)
-    assert "routed-only and shared-only" in refusal(model.save(tmp_path), status=3)
+    w13, w2 = model.add_shared_expert("bf16", WIDTH)
+    tensors, keys = case = imported(model.save(tmp_path))
+    assert_values(case, model.w13, model.w2)
+    assert keys["shared_format"] == "bf16"
+    assert (tensors["shared_w13"] == w13).all()
+    assert (tensors["shared_w2"] == w2).all()
+    assert formats(imported(tmp_path, "--shared-only")) == ("bf16", "bf16")
     assert_values(imported(tmp_path, "--routed-only"), model.w13, model.w2)
     assert_decodes(tmp_path, w13[None], w2[None], "--shared-only")
     moebit("run", tmp_path / "case", "-o", tmp_path / "stages", "--stages")
@@ -199,7 +204,7 @@ def test_a_quantized_router_is_decoded(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"model_type": "olmoe"},
+        {"model_type": "qwen3_moe_next"},
         {"hidden_act": "mish"},
         {"model_type": "deepseek_v3", "scoring_func": "softmax"},
     ],

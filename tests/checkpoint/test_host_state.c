@@ -34,7 +34,7 @@ static moebit_tensor save_deepseek(void)
     add_tensor(&model, "gate.e_score_correction_bias", model.router_bias);
     save_model(&model, "model",
                "{\"model_type\": \"KIMI_K2\", \"hidden_act\": \"SILU\", \"n_group\": 1, "
-               "\"topk_group\": 1, \"routed_scaling_factor\": 2.827}");
+               "\"topk_group\": 1, \"n_shared_experts\": 0, \"routed_scaling_factor\": 2.827}");
     return normal(new_matrix(MOEBIT_DTYPE_BF16, 4, HIDDEN), 1);
 }
 

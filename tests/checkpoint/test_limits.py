@@ -66,6 +66,7 @@ def test_shapes_that_the_data_cannot_have(tmp_path, shape, end, words):
 
 def test_a_checkpoints_own_files(tmp_path):
     folder = Model("bf16", 32, 32).save(tmp_path)
+    (folder / "model.safetensors").rename(folder / "part.safetensors")
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"a" * 401: "model.safetensors"}}))
     assert "limit of 400" in refused("lint", folder)

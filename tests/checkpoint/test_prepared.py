@@ -146,7 +146,7 @@ def test_the_experts_of_another_rank(tmp_path):
 
 def test_replicas_and_a_shared_expert(tmp_path):
     model = Model("mxfp4", 64, 32)
-    model.add_expert("shared_experts", "mxfp4", 32)
+    model.add_shared_expert("mxfp4", 32)
     tensors, keys = imported(model.save(tmp_path))
     slots = [*range(EXPERTS), 5, EXPERTS]
     tensors = {name: stack[slots] for name, stack in tensors.items() if name.startswith("w")}
@@ -158,12 +158,11 @@ def test_replicas_and_a_shared_expert(tmp_path):
     assert {(d["id"], d["expert"]) for d in report["defects"]} == {("D1", 4)}
 
 
-def test_a_case_that_its_weights_settle_is_said_to_be_off_the_page(tmp_path):
+def test_a_case_that_its_weights_settle_has_a_line_on_the_page(tmp_path):
     Integration(tmp_path, "trtllm").check(status=0)
     page = tmp_path / "page.html"
-    done = moebit("check", tmp_path / "prepared", "--checkpoint", tmp_path, "--html", page)
-    assert "left off the page" in done.stderr
-    assert not page.exists()
+    moebit("check", tmp_path / "prepared", "--checkpoint", tmp_path, "--html", page)
+    assert "Only its weights were compared" in page.read_text()
 
 
 def test_faults_of_folding(tmp_path):

@@ -84,10 +84,11 @@ TEST(bad_folders_and_shards)
     save_qwen();
     assert_fails("nowhere", "nowhere: cannot open: No such file");
     assert_fails("model/model.safetensors", "not a folder");
+    assert_int_equal(rename("model/model.safetensors", "model/part.safetensors"), 0);
     write_text("model/model.safetensors.index.json", "{}");
     assert_fails("model", "has no weight_map");
     assert_index_refused("\"absent.safetensors\"", "the shard absent.safetensors is missing");
-    assert_index_refused("\"model.safetensors\"", "lacks layers.0.mlp.gate.weight");
+    assert_index_refused("\"part.safetensors\"", "lacks layers.0.mlp.gate.weight");
     assert_index_refused("\"../model/model.safetensors\"", "no file inside the folder");
     assert_index_refused("7", "no file inside the folder");
 
@@ -118,7 +119,7 @@ TEST(bad_tensors)
     assert_tensor_refused(name, converted(weight, MOEBIT_DTYPE_E4M3),
                           "its weight_scale is missing");
     assert_tensor_refused("shared_expert_gate.weight", weight, "does not know");
-    assert_tensor_refused("shared_experts.up_proj.weight", weight, "gate_proj.weight is missing");
+    assert_tensor_refused("shared_experts.up_proj.weight", weight, "has no shared expert");
     assert_tensor_refused("gate.weight", slice(weight, 0, 13),
                           "experts.12.up_proj.weight is missing");
     set(weight, 3, 3, NAN);
@@ -128,7 +129,7 @@ TEST(bad_tensors)
 TEST(a_layer_that_is_absent_or_ambiguous)
 {
     tiny_model model = new_qwen();
-    model.block = "mtp.layers.1.mlp.";
+    model.block = "other.layers.1.mlp.";
     add_tensor(&model, "gate.weight", model.router);
     save_model(&model, "model", QWEN_CONFIG);
     assert_fails("model", "choose a prefix");

@@ -25,6 +25,7 @@ def case(request, tmp_path):
     tensors["topk_weights"] = np.full((16, 2), 0.5, np.float32)
     if "w2_input_scale" in tensors:
         tensors["w2_input_scale"] = tensors["w2_input_scale"][:1]
+    keys = {k: v for k, v in keys.items() if k not in ("routing_method", "top_k", "logits_dtype")}
     keys |= {"swiglu_limit": "1.5", "per_token_scale": "false"}
     return tensors, keys, result(save(tmp_path / "usual", tensors, keys))
 
@@ -46,7 +47,9 @@ def test_types_and_letters(tmp_path, case):
     changes = [{"x": tensors["x"].astype(dtype)} for dtype in (np.float32, np.float16)]
     changes += [{name: tensors[name].view(F4) for name in ("w13", "w2")}]
     changes += [{n: tensors[n].view(t) for n in ("w13_scale", "w2_scale")} for t in (E4M3, E8M0)]
-    changes += [{"topk_ids": tensors["topk_ids"].astype(np.int64), "extra": np.ones(3, np.int8)}]
+    changes += [
+        {"topk_ids": tensors["topk_ids"].astype(np.int64), "user.extra": np.ones(3, np.int8)}
+    ]
     changes += [{name: t.reshape(()) for name, t in tensors.items() if t.size == 1}]
     for change in changes:
         assert result(save(tmp_path / "other", tensors | change, keys)) == usual, list(change)

@@ -184,6 +184,7 @@ static moebit_status compare(moebit_comparison *c, moebit_checkpoint *checkpoint
         .first_channel = options->first_channel,
         .channel_count = options->channel_count,
         .routed_only = c->given->route.num_shared_experts == 0,
+        .format = c->given->weights.format,
     };
     MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &part, &c->layer, error));
     MOEBIT_PROPAGATE(measure(c, error));

@@ -1,6 +1,8 @@
 /* What is added to a sum or clamps it: the biases and the constants of the activation. */
 #include "validate/checkpoint/compare.h"
 
+#include "common/options/activations.h"
+
 #include <inttypes.h>
 
 #define UNDIVIDED "; the division by the scale of the sums is left out"
@@ -74,13 +76,20 @@ moebit_status moebit_compare_addends(moebit_comparison *c, int32_t slot, const d
                                      moebit_error *error)
 {
     const moebit_weights_args *w = &c->given->weights;
-    const moebit_model *model = &c->layer.model;
-    if (model->activation == MOEBIT_ACTIVATION_SWIGLU_OAI && w->activation == model->activation) {
-        expect_constant(c, slot, "swiglu_alpha", &w->swiglu_alpha, model->swiglu_alpha, 1);
-        expect_constant(c, slot, "swiglu_beta", &w->swiglu_beta, model->swiglu_beta,
+    const moebit_nonlinearity *own = &c->layer.model.activation;
+    const moebit_activation kind = own->kind;
+    if (w->activation == kind && moebit_activation_has(kind, MOEBIT_READS_ALPHA_BETA)) {
+        expect_constant(c, slot, "swiglu_alpha", &w->swiglu_alpha, own->swiglu_alpha, 1);
+        expect_constant(c, slot, "swiglu_beta", &w->swiglu_beta, own->swiglu_beta,
                         units[MOEBIT_PART_UP]);
-        expect_constant(c, slot, "swiglu_limit", &w->swiglu_limit, model->swiglu_limit,
+    }
+    if (w->activation == kind && moebit_activation_has(kind, MOEBIT_READS_LIMIT))
+        expect_constant(c, slot, "swiglu_limit", &w->swiglu_limit, own->swiglu_limit,
                         units[MOEBIT_PART_GATE]);
+    if (w->activation == kind && moebit_activation_has(kind, MOEBIT_READS_CAPS)) {
+        expect_constant(c, slot, "situ_beta", &w->situ_beta, own->situ_beta, 1);
+        expect_constant(c, slot, "situ_linear_beta", &w->situ_linear_beta, own->situ_linear_beta,
+                        1);
     }
     MOEBIT_PROPAGATE(compare_bias(c, slot, 0, units, error));
     return compare_bias(c, slot, 1, units, error);

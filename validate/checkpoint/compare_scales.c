@@ -254,10 +254,10 @@ moebit_status moebit_compare_scales(moebit_comparison *c, moebit_error *error)
     folding all = {c, w, moebit_has_input_scales(w->act_format, w->per_token_scale), .a13 = 1},
             *f = &all;
     MOEBIT_PROPAGATE(check_counts(c, error));
-    if (w->activation != c->layer.model.activation)
+    if (w->activation != c->layer.model.activation.kind)
         moebit_defect_add(&c->defects, "", "activation", -1, "it is %s, not %s",
                           moebit_choice_name("activation", (int)w->activation),
-                          moebit_choice_name("activation", (int)c->layer.model.activation));
+                          moebit_choice_name("activation", (int)c->layer.model.activation.kind));
     list_choices(f);
     if (f->fixed && moebit_scales_are_folded(w->scale_terms))
         settle_token_scale(f, w->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM

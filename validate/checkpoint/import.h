@@ -5,18 +5,33 @@
 #include "io/checkpoint/layer.h"
 #include "validate/checkpoint/matrices.h"
 
+/* One set of weights: the routed experts, a shared one apart from them, or the latent projections.
+ * A set that the layer lacks has no format. */
 typedef struct moebit_import {
+    const char *prefix; /* of its keys and tensors in the case */
     moebit_checkpoint_options options;
     moebit_stored_layer layer;
-    moebit_checkpoint_layer about;
-    bool encodes; /* the case's scales are encode multipliers */
-    bool copies_input_scales;
+    moebit_format stored_format, format;
+    moebit_input_scheme input;
+    int64_t hidden, intermediate; /* with padding */
+    bool encodes;                 /* the case's scales are encode multipliers */
+    bool copies_input_scales, needs_calibration;
 
     moebit_context *context;
     moebit_file *file;
-    moebit_weights_args weights; /* these two point into the file */
-    moebit_route_args route;
+    moebit_weights_args weights; /* points into the file */
 } moebit_import;
+
+typedef struct moebit_layer_import {
+    moebit_import routed, shared, latent;
+    moebit_checkpoint_layer about;
+    moebit_route_args route; /* these two point into the file */
+    moebit_tensor latent_in_norm_weight;
+} moebit_layer_import;
+
+/* Adds a tensor named by the set's prefix, a stem and a suffix. */
+moebit_status moebit_import_add(const moebit_import *job, const char *stem, const char *suffix,
+                                moebit_tensor *tensor, moebit_error *error);
 
 /* The parts of an expert that one GEMM multiplies by. */
 typedef struct moebit_gemm_parts {
@@ -32,9 +47,9 @@ static inline moebit_gemm_parts moebit_parts_of_gemm(const moebit_stored_layer *
                      : (moebit_gemm_parts){"w2", MOEBIT_PART_DOWN, 1};
 }
 
-/* plan.c. Reads the layer and settles its formats. Free the layer after a failure too. */
+/* plan.c. Reads the layer and settles its formats. Free the routed layer after a failure too. */
 moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,
-                                 const moebit_checkpoint_options *options, moebit_import *job,
+                                 const moebit_checkpoint_options *options, moebit_layer_import *all,
                                  moebit_error *error);
 
 /* Ours, from the caller's, which may be NULL. */
@@ -47,8 +62,13 @@ moebit_format moebit_native_act_format(const moebit_stored_layer *layer,
 
 moebit_status moebit_expect_host(const moebit_context *context, moebit_error *error);
 
+/* keys.c. Also describes each set's weights, without their tensors. */
+moebit_status moebit_import_keys(moebit_layer_import *all, moebit_error *error);
+
+/* router.c. The router, and the block's other tensors that belong to no expert. */
+moebit_status moebit_import_router(moebit_layer_import *all, moebit_error *error);
+
 /* weights.c */
-moebit_status moebit_import_router(moebit_import *job, moebit_error *error);
 moebit_status moebit_import_experts(moebit_import *job, moebit_error *error);
 
 /* scales.c */
@@ -69,7 +89,8 @@ float moebit_widest_input_scale(const moebit_stored_expert *experts, int32_t cou
 
 moebit_status moebit_import_input_scales(moebit_import *job, moebit_error *error);
 
-/* calibrate.c */
-moebit_status moebit_import_calibrate(moebit_import *job, moebit_error *error);
+/* calibrate.c. For the routed or the shared set; the latent one must be complete. */
+moebit_status moebit_import_calibrate(const moebit_layer_import *all, moebit_import *job,
+                                      moebit_error *error);
 
 #endif

@@ -164,11 +164,11 @@ static moebit_status lint_presence(linter *l, const char *path, const moebit_lin
                                    moebit_error *error)
 {
     const char *lacking = moebit_linear_lacks(linear);
-    moebit_format act_format = MOEBIT_FORMAT_NONE;
+    moebit_input_scheme input = {0};
     if (!lacking)
         MOEBIT_PROPAGATE(
-            moebit_scheme_of_module(l->checkpoint, path, linear->format, &act_format, error));
-    bool fixed = act_format ? moebit_has_input_scales(act_format, false) : l->has_input_scales;
+            moebit_scheme_of_module(l->checkpoint, path, linear->format, &input, error));
+    bool fixed = input.format ? moebit_has_input_scales(input.format, false) : l->has_input_scales;
     if (!lacking && fixed && !moebit_linear_has(linear, MOEBIT_ROLE_INPUT_SCALE))
         lacking = linear->encodes ? "input_global_scale" : "input_scale";
     const moebit_entry *weight = linear->grids[MOEBIT_ROLE_WEIGHT].entry;
@@ -195,7 +195,7 @@ static moebit_status read_quantized(linter *l, const char *path, moebit_linear *
     *linear = (moebit_linear){0};
     MOEBIT_PROPAGATE(moebit_module_read(l->checkpoint, path, &module, error));
     const moebit_entry *weight = module.tensors[MOEBIT_ROLE_WEIGHT];
-    if (!weight || (weight->dtype != MOEBIT_DTYPE_U8 && weight->dtype != MOEBIT_DTYPE_E4M3 &&
+    if (!weight || (!moebit_module_has_nibbles(&module) && weight->dtype != MOEBIT_DTYPE_E4M3 &&
                     !(module.tensors[MOEBIT_ROLE_SCALE] && strstr(path, EXPERTS))))
         return MOEBIT_OK;
     MOEBIT_PROPAGATE(moebit_module_extents(&module, stored, error));
@@ -250,6 +250,8 @@ static moebit_status lint_all(linter *l, const moebit_checkpoint_options *option
                               moebit_error *error)
 {
     MOEBIT_PROPAGATE(moebit_scheme_check(l->checkpoint, error));
+    if (options->layer < 0)
+        MOEBIT_PROPAGATE(moebit_checkpoint_expect_whole(l->checkpoint, error));
     bool any = false;
     moebit_name_range range = moebit_checkpoint_names(l->checkpoint, "");
     for (char path[MOEBIT_NAME_SIZE]; range.begin < range.end; range.begin++) {
@@ -285,6 +287,7 @@ moebit_status moebit_checkpoint_lint(moebit_checkpoint *checkpoint,
     *defects = NULL;
     MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &wanted, error));
     linter l = {.checkpoint = checkpoint};
+    moebit_checkpoint_rewind(checkpoint);
     moebit_c_environment saved = moebit_c_environment_enter();
     moebit_status status = lint_all(&l, &wanted, error);
     moebit_c_environment_leave(&saved);

@@ -3,7 +3,6 @@
 
 #include <float.h>
 #include <math.h>
-#include <stdio.h>
 
 float moebit_fitting_scale(moebit_format format, float largest)
 {
@@ -62,15 +61,15 @@ static moebit_status add_input_scales(moebit_import *job, int gemm, moebit_tenso
                                              job->encodes);
     float nearby = moebit_widest_input_scale(layer->experts + layer->first_local, layer->local,
                                              parts, job->encodes);
-    char name[32];
-    snprintf(name, sizeof name, "%s_input_scale", parts.name);
     if (widest == 0)
-        return moebit_error_set(error, MOEBIT_INVALID, "no expert has a usable scale for %s", name);
+        return moebit_error_set(error, MOEBIT_INVALID,
+                                "no expert has a usable scale for %s%s_input_scale", job->prefix,
+                                parts.name);
     bool single = job->options.widest_input_scales;
     int32_t experts = layer->local + layer->shared, width = gemm == 0 ? 2 : 1;
     *scales = single || gemm ? moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, single ? 1 : experts)
                              : moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, experts, width);
-    MOEBIT_PROPAGATE(moebit_file_add(job->file, name, scales, error));
+    MOEBIT_PROPAGATE(moebit_import_add(job, parts.name, "_input_scale", scales, error));
     float *values = scales->data;
     values[0] = widest;
     for (int32_t i = 0; i < experts * width && !single; i++) {

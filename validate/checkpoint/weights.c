@@ -28,10 +28,11 @@ static moebit_recipe usual_recipe(moebit_format format)
 static moebit_status quantize(const moebit_import *job, const stack *s, int32_t index,
                               moebit_tensor values, moebit_error *error)
 {
-    moebit_format format = job->about.format;
+    moebit_format format = job->format;
     moebit_numerics numerics;
     moebit_numerics_defaults(&numerics, sizeof numerics);
     numerics.recipe = job->options.recipe ? job->options.recipe : usual_recipe(format);
+    numerics.scale_type = job->input.scale_type;
     moebit_quantize_args args;
     moebit_quantize_defaults(&args, sizeof args);
     args.numerics = &numerics;
@@ -79,7 +80,7 @@ static moebit_status keep(const moebit_import *job, const stack *s, int32_t inde
     for (int i = 0; i < s->parts.count; i++) {
         moebit_tensor data = moebit_band_of(s->data, index, i, s->parts.count);
         moebit_tensor scale = moebit_band_of(s->scale, index, i, s->parts.count);
-        moebit_linear_store(&parts[i], job->about.format, &data, &scale);
+        moebit_linear_store(&parts[i], job->format, &data, &scale);
     }
     int64_t copies = s->global_scale->rank; /* absent, [E] or [E, 2] */
     for (int64_t i = 0; i < copies; i++)
@@ -89,14 +90,21 @@ static moebit_status keep(const moebit_import *job, const stack *s, int32_t inde
     return MOEBIT_OK;
 }
 
+moebit_status moebit_import_add(const moebit_import *job, const char *stem, const char *suffix,
+                                moebit_tensor *tensor, moebit_error *error)
+{
+    char name[64];
+    snprintf(name, sizeof name, "%s%s%s", job->prefix, stem, suffix);
+    return moebit_file_add(job->file, name, tensor, error);
+}
+
 /* An absent shape adds nothing. */
 static moebit_status add(const moebit_import *job, const stack *s, const char *suffix,
                          moebit_tensor *tensor, moebit_tensor shape, moebit_error *error)
 {
-    char name[32];
-    snprintf(name, sizeof name, "%s%s", s->parts.name, suffix);
     *tensor = shape;
-    return moebit_present(tensor) ? moebit_file_add(job->file, name, tensor, error) : MOEBIT_OK;
+    return moebit_present(tensor) ? moebit_import_add(job, s->parts.name, suffix, tensor, error)
+                                  : MOEBIT_OK;
 }
 
 /* The tensor appears with the first expert that has a bias, and is zero for the others. */
@@ -119,7 +127,7 @@ static moebit_status add_bias(const moebit_import *job, const stack *s, int32_t 
 
 static moebit_status add_stack(const moebit_import *job, const stack *s, moebit_error *error)
 {
-    moebit_format format = job->about.format;
+    moebit_format format = job->format;
     int64_t experts = s->plain.shape[0];
     MOEBIT_PROPAGATE(add(job, s, "", s->data, moebit_data_shape(format, s->plain), error));
     MOEBIT_PROPAGATE(
@@ -148,7 +156,7 @@ moebit_status moebit_import_experts(moebit_import *job, moebit_error *error)
 {
     moebit_weights_args *a = &job->weights;
     int64_t experts = job->layer.local + job->layer.shared;
-    int64_t hidden = job->about.hidden_size, width = job->about.intermediate_size;
+    int64_t hidden = job->hidden, width = job->intermediate;
     moebit_gemm_parts first = moebit_parts_of_gemm(&job->layer, 0);
     const stack stacks[] = {
         {first, moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, first.count * width, hidden),
@@ -159,38 +167,4 @@ moebit_status moebit_import_experts(moebit_import *job, moebit_error *error)
     };
     MOEBIT_PROPAGATE(add_stack(job, &stacks[0], error));
     return add_stack(job, &stacks[1], error);
-}
-
-static moebit_status add_vector(const moebit_import *job, const char *name,
-                                const moebit_entry *entry, moebit_tensor *tensor,
-                                moebit_error *error)
-{
-    if (!entry)
-        return MOEBIT_OK;
-    *tensor = moebit_tensor_1d(NULL, entry->dtype, job->layer.routed);
-    MOEBIT_PROPAGATE(moebit_file_add(job->file, name, tensor, error));
-    memcpy(tensor->data, entry->data, entry->bytes);
-    return MOEBIT_OK;
-}
-
-/* A router keeps its float type, or is decoded to F32. A layer without one gets zeros. */
-moebit_status moebit_import_router(moebit_import *job, moebit_error *error)
-{
-    const moebit_linear *router = &job->layer.router;
-    moebit_route_args *route = &job->route;
-    bool plain = router->rows && !moebit_is_quantized(router->format);
-    *route = job->layer.model.route;
-    if (router->format != MOEBIT_FORMAT_BF16)
-        route->logits_dtype = MOEBIT_PRECISION_F32;
-    route->gate_weight =
-        moebit_tensor_2d(NULL, plain ? router->grids[MOEBIT_ROLE_WEIGHT].dtype : MOEBIT_DTYPE_F32,
-                         job->layer.routed, job->about.hidden_size);
-    MOEBIT_PROPAGATE(moebit_file_add(job->file, "gate_weight", &route->gate_weight, error));
-    if (plain)
-        moebit_linear_copy(router, MOEBIT_ROLE_WEIGHT, 1, 1, &route->gate_weight);
-    else if (router->rows)
-        MOEBIT_PROPAGATE(moebit_linear_decode(job->context, router, &route->gate_weight, error));
-    MOEBIT_PROPAGATE(add_vector(job, "gate_bias", router->grids[MOEBIT_ROLE_BIAS].entry,
-                                &route->gate_bias, error));
-    return add_vector(job, "routing_bias", job->layer.routing_bias, &route->routing_bias, error);
 }
