@@ -4,6 +4,7 @@
 #   make test             run the tests
 #   make demo             run a layer of real size on every backend, compare bits, diagnose a fault
 #   make test-python      test the Python package
+#   make test-vllm        test under the real vLLM, in an environment of its own
 #   make test-sanitizers  test a build by Clang under ASan and UBSan, with no CUDA, MPI or OpenMP
 #   make test-memcheck    test under Valgrind
 #   make test-aarch64     test a build for AArch64 under QEMU
@@ -50,7 +51,7 @@ compile = MAKEFLAGS=-s cmake --build "$(1)" --parallel $(JOBS)
 ctest = OMP_WAIT_POLICY=passive ctest --test-dir "$(1)" --parallel $(JOBS) --output-on-failure \
   --no-tests=error
 
-.PHONY: all test demo test-python test-sanitizers test-memcheck test-aarch64 lint fuzz record \
+.PHONY: all test demo test-python test-vllm test-sanitizers test-memcheck test-aarch64 lint fuzz record \
   packages clean
 .NOTPARALLEL:
 
@@ -77,6 +78,10 @@ test-python:
 	$(call configure,$(BUILD))
 	$(call compile,$(BUILD)) --target moebit_tools moebit_cli
 	sh python/tests/run.sh "$(BUILD)"
+
+test-vllm:
+	$(INSTALL) $(BUILD_PACKAGES)
+	sh tests/vllm/run.sh "$(BUILD)"
 
 test-sanitizers:
 	$(INSTALL) $(CLANG_PACKAGES)

@@ -19,53 +19,74 @@ from moebit._arrays import HOST, Array
 from moebit._case import Case
 from moebit._context import chosen_context, context_for
 from moebit._errors import InvalidError
+from moebit._gradients import Differentiable
 from moebit._layer import Layer, layer_arguments, takes_real
+from moebit._master_weights import quantize_experts
 from moebit._numerics import Numerics, NumericsLike
 
-__all__ = ["MoE"]
+__all__ = ["MoE", "TrainableMoE"]
 
 # An operator takes only tensors and numbers, so a graph names its layer by a number. None is used
 # twice, which makes a compiled graph notice that the module's layer was replaced.
-_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
+_layers: weakref.WeakValueDictionary[int, Differentiable] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def _run(
-    x: Array, logits: Array, topk_ids: Array, topk_weights: Array, layer: int, dtype: Any
-) -> Array:
+# The operator's tensors. The last three are master weights, which only its gradient reads.
+_TENSORS = ("x", "logits", "topk_ids", "topk_weights", "gate_weight", "w13", "w2")
+_SCHEMA = "Tensor x, " + "".join(f"Tensor? {name}, " for name in _TENSORS[1:]) + "SymInt layer"
+
+
+def _run(*inputs: Any) -> Array:
+    x, logits, topk_ids, topk_weights, *_, layer, dtype = inputs
     routing = {"logits": logits, "topk_ids": topk_ids, "topk_weights": topk_weights}
-    return _layers[layer](x, out_dtype=dtype, **routing)
+    return _layers[layer].layer(x, out_dtype=dtype, **routing)
+
+
+def _differentiated(inputs: Any) -> dict[str, Array]:
+    named = zip(_TENSORS, inputs, strict=False)
+    return {name: tensor for name, tensor in named if tensor is not None and name != "topk_ids"}
+
+
+def _run_backward(dy: Array, *inputs: Any) -> list[Array]:
+    if (layer := _layers.get(inputs[-1])) is None:
+        raise RuntimeError(
+            "the module's weights were replaced between its forward and backward pass"
+        )
+    found = layer.gradients(dy, inputs[2], _differentiated(inputs))
+    return [gradient.contiguous() for gradient in found.values()]
 
 
 _operator = torch.library.custom_op(
-    "moebit::moe",
-    _run,
+    "moebit::moe", _run, mutates_args=(), schema=f"({_SCHEMA}, ScalarType dtype) -> Tensor"
+)
+_backward_operator = torch.library.custom_op(
+    "moebit::moe_backward",
+    _run_backward,
     mutates_args=(),
-    schema="(Tensor x, Tensor? logits, Tensor? topk_ids, Tensor? topk_weights, SymInt layer, "
-    "ScalarType dtype) -> Tensor",
+    schema=f"(Tensor dy, {_SCHEMA}) -> Tensor[]",
+)
+_operator.register_fake(lambda x, *rest: x.new_empty(x.shape, dtype=rest[-1]))
+_backward_operator.register_fake(
+    lambda dy, *inputs: [t.new_empty(t.shape) for t in _differentiated(inputs).values()]
 )
 
 
-@_operator.register_fake
-def _(x: Array, logits: Array, ids: Array, weights: Array, layer: int, dtype: Any) -> Array:
-    return x.new_empty(x.shape, dtype=dtype)
+def _keep(ctx: Any, inputs: Any, output: Array) -> None:
+    ctx.save_for_backward(*inputs[: len(_TENSORS)])
+    ctx.layer = inputs[len(_TENSORS)]
+    if isinstance(ctx.layer, int):
+        ctx.alive = _layers.get(ctx.layer)
 
 
-# An operator, so that a compiled model fails when its backward pass runs and not when it is traced.
-@torch.library.custom_op("moebit::no_gradient", mutates_args=(), schema="(Tensor g) -> Tensor")
-def _no_gradient(g: Array) -> Array:
-    raise RuntimeError("moebit.nn.MoE has no backward pass; detach its inputs to leave it out")
+def _backward(ctx: Any, dy: Array) -> tuple[Array, ...]:
+    tensors = ctx.saved_tensors
+    gradients = _backward_operator(dy, *tensors, ctx.layer)
+    found = dict(zip(_differentiated(tensors), gradients, strict=True))
+    return *map(found.get, _TENSORS), None, None
 
 
-_no_gradient.register_fake(lambda g: g.new_empty(()))
-_operator.register_autograd(
-    lambda ctx, g: tuple(
-        like and _no_gradient(g).to(like[1]).expand(like[0]) for like in ctx.likes
-    ),
-    setup_context=lambda ctx, inputs, output: setattr(
-        ctx, "likes", [(t.shape, t.dtype) if _needs_gradient(t) else None for t in inputs]
-    ),
-)
+_operator.register_autograd(_backward, setup_context=_keep)
 
 
 def _needs_gradient(value: object) -> bool:
@@ -77,7 +98,9 @@ def _own_copy(value: Array) -> Array:
 
 
 class MoE(torch.nn.Module):
-    """A mixture-of-experts layer for inference. It takes the arguments of `moebit.Layer`.
+    """A mixture-of-experts layer with fixed weights. It takes the arguments of `moebit.Layer`.
+
+    Tokens, logits and routing weights get straight-through gradients.
 
     It copies its tensors. They and its scales and constants are its state_dict, which stays in host
     memory and keeps its types whatever the model is cast to; `to` moves the prepared copy that the
@@ -85,6 +108,8 @@ class MoE(torch.nn.Module):
     `with moebit.use(context)`.
     """
 
+    layer: Layer
+    _stale: Array
     _version = 2  # version 1 left the numbers out of its state
 
     def __init__(
@@ -130,7 +155,7 @@ class MoE(torch.nn.Module):
         with torch.inference_mode(False):
             self._stale = torch.zeros((), dtype=torch.bool, device=like.device)
         self._tensors, self.device, self._number = tensors, like.device, next(_numbers)
-        _layers[self._number] = self.layer
+        _layers[self._number] = self._differentiable = Differentiable(layer, options | tensors)
 
     def forward(
         self,
@@ -141,7 +166,17 @@ class MoE(torch.nn.Module):
         logits: Array | None = None,
     ) -> Array:
         """Routes by the ids and weights, by the logits, or else by the layer's own gate."""
-        inputs = (x, logits, topk_ids, topk_weights, self._number, self._out_dtype or x.dtype)
+        inputs = (
+            x,
+            logits,
+            topk_ids,
+            topk_weights,
+            None,
+            None,
+            None,
+            self._number,
+            self._out_dtype or x.dtype,
+        )
         if torch.compiler.is_compiling():
             return _operator(*inputs)
         traced = torch.is_grad_enabled() and any(map(_needs_gradient, inputs))
@@ -205,7 +240,7 @@ class MoE(torch.nn.Module):
             errors.append(f"{prefix}: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
-        prepared = ("layer", "_captured", "_stale", "_flags")
+        prepared = ("layer", "_differentiable", "_captured", "_stale", "_flags")
         return {key: value for key, value in super().__getstate__().items() if key not in prepared}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -213,3 +248,71 @@ class MoE(torch.nn.Module):
         self._flags, self._captured = [], None
         on_host = {name: tensor.cpu() for name, tensor in self._tensors.items()}
         self._prepare(on_host, torch.empty(0, device=self.device))
+
+
+class TrainableMoE(torch.nn.Module):
+    """A layer whose float master weights are parameters, and are quantized for each forward pass.
+
+    That pass has the bits of `numerics`, and the gradients are straight-through. `w13`, `w2` and
+    `gate_weight` are the first values. `weight_numerics` chooses the weights' recipe. The other
+    options are those of `moebit.Layer`, less the weights' scales.
+    """
+
+    def __init__(
+        self,
+        w13: Array,
+        w2: Array,
+        *,
+        format: str,
+        gate_weight: Array | None = None,
+        numerics: NumericsLike = None,
+        weight_numerics: NumericsLike = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        for name, value in {"w13": w13, "w2": w2, "gate_weight": gate_weight}.items():
+            copy = None if value is None else _arrays.to_torch(value).detach().clone()
+            self.register_parameter(name, None if copy is None else torch.nn.Parameter(copy))
+        self._buffer_names = [name for name, value in options.items() if _arrays.is_array(value)]
+        for name in self._buffer_names:
+            self.register_buffer(name, _arrays.to_torch(options.pop(name), self.w13.device).clone())
+        self._options = options | {"format": format}
+        self._numerics, self._weight_numerics = numerics, weight_numerics
+        self.quantized()  # so that bad arguments are refused here
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = self._options | {name: getattr(self, name) for name in self._buffer_names}
+        for name in ("w13", "w2"):
+            made = quantize_experts(
+                name, getattr(self, name), arguments["format"], self._weight_numerics
+            )
+            for key in made.keys() & arguments.keys():
+                raise TypeError(f"{key} follows from the master weights, and cannot be given")
+            arguments |= made
+        if self.gate_weight is not None:
+            arguments["gate_weight"] = self.gate_weight.detach()
+        return arguments
+
+    def quantized(self) -> MoE:
+        """The layer as it is now, for serving. It has the bits of this module's forward pass."""
+        return MoE(**self._arguments(), numerics=self._numerics)
+
+    @torch.compiler.disable  # the weights are prepared anew, which no graph can hold
+    def forward(
+        self,
+        x: Array,
+        topk_ids: Array | None = None,
+        topk_weights: Array | None = None,
+        *,
+        logits: Array | None = None,
+    ) -> Array:
+        """As `MoE.forward`."""
+        arguments, number = self._arguments(), next(_numbers)
+        dtype = getattr(torch, _arrays.type_name(arguments.pop("out_dtype", None) or x.dtype))
+        _layers[number] = layer = Differentiable(
+            Layer(**arguments, numerics=self._numerics), arguments
+        )
+        gate = self.gate_weight if logits is None and topk_ids is None else None
+        y = _operator(x, logits, topk_ids, topk_weights, gate, self.w13, self.w2, number, dtype)
+        del layer  # from here on the graph keeps it, if there is one
+        return y

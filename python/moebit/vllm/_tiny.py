@@ -24,7 +24,7 @@ def _modelopt(algorithm: str, **more: int) -> dict[str, Any]:
 
 def _compressed(format: str, inputs: bool, **weights: Any) -> dict[str, Any]:
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, **weights}
-    group = {"targets": ["Linear"], "format": format, "weights": weights}
+    group: dict[str, Any] = {"targets": ["Linear"], "format": format, "weights": weights}
     group["input_activations"] = weights | {"dynamic": "local"} if inputs else None
     return {
         "quant_method": "compressed-tensors",
@@ -59,7 +59,7 @@ def _stored(form: str, weight: Tensor, largest: Tensor, largest_input: Tensor) -
     if form == "bf16":
         return {"weight": weight.bfloat16()}
     if form == "block-fp8":
-        made = moebit.quantize(weight, "fp8_block", block_rows=128)
+        made: Any = moebit.quantize(weight, "fp8_block", block_rows=128)
         return {"weight": made.data, "weight_scale_inv": made.scale}
     if form == "modelopt-fp8":
         scale = largest / _FP8_RANGE
@@ -79,7 +79,7 @@ def _stored(form: str, weight: Tensor, largest: Tensor, largest_input: Tensor) -
 
 def expert_tensors(form: str, hidden: int, width: int, random: Any) -> dict[str, Tensor]:
     """Scales differ from expert to expert. Gate and up share theirs, as vLLM asks."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for expert in range(EXPERTS):
         size = 0.6 + 0.1 * expert
         gate, up = torch.randn(2, width, hidden, generator=random) * size / hidden**0.5
