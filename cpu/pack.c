@@ -22,6 +22,7 @@ bool moebit_cpu_can_pack(const moebit_matrices *matrices)
     case MOEBIT_ELEMENT_BF16:
         return matrices->cols > 0;
     case MOEBIT_ELEMENT_E5M2:
+    case MOEBIT_ELEMENT_INT4:
     case MOEBIT_ELEMENT_F16:
     case MOEBIT_ELEMENT_F32:
     case MOEBIT_ELEMENT_NONE:
@@ -113,6 +114,8 @@ static uint32_t pack_scale(const packing *job, int64_t row, int64_t k, const fp4
         memcpy(to, &scale, sizeof scale);
         return 0;
     }
+    case MOEBIT_SCALES_BF16: /* these two are never packed */
+    case MOEBIT_SCALES_F16:
     case MOEBIT_SCALES_NONE:
         break;
     }

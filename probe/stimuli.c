@@ -44,7 +44,8 @@ static range element_range(moebit_format format)
         return (range){-9, 8};
     case MOEBIT_ELEMENT_E2M1:
         return (range){-1, 2};
-    case MOEBIT_ELEMENT_F32: /* no instruction takes it */
+    case MOEBIT_ELEMENT_F32: /* no instruction takes these */
+    case MOEBIT_ELEMENT_INT4:
     case MOEBIT_ELEMENT_NONE:
         break;
     }

@@ -4,6 +4,7 @@
 
 #include "common/jobs/quantize.h"
 #include "common/numerics/recipe_fp8.h"
+#include "common/numerics/recipe_int4.h"
 #include "common/numerics/recipe_mx.h"
 
 MOEBIT_INLINE bool moebit_source_is_live(const moebit_source *source, int64_t row)
@@ -124,6 +125,30 @@ MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t r
         data[i] = moebit_fp8_code(encoding, x[i]);
 }
 
+/* A unit is a whole group, which is read twice rather than held. */
+MOEBIT_INLINE void moebit_quantize_int4(const moebit_quantize_job *job, int64_t row, int64_t first,
+                                        int count)
+{
+    if (count <= 0)
+        return;
+    float least = 0, most = 0;
+    for (int i = 0; i < count; i++) {
+        const float x = moebit_source_value(&job->source, row, first + i);
+        least = x < least ? x : least;
+        most = x > most ? x : most;
+    }
+    const bool bf16 = moebit_scales_type_of(job->out.format) == MOEBIT_SCALES_BF16;
+    const moebit_int4_scale scale = moebit_int4_scale_of(
+        job->recipe, least, most, job->source.x.dtype, bf16 ? MOEBIT_DTYPE_BF16 : MOEBIT_DTYPE_F16);
+    *moebit_scale_word(&job->out, row, first) =
+        bf16 ? moebit_bf16_encode(scale.value) : moebit_f16_encode(scale.value);
+    for (int64_t col = first; col < first + count; col += 2)
+        job->out.data[row * job->out.data_stride + col / 2] =
+            (uint8_t)(moebit_int4_code(scale, moebit_source_value(&job->source, row, col)) |
+                      moebit_int4_code(scale, moebit_source_value(&job->source, row, col + 1))
+                          << 4);
+}
+
 MOEBIT_INLINE void moebit_convert(const moebit_operand *out, int64_t row, int64_t col, float x)
 {
     uint8_t *data = out->data + row * out->data_stride;
@@ -144,6 +169,7 @@ MOEBIT_INLINE void moebit_convert(const moebit_operand *out, int64_t row, int64_
         ((float *)data)[col] = x;
         break;
     case MOEBIT_ELEMENT_E2M1: /* never without scales */
+    case MOEBIT_ELEMENT_INT4:
     case MOEBIT_ELEMENT_NONE:
         break;
     }
@@ -172,7 +198,7 @@ MOEBIT_INLINE void moebit_quantize_at(const moebit_quantize_job *job, int64_t ro
         moebit_quantize_report_global(job);
 
     float x[MOEBIT_MX_BLOCK] = {0};
-    for (int i = 0; live && i < size && first + i < job->source.cols; i++)
+    for (int i = 0; live && i < size && i < MOEBIT_MX_BLOCK && first + i < job->source.cols; i++)
         x[i] = moebit_source_value(&job->source, row, first + i);
 
     switch (moebit_scales_type_of(format)) {
@@ -182,6 +208,10 @@ MOEBIT_INLINE void moebit_quantize_at(const moebit_quantize_job *job, int64_t ro
         break;
     case MOEBIT_SCALES_F32:
         moebit_quantize_fp8(job, row, first, count, x, live);
+        break;
+    case MOEBIT_SCALES_BF16:
+    case MOEBIT_SCALES_F16:
+        moebit_quantize_int4(job, row, first, count);
         break;
     case MOEBIT_SCALES_NONE:
         for (int i = 0; i < count; i++)

@@ -40,6 +40,13 @@ MOEBIT_INLINE uint8_t *moebit_scale_byte(const moebit_operand *operand, int64_t 
            moebit_scale_offset(operand->scale_layout, operand->scale_stride, row, block);
 }
 
+/* The 16-bit scale of element k. */
+MOEBIT_INLINE uint16_t *moebit_scale_word(const moebit_operand *operand, int64_t row, int64_t k)
+{
+    return (uint16_t *)operand->scales + row * operand->scale_stride +
+           k / moebit_format_block(operand->format);
+}
+
 /* The element without any scale. */
 MOEBIT_INLINE float moebit_operand_element(const moebit_operand *operand, int64_t row, int64_t k)
 {
@@ -47,6 +54,8 @@ MOEBIT_INLINE float moebit_operand_element(const moebit_operand *operand, int64_
     switch (moebit_element_of(operand->format)) {
     case MOEBIT_ELEMENT_E2M1:
         return moebit_e2m1_decode(data[k >> 1] >> (k & 1) * 4 & 0xF);
+    case MOEBIT_ELEMENT_INT4:
+        return moebit_int4_decode(data[k >> 1] >> (k & 1) * 4 & 0xF);
     case MOEBIT_ELEMENT_E4M3:
         return moebit_e4m3_decode(data[k]);
     case MOEBIT_ELEMENT_E5M2:
@@ -63,7 +72,7 @@ MOEBIT_INLINE float moebit_operand_element(const moebit_operand *operand, int64_
     return moebit_nan();
 }
 
-/* The scale byte that a tensor core would apply to element k, or 1. */
+/* The scale that multiplies element k before the sum, or 1. */
 MOEBIT_INLINE float moebit_operand_block_scale(const moebit_operand *operand, int64_t row,
                                                int64_t k)
 {
@@ -72,6 +81,10 @@ MOEBIT_INLINE float moebit_operand_block_scale(const moebit_operand *operand, in
         return moebit_ue4m3_decode(*moebit_scale_byte(operand, row, k / MOEBIT_NVFP4_BLOCK));
     case MOEBIT_SCALES_E8M0:
         return moebit_e8m0_decode(*moebit_scale_byte(operand, row, k / MOEBIT_MX_BLOCK));
+    case MOEBIT_SCALES_BF16:
+        return moebit_bf16_decode(*moebit_scale_word(operand, row, k));
+    case MOEBIT_SCALES_F16:
+        return moebit_f16_decode(*moebit_scale_word(operand, row, k));
     case MOEBIT_SCALES_F32: /* these multiply sums */
     case MOEBIT_SCALES_NONE:
         break;

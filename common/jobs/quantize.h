@@ -49,8 +49,8 @@ typedef struct moebit_quantize_job {
 
 MOEBIT_HOST_INLINE int moebit_quantize_unit(moebit_format format)
 {
-    return moebit_scales_type_of(format) == MOEBIT_SCALES_E4M3 ? MOEBIT_NVFP4_BLOCK
-                                                               : MOEBIT_MX_BLOCK;
+    return moebit_scaling_of(format) == MOEBIT_SCALING_BLOCK ? moebit_format_block(format)
+                                                             : MOEBIT_MX_BLOCK;
 }
 
 MOEBIT_HOST_INLINE bool moebit_scales_whole_rows(const moebit_quantize_job *job)

@@ -160,4 +160,16 @@ MOEBIT_INLINE float moebit_e8m0_decode(uint8_t code)
     return code == 0xFF ? moebit_nan() : moebit_pow2(code - 127);
 }
 
+/* INT4: the code is the value plus 8. Nearest, ties to even, saturating; NaN gives the value 0. */
+MOEBIT_INLINE uint8_t moebit_int4_encode(float x)
+{
+    const float rounder = 0x1.8p23f;
+    return isnan(x) ? 8 : (uint8_t)(moebit_min(moebit_max(x, -8), 7) + rounder - rounder + 8);
+}
+
+MOEBIT_INLINE float moebit_int4_decode(uint8_t code)
+{
+    return (float)(code - 8);
+}
+
 #endif

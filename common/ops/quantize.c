@@ -18,6 +18,7 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     const bool fp8_block = format == MOEBIT_FORMAT_FP8_BLOCK;
     switch (recipe) {
     case MOEBIT_RECIPE_FLASHINFER:
+        return nvfp4 || moebit_is_mx(format) || fp8_block || moebit_is_int4(format);
     case MOEBIT_RECIPE_DEEPGEMM:
         return nvfp4 || moebit_is_mx(format) || fp8_block;
     case MOEBIT_RECIPE_FLASHINFER_IEEE:
@@ -35,7 +36,7 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     case MOEBIT_RECIPE_FLASHINFER_NORM:
         return moebit_is_fp4(format);
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
-        return nvfp4 || moebit_is_mx(format);
+        return nvfp4 || moebit_is_mx(format) || moebit_is_int4(format);
     case MOEBIT_RECIPE_RCEIL:
     case MOEBIT_RECIPE_OCP:
         return moebit_is_mx(format);

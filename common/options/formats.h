@@ -29,7 +29,11 @@
     X(FP16,       "fp16",       F16,    NONE,  NONE,   0,    false, NEITHER, FP16)         \
     X(E4M3,       "e4m3",       E4M3,   NONE,  NONE,   0,    false, NEITHER, E4M3)         \
     X(E5M2,       "e5m2",       E5M2,   NONE,  NONE,   0,    false, NEITHER, E5M2)         \
-    X(FP32,       "fp32",       F32,    NONE,  NONE,   0,    false, NEITHER, FP32)
+    X(FP32,       "fp32",       F32,    NONE,  NONE,   0,    false, NEITHER, FP32)         \
+    X(INT4,       "int4",       INT4,   BF16,  BLOCK,  32,   false, WEIGHTS, BF16)         \
+    X(INT4_G128,  "int4_g128",  INT4,   BF16,  BLOCK,  128,  false, WEIGHTS, BF16)         \
+    X(INT4_FP16,  "int4_fp16",  INT4,   F16,   BLOCK,  32,   false, WEIGHTS, BF16)         \
+    X(INT4_G128_FP16, "int4_g128_fp16", INT4, F16, BLOCK, 128, false, WEIGHTS, BF16)
 
 /* The least exponent is that of the least normal number, at which tensor cores align subnormals. */
 #define MOEBIT_ELEMENT_TYPES(X)       \
@@ -40,14 +44,17 @@
     X(E5M2, E5M2, 8,   -14)           \
     X(BF16, BF16, 16,  -126)          \
     X(F16,  F16,  16,  -14)           \
-    X(F32,  F32,  32,  -126)
+    X(F32,  F32,  32,  -126)          \
+    X(INT4, U8,   4,   0)
 
 #define MOEBIT_SCALES_TYPES(X)        \
     /*      dtype least exponent */   \
     X(NONE, NONE, -127)               \
     X(E4M3, U8,   -6)                 \
     X(E8M0, U8,   -127)               \
-    X(F32,  F32,  -127)
+    X(F32,  F32,  -127)               \
+    X(BF16, BF16, -126)               \
+    X(F16,  F16,  -14)
 /* clang-format on */
 
 #define MOEBIT_ELEMENT_VALUE(id, ...) MOEBIT_ELEMENT_##id,
@@ -154,6 +161,11 @@ MOEBIT_PROPERTY bool moebit_is_quantized(moebit_format format)
 MOEBIT_PROPERTY bool moebit_is_fp4(moebit_format format)
 {
     return moebit_element_of(format) == MOEBIT_ELEMENT_E2M1;
+}
+
+MOEBIT_PROPERTY bool moebit_is_int4(moebit_format format)
+{
+    return moebit_element_of(format) == MOEBIT_ELEMENT_INT4;
 }
 
 MOEBIT_PROPERTY bool moebit_is_mx(moebit_format format)

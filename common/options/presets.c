@@ -12,6 +12,7 @@
 #define MX (FORMAT(MXFP4) | FORMAT(MXFP8))
 #define FP4 (FORMAT(NVFP4) | FORMAT(MXFP4))
 #define FP8 (FORMAT(FP8_TENSOR) | FORMAT(FP8_TOKEN) | FORMAT(FP8_BLOCK))
+#define INTEGERS (FORMAT(INT4) | FORMAT(INT4_G128) | FORMAT(INT4_FP16) | FORMAT(INT4_G128_FP16))
 #define METHOD(name) MOEBIT_BIT(MOEBIT_ROUTING_##name)
 #define ACTIVATION(name) MOEBIT_BIT(MOEBIT_ACTIVATION_##name)
 #define EXACT_CHOICE(field, names, exact, ...) .field = (exact),
@@ -22,6 +23,7 @@ static const moebit_preset_block exact = {.title = "exact sums", RULES(
     ALWAYS(MOEBIT_OPTIONS(EXACT_CHOICE)),
     {{.formats = FORMAT(NVFP4)}, {.recipe = MOEBIT_RECIPE_FLASHINFER_IEEE}},
     {{.formats = MX}, {.recipe = MOEBIT_RECIPE_RCEIL}},
+    {{.formats = INTEGERS}, {.recipe = MOEBIT_RECIPE_COMPRESSED_TENSORS}},
     {{.methods = METHOD(GROUPED_TOPK)}, {.normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST}},
     ALWAYS(.recipe = MOEBIT_RECIPE_VLLM, .normalize = MOEBIT_NORMALIZE_SCALE_FIRST))};
 

@@ -36,6 +36,10 @@ _Static_assert(MOEBIT_FORMAT_COUNT <= 32, "a set of formats is a 32-bit mask");
                        ((IS(ELEMENT, element, E2M1) || IS(ELEMENT, element, E4M3)) &&              \
                         (block) == MOEBIT_MX_BLOCK),                                               \
                    name ": E8M0 scales are for 32 E2M1 or E4M3 elements");                         \
+    _Static_assert(IS(ELEMENT, element, INT4) ==                                                   \
+                       ((IS(SCALES, scales, BF16) || IS(SCALES, scales, F16)) &&                   \
+                        (block) % MOEBIT_MX_BLOCK == 0),                                           \
+                   name ": 16-bit scales are for multiples of 32 INT4 elements");                  \
     _Static_assert(!IS(SCALES, scales, F32) ||                                                     \
                        (IS(ELEMENT, element, E4M3) &&                                              \
                         (block) == (IS(SCALING, scaling, TILE) ? MOEBIT_FP8_BLOCK : 0)),           \

@@ -50,6 +50,19 @@ static void read_scale_bytes(const row_group *group, int64_t first, int blocks,
     }
 }
 
+/* Padding has the code 0, which is -8, so its scale is made 0. */
+static void read_scale_words(const row_group *group, int64_t first, int count, vfloat *scales)
+{
+    const bool bf16 = moebit_scales_type_of(group->operand->format) == MOEBIT_SCALES_BF16;
+    for (int i = 0; i < MAX_BLOCKS; i += 2) {
+        vint codes = vi_all(0);
+        for (int lane = 0; lane < LANES && i * MOEBIT_NVFP4_BLOCK < count; lane++)
+            codes[lane] = *moebit_scale_word(group->operand, group->rows[lane],
+                                             first + i * MOEBIT_NVFP4_BLOCK);
+        scales[i] = scales[i + 1] = bf16 ? v_bf16_decode(codes) : v_f16_decode(codes);
+    }
+}
+
 static void read_scales(const row_group *group, int64_t first, int count, vfloat *scales)
 {
     int blocks = 0;
@@ -66,6 +79,10 @@ static void read_scales(const row_group *group, int64_t first, int count, vfloat
         read_scale_bytes(group, first / MOEBIT_MX_BLOCK, blocks, bytes);
         for (int i = 0; i < blocks; i++)
             scales[2 * i] = scales[2 * i + 1] = v_e8m0_decode(v_load_u8(bytes[i]));
+        break;
+    case MOEBIT_SCALES_BF16:
+    case MOEBIT_SCALES_F16:
+        read_scale_words(group, first, count, scales);
         break;
     case MOEBIT_SCALES_F32: /* these multiply sums */
     case MOEBIT_SCALES_NONE:

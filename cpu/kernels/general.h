@@ -82,6 +82,8 @@ INLINE vfloat decode_element(moebit_element_type type, vint code)
     switch (type) {
     case MOEBIT_ELEMENT_E2M1:
         return v_e2m1_decode(code);
+    case MOEBIT_ELEMENT_INT4:
+        return __builtin_convertvector((code & 0xF) - 8, vfloat);
     case MOEBIT_ELEMENT_E4M3:
         return v_e4m3_decode(code);
     case MOEBIT_ELEMENT_E5M2:

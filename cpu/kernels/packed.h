@@ -117,6 +117,7 @@ INLINE void decode_group(moebit_element_type type, weight_chunk weights, int64_t
         }
         break;
     case MOEBIT_ELEMENT_E5M2: /* these are never packed */
+    case MOEBIT_ELEMENT_INT4:
     case MOEBIT_ELEMENT_F16:
     case MOEBIT_ELEMENT_F32:
     case MOEBIT_ELEMENT_NONE:

@@ -262,6 +262,10 @@ void KERNEL(quantize)(const void *any, int64_t row, int64_t first, int64_t end)
     case MOEBIT_FORMAT_FP32:
         convert(job, row, first_col, end_col);
         break;
+    case MOEBIT_FORMAT_INT4:
+    case MOEBIT_FORMAT_INT4_G128:
+    case MOEBIT_FORMAT_INT4_FP16:
+    case MOEBIT_FORMAT_INT4_G128_FP16:
     case MOEBIT_FORMAT_NONE: /* and any format without vector code */
         quantize_one_by_one(job, row, first, end);
         break;

@@ -54,6 +54,8 @@ INLINE vfloat weight_scale(moebit_scales_type type, weight_chunk weights, int64_
                         (vint)v_all(0x1p-9f));
     case MOEBIT_SCALES_E8M0:
         return v_e8m0_decode(weight_scale_bytes(weights, k / MOEBIT_MX_BLOCK, vector));
+    case MOEBIT_SCALES_BF16: /* these two are never packed */
+    case MOEBIT_SCALES_F16:
     case MOEBIT_SCALES_F32: /* these multiply sums */
     case MOEBIT_SCALES_NONE:
         break;

@@ -14,7 +14,7 @@ typedef enum moebit_dtype {
     MOEBIT_DTYPE_F16,
     MOEBIT_DTYPE_E4M3,
     MOEBIT_DTYPE_E5M2,
-    MOEBIT_DTYPE_U8, /* scale bytes, or two E2M1 codes with the even element in the low nibble */
+    MOEBIT_DTYPE_U8, /* scale bytes, or two 4-bit codes with the even element in the low nibble */
     MOEBIT_DTYPE_I32,
     MOEBIT_DTYPE_I64,
 } moebit_dtype;
@@ -44,12 +44,16 @@ typedef enum moebit_format {
     MOEBIT_FORMAT_E4M3, /* no scale */
     MOEBIT_FORMAT_E5M2, /* no scale */
     MOEBIT_FORMAT_FP32,
+    MOEBIT_FORMAT_INT4,      /* U8 [R, K/2], each code the value plus 8; BF16 scales [R, K/32] */
+    MOEBIT_FORMAT_INT4_G128, /* BF16 scales [R, K/128] */
+    MOEBIT_FORMAT_INT4_FP16, /* F16 scales [R, K/32] */
+    MOEBIT_FORMAT_INT4_G128_FP16, /* F16 scales [R, K/128] */
 } moebit_format;
 
 typedef struct moebit_format_traits {
     moebit_dtype dtype;       /* of the data tensor */
-    moebit_dtype scale_dtype; /* U8, F32 or NONE */
-    int32_t packing;          /* elements in one entry of the data tensor: 2 for FP4, else 1 */
+    moebit_dtype scale_dtype; /* U8, a float type or NONE */
+    int32_t packing;          /* elements in one entry of the data tensor: 2 for 4 bits, else 1 */
     int32_t block;            /* elements of a row that share a scale; 0 without blocks */
 } moebit_format_traits;
 

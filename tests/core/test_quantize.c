@@ -203,14 +203,29 @@ TEST(rceil_and_ocp_mark_a_block_that_is_not_finite)
     }
 }
 
+TEST(int4_matches_the_oracle_in_both_recipes)
+{
+    static const moebit_dtype types[] = {MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16};
+    EACH_CHOICE (format, format)
+        for (int i = 0; is_int4(format) && i < 6 * SAMPLE_KINDS; i++) {
+            const char *recipe = i % 2 ? "recipe=flashinfer" : "recipe=compressed_tensors";
+            describe("%s, %s, %d", moebit_choice_name("format", (int)format), recipe, i);
+            moebit_tensor x = sample(new_matrix(types[i % 3], 3, 256), (sample_kind)(i / 6));
+            moebit_quantize_args want = with_quantize_outputs(quantize_args_for(format, x, recipe));
+            oracle_quantize(&want);
+            assert_same_outputs(quantized(quantize_args_for(format, x, recipe)), want);
+        }
+}
+
 TEST(presets_choose_the_documented_recipes)
 {
     moebit_tensor x = sample(new_matrix(MOEBIT_DTYPE_BF16, 16, 256), SAMPLE_NONFINITE);
     EACH_CHOICE (format, format) {
         if (format == MOEBIT_FORMAT_NONE || !moebit_format_describe(format)->scale_dtype)
             continue;
-        const char *named =
-            IS_ONE_OF(format, MICROSCALED_FORMATS) ? "recipe=flashinfer" : "recipe=vllm";
+        const char *named = IS_ONE_OF(format, MICROSCALED_FORMATS) ? "recipe=flashinfer"
+                            : is_int4(format)                      ? "recipe=compressed_tensors"
+                                                                   : "recipe=vllm";
         moebit_quantize_args want = quantized(quantize_args_for(format, x, named));
         assert_same_outputs(quantized(quantize_args_for(format, x, "hopper")), want);
         assert_same_outputs(quantized(quantize_args_for(format, x, "blackwell")), want);
@@ -272,6 +287,7 @@ int main(void)
         cmocka_unit_test(ragged_edges_and_limits_match_the_oracle),
         cmocka_unit_test(edge_cases_have_the_documented_bytes),
         cmocka_unit_test(rceil_and_ocp_mark_a_block_that_is_not_finite),
+        cmocka_unit_test(int4_matches_the_oracle_in_both_recipes),
         cmocka_unit_test(presets_choose_the_documented_recipes),
         cmocka_unit_test(strides_and_scale_layouts_change_no_value),
     };

@@ -68,7 +68,9 @@ static void try_recipe(moebit_format format, const char *numerics)
     static const float global_scales[] = {1, 37.5f, 0x1p-39f, 0x1p39f, 0x1p-120f, 0x1p120f, 0};
     for (int round = 0; round < 3 * SAMPLE_KINDS; round++) {
         describe("format %d, %s, round %d", format, numerics, round);
-        const int64_t cols = round == 0 ? LONG_ROW : 32 * (int64_t)random_between(1, 20);
+        int64_t cols = round == 0 ? LONG_ROW : 32 * (int64_t)random_between(1, 20);
+        if (is_int4(format))
+            cols += -cols & (moebit_format_describe(format)->block - 1);
         const moebit_tensor x = input(float_types[round % 3], round ? 5 : 2, cols, round / 3);
         moebit_quantize_args args = quantize_args_for(format, x, numerics);
         assert_quantizers_agree(args);

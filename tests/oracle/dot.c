@@ -28,11 +28,15 @@ typedef struct tensor_core {
 static const element_type *type_of(moebit_format format)
 {
     const moebit_format_traits *traits = moebit_format_describe(format);
+    if (is_int4(format))
+        return &BF16; /* the least type that a tensor core takes it as */
     return traits->packing == 2 ? &E2M1 : element_type_of(traits->dtype);
 }
 
 float oracle_element(moebit_format format, moebit_tensor data, int64_t row, int64_t col)
 {
+    if (is_int4(format))
+        return (float)get_nibble(data, row, col) - 8;
     return type_of(format) == &E2M1 ? decode(&E2M1, get_nibble(data, row, col))
                                     : get(data, row, col);
 }
@@ -43,6 +47,8 @@ float oracle_block_scale(moebit_format format, moebit_tensor scale, int64_t row,
         return decode(&E4M3, get_code(scale, row, col / 16) & 0x7f);
     if (format == MOEBIT_FORMAT_MXFP4 || format == MOEBIT_FORMAT_MXFP8)
         return decode_e8m0((uint32_t)get_code(scale, row, col / 32));
+    if (is_int4(format))
+        return get(scale, row, col / moebit_format_describe(format)->block);
     return 1;
 }
 

@@ -16,8 +16,9 @@ static const struct {
     const char *key;
     const char *const *names;
 } known[] = {
-    {"format", NAMES("none", "nvfp4", "mxfp4", "mxfp8", "fp8_tensor", "fp8_token", "fp8_block",
-                     "bf16", "fp16", "e4m3", "e5m2", "fp32")},
+    {"format",
+     NAMES("none", "nvfp4", "mxfp4", "mxfp8", "fp8_tensor", "fp8_token", "fp8_block", "bf16",
+           "fp16", "e4m3", "e5m2", "fp32", "int4", "int4_g128", "int4_fp16", "int4_g128_fp16")},
     {"pairing", NAMES("all", "rows")},
     {"routing_method", NAMES("default", "renormalize", "deepseek_v3", "llama4", "renormalize_naive",
                              "topk", "sigmoid_renorm", "minimax2", "sigmoid", "topk_sigmoid",

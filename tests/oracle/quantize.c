@@ -357,6 +357,30 @@ static float fp8_block(const block *b)
     return s;
 }
 
+/* Writes the codes and returns the scale. */
+static float int4_group(const block *b)
+{
+    const moebit_quantize_args *args = b->args;
+    const element_type *own = element_type_of(args->x.dtype),
+                       *stored = element_type_of(args->scale.dtype);
+    bool flashinfer = b->recipe == MOEBIT_RECIPE_FLASHINFER;
+    float reach = 0;
+    for (int64_t col = b->col; col < b->col + b->cols; col++) {
+        float x = get(args->x, b->row, col);
+        reach = fmaxf(reach, flashinfer && x > 0 ? x * (8.0f / 7) : fabsf(x));
+    }
+    float s = flashinfer ? reach / 8 : round_to(stored, round_to(own, reach / 7.5f));
+    if (s == 0)
+        s = flashinfer ? 1 : ldexpf(1, -stored->fraction_bits);
+    for (int64_t col = b->col; col < b->col + b->cols; col++) {
+        float x = get(args->x, b->row, col);
+        float q = flashinfer ? x * (1 / s) : round_to(own == stored ? own : &F32, x / s);
+        set_nibble(args->data, b->row, col,
+                   isnan(q) ? 8 : (uint32_t)(fminf(fmaxf(nearbyintf(q), -8), 7) + 8));
+    }
+    return s;
+}
+
 void oracle_quantize(const moebit_quantize_args *args)
 {
     oracle_require_numerics(args->numerics);
@@ -369,6 +393,7 @@ void oracle_quantize(const moebit_quantize_args *args)
                    0,    cols_of(args->data) * traits->packing};
     if (!whole.recipe)
         whole.recipe = format == MOEBIT_FORMAT_NVFP4 ? MOEBIT_RECIPE_FLASHINFER_IEEE
+                       : is_int4(format)             ? MOEBIT_RECIPE_COMPRESSED_TENSORS
                        : mx                          ? MOEBIT_RECIPE_RCEIL
                                                      : MOEBIT_RECIPE_VLLM;
     if (format == MOEBIT_FORMAT_NVFP4) {
@@ -383,6 +408,8 @@ void oracle_quantize(const moebit_quantize_args *args)
             block b = {args, whole.recipe, row, rows, col, width};
             if (mx)
                 set_code(args->scale, row, col / width, mx_block(&b));
+            else if (is_int4(format))
+                set(args->scale, row, col / width, int4_group(&b));
             else
                 set(args->scale, row / height, col / width, fp8_block(&b));
         }

@@ -13,6 +13,8 @@ const format_pair format_pairs[FORMAT_PAIRS] = {
     {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false},
     {MOEBIT_FORMAT_BF16, MOEBIT_FORMAT_BF16, false},
     {MOEBIT_FORMAT_FP8_TOKEN, MOEBIT_FORMAT_FP8_TOKEN, false},
+    {MOEBIT_FORMAT_INT4, MOEBIT_FORMAT_BF16, false},
+    {MOEBIT_FORMAT_INT4_G128_FP16, MOEBIT_FORMAT_MXFP8, false},
 };
 
 /* Sums of about 1 before any global scale, with block scales a few binades apart. */
@@ -30,6 +32,9 @@ static void add_weights(moebit_format format, int64_t rows, int64_t cols, moebit
                          0.06f);
     else if (format == MOEBIT_FORMAT_FP8_TOKEN)
         *scale = uniform(new_stack(MOEBIT_DTYPE_BF16, LAYER_EXPERTS, rows, 1), 0.5f, 2);
+    else if (is_int4(format))
+        *scale = uniform(new_stack(traits->scale_dtype, LAYER_EXPERTS, rows, cols / traits->block),
+                         -0.01f, 0.04f);
     else if (traits->block)
         *scale = uniform(new_stack(MOEBIT_DTYPE_U8, LAYER_EXPERTS, rows, cols / traits->block),
                          format == MOEBIT_FORMAT_NVFP4 ? 1 : 114,

@@ -21,7 +21,7 @@ typedef struct format_pair {
 } format_pair;
 
 enum {
-    FORMAT_PAIRS = 10
+    FORMAT_PAIRS = 12
 };
 extern const format_pair format_pairs[FORMAT_PAIRS]; /* NVFP4 x NVFP4 is the first */
 

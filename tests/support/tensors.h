@@ -54,6 +54,12 @@ void assert_same(const char *name, moebit_tensor got, moebit_tensor want);
 void assert_untouched(const char *name, moebit_tensor tensor);
 void assert_bits(float got, float want);
 
+static inline bool is_int4(moebit_format format)
+{
+    return IS_ONE_OF(format, MOEBIT_FORMAT_INT4, MOEBIT_FORMAT_INT4_G128, MOEBIT_FORMAT_INT4_FP16,
+                     MOEBIT_FORMAT_INT4_G128_FP16);
+}
+
 static inline bool is_linear_in_up(moebit_activation activation)
 {
     return IS_ONE_OF(activation, MOEBIT_ACTIVATION_SILU, MOEBIT_ACTIVATION_SWIGLU_OAI,

@@ -2,6 +2,7 @@
 
 #include "io/c_environment.h"
 #include "io/safetensors.h"
+#include "validate/case/key_values.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -129,6 +130,21 @@ static void convert(moebit_runner *runner, const char *name, moebit_tensor *tens
     }
 }
 
+/* Whether these are the scales of a format that has them in 16 bits. The case names the format of
+ * `a_scale` in a_format, that of `shared_w2_scale` in shared_format or else in format, and so on.
+ */
+static bool holds_short_scales(const moebit_runner *runner, const moebit_field *field)
+{
+    if (!(field->flags & MOEBIT_BYTES))
+        return false;
+    char key[64];
+    snprintf(key, sizeof key, "%.*s_format", (int)strcspn(field->name, "_"), field->name);
+    int format = moebit_choice_key(runner->file, key, "format",
+                                   moebit_choice_key(runner->file, "format", "format", 0));
+    bool of_tokens = moebit_file_get(runner->file, "act_format") && strchr("xh", field->name[0]);
+    return !of_tokens && moebit_dtype_size(moebit_format_describe(format)->scale_dtype) == 2;
+}
+
 static void read_input(moebit_runner *runner, const moebit_field *field)
 {
     moebit_tensor *tensor = (moebit_tensor *)((char *)runner->settings.arguments + field->offset);
@@ -140,7 +156,7 @@ static void read_input(moebit_runner *runner, const moebit_field *field)
     if ((field->flags & MOEBIT_AS_I32) && tensor->dtype == MOEBIT_DTYPE_I64)
         convert(runner, field->name, tensor, MOEBIT_DTYPE_I32);
     if ((field->flags & MOEBIT_AS_F32) && moebit_is_float(tensor->dtype) &&
-        tensor->dtype != MOEBIT_DTYPE_F32)
+        tensor->dtype != MOEBIT_DTYPE_F32 && !holds_short_scales(runner, field))
         convert(runner, field->name, tensor, MOEBIT_DTYPE_F32);
     if (!(field->flags & MOEBIT_ON_HOST))
         moebit_runner_stage(runner, field->name, tensor, field->flags);

@@ -24,6 +24,8 @@ static uint32_t encode(moebit_element_type type, float value)
     switch (type) {
     case MOEBIT_ELEMENT_E2M1:
         return moebit_e2m1_encode(value);
+    case MOEBIT_ELEMENT_INT4:
+        return moebit_int4_encode(value);
     case MOEBIT_ELEMENT_E4M3:
         return moebit_e4m3_encode(value);
     case MOEBIT_ELEMENT_E5M2:
@@ -66,6 +68,10 @@ static uint32_t encode_scale(moebit_scales_type type, float value)
         return moebit_e4m3_encode(value);
     case MOEBIT_SCALES_E8M0:
         return moebit_e8m0_encode_up(value);
+    case MOEBIT_SCALES_BF16:
+        return moebit_bf16_encode(value);
+    case MOEBIT_SCALES_F16:
+        return moebit_f16_encode(value);
     case MOEBIT_SCALES_F32:
         return moebit_bits(value);
     case MOEBIT_SCALES_NONE:

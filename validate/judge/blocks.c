@@ -95,7 +95,7 @@ moebit_tensor moebit_decoded(moebit_judge_state *judge, moebit_pool *pool,
         typed.dtype = moebit_format_describe(blocks->format)->dtype;
     moebit_tensor values = moebit_new_tensor(
         judge, pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, blocks->rows, blocks->cols));
-    bool fp4 = moebit_format_describe(blocks->format)->packing == 2;
+    bool fp4 = moebit_is_fp4(blocks->format), int4 = moebit_is_int4(blocks->format);
     for (int64_t row = 0; values.data && row < blocks->rows; row++) {
         float scale = 1;
         for (int64_t col = 0, at = row * blocks->cols; col < blocks->cols; col++, at++) {
@@ -104,8 +104,9 @@ moebit_tensor moebit_decoded(moebit_judge_state *judge, moebit_pool *pool,
                 if (moebit_present(&blocks->token_scale))
                     scale *= (float)moebit_element_value(&blocks->token_scale, row);
             }
-            float element = fp4 ? moebit_e2m1_decode((uint8_t)moebit_code_at(blocks, row, col))
-                                : (float)moebit_element_value(&typed, at);
+            float element = fp4    ? moebit_e2m1_decode((uint8_t)moebit_code_at(blocks, row, col))
+                            : int4 ? moebit_int4_decode((uint8_t)moebit_code_at(blocks, row, col))
+                                   : (float)moebit_element_value(&typed, at);
             ((float *)values.data)[at] = element * scale;
         }
     }
