@@ -208,12 +208,12 @@ TEST(int4_matches_the_oracle_in_both_recipes)
     static const moebit_dtype types[] = {MOEBIT_DTYPE_F32, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16};
     EACH_CHOICE (format, format)
         for (int i = 0; is_int4(format) && i < 6 * SAMPLE_KINDS; i++) {
-            const char *recipe = i % 2 ? "recipe=flashinfer" : "recipe=compressed_tensors";
-            describe("%s, %s, %d", moebit_choice_name("format", (int)format), recipe, i);
+            const char *named = i % 2 ? "recipe=flashinfer" : "recipe=compressed_tensors";
+            describe("%s, %s, %d", moebit_choice_name("format", (int)format), named, i);
             moebit_tensor x = sample(new_matrix(types[i % 3], 3, 256), (sample_kind)(i / 6));
-            moebit_quantize_args want = with_quantize_outputs(quantize_args_for(format, x, recipe));
+            moebit_quantize_args want = with_quantize_outputs(quantize_args_for(format, x, named));
             oracle_quantize(&want);
-            assert_same_outputs(quantized(quantize_args_for(format, x, recipe)), want);
+            assert_same_outputs(quantized(quantize_args_for(format, x, named)), want);
         }
 }
 
