@@ -9,7 +9,8 @@
 #define REFINED 3     /* the best, for which the numerics are searched again */
 #define PROMISING 0.9 /* of the error is left, at most, before that */
 #define EXPLAINS 0.7  /* and after it */
-#define NEAR 0.1      /* a distance that other numerics may account for */
+#define PART 0.5 /* and by a cause that is named as a part; zeros would leave a distance of 1 */
+#define NEAR 0.1 /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
 #define GROSS 0.3f /* the least distance of a row that is spoilt altogether */
 #define ATOMIC_NOISE 0.01f
@@ -223,8 +224,9 @@ static int name_causes(const moebit_stage_result *result, const moebit_assessmen
                        (some_right || causes[0].reproduces);
         bool behind = count > 0 && reproduces(causes[0].distance, baseline, assessment) &&
                       (!whole || outdone);
-        if (!(at->distance < EXPLAINS * baseline) || behind ||
-            (!whole && model->traits & (MOEBIT_FAULT_WHOLE | MOEBIT_FAULT_FITTED)))
+        bool part = at->distance < PART * fmin(baseline, 1) &&
+                    !(model->traits & (MOEBIT_FAULT_WHOLE | MOEBIT_FAULT_FITTED));
+        if (behind || !(whole || part))
             continue;
         *first_traits = count ? *first_traits : model->traits;
         /* Many faults leave nothing but zeros. */

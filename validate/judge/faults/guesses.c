@@ -123,6 +123,16 @@ static bool follow_an_expert(const moebit_stage_result *result, const moebit_ass
     return false;
 }
 
+/* Whether a good part of the tokens is far better than the wrong ones, and not just luckier. */
+static bool spares_tokens(const moebit_stage_result *result, const moebit_assessment *assessment)
+{
+    double sums[2] = {0}, wrong = (double)assessment->wrong_rows;
+    double right = (double)result->rows - wrong;
+    for (int64_t row = 0; row < result->rows; row++)
+        sums[assessment->wrong[row]] += result->row_errors[row].distance;
+    return 3 * right >= wrong && 4 * sums[false] / right < sums[true] / wrong;
+}
+
 int moebit_guess_at_foreign_values(const moebit_stage_result *result,
                                    const moebit_assessment *assessment, moebit_cause *causes)
 {
@@ -158,7 +168,7 @@ int moebit_guess_at_foreign_values(const moebit_stage_result *result,
                                         : result->rows >= MOEBIT_ROWS_FOR_STATISTICS &&
                                               !sizes_follow(result, expected));
     moebit_pool_release(&pool);
-    if (plausible && some && added == wrong)
+    if (plausible && spares_tokens(result, assessment) && 4 * added >= 3 * wrong)
         *causes = guess("P3", MOEBIT_STEP_FINALIZE,
                         "stale rows are added: some tokens hold their right result and a term "
                         "from outside the batch");

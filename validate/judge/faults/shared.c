@@ -1,4 +1,4 @@
-/* Faults in the weight of the shared expert's term, which is fitted. */
+/* Faults in the weight of the shared expert's term. */
 #include "validate/judge/faults/faults.h"
 
 #include <inttypes.h>
@@ -36,8 +36,15 @@ static bool remove_term(moebit_recomputation *run, int64_t id)
     moebit_tensor given = id < 0 ? moebit_edit(run, "shared_output") : (moebit_tensor){0};
     if (given.data)
         memset(given.data, 0, moebit_count_bytes(&given));
+    bool apart = id < 0 && moebit_file_find(run->inputs, "shared_w13");
+    if (apart) {
+        moebit_tensor zeros = moebit_tensor_2d(NULL, MOEBIT_DTYPE_F32, run->result->tokens, 1);
+        moebit_file_remove(run->inputs, "shared_gate_weight");
+        moebit_put_tensor(run->judge, run->inputs, "shared_weights",
+                          moebit_new_tensor(run->judge, &run->pool, zeros));
+    }
     if (!run->judge->layer || (id < 0 && shared == 0))
-        return given.data != NULL;
+        return given.data || apart;
     moebit_tensor rows = moebit_edit(run, "gemm2"), ids = moebit_input(run, "topk_ids");
     int64_t top_k = moebit_tensor_cols(&ids), slots = top_k + shared;
     if (!rows.data || moebit_tensor_rows(&rows) != slots * run->result->tokens)
@@ -82,6 +89,12 @@ static void say_factor(const moebit_recomputation *run, double factor)
     double routed = moebit_number_key(run->result->inputs, "routed_scaling_factor", 1);
     if (fabs(factor) < SAME_FACTOR) {
         moebit_note(run, "the shared expert's term is missing");
+        return;
+    }
+    if (run->result->note && rint(factor) >= 2 && is_about(factor, rint(factor)) &&
+        !is_about(factor, routed)) {
+        run->result->note->id = "D2";
+        moebit_note(run, "the shared expert is added on %.0f ranks", factor);
         return;
     }
     moebit_note(run, "the shared expert's term is multiplied by %.3g%s", factor,
@@ -132,6 +145,17 @@ static bool reweight(moebit_recomputation *run)
     return least == most || most - least > 5 * SAME_FACTOR;
 }
 
+static bool drop_gate(moebit_recomputation *run)
+{
+    bool gated = moebit_file_find(run->inputs, "shared_gate_weight") ||
+                 moebit_file_find(run->inputs, "shared_weights");
+    moebit_file_remove(run->inputs, "shared_gate_weight");
+    moebit_file_remove(run->inputs, "shared_weights");
+    if (!moebit_file_find(run->inputs, "shared_w13"))
+        moebit_file_remove(run->inputs, "shared_input");
+    return gated;
+}
+
 #define FORM(id, form)                                                         \
     {                                                                          \
         id, MOEBIT_AT(FINALIZE), NULL, reweight, form,                         \
@@ -139,8 +163,10 @@ static bool reweight(moebit_recomputation *run)
     }
 
 const moebit_fault_model moebit_shared_faults[] = {
+    {"E2", MOEBIT_EXPERTS, drop_gate, NULL, 0, "the shared expert's gate is left out",
+     MOEBIT_FAULT_WHOLE},
     FORM("D2", AS_ROUTED),
     FORM("E1", ONE_FACTOR),
-    FORM("E1", BY_TOKEN),
+    FORM("E2", BY_TOKEN),
     {0},
 };
