@@ -13,6 +13,7 @@ from moebit._fields import fields_of, unknown_argument
 from moebit._library import choice_value
 from moebit._moe import ROUTE_KEYS, LayerOptions, moe, moe_outputs
 from moebit._numerics import Numerics, NumericsLike
+from moebit._parts import PART_KEYS, PARTS, part_arguments
 from moebit._weights import Weights, WeightsOptions
 
 WEIGHTS_KEYS = {"w13", "w2", "format", "act_format", "weight_layout", "keep"}
@@ -23,7 +24,9 @@ CALL_KEYS = {"out_dtype", *LayerOptions.__annotations__} - WEIGHTS_KEYS
 _OF_BATCH = {"x", "logits", "gate_input", "residual", "shared_output", "arrival"}
 _OF_BATCH |= {"topk_ids", "topk_weights", "topk_packed", "first_stage", "tile_tokens_dim"}
 _OF_BATCH |= {"x_scale", "x_scale_layout", "x_token_scale"}
+_OF_BATCH |= {"token_ids", "shared_input", "shared_weights"}
 _OF_BATCH |= {"gemm1", "gemm2", "h", "h_scale", "h_token_scale"}
+_OF_GATE = {"gate_weight", "gate_bias", "gate_norm_weight", "gate_norm_eps", "logits_dtype"}
 _Layer = TypeVar("_Layer", bound="Layer")
 _STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args", "replicas_args", "parallel")
 # Keys that are read apart, or that say nothing of the layer.
@@ -31,9 +34,14 @@ _ELSEWHERE = {"moebit", "op", "numerics", "scale_layout", "source", "inputs"}
 _ELSEWHERE |= {"compare", "compare_matched", "matched_intermediate", "partial"}
 
 
+def _kind_of(key: str) -> str:
+    key = PART_KEYS.get(key, key)
+    return next((fields_of(s)[key].base for s in _STRUCTS if key in fields_of(s)), "")
+
+
 def _parsed(key: str, value: str) -> Any:
     """The value of a case's key, by the type of the field that it fills."""
-    kind = next((fields_of(s)[key].base for s in _STRUCTS if key in fields_of(s)), "")
+    kind = _kind_of(key)
     word = value.strip().lower()
     try:
         if kind == "bool":
@@ -47,8 +55,7 @@ def _parsed(key: str, value: str) -> Any:
 
 def takes_real(key: str) -> bool:
     """Whether a number given for this argument is a scale or another real number."""
-    kinds = (fields_of(s)[key].base for s in _STRUCTS if key in fields_of(s))
-    return next(kinds, "") in ("float", "moebit_parameter", "moebit_tensor")
+    return _kind_of(key) in ("float", "moebit_parameter", "moebit_tensor")
 
 
 def _is_key(key: str, value: str) -> bool:
@@ -66,7 +73,7 @@ def layer_arguments(
         raise InvalidError(f"the case's op is {case.op!r}, not moe")
     case._check_inputs()
     keys = {"weight_layout" if k == "w13_layout" else k: v for k, v in case.metadata.items()}
-    known = (WEIGHTS_KEYS | CALL_KEYS | set(further)) - _OF_BATCH
+    known = (WEIGHTS_KEYS | CALL_KEYS | PART_KEYS.keys() | set(further)) - _OF_BATCH
     others = keys.keys() - known - _OF_BATCH - _ELSEWHERE - fields_of("numerics").keys()
     unread = [key for key in others if _is_key(key, keys[key])]
     for name in (*unread, *{"physical_to_logical"} & case.tensors.keys()):
@@ -92,6 +99,7 @@ def layer_arguments(
 class Layer:
     """Takes the arguments of `Weights`, and those of `moe` that stay the same between calls.
 
+    Those of `Weights` with the prefix `shared_` or `latent_` make that argument of `moe`.
     With a context on CUDA, arrays in host memory are moved there, which needs PyTorch.
     """
 
@@ -104,12 +112,15 @@ class Layer:
         context: Context | None = None,
         **options: Any,
     ) -> None:
-        for key in options.keys() - WEIGHTS_KEYS - CALL_KEYS:
-            raise unknown_argument(key, WEIGHTS_KEYS | CALL_KEYS)
+        for key in options.keys() - WEIGHTS_KEYS - CALL_KEYS - PART_KEYS.keys():
+            raise unknown_argument(key, WEIGHTS_KEYS | CALL_KEYS | PART_KEYS.keys())
         of_weights = {key: value for key, value in options.items() if key in WEIGHTS_KEYS}
         self.weights = self._prepare(w13, w2, context=context, **of_weights)
         self.numerics = Numerics(numerics or "exact")
         self.options = {key: value for key, value in options.items() if key in CALL_KEYS}
+        for part in PARTS:
+            if arguments := part_arguments(part, options):
+                self.options[part] = Weights(**arguments, context=self.weights.context)
         if self.weights.device is not None:
             for key in [key for key, value in self.options.items() if is_array(value)]:
                 self.options[key] = to_torch(self.options[key], f"cuda:{self.weights.device}")
@@ -146,9 +157,5 @@ def options_for_routing(own: dict[str, Any], given: dict[str, Any]) -> dict[str,
         scaled = own.get("apply_routed_scale_to_output")
         replaced = ROUTE_KEYS - ({"routed_scaling_factor"} if scaled else set())
     else:
-        replaced = (
-            {"gate_weight", "gate_bias", "logits_dtype"}
-            if given.get("logits") is not None
-            else set()
-        )
+        replaced = _OF_GATE if given.get("logits") is not None else set()
     return {key: value for key, value in own.items() if key not in replaced} | given

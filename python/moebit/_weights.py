@@ -47,6 +47,7 @@ class WeightsOptions(TypedDict, total=False):
     swiglu_limit: Array | float | None
     situ_beta: Array | float | None
     situ_linear_beta: Array | float | None
+    expert_norm_weight: Array | None
 
 
 # A decode multiplier above this stands for weights in the millions.

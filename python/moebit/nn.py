@@ -32,20 +32,22 @@ _layers: weakref.WeakValueDictionary[int, Differentiable] = weakref.WeakValueDic
 _numbers = itertools.count()
 
 
-# The operator's tensors. The last three are master weights, which only its gradient reads.
-_TENSORS = ("x", "logits", "topk_ids", "topk_weights", "gate_weight", "w13", "w2")
+# The operator's tensors. Only its gradient reads gate_weight, w13 and w2, the master weights.
+_TENSORS = ("x", "logits", "topk_ids", "topk_weights", "gate_weight", "w13", "w2", "token_ids")
 _SCHEMA = "Tensor x, " + "".join(f"Tensor? {name}, " for name in _TENSORS[1:]) + "SymInt layer"
 
 
 def _run(*inputs: Any) -> Array:
-    x, logits, topk_ids, topk_weights, *_, layer, dtype = inputs
+    x, logits, topk_ids, topk_weights, *_, token_ids, layer, dtype = inputs
     routing = {"logits": logits, "topk_ids": topk_ids, "topk_weights": topk_weights}
-    return _layers[layer].layer(x, out_dtype=dtype, **routing)
+    return _layers[layer].layer(x, out_dtype=dtype, token_ids=token_ids, **routing)
 
 
 def _differentiated(inputs: Any) -> dict[str, Array]:
     named = zip(_TENSORS, inputs, strict=False)
-    return {name: tensor for name, tensor in named if tensor is not None and name != "topk_ids"}
+    return {
+        name: tensor for name, tensor in named if tensor is not None and not name.endswith("_ids")
+    }
 
 
 def _run_backward(dy: Array, *inputs: Any) -> list[Array]:
@@ -164,8 +166,12 @@ class MoE(torch.nn.Module):
         topk_weights: Array | None = None,
         *,
         logits: Array | None = None,
+        token_ids: Array | None = None,
     ) -> Array:
-        """Routes by the ids and weights, by the logits, or else by the layer's own gate."""
+        """Routes by the ids and weights, by the logits, or else by the layer's own gate.
+
+        A router with a `hash_table` also needs the `token_ids`.
+        """
         inputs = (
             x,
             logits,
@@ -174,6 +180,7 @@ class MoE(torch.nn.Module):
             None,
             None,
             None,
+            token_ids,
             self._number,
             self._out_dtype or x.dtype,
         )
@@ -313,6 +320,8 @@ class TrainableMoE(torch.nn.Module):
             Layer(**arguments, numerics=self._numerics), arguments
         )
         gate = self.gate_weight if logits is None and topk_ids is None else None
-        y = _operator(x, logits, topk_ids, topk_weights, gate, self.w13, self.w2, number, dtype)
+        y = _operator(
+            x, logits, topk_ids, topk_weights, gate, self.w13, self.w2, None, number, dtype
+        )
         del layer  # from here on the graph keeps it, if there is one
         return y

@@ -20,9 +20,9 @@ from ._steps import (
     MXINT4_BLOCK,
     drop_padding,
     join_shards,
+    offset_mxint4,
     shard_rows,
     shard_tensors,
-    widen_mxint4,
 )
 
 E4M3 = torch.float8_e4m3fn
@@ -229,7 +229,8 @@ def bf16_operands(request: Request) -> Operands:
 def mxint4_operands(request: Request) -> Operands:
     x, experts = request.hidden_states, request.experts
     expect("hidden_states", x, torch.bfloat16)
-    given = _common(request, "bf16", "bf16") | request.activation_options()
+    given = _common(request, "int4", "bf16") | {"block_bytes": BLOCK_BYTES}
+    given |= request.activation_options()
     for key, name, rows, depth in _gemms(request, x.shape[1]):
         require(depth % (2 * BLOCK_BYTES) == 0, f"the depth of {name} is no multiple of 256")
         data, scale = getattr(request, name), getattr(request, f"{name}_scale")
@@ -239,4 +240,4 @@ def mxint4_operands(request: Request) -> Operands:
         count = experts * swizzled_size(rows, depth // MXINT4_BLOCK)
         require(scale.numel() == count, f"{name}_scale has {scale.numel()} elements, not {count}")
         given[f"{key}_scale"] = scale
-    return Operands(Experts(given, ((widen_mxint4,),)), {"x_data": x}, x.shape[1])
+    return Operands(Experts(given, ((offset_mxint4,),)), {"x_data": x}, x.shape[1])

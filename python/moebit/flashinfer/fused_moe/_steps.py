@@ -50,17 +50,15 @@ def join_shards(given: dict[str, Any]) -> dict[str, Any]:
     return given | {name: given[name][0] for name in MATRICES} | joined
 
 
-def widen_mxint4(given: dict[str, Any]) -> dict[str, Any]:
-    """Signed nibbles times their BF16 scales, rounded to BF16. The rows stay shuffled."""
-    widened = {name: value for name, value in given.items() if name not in MATRICES}
+def offset_mxint4(given: dict[str, Any]) -> dict[str, Any]:
+    """Signed nibbles as the codes of int4, and linear scales. The rows stay shuffled."""
+    changed = dict(given)
     for name in ("w13", "w2"):
         experts, rows, cols = given[name].shape
-        blocks = given[name].view(torch.int8).view(experts, -1, rows, BLOCK_BYTES)
-        pairs = blocks.transpose(1, 2).reshape(experts, rows, cols)
-        codes = torch.stack([pairs << 4 >> 4, pairs >> 4], -1).view(experts, rows, -1, MXINT4_BLOCK)
-        scales = moebit.unswizzle(given[f"{name}_scale"], codes.shape[:-1])
-        widened[name] = (codes * scales.unsqueeze(-1)).flatten(2)
-    return widened
+        changed[name] = given[name] ^ 0x88
+        shape = (experts, rows, 2 * cols // MXINT4_BLOCK)
+        changed[f"{name}_scale"] = moebit.unswizzle(given[f"{name}_scale"], shape)
+    return changed
 
 
 def drop_padding(given: dict[str, Any], hidden: int, intermediate: int) -> dict[str, Any]:
