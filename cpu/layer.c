@@ -5,6 +5,8 @@
 #include "common/layer/routing.h"
 #include "common/ops/quantize.h"
 
+#define WIDEST_VECTOR 16
+
 typedef struct fusion {
     const moebit_cpu_kernels *kernels;
     moebit_layer layer;
@@ -73,6 +75,9 @@ bool moebit_cpu_fused_layer(moebit_context *context, const moebit_layer *given)
 {
     /* A scale for a whole row of the intermediate has to wait for all its columns. */
     if (moebit_scales_whole_rows(&given->requantize))
+        return false;
+    /* The GEMMs start at whole vectors of columns, and the up half is run from its first column. */
+    if (given->gate_up.cols > given->activate.cols && given->activate.cols % WIDEST_VECTOR != 0)
         return false;
     fusion fused = {moebit_cpu_kernels_of(context), *given, NULL};
     moebit_layer *layer = &fused.layer;
