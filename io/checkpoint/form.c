@@ -132,6 +132,53 @@ static moebit_status place_fp4_scale(const form *f, moebit_error *error)
                         error);
 }
 
+/* The format's group is the widest that the stored one is made of; scales are repeated for it. */
+static moebit_status place_int4_scale(const form *f, moebit_error *error)
+{
+    const moebit_entry *scale = f->module->tensors[MOEBIT_ROLE_SCALE];
+    f->linear->format = MOEBIT_FORMAT_INT4;
+    if (f->module->tensors[MOEBIT_ROLE_GLOBAL_SCALE])
+        return misfit(f, f->module->tensors[MOEBIT_ROLE_GLOBAL_SCALE], error);
+    if (!scale)
+        return MOEBIT_OK;
+    share s = share_of(f, scale);
+    int64_t groups = s.count / f->linear->rows;
+    int64_t group = groups ? f->linear->cols / groups : 0;
+    if (!is_float(scale) || group * groups != f->linear->cols || !place_blocks(f, s, 1, group))
+        return misfit(f, scale, error);
+    if (scale->dtype == MOEBIT_DTYPE_F32 || group % moebit_format_block(MOEBIT_FORMAT_INT4))
+        return moebit_error_set(error, MOEBIT_UNSUPPORTED,
+                                "%s has an %s scale for each %" PRId64
+                                " weights; INT4 is supported "
+                                "with BF16 or F16 scales for multiples of 32",
+                                scale->name, scale->type, group);
+    bool wide = group % moebit_format_block(MOEBIT_FORMAT_INT4_G128) == 0;
+    if (scale->dtype == MOEBIT_DTYPE_F16)
+        f->linear->format = wide ? MOEBIT_FORMAT_INT4_G128_FP16 : MOEBIT_FORMAT_INT4_FP16;
+    else if (wide)
+        f->linear->format = MOEBIT_FORMAT_INT4_G128;
+    return MOEBIT_OK;
+}
+
+/* Words of 8-bit integers look like those of twice as many INT4 weights, but for this shape. */
+static moebit_status check_unpacked_shape(const form *f, moebit_error *error)
+{
+    const moebit_entry *shape = f->module->unpacked_shape;
+    if (!shape)
+        return MOEBIT_OK;
+    size_t size = moebit_dtype_size(shape->dtype);
+    if ((shape->dtype != MOEBIT_DTYPE_I32 && shape->dtype != MOEBIT_DTYPE_I64) || !shape->bytes)
+        return misfit(f, shape, error);
+    int64_t inputs = 0;
+    memcpy(&inputs, (const char *)shape->data + shape->bytes - size, size);
+    return inputs == f->linear->cols
+               ? MOEBIT_OK
+               : moebit_error_set(error, MOEBIT_UNSUPPORTED,
+                                  "%s says %" PRId64 " inputs, but its weight has %" PRId64
+                                  " of 4 bits; other packings are not supported",
+                                  shape->name, inputs, f->linear->cols);
+}
+
 /* Blocks of the usual size, or else of one that divides the matrix. */
 static bool place_unstated_blocks(const form *f, share s)
 {
@@ -182,7 +229,7 @@ static moebit_status place_scales(const form *f, moebit_error *error)
     const moebit_entry *weight = tensors[MOEBIT_ROLE_WEIGHT];
     if (moebit_module_has_nibbles(f->module)) {
         f->linear->grids[MOEBIT_ROLE_WEIGHT].dtype = MOEBIT_DTYPE_U8;
-        return place_fp4_scale(f, error);
+        return (weight->dtype == MOEBIT_DTYPE_I32 ? place_int4_scale : place_fp4_scale)(f, error);
     }
     if (weight->dtype == MOEBIT_DTYPE_E4M3)
         return tensors[MOEBIT_ROLE_GLOBAL_SCALE]
@@ -223,6 +270,7 @@ moebit_status moebit_module_linear(const moebit_checkpoint *checkpoint, const mo
     const form f = {checkpoint, module, stored.experts, inputs_first, linear};
     linear->grids[MOEBIT_ROLE_WEIGHT] = grid_of(&f, module->tensors[MOEBIT_ROLE_WEIGHT],
                                                 stored.rows * stored.cols, 1, stored.packing);
+    MOEBIT_PROPAGATE(check_unpacked_shape(&f, error));
     MOEBIT_PROPAGATE(place_scales(&f, error));
     MOEBIT_PROPAGATE(
         place_scalar(&f, MOEBIT_ROLE_INPUT_SCALE, module->tensors[MOEBIT_ROLE_INPUT_SCALE], error));

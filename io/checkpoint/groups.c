@@ -16,10 +16,13 @@ static moebit_format format_of(const json_t *args, bool activations)
 {
     if (!json_is_object(args))
         return MOEBIT_FORMAT_BF16;
-    if (!moebit_json_says(args, "type", "float") ||
-        json_is_false(json_object_get(args, "symmetric")))
-        return MOEBIT_FORMAT_NONE;
     double bits = number(args, "num_bits"), group = number(args, "group_size");
+    if (json_is_false(json_object_get(args, "symmetric")))
+        return MOEBIT_FORMAT_NONE;
+    if (!moebit_json_says(args, "type", "float"))
+        return moebit_json_says(args, "type", "int") && bits == 4 && !activations
+                   ? MOEBIT_FORMAT_INT4
+                   : MOEBIT_FORMAT_NONE;
     if (bits == 4 && (group == 16 || group == 32))
         return group == 16 ? MOEBIT_FORMAT_NVFP4 : MOEBIT_FORMAT_MXFP4;
     if (bits != 8)

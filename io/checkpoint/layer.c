@@ -247,8 +247,7 @@ moebit_status moebit_layer_read(moebit_checkpoint *checkpoint,
     MOEBIT_PROPAGATE(moebit_model_read(&family, &config, &layer->model, error));
     layer->first_part =
         moebit_is_gated(layer->model.activation.kind) ? MOEBIT_PART_GATE : MOEBIT_PART_UP;
-    MOEBIT_PROPAGATE(read_block(&(moebit_reader){checkpoint, layer, .owner = ""}, error));
-    return moebit_layer_select(layer, options, error);
+    return read_block(&(moebit_reader){checkpoint, layer, .owner = ""}, error);
 }
 
 void moebit_layer_free(moebit_stored_layer *layer)

@@ -39,15 +39,24 @@ typedef struct moebit_stored_layer {
 } moebit_stored_layer;
 
 /* Opens only the shards that hold the layer, and reads only their headers. The layer is valid as
- * long as the checkpoint; release it with moebit_layer_free, after a failure too. */
+ * long as the checkpoint; release it with moebit_layer_free, after a failure too. Of the options it
+ * reads `layer` and `prefix`. */
 moebit_status moebit_layer_read(moebit_checkpoint *checkpoint,
                                 const moebit_checkpoint_options *options,
                                 moebit_stored_layer *layer, moebit_error *error);
 void moebit_layer_free(moebit_stored_layer *layer);
 
-/* selection.c. Moves the shared expert among the others if it can be, and narrows the layer. */
+/* When the shared expert moves among the others, if its width and activation allow that. */
+typedef enum moebit_joining {
+    MOEBIT_JOIN_NEVER,
+    MOEBIT_JOIN_IF_ALIKE,
+    MOEBIT_JOIN_ANY_FORMAT,
+} moebit_joining;
+
+/* selection.c. Follows moebit_layer_read, and narrows the layer to what the options ask for. */
 moebit_status moebit_layer_select(moebit_stored_layer *layer,
-                                  const moebit_checkpoint_options *options, moebit_error *error);
+                                  const moebit_checkpoint_options *options, moebit_joining joining,
+                                  moebit_error *error);
 
 /* A layer of `shared_apart` or of `latent` alone. It borrows from `layer`, and is not freed. */
 moebit_stored_layer moebit_layer_of_shared(moebit_stored_layer *layer);

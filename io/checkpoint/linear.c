@@ -4,8 +4,8 @@
 
 #include <string.h>
 
-#define BAND \
-    64 /* columns of a transposed matrix that are read together, to use cache lines whole */
+/* Columns of a transposed matrix that are read together, to use cache lines whole. */
+#define BAND 64
 
 moebit_linear moebit_linear_of_expert(moebit_linear stack, int64_t expert)
 {
@@ -114,9 +114,28 @@ static void copy_run(uint8_t *to, const uint8_t *from, int64_t count, int64_t st
         memcpy(to, from, (size_t)count * size);
         return;
     }
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count && size == 2; i++)
+        memcpy(to + 2 * i, from + 2 * i * step, 2);
+    for (int64_t i = 0; i < count && size != 2; i++)
         for (size_t byte = 0; byte < size; byte++)
             to[(size_t)i * size + byte] = from[(size_t)(i * step) * size + byte];
+}
+
+/* The loop for BF16 is apart, so that it is compiled to vectors. */
+static void widen_run(float *to, const uint8_t *from, int64_t count, int64_t step,
+                      moebit_dtype dtype)
+{
+    if (dtype == MOEBIT_DTYPE_BF16 && step == 1) {
+        for (int64_t i = 0; i < count; i++) {
+            uint16_t bits = 0;
+            memcpy(&bits, from + 2 * i, sizeof bits);
+            to[i] = moebit_bf16_decode(bits);
+        }
+        return;
+    }
+    size_t bytes = (size_t)step * moebit_dtype_size(dtype);
+    for (int64_t i = 0; i < count; i++)
+        to[i] = decode(dtype, from + (size_t)i * bytes);
 }
 
 void moebit_linear_copy(const moebit_linear *linear, moebit_role role, int64_t block_rows,
@@ -126,17 +145,17 @@ void moebit_linear_copy(const moebit_linear *linear, moebit_role role, int64_t b
     int64_t rows = (linear->rows - 1) / block_rows + 1, cols = (linear->cols - 1) / block_cols + 1;
     size_t size = moebit_dtype_size(to->dtype);
     bool widens = size != moebit_dtype_size(grid->dtype);
-    int64_t run = widens || block_cols != grid->block_cols ? 1 : grid->col_step == 1 ? cols : BAND;
+    int64_t run = block_cols != grid->block_cols ? 1 : grid->col_step == 1 ? cols : BAND;
     for (int64_t col = 0; col < cols; col += run) {
         for (int64_t row = 0; row < rows; row++) {
             const uint8_t *from =
                 moebit_linear_entry(linear, role, row * block_rows, col * block_cols);
-            uint8_t *out =
-                (uint8_t *)to->data + (size_t)(row * moebit_tensor_cols(to) + col) * size;
+            void *out = (uint8_t *)to->data + (size_t)(row * moebit_tensor_cols(to) + col) * size;
+            int64_t count = moebit_least(run, cols - col);
             if (widens)
-                memcpy(out, &(float){decode(grid->dtype, from)}, sizeof(float));
+                widen_run(out, from, count, grid->col_step, grid->dtype);
             else
-                copy_run(out, from, moebit_least(run, cols - col), grid->col_step, size);
+                copy_run(out, from, count, grid->col_step, size);
         }
     }
 }

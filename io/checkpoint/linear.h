@@ -13,7 +13,7 @@
  * steps count entries. */
 typedef struct moebit_grid {
     const moebit_entry *entry; /* NULL if the module has no such tensor */
-    moebit_dtype dtype;        /* of scale bytes: E4M3, or U8 for E8M0 */
+    moebit_dtype dtype;        /* of scale bytes: E4M3, or U8 for E8M0; U8 for 4-bit weights */
     int64_t offset;
     int64_t block_rows, row_step;
     int64_t block_cols, col_step;

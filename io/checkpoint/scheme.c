@@ -238,6 +238,11 @@ moebit_status moebit_scheme_of_module(const moebit_checkpoint *checkpoint, const
         return moebit_quark_of_module(settings, path, format, input, error);
     if (moebit_same_word(method, "fp8"))
         return fp8_module(checkpoint, path, format, input, error);
+    if (moebit_is_int4(format))
+        return unsupported(
+            "%s has packed integers, which moebit reads only where the configuration "
+            "describes them as " MOEBIT_COMPRESSED_TENSORS " does",
+            path);
     int named = moebit_choice_value("format", method);
     return named < 0 || named == (int)format
                ? MOEBIT_OK

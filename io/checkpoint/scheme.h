@@ -23,11 +23,11 @@ moebit_status moebit_scheme_of_module(const moebit_checkpoint *checkpoint, const
 moebit_status moebit_scheme_contradiction(const char *path, moebit_format format,
                                           const char *stated, moebit_error *error);
 
-/* One scale for a matrix is a case of one for each of its rows. Only the tensors tell the type of
- * INT4's scales. */
+/* One scale for a matrix is a case of one for each of its rows. Only the tensors tell which
+ * INT4 format it is. */
 static inline bool moebit_format_agrees(moebit_format stated, moebit_format found)
 {
-    return stated == found ||
+    return stated == found || (moebit_is_int4(stated) && moebit_is_int4(found)) ||
            (stated == MOEBIT_FORMAT_FP8_TOKEN && found == MOEBIT_FORMAT_FP8_TENSOR);
 }
 

@@ -144,7 +144,8 @@ static moebit_status select_channels(moebit_stored_layer *layer, int64_t first, 
 }
 
 moebit_status moebit_layer_select(moebit_stored_layer *layer,
-                                  const moebit_checkpoint_options *options, moebit_error *error)
+                                  const moebit_checkpoint_options *options, moebit_joining joining,
+                                  moebit_error *error)
 {
     if (options->routed_only && options->shared_only)
         return invalid("routed-only and shared-only exclude each other");
@@ -155,8 +156,8 @@ moebit_status moebit_layer_select(moebit_stored_layer *layer,
         layer->shared_apart = (moebit_stored_expert){0};
         layer->shared_router.rows = 0;
         layer->vectors[MOEBIT_VECTOR_SHARED_NORM] = NULL;
-    } else {
-        join_shared(layer, options->format != MOEBIT_FORMAT_NONE);
+    } else if (joining != MOEBIT_JOIN_NEVER) {
+        join_shared(layer, joining == MOEBIT_JOIN_ANY_FORMAT);
     }
 
     int64_t experts = options->expert_count, channels = options->channel_count;

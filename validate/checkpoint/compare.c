@@ -35,11 +35,11 @@ double moebit_slot_value(const moebit_comparison *c, const moebit_tensor *tensor
     return moebit_element_value(tensor, width ? slot * width + half % width : 0);
 }
 
-static moebit_status read_tensors(moebit_comparison *c, const moebit_file *file,
-                                  moebit_error *error)
+/* `base` is what the fields' offsets count from. */
+static moebit_status view_fields(const moebit_file *file, const moebit_field *fields, void *base,
+                                 moebit_error *error)
 {
-    moebit_layer_arguments *given = c->given;
-    for (const moebit_field *field = moebit_expert_fields; field->name; field++) {
+    for (const moebit_field *field = fields; field->name; field++) {
         bool key = moebit_is_key(field);
         if ((field->flags & MOEBIT_REQUIRED) &&
             !(key ? (const void *)moebit_file_get(file, field->name)
@@ -47,11 +47,24 @@ static moebit_status read_tensors(moebit_comparison *c, const moebit_file *file,
             return invalid("the %s %s is missing", key ? "key" : "tensor", field->name);
         if (key)
             continue;
-        moebit_tensor *tensor = (moebit_tensor *)((char *)given + field->offset);
+        moebit_tensor *tensor = (moebit_tensor *)((char *)base + field->offset);
         MOEBIT_PROPAGATE(moebit_file_view(file, field->name, tensor, error));
         if ((field->flags & MOEBIT_BYTES) && tensor->dtype == MOEBIT_DTYPE_E4M3)
             tensor->dtype = MOEBIT_DTYPE_U8;
     }
+    return MOEBIT_OK;
+}
+
+static moebit_status read_tensors(moebit_comparison *c, const moebit_file *file,
+                                  moebit_error *error)
+{
+    moebit_layer_arguments *given = c->given;
+    MOEBIT_PROPAGATE(view_fields(file, moebit_expert_fields, given, error));
+    MOEBIT_PROPAGATE(view_fields(file, moebit_shared_fields, &given->shared, error));
+    MOEBIT_PROPAGATE(view_fields(file, moebit_latent_fields, &given->latent, error));
+    given->latent.activation = MOEBIT_ACTIVATION_IDENTITY;
+    moebit_inherit_keys(file, moebit_shared_fields, &given->weights, &given->shared);
+    moebit_inherit_keys(file, moebit_latent_fields, &given->weights, &given->latent);
     MOEBIT_PROPAGATE(moebit_file_view(file, "keep", &given->keep, error));
     /* With these two, the case holds each expert once whatever the tables say. */
     if (!given->redundant && !moebit_file_find(file, "physical_to_logical"))
@@ -172,6 +185,37 @@ static moebit_status expect_same_format(const moebit_comparison *c, moebit_error
     return MOEBIT_OK;
 }
 
+static moebit_status compare_experts(moebit_comparison *c, moebit_error *error)
+{
+    MOEBIT_PROPAGATE(measure(c, error));
+    MOEBIT_PROPAGATE(place_experts(c, error));
+    MOEBIT_PROPAGATE(expect_same_format(c, error));
+    MOEBIT_PROPAGATE(moebit_compare_matrices(c, 0, error));
+    MOEBIT_PROPAGATE(moebit_compare_matrices(c, 1, error));
+    return moebit_compare_scales(c, error);
+}
+
+/* A shared expert apart, or the latent projections, as a layer of one expert. */
+static moebit_status compare_part(moebit_comparison *c, const char *name, const char *prefix,
+                                  const moebit_weights_args *weights, moebit_stored_layer layer,
+                                  moebit_error *error)
+{
+    if (!moebit_present(&weights->w13))
+        return MOEBIT_OK;
+    if (!layer.intermediate)
+        return invalid("the case has %sw13, but the checkpoint has no such part", prefix);
+    moebit_layer_arguments given = {.weights = *weights};
+    moebit_comparison part = {c->context, layer, &given, .defects = c->defects,
+                              .buffers = c->buffers};
+    part.defects.prefix = prefix;
+    moebit_status status = compare_experts(&part, error);
+    if (status != MOEBIT_OK)
+        moebit_error_prefix(error, name);
+    c->defects = part.defects;
+    free(part.experts);
+    return status;
+}
+
 static moebit_status compare(moebit_comparison *c, moebit_checkpoint *checkpoint,
                              const moebit_file *file, const moebit_checkpoint_options *options,
                              moebit_error *error)
@@ -183,17 +227,17 @@ static moebit_status compare(moebit_comparison *c, moebit_checkpoint *checkpoint
         .prefix = options->prefix,
         .first_channel = options->first_channel,
         .channel_count = options->channel_count,
-        .routed_only = c->given->route.num_shared_experts == 0,
-        .format = c->given->weights.format,
     };
+    moebit_joining joining =
+        c->given->route.num_shared_experts ? MOEBIT_JOIN_ANY_FORMAT : MOEBIT_JOIN_NEVER;
     MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &part, &c->layer, error));
-    MOEBIT_PROPAGATE(measure(c, error));
-    MOEBIT_PROPAGATE(place_experts(c, error));
-    MOEBIT_PROPAGATE(expect_same_format(c, error));
+    MOEBIT_PROPAGATE(moebit_layer_select(&c->layer, &part, joining, error));
     MOEBIT_PROPAGATE(moebit_file_create(&c->buffers, error));
-    MOEBIT_PROPAGATE(moebit_compare_matrices(c, 0, error));
-    MOEBIT_PROPAGATE(moebit_compare_matrices(c, 1, error));
-    return moebit_compare_scales(c, error);
+    MOEBIT_PROPAGATE(compare_experts(c, error));
+    MOEBIT_PROPAGATE(compare_part(c, "the shared expert", "shared_", &c->given->shared,
+                                  moebit_layer_of_shared(&c->layer), error));
+    return compare_part(c, "the latent projections", "latent_", &c->given->latent,
+                        moebit_layer_of_latent(&c->layer), error);
 }
 
 moebit_status moebit_checkpoint_compare(moebit_context *context, moebit_checkpoint *checkpoint,

@@ -110,17 +110,20 @@ static uint64_t given_bits(const subject *s, twist how, int64_t row, int64_t col
     return how == NIBBLES_EXCHANGED ? (bits << 4 | bits >> 4) & 0xFF : bits;
 }
 
-/* Padding must add nothing: its elements are zero, and its scales are numbers. */
+/* Padding must add nothing: its elements are zero, and its scales are numbers. Engines pad INT4
+ * with zero bytes under zero scales. */
 static bool is_harmless(const subject *s, uint64_t bits)
 {
     moebit_dtype dtype = s->restored.dtype;
+    moebit_format format = s->c->given->weights.format;
     if (!s->is_scale)
-        return !(bits & (dtype == MOEBIT_DTYPE_U8     ? 0x77
-                         : dtype == MOEBIT_DTYPE_E4M3 ? 0x7F
-                                                      : 0x7FFF));
-    uint64_t nan = dtype == MOEBIT_DTYPE_F32                            ? 0x7F800000
-                   : s->c->given->weights.format == MOEBIT_FORMAT_NVFP4 ? 0x7F
-                                                                        : 0xFF;
+        return moebit_is_quantized(format) ? !bits || moebit_is_zero_byte(format, (uint8_t)bits)
+                                           : !(bits & 0x7FFF);
+    uint64_t nan = dtype == MOEBIT_DTYPE_F32       ? 0x7F800000
+                   : dtype == MOEBIT_DTYPE_BF16    ? 0x7F80
+                   : dtype == MOEBIT_DTYPE_F16     ? 0x7C00
+                   : format == MOEBIT_FORMAT_NVFP4 ? 0x7F
+                                                   : 0xFF;
     return (bits & nan) != nan;
 }
 

@@ -28,13 +28,14 @@ void moebit_defect_add(moebit_defect_list *list, const char *id, const char *ten
     va_start(values, format);
     vsnprintf(detail, sizeof detail, format, values);
     va_end(values);
-    moebit_defect *defect =
-        make_room(list) ? malloc(sizeof *defect + strlen(tensor) + strlen(detail) + 2) : NULL;
+    const char *prefix = list->prefix ? list->prefix : "";
+    size_t text = strlen(prefix) + strlen(tensor) + strlen(detail) + 2;
+    moebit_defect *defect = make_room(list) ? malloc(sizeof *defect + text) : NULL;
     if (!defect) {
         list->incomplete = true;
         return;
     }
-    char *first = (char *)(defect + 1), *second = stpcpy(first, tensor) + 1;
+    char *first = (char *)(defect + 1), *second = stpcpy(stpcpy(first, prefix), tensor) + 1;
     stpcpy(second, detail);
     *defect = (moebit_defect){id, first, expert, second};
     ((const moebit_defect **)list->all.items)[list->all.count++] = defect;

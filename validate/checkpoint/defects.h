@@ -9,6 +9,7 @@ typedef struct moebit_defect_list {
     moebit_defects all;
     int64_t capacity;
     bool incomplete;
+    const char *prefix; /* goes before the names of tensors from now on; may be NULL */
 } moebit_defect_list;
 
 /* `id` is static. */

@@ -87,11 +87,12 @@ static moebit_status write_other_keys(moebit_import *job, const moebit_import *r
         {"format", "format", w->format, true},
         {"act_format", "format", w->act_format, w->act_format != follows},
         {"scale_terms", "scale_terms", w->scale_terms, w->scale_terms != r->scale_terms},
-        {"per_token_scale", NULL, w->per_token_scale, w->per_token_scale != r->per_token_scale},
+        {"per_token_scale", NULL, w->per_token_scale,
+         w->per_token_scale != (r->per_token_scale && w->act_format == r->act_format)},
         {"activation", "activation", w->activation, activates && w->activation != r->activation},
         {"swiglu_limit", NULL, w->swiglu_limit.value,
-         activates && w->swiglu_limit.value != r->swiglu_limit.value &&
-             moebit_activation_has(w->activation, MOEBIT_READS_LIMIT)},
+         activates && w->swiglu_limit.value !=
+                          (w->activation == r->activation ? r->swiglu_limit.value : INFINITY)},
     };
     return write_keys(routed->file, job->prefix, keys, COUNT(keys), error);
 }

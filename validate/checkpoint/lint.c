@@ -45,8 +45,8 @@ static bool holds_only_zeros(const moebit_linear *linear, int64_t first_row, int
     for (int64_t row = first_row; row < linear->rows && row - first_row < scale->block_rows; row++)
         for (int64_t col = first_col; col < linear->cols && col - first_col < scale->block_cols;
              col += packing)
-            if (*moebit_linear_entry(linear, MOEBIT_ROLE_WEIGHT, row, col) &
-                (packing == 2 ? 0x77 : 0x7F))
+            if (!moebit_is_zero_byte(linear->format,
+                                     *moebit_linear_entry(linear, MOEBIT_ROLE_WEIGHT, row, col)))
                 return false;
     return true;
 }

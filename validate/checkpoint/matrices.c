@@ -1,5 +1,6 @@
 #include "validate/checkpoint/matrices.h"
 
+#include "common/numerics/bits.h"
 #include "moebit/quantize.h"
 #include "validate/case/elements.h"
 #include "validate/case/staging.h"
@@ -26,7 +27,9 @@ static int64_t block_cols_of(moebit_format format)
 
 bool moebit_linear_is(const moebit_linear *linear, moebit_format format)
 {
-    if (linear->format != format)
+    bool regroups = moebit_is_int4(format) && moebit_is_int4(linear->format) &&
+                    moebit_scales_type_of(format) == moebit_scales_type_of(linear->format);
+    if (linear->format != format && !regroups)
         return linear->format == MOEBIT_FORMAT_FP8_TENSOR && format == MOEBIT_FORMAT_FP8_TOKEN;
     const moebit_format_traits *traits = moebit_format_describe(format);
     return linear->first_col % traits->packing == 0 && linear->cols % traits->packing == 0 &&
@@ -105,7 +108,7 @@ static moebit_status decode_fp8(moebit_context *context, const moebit_linear *li
 }
 
 moebit_status moebit_linear_decode(moebit_context *context, const moebit_linear *linear,
-                                   const moebit_tensor *values, moebit_error *error)
+                                   const moebit_tensor *values, float *largest, moebit_error *error)
 {
     const moebit_entry *weight = linear->grids[MOEBIT_ROLE_WEIGHT].entry;
     bool fp8 = weight->dtype == MOEBIT_DTYPE_E4M3;
@@ -114,15 +117,22 @@ moebit_status moebit_linear_decode(moebit_context *context, const moebit_linear 
         return moebit_error_set(error, MOEBIT_INVALID,
                                 "the columns of %s that are needed are no whole blocks of %d",
                                 weight->name, block);
-    void *room = malloc((size_t)(linear->rows * (linear->cols + 1)) * sizeof(float));
-    if (!room)
+    /* The stored bytes, and a scale for each row or block. */
+    size_t bytes = (size_t)(linear->rows * (linear->cols + (int64_t)sizeof(float))) * 2;
+    void *room = moebit_is_quantized(linear->format) ? malloc(bytes) : NULL;
+    moebit_status status = MOEBIT_OK;
+    if (!moebit_is_quantized(linear->format))
+        moebit_linear_copy(linear, MOEBIT_ROLE_WEIGHT, 1, 1, values);
+    else if (!room)
         return moebit_error_memory(error);
-    moebit_status status =
-        fp8 ? decode_fp8(context, linear, room, values, error)
-            : dequantize(context, linear, linear->format, room, values, 0, error);
+    else
+        status = fp8 ? decode_fp8(context, linear, room, values, error)
+                     : dequantize(context, linear, linear->format, room, values, 0, error);
     free(room);
-    if (status == MOEBIT_OK && !isfinite(moebit_largest_magnitude(
-                                   values->data, linear->rows * moebit_tensor_cols(values))))
+    if (status == MOEBIT_OK)
+        *largest =
+            moebit_largest_magnitude(values->data, linear->rows * moebit_tensor_cols(values));
+    if (status == MOEBIT_OK && !isfinite(*largest))
         return moebit_error_set(error, MOEBIT_INVALID, "%s holds a NaN or an infinity%s",
                                 weight->name,
                                 moebit_is_quantized(linear->format) ? ", or its scales do" : "");
@@ -140,11 +150,13 @@ moebit_status moebit_convert(moebit_context *context, moebit_tensor from, moebit
     return moebit_context_status(context, moebit_dequantize(context, &args), error);
 }
 
+/* Magnitudes are in the order of their bits, NaN last, and integers are compared in vectors. */
 float moebit_largest_magnitude(const float *values, int64_t count)
 {
-    float largest = 0;
-    for (int64_t i = 0; i < count && isfinite(largest); i++)
-        if (!(fabsf(values[i]) <= largest))
-            largest = fabsf(values[i]);
-    return largest;
+    int32_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        int32_t magnitude = (int32_t)(moebit_bits(values[i]) & INT32_MAX);
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return moebit_float((uint32_t)largest);
 }

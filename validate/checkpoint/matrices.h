@@ -14,9 +14,11 @@ bool moebit_linear_is(const moebit_linear *linear, moebit_format format);
 void moebit_linear_store(const moebit_linear *linear, moebit_format format,
                          const moebit_tensor *data, const moebit_tensor *scale);
 
-/* Writes its values to the top left corner of an F32 matrix. A NaN or an infinity is an error. */
+/* Writes its values to the top left corner of an F32 matrix, and gives the largest magnitude in
+ * those rows. A NaN or an infinity is an error. */
 moebit_status moebit_linear_decode(moebit_context *context, const moebit_linear *linear,
-                                   const moebit_tensor *values, moebit_error *error);
+                                   const moebit_tensor *values, float *largest,
+                                   moebit_error *error);
 
 /* Shapes without data: a stack's scales for blocks or rows, which may be absent. */
 moebit_tensor moebit_weight_scale_shape(moebit_format format, moebit_tensor plain);
@@ -27,6 +29,12 @@ moebit_tensor moebit_band_of(const moebit_tensor *stack, int64_t matrix, int ban
 /* Copies a float tensor to one of any float type. */
 moebit_status moebit_convert(moebit_context *context, moebit_tensor from, moebit_tensor to,
                              moebit_error *error);
+
+/* Whether a byte of quantized weights holds only zeros. */
+static inline bool moebit_is_zero_byte(moebit_format format, uint8_t byte)
+{
+    return moebit_is_int4(format) ? byte == 0x88 : !(byte & (moebit_is_fp4(format) ? 0x77 : 0x7F));
+}
 
 /* Not finite if a value is not. */
 float moebit_largest_magnitude(const float *values, int64_t count);

@@ -17,7 +17,7 @@ static moebit_status add_router(const moebit_layer_import *all, const char *name
         moebit_linear_copy(router, MOEBIT_ROLE_WEIGHT, 1, 1, tensor);
     return plain || !router->rows
                ? MOEBIT_OK
-               : moebit_linear_decode(all->routed.context, router, tensor, error);
+               : moebit_linear_decode(all->routed.context, router, tensor, &(float){0}, error);
 }
 
 /* Copies `rows` from `first` on of an entry that has `total`; with 0 rows, all as a vector. */

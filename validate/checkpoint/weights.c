@@ -14,6 +14,7 @@ typedef struct stack {
     moebit_gemm_parts parts;
     moebit_tensor plain; /* the shape of the values */
     moebit_tensor *data, *scale, *global_scale, *bias;
+    float *values; /* room for one expert's, once one is converted */
 } stack;
 
 /* The quantizers that published checkpoints come from, where `exact` has another. */
@@ -26,7 +27,7 @@ static moebit_recipe usual_recipe(moebit_format format)
 
 /* Gate and up get one global scale, since several kernels have only one. */
 static moebit_status quantize(const moebit_import *job, const stack *s, int32_t index,
-                              moebit_tensor values, moebit_error *error)
+                              moebit_tensor values, float largest, moebit_error *error)
 {
     moebit_format format = job->format;
     moebit_numerics numerics;
@@ -43,8 +44,7 @@ static moebit_status quantize(const moebit_import *job, const stack *s, int32_t 
     args.scale = moebit_band_of(s->scale, index, 0, 1);
     float global = 1, reported = 1;
     if (moebit_present(s->global_scale)) {
-        global = moebit_fitting_scale(
-            format, moebit_largest_magnitude(values.data, moebit_count_elements(&values)));
+        global = moebit_fitting_scale(format, largest);
         int64_t copies = s->global_scale->rank; /* absent, [E] or [E, 2] */
         for (int64_t i = 0; i < copies; i++)
             ((float *)s->global_scale->data)[index * copies + i] =
@@ -56,22 +56,21 @@ static moebit_status quantize(const moebit_import *job, const stack *s, int32_t 
     return moebit_context_status(job->context, moebit_quantize(job->context, &args), error);
 }
 
-static moebit_status convert(const moebit_import *job, const stack *s, int32_t index,
+static moebit_status convert(const moebit_import *job, stack *s, int32_t index,
                              const moebit_linear *parts, moebit_error *error)
 {
     moebit_tensor values = s->plain;
     values.shape[0] = 1;
-    if (!(values.data = calloc((size_t)moebit_count_elements(&values), sizeof(float))))
+    if (!s->values && !(s->values = calloc((size_t)moebit_count_elements(&values), sizeof(float))))
         return moebit_error_memory(error);
-    moebit_status status = MOEBIT_OK;
-    for (int i = 0; i < s->parts.count && status == MOEBIT_OK; i++) {
+    values.data = s->values;
+    float largest[2] = {0};
+    for (int i = 0; i < s->parts.count; i++) {
         moebit_tensor band = moebit_band_of(&values, 0, i, s->parts.count);
-        status = moebit_linear_decode(job->context, &parts[i], &band, error);
+        MOEBIT_PROPAGATE(moebit_linear_decode(job->context, &parts[i], &band, &largest[i], error));
     }
-    if (status == MOEBIT_OK)
-        status = quantize(job, s, index, moebit_band_of(&values, 0, 0, 1), error);
-    free(values.data);
-    return status;
+    return quantize(job, s, index, moebit_band_of(&values, 0, 0, 1), fmaxf(largest[0], largest[1]),
+                    error);
 }
 
 static moebit_status keep(const moebit_import *job, const stack *s, int32_t index,
@@ -125,7 +124,7 @@ static moebit_status add_bias(const moebit_import *job, const stack *s, int32_t 
     return MOEBIT_OK;
 }
 
-static moebit_status add_stack(const moebit_import *job, const stack *s, moebit_error *error)
+static moebit_status add_stack(const moebit_import *job, stack *s, moebit_error *error)
 {
     moebit_format format = job->format;
     int64_t experts = s->plain.shape[0];
@@ -147,7 +146,8 @@ static moebit_status add_stack(const moebit_import *job, const stack *s, moebit_
             if (moebit_linear_has(&parts[i], MOEBIT_ROLE_BIAS))
                 MOEBIT_PROPAGATE(add_bias(job, s, index, i, &parts[i], error));
         }
-        MOEBIT_PROPAGATE((keeps ? keep : convert)(job, s, index, parts, error));
+        MOEBIT_PROPAGATE(keeps ? keep(job, s, index, parts, error)
+                               : convert(job, s, index, parts, error));
     }
     return MOEBIT_OK;
 }
@@ -158,13 +158,17 @@ moebit_status moebit_import_experts(moebit_import *job, moebit_error *error)
     int64_t experts = job->layer.local + job->layer.shared;
     int64_t hidden = job->hidden, width = job->intermediate;
     moebit_gemm_parts first = moebit_parts_of_gemm(&job->layer, 0);
-    const stack stacks[] = {
+    stack stacks[] = {
         {first, moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, first.count * width, hidden),
-         &a->w13, &a->w13_scale, &a->w13_global_scale, &a->w13_bias},
+         &a->w13, &a->w13_scale, &a->w13_global_scale, &a->w13_bias, NULL},
         {moebit_parts_of_gemm(&job->layer, 1),
          moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, experts, hidden, width), &a->w2, &a->w2_scale,
-         &a->w2_global_scale, &a->w2_bias},
+         &a->w2_global_scale, &a->w2_bias, NULL},
     };
-    MOEBIT_PROPAGATE(add_stack(job, &stacks[0], error));
-    return add_stack(job, &stacks[1], error);
+    moebit_status status = MOEBIT_OK;
+    for (int gemm = 0; gemm < 2 && status == MOEBIT_OK; gemm++) {
+        status = add_stack(job, &stacks[gemm], error);
+        free(stacks[gemm].values);
+    }
+    return status;
 }

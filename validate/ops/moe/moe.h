@@ -48,6 +48,10 @@ extern const moebit_field moebit_shared_fields[], moebit_latent_fields[];
 void moebit_prepare_parts(moebit_runner *runner, moebit_layer_arguments *layer,
                           moebit_weights *made[2]);
 
+/* What the case leaves unsaid of a part is as for the routed experts, as far as it can be. */
+void moebit_inherit_keys(const moebit_file *file, const moebit_field *fields,
+                         const moebit_weights_args *routed, moebit_weights_args *part);
+
 /* The width of x and y. */
 static inline int64_t moebit_layer_width(const moebit_layer_arguments *layer)
 {

@@ -49,27 +49,26 @@ const moebit_field moebit_shared_fields[] = {
 
 const moebit_field moebit_latent_fields[] = {MATRICES("latent_"), {0}};
 
-static bool is_given(const moebit_runner *runner, const moebit_field *field)
+static bool is_given(const moebit_file *file, const moebit_field *field)
 {
-    return moebit_is_key(field) ? moebit_file_get(runner->file, field->name) != NULL
-                                : moebit_file_find(runner->file, field->name) != NULL;
+    return moebit_is_key(field) ? moebit_file_get(file, field->name) != NULL
+                                : moebit_file_find(file, field->name) != NULL;
 }
 
-static bool states(const moebit_runner *runner, const moebit_field *fields, size_t offset)
+static bool states(const moebit_file *file, const moebit_field *fields, size_t offset)
 {
     for (const moebit_field *field = fields; field->name; field++)
         if (field->offset == offset)
-            return is_given(runner, field);
+            return is_given(file, field);
     return true; /* what has no key keeps its value */
 }
 
-#define INHERIT(member, value)                                \
-    if (!states(runner, fields, offsetof(arguments, member))) \
+#define INHERIT(member, value)                              \
+    if (!states(file, fields, offsetof(arguments, member))) \
     part->member = (value)
 
-/* What the case leaves unsaid is as for the routed experts, as far as it can be. */
-static void inherit(const moebit_runner *runner, const moebit_field *fields,
-                    const arguments *routed, arguments *part)
+void moebit_inherit_keys(const moebit_file *file, const moebit_field *fields,
+                         const arguments *routed, arguments *part)
 {
     INHERIT(format, routed->format);
     const bool alike = part->format == routed->format || routed->act_format == MOEBIT_FORMAT_BF16;
@@ -92,13 +91,13 @@ static moebit_weights *prepare(moebit_runner *runner, const char *prefix,
 {
     if (!moebit_present(&part->w13)) {
         for (const moebit_field *field = fields; field->name; field++)
-            if (is_given(runner, field))
+            if (is_given(runner->file, field))
                 moebit_runner_refuse(runner, "%s needs the tensor %s_w13", field->name, prefix);
         return NULL;
     }
     if (!moebit_runner_ok(runner))
         return NULL;
-    inherit(runner, fields, routed, part);
+    moebit_inherit_keys(runner->file, fields, routed, part);
     moebit_weights *weights = NULL;
     moebit_error why;
     runner->status = moebit_context_status(
