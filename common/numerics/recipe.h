@@ -19,6 +19,7 @@
     case MOEBIT_RECIPE_VLLM_REF:               \
     case MOEBIT_RECIPE_CUTEDSL:                \
     case MOEBIT_RECIPE_VLLM_NORM:              \
+    case MOEBIT_RECIPE_TORCHAO:                \
     case MOEBIT_RECIPE_MEGAMOE:                \
     case MOEBIT_RECIPE_CUTEDSL_WIRE
 #define MOEBIT_FP8_BLOCK_ONLY_RECIPES \
@@ -27,6 +28,8 @@
     case MOEBIT_RECIPE_VLLM_TRITON
 #define MOEBIT_RECIPES_WITHOUT_NVFP4 \
     MOEBIT_FP8_BLOCK_ONLY_RECIPES:   \
+    case MOEBIT_RECIPE_CEIL:         \
+    case MOEBIT_RECIPE_EVEN:         \
     case MOEBIT_RECIPE_RCEIL:        \
     case MOEBIT_RECIPE_OCP
 #define MOEBIT_RECIPES_WITHOUT_MX       \
@@ -38,6 +41,8 @@
     MOEBIT_NVFP4_ONLY_RECIPES:             \
     case MOEBIT_RECIPE_MODELOPT:           \
     case MOEBIT_RECIPE_COMPRESSED_TENSORS: \
+    case MOEBIT_RECIPE_CEIL:               \
+    case MOEBIT_RECIPE_EVEN:               \
     case MOEBIT_RECIPE_RCEIL:              \
     case MOEBIT_RECIPE_OCP:                \
     case MOEBIT_RECIPE_FLASHINFER_NORM

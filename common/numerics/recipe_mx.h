@@ -4,6 +4,16 @@
 
 #include "common/numerics/recipe.h"
 
+/* Of the recipes that take the maximum's own exponent: the fraction from which they add 1 to it. */
+MOEBIT_INLINE uint32_t moebit_mx_threshold(moebit_recipe recipe, bool fp4)
+{
+    if (recipe == MOEBIT_RECIPE_CEIL)
+        return 1;
+    if (recipe == MOEBIT_RECIPE_EVEN)
+        return fp4 ? 0x600000 : 0x780000;
+    return recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS ? 0x600000 : 0x800000;
+}
+
 /* `finite` tells whether every element of the block is. */
 MOEBIT_INLINE uint8_t moebit_mx_block_scale(moebit_recipe recipe, bool fp4, float amax, bool finite)
 {
@@ -15,9 +25,10 @@ MOEBIT_INLINE uint8_t moebit_mx_block_scale(moebit_recipe recipe, bool fp4, floa
     case MOEBIT_RECIPE_RCEIL:
         return finite ? moebit_e8m0_encode_up(amax * inverse_max) : 0xFF;
     case MOEBIT_RECIPE_OCP:
-        return finite ? (uint8_t)moebit_most(moebit_exponent_field(amax) - max_exponent, 0) : 0xFF;
-    case MOEBIT_RECIPE_COMPRESSED_TENSORS: {
-        const int rounds_up = (moebit_bits(amax) & 0x7FFFFF) >= 0x600000;
+    case MOEBIT_RECIPE_COMPRESSED_TENSORS:
+    case MOEBIT_RECIPE_CEIL:
+    case MOEBIT_RECIPE_EVEN: {
+        const int rounds_up = (moebit_bits(amax) & 0x7FFFFF) >= moebit_mx_threshold(recipe, fp4);
         const int exponent = moebit_exponent_field(amax) + rounds_up - max_exponent;
         return finite ? (uint8_t)moebit_most(exponent, 0) : 0xFF;
     }
@@ -56,6 +67,8 @@ MOEBIT_INLINE uint8_t moebit_mx_code(moebit_recipe recipe, bool fp4, float x, fl
     case MOEBIT_RECIPE_FLASHINFER:
     case MOEBIT_RECIPE_RCEIL:
     case MOEBIT_RECIPE_OCP:
+    case MOEBIT_RECIPE_CEIL:
+    case MOEBIT_RECIPE_EVEN:
     case MOEBIT_RECIPE_FLASHINFER_NORM:
     case MOEBIT_RECIPES_WITHOUT_MX:
         break;

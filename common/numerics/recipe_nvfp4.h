@@ -8,6 +8,7 @@
 
 #define MOEBIT_NVFP4_RANGE (MOEBIT_E2M1_MAX * MOEBIT_E4M3_MAX)
 #define MOEBIT_LEAST_BLOCK_SCALE 0x1p-9f
+#define MOEBIT_LEAST_NORMAL_SCALE 0x1p-6f
 
 typedef struct moebit_global_scale {
     float encode;   /* G */
@@ -86,6 +87,7 @@ MOEBIT_INLINE moebit_global_scale moebit_nvfp4_token_scale(moebit_recipe recipe,
     case MOEBIT_RECIPE_MODELOPT:
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
     case MOEBIT_RECIPE_MEGAMOE:
+    case MOEBIT_RECIPE_TORCHAO:
         global.encode = moebit_inverse_or_zero(global.decode);
         break;
     case MOEBIT_RECIPE_VLLM:
@@ -165,6 +167,11 @@ MOEBIT_INLINE moebit_nvfp4_scale moebit_nvfp4_block_scale(moebit_recipe recipe, 
         scale.factor = moebit_e4m3_decode(scale.byte) * global.decode;
         return scale;
     }
+    case MOEBIT_RECIPE_TORCHAO:
+        scale.byte = moebit_e4m3_encode(
+            moebit_max(amax / MOEBIT_E2M1_MAX / global.decode, MOEBIT_LEAST_NORMAL_SCALE));
+        scale.factor = 1 / global.decode / moebit_e4m3_decode(scale.byte);
+        return scale;
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
         scale.byte = moebit_e4m3_encode(encode * moebit_round_to(dtype, amax / MOEBIT_E2M1_MAX));
         scale.byte = (scale.byte & 0x7F) == 0 ? moebit_e4m3_encode(0.125f) : scale.byte;
@@ -236,6 +243,7 @@ MOEBIT_INLINE uint8_t moebit_nvfp4_code(moebit_recipe recipe, float x, float fac
     case MOEBIT_RECIPE_DEEPGEMM:
     case MOEBIT_RECIPE_CUTEDSL:
     case MOEBIT_RECIPE_CUTEDSL_WIRE:
+    case MOEBIT_RECIPE_TORCHAO:
     case MOEBIT_RECIPE_FLASHINFER_NORM:
     case MOEBIT_RECIPES_WITHOUT_NVFP4:
         break;

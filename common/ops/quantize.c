@@ -29,6 +29,7 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     case MOEBIT_RECIPE_VLLM_NORM:
     case MOEBIT_RECIPE_MEGAMOE:
     case MOEBIT_RECIPE_CUTEDSL_WIRE:
+    case MOEBIT_RECIPE_TORCHAO:
         return nvfp4;
     case MOEBIT_RECIPE_VLLM:
         return nvfp4 || moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_F32;
@@ -39,6 +40,8 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
         return nvfp4 || moebit_is_mx(format) || moebit_is_int4(format);
     case MOEBIT_RECIPE_RCEIL:
     case MOEBIT_RECIPE_OCP:
+    case MOEBIT_RECIPE_CEIL:
+    case MOEBIT_RECIPE_EVEN:
         return moebit_is_mx(format);
     case MOEBIT_RECIPE_TRTLLM:
         return nvfp4 || fp8_block;

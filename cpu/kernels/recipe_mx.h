@@ -26,7 +26,8 @@ INLINE vint mx_code(moebit_recipe recipe, bool fp4, vfloat x, vfloat factor)
     if (recipe == MOEBIT_RECIPE_DEEPGEMM)
         return v_e2m1_ties_down(y) | ((y < -0.25f) & 8);
     if (recipe == MOEBIT_RECIPE_FLASHINFER || recipe == MOEBIT_RECIPE_RCEIL ||
-        recipe == MOEBIT_RECIPE_OCP || recipe == MOEBIT_RECIPE_FLASHINFER_NORM)
+        recipe == MOEBIT_RECIPE_OCP || recipe == MOEBIT_RECIPE_CEIL ||
+        recipe == MOEBIT_RECIPE_EVEN || recipe == MOEBIT_RECIPE_FLASHINFER_NORM)
         return v_e2m1_encode(y);
     return vi_all(0); /* mx_can_quantize declines it */
 }
@@ -36,7 +37,8 @@ static inline bool mx_can_quantize(moebit_recipe recipe)
     const unsigned recipes = 1u << MOEBIT_RECIPE_FLASHINFER | 1u << MOEBIT_RECIPE_RCEIL |
                              1u << MOEBIT_RECIPE_OCP | 1u << MOEBIT_RECIPE_COMPRESSED_TENSORS |
                              1u << MOEBIT_RECIPE_MODELOPT | 1u << MOEBIT_RECIPE_DEEPGEMM |
-                             1u << MOEBIT_RECIPE_FLASHINFER_NORM;
+                             1u << MOEBIT_RECIPE_FLASHINFER_NORM | 1u << MOEBIT_RECIPE_CEIL |
+                             1u << MOEBIT_RECIPE_EVEN;
     return recipes >> recipe & 1;
 }
 

@@ -35,6 +35,11 @@ static inline block_scales nvfp4_other_scales(const moebit_quantize_job *job, vf
             v_select(ratio == 0, v_all(1), v_max(v_all(MOEBIT_LEAST_BLOCK_SCALE), ratio)));
         return (block_scales){bytes, v_e4m3_decode(bytes) * global.decode};
     }
+    if (job->recipe == MOEBIT_RECIPE_TORCHAO) {
+        bytes = v_e4m3_encode(
+            v_max(amax / MOEBIT_E2M1_MAX / global.decode, v_all(MOEBIT_LEAST_NORMAL_SCALE)));
+        return (block_scales){bytes, 1 / global.decode / v_e4m3_decode(bytes)};
+    }
     if (job->recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS) {
         bytes = v_e4m3_encode(encode * v_round_to(job->source.x.dtype, amax / MOEBIT_E2M1_MAX));
         bytes = vi_select((bytes & 0x7F) == 0, vi_all(moebit_e4m3_encode(0.125f)), bytes);
@@ -110,7 +115,7 @@ INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor, float enco
     }
     if (recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_DEEPGEMM ||
         recipe == MOEBIT_RECIPE_CUTEDSL || recipe == MOEBIT_RECIPE_CUTEDSL_WIRE ||
-        recipe == MOEBIT_RECIPE_FLASHINFER_NORM)
+        recipe == MOEBIT_RECIPE_FLASHINFER_NORM || recipe == MOEBIT_RECIPE_TORCHAO)
         return v_e2m1_encode(x * factor);
     return vi_all(0); /* nvfp4_can_quantize declines it */
 }
@@ -118,14 +123,14 @@ INLINE vint nvfp4_code(moebit_recipe recipe, vfloat x, vfloat factor, float enco
 /* Whether nvfp4_quantize() can do the row. */
 static inline bool nvfp4_can_quantize(moebit_recipe recipe, const row_scale *row)
 {
-    const unsigned recipes = 1u << MOEBIT_RECIPE_FLASHINFER | 1u << MOEBIT_RECIPE_FLASHINFER_IEEE |
-                             1u << MOEBIT_RECIPE_FLASHINFER_4OVER6 |
-                             1u << MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6 | 1u << MOEBIT_RECIPE_VLLM |
-                             1u << MOEBIT_RECIPE_VLLM_REF | 1u << MOEBIT_RECIPE_MODELOPT |
-                             1u << MOEBIT_RECIPE_COMPRESSED_TENSORS | 1u << MOEBIT_RECIPE_DEEPGEMM |
-                             1u << MOEBIT_RECIPE_CUTEDSL | 1u << MOEBIT_RECIPE_VLLM_NORM |
-                             1u << MOEBIT_RECIPE_FLASHINFER_NORM | 1u << MOEBIT_RECIPE_MEGAMOE |
-                             1u << MOEBIT_RECIPE_CUTEDSL_WIRE | 1u << MOEBIT_RECIPE_TRTLLM;
+    const unsigned recipes =
+        1u << MOEBIT_RECIPE_FLASHINFER | 1u << MOEBIT_RECIPE_FLASHINFER_IEEE |
+        1u << MOEBIT_RECIPE_FLASHINFER_4OVER6 | 1u << MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6 |
+        1u << MOEBIT_RECIPE_VLLM | 1u << MOEBIT_RECIPE_VLLM_REF | 1u << MOEBIT_RECIPE_MODELOPT |
+        1u << MOEBIT_RECIPE_COMPRESSED_TENSORS | 1u << MOEBIT_RECIPE_DEEPGEMM |
+        1u << MOEBIT_RECIPE_CUTEDSL | 1u << MOEBIT_RECIPE_VLLM_NORM |
+        1u << MOEBIT_RECIPE_FLASHINFER_NORM | 1u << MOEBIT_RECIPE_MEGAMOE |
+        1u << MOEBIT_RECIPE_CUTEDSL_WIRE | 1u << MOEBIT_RECIPE_TRTLLM | 1u << MOEBIT_RECIPE_TORCHAO;
     if (!(recipes >> recipe & 1))
         return false;
     const float row_amax = row->global.row_amax;

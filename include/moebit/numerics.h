@@ -92,6 +92,9 @@ typedef enum moebit_recipe {
     MOEBIT_RECIPE_TRTLLM_GEMM,            /* fp8_block: for GEMM1's output */
     MOEBIT_RECIPE_VLLM_FUSED,             /* fp8_block: vLLM's silu_and_mul_per_block_quant */
     MOEBIT_RECIPE_VLLM_TRITON,            /* fp8_block: vLLM's, between DeepGEMM's GEMMs */
+    MOEBIT_RECIPE_CEIL,                   /* mxfp4, mxfp8: torchao's mode of that name */
+    MOEBIT_RECIPE_EVEN,                   /* mxfp4, mxfp8: likewise */
+    MOEBIT_RECIPE_TORCHAO,                /* nvfp4 */
 } moebit_recipe;
 
 typedef enum moebit_error_metric {

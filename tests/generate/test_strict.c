@@ -27,8 +27,9 @@ static moebit_status try_to_make(const char *op, const char *keys, const char *s
 static bool is_legitimate(const char *key, int value, moebit_format format)
 {
     if (strstr(key, "recipe"))
-        return value == 0 || (moebit_recipe_applies((moebit_recipe)value, format) &&
-                              !strstr(moebit_choice_name(key, value), "4over6"));
+        return value == 0 ||
+               (moebit_recipe_applies((moebit_recipe)value, format) &&
+                value != MOEBIT_RECIPE_CEIL && !strstr(moebit_choice_name(key, value), "4over6"));
     if (strcmp(key, "gemm1_out") == 0 && value == MOEBIT_GEMM1_OUT_FP8_BLOCK)
         return format == MOEBIT_FORMAT_FP8_BLOCK;
     /* These give scales another range or grid, or rows another type, which makes another format. */

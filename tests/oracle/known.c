@@ -10,7 +10,7 @@
     "flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm",  \
         "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl", \
         "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire", "trtllm_gemm",  \
-        "vllm_fused", "vllm_triton"
+        "vllm_fused", "vllm_triton", "ceil", "even", "torchao"
 
 static const struct {
     const char *key;

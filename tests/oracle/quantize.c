@@ -189,6 +189,10 @@ static float nvfp4_block(const block *b, const global_scale *global)
         s = round_to(&E4M3, s == 0 ? 1 : s < 0x1p-9f ? 0x1p-9f : s);
         emit(b, e2m1_lt, 1, s * global->decode);
         return s;
+    case MOEBIT_RECIPE_TORCHAO:
+        s = round_to(&E4M3, fminf(fmaxf((a / 6) / global->decode, 1.0f / 64), 448));
+        emit(b, e2m1, (1 / global->decode) / s, 1);
+        return s;
     case MOEBIT_RECIPE_COMPRESSED_TENSORS:
         s = round_to(&E4M3, g * round_to(element_type_of(b->args->x.dtype), a / 6));
         s = s == 0 ? 0.125f : s;
@@ -224,6 +228,8 @@ static float nvfp4_block(const block *b, const global_scale *global)
         return four_over_six(b, global);
     case MOEBIT_RECIPE_RCEIL:
     case MOEBIT_RECIPE_OCP:
+    case MOEBIT_RECIPE_CEIL:
+    case MOEBIT_RECIPE_EVEN:
     case MOEBIT_RECIPE_TRTLLM_GEMM:
     case MOEBIT_RECIPE_VLLM_FUSED:
     case MOEBIT_RECIPE_VLLM_TRITON:
@@ -296,6 +302,12 @@ static uint32_t mx_block(const block *b)
     }
     if (b->recipe == MOEBIT_RECIPE_OCP) {
         e = field - headroom;
+    } else if (b->recipe == MOEBIT_RECIPE_CEIL) {
+        e = field + (a > ldexpf(1, field - 127)) - headroom;
+    } else if (b->recipe == MOEBIT_RECIPE_EVEN) {
+        /* The exponent that the maximum has once it is rounded to an element's precision. */
+        e = field + (rintf(ldexpf(a, (fp4 ? 128 : 130) - field)) == (fp4 ? 4.0f : 16.0f)) -
+            headroom;
     } else if (b->recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS) {
         e = field + ((bits_of(a) & 0x7fffff) >= 0x600000) - headroom;
         code = fp4 ? e2m1_lt : e4m3;
