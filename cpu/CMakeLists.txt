@@ -14,9 +14,9 @@ target_link_libraries(moebit_cpu PRIVATE moebit_options moebit_openmp)
 
 # kernels/ is compiled once for each instruction set, and nothing else with that set's flags.
 function(moebit_add_kernels isa)
-  set(sources decode.c evaluate.c exact.c experts.c finalize.c general.c model.c norm.c nvfp4.c
-              nvfp4_narrow.c nvfp4_wide.c packed.c packed_exact.c packed_limbs.c packed_model.c
-              quantize.c table.c)
+  set(sources decode.c evaluate.c exact.c experts.c finalize.c general.c measure.c model.c norm.c
+              nvfp4.c nvfp4_narrow.c nvfp4_wide.c packed.c packed_exact.c packed_limbs.c
+              packed_model.c quantize.c table.c)
   list(TRANSFORM sources PREPEND kernels/)
   string(TOUPPER ${isa} name)
   add_library(moebit_cpu_${isa} OBJECT ${sources})
@@ -35,7 +35,7 @@ check_symbol_exists(__x86_64__ "" MOEBIT_X86_KERNELS)
 if(MOEBIT_X86_KERNELS)
   target_compile_definitions(moebit_cpu PRIVATE MOEBIT_X86_KERNELS)
   moebit_add_kernels(c -mprefer-vector-width=512)
-  moebit_add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  moebit_add_kernels(avx2 -mavx2 -mfma -mtune=haswell)
   moebit_add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni -mfma
                      -mtune=icelake-server -mprefer-vector-width=512)
 else()

@@ -4,7 +4,6 @@
 #define MOEBIT_CPU_CPU_H
 
 #include "common/runtime/context.h"
-#include "cpu/strips.h"
 
 #define MOEBIT_CPU_MAX_TILE 128
 #define MOEBIT_CPU_MAX_GEMMS 8
@@ -49,7 +48,7 @@ typedef struct moebit_cpu_kernels {
     const moebit_cpu_gemm *gemms[MOEBIT_CPU_MAX_GEMMS];
     int32_t gemm_count;
     int32_t strip_rows; /* of packed weights: a power of two up to 64 */
-    moebit_row_sizes (*measure_strip)(const moebit_matrices *, const uint8_t *strip);
+    void (*measure_strip)(const moebit_matrices *, uint8_t *strip); /* completes its headers */
 } moebit_cpu_kernels;
 
 /* Overwrites those of its parent's kernels that an instruction set has. */

@@ -25,7 +25,7 @@ static bool has_avx2(void)
 {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     return __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-           has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) && saves(AVX_STATE) &&
+           has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA) && saves(AVX_STATE) &&
            __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && has_all(ebx, bit_AVX2);
 }
 

@@ -18,11 +18,11 @@ bool moebit_cpu_can_pack(const moebit_matrices *matrices)
 {
     switch (moebit_element_of(matrices->plain.format)) {
     case MOEBIT_ELEMENT_E2M1:
+    case MOEBIT_ELEMENT_INT4:
     case MOEBIT_ELEMENT_E4M3:
     case MOEBIT_ELEMENT_BF16:
         return matrices->cols > 0;
     case MOEBIT_ELEMENT_E5M2:
-    case MOEBIT_ELEMENT_INT4:
     case MOEBIT_ELEMENT_F16:
     case MOEBIT_ELEMENT_F32:
     case MOEBIT_ELEMENT_NONE:
@@ -114,8 +114,10 @@ static uint32_t pack_scale(const packing *job, int64_t row, int64_t k, const fp4
         memcpy(to, &scale, sizeof scale);
         return 0;
     }
-    case MOEBIT_SCALES_BF16: /* these two are never packed */
+    case MOEBIT_SCALES_BF16:
     case MOEBIT_SCALES_F16:
+        memcpy(to, moebit_scale_word(job->plain, row, k), sizeof(uint16_t));
+        return 0;
     case MOEBIT_SCALES_NONE:
         break;
     }
@@ -175,7 +177,7 @@ static void pack_rows(const void *work, int64_t index, int32_t thread)
         memset(strip, 0, (size_t)job->layout.strip_bytes);
         for (int64_t row = first; row < moebit_least(first + job->layout.rows, end); row++)
             pack_row(job, row, strip);
-        ((moebit_chunk_header *)strip)->sizes = job->kernels->measure_strip(matrices, strip);
+        job->kernels->measure_strip(matrices, strip);
     }
 }
 

@@ -24,11 +24,15 @@ typedef struct moebit_row_sizes {
 
 typedef struct moebit_chunk_header {
     moebit_row_sizes sizes; /* of the whole strip, in its first chunk */
+    uint16_t careful_spans; /* of E4M3: a bit for each with a subnormal or a scale above 2^7 */
 
-    /* The rest is for FP4, and nvfp4.h explains it. */
+    /* These are for FP4, and nvfp4.h explains them. */
     uint8_t spread, reach; /* the most of any row */
     uint64_t odd_rows;     /* a bit for each with a NaN scale so far or, in MXFP4, without a base */
-    uint8_t units[];       /* of each row and then, in MXFP4, each row's base */
+
+    /* A byte for each row. FP4 has its unit, and MXFP4 then its base. Other formats have, in the
+     * first chunk, the exponent field of a float that is above its norm_in_units. */
+    uint8_t units[];
 } moebit_chunk_header;
 
 typedef struct moebit_strip_layout {
@@ -68,7 +72,7 @@ static inline moebit_chunk_place moebit_chunk_at(const moebit_strip_layout *layo
     return place;
 }
 
-/* Those of a chunk up to its end. NVFP4 is never read further than its own blocks. */
+/* Elements of 4 bits are never read past their last block. */
 static inline int64_t moebit_chunk_end(const moebit_strip_layout *layout, int64_t chunk)
 {
     const moebit_chunk_place place = moebit_chunk_at(layout, chunk);
@@ -89,7 +93,7 @@ static inline moebit_strip_layout moebit_strip_layout_of(int64_t strip_rows,
         layout.scale_bytes =
             (int32_t)moebit_dtype_size(moebit_format_describe(format)->scale_dtype);
     }
-    const int64_t row_bytes = moebit_is_fp4(format) ? 1 + moebit_is_mx(format) : 0;
+    const int64_t row_bytes = format == MOEBIT_FORMAT_MXFP4 ? 2 : 1;
     layout.header_bytes = moebit_strip_aligned(
         &layout, (int64_t)offsetof(moebit_chunk_header, units) + row_bytes * strip_rows);
     layout.chunk_bytes = moebit_chunk_end(&layout, 0);

@@ -3,7 +3,7 @@
  * rounding boundary for that bound is done again by common/numerics/exact_sum.h. */
 #include "cpu/kernels/general.h"
 
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/formats.h"
 
 #define BLOCK_ROUTES (LANES == 16 ? 8 : 4) /* as many sums as the registers hold */
 
@@ -62,34 +62,6 @@ void end_magnitudes(magnitudes *sizes)
             vd_power((vdouble)((vlong)sizes->least.halves[half] + 1)) * last_place;
         sizes->norm_in_units.halves[half] = sizes->norm.halves[half] / unit;
     }
-}
-
-/* Rounded up, and NaN stays. */
-static float upper_bound(float bound, double size)
-{
-    const float rounded = (float)(size * (1 + 0x1p-20)) + FLT_MIN;
-    return rounded > bound || isnan(rounded) ? rounded : bound;
-}
-
-moebit_row_sizes KERNEL(measure_strip)(const moebit_matrices *matrices, const uint8_t *strip)
-{
-    const moebit_dot_plan plan = {.accumulate = MOEBIT_ACCUMULATE_EXACT, .depth = matrices->cols};
-    moebit_row_sizes all = {.unit = 1};
-    for (int vector = 0; vector < STRIP_VECTORS; vector++) {
-        const row_group group = {&matrices->plain, {vector * LANES}, strip};
-        factors decoded;
-        magnitudes sizes;
-        start_magnitudes(&sizes);
-        for (int64_t first = 0; first < plan.depth; first += INTERVAL)
-            decode_interval(&plan, &group, first, &decoded, &sizes);
-        end_magnitudes(&sizes);
-        for (int lane = 0; lane < LANES; lane++) {
-            all.norm = upper_bound(all.norm, sizes.norm.lanes[lane]);
-            all.norm_in_units = upper_bound(all.norm_in_units, sizes.norm_in_units.lanes[lane]);
-            all.unit = (float)fmin(all.unit, sizes.unit.lanes[lane]);
-        }
-    }
-    return all;
 }
 
 NOT_INLINED vfloat redo_lanes(const exact_chain *chain, vint unsure, vfloat c, vfloat result)

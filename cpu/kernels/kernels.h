@@ -12,7 +12,7 @@ moebit_cpu_init KERNEL(init);
 
 extern const moebit_cpu_gemm KERNEL(gemm_nvfp4), KERNEL(gemm_packed), KERNEL(gemm_general);
 
-moebit_row_sizes KERNEL(measure_strip)(const moebit_matrices *matrices, const uint8_t *strip);
+void KERNEL(measure_strip)(const moebit_matrices *matrices, uint8_t *strip);
 
 /* Has the general GEMM compute the listed routes of a tile. `scratch` is its own. */
 static inline void run_general(const moebit_cpu_tile *tile, const int32_t *routes, int32_t count,

@@ -10,7 +10,7 @@
 #define INTEGER_BASE 0x1.8p23f
 
 typedef struct weight_block {
-    __m512i parts[4];
+    vint parts[4];
     vfloat scale, minus_base;
 } weight_block;
 
@@ -23,10 +23,10 @@ INLINE weight_block unpack_weights(vint first, vint second, vfloat scale)
 {
     const __m512i table = _mm512_broadcast_i32x4(raised_elements());
     const vint nibbles = vi_all(0x0F0F0F0F);
-    return (weight_block){{_mm512_shuffle_epi8(table, (__m512i)(first & nibbles)),
-                           _mm512_shuffle_epi8(table, (__m512i)(second & nibbles)),
-                           _mm512_shuffle_epi8(table, (__m512i)(first >> 4 & nibbles)),
-                           _mm512_shuffle_epi8(table, (__m512i)(second >> 4 & nibbles))},
+    return (weight_block){{(vint)_mm512_shuffle_epi8(table, (__m512i)(first & nibbles)),
+                           (vint)_mm512_shuffle_epi8(table, (__m512i)(second & nibbles)),
+                           (vint)_mm512_shuffle_epi8(table, (__m512i)(first >> 4 & nibbles)),
+                           (vint)_mm512_shuffle_epi8(table, (__m512i)(second >> 4 & nibbles))},
                           scale,
                           scale * -INTEGER_BASE};
 }
@@ -38,7 +38,7 @@ INLINE vuint add_byte_products(vuint total, const weight_block *weights, const i
     __m512i sum = limb > 0 ? _mm512_setzero_si512() : (__m512i)total;
     UNROLLED
     for (int i = 0; i < 4; i++)
-        sum = _mm512_dpbusd_epi32(sum, weights->parts[i], _mm512_set1_epi32(parts[i]));
+        sum = _mm512_dpbusd_epi32(sum, (__m512i)weights->parts[i], _mm512_set1_epi32(parts[i]));
     return limb > 0 ? total + ((vuint)sum << 8 * limb) : (vuint)sum;
 }
 

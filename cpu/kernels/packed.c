@@ -35,7 +35,7 @@ static const packed_method *choose_method(const moebit_gemm_job *job)
 {
     const bool exact = job->plan.accumulate == MOEBIT_ACCUMULATE_EXACT;
 #ifdef HAS_BYTE_PRODUCTS
-    if (moebit_is_fp4(job->b.plain.format) && exact)
+    if (moebit_element_width(moebit_element_of(job->b.plain.format)) == 4 && exact)
         return &exact_by_limbs;
     if (moebit_is_fp4(job->b.plain.format) && job->plan.model.products >= MOEBIT_NVFP4_BLOCK)
         return &steps_by_limbs;
@@ -101,11 +101,18 @@ static void start(const moebit_cpu_tile *tile)
     const moebit_gemm_job *job = tile->job;
     packed_tile *state = tile->scratch;
     token_span *spans = (token_span *)(state + 1);
+    const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, &job->b);
+    const int64_t last = moebit_chunk_count(layout.depth) - 1;
     state->method = choose_method(job);
     state->strip = (packed_strip){
         .plan = &job->plan,
         .format = job->b.plain.format,
-        .layout = moebit_strip_layout_of(STRIP_ROWS, &job->b),
+        .type = moebit_element_of(job->b.plain.format),
+        .scales = moebit_scales_type_of(job->b.plain.format),
+        .layout = layout,
+        .last_chunk = (uint64_t)last,
+        .codes = {moebit_chunk_at(&layout, 0).codes,
+                  moebit_chunk_at(&layout, last).codes - last * layout.chunk_bytes},
         .routes = tile->count,
         .spans = spans,
         .tokens = spans + tile->count * moebit_ceil_div(job->plan.depth, SPAN),
@@ -130,13 +137,24 @@ static bool is_ordinary(bool exact, moebit_row_sizes a, moebit_row_sizes b)
            (exact ? b.unit > 0 : a.unit * b.unit >= 0x1p-96f * (b.norm > 1 ? b.norm : 1));
 }
 
-/* How far the doubles that sum `count` elements can be from the true sum. A term passes through
- * at most a span's additions, and then one for each eight elements. */
-static double sum_error(moebit_row_sizes a, moebit_row_sizes b, int64_t count)
+/* The sum of `count` elements, rounded. Sets `*unsure` if the true sum may round otherwise. */
+INLINE vfloat round_sum(const packed_strip *strip, moebit_row_sizes a, int vector, int64_t count,
+                        const vdouble halves[2], bool *unsure)
 {
-    if ((double)a.norm_in_units * b.norm_in_units <= 0x1p53)
-        return 0;
-    return (double)a.norm * b.norm * (double)(SPAN + 4 + (count >> 3)) * 0x1p-53;
+    const moebit_chunk_header *header = (const void *)strip->weights;
+    const vfloat value = v_narrow(halves[0], halves[1]);
+    if (a.norm_in_units * header->sizes.norm_in_units < 0x1p53f) /* no addition has rounded */
+        return value;
+    /* A term passes through at most a span's additions, and then one for each eight elements. */
+    const double error =
+        (double)a.norm * header->sizes.norm * (double)(SPAN + 4 + (count >> 3)) * 0x1p-53;
+    vint differs = (vint)v_narrow(halves[0] + error, halves[1] + error) !=
+                   (vint)v_narrow(halves[0] - error, halves[1] - error);
+    if (strip->type != MOEBIT_ELEMENT_E2M1)
+        differs &=
+            (vfloat)(v_load_u8(header->units + vector * LANES) << 23) * a.norm_in_units >= 0x1p53f;
+    *unsure |= v_any(differs);
+    return value;
 }
 
 /* Not inlined: see rounding.h. */
@@ -145,7 +163,6 @@ NOT_INLINED void end_chains(const moebit_cpu_tile *tile, int64_t first, int64_t 
     packed_tile *state = tile->scratch;
     const packed_strip *strip = &state->strip;
     const moebit_dot_plan plan = *strip->plan;
-    const moebit_row_sizes b_sizes = ((const moebit_chunk_header *)strip->weights)->sizes;
     const chain_end at = chain_end_at(&plan, end);
     vfloat b_scales[STRIP_VECTORS];
     for (int v = 0; v < STRIP_VECTORS; v++)
@@ -155,18 +172,13 @@ NOT_INLINED void end_chains(const moebit_cpu_tile *tile, int64_t first, int64_t 
     for (int32_t route = 0; route < tile->count; route++) {
         const float a_scale =
             moebit_operand_interval_scale(&tile->job->a, state->rows[route], first);
-        const double error = sum_error(state->sizes[route], b_sizes, end - first);
         UNROLLED
         for (int v = 0; v < STRIP_VECTORS; v++) {
             dot_sums *sums = &state->sums[route][v];
-            vfloat value = sums->chain;
-            if (plan.accumulate == MOEBIT_ACCUMULATE_EXACT) {
-                const vdouble *halves = sums->exact.halves;
-                value = v_narrow(halves[0] + error, halves[1] + error);
-                if (error > 0)
-                    state->redo[route][v] |=
-                        v_any((vint)value != (vint)v_narrow(halves[0] - error, halves[1] - error));
-            }
+            const vfloat value = plan.accumulate == MOEBIT_ACCUMULATE_EXACT
+                                     ? round_sum(strip, state->sizes[route], v, end - first,
+                                                 sums->exact.halves, &state->redo[route][v])
+                                     : sums->chain;
             end_chain(&plan, at, a_scale, b_scales[v], value, sums);
         }
     }

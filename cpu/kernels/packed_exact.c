@@ -1,10 +1,10 @@
 /* The exact sum as a GEMM in doubles. The first routes decode a span of the strip as they use it,
  * and leave it in the L1 cache for the others. */
-#include "cpu/kernels/packed.h"
+#include "cpu/kernels/packed_weights.h"
 
+#define LOWERED 0x1p896 /* the difference of the two exponent biases */
 #define HALVES (2 * STRIP_VECTORS)
-#define BLOCK_ROUTES 3                /* as many sums as the registers hold */
-#define FEW_ROUTES (BLOCK_ROUTES - 1) /* that blocks leave over */
+#define BLOCK_ROUTES 3 /* as many sums as the registers hold */
 
 typedef union wide_span {
     vdouble vectors[SPAN_VECTORS][2];
@@ -13,51 +13,67 @@ typedef union wide_span {
 
 typedef vdouble wide_weights[SPAN][HALVES];
 
+/* The even or the odd lanes as doubles, over LOWERED. A weight's significand fits the upper word
+ * of a double, so this takes shifts, which are twice as fast as a conversion. */
+INLINE vdouble widen_weights(vfloat x, int odd)
+{
+    const vlong words = (vlong)((vint)x >> 3);
+    return (vdouble)((odd ? words : vl_shift_left(words, (vlong){0} + 32)) &
+                     (int64_t)0x8FFFFFFF00000000);
+}
+
 static bool start(const packed_strip *strip, int32_t route)
 {
     wide_span *tokens = strip->tokens;
     for (int64_t k = 0, at = route; k < strip->plan->depth; k += SPAN, at += strip->routes)
         for (int i = 0; i < 2 * SPAN_VECTORS; i++)
-            tokens[at].vectors[i / 2][i % 2] = v_widen(strip->spans[at].vectors[i / 2], i % 2);
+            tokens[at].vectors[i / 2][i % 2] =
+                v_widen(strip->spans[at].vectors[i / 2], i % 2) * LOWERED;
     return true;
 }
 
-/* Decodes `count` elements from the chunk's kth for `routes` routes, and into `kept` unless NULL.
- */
-INLINE void decode_and_add(moebit_element_type type, const packed_strip *strip,
-                           weight_chunk weights, int64_t k, int count, const wide_span *tokens,
-                           int routes, vdouble (*kept)[HALVES])
+/* Decodes `count` elements from k for the routes that blocks leave over, and into `kept` if any. */
+INLINE void decode_and_add(decoder format, const packed_strip *strip, int64_t k, int count,
+                           const wide_span *tokens, int routes, vdouble (*kept)[HALVES])
 {
-    const moebit_scales_type scales = moebit_scales_type_of(strip->format);
-    for (int v = 0; v < STRIP_VECTORS; v++) {
-        /* Even and odd elements apart, or each addition would wait for the last. */
-        vdouble parts[FEW_ROUTES][2][2] = {0};
-        vfloat scale = v_all(1);
+    const int bits = moebit_element_width(format.type);
+    weight_chunk weights = weights_at(strip, bits, k);
+    prefetch_weights(strip, bits, k, SPAN);
+    /* A lone route has its even and odd elements apart, or each addition would wait for the last.
+     */
+    vdouble parts[BLOCK_ROUTES - 1][HALVES] = {0};
+    vfloat scales[STRIP_VECTORS];
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        scales[v] = weight_scale(strip->scales, weights, 0, v);
+    const int group = bits == 4 ? 8 : 4; /* whole words */
+    ROLLED
+    for (int first = 0; first < count;
+         first += group, weights.codes += group * bits / 8 * STRIP_ROWS) {
         UNROLLED
-        for (int first = 0; first < SPAN; first += GROUP) {
-            if (type == MOEBIT_ELEMENT_E2M1 && first == count)
-                break;
-            if (first == 0 || (type == MOEBIT_ELEMENT_E2M1 && first == MOEBIT_NVFP4_BLOCK))
-                scale = weight_scale(scales, weights, k + first, v);
-            vfloat values[GROUP];
-            decode_group(type, weights, k + first, v, scale, values);
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            if (format.type == MOEBIT_ELEMENT_E2M1)
+                scales[v] =
+                    weight_scale(strip->scales, weights, first >> strip->layout.block_shift, v);
             UNROLLED
-            for (int i = 0; i < 2 * GROUP; i++) {
-                const vdouble value = v_widen(values[i / 2], i % 2);
+            for (int i = 0; i < 2 * group; i++) {
+                const int at = first + i / 2, half = 2 * v + i % 2;
+                const vdouble value =
+                    widen_weights(decode_weight(format, weights, i / 2, v, scales[v]), i % 2);
                 if (kept)
-                    kept[first + i / 2][2 * v + i % 2] = value;
+                    kept[at][half] = value;
                 UNROLLED
                 for (int route = 0; route < routes; route++) {
-                    vdouble *part = &parts[route][i % 2][i / 2 % 2];
-                    *part = vd_mul_add(value, vd_all(tokens[route].values[first + i / 2]), *part);
+                    vdouble *part = &parts[routes == 1 ? i / 2 % 2 : route][half];
+                    *part = vd_mul_add(value, vd_all(tokens[route].values[at]), *part);
                 }
             }
         }
-        UNROLLED
-        for (int i = 0; i < 2 * routes; i++)
-            strip->sums[i / 2][v].exact.halves[i % 2] +=
-                parts[i / 2][i % 2][0] + parts[i / 2][i % 2][1];
     }
+    UNROLLED
+    for (int i = 0; i < routes * HALVES; i++)
+        strip->sums[i / HALVES][i % HALVES / 2].exact.halves[i % 2] +=
+            routes == 1 ? parts[0][i] + parts[1][i] : parts[i / HALVES][i % HALVES];
 }
 
 INLINE void add_block(const vdouble *weights, int count, const wide_span *tokens,
@@ -86,34 +102,41 @@ NOT_INLINED void add_blocks(const packed_strip *strip, const vdouble *weights, i
         add_block(weights, count, tokens + route, strip->sums + route);
 }
 
-INLINE void add_spans(moebit_element_type type, const packed_strip *shared, int64_t first,
-                      int64_t end)
+INLINE void add_span(decoder format, const packed_strip *strip, int64_t k, int count)
 {
-    const packed_strip strip = *shared;
-    const int few = strip.routes % BLOCK_ROUTES;
-    for (int64_t k = first; k < end; k += SPAN) {
-        const weight_chunk weights = chunk_with(&strip, k);
-        const wide_span *tokens = (const wide_span *)strip.tokens + k / SPAN * strip.routes;
-        const int count = type == MOEBIT_ELEMENT_E2M1 ? (int)moebit_least(SPAN, end - k) : SPAN;
-        const int64_t at = k % MOEBIT_CHUNK;
-        prefetch_weights(&strip, moebit_element_width(type), k, SPAN);
-        wide_weights kept;
-        if (strip.routes == 1)
-            decode_and_add(type, &strip, weights, at, count, tokens, 1, NULL);
-        else if (few == 0)
-            decode_and_add(type, &strip, weights, at, count, tokens, 0, kept);
-        else if (few == 1)
-            decode_and_add(type, &strip, weights, at, count, tokens, 1, kept);
-        else
-            decode_and_add(type, &strip, weights, at, count, tokens, 2, kept);
-        if (few < strip.routes)
-            add_blocks(&strip, kept[0], count, tokens, few);
-    }
+    const wide_span *tokens = (const wide_span *)strip->tokens + (uint64_t)k / SPAN * strip->routes;
+    const int few = strip->routes % BLOCK_ROUTES;
+    wide_weights kept;
+    if (strip->routes == 1)
+        decode_and_add(format, strip, k, count, tokens, 1, NULL);
+    else if (few == 0)
+        decode_and_add(format, strip, k, count, tokens, 0, kept);
+    else if (few == 1)
+        decode_and_add(format, strip, k, count, tokens, 1, kept);
+    else
+        decode_and_add(format, strip, k, count, tokens, 2, kept);
+    if (few < strip->routes)
+        add_blocks(strip, kept[0], count, tokens, few);
 }
 
 static void extend(const packed_strip *strip, int64_t first, int64_t end)
 {
-    WITH_ELEMENT_TYPE(strip->format, add_spans, strip, first, end);
+    for (int64_t k = first; k < end; k += SPAN) {
+        const int count = (int)moebit_least(SPAN, moebit_round_up(end - k, MOEBIT_NVFP4_BLOCK));
+        WITH_DECODER(strip, k, add_span, strip, k, count);
+    }
+    for (int32_t i = 0; i < strip->routes * STRIP_VECTORS; i++) {
+        lane_doubles *sums = &strip->sums[i / STRIP_VECTORS][i % STRIP_VECTORS].exact;
+        const lane_doubles parted = *sums;
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
+            vdouble mixed;
+            UNROLLED
+            for (int lane = 0; lane < LANES / 2; lane++)
+                mixed[lane] = parted.halves[lane % 2][(half * LANES / 2 + lane) / 2];
+            sums->halves[half] = mixed;
+        }
+    }
 }
 
 const packed_method by_doubles = {start, extend};

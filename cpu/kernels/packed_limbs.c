@@ -1,10 +1,10 @@
-/* FP4 weights with wider tokens, on the byte products of the FP4 GEMM. A block of a token is a
+/* 4-bit weights with wider tokens, on the byte products of the FP4 GEMM. A block of a token is a
  * vector of integers times a power of two, and those are cut into two or three signed bytes, their
  * limbs. The block's sum with a row of weights is then an exact integer.
  *
  * For `exact`, doubles add these sums. For a model, a step that cuts no bit from a product or from
  * the accumulator is one addition toward zero, and the others are taken in full. */
-#include "cpu/kernels/packed.h"
+#include "cpu/kernels/packed_weights.h"
 
 #ifdef HAS_BYTE_PRODUCTS
 #include "cpu/kernels/nvfp4.h"
@@ -12,6 +12,7 @@
 #define BLOCK MOEBIT_NVFP4_BLOCK
 #define BLOCK_VECTORS (BLOCK / LANES)
 #define MOST_BITS 22 /* of an integer in three limbs */
+#define INT4_RAISE 8 /* of its codes over its elements */
 #define LIFT 0x1p40f /* keeps the unit of the least token a normal float */
 
 typedef struct piece {
@@ -44,7 +45,7 @@ INLINE bit_range measure(const vfloat *values, int vectors)
 }
 
 /* Moves the whole units of a block's values to a piece, and returns the sum of their sizes. */
-INLINE int32_t cut_piece(vfloat *values, float unit, piece *to)
+INLINE int32_t cut_piece(vfloat *values, float unit, int32_t raise, piece *to)
 {
     vint whole[BLOCK_VECTORS], sum = vi_all(0), sizes = vi_all(0), third = vi_all(0);
     for (int i = 0; i < BLOCK_VECTORS; i++) {
@@ -64,7 +65,7 @@ INLINE int32_t cut_piece(vfloat *values, float unit, piece *to)
     }
     REDUCE(sum, vi_add);
     REDUCE(sizes, vi_add);
-    to->start = -RAISE * sum[0];
+    to->start = -raise * sum[0];
     to->count = v_any(third != 0) ? 3 : 2;
     to->unit = unit;
     return sizes[0];
@@ -89,7 +90,11 @@ static bool start_exact(const packed_strip *strip, int32_t route)
         for (piece *to = &pieces[block * strip->routes + route];; to = &pieces[spare++]) {
             const bit_range bits = measure(values, BLOCK_VECTORS);
             const float least = bits.top * moebit_pow2(1 - MOST_BITS);
-            cut_piece(values, bits.top == 0 ? 1 : bits.unit > least ? bits.unit : least, to);
+            cut_piece(values,
+                      bits.top == 0       ? 1
+                      : bits.unit > least ? bits.unit
+                                          : least,
+                      strip->type == MOEBIT_ELEMENT_INT4 ? INT4_RAISE : RAISE, to);
             const bool more = bits.unit < least;
             fits = fits && !(more && spare == spares_end);
             to->next = more && fits ? (int32_t)spare : 0;
@@ -128,7 +133,7 @@ static bool start_steps(const packed_strip *strip, int32_t route)
         int32_t sizes = 0, count = 2;
         for (int i = 0; i < blocks; i++) {
             sizes += cut_piece(values + i * BLOCK_VECTORS,
-                               bits.top == 0 ? 2 * MOST_NORM : bits.unit, &to[i]);
+                               bits.top == 0 ? 2 * MOST_NORM : bits.unit, RAISE, &to[i]);
             count = to[i].count > count ? to[i].count : count;
         }
         to->count = sizes < (1 << 24) / RAISE ? count : 0; /* so that a float holds the sum */
@@ -137,10 +142,16 @@ static bool start_steps(const packed_strip *strip, int32_t route)
     return true;
 }
 
-INLINE weight_block unpack_block(weight_chunk weights, int64_t k, int vector)
+INLINE weight_block unpack_block(moebit_element_type type, weight_chunk weights, int block,
+                                 int vector)
 {
-    return unpack_weights(weight_word(weights, k >> 3, vector),
-                          weight_word(weights, (k >> 3) + 1, vector), v_all(1));
+    const vint first = weight_word(weights, 2 * block, vector),
+               second = weight_word(weights, 2 * block + 1, vector);
+    const int32_t nibbles = 0x0F0F0F0F;
+    if (type == MOEBIT_ELEMENT_INT4)
+        return (weight_block){.parts = {first & nibbles, second & nibbles, first >> 4 & nibbles,
+                                        second >> 4 & nibbles}};
+    return unpack_weights(first, second, v_all(1));
 }
 
 /* The sums of q times the integers of `blocks` pieces. */
@@ -167,31 +178,35 @@ INLINE void multiply(weight_block (*weights)[STRIP_VECTORS], const piece *pieces
     }
 }
 
-INLINE void add_exactly(const packed_strip *strip, moebit_scales_type type, int32_t routes,
-                        dot_sums (*restrict sums)[STRIP_VECTORS], int64_t first, int64_t end)
+INLINE void add_exactly(const packed_strip *strip, moebit_element_type type, int64_t first,
+                        int64_t end)
 {
     const piece *pieces = strip->tokens;
-    weight_chunk chunk = chunk_with(strip, first);
+    const int32_t routes = strip->routes;
+    dot_sums(*restrict sums)[STRIP_VECTORS] = strip->sums;
+    const double q_unit = type == MOEBIT_ELEMENT_E2M1 ? 0.5 : 1;
+    vdouble scales[STRIP_VECTORS][2] = {0};
     for (int64_t k = first; k < end; k += BLOCK) {
-        const int64_t at = k & (MOEBIT_CHUNK - 1);
-        if (at == 0)
-            chunk = chunk_with(strip, k);
+        const weight_chunk chunk = weights_at(strip, 4, k);
         prefetch_weights(strip, 4, k, BLOCK);
-        weight_block weights[1][STRIP_VECTORS];
-        vdouble scales[STRIP_VECTORS][2];
-        UNROLLED
-        for (int v = 0; v < STRIP_VECTORS; v++) {
-            weights[0][v] = unpack_block(chunk, at, v);
-            const vfloat scale = weight_scale(type, chunk, at, v);
-            scales[v][0] = v_widen(scale, 0);
-            scales[v][1] = v_widen(scale, 1);
+        if ((k & ((1 << strip->layout.block_shift) - 1)) == 0) {
+            UNROLLED
+            for (int v = 0; v < STRIP_VECTORS; v++) {
+                const vfloat scale = weight_scale(strip->scales, chunk, 0, v);
+                scales[v][0] = v_widen(scale, 0);
+                scales[v][1] = v_widen(scale, 1);
+            }
         }
+        weight_block weights[1][STRIP_VECTORS];
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            weights[0][v] = unpack_block(type, chunk, 0, v);
         for (int32_t route = 0; route < routes; route++) {
             for (const piece *token = &pieces[(k >> 4) * routes + route];;
                  token = &pieces[token->next]) {
                 vuint products[STRIP_VECTORS];
                 multiply(weights, token, 1, products);
-                const double unit = (double)token->unit * (0.5 / LIFT);
+                const double unit = (double)token->unit * (q_unit / LIFT);
                 UNROLLED
                 for (int i = 0; i < 2 * STRIP_VECTORS; i++) {
                     vdouble *sum = &sums[route][i / 2].exact.halves[i % 2];
@@ -210,11 +225,8 @@ INLINE void add_steps(const packed_strip *strip, moebit_scales_type type, int bl
 {
     const float reach = moebit_pow2(strip->plan->model.grid_bits + 1);
     const float unit_in_scale = type == MOEBIT_SCALES_E8M0 ? 1 : 0x1p-3f;
-    weight_chunk chunk = chunk_with(strip, first);
     for (int64_t k = first; k < end; k += blocks * BLOCK) {
-        const int64_t at = k & (MOEBIT_CHUNK - 1);
-        if (at == 0)
-            chunk = chunk_with(strip, k);
+        const weight_chunk chunk = weights_at(strip, 4, k);
         prefetch_weights(strip, 4, k, blocks * BLOCK);
         weight_block weights[SPAN / BLOCK][STRIP_VECTORS];
         vfloat scales[STRIP_VECTORS], to_units[STRIP_VECTORS];
@@ -222,8 +234,8 @@ INLINE void add_steps(const packed_strip *strip, moebit_scales_type type, int bl
         for (int v = 0; v < STRIP_VECTORS; v++) {
             UNROLLED
             for (int i = 0; i < blocks; i++)
-                weights[i][v] = unpack_block(chunk, at + i * BLOCK, v);
-            scales[v] = weight_scale(type, chunk, at, v) * 0.5f;
+                weights[i][v] = unpack_block(MOEBIT_ELEMENT_E2M1, chunk, i, v);
+            scales[v] = weight_scale(type, chunk, 0, v) * 0.5f;
             to_units[v] = v_inverse_power(v_power(scales[v] * unit_in_scale));
         }
         int32_t left[PACKED_ROUTES], left_count = 0;
@@ -250,17 +262,17 @@ INLINE void add_steps(const packed_strip *strip, moebit_scales_type type, int bl
                                              sums[route][v].chain);
         }
         if (left_count > 0)
-            take_step(strip, k, left, left_count);
+            take_steps(strip, k, k + 1, left, left_count);
     }
 }
 
 static void extend_exactly(const packed_strip *shared, int64_t first, int64_t end)
 {
     const packed_strip strip = *shared;
-    if (moebit_is_mx(strip.format))
-        add_exactly(&strip, MOEBIT_SCALES_E8M0, strip.routes, strip.sums, first, end);
+    if (strip.type == MOEBIT_ELEMENT_INT4)
+        add_exactly(&strip, MOEBIT_ELEMENT_INT4, first, end);
     else
-        add_exactly(&strip, MOEBIT_SCALES_E4M3, strip.routes, strip.sums, first, end);
+        add_exactly(&strip, MOEBIT_ELEMENT_E2M1, first, end);
 }
 
 static void extend_steps(const packed_strip *strip, int64_t first, int64_t end)

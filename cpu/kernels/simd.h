@@ -30,6 +30,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are cut from
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOT_INLINED static __attribute__((noinline))
 
+#define ROLLED _Pragma("GCC unroll 1")
 #ifdef MOEBIT_SANITIZED /* with a check on every access, the copies take minutes to compile */
 #define UNROLLED
 #else
@@ -59,7 +60,6 @@ typedef int64_t vlong __attribute__((vector_size(4 * LANES)));
  *   v_widen, v_narrow              between floats and their two halves as doubles
  *   vi_widen, v_from_longs         likewise for integers; the second rounds once
  *   v_load_u8, v_load_u16, v_store_u8, v_store_u16, for values that fit
- *   v_from_halves                  the finite FP16 values in the two halves of each lane
  *   v_evens, v_odds                of the lanes of two vectors
  *   vi_look_up                     among eight entries, by the low three bits of each lane
  *   v_quadratics                   each lane's table row, as four 32-bit fields

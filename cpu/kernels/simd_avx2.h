@@ -39,15 +39,6 @@ INLINE vshort vs_max(vshort a, vshort b)
     return (vshort)_mm256_max_epi16((__m256i)a, (__m256i)b);
 }
 
-INLINE void v_from_halves(vint pairs, vfloat *lower, vfloat *upper)
-{
-    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-    const __m256i parted = _mm256_permute4x64_epi64(
-        _mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order)), 0xD8);
-    *lower = _mm256_cvtph_ps(_mm256_castsi256_si128(parted));
-    *upper = _mm256_cvtph_ps(_mm256_extracti128_si256(parted, 1));
-}
-
 INLINE vfloat v_trunc(vfloat x)
 {
     return _mm256_round_ps(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);

@@ -39,15 +39,6 @@ INLINE vshort vs_max(vshort a, vshort b)
     return (vshort)_mm512_max_epi16((__m512i)a, (__m512i)b);
 }
 
-INLINE void v_from_halves(vint pairs, vfloat *lower, vfloat *upper)
-{
-    const vshort order = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
-                          1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    const __m512i parted = _mm512_permutexvar_epi16((__m512i)order, (__m512i)pairs);
-    *lower = _mm512_cvtph_ps(_mm512_castsi512_si256(parted));
-    *upper = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(parted, 1));
-}
-
 INLINE vfloat v_trunc(vfloat x)
 {
     return _mm512_roundscale_ps(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);

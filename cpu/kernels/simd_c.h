@@ -50,13 +50,6 @@ INLINE vshort vs_max(vshort a, vshort b)
     return a;
 }
 
-INLINE void v_from_halves(vint pairs, vfloat *lower, vfloat *upper)
-{
-    const int32_t kept = (int32_t)0x8FFFE000;
-    *lower = (vfloat)((vint)((vuint)pairs << 16) >> 3 & kept) * 0x1p112f;
-    *upper = (vfloat)(pairs >> 3 & kept) * 0x1p112f;
-}
-
 INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c)
 {
     vfloat sum;

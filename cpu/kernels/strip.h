@@ -44,18 +44,20 @@ INLINE vint weight_scale_bytes(weight_chunk weights, int64_t block, int vector)
     return v_load_u8(weights.scales + block * STRIP_ROWS + vector * LANES);
 }
 
-/* What multiplies element k of a chunk, or 1. A NaN of E4M3 gives 480. */
-INLINE vfloat weight_scale(moebit_scales_type type, weight_chunk weights, int64_t k, int vector)
+/* What multiplies the elements of a block, or 1. A NaN of E4M3 gives 480. */
+INLINE vfloat weight_scale(moebit_scales_type type, weight_chunk weights, int64_t block, int vector)
 {
     switch (type) {
     case MOEBIT_SCALES_E4M3:
-        return (vfloat)((weight_scale_bytes(weights, k / MOEBIT_NVFP4_BLOCK, vector)
-                         << MOEBIT_PACKED_SCALE_SHIFT) +
+        return (vfloat)((weight_scale_bytes(weights, block, vector) << MOEBIT_PACKED_SCALE_SHIFT) +
                         (vint)v_all(0x1p-9f));
     case MOEBIT_SCALES_E8M0:
-        return v_e8m0_decode(weight_scale_bytes(weights, k / MOEBIT_MX_BLOCK, vector));
-    case MOEBIT_SCALES_BF16: /* these two are never packed */
+        return v_e8m0_decode(weight_scale_bytes(weights, block, vector));
+    case MOEBIT_SCALES_BF16:
+        return v_bf16_decode(
+            v_load_u16(weights.scales + 2 * (block * STRIP_ROWS + vector * LANES)));
     case MOEBIT_SCALES_F16:
+        return v_f16_decode(v_load_u16(weights.scales + 2 * (block * STRIP_ROWS + vector * LANES)));
     case MOEBIT_SCALES_F32: /* these multiply sums */
     case MOEBIT_SCALES_NONE:
         break;

@@ -116,6 +116,10 @@ static const pairing pairings[] = {
     PAIR(MXFP4, BF16, "accumulate=sm80"),
     PAIR(NVFP4, BF16, "exact split_k=2"),
     PAIR(NVFP4, BF16, "hopper"),
+    PAIR(INT4, BF16, "exact"),
+    PAIR(INT4, BF16, "hopper"),
+    PAIR(INT4_G128_FP16, BF16, "exact"),
+    PAIR(INT4_G128_FP16, MXFP8, "blackwell"),
     PAIR(MXFP8, MXFP8, "exact"),
     PAIR(MXFP8, MXFP8, "blackwell"),
     PAIR(MXFP8, MXFP4, "blackwell split_k=3"),
@@ -129,22 +133,23 @@ static const pairing pairings[] = {
     PAIR(BF16, FP16, "accumulate=sm80"),
 };
 
+static int64_t least_depth(moebit_format format)
+{
+    return moebit_scaling_of(format) == MOEBIT_SCALING_BLOCK ? moebit_format_block(format) : 1;
+}
+
 TEST(every_kind_of_data)
 {
     for (const pairing *pair = pairings; pair < pairings + COUNT(pairings); pair++) {
         for (int kind = 0; kind < DATA_KINDS; kind++) {
-            const int64_t depth = 32 * (int64_t)random_between(9, 20);
+            const int64_t depth =
+                moebit_round_up(32 * (int64_t)random_between(9, 20), least_depth(pair->weights));
             describe("pairing %d, data %d, K %d", (int)(pair - pairings), kind, (int)depth);
             const matrix a = drawn(pair->tokens, (data_kind)kind, false, ROUTES, depth);
             assert_dots_agree(
                 dot_of(a, drawn(pair->weights, (data_kind)kind, true, COLS, depth), pair->plan));
         }
     }
-}
-
-static int64_t least_depth(moebit_format format)
-{
-    return moebit_scaling_of(format) == MOEBIT_SCALING_BLOCK ? moebit_format_block(format) : 1;
 }
 
 /* 64 rows are whole strips, so they are packed for any number of routes. */
