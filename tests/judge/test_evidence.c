@@ -66,12 +66,12 @@ TEST(columns_that_stand_out_by_chance_are_not_named)
     assert_judged(file, MOEBIT_VERDICT_WRONG, "the errors are in column 77;");
 }
 
-TEST(a_kernel_that_decodes_its_operands_to_bf16_is_not_wrong)
+TEST(the_flips_of_a_kernel_that_decodes_its_operands_to_bf16_are_explained)
 {
     const style how = {.bf16_operands = true, .bf16_gemm1 = true, .bf16_h = true};
     moebit_file *file = generated("moe", "", "64,16,8,1", 400);
     run_kernel(file, &how, NULL);
-    assert_judged(file, MOEBIT_VERDICT_UNDECIDED, "median distance");
+    assert_judged(file, MOEBIT_VERDICT_CONSISTENT, "flipped codes leave 0.00");
     file = layer_of(MOEBIT_DATA_STRICT, "");
     run_kernel(file, &how, NULL);
     assert_true(judged_with(file, false)->verdict <= MOEBIT_VERDICT_CONSISTENT);
@@ -221,7 +221,7 @@ int main(void)
             a_token_or_a_few_columns_that_are_slightly_off_are_found_among_flipped_codes),
         cmocka_unit_test(so_is_an_expert_whose_scale_is_slightly_off),
         cmocka_unit_test(columns_that_stand_out_by_chance_are_not_named),
-        cmocka_unit_test(a_kernel_that_decodes_its_operands_to_bf16_is_not_wrong),
+        cmocka_unit_test(the_flips_of_a_kernel_that_decodes_its_operands_to_bf16_are_explained),
         cmocka_unit_test(truncation_is_told_from_a_slope_of_the_same_size),
         cmocka_unit_test(an_atomic_sum_is_a_fault_only_where_the_bits_are_demanded),
         cmocka_unit_test(one_bit_is_a_fault_on_strict_inputs_but_not_once_they_were_edited),

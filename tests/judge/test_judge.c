@@ -132,15 +132,18 @@ TEST(an_experts_rows_may_be_in_any_order)
     assert_judged(file, MOEBIT_VERDICT_WRONG, "differ");
 }
 
-TEST(more_noise_than_any_variant_has_is_undecided)
+TEST(noise_just_beyond_the_roundings_is_undecided_and_more_is_wrong)
 {
     moebit_file *file = generated("moe", "out_dtype=f32", "512,256,4,2", 8);
     file = results_of(file, false, false);
     moebit_tensor y = editable(file, "out.y");
     for (int64_t i = 0; i < moebit_count_elements(&y); i++)
-        ((float *)y.data)[i] *= 1 + (i % 2 ? 0.04f : -0.04f);
+        ((float *)y.data)[i] *= 1 + (i % 2 ? 0.0095f : -0.0095f);
     assert_judged(file, MOEBIT_VERDICT_UNDECIDED, "median distance");
     assert_string_equal(last->stage, "y");
+    for (int64_t i = 0; i < moebit_count_elements(&y); i++)
+        ((float *)y.data)[i] *= 1 + (i % 2 ? 0.006f : -0.006f);
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "8 of 8 tokens");
 }
 
 TEST(a_result_that_fits_no_layout_is_bad_input)
@@ -181,7 +184,7 @@ int main(void)
         cmocka_unit_test(a_quantizer_has_the_same_bytes_or_the_same_values),
         cmocka_unit_test(a_sum_may_have_any_order_but_not_another_value),
         cmocka_unit_test(an_experts_rows_may_be_in_any_order),
-        cmocka_unit_test(more_noise_than_any_variant_has_is_undecided),
+        cmocka_unit_test(noise_just_beyond_the_roundings_is_undecided_and_more_is_wrong),
         cmocka_unit_test(a_result_that_fits_no_layout_is_bad_input),
         cmocka_unit_test(the_page_holds_the_evidence_and_titles_stay_text),
     };

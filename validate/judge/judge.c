@@ -48,8 +48,15 @@ static void keep_evidence(record *whole, const moebit_stage_walk *walk)
 static bool nearest_is_identical(const moebit_stage_walk *walk, const moebit_file *file)
 {
     moebit_judge_state *judge = walk->judge;
-    if (walk->decisive->verdict != MOEBIT_VERDICT_CONSISTENT || walk->decisive->worst > 0)
+    if (walk->decisive->verdict > MOEBIT_VERDICT_CONSISTENT || walk->decisive->worst > 0)
         return false;
+    /* A layer's intermediates may lie in the kernel's own layout, which only the walk reads. */
+    bool each = judge->layer && !walk->exact_required;
+    for (int i = 0; i < walk->finding_count; i++)
+        each &= walk->findings[i]->verdict == MOEBIT_VERDICT_IDENTICAL &&
+                strcmp(walk->findings[i]->numerics, walk->decisive->numerics) == 0;
+    if (each)
+        return true;
     moebit_file *varied = moebit_alias(judge, file);
     moebit_put_numerics(judge, varied, &walk->numerics);
     moebit_put_key(judge, varied, "compare", NULL);
@@ -80,9 +87,11 @@ static void conclude(record *whole, const moebit_stage_walk *walk, const moebit_
     }
     judgement->numerics = nearest;
     judgement->verdict = identical ? MOEBIT_VERDICT_IDENTICAL : decisive->verdict;
+    if (!identical && decisive->verdict == MOEBIT_VERDICT_IDENTICAL)
+        judgement->verdict = MOEBIT_VERDICT_CONSISTENT;
     judgement->stage = judgement->verdict >= MOEBIT_VERDICT_UNDECIDED ? decisive->result : NULL;
     if (identical) {
-        judgement->detail = moebit_report_text(judge, "under %s", nearest);
+        judgement->detail = moebit_kernels_text(walk);
         return;
     }
     keep_evidence(whole, walk);
@@ -91,7 +100,8 @@ static void conclude(record *whole, const moebit_stage_walk *walk, const moebit_
             moebit_report_text(judge, "out.%s: %s", decisive->result, decisive->detail);
     else if (decisive->worst == 0 && walk->finding_count > 1)
         judgement->detail = moebit_report_text(
-            judge, "every result has the same values, but not the same bytes or layout; nearest %s",
+            judge,
+            "every result has the same values, but not all the bytes of one variant; nearest %s",
             nearest);
     else
         judgement->detail = moebit_report_text(
@@ -151,7 +161,7 @@ static moebit_status judge_case(moebit_judge_state *judge, moebit_file *file, re
     moebit_status read = hopeful ? moebit_settings_read(file, &settings, NULL) : MOEBIT_INVALID;
     judge->operation = settings.operation;
     judge->layer = read == MOEBIT_OK && strcmp(settings.operation->name, "moe") == 0;
-    walk.numerics = settings.numerics;
+    walk.numerics = judge->stated = settings.numerics;
     moebit_settings_release(&settings);
     if (read == MOEBIT_OUT_OF_MEMORY)
         return moebit_error_memory(judge->error);

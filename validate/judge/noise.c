@@ -1,9 +1,17 @@
-/* Disturbances of the size by which correct kernels differ. */
+/* The noise of a result whose flipped codes are not explained. It is measured: the computation is
+ * disturbed by about two BF16 roundings, and a row's slack is the furthest that this moves it. */
 #include "validate/judge/assessment.h"
 #include "validate/judge/faults/faults.h"
 
 #include "validate/generate/data_kinds.h"
 #include "validate/generate/random.h"
+
+/* Multiples of the slack. */
+#define ROW_LIMIT 1.5f
+#define PEAK_LIMIT 2.5f
+#define TYPICAL 0.35f /* for a kernel with a few roundings more or less */
+#define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
+#define SPREAD_PEAK 6 /* likewise, of noise that no column has to itself */
 
 /* Multiplies the step's input by 1 + parameter, or by 1 +- parameter at random. */
 static bool disturb(moebit_recomputation *run)
@@ -42,45 +50,39 @@ static bool probe_applies(const moebit_stage_result *result, const moebit_fault_
            perturbation->steps >= MOEBIT_BIT(result->first);
 }
 
-/* A kernel that rounds its decoded operands to 16 bits errs by a part of the whole row's size,
- * however small the sum. The parameter's two bits say which way gate and up move. */
-static bool shift_sums(moebit_recomputation *run)
+bool moebit_is_lone_quantizer(const moebit_stage_result *result)
 {
-    moebit_tensor sums = moebit_edit_wide(run, "gemm1");
-    int64_t cols = moebit_tensor_cols(&sums);
-    int ways = (int)moebit_parameter_of(run);
-    for (int64_t index = 0; sums.data && index < moebit_tensor_rows(&sums); index++) {
-        float *row = (float *)sums.data + index * cols;
-        double square = 0;
-        for (int64_t col = 0; col < cols; col++)
-            square += (double)row[col] * row[col] / (double)cols;
-        for (int64_t col = 0; col < cols; col++) {
-            float size = 0x1p-8f * (fabsf(row[col]) + (float)sqrt(square));
-            row[col] += ways >> (2 * col >= cols) & 1 ? size : -size;
-        }
-    }
-    return true;
+    return result->last == MOEBIT_STEP_QUANTIZE &&
+           moebit_result_format(result) != MOEBIT_FORMAT_NONE;
 }
 
 typedef struct prober {
     const moebit_stage_result *result;
-    moebit_perturbation_visitor visit;
-    void *user;
+    const float *expected;
+    moebit_row_error *slack; /* by row */
+    float *low, *high;       /* by element, for a lone quantizer: what either side of a tie gives */
 } prober;
 
 static void run_probe(const prober *with, const moebit_hypothesis *perturbation)
 {
+    const moebit_stage_result *result = with->result;
     moebit_recomputation run;
-    if (moebit_recompute(with->result, perturbation, &run))
-        with->visit(with->user, run.values.data,
-                    perturbation->model && perturbation->model->steps == MOEBIT_AT(QUANTIZE));
+    const float *moved = moebit_recompute(result, perturbation, &run) ? run.values.data : NULL;
+    for (int64_t i = 0; moved && with->low && i < result->rows * result->cols; i++) {
+        with->low[i] = fminf(with->low[i], moved[i]);
+        with->high[i] = fmaxf(with->high[i], moved[i]);
+    }
+    for (int64_t row = 0; moved && !with->low && row < result->rows; row++) {
+        moebit_row_error row_error = moebit_measure_row(result, with->expected, moved, row);
+        with->slack[row].distance = fmaxf(with->slack[row].distance, row_error.distance);
+        with->slack[row].peak = fmaxf(with->slack[row].peak, row_error.peak);
+    }
     moebit_recomputation_release(&run);
 }
 
-void moebit_perturb(const moebit_stage_result *result, const moebit_hypothesis *nearest,
-                    moebit_perturbation_visitor visit, void *user)
+static void perturb(const prober with, const moebit_hypothesis *nearest)
 {
-    const prober with = {result, visit, user};
+    const moebit_stage_result *result = with.result;
     moebit_hypothesis perturbation = *nearest;
     for (size_t i = 0; i < sizeof perturbations / sizeof *perturbations; i++) {
         perturbation.model = &perturbations[i];
@@ -113,16 +115,39 @@ void moebit_perturb(const moebit_stage_result *result, const moebit_hypothesis *
     }
 }
 
-void moebit_perturb_widely(const moebit_stage_result *result, const moebit_hypothesis *nearest,
-                           moebit_perturbation_visitor visit, void *user)
+void moebit_measure_slack(const moebit_stage_result *result, moebit_assessment *assessment,
+                          float floor)
 {
-    const prober with = {result, visit, user};
-    moebit_fault_model shift = {.steps = MOEBIT_AT(ACTIVATION), .before = shift_sums};
-    for (int ways = 0;
-         ways < 4 && result->first <= MOEBIT_STEP_GEMM1 && probe_applies(result, &shift); ways++) {
-        shift.parameter = (float)ways;
-        run_probe(&with, &(moebit_hypothesis){nearest->numerics, &shift});
+    moebit_judge_state *judge = result->judge;
+    prober with = {result, .expected = assessment->expected.data};
+    with.slack = moebit_pool_take(judge, &judge->pool, result->rows, sizeof(moebit_row_error));
+    if (moebit_is_lone_quantizer(result)) {
+        with.low = assessment->explained.data;
+        with.high = moebit_widened(judge, &judge->pool, assessment->expected).data;
     }
+    if (moebit_judge_ok(judge) && assessment->worst > 0 && !assessment->strict)
+        perturb(with, &assessment->nearest);
+    if (!moebit_judge_ok(judge))
+        return;
+    const float *actual = result->actual.data;
+    for (int64_t i = 0; with.low && i < result->rows * result->cols; i++)
+        with.low[i] = fminf(fmaxf(actual[i], with.low[i]), with.high[i]);
+    int64_t peaked = 0;
+    for (int64_t row = 0; row < result->rows; row++) {
+        moebit_row_error slack = with.slack[row];
+        assessment->left[row] = moebit_measure_row(result, assessment->explained.data, actual, row);
+        assessment->allowances[row] = (moebit_allowance){
+            .distance = floor + ROW_LIMIT * slack.distance,
+            .lumps = slack.distance,
+            .flipped = TYPICAL * slack.distance,
+            .peaked = assessment->left[row].peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak};
+        assessment->allowances[row].excess =
+            assessment->left[row].distance > 0
+                ? assessment->left[row].distance / assessment->allowances[row].distance
+                : 0;
+        peaked += slack.peak > SPREAD_PEAK * slack.distance;
+    }
+    assessment->spread = 4 * peaked <= result->rows;
 }
 
 bool moebit_lean_nearest(const moebit_stage_result *result, moebit_assessment *assessment)
@@ -141,7 +166,7 @@ bool moebit_lean_nearest(const moebit_stage_result *result, moebit_assessment *a
     return moved;
 }
 
-static bool is_promised_strict(const moebit_stage_result *result)
+bool moebit_is_promised_strict(const moebit_stage_result *result)
 {
     const char *kind = moebit_file_get(result->inputs, MOEBIT_INPUTS_KEY);
     if (!kind || strcmp(kind, "strict") != 0)
@@ -156,7 +181,7 @@ static bool is_promised_strict(const moebit_stage_result *result)
  * unlike places agree on every value. */
 void moebit_hold_to_strict(const moebit_stage_result *result, moebit_assessment *assessment)
 {
-    if (!is_promised_strict(result))
+    if (!moebit_is_promised_strict(result))
         return;
     moebit_hypothesis fine = assessment->nearest, coarse = fine;
     fine.numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;

@@ -1,4 +1,4 @@
-/* Errors that stay within each row's slack, but have a shape. Flipped codes move a row in no
+/* Errors that stay within each row's allowance, but have a shape. Roundings move a row in no
  * particular direction, so an error that lies along the row itself, along one expert's
  * contributions or in a few columns is no noise. */
 #include "validate/judge/assessment.h"
@@ -8,8 +8,6 @@
 
 #define LEAST_GAIN 0.02 /* logits that are rounded to BF16 move a weight nearly this far */
 #define MOST_LEFT 0.5   /* of the squared error, once the shape is taken out */
-#define PROBE_LIMIT 1.5
-#define LITTLE_LEFT 0.05
 #define COLUMNS 8
 #define COLUMN_LIMIT 2.5f
 
@@ -30,8 +28,7 @@ typedef struct fit {
     double gain;    /* the error is about this times the shape */
     double left;    /* the share of the squared error that remains in the shape's rows */
     double removed; /* the sum of the squared distances that it accounts for */
-    double reach;   /* the gain if all of the error lay along the shape */
-    double rows;    /* how many it rests on, in effect */
+    double chance;  /* the gain that the noise of a few large elements of h could have */
 } fit;
 
 typedef struct finder {
@@ -42,7 +39,6 @@ typedef struct finder {
     moebit_tensor ids;
     const float *ones;
     fit *candidates;
-    double *perturbed; /* by candidate: the largest gain that a perturbation has */
     int64_t count;
 } finder;
 
@@ -50,7 +46,7 @@ typedef struct finder {
 static const float *direction(const finder *in, shape form, int64_t row, double *unit)
 {
     const moebit_stage_result *result = in->result;
-    const moebit_row_error *row_error = &in->assessment->row_errors[row];
+    const moebit_row_error *row_error = &in->assessment->left[row];
     int64_t top_k = moebit_tensor_cols(&in->ids);
     *unit = form.kind == OFFSET ? row_error->rms : 1;
     if (row_error->nonfinite || row_error->rms == 0 || (form.kind == ONE_ROW && row != form.index))
@@ -64,14 +60,15 @@ static const float *direction(const finder *in, shape form, int64_t row, double 
 }
 
 /* Least squares, in which a row counts by the share of it that the shape makes up. */
-static fit fitted(const finder *in, shape form, const float *values)
+static fit fitted(const finder *in, shape form)
 {
+    const float *values = in->result->actual.data;
     const moebit_stage_result *result = in->result;
     double weighted[3] = {0}, plain[3] = {0}; /* error x error, error x shape, shape x shape */
-    double heaviest = 0;
+    double lumps = 0;
     int64_t first = form.kind == ONE_ROW ? form.index : 0;
     for (int64_t row = first; row < (form.kind == ONE_ROW ? first + 1 : result->rows); row++) {
-        double unit = 1, sums[3] = {0}, rms = in->assessment->row_errors[row].rms;
+        double unit = 1, sums[3] = {0}, rms = in->assessment->left[row].rms;
         const float *along = direction(in, form, row, &unit);
         for (int64_t col = 0, at = row * result->cols; along && col < result->cols; col++, at++) {
             double error = ((double)values[at] - in->expected[at]) / rms,
@@ -83,39 +80,24 @@ static fit fitted(const finder *in, shape form, const float *values)
         for (int i = 0; i < 3 && isfinite(sums[0] + sums[2]); i++) {
             weighted[i] += sums[2] * sums[i];
             plain[i] += sums[i] / (double)result->cols;
-            heaviest = fmax(heaviest, sums[2] * sums[2]);
         }
+        if (isfinite(sums[0] + sums[2]))
+            lumps += pow(sums[2], 3) * (double)result->cols *
+                     pow(in->assessment->allowances[row].lumps, 2);
     }
     if (!(weighted[0] > 0 && weighted[2] > 0))
         return (fit){form, .left = 1};
     double gain = weighted[1] / weighted[2];
-    return (fit){form,
-                 gain,
-                 1 - gain * weighted[1] / weighted[0],
-                 gain * (2 * plain[1] - gain * plain[2]),
-                 sqrt(weighted[0] / weighted[2]),
-                 weighted[2] / heaviest};
+    return (fit){form, gain, 1 - gain * weighted[1] / weighted[0],
+                 gain * (2 * plain[1] - gain * plain[2]), sqrt(lumps) / weighted[2]};
 }
 
 static void consider(finder *in, shape_kind kind, int64_t index)
 {
-    fit found = fitted(in, (shape){kind, index}, in->result->actual.data);
+    fit found = fitted(in, (shape){kind, index});
     if (fabs(found.gain) >= (kind == OFFSET ? LEAST_GAIN / 2 : LEAST_GAIN) &&
         found.left <= MOST_LEFT)
         in->candidates[in->count++] = found;
-}
-
-/* One large element of h can make up most of a contribution, and then its flip has such a shape
- * too. */
-static void note_probe(void *user, const float *moved, bool of_ties)
-{
-    finder *in = user;
-    for (int64_t i = 0; i < in->count; i++) {
-        fit perturbation = fitted(in, in->candidates[i].shape, moved);
-        /* Ties may be settled in any mixture, and so in any direction. */
-        in->perturbed[i] =
-            fmax(in->perturbed[i], of_ties ? perturbation.reach : fabs(perturbation.gain));
-    }
 }
 
 static void say(const fit *best, const char *unit, char *text, size_t size)
@@ -142,26 +124,13 @@ static bool mark_wrong(finder *in, float floor)
     double total = 0;
     for (int64_t row = 0; row < result->rows; row++) {
         decided |= assessment->wrong[row];
-        total += pow(assessment->row_errors[row].distance, 2);
-    }
-    /* To tell where a result is wrong, a gain that no perturbation comes near needs no second look.
-     */
-    bool doubtful = !decided;
-    for (int64_t i = 0; i < in->count; i++)
-        doubtful |=
-            fabs(in->candidates[i].gain) < 5 * LEAST_GAIN && in->candidates[i].removed > total / 2;
-    if (doubtful && in->count) {
-        moebit_perturb(result, &assessment->nearest, note_probe, in);
-        moebit_perturb_widely(result, &assessment->nearest, note_probe, in);
+        total += pow(assessment->left[row].distance, 2);
     }
     const fit *best = NULL;
     for (int64_t i = 0; i < in->count; i++) {
         const fit *at = &in->candidates[i];
-        /* Flipped codes hardly give several rows the very same gain. */
-        double limit = at->rows >= 2 && at->left < LITTLE_LEFT ? 1 : PROBE_LIMIT;
         /* The simpler shapes come first, and win a near-tie. */
-        if (fabs(at->gain) > floor + limit * in->perturbed[i] &&
-            (!best || at->removed > 1.05 * best->removed))
+        if (fabs(at->gain) > floor + at->chance && (!best || at->removed > 1.05 * best->removed))
             best = at;
     }
     if (!best || (decided && best->removed < total / 2))
@@ -170,7 +139,7 @@ static bool mark_wrong(finder *in, float floor)
     for (int64_t row = 0; row < result->rows; row++) {
         bool has_shape = direction(in, best->shape, row, &(double){0});
         covers &= has_shape || !assessment->wrong[row];
-        assessment->wrong[row] |= has_shape && assessment->row_errors[row].distance > floor;
+        assessment->wrong[row] |= has_shape && assessment->left[row].distance > floor;
     }
     say(best, moebit_row_unit(result), assessment->pattern, sizeof assessment->pattern);
     return covers && *assessment->pattern;
@@ -180,7 +149,7 @@ static void find_gains(const moebit_stage_result *result, moebit_assessment *ass
                        float floor)
 {
     moebit_judge_state *judge = result->judge;
-    finder in = {result, assessment, .expected = assessment->expected.data};
+    finder in = {result, assessment, .expected = assessment->explained.data};
     moebit_recomputation run = {0};
     moebit_hypothesis split = {assessment->nearest.numerics, &moebit_split_sum};
     if (strcmp(result->name, "out.y") == 0 && moebit_recompute(result, &split, &run)) {
@@ -190,8 +159,7 @@ static void find_gains(const moebit_stage_result *result, moebit_assessment *ass
     int64_t experts = in.contributions ? moebit_expert_count(judge, result->inputs) : 0;
     float *ones = moebit_pool_take(judge, &run.pool, result->cols, sizeof *ones);
     in.candidates = moebit_pool_take(judge, &run.pool, result->rows + experts + 2, sizeof(fit));
-    in.perturbed = moebit_pool_take(judge, &run.pool, result->rows + experts + 2, sizeof(double));
-    if (in.perturbed) {
+    if (in.candidates) {
         for (int64_t col = 0; col < result->cols; col++)
             ones[col] = 1;
         in.ones = ones;
@@ -211,11 +179,11 @@ static void find_gains(const moebit_stage_result *result, moebit_assessment *ass
 static float group_error(const moebit_stage_result *result, const moebit_assessment *assessment,
                          int64_t group, float *work)
 {
-    const float *expected = assessment->expected.data, *actual = result->actual.data;
+    const float *expected = assessment->explained.data, *actual = result->actual.data;
     float *errors = work, *sizes = work + result->rows;
     int64_t count = 0;
     for (int64_t row = 0; row < result->rows; row++) {
-        double error = 0, size = 0, rms = assessment->row_errors[row].rms;
+        double error = 0, size = 0, rms = assessment->left[row].rms;
         for (int64_t i = 0, at = row * result->cols + group * COLUMNS; i < COLUMNS; i++, at++) {
             error += pow((double)actual[at] - expected[at], 2) / COLUMNS;
             size += pow(expected[at], 2) / COLUMNS;
@@ -241,7 +209,7 @@ static void find_columns(const moebit_stage_result *result, moebit_assessment *a
     float usual = work ? moebit_median(errors, groups) : 0;
     if (work && groups > 0 && errors[groups - 1] > floor + COLUMN_LIMIT * usual)
         for (int64_t row = 0; row < result->rows; row++)
-            assessment->wrong[row] |= assessment->row_errors[row].distance > 0;
+            assessment->wrong[row] |= assessment->left[row].distance > 0;
     moebit_pool_release(&pool);
 }
 

@@ -167,8 +167,7 @@ bool moebit_recompute(const moebit_stage_result *result, const moebit_hypothesis
     moebit_file_close(run->inputs);
     moebit_file_close(carried);
     run->inputs = NULL;
-    if (judge->options.progress)
-        judge->options.progress(judge->options.user, judge->task, ++judge->computations);
+    moebit_count_computation(judge);
     if (result->actual.data &&
         moebit_count_elements(&run->values) != moebit_count_elements(&result->actual))
         run->values = (moebit_tensor){0};

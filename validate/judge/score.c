@@ -1,5 +1,5 @@
 /* How near a hypothesis comes to the stored result, on the tokens that are worth computing. */
-#include "validate/judge/recompute.h"
+#include "validate/judge/assessment.h"
 
 #include <math.h>
 #include <string.h>
@@ -9,6 +9,7 @@
 #define REFUTED_DISTANCE 1.0f      /* of a row that should be wrong, and is not */
 #define FAR_OCTAVES 4
 #define FOCUS_PRODUCTS 8e7 /* a few milliseconds */
+#define LARGE 2e6          /* elements of w2 for each token */
 #define LEAST_FOCUS 2
 #define MOST_FOCUS 64
 
@@ -60,17 +61,30 @@ moebit_hypothesis_score moebit_score_of(const moebit_stage_result *result,
     return score;
 }
 
-static int64_t focus_size(const moebit_stage_result *result)
+double moebit_weights_of_a_token(const moebit_stage_result *result)
 {
     moebit_judge_state *judge = result->judge;
     if (!judge->layer || result->last < MOEBIT_STEP_GEMM1)
-        return result->tokens;
+        return 0;
     moebit_tensor w2 = moebit_tensor_named(judge, result->inputs, "w2");
     moebit_tensor ids = moebit_tensor_named(judge, result->inputs, "topk_ids");
-    double top_k = moebit_number_key(result->inputs, "top_k", (float)moebit_tensor_cols(&ids));
-    /* Three matrices, at up to two elements a byte. */
-    double products = 6 * top_k * (double)moebit_count_elements(&w2) / (double)w2.shape[0];
-    return (int64_t)fmax(LEAST_FOCUS, fmin(MOST_FOCUS, FOCUS_PRODUCTS / products));
+    moebit_format format = moebit_choice_key(result->inputs, "format", "format", 0);
+    double slots = moebit_number_key(result->inputs, "top_k", (float)moebit_tensor_cols(&ids)) +
+                   (double)moebit_count_key(result->inputs, "num_shared_experts");
+    return slots * moebit_format_describe(format)->packing * (double)moebit_count_elements(&w2) /
+           (double)w2.shape[0];
+}
+
+bool moebit_is_large(const moebit_stage_result *result)
+{
+    return moebit_weights_of_a_token(result) > LARGE;
+}
+
+static int64_t focus_size(const moebit_stage_result *result)
+{
+    double products = 3 * moebit_weights_of_a_token(result);
+    return products > 0 ? (int64_t)fmax(LEAST_FOCUS, fmin(MOST_FOCUS, FOCUS_PRODUCTS / products))
+                        : result->tokens;
 }
 
 void moebit_focus_on(moebit_stage_result *result, const moebit_row_error *row_errors)

@@ -1,9 +1,10 @@
 #include "validate/judge/stages.h"
 
 #include "common/numerics/formats.h"
+#include "validate/judge/faults/faults.h"
 
-#define FLIPPED 0.01f  /* a distance that takes a flipped code */
-#define CONVINCING 0.5 /* of the nearest variant's distance is left by a fault, at most */
+#define CONVINCING 0.25  /* of the nearest variant's distance is left by a fault, at most */
+#define BEYOND_CHANCE 12 /* flipped codes; any noise may flip the same few as a fault does */
 
 /* An F32 tensor may only hold what a BF16 one did. */
 static moebit_dtype narrowest_type(moebit_dtype dtype, const moebit_tensor *values)
@@ -72,8 +73,16 @@ static bool prepare(moebit_stage_walk *walk, moebit_stage_result *result)
         moebit_put_key(judge, result->inputs, MOEBIT_OUT_DTYPE_KEY,
                        moebit_choice_name("dtype", (int)result->dtype));
     }
-    if (!judge->layer && result->last == MOEBIT_STEP_GEMM1 && result->dtype == MOEBIT_DTYPE_F32)
+    bool dot = !judge->layer && result->last == MOEBIT_STEP_GEMM1;
+    if (dot && result->dtype == MOEBIT_DTYPE_F32)
         measure_magnitudes(result, &walk->numerics);
+    /* Strict sums may fit BF16 and still be held to every bit. */
+    bool narrows = dot ? !moebit_is_promised_strict(result)
+                       : result->last == MOEBIT_STEP_ROUTE || result->last == MOEBIT_STEP_OTHER;
+    if (narrows && moebit_count_elements(&result->actual) > 1)
+        result->dtype = narrowest_type(result->dtype, &result->actual);
+    if (result->dtype == MOEBIT_DTYPE_BF16)
+        result->magnitudes = NULL;
     return moebit_judge_ok(judge);
 }
 
@@ -81,18 +90,35 @@ static bool prepare(moebit_stage_walk *walk, moebit_stage_result *result)
 static bool convinces(const moebit_stage_result *result, const moebit_assessment *assessment,
                       const moebit_cause *cause, uint32_t traits)
 {
+    if (traits & (MOEBIT_FAULT_CONCLUSIVE | MOEBIT_FAULT_INCONCLUSIVE))
+        return traits & MOEBIT_FAULT_CONCLUSIVE;
     double sum = 0;
-    int64_t noisy = 0;
+    int64_t moved = 0;
     for (int64_t row = 0; row < result->rows; row++) {
         sum += assessment->row_errors[row].distance;
-        noisy += assessment->row_errors[row].distance > FLIPPED;
+        moved += assessment->row_errors[row].distance > 0;
     }
-    if (traits & MOEBIT_FAULT_CONCLUSIVE)
-        return true;
-    if ((traits & MOEBIT_FAULT_INCONCLUSIVE) ||
-        ((traits & MOEBIT_FAULT_FLIPS_CODES) && 4 * noisy < result->rows))
+    if ((assessment->flips > 0 && assessment->flips < BEYOND_CHANCE) ||
+        ((traits & MOEBIT_FAULT_FLIPS_CODES) && 4 * moved < result->rows))
         return false;
     return cause->reproduces && cause->distance <= CONVINCING * sum / (double)result->rows;
+}
+
+/* Another function, such as GELU by erf for GELU by tanh, may differ by less than a rounding. */
+static bool hints_at_a_function(moebit_stage_result *result, const moebit_assessment *assessment)
+{
+    if (assessment->worst == 0 || !result->judge->layer || result->first > MOEBIT_STEP_ACTIVATION ||
+        result->last < MOEBIT_STEP_ACTIVATION)
+        return false;
+    moebit_focus_on(result, assessment->row_errors);
+    double limit = CONVINCING * moebit_score_of(result, &assessment->nearest).distance;
+    bool hints = false;
+    for (moebit_hypothesis other = {assessment->named, moebit_function_faults};
+         other.model->id && !hints; other.model++)
+        hints = other.model->steps == MOEBIT_AT(ACTIVATION) &&
+                moebit_score_of(result, &other).distance < limit;
+    result->focused = false;
+    return hints;
 }
 
 /* A result within the limits is still wrong if a fault explains it far better than any variant. */
@@ -104,7 +130,8 @@ static void seek_causes(moebit_stage_walk *walk, moebit_stage_result *result,
         assessment->verdict == MOEBIT_VERDICT_UNDECIDED || assessment->suspect ||
         (walk->exact_required && (assessment->worst > 0 || result->last == MOEBIT_STEP_FINALIZE));
     if ((walk->decisive && walk->decisive->verdict == MOEBIT_VERDICT_WRONG) ||
-        (wrong ? walk->judge->options.no_causes : !doubted))
+        (wrong ? walk->judge->options.no_causes
+               : !doubted && !hints_at_a_function(result, assessment)))
         return;
     moebit_cause causes[MOEBIT_MAX_CAUSES];
     uint32_t traits = 0;
@@ -122,6 +149,8 @@ static bool judge_result(moebit_stage_walk *walk, moebit_stage_result result)
 {
     if (!prepare(walk, &result))
         return false;
+    if (walk->staged)
+        moebit_narrow_kernels(walk, &result);
     moebit_assessment assessment = {.stated = walk->numerics};
     moebit_assess(&result, &assessment);
     if (moebit_judge_ok(walk->judge))
@@ -130,12 +159,13 @@ static bool judge_result(moebit_stage_walk *walk, moebit_stage_result result)
     if (!moebit_judge_ok(walk->judge))
         return false;
     walk->findings[walk->finding_count++] = finding;
-    bool passed = walk->decisive && walk->decisive->verdict == MOEBIT_VERDICT_CONSISTENT;
+    bool passed = walk->decisive && walk->decisive->verdict == MOEBIT_VERDICT_CONSISTENT &&
+                  finding->verdict == MOEBIT_VERDICT_CONSISTENT;
     if (!walk->decisive || finding->verdict > walk->decisive->verdict ||
         (passed && finding->worst >= walk->decisive->worst))
         walk->decisive = finding;
     if (finding->verdict != MOEBIT_VERDICT_WRONG)
-        walk->numerics = assessment.nearest.numerics;
+        walk->numerics = assessment.named;
     return true;
 }
 
@@ -184,21 +214,39 @@ static void judge_step(moebit_stage_walk *walk, moebit_stage_result result)
     }
 }
 
+/* A kernel shows in the last result that was stored, and the stages then start from its preset. */
+static void identify_kernel(moebit_stage_walk *walk)
+{
+    const moebit_stored_results *loaded = &walk->loaded;
+    moebit_stage_result last = {.inputs = loaded->inputs};
+    for (moebit_judge_step step = MOEBIT_STEP_ROUTE; step <= MOEBIT_STEP_FINALIZE; step++)
+        for (const char *const *name = moebit_step_results(step); *name; name++)
+            if (moebit_file_find(loaded->stored, *name) && !strstr(*name, "_scale")) {
+                walk->staged = last.name != NULL;
+                last.name = *name;
+                last.last = step;
+            }
+    if (last.name && prepare(walk, &last))
+        moebit_identify(walk, &last);
+}
+
 static void judge_layer(moebit_stage_walk *walk)
 {
     moebit_judge_state *judge = walk->judge;
     const moebit_stored_results *loaded = &walk->loaded;
     moebit_stage_result result = {.inputs = loaded->inputs, .source = "inputs"};
+    for (moebit_judge_step step = MOEBIT_STEP_QUANTIZE; step < MOEBIT_STEP_FINALIZE; step++)
+        complete(walk, moebit_step_results(step));
+    identify_kernel(walk);
     judge_step(walk, result);
     if (moebit_judge_ok(judge) && moebit_file_find(loaded->stored, "out.topk_ids")) {
         adopt_routing(walk);
         result.first = MOEBIT_STEP_QUANTIZE;
         result.source = "topk_ids";
     }
-    for (moebit_judge_step step = MOEBIT_STEP_QUANTIZE; step < MOEBIT_STEP_FINALIZE; step++)
-        complete(walk, moebit_step_results(step));
     moebit_order_gemm1(judge, loaded, &walk->numerics);
     moebit_stage_result whole = result;
+    whole.inputs = moebit_alias(judge, loaded->inputs);
     result.inputs = moebit_alias(judge, loaded->inputs);
     for (result.last = MOEBIT_STEP_QUANTIZE;
          moebit_judge_ok(judge) && result.last < MOEBIT_STEP_FINALIZE; result.last++) {
@@ -210,6 +258,12 @@ static void judge_layer(moebit_stage_walk *walk)
             narrow_rows(judge, result.inputs);
         result.first = result.last + 1;
         result.source = moebit_bare_name(result.name);
+        /* Stored codes of x settle its ties. */
+        if (result.last == MOEBIT_STEP_QUANTIZE) {
+            moebit_feed(judge, whole.inputs, loaded->stored, result.last);
+            whole.first = result.first;
+            whole.source = result.source;
+        }
     }
     /* The sum of ranks that round their parts to FP8 is made from the inputs only. */
     if (result.first <= MOEBIT_STEP_GEMM1 || !judge->split ||
@@ -217,10 +271,11 @@ static void judge_layer(moebit_stage_walk *walk)
         judge_step(walk, result);
     /* Stages that each pass may still not fit together, as when no stage applies the weights. */
     whole.last = MOEBIT_STEP_FINALIZE;
-    if (result.first > MOEBIT_STEP_QUANTIZE && walk->decisive &&
+    if (result.first > whole.first && result.first > MOEBIT_STEP_QUANTIZE && walk->decisive &&
         walk->decisive->verdict != MOEBIT_VERDICT_WRONG)
         judge_step(walk, whole);
     moebit_file_close(result.inputs);
+    moebit_file_close(whole.inputs);
 }
 
 void moebit_judge_stages(moebit_stage_walk *walk)

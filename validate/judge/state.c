@@ -22,6 +22,12 @@ const char *moebit_step_name(moebit_judge_step step)
     return names[step];
 }
 
+void moebit_count_computation(moebit_judge_state *judge)
+{
+    if (judge->options.progress)
+        judge->options.progress(judge->options.user, judge->task, ++judge->computations);
+}
+
 void moebit_pool_release(moebit_pool *pool)
 {
     while (pool->blocks) {

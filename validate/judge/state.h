@@ -24,6 +24,7 @@ typedef struct moebit_judge_state {
     bool layer;
     const moebit_file
         *split; /* the case, if it has the key `parallel`; stage results lack such keys */
+    moebit_numerics stated; /* as the case has them */
     moebit_weights *prepared;
     moebit_pool pool;    /* lasts as long as the judge */
     moebit_pool *report; /* lasts as long as the judgement */
@@ -44,6 +45,9 @@ static inline bool moebit_judge_ok(const moebit_judge_state *judge)
         if (moebit_judge_ok(judge))    \
             (judge)->status = (call);  \
     } while (0)
+
+/* Tells the caller that one more computation is done. */
+void moebit_count_computation(moebit_judge_state *judge);
 
 /* Zeroed memory, or NULL. */
 void *moebit_pool_take(moebit_judge_state *judge, moebit_pool *pool, int64_t count, size_t size);

@@ -14,6 +14,9 @@
 /* Relative to a logit, or to 1 if it is smaller. The last is for a gate's own rounding. */
 static const float nudges[] = {0x1p-18f, 0x1p-12f, 0x1p-9f, 0x1p-8f};
 
+/* Scores in BF16 are equal for logits that lie this far on either side of one value. */
+#define BF16_SCORES 0x1.1p-8f
+
 typedef struct tie_break {
     moebit_stage_result result; /* with inputs of its own, whose logits are `nudged` */
     const moebit_hypothesis *nearest;
@@ -44,7 +47,8 @@ static bool nudge(tie_break *state, float size)
                       ? holds(&state->stored_ids, i / state->experts, i % state->experts)
                       : moebit_random_one_in(&state->random, 2);
         float logit = state->logits[i];
-        state->nudged[i] = logit + (up ? size : -size) * fmaxf(1, fabsf(logit));
+        float step = fmaxf(size * fmaxf(1, fabsf(logit)), size >= 0x1p-9f ? BF16_SCORES : 0);
+        state->nudged[i] = logit + (up ? step : -step);
     }
     moebit_pool pool = {0};
     moebit_tensor ids = moebit_routed_ids(result, &state->nearest->numerics, &pool);

@@ -28,9 +28,9 @@ bool moebit_is_truncated(const moebit_stage_result *result, const moebit_assessm
         return false;
     double product = 0, size = 0, variance = 0, loss = 0, steps = 0;
     for (int64_t row = 0; row < result->rows; row++) {
-        const float *expected = (const float *)assessment->expected.data + row * result->cols;
+        const float *expected = (const float *)assessment->explained.data + row * result->cols;
         const float *actual = (const float *)result->actual.data + row * result->cols;
-        moebit_row_error row_error = assessment->row_errors[row];
+        moebit_row_error row_error = assessment->left[row];
         double along = 0, squares = 0;
         for (int64_t col = 0; col < result->cols; col++) {
             along += outward_step(expected[col]) * expected[col];

@@ -8,6 +8,7 @@
 #define PASSES 3
 #define REMEMBERED 256
 #define PROGRESS 0.98 /* a smaller gain is chance */
+#define TELLING 0.7   /* and a choice that gains less is not worth naming */
 #define UNRELATED 0.7 /* a mean root distance at which nearer means nothing */
 #define HOPELESS 0.35 /* one that no rounding accounts for */
 #define NEARLY 0.15   /* and one that the order of a sum may */
@@ -35,13 +36,79 @@ static bool is_new(search *state, moebit_numerics numerics)
     return true;
 }
 
+static bool names_4over6(int recipe)
+{
+    return strstr(moebit_choice_name("recipe", recipe), "4over6") != NULL;
+}
+
+bool moebit_is_4over6(const moebit_numerics *numerics, bool of_intermediate)
+{
+    int own = of_intermediate ? moebit_numerics_get(numerics, "requantize_recipe") : 0;
+    return names_4over6(own ? own : moebit_numerics_in_force(numerics, "recipe"));
+}
+
+/* Whether an option makes another format, or says what is computed and not how it is rounded. */
+static bool defines_the_layer(const moebit_option *option)
+{
+    return option->search == MOEBIT_SEARCH_HELD || strcmp(option->key, "scale_type") == 0 ||
+           strcmp(option->key, "scale_max") == 0;
+}
+
+/* The value that the case holds an option to, or 0. */
+static int held_value(const moebit_judge_state *judge, const moebit_option *option)
+{
+    return defines_the_layer(option) ? moebit_numerics_in_force(&judge->stated, option->key)
+                                     : moebit_numerics_get(&judge->stated, option->key);
+}
+
+static bool keeps_what_is_stated(const moebit_judge_state *judge, const moebit_numerics *numerics)
+{
+    FOR_EACH_OPTION (option) {
+        int value = held_value(judge, option);
+        if (value && moebit_numerics_in_force(numerics, option->key) != value)
+            return false;
+    }
+    return moebit_is_4over6(numerics, false) == moebit_is_4over6(&judge->stated, false) &&
+           moebit_is_4over6(numerics, true) == moebit_is_4over6(&judge->stated, true);
+}
+
+/* Puts back what the case holds. */
+static moebit_numerics as_stated(const moebit_judge_state *judge, moebit_numerics numerics)
+{
+    FOR_EACH_OPTION (option) {
+        int value = held_value(judge, option);
+        if (value && (moebit_numerics_get(&judge->stated, option->key) ||
+                      moebit_numerics_in_force(&numerics, option->key) != value))
+            moebit_numerics_set(&numerics, option->key, value);
+    }
+    return numerics;
+}
+
+bool moebit_preset_as_stated(const moebit_judge_state *judge, moebit_preset preset,
+                             moebit_numerics *numerics)
+{
+    *numerics = as_stated(judge, (moebit_numerics){.size = sizeof *numerics, .preset = preset});
+    return keeps_what_is_stated(judge, numerics);
+}
+
+static bool quantizes_sums(const moebit_numerics *numerics)
+{
+    return moebit_numerics_in_force(numerics, "gemm1_out") == MOEBIT_GEMM1_OUT_FP8_BLOCK;
+}
+
 static bool consider(search *state, moebit_numerics numerics)
 {
-    if (state->score.root == 0 || !is_new(state, numerics))
+    const moebit_judge_state *judge = state->result->judge;
+    numerics = as_stated(judge, numerics);
+    if (state->score.root == 0 || !keeps_what_is_stated(judge, &numerics) ||
+        !is_new(state, numerics))
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
     moebit_hypothesis_score score = moebit_score_of(state->result, &candidate);
-    if (!(score.root < PROGRESS * state->score.root && score.root < UNRELATED))
+    /* One more quantizer widens what passes, so chance must not bring it in. */
+    bool adds_quantizer = quantizes_sums(&numerics) && !quantizes_sums(&state->best->numerics);
+    if (!(score.root < (adds_quantizer ? TELLING : PROGRESS) * state->score.root &&
+          score.root < UNRELATED))
         return false;
     *state->best = candidate;
     state->score = score;
@@ -60,11 +127,6 @@ static bool has_format(const moebit_stage_result *result, const char *key, moebi
     return moebit_choice_key(result->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
 }
 
-static bool is_4over6(moebit_recipe recipe)
-{
-    return strstr(moebit_choice_name("recipe", (int)recipe), "4over6") != NULL;
-}
-
 /* Saves the computations whose outcome is known. */
 static bool matters(const search *state, const moebit_option *option)
 {
@@ -77,7 +139,7 @@ static bool matters(const search *state, const moebit_option *option)
     const int activation = moebit_choice_key(inputs, "activation", "activation", 0);
     switch (option->need) {
     case MOEBIT_NEEDS_4OVER6:
-        return is_4over6(numerics->recipe) || is_4over6(numerics->requantize_recipe);
+        return moebit_is_4over6(numerics, false) || moebit_is_4over6(numerics, true);
     case MOEBIT_NEEDS_FP8_BLOCK:
         return !layer || has_format(result, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
     case MOEBIT_NEEDS_8_BIT_INSTRUCTION:
@@ -146,8 +208,8 @@ static bool vary_roundings(search *state)
     return better;
 }
 
-/* Drops the overrides that make no difference. */
-static void simplify(search *state)
+/* Drops the overrides without which the score is `most` or less. */
+static void simplify(search *state, double most)
 {
     FOR_EACH_OPTION (option) {
         moebit_hypothesis plainer = *state->best;
@@ -155,8 +217,11 @@ static void simplify(search *state)
             !spans(state->result, option->steps))
             continue;
         moebit_numerics_set(&plainer.numerics, option->key, 0);
+        if (moebit_numerics_get(&state->result->judge->stated, option->key) ||
+            !keeps_what_is_stated(state->result->judge, &plainer.numerics))
+            continue;
         moebit_hypothesis_score score = moebit_score_of(state->result, &plainer);
-        if (score.root <= state->score.root) {
+        if (score.root <= most) {
             *state->best = plainer;
             state->score = score;
         }
@@ -189,23 +254,25 @@ static void restate(search *state, const moebit_numerics *stated)
     search other = {state->result, &plainer, .score = moebit_score_of(state->result, &plainer)};
     if (!(other.score.root <= state->score.root))
         return;
-    simplify(&other);
+    simplify(&other, other.score.root);
     if (count_overrides(&plainer.numerics) <= overrides + 1) {
         *state->best = plainer;
         state->score = other.score;
     }
 }
 
-static moebit_numerics under_preset(const moebit_numerics *stated, moebit_preset preset)
+moebit_numerics moebit_without_noise(const moebit_stage_result *result,
+                                     const moebit_numerics *start, const moebit_numerics *nearest)
 {
-    moebit_numerics numerics = {.size = sizeof numerics, .preset = preset};
-    FOR_EACH_OPTION (option) {
-        int value = moebit_numerics_in_force(stated, option->key);
-        if (option->search == MOEBIT_SEARCH_HELD &&
-            moebit_numerics_in_force(&numerics, option->key) != value)
-            moebit_numerics_set(&numerics, option->key, value);
-    }
-    return numerics;
+    if (memcmp(start, nearest, sizeof *start) == 0)
+        return *start;
+    moebit_hypothesis plainer = {.numerics = *nearest};
+    search state = {result, &plainer, .score = moebit_score_of(result, &plainer)};
+    double most = state.score.root / TELLING;
+    if (moebit_score_of(result, &(moebit_hypothesis){.numerics = *start}).root <= most)
+        return *start;
+    simplify(&state, most);
+    return plainer.numerics;
 }
 
 moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
@@ -222,18 +289,19 @@ moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
     bool unsettled = !brief && (!result->judge->layer || result->first <= MOEBIT_STEP_QUANTIZE);
     for (moebit_preset preset = MOEBIT_PRESET_EXACT; unsettled && moebit_choices("preset")[preset];
          preset++)
-        consider(&state, under_preset(&start, preset));
+        consider(&state, (moebit_numerics){.size = sizeof start, .preset = preset});
     bool better = true;
     for (int pass = 0; better && pass < (brief ? 1 : PASSES); pass++) {
         better =
             (pass > 0 || hypothesis->numerics.preset != start.preset) && vary_roundings(&state);
         FOR_EACH_OPTION (option)
             if (option->search == MOEBIT_SEARCH_MAJOR ||
-                (is_searched(option) && !brief && state.score.root < HOPELESS))
+                (is_searched(option) && !brief &&
+                 (state.score.root < HOPELESS || option->parts == MOEBIT_READS_DOT)))
                 better |= vary(&state, option);
     }
     if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0) {
-        simplify(&state);
+        simplify(&state, state.score.root);
         restate(&state, &start);
     }
     moebit_pool_release(&pool);

@@ -1,27 +1,22 @@
-/* Whether what the nearest variant leaves unexplained is noise.
- *
- * A quantizer turns a tiny error into a flipped code or into nothing, so the noise of a correct
- * kernel depends on the row. It is measured: perturbations disturb the computation by about two
- * BF16 roundings, and a row's slack is the furthest that they move it. */
+/* Whether what the nearest variant leaves unexplained is noise. */
 #include "validate/judge/assessment.h"
 
+#include "common/numerics/formats.h"
+
+#include <float.h>
+#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-/* Multiples of the slack. docs/validating.md tells how they were set. */
-#define ROW_LIMIT 1.5f
-#define TIE_LIMIT 1.4f
-#define PEAK_LIMIT 2.5f
-#define MEDIAN_WRONG 1.0f
-#define MEDIAN_UNDECIDED 0.35f
-#define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
-#define SPREAD_PEAK 6 /* likewise, of noise that no column has to itself */
-#define RARE 16       /* one row in so many */
-#define ROW_SUSPECT 0.06f
-#define MEDIAN_SUSPECT 0.015f
+/* docs/validating.md tells how these were set. */
+#define DOUBTFUL 1.25f    /* times a row's allowance; beyond it the row is wrong */
+#define HIDDEN 1.5f       /* likewise: a fault before the quantizer is in part taken for flips */
+#define MOST_HIDDEN 0.05f /* a result in which more could hide is undecided */
+#define UNSEEN 2.5f       /* times the usual flips, for a row that was not examined */
 #define SLOPE_SUSPECT 0.0015f
 #define SLOPE_WRONG 0.008f
 #define SLOPE_AGREEMENT 0.9
+#define FAR_SUSPECT 0.015f
 
 /* What roundings that no quantizer follows may add up to. */
 static float floor_of(const moebit_stage_result *result)
@@ -31,6 +26,9 @@ static float floor_of(const moebit_stage_result *result)
     if (moebit_result_format(result) != MOEBIT_FORMAT_NONE &&
         (result->first == result->last || !moebit_is_float(result->dtype)))
         return 1e-6f;
+    /* A softmax, its sum and their quotient may each be rounded. */
+    if (result->last == MOEBIT_STEP_ROUTE && result->dtype == MOEBIT_DTYPE_BF16)
+        return 0x1.8p-7f;
     bool through_bf16 = result->judge->layer || result->last == MOEBIT_STEP_ROUTE ||
                         result->last == MOEBIT_STEP_FINALIZE;
     if (through_bf16 || result->dtype == MOEBIT_DTYPE_BF16)
@@ -38,40 +36,28 @@ static float floor_of(const moebit_stage_result *result)
     return result->dtype == MOEBIT_DTYPE_F16 ? 0x1.8p-11f : 0x1p-17f;
 }
 
-static bool is_lone_quantizer(const moebit_stage_result *result)
+/* Of the codes and scales, where the result has them. A NaN is as good as any other. */
+static bool has_same_bits(const moebit_stage_result *result, const moebit_recomputation *run)
 {
-    return result->last == MOEBIT_STEP_QUANTIZE &&
-           moebit_result_format(result) != MOEBIT_FORMAT_NONE;
-}
-
-typedef struct noise {
-    const moebit_stage_result *result;
-    const float *expected;
-    moebit_row_error *slack; /* by row */
-    moebit_row_error *ties;  /* likewise, from the ties of the tokens' quantizer alone */
-    float *leaning;          /* by row: the least distance with those ties settled any one way */
-    float *low, *high;       /* by element, for a lone quantizer: what either side of a tie gives */
-} noise;
-
-static void widen_slack(void *user, const float *moved, bool of_ties)
-{
-    noise *found = user;
-    const moebit_stage_result *result = found->result;
-    for (int64_t i = 0; found->low && i < result->rows * result->cols; i++) {
-        found->low[i] = fminf(found->low[i], moved[i]);
-        found->high[i] = fmaxf(found->high[i], moved[i]);
+    const float *expected = run->values.data, *actual = result->actual.data;
+    for (int64_t at = 0; at < result->rows * result->cols; at++)
+        if (moebit_bits(expected[at]) != moebit_bits(actual[at]) &&
+            !(isnan(expected[at]) && isnan(actual[at])))
+            return false;
+    if (moebit_result_format(result) == MOEBIT_FORMAT_NONE)
+        return true;
+    moebit_blocks ours = moebit_result_blocks(result, run->results);
+    moebit_blocks theirs = moebit_result_blocks(result, result->file);
+    for (int64_t row = 0; row < ours.rows; row++) {
+        /* Rows of routes that are not local are not read. */
+        bool read = !result->judge->layer || !moebit_stored_zeros(result, row, row + 1);
+        for (int64_t col = 0; read && col < ours.cols; col += ours.block) {
+            float scale = moebit_block_scale(&ours, row, col);
+            if (scale != moebit_block_scale(&theirs, row, col) && !isnan(scale))
+                return false;
+        }
     }
-    for (int64_t row = 0; !found->low && row < result->rows; row++) {
-        moebit_row_error row_error = moebit_measure_row(result, found->expected, moved, row);
-        moebit_row_error *slack = of_ties ? &found->ties[row] : &found->slack[row];
-        if (of_ties)
-            found->leaning[row] =
-                fminf(found->leaning[row],
-                      moebit_measure_row(result, moved, result->actual.data, row).distance);
-        slack->distance = fmaxf(slack->distance, row_error.distance);
-        slack->peak = fmaxf(slack->peak, row_error.peak);
-        slack->slope = fmaxf(slack->slope, fabsf(row_error.slope - 1));
-    }
+    return true;
 }
 
 /* Computes every row under the nearest variant. */
@@ -88,6 +74,7 @@ static bool measure_rows(moebit_stage_result *result, moebit_assessment *assessm
             moebit_measure_row(result, run.values.data, result->actual.data, row);
         assessment->worst = fmaxf(assessment->worst, assessment->row_errors[row].distance);
     }
+    assessment->same_bits = done && assessment->worst == 0 && has_same_bits(result, &run);
     moebit_recomputation_release(&run);
     if (!done)
         MOEBIT_JUDGE_CALL(result->judge, MOEBIT_INVALID); /* the library's message stands */
@@ -113,133 +100,174 @@ static void approach(moebit_stage_result *result, moebit_assessment *assessment)
     }
 }
 
-static void judge_rows(const moebit_stage_result *result, moebit_assessment *assessment,
-                       noise *found, float floor)
+typedef enum row_measure {
+    DISTANCE,
+    DISTANCE_LEFT,
+    SLOPE,
+    FLIPPED,
+} row_measure;
+
+/* Rows that are zero on both sides say nothing. */
+static bool is_telling(const moebit_assessment *assessment, int64_t row)
 {
-    const float *actual = result->actual.data;
-    for (int64_t i = 0; found->low && i < result->rows * result->cols; i++)
-        found->low[i] = fminf(fmaxf(actual[i], found->low[i]), found->high[i]);
-    int64_t peaked = 0;
-    for (int64_t row = 0; row < result->rows; row++) {
-        moebit_row_error row_error = assessment->row_errors[row], slack = found->slack[row];
-        slack.distance = hypotf(slack.distance, found->ties[row].distance);
-        slack.peak = hypotf(slack.peak, found->ties[row].peak);
-        if (found->low)
-            row_error = moebit_measure_row(result, found->low, actual, row);
-        assessment->wrong[row] = row_error.distance > floor + ROW_LIMIT * slack.distance ||
-                                 row_error.peak > PEAK_FLOORS * floor + PEAK_LIMIT * slack.peak;
-        peaked += slack.peak > SPREAD_PEAK * slack.distance;
-    }
-    assessment->spread = 4 * peaked <= result->rows;
+    return assessment->row_errors[row].rms != 0 || assessment->row_errors[row].distance != 0;
 }
 
-/* Errors that no single row gives away: too many flipped codes, or a slope. Rows that are zero on
- * both sides say nothing. */
-static moebit_verdict judge_together(const moebit_stage_result *result,
-                                     moebit_assessment *assessment, const noise *found, float *work)
+static float median_of(const moebit_stage_result *result, const moebit_assessment *assessment,
+                       row_measure measure, float *work)
 {
-    float *distances = work, *slacks = work + result->rows, *slopes = work + 2 * result->rows;
-    float *unexplained = work + 3 * result->rows, *leaning = work + 4 * result->rows;
-    float *tie_slopes = work + 5 * result->rows;
+    int64_t count = 0;
+    for (int64_t row = 0; row < result->rows; row++) {
+        const float measures[] = {[DISTANCE] = assessment->row_errors[row].distance,
+                                  [DISTANCE_LEFT] = assessment->left[row].distance,
+                                  [SLOPE] = assessment->left[row].slope - 1,
+                                  [FLIPPED] = assessment->allowances[row].flipped};
+        if (is_telling(assessment, row) && (measure != FLIPPED || measures[FLIPPED] > 0))
+            work[count++] = measures[measure];
+    }
+    return moebit_median(work, count);
+}
+
+/* In a large layer, only the furthest rows have been examined. Another is no further than one that
+ * passed, or else is held to what flips add to the examined ones. */
+static moebit_verdict judge_rows(const moebit_stage_result *result, moebit_assessment *assessment,
+                                 bool explained)
+{
+    float passed = 0;
+    bool doubtful = false;
+    for (int64_t row = 0; row < result->rows; row++) {
+        const moebit_allowance *allowed = &assessment->allowances[row];
+        float left = assessment->left[row].distance, raw = assessment->row_errors[row].distance;
+        if (explained && !allowed->examined)
+            continue;
+        assessment->wrong[row] |= allowed->excess > (explained ? DOUBTFUL : 1) || allowed->peaked;
+        doubtful |= allowed->excess > 1;
+        passed = assessment->wrong[row] ? passed : fmaxf(passed, raw);
+        assessment->hidden =
+            fmaxf(assessment->hidden, explained ? fminf(raw, HIDDEN * allowed->distance) : left);
+        doubtful |= explained && left > MOST_HIDDEN;
+    }
+    for (int64_t row = 0; explained && row < result->rows; row++) {
+        float raw = assessment->row_errors[row].distance;
+        if (assessment->allowances[row].examined)
+            continue;
+        assessment->wrong[row] |= raw > fmaxf(passed, UNSEEN * assessment->noise);
+        assessment->hidden = fmaxf(assessment->hidden, raw);
+    }
+    return doubtful ? MOEBIT_VERDICT_UNDECIDED : MOEBIT_VERDICT_CONSISTENT;
+}
+
+/* Errors that no single row gives away: a slope, or more flipped codes than a slack is meant for.
+ */
+static moebit_verdict judge_together(const moebit_stage_result *result,
+                                     moebit_assessment *assessment, bool explained, float *work)
+{
+    if (moebit_is_lone_quantizer(result) || moebit_is_index(result->dtype))
+        return MOEBIT_VERDICT_CONSISTENT;
     int64_t count = 0, below = 0, above = 0;
     for (int64_t row = 0; row < result->rows; row++) {
-        moebit_row_error row_error = assessment->row_errors[row];
-        if (row_error.rms == 0 && row_error.distance == 0)
-            continue;
-        float ties = TIE_LIMIT * found->ties[row].distance;
-        unexplained[count] = sqrtf(fmaxf(0, row_error.distance * row_error.distance - ties * ties));
-        distances[count] = row_error.distance;
-        leaning[count] = found->leaning[row];
-        tie_slopes[count] = found->ties[row].slope;
-        slacks[count] = found->slack[row].distance;
-        slopes[count++] = row_error.slope;
-        below += row_error.slope < 1;
-        above += row_error.slope > 1;
+        count += is_telling(assessment, row);
+        below += assessment->left[row].slope < 1;
+        above += assessment->left[row].slope > 1;
     }
-    float floor = floor_of(result), slack = moebit_median(slacks, count);
-    assessment->median = moebit_median(distances, count);
-    assessment->slope = count ? moebit_median(slopes, count) : 1;
-    assessment->noise = floor + MEDIAN_UNDECIDED * slack;
-    if (found->low || moebit_is_index(result->dtype))
-        return MOEBIT_VERDICT_CONSISTENT;
-
-    bool many = count >= MOEBIT_ROWS_FOR_STATISTICS;
-    bool agree = many && (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
-    float bias =
-        agree ? fabsf(assessment->slope - 1) - TIE_LIMIT * moebit_median(tie_slopes, count) : 0;
-    assessment->suspect =
-        bias > SLOPE_SUSPECT || (many && moebit_median(leaning, count) > MEDIAN_SUSPECT);
-    for (int64_t i = 0; i < count; i++)
-        assessment->suspect |= leaning[i] > ROW_SUSPECT;
-    if (many && moebit_median(unexplained, count) > floor + MEDIAN_WRONG * slack)
+    bool agree = count >= MOEBIT_ROWS_FOR_STATISTICS &&
+                 (double)moebit_most(below, above) >= SLOPE_AGREEMENT * (double)count;
+    float bias = agree ? fabsf(assessment->slope - 1) : 0;
+    float left = median_of(result, assessment, DISTANCE_LEFT, work);
+    assessment->suspect = bias > SLOPE_SUSPECT || (!explained && left > FAR_SUSPECT);
+    if (bias > SLOPE_WRONG && bias > left / 3)
         return MOEBIT_VERDICT_WRONG;
-    if (bias > SLOPE_WRONG && bias > assessment->median / 3)
-        return MOEBIT_VERDICT_WRONG;
-    /* Ties that go both ways may account for it, but then they would hide a fault as well. */
-    return moebit_median(leaning, count) > assessment->noise ? MOEBIT_VERDICT_UNDECIDED
-                                                             : MOEBIT_VERDICT_CONSISTENT;
+    return !explained && left > assessment->noise ? MOEBIT_VERDICT_UNDECIDED
+                                                  : MOEBIT_VERDICT_CONSISTENT;
 }
 
-/* A kernel that flips codes in many rows will, in a few, flip one that no perturbation did. */
-static void doubt_rare_rows(const moebit_stage_result *result, moebit_assessment *assessment,
-                            noise *found)
+/* Decoding is one product, so each value is ours but for its rounding. Only a subnormal may be
+ * lost. */
+static void hold_each_value(const moebit_stage_result *result, moebit_assessment *assessment)
 {
-    int64_t wrong = 0, noisy = 0;
-    for (int64_t row = 0; row < result->rows; row++) {
-        wrong += assessment->wrong[row];
-        noisy += !assessment->wrong[row] && assessment->row_errors[row].distance > floor_of(result);
+    const float *expected = assessment->expected.data, *actual = result->actual.data;
+    float least = result->dtype == MOEBIT_DTYPE_F16 ? 0x1p-14f : FLT_MIN;
+    for (int64_t at = 0; at < result->rows * result->cols; at++) {
+        float ours = expected[at], theirs = actual[at];
+        if (ours == theirs || (isnan(ours) && isnan(theirs)) ||
+            (fabsf(ours) < least && fabsf(theirs) <= least) ||
+            (isfinite(ours) && fabsf(theirs - ours) <= 2 * floor_of(result) * fabsf(ours)))
+            continue;
+        int64_t row = at / result->cols;
+        if (!assessment->wrong[row] && strlen(assessment->pattern) < sizeof assessment->pattern / 2)
+            moebit_append(assessment->pattern, sizeof assessment->pattern,
+                          "%srow %" PRId64 ", column %" PRId64 " is %.7g, not %.7g",
+                          *assessment->pattern ? "; " : "", row, at % result->cols, (double)theirs,
+                          (double)ours);
+        assessment->wrong[row] = true;
     }
-    if (!result->judge->layer || result->first > MOEBIT_STEP_GEMM1 ||
-        result->last < MOEBIT_STEP_REQUANTIZE || wrong == 0 || noisy < wrong ||
-        RARE * (wrong - 1) > result->rows || assessment->verdict == MOEBIT_VERDICT_WRONG)
+}
+
+static void judge_noise(const moebit_stage_result *result, moebit_assessment *assessment,
+                        float *work)
+{
+    moebit_judge_state *judge = result->judge;
+    float floor = floor_of(result);
+    judge->task = "explaining flipped codes";
+    assessment->explained = moebit_widened(judge, &judge->pool, assessment->expected);
+    memcpy(assessment->left, assessment->row_errors,
+           (size_t)result->rows * sizeof(moebit_row_error));
+    if (assessment->worst > 0)
+        moebit_hold_to_strict(result, assessment);
+    if (result->last == MOEBIT_STEP_OTHER)
+        hold_each_value(result, assessment);
+    bool explained =
+        moebit_judge_ok(judge) && !assessment->strict && moebit_explain(result, assessment, floor);
+    assessment->spread = explained;
+    if (!explained)
+        moebit_measure_slack(result, assessment, floor);
+    if (!moebit_judge_ok(judge))
         return;
-    moebit_perturb_widely(result, &assessment->nearest, widen_slack, found);
-    judge_rows(result, assessment, found, 2 * floor_of(result));
-    assessment->verdict = MOEBIT_VERDICT_UNDECIDED;
+    assessment->median = median_of(result, assessment, DISTANCE, work);
+    assessment->slope = 1 + median_of(result, assessment, SLOPE, work);
+    assessment->noise = floor + median_of(result, assessment, FLIPPED, work);
+    moebit_verdict of_rows = judge_rows(result, assessment, explained);
+    moebit_verdict together = judge_together(result, assessment, explained, work);
+    assessment->verdict = together == MOEBIT_VERDICT_CONSISTENT ? of_rows : together;
+    if (assessment->worst > 0) {
+        moebit_find_patterns(result, assessment, floor);
+        assessment->truncated = moebit_is_truncated(result, assessment);
+    }
+    for (int64_t row = 0; row < result->rows; row++) {
+        assessment->wrong_rows += assessment->wrong[row];
+        assessment->flips += assessment->allowances[row].flips;
+        assessment->worst_left = fmaxf(assessment->worst_left, assessment->left[row].distance);
+    }
+    if (assessment->wrong_rows || assessment->truncated)
+        assessment->verdict = MOEBIT_VERDICT_WRONG;
+    else if (assessment->same_bits)
+        assessment->verdict = MOEBIT_VERDICT_IDENTICAL;
 }
 
 void moebit_assess(moebit_stage_result *result, moebit_assessment *assessment)
 {
     moebit_judge_state *judge = result->judge;
     moebit_pool *pool = &judge->pool;
-    assessment->nearest.numerics = assessment->stated;
+    assessment->named = assessment->nearest.numerics = assessment->stated;
     assessment->expected = moebit_new_tensor(judge, pool, result->actual);
     assessment->row_errors = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
+    assessment->left = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
+    assessment->allowances = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_allowance));
     assessment->wrong = moebit_pool_take(judge, pool, result->rows, sizeof(bool));
-    noise found = {.result = result, .expected = assessment->expected.data};
-    found.slack = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
-    found.ties = moebit_pool_take(judge, pool, result->rows, sizeof(moebit_row_error));
-    found.leaning = moebit_pool_take(judge, pool, result->rows, sizeof(float));
-    float *work = moebit_pool_take(judge, pool, 6 * result->rows, sizeof(float));
+    float *work = moebit_pool_take(judge, pool, result->rows, sizeof(float));
     judge->task = "searching for the nearest variant";
     if (!work || !measure_rows(result, assessment))
         return;
     approach(result, assessment);
-    if (is_lone_quantizer(result) && assessment->worst > 0 &&
+    if (moebit_is_lone_quantizer(result) && assessment->worst > 0 &&
         moebit_lean_nearest(result, assessment))
         measure_rows(result, assessment);
-
-    judge->task = "measuring the noise";
-    if (is_lone_quantizer(result)) {
-        found.low = moebit_widened(judge, pool, assessment->expected).data;
-        found.high = moebit_widened(judge, pool, assessment->expected).data;
-    }
-    for (int64_t row = 0; row < result->rows; row++)
-        found.leaning[row] = assessment->row_errors[row].distance;
-    if (assessment->worst > 0)
-        moebit_perturb(result, &assessment->nearest, widen_slack, &found);
-    if (!moebit_judge_ok(judge))
-        return;
-    judge_rows(result, assessment, &found, floor_of(result));
-    assessment->verdict = judge_together(result, assessment, &found, work);
+    assessment->named = assessment->nearest.numerics;
     if (assessment->worst > 0) {
-        doubt_rare_rows(result, assessment, &found);
-        moebit_hold_to_strict(result, assessment);
-        moebit_find_patterns(result, assessment, floor_of(result));
-        assessment->truncated = moebit_is_truncated(result, assessment);
+        moebit_focus_on(result, assessment->row_errors);
+        assessment->named = moebit_without_noise(result, &assessment->stated, &assessment->named);
+        result->focused = false;
     }
-    for (int64_t row = 0; row < result->rows; row++)
-        assessment->wrong_rows += assessment->wrong[row];
-    if (assessment->wrong_rows || assessment->truncated)
-        assessment->verdict = MOEBIT_VERDICT_WRONG;
+    if (moebit_judge_ok(judge))
+        judge_noise(result, assessment, work);
 }

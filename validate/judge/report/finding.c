@@ -63,6 +63,8 @@ static void say_rows(description *about)
 {
     const moebit_stage_result *result = about->result;
     int64_t wrong = about->assessment->wrong_rows;
+    if (about->assessment->cut_short && wrong < result->rows)
+        SAY(about, "at least ");
     SAY(about, "%" PRId64 " of %" PRId64 " %ss %s wrong", wrong, result->rows,
         moebit_row_unit(result), wrong == 1 ? "is" : "are");
     if (wrong < result->rows) {
@@ -185,7 +187,9 @@ static void say_where(description *about)
         SAY(about, "%s; ", assessment->pattern);
     else
         moebit_say_misplaced(result, assessment, worst, about->text, TEXT_BYTES);
-    if (ids.data && !*assessment->pattern)
+    if (*assessment->origin && !*assessment->pattern)
+        SAY(about, "%s; ", assessment->origin);
+    if (ids.data && !*assessment->pattern && !assessment->cut_short)
         say_expert(about, &ids, worst);
     if (result->last != MOEBIT_STEP_ROUTE)
         say_columns(about);
@@ -223,16 +227,15 @@ moebit_finding *moebit_describe(const moebit_stage_result *result,
     moebit_finding *finding = moebit_pool_take(judge, judge->report, 1, sizeof *finding);
     if (!finding)
         return NULL;
-    *finding =
-        (moebit_finding){.result = moebit_bare_name(result->name),
-                         .source = result->source,
-                         .verdict = assessment->verdict,
-                         .numerics = moebit_numerics_text(judge, &assessment->nearest.numerics),
-                         .rows = result->rows,
-                         .cols = result->cols,
-                         .wrong_rows = assessment->wrong_rows,
-                         .median = assessment->median,
-                         .worst = assessment->worst};
+    *finding = (moebit_finding){.result = moebit_bare_name(result->name),
+                                .source = result->source,
+                                .verdict = assessment->verdict,
+                                .numerics = moebit_numerics_text(judge, &assessment->named),
+                                .rows = result->rows,
+                                .cols = result->cols,
+                                .wrong_rows = assessment->wrong_rows,
+                                .median = assessment->median,
+                                .worst = assessment->worst};
     description about = {result, assessment, assessment->expected.data, result->actual.data, ""};
     draw_grid(&about, finding);
     if (assessment->verdict >= MOEBIT_VERDICT_UNDECIDED)
@@ -241,12 +244,18 @@ moebit_finding *moebit_describe(const moebit_stage_result *result,
         SAY(&about, "a near-tie decides the experts of %" PRId64 " token%s; ", assessment->ties,
             assessment->ties > 1 ? "s" : "");
     if (assessment->worst == 0)
-        SAY(&about, "the same values");
+        SAY(&about, "%s", assessment->same_bits ? "the same bits" : "the same values");
     else if (moebit_is_index(result->dtype))
         SAY(&about, "other experts");
     else
         SAY(&about, "median distance %.2g, worst %.2g, slope %.4g", finding->median, finding->worst,
             finding->slope);
+    if (assessment->flips && assessment->worst_left < assessment->worst / 2)
+        SAY(&about, "; %" PRId64 " flipped code%s leave%s %.2g", assessment->flips,
+            assessment->flips > 1 ? "s" : "", assessment->flips > 1 ? "" : "s",
+            (double)assessment->worst_left);
+    if (assessment->verdict == MOEBIT_VERDICT_CONSISTENT && assessment->hidden > 0)
+        SAY(&about, "; a fault of up to %.2g%% could hide", 100 * (double)assessment->hidden);
     finding->detail = moebit_report_text(judge, "%s", about.text);
     return finding;
 }
