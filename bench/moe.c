@@ -103,6 +103,10 @@ static void prepare(bench_session *session, bench_side *side)
     args.act_format = options->act_format;
     args.activation = options->features.activation;
     args.situ_beta.value = moebit_activation_has(args.activation, MOEBIT_READS_CAPS) ? 4 : 0;
+    if (moebit_activation_has(args.activation, MOEBIT_READS_ALPHA_BETA)) {
+        args.swiglu_alpha.value = 1.702f;
+        args.swiglu_beta.value = 1;
+    }
     args.num_shared_experts = options->features.shared_expert;
     args.per_token_scale = options->features.per_token_scale;
     const bool timed = side == &session->timed, halved = !moebit_is_gated(args.activation);

@@ -1,6 +1,7 @@
 /* moebit import: one layer of a checkpoint as a moe case. */
 #include "cli/checkpoint.h"
 
+#include "moebit/case_inputs.h"
 #include "validate/case/elements.h"
 #include "validate/checkpoint/import.h"
 #include "validate/generate/random.h"
@@ -231,6 +232,11 @@ static moebit_status make_case(import_job *job, moebit_error *error)
     const char *const inputs[] = {args->operands[0], given, cli_text(args, "family", NULL)};
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
         MOEBIT_PROPAGATE(cli_protect(cli_text(args, "output", NULL), inputs[i], error));
+    const char *output = cli_text(args, "output", NULL);
+    MOEBIT_PROPAGATE(cli_protect(output, args->operands[0], error));
+    MOEBIT_PROPAGATE(cli_protect(output, cli_text(args, "activations", NULL), error));
+    MOEBIT_PROPAGATE(cli_only_if(args, !cli_has(args, "activations"),
+                                 (const char *[]){"seed", NULL}, "to generated tokens", error));
     MOEBIT_PROPAGATE(cli_open_context(args, &job->context, error));
     MOEBIT_PROPAGATE(moebit_expect_host(job->context, error));
     MOEBIT_PROPAGATE(read_options(job, error));
@@ -249,6 +255,7 @@ static moebit_status make_case(import_job *job, moebit_error *error)
     if (job->layer.hash_table_rows)
         MOEBIT_PROPAGATE(moebit_file_borrow(job->output, "token_ids", &ids, error));
     MOEBIT_PROPAGATE(cli_override(args, job->context, job->output, error));
+    MOEBIT_PROPAGATE(moebit_case_check_inputs(job->output, error));
     MOEBIT_PROPAGATE(cli_save(args, job->output, error));
     return report(job, error);
 }

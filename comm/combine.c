@@ -25,7 +25,8 @@ static moebit_tensor take_outputs(moebit_comm *comm, const moebit_layer_call *ca
 static moebit_finalize_args bare_sum(const moebit_layer_call *call)
 {
     moebit_finalize_args args = moebit_partial_args(&call->reduction, (moebit_tensor){0});
-    args.routed_scale = 1;
+    args.routed_scale = args.branch_scale = args.residual_scale = 1;
+    args.residual_rounding = MOEBIT_ORDER_AFTER;
     args.residual = args.shared_output = args.arrival = (moebit_tensor){0};
     return args;
 }

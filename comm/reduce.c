@@ -67,6 +67,7 @@ void moebit_finalize_partials(moebit_comm *comm, const moebit_reduction *reducti
     if (args.variant == MOEBIT_FINALIZE_EXPERT_NORM) {
         args.norm_variant = MOEBIT_NORM_NONE;
         args.norm_weight = (moebit_tensor){0};
+        args.eps = 1e-6f;
         args.gain_center = 0;
         args.weight_before_norm = false;
     }

@@ -4,6 +4,7 @@
  * Each is a layer of one expert, or some stages of one, so it runs wherever a layer does and the
  * routed experts stay fused. These layers are checked as they are composed: the pass that measures
  * the workspace refuses bad arguments before anything is written. */
+#include "common/layer/ids.h"
 #include "common/layer/plan.h"
 #include "common/ops/norm.h"
 #include "common/ops/quantize.h"
@@ -162,7 +163,8 @@ static void run_layer(moebit_context *context, const moebit_moe_args *args)
 {
     moebit_moe_plan plan;
     plan.args = *args;
-    if (moebit_ok(context) && moebit_moe_check(context, &plan))
+    if (moebit_ok(context) && moebit_moe_check(context, &plan) &&
+        moebit_moe_check_ids(context, &plan, !context->workspace.measuring))
         moebit_moe_compose(context, &plan);
 }
 

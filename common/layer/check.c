@@ -1,6 +1,7 @@
 #include "common/layer/plan.h"
 #include "common/ops/quantize.h"
 #include "common/options/presets.h"
+#include "common/runtime/shapes.h"
 
 static bool check_weights(moebit_context *context, const moebit_weights *weights)
 {
@@ -45,8 +46,12 @@ static bool check_router(moebit_context *context, moebit_moe_plan *plan)
     moebit_route_defaults(route, sizeof *route);
     if (!moebit_adopt(context, route, sizeof *route, plan->args.route))
         return false;
+    if (!moebit_present(&route->gate_weight) &&
+        !moebit_expect_absent(context, "the router's x", &route->x, "without gate_weight"))
+        return false;
     if (!moebit_present(&route->x))
         route->x = plan->args.x;
+    plan->route.factor_on_output = plan->args.apply_routed_scale_to_output;
     route->num_shared_experts = plan->args.weights->shared_experts;
     plan->route.numerics = plan->numerics;
     if (!moebit_route_check(context, &plan->route))
@@ -64,6 +69,9 @@ static bool check_router(moebit_context *context, moebit_moe_plan *plan)
 static bool check_given_routes(moebit_context *context, moebit_moe_plan *plan)
 {
     const moebit_moe_args *args = &plan->args;
+    if (args->apply_routed_scale_to_output)
+        return moebit_invalid(context, "apply_routed_scale_to_output needs a router; with routes "
+                                       "that are given, set the routed_scale of finalize");
     const bool packed = moebit_present(&args->topk_packed);
     const moebit_tensor *ids = packed ? &args->topk_packed : &args->topk_ids;
     if (!moebit_expect_tensor(context, packed ? "topk_packed" : "topk_ids", ids,
@@ -97,7 +105,8 @@ static bool check_expert_ids(moebit_context *context, moebit_moe_plan *plan)
         return false;
     plan->num_experts = (int32_t)experts;
     if (mapped)
-        return moebit_expect_flat(context, "expert_map", &args->expert_map, MOEBIT_I32, experts);
+        return moebit_expect_flat(context, "expert_map", &args->expert_map, MOEBIT_I32, experts) &&
+               moebit_expect_vector(context, "expert_map", &args->expert_map);
     return args->local_expert_offset + local <= experts ||
            moebit_invalid(context,
                           "%d local experts from local_expert_offset %d exceed num_experts (%d)",
@@ -264,8 +273,29 @@ static bool check_finalize(moebit_context *context, moebit_moe_plan *plan)
            (check_expert_gains(context, finalize) && moebit_finalize_check(context, finalize));
 }
 
+static bool check_token_axes(moebit_context *context, const moebit_moe_plan *plan)
+{
+    const moebit_moe_args *args = &plan->args;
+    const moebit_tensor none = {0};
+    const moebit_route_args *route = &plan->route.args;
+    return moebit_expect_same_rows(
+        context, (const moebit_named_tensor[]){
+                     {"x", &args->x},
+                     {"x_data", plan->x_rows_per_token == 1 ? &args->x_data : &none},
+                     {"logits", args->route ? &route->logits : &none},
+                     {"the router's x", args->route ? &route->x : &none},
+                     {"topk_ids", &args->topk_ids},
+                     {"topk_weights", &args->topk_weights},
+                     {"topk_packed", &args->topk_packed},
+                     {"residual", &plan->finalize.args.residual},
+                     {"shared_output", &plan->finalize.args.shared_output},
+                     {"y", &args->y},
+                     {0}});
+}
+
 bool moebit_moe_check(moebit_context *context, moebit_moe_plan *plan)
 {
     return check_options(context, plan) && check_routing(context, plan) &&
-           check_intermediates(context, plan) && check_finalize(context, plan);
+           check_intermediates(context, plan) && check_finalize(context, plan) &&
+           check_token_axes(context, plan);
 }

@@ -31,7 +31,7 @@ static bool check_given_ids(moebit_context *context, const moebit_moe_plan *plan
             if (id >= experts)
                 return moebit_invalid(context,
                                       "token %" PRId64 " has the id %" PRId64
-                                      " in %s, but there are %" PRId64
+                                      " in %s, which no rank owns: there are %" PRId64
                                       " experts; let num_experts count those of all ranks, or mark "
                                       "an empty slot with -1",
                                       token, id, packed ? "topk_packed" : "topk_ids", experts);

@@ -1,4 +1,5 @@
 /* The layer, composed once from the backend's stages, a chunk of tokens at a time. */
+#include "common/layer/ids.h"
 #include "common/layer/jobs.h"
 #include "common/layer/routing.h"
 #include "common/ops/quantize.h"
@@ -217,7 +218,8 @@ static moebit_status call(moebit_context *context, const moebit_moe_args *args,
         return moebit_end(context);
     if (moebit_block_argument(&plan.args))
         act(context, moebit_block_compose, &plan.args);
-    else if (moebit_moe_check(context, &plan))
+    else if (moebit_moe_check(context, &plan) &&
+             moebit_moe_check_ids(context, &plan, act == moebit_execute))
         act(context, moebit_moe_compose, &plan);
     return moebit_end(context);
 }

@@ -1,6 +1,8 @@
 /* Which options and tensors each variant of finalize takes. */
 #include "common/ops/finalize.h"
 #include "common/ops/norm.h"
+#include "common/options/unread.h"
+#include "common/runtime/shapes.h"
 
 static const char *variant_name(const moebit_finalize_args *args)
 {
@@ -119,6 +121,13 @@ bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan)
     if (plan->ranks != 1 && !moebit_finalize_has_ranks(args->variant))
         return moebit_invalid(context, "%s is for one rank, not %d", variant_name(args),
                               plan->ranks);
+    moebit_unread unread = {0};
+    moebit_unread_by_finalizer(args, plan->numerics.combine, &unread);
+    if (!moebit_expect_read(context, &unread) ||
+        !moebit_expect_vector(context, "norm_weight", &args->norm_weight) ||
+        !moebit_expect_vector(context, "post_weight", &args->post_weight) ||
+        !moebit_expect_vector(context, "next_weight", &args->next_weight))
+        return false;
     if (!(args->variant == MOEBIT_FINALIZE_BOUNDARY ? check_boundary(context, args)
                                                     : check_norm(context, args)))
         return false;

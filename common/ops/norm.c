@@ -3,6 +3,8 @@
 #include "common/layout/arrange.h"
 #include "common/ops/quantize.h"
 #include "common/options/presets.h"
+#include "common/options/unread.h"
+#include "common/runtime/shapes.h"
 
 #define WIDEST_VECTOR 8
 
@@ -185,6 +187,13 @@ static bool check(moebit_context *context, norm_plan *plan)
         return false;
     if (args->variant == MOEBIT_NORM_NONE)
         return moebit_invalid(context, "the variant none is for finalize only");
+    moebit_unread unread = {0};
+    moebit_unread_by_norm(args, &unread);
+    const moebit_named_tensor by_token[] = {{"x", &args->x}, {"residual", &args->residual}, {0}};
+    if (!moebit_expect_read(context, &unread) ||
+        !moebit_expect_vector(context, "weight", &args->weight) ||
+        (args->column_shards == 1 && !moebit_expect_same_rows(context, by_token)))
+        return false;
     const int64_t rows = moebit_tensor_rows(&args->x) / args->column_shards;
     const int64_t cols = moebit_tensor_cols(&args->x) * args->column_shards;
     const unsigned like_x = MOEBIT_ONLY(args->x.dtype), floats = MOEBIT_FLOATS | MOEBIT_OPTIONAL;

@@ -48,12 +48,6 @@ bool moebit_expect_quantized(moebit_context *context, const moebit_quantized *ma
                                     "to a format without blocks");
     const int64_t rows = moebit_scale_rows(matrix->scale_layout, moebit_block_scale_rows(matrix));
     const int64_t cols = moebit_scale_cols(matrix->scale_layout, moebit_block_scale_cols(matrix));
-    const moebit_tensor *scale = &matrix->scale;
-    if (moebit_goes_by_columns(matrix->scale_layout) && moebit_present(scale) && scale->rank == 2 &&
-        rows != cols && rows > 1 && cols > 1 && scale->shape[0] == rows && scale->shape[1] == cols)
-        return moebit_invalid(context, "%s has the shape of linear scales, not of %s ones",
-                              scale_name,
-                              moebit_choice_name("scale_layout", (int)matrix->scale_layout));
     if (matrix->scale_layout == MOEBIT_SCALE_LAYOUT_PACKED)
         return moebit_expect_flat(context, scale_name, &matrix->scale,
                                   MOEBIT_SCALE_BYTES | MOEBIT_I32 | optional,

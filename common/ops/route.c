@@ -5,6 +5,8 @@
 #include "common/options/mma_models.h"
 #include "common/options/presets.h"
 #include "common/options/routing_methods.h"
+#include "common/options/unread.h"
+#include "common/runtime/shapes.h"
 
 void moebit_route_defaults(moebit_route_args *args, size_t size)
 {
@@ -106,6 +108,14 @@ bool moebit_route_check(moebit_context *context, moebit_route_plan *plan)
         !moebit_expect_range(context, "n_group", args->n_group, 0, MOEBIT_MAX_EXPERTS) ||
         !check_logits(context, plan) || !check_constants(context, args) ||
         !check_hash(context, plan))
+        return false;
+    moebit_unread unread = {0};
+    moebit_unread_by_router(args, plan->factor_on_output, &unread);
+    if (!moebit_expect_read(context, &unread) ||
+        !moebit_expect_vector(context, "gate_bias", &args->gate_bias) ||
+        !moebit_expect_vector(context, "routing_bias", &args->routing_bias) ||
+        !moebit_expect_vector(context, "per_expert_scale", &args->per_expert_scale) ||
+        !moebit_expect_vector(context, "gate_norm_weight", &args->gate_norm_weight))
         return false;
     if (args->top_k > plan->experts)
         return moebit_invalid(context, "top_k (%d) exceeds num_experts (%d)", args->top_k,
@@ -269,7 +279,9 @@ static bool check(moebit_context *context, moebit_route_plan *plan)
         !moebit_route_check(context, plan))
         return false;
     const int32_t slots = args->top_k + args->num_shared_experts;
-    return moebit_expect_matrix(context, "topk_ids", &args->topk_ids, MOEBIT_INDICES, plan->tokens,
+    return (moebit_present(&args->gate_weight) ||
+            moebit_expect_absent(context, "x", &args->x, "without gate_weight")) &&
+           moebit_expect_matrix(context, "topk_ids", &args->topk_ids, MOEBIT_INDICES, plan->tokens,
                                 slots) &&
            moebit_expect_matrix(context, "topk_weights", &args->topk_weights, MOEBIT_FLOATS,
                                 plan->tokens, slots);
@@ -277,7 +289,7 @@ static bool check(moebit_context *context, moebit_route_plan *plan)
 
 moebit_status moebit_route(moebit_context *context, const moebit_route_args *args)
 {
-    moebit_route_plan plan;
+    moebit_route_plan plan = {0};
     moebit_route_defaults(&plan.args, sizeof plan.args);
     if (moebit_begin(context, "route") &&
         moebit_adopt(context, &plan.args, sizeof plan.args, args) && check(context, &plan))

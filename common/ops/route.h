@@ -9,9 +9,10 @@ typedef struct moebit_route_plan {
     moebit_numerics numerics;
     int64_t tokens;
     int32_t experts;
+    bool factor_on_output; /* the layer reads routed_scaling_factor itself */
 } moebit_route_plan;
 
-/* Takes plan->args and the resolved plan->numerics; checks everything but the outputs. */
+/* Takes args, factor_on_output and the resolved numerics; checks everything but the outputs. */
 bool moebit_route_check(moebit_context *context, moebit_route_plan *plan);
 
 /* Computes the logits of these tokens if there is a gate, and returns a job without outputs. */

@@ -137,12 +137,9 @@ static inline void moebit_unread_by_activation(const moebit_weights_args *args,
     moebit_unread_by_choice(found, "activation", (int)args->activation,
                             moebit_activation_value_reads, rows);
     bool shaped = false;
-    for (const moebit_optional_argument *row = rows; row->name; row++) {
-        const bool by_expert = row->tensor->dtype != MOEBIT_DTYPE_NONE;
-        moebit_unread_key(found, row->stated && by_expert, row->name,
-                          "as a number beside the tensor of that name; give one of the two");
-        shaped |= row->trait == MOEBIT_READS_ALPHA_BETA && (row->stated || by_expert);
-    }
+    for (const moebit_optional_argument *row = rows; row->name; row++)
+        shaped |= row->trait == MOEBIT_READS_ALPHA_BETA &&
+                  (row->stated || row->tensor->dtype != MOEBIT_DTYPE_NONE);
     moebit_unread_key(found, args->activation == MOEBIT_ACTIVATION_SWIGLU_OAI && !shaped,
                       "activation",
                       "as swiglu_oai with swiglu_alpha 1 and swiglu_beta 0, which is silu; give "

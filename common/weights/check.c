@@ -2,6 +2,7 @@
 #include "common/weights/weights.h"
 
 #include "common/options/activations.h"
+#include "common/options/unread.h"
 
 #include <inttypes.h>
 
@@ -69,6 +70,10 @@ static bool expect_fit(moebit_context *context, const moebit_weights_args *args,
 static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)
 {
     moebit_quantized stack = part->expert;
+    if (moebit_present(part->scale) && part->scale->rank == 3 && part->scale->shape[0] != experts &&
+        part->scale->shape[1] == experts)
+        return moebit_invalid(context, "%s must have its %d experts along the first axis",
+                              part->scale_name, experts);
     if (moebit_has_row_scales(stack.format)) {
         const int64_t cols = moebit_tensor_cols(part->scale) == 1 ? 1 : stack.rows;
         return moebit_expect_matrix(context, part->scale_name, part->scale, MOEBIT_FLOATS,
@@ -123,6 +128,10 @@ bool moebit_weights_check(moebit_context *context, const moebit_weights_args *ar
         !expect_stack(context, "w2", &args->w2, args->format) ||
         !moebit_expect_range(context, "the number of experts in w13", args->w13.shape[0], 1,
                              MOEBIT_MAX_EXPERTS))
+        return false;
+    moebit_unread unread = {0};
+    moebit_unread_by_weights(args, &unread);
+    if (!moebit_expect_read(context, &unread))
         return false;
     const int32_t packing = moebit_format_describe(args->format)->packing;
     const int64_t hidden = args->w13.shape[2] * packing, intermediate = args->w2.shape[2] * packing;

@@ -3,6 +3,7 @@
 
 #include "common/options/activations.h"
 #include "common/options/scale_terms.h"
+#include "common/runtime/shapes.h"
 
 #include <stdlib.h>
 
@@ -61,6 +62,13 @@ static bool read_column(moebit_context *context, const moebit_weights_source *so
         return moebit_invalid(
             context, "%s has %lld elements; it must have 1, or one%s for each of %d experts",
             from.name, (long long)count, from.paired ? " or two" : "", source->experts);
+    const bool in_pairs = present && moebit_tensor_cols(from.tensor) == 2;
+    if (width == 2 && !in_pairs)
+        return moebit_invalid(context,
+                              "%s must have the shape [%d, 2]: gate and up for each expert",
+                              from.name, source->experts);
+    if (width == 1 && !moebit_expect_vector(context, from.name, from.tensor))
+        return false;
     float *values = present ? moebit_fetch_floats(context, from.tensor) : NULL;
     for (int32_t i = 0; moebit_ok(context) && i < source->kept; i++) {
         const int32_t expert = moebit_kept_expert(source, i);

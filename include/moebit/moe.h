@@ -36,11 +36,11 @@ typedef struct moebit_moe_args {
     /* Routing: `route`, or ids and weights, or packed words. The layer supplies the route's shared
      * experts and, for a gate without its own, `x`; it does not write the route's outputs. */
     const moebit_route_args *route;
-    moebit_tensor topk_ids;     /* I32 or I64 [T, K]; ids that are not local, -1 too, add nothing */
-    moebit_tensor topk_weights; /* float [T, K] */
-    moebit_tensor topk_packed;  /* I32 [T, K] */
-    moebit_tensor expert_map;   /* optional: I32 [E], each id's index in the weights or -1 */
-    int32_t num_experts;        /* E over all ranks; default that of the logits, map or weights */
+    moebit_tensor topk_ids; /* I32 or I64 [T, K], below E; other ranks' ids and -1 add nothing */
+    moebit_tensor topk_weights;  /* float [T, K] */
+    moebit_tensor topk_packed;   /* I32 [T, K] */
+    moebit_tensor expert_map;    /* optional: I32 [E], each id's index in the weights or -1 */
+    int32_t num_experts;         /* E over all ranks; default that of the map or weights */
     int32_t local_expert_offset; /* without a map: the id of the weights' first expert */
     moebit_router_weight_on_input router_weight_on_input;
     bool apply_routed_scale_to_output; /* route with factor 1 and scale the routed sum instead */

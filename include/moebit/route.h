@@ -34,7 +34,7 @@ typedef enum moebit_scoring {
     MOEBIT_SCORING_SQRTSOFTPLUS,
 } moebit_scoring;
 
-/* A method ignores the fields that are not marked for it, as the real kernels do. */
+/* A field that is marked for other methods must stay at its default. */
 typedef struct moebit_route_args {
     size_t size;
     const moebit_numerics *numerics;

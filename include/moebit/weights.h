@@ -38,7 +38,8 @@ typedef enum moebit_scale_terms {
     MOEBIT_SCALE_TERMS_CUTLASS, /* the same tensors as cutedsl */
 } moebit_scale_terms;
 
-/* A constant of the activation: one for all experts, or a float tensor [L] that overrides it. */
+/* A constant of the activation: one for all experts, or a float tensor [L] that overrides it.
+ * One that the activation does not read must stay at its default. */
 typedef struct moebit_parameter {
     float value;
     moebit_tensor per_expert;
@@ -93,7 +94,7 @@ typedef struct moebit_weights_args {
     /* all three folded forms */
     moebit_tensor fc1_input_scale; /* [1]: the encode multiplier of unquantized tokens */
 
-    moebit_parameter swiglu_alpha;     /* swiglu_oai; default 1 */
+    moebit_parameter swiglu_alpha;     /* swiglu_oai, which needs this or the next; default 1 */
     moebit_parameter swiglu_beta;      /* swiglu_oai; default 0 */
     moebit_parameter swiglu_limit;     /* silu, swiglu_oai, swiglu_step, situ; default infinity */
     moebit_parameter situ_beta;        /* situ; required */

@@ -101,6 +101,7 @@ static moebit_tensor partial_sum(whole_layer l, moebit_range routed, bool shared
     l.finalize.y = new_like(l.finalize.y);
     l.finalize.residual_out = l.finalize.norm_out = ABSENT;
     l.finalize.post_weight = l.finalize.next_weight = ABSENT;
+    l.finalize.branch_scale = l.finalize.residual_scale = 1;
     l.finalize.post_eps = l.finalize.next_eps = MOEBIT_NO_NORM;
     run_unsplit(&l);
     return l.finalize.y;

@@ -152,6 +152,7 @@ TEST(scales_move_with_their_weights_through_a_rebalancing)
     l.weights.w2_input_scale = vector_of(MOEBIT_DTYPE_F32, 4, VALUES(0.02f, 0.09f, 0.03f, 0.05f));
     l.weights.swiglu_limit.per_expert = vector_of(MOEBIT_DTYPE_F32, 4, VALUES(1, 2, 0.5f, 3));
     l.moe.num_experts = 0;
+    l.moe.topk_ids = uniform(l.moe.topk_ids, -1.5f, LAYER_EXPERTS - 0.6f);
     const moebit_tensor want = run_layer(l, "deepgemm_nvfp4").moe.y;
     moebit_rebalance_args tables = tables_for(LAYER_EXPERTS, 8);
     tables.ranks = 2;

@@ -348,7 +348,10 @@ TEST(finalize_alone_ends_the_layer_if_told_whether_rows_are_weighted)
         l.moe.row_map = new_matrix(MOEBIT_DTYPE_I32, 3, LAYER_TOP_K);
         l = run_layer(l, moebit_choice_name("preset", i / 2));
         sum.numerics = l.moe.numerics, sum.rows = l.moe.gemm2, sum.row_map = l.moe.row_map;
-        sum.arrival = l.moe.topk_ids, sum.y = new_like(l.moe.y);
+        if (i % 2 == 0 &&
+            moebit_numerics_in_force(sum.numerics, "combine") == MOEBIT_COMBINE_ATOMIC)
+            sum.arrival = l.moe.topk_ids;
+        sum.y = new_like(l.moe.y);
         sum.weights = moebit_moe_rows_are_weighted(&l.moe) ? ABSENT : l.moe.topk_weights;
         assert_ok(moebit_finalize(context, &sum));
         assert_same("y", sum.y, l.moe.y);

@@ -1,4 +1,5 @@
 /* Routing: every method and option against the oracle, and ties and NaN by hand. */
+#include "common/options/routing_methods.h"
 #include "tests/oracle/oracle.h"
 #include "tests/support/samples.h"
 
@@ -58,6 +59,16 @@ static moebit_route_args random_route(moebit_routing_method method, sample_kind 
         args.per_expert_scale = uniform(new_vector(MOEBIT_DTYPE_BF16, groups * size), 0.5f, 2);
     if (method == MOEBIT_ROUTING_GROUPED_TOPK && groups > 1)
         args.group_keys = random_between(0, 2);
+    if (!moebit_method_reads(method, MOEBIT_METHOD_GROUPS))
+        args.n_group = args.topk_group = 1;
+    if (!moebit_method_reads(method, MOEBIT_METHOD_FACTOR))
+        args.routed_scaling_factor = 1;
+    if (!moebit_method_reads(method, MOEBIT_METHOD_SCORING))
+        args.scoring = MOEBIT_SCORING_SOFTMAX;
+    if (!moebit_method_reads(method, MOEBIT_METHOD_RENORMALIZE))
+        args.renormalize = true;
+    if (!moebit_method_reads(method, MOEBIT_METHOD_BIAS))
+        args.routing_bias = ABSENT;
     return args;
 }
 

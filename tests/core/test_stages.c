@@ -18,6 +18,7 @@ static layer bare(layer l)
     args.topk_ids = l.moe.topk_ids, args.topk_weights = l.moe.topk_weights;
     args.y = new_like(l.moe.y);
     l.moe = args;
+    l.moe.num_experts = LAYER_EXPERTS + 2;
     return l;
 }
 
@@ -81,7 +82,7 @@ TEST(packed_words_and_wide_ids_equal_the_tuple)
     for (int token = 0; token < LAYER_TOKENS; token++)
         for (int slot = 0; slot < LAYER_TOP_K; slot++)
             if (get(l.moe.topk_ids, token, slot) < 0)
-                set_code(l.moe.topk_ids, token, slot, (uint64_t)1 << 32);
+                set_code(l.moe.topk_ids, token, slot, (uint64_t)0xffffffff << 32);
     assert_same_layer(run_layer(l, ""), want);
 
     l.moe.topk_packed = new_like(want.moe.topk_ids);

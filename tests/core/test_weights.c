@@ -37,7 +37,7 @@ TEST(prepared_layouts_give_the_bits_of_plain_ones)
             layer l = plain;
             moebit_weights_args *w = &l.weights;
             w->layout = layout;
-            w->epilogue_tile_m = fp8_block ? 64 : 128;
+            w->epilogue_tile_m = fp8_block && trtllm ? 64 : 128;
             w->block_bytes = trtllm && pairs[i] >= 7 ? 128 : 0;
             arrange(w, gated, &w->w13, &w->w13_scale, &w->w13_bias);
             arrange(w, false, &w->w2, &w->w2_scale, &w->w2_bias);
@@ -150,8 +150,10 @@ static layer in_trtllm_terms(layer plain)
             : combined(w->w13_input_scale, w->w13_global_scale, 1, w->w2_input_scale);
     l.weights.w13_bias = divided_by_expert(w->w13_bias, first);
     l.weights.w2_bias = divided_by_expert(w->w2_bias, second);
-    divide_parameter(&l.weights.swiglu_limit, first);
-    divide_parameter(&l.weights.swiglu_beta, first);
+    if (isfinite(w->swiglu_limit.value))
+        divide_parameter(&l.weights.swiglu_limit, first);
+    if (w->swiglu_beta.value != 0)
+        divide_parameter(&l.weights.swiglu_beta, first);
     return l;
 }
 

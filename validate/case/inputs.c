@@ -143,12 +143,11 @@ static moebit_status remove_drawn(void *user, const moebit_unread *found, moebit
     const edit *job = user;
     if (found->tensor || !job->stated || !moebit_file_get(job->stated, found->name))
         return take_out(job->file, found, error);
-    /* A key that went into a tensor has had its effect. */
+    /* The factor of a strict case has gone into its weights. */
     const bool in_weights = strcmp(found->name, "routed_scaling_factor") == 0 &&
                             moebit_file_get(job->file, MOEBIT_INPUTS_KEY) &&
                             moebit_file_find(job->file, "topk_weights");
-    return in_weights || moebit_file_find(job->file, found->name) ? set_aside(user, found, error)
-                                                                  : MOEBIT_OK;
+    return in_weights ? set_aside(user, found, error) : MOEBIT_OK;
 }
 
 static moebit_status edit_unread(edit job, visit *act, moebit_error *error)

@@ -27,10 +27,22 @@ static void defaults(void *given)
     args->out_dtype = MOEBIT_DTYPE_F32;
 }
 
+void moebit_check_scale_axes(moebit_runner *runner, moebit_scale_layout layout,
+                             const moebit_tensor *data, const moebit_tensor *scale)
+{
+    const int64_t rows = moebit_tensor_rows(data), padded = moebit_scale_rows(layout, rows);
+    const int64_t last = moebit_tensor_cols(scale);
+    if (moebit_goes_by_columns(layout) && scale->rank == 2 && scale->shape[0] == rows && rows > 1 &&
+        last > 1 && last != padded && last != 4 * padded)
+        moebit_runner_refuse(runner, "x_scale has the shape of linear scales, not of %s ones",
+                             moebit_choice_name("scale_layout", (int)layout));
+}
+
 static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     moebit_dequantize_args *call = &args->call;
+    moebit_check_scale_axes(runner, args->call.scale_layout, &args->call.data, &args->call.scale);
     moebit_tensor y = moebit_matrix_like(&call->data, args->out_dtype);
     y.shape[1] *= moebit_format_describe(call->format)->packing;
     call->y = moebit_runner_output(runner, "out.y", y, 0);

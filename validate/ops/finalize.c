@@ -1,4 +1,5 @@
 #include "validate/ops/ops.h"
+#include "validate/ops/unread.h"
 
 #include "common/jobs/finalize.h"
 #include "validate/generate/data_kinds.h"
@@ -83,6 +84,7 @@ static void run(moebit_runner *runner, void *given)
     arguments *args = given;
     moebit_finalize_args *call = &args->call;
     call->numerics = runner->numerics;
+    moebit_drop_unread(runner);
     if (!moebit_runner_has_rank(runner, "expanded_idx_to_permuted_idx", &call->row_map, 2, 3))
         return;
     int64_t width = moebit_tensor_cols(&call->rows);

@@ -1,4 +1,5 @@
 #include "validate/ops/ops.h"
+#include "validate/ops/unread.h"
 
 typedef moebit_norm_args arguments;
 
@@ -33,6 +34,7 @@ static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
     args->numerics = runner->numerics;
+    moebit_drop_unread(runner);
     moebit_tensor plain = moebit_matrix_like(&args->x, args->x.dtype);
     moebit_runner_stage(runner, "x", &args->x, args->column_shards > 1 ? MOEBIT_DENSE : 0);
     if (args->column_shards > 1) {

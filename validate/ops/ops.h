@@ -18,6 +18,10 @@ extern const moebit_operation moebit_evaluate_operation, moebit_quantize_operati
 #define MOEBIT_FORMAT_BIT(name) MOEBIT_BIT(MOEBIT_FORMAT_##name)
 #define MOEBIT_ORDERS (MOEBIT_BIT(MOEBIT_ORDER_BEFORE) | MOEBIT_BIT(MOEBIT_ORDER_AFTER))
 
+/* dequantize.c. Fails the runner if scales that go by columns have the shape of linear ones. */
+void moebit_check_scale_axes(moebit_runner *runner, moebit_scale_layout layout,
+                             const moebit_tensor *data, const moebit_tensor *scale);
+
 /* weights_layout.c. The block layout is stored as [E, row bytes / 128, R, elements of 128 bytes];
  * this gives such a tensor its plain shape [E, R, K]. */
 void moebit_unblock_shape(moebit_tensor *data);

@@ -1,5 +1,6 @@
 #include "common/options/routing_methods.h"
 #include "validate/ops/ops.h"
+#include "validate/ops/unread.h"
 
 #include <math.h>
 
@@ -68,6 +69,7 @@ static void run(moebit_runner *runner, void *given)
     arguments *args = given;
     moebit_route_args *call = &args->call;
     call->numerics = runner->numerics;
+    moebit_drop_unread(runner);
     moebit_check_router_keys(runner, call);
     int64_t tokens = moebit_tensor_rows(moebit_present(&call->logits) ? &call->logits : &call->x);
     moebit_tensor slots = moebit_tensor_2d(NULL, args->index_dtype, tokens,

@@ -193,3 +193,10 @@ bool moebit_take_unread(const moebit_file *file, moebit_settings *settings, moeb
     memcpy(member_of(settings, field), (char *)settings->defaults + field->offset, bytes_of(field));
     return true;
 }
+
+void moebit_drop_unread(moebit_runner *runner)
+{
+    moebit_unread found;
+    while (moebit_take_unread(runner->file, &runner->settings, &found))
+        continue;
+}

@@ -1,5 +1,7 @@
 #include "validate/ops/moe/moe.h"
 
+#include "validate/ops/unread.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -32,13 +34,9 @@ static moebit_tensor routed_slots(moebit_runner *runner, const moebit_layer_argu
     return slots;
 }
 
-/* Tokens that are quantized already are the input of GEMM1. */
 static void place_tokens(moebit_runner *runner, moebit_moe_args *call)
 {
-    bool quantized = moebit_present(&call->x_scale) ||
-                     (moebit_present(&call->x) && !moebit_is_float(call->x.dtype));
-    if (quantized && !moebit_file_get(runner->file, "first_stage"))
-        call->first_stage = MOEBIT_STAGE_GEMM1;
+    call->first_stage = moebit_first_stage(runner->file, call);
     if (call->first_stage == MOEBIT_STAGE_GEMM1) {
         call->x_data = call->x;
         call->x = (moebit_tensor){0};
@@ -46,6 +44,7 @@ static void place_tokens(moebit_runner *runner, moebit_moe_args *call)
     /* CuteDSL passes linear scales as [T, C, 1]. */
     if (call->x_scale.rank == 3 && call->x_scale.shape[2] == 1)
         call->x_scale.rank = 2;
+    moebit_check_scale_axes(runner, call->x_scale_layout, &call->x_data, &call->x_scale);
     moebit_runner_stage(runner, "x_scale", &call->x_scale,
                         moebit_layout_flags(call->x_scale_layout));
 }
@@ -197,6 +196,7 @@ static void run_unsplit(moebit_runner *runner, moebit_layer_arguments *layer, mo
 void moebit_run_layer(moebit_runner *runner, void *arguments)
 {
     moebit_layer_arguments *layer = arguments;
+    moebit_drop_unread(runner);
     moebit_tensor slots = connect(runner, layer);
     moebit_weights *parts[2];
     moebit_prepare_parts(runner, layer, parts);

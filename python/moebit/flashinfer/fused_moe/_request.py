@@ -238,11 +238,14 @@ class Request:
             expect("the weights of topk_ids", weights, FLOATS, error=AssertionError)
             expect("the ids of topk_ids", ids, torch.int32, shape)
             expect("the weights of topk_ids", weights, FLOATS, shape)
+            # The kernels skip an id that no rank owns, which engines use as padding.
+            ids = ids.masked_fill(ids >= self.num_experts, -1)
             return options | {"topk_ids": ids, "topk_weights": weights}
         if self.topk_ids is not None:
             expect("topk_ids, unless a tuple,", self.topk_ids, torch.int32, error=AssertionError)
             expect("topk_ids", self.topk_ids, torch.int32, shape)
-            return options | {"topk_packed": self.topk_ids}
+            unowned = self.topk_ids >> 16 >= self.num_experts
+            return options | {"topk_packed": self.topk_ids | unowned.int() * -(1 << 16)}
 
         require(self.routing_logits is not None, "the routing is missing", TypeError)
         expect("routing_logits", self.routing_logits, FLOATS, [self.tokens, self.num_experts])

@@ -133,7 +133,7 @@ def _tokens(call: Mapping[str, Any], act_format: str, dtype: torch.dtype) -> dic
         x_data=x,
         x_scale=x_sf,
         x_token_scale=call["per_token_scale"],
-        topk_ids=ids,
+        topk_ids=ids.masked_fill(ids >= call["num_experts"], -1),  # padding, which the kernel skips
         topk_weights=call["token_final_scales"],
         num_experts=call["num_experts"],
         local_expert_offset=call["local_expert_offset"],

@@ -1,0 +1,281 @@
+"""Under default settings, every input counts, nothing passes unexamined and nothing is lost."""
+
+import copy
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same_bits, normal
+
+import moebit
+from moebit._library import paths
+from moebit.testing import Mismatch, UndecidedWarning, assert_matches, check_kernel
+
+OLD_FILES = Path(__file__).parents[2] / "tests" / "frozen" / "refused-1.0"
+
+
+@pytest.fixture(scope="module")
+def case():
+    return moebit.Case.generate("moe", shape="128,128,8,2", tokens=16, data="realistic")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        done = subprocess.run([paths.command, *line.split()], capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def y_of(case, **changes):
+    return moebit.Layer.from_case(case, **changes)(case["x"], logits=case["logits"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"renormalize": False},
+        {"routed_scaling_factor": 2.5},
+        {"routing_bias": np.arange(8, dtype="f")},
+        {"scoring": "sigmoid"},
+        {"n_group": 4},
+        {"swiglu_alpha": 1.702},
+        {"activation": "gelu", "swiglu_limit": 0.5},
+        {"activation": "swiglu_oai"},
+    ],
+)
+def test_an_option_that_is_not_read_is_refused(case, options):
+    for attempt in (lambda: y_of(case, **options), case.replace(**options).run):
+        with pytest.raises(moebit.InvalidError, match=f"{[*options][-1]} has no effect"):
+            attempt()
+
+
+def test_an_unknown_tensor_is_refused_unless_it_is_the_users(case):
+    bias = np.ones((8, 256), "f")
+    with pytest.raises(moebit.InvalidError, match="did you mean w13_bias"):
+        moebit.Layer.from_case(case.replace(gemm1_bias=bias))
+    assert_same_bits(y_of(case.replace(**{"user.bias": bias})), y_of(case))
+
+
+@pytest.mark.parametrize("path", sorted(OLD_FILES.glob("*.safetensors")), ids=lambda p: p.stem)
+def test_a_refused_file_of_1_0_opens_whole_and_upgrades_to_its_bits(command, path):
+    old = moebit.Case.load(path)
+    assert "warning" in command(f"info {path}")
+    assert "moebit upgrade" in command(f"check {path}", 2)
+    command(f"upgrade {path} -o new")
+    assert command("check --exact new").startswith("identical")
+    new = moebit.Case.load("new")
+    assert new.metadata == old.upgrade().metadata
+    assert {name.removeprefix("user.") for name in new.tensors} == old.tensors.keys()
+    assert all(
+        v in (new.metadata.get(k), new.metadata.get(f"user.{k}")) for k, v in old.metadata.items()
+    )
+
+
+def test_experts_that_exist_nowhere_are_refused(case):
+    layer, (ids, weights) = moebit.Layer.from_case(case), moebit.route(case["logits"], 2)
+    with pytest.raises(moebit.InvalidError, match="there are 8 experts"):
+        layer(case["x"], topk_ids=ids + 8, topk_weights=weights)
+    with pytest.raises(moebit.InvalidError, match="the router has 16"):
+        moebit.moe(case["x"], layer.weights, logits=np.tile(case["logits"], 2), top_k=2)
+
+
+def test_a_shape_must_fit_by_more_than_its_count(case):
+    with pytest.raises(moebit.InvalidError, match=r"shape \[8, 2\]"):
+        case.replace(w13_global_scale=np.ones((2, 8), "f")).run()
+    x, logits = case["x"].reshape(2, 8, -1), case["logits"].reshape(8, 2, -1)
+    with pytest.raises(moebit.InvalidError, match="one order"):
+        moebit.Layer.from_case(case)(x, logits=logits)
+
+
+def test_a_preset_keeps_the_format(command):
+    case = moebit.Case.generate("moe", format="fp8_block", scale_type="ue8m0", tokens=2)
+    expected = case.replace(numerics="hopper").run().results["y"]
+    assert_same_bits(y_of(case, numerics="hopper"), expected)
+    layer = moebit.Layer.from_case(case)
+    assert_same_bits(layer(case["x"], logits=case["logits"], numerics="hopper"), expected)
+    case.save("case")
+    command("run case --numerics hopper -o out")
+    assert_same_bits(moebit.Case.load("out").results["y"], expected)
+
+
+@pytest.mark.parametrize("size", [1e-6, 0.002, 1, 1e5])
+def test_nvfp4_keeps_weights_of_any_size(size):
+    w = normal(64, 64, dtype="f") * np.float32(size)
+    made = moebit.quantize(w)
+    back = moebit.dequantize(made.data, made.scale, global_scale=made.global_scale)
+    assert np.linalg.norm(back - w) < 0.11 * np.linalg.norm(w)
+    assert (made.global_scale == 1) == (size == 1)
+
+
+def test_an_encode_multiplier_is_no_scale_of_weights(case):
+    with pytest.raises(moebit.InvalidError, match="encode multiplier"):
+        y_of(case, w2_global_scale=2688 / 0.01)
+
+
+def test_results_are_added_in_one_step(command, case):
+    case.save("case")
+    y = y_of(case)
+    moebit.add_results("case", y * 0, "zeros")
+    command("check zeros", 1)
+    moebit.add_results("case", y)
+    command("check --exact case")
+    moebit.Case._of({}, {"y": y}).save("results")
+    command("add zeros results")
+    command("check --exact zeros")
+    with pytest.raises(moebit.InvalidError, match="no result named"):
+        moebit.add_results("case", {"output": y})
+
+
+def test_what_was_not_judged_does_not_pass(command, case):
+    solved = case.run(stages=True)
+    Path("cases").mkdir()
+    solved.save("cases/good.safetensors")
+    moebit.Case._of({}, solved.tensors).save("cases/bare.safetensors")
+    command("check cases --html page", 2)
+    assert "not judged</b> cases/bare" in Path("page").read_text()
+    ids_alone = case.with_results({"topk_ids": solved.results["topk_ids"]})
+    with pytest.raises(moebit.InvalidError, match=r"out\.y is missing"):
+        ids_alone.judge()
+    assert ids_alone.replace(partial=True).judge().verdict == "identical"
+    with pytest.raises(moebit.InvalidError, match="nothing to judge"):
+        moebit.Case.generate("moe", tokens=0).run().judge()
+
+
+def test_a_rule_does_not_hide_a_token(case):
+    y = y_of(case)
+    y[np.linalg.norm(y.astype("f"), axis=1).argmin()] = 0
+    assert case.replace(compare="rel_l2:0.4").with_results({"y": y}).judge().verdict == "wrong"
+
+
+def test_undecided_is_no_pass(case, monkeypatch):
+    judgement = case.run().judge()
+    judgement.verdict = "undecided"
+    monkeypatch.setattr(moebit.Case, "judge", lambda *_, **__: judgement)
+    with pytest.raises(Mismatch, match="undecided"):
+        assert_matches(y_of(case), case)
+    with pytest.warns(UndecidedWarning):
+        assert_matches(y_of(case), case, allow_undecided=True)
+
+
+def test_a_missing_operator_is_a_crash_and_no_decline(torch):
+    def kernel(case):
+        scale = torch.ones(2).to(torch.float8_e4m3fn)
+        return scale + scale
+
+    with pytest.raises(Mismatch, match="raised NotImplementedError"):
+        check_kernel(kernel, "quantize", max_trials=1)
+
+
+def test_a_watch_that_saw_nothing_fails(torch):
+    program = (
+        "import moebit.flashinfer, moebit.testing\n"
+        "moebit.flashinfer.install()\n"
+        "with moebit.testing.watch_flashinfer(): pass"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "no call of FlashInfer was watched" in done.stderr
+
+
+def test_no_output_replaces_its_input(command, case):
+    case.save("case")
+    before = Path("case").read_bytes()
+    Path("link").symlink_to("case")
+    for line in (
+        "run case --results-only -o link",
+        "shrink case -o case",
+        "check case --html case",
+    ):
+        command(line, 2)
+    assert Path("case").read_bytes() == before
+
+
+def test_a_command_takes_only_the_flags_that_it_reads(command):
+    for line in ("lint . --backend ref", "selftest --numerics hopper", "info --set top_k=2"):
+        assert "has no option" in command(line, 2)
+
+
+def test_a_loaded_case_outlives_its_file(tmp_path, case):
+    case.save(tmp_path / "case")
+    loaded = moebit.Case.load(tmp_path / "case")
+    (tmp_path / "case").write_bytes(bytes((tmp_path / "case").stat().st_size))
+    assert_same_bits(loaded["x"], case["x"])
+
+
+def test_text_from_a_file_does_not_steer_the_terminal(command, case):
+    hostile = case.replace(**{"\x1b[2J\u202e": np.ones(1, "f")})
+    hostile.save("case")
+    with pytest.raises(moebit.InvalidError) as refusal:
+        hostile.run()
+    assert not {"\x1b", "\u202e"} & set(f"{refusal.value}{hostile!r}{command('info case')}")
+
+
+def test_the_combine_type_is_a_key_of_a_case(case):
+    assert case.replace(combine_dtype="nvfp4").run().metadata["combine_dtype"] == "nvfp4"
+
+
+def test_a_child_computes_after_a_fork():
+    x, options = normal(256, 1024), {"context": moebit.Context(threads=2)}
+    moebit.quantize(x, **options)
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=moebit.quantize, args=(x,), kwargs=options)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "ref"])
+def test_ctrl_c_ends_a_long_call(backend):
+    rows, sent = normal(8192, 2048), []
+    timer = threading.Timer(
+        0.2, lambda: (sent.append(time.process_time()), signal.raise_signal(signal.SIGINT))
+    )
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        moebit.dot(
+            rows, rows[:4096], "bf16", "bf16", numerics="hopper", context=moebit.Context(backend)
+        )
+    signal.signal(signal.SIGINT, former)
+    assert time.process_time() - sent[0] < os.cpu_count()
+
+
+def test_the_module_is_its_state(torch, case):
+    from moebit.nn import MoE
+
+    case = case.to_torch()
+    x, logits, w2 = case["x"], case["logits"], case["w2"].clone()
+    first, second = (MoE.from_case(case, w2=w2, w2_global_scale=s) for s in (1.0, 2.0))
+    w2.zero_()
+    first.state_dict()["w2"].zero_()
+    second.load_state_dict(first.state_dict())
+    for other in (second, copy.deepcopy(first)):
+        assert_same_bits(other(x, logits=logits), first(x, logits=logits))
+
+
+def test_a_replay_with_replaced_weights_gives_nan(torch, gpu, case):
+    from moebit.nn import MoE
+
+    block, graph = MoE.from_case(case).to(gpu), torch.cuda.CUDAGraph()
+    x, logits = (moebit.to_torch(case[name], gpu) for name in ("x", "logits"))
+    expected = block(x, logits=logits)
+    with torch.cuda.graph(graph):
+        y = block(x, logits=logits)
+    graph.replay()
+    assert_same_bits(y, expected)
+    with pytest.warns(UserWarning, match="capture them again"):
+        block.load_state_dict(block.state_dict())
+    graph.replay()
+    assert y.isnan().all()
