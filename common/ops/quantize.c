@@ -2,6 +2,7 @@
 
 #include "common/layout/arrange.h"
 #include "common/options/presets.h"
+#include "common/options/unread.h"
 #include "moebit/quantize.h"
 
 #define MAX_ALIGNMENT (1 << 20)
@@ -161,6 +162,10 @@ static bool check(moebit_context *context, quantize_plan *plan)
         !moebit_expect_range(context, "alignment", args->alignment, MOEBIT_MX_BLOCK,
                              MAX_ALIGNMENT) ||
         !moebit_expect_multiple(context, "alignment", args->alignment, MOEBIT_MX_BLOCK, "mxfp8"))
+        return false;
+    moebit_unread unread = {0};
+    moebit_unread_by_quantizer(args, &unread);
+    if (!moebit_expect_read(context, &unread))
         return false;
     if (!plan->numerics.recipe)
         plan->numerics.recipe = moebit_preset_recipe(plan->numerics.preset, args->format);

@@ -156,18 +156,6 @@ static moebit_status judge(moebit_context *context, comparison *run, moebit_erro
     return MOEBIT_OK;
 }
 
-static moebit_status check_names(const comparison *run, const moebit_fields *fields,
-                                 moebit_error *error)
-{
-    bool any = false;
-    for (const moebit_entry *at = NULL; (at = moebit_file_next(run->stored, at));) {
-        if (moebit_is_output_name(at->name) && !moebit_find_tensor(fields, at->name))
-            return moebit_refuse_result(run->operation, at->name, error);
-        any |= moebit_is_output_name(at->name);
-    }
-    return any ? MOEBIT_OK : invalid("there is no out.* tensor to check; `moebit run` makes them");
-}
-
 /* A result may also be what the operation gives when it is asked for the stored type. */
 static moebit_status retry_in_stored_type(moebit_context *context, comparison *run,
                                           moebit_error *error)
@@ -205,7 +193,6 @@ static moebit_status judge_by_rules(moebit_context *context, comparison *run, mo
     MOEBIT_PROPAGATE(moebit_case_operation(run->stored, &run->operation, error));
     moebit_fields fields;
     moebit_list_fields(run->operation, &fields);
-    MOEBIT_PROPAGATE(check_names(run, &fields, error));
     const char *matched_text = moebit_file_get(run->stored, "compare_matched");
     moebit_rule matched;
     MOEBIT_PROPAGATE(moebit_rule_parse("compare_matched", matched_text, &matched, error));

@@ -5,6 +5,7 @@
 #include "common/runtime/sized.h"
 #include "io/c_environment.h"
 #include "validate/judge/check.h"
+#include "validate/judge/complete.h"
 #include "validate/judge/stages.h"
 
 #include <stdlib.h>
@@ -192,6 +193,7 @@ moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
     moebit_judge_state judge = {context, .task = "reading", .error = error};
     moebit_judge_defaults(&judge.options, sizeof judge.options);
     MOEBIT_PROPAGATE(moebit_sized_read(&judge.options, sizeof judge.options, options, error));
+    MOEBIT_PROPAGATE(moebit_expect_complete(file, error));
     record *whole = calloc(1, sizeof *whole);
     if (!whole)
         return moebit_error_memory(error);
