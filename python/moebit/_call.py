@@ -60,6 +60,11 @@ class Call(Filler):
     def keep(self, memory: object) -> None:
         self._kept.append(memory)
 
+    def forget(self, arrays: Sequence[Array]) -> None:
+        """Lets these be freed while the structs that pointed to them live on."""
+        self._kept = [kept for kept in self._kept if all(kept is not array for array in arrays)]
+        self._like, self._written = None, []
+
     def run(self, operation: str, values: Mapping[str, Any], *more: Any) -> None:
         """Calls moebit_<operation>(context, the struct of `values`, *more)."""
         function, structs = getattr(c, operation), {_arguments_of(operation): values}

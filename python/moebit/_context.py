@@ -92,9 +92,12 @@ def _capturing(context: Context) -> bool:
 
 def _follow_stream(context: Context, cuda: Any, capturing: bool) -> None:
     """Orders the current stream behind the context's last call, since they share a workspace."""
-    stream, last = cuda.current_stream(context.device), context._stream
-    if last is not None and stream == last:
+    last = context._stream
+    # Asking for the handle alone takes a twentieth of the time that a Stream takes to make.
+    handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(context.device)
+    if last is not None and handle == last.cuda_stream:
         return
+    stream = cuda.current_stream(context.device)
     # A capture cannot wait for work outside it, and need not: PyTorch waits for the device before
     # it starts one. Outside a capture the last stream may be destroyed, so its event is used.
     if not capturing and context._last_call is not None:
