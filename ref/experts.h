@@ -43,11 +43,23 @@ MOEBIT_INLINE moebit_sum_factors moebit_order_scales(moebit_scale_order order,
     return factors;
 }
 
-MOEBIT_INLINE float moebit_scale_sum(moebit_sum_factors factors, float sum,
-                                     const float *channel_scale, int64_t channel)
+/* What applies to one column of an expert's sums. The defaults change no value. */
+typedef struct moebit_column_terms {
+    float scale, bias;
+} moebit_column_terms;
+
+MOEBIT_INLINE moebit_column_terms moebit_column_terms_at(const float *channel_scale,
+                                                         const float *bias, int64_t channel,
+                                                         float bias_divisor)
 {
-    sum = (sum * factors.first) * factors.second;
-    return (channel_scale ? sum * channel_scale[channel] : sum) * factors.last;
+    const moebit_column_terms terms = {channel_scale ? channel_scale[channel] : 1.0f,
+                                       moebit_add_bias(-0.0f, bias, channel, bias_divisor)};
+    return terms;
+}
+
+MOEBIT_INLINE float moebit_scale_sum(moebit_sum_factors factors, float sum, float channel_scale)
+{
+    return (((sum * factors.first) * factors.second) * channel_scale) * factors.last;
 }
 
 /* What a route's gate or up sums are multiplied by. */
@@ -67,12 +79,12 @@ MOEBIT_INLINE float moebit_gate_up_value(const moebit_gate_up_job *job, int64_t 
 {
     const moebit_expert_scales *scales = &job->routes.scales[expert];
     const moebit_sum_scales half = col < job->gate_cols ? scales->gate : scales->up;
-    const int64_t channel = expert * job->cols + col;
-    float value = moebit_scale_sum(moebit_gate_up_factors(job, route, half), sum,
-                                   job->channel_scale, channel);
+    const moebit_column_terms column = moebit_column_terms_at(
+        job->channel_scale, job->bias, expert * job->cols + col, half.bias_divisor);
+    float value = moebit_scale_sum(moebit_gate_up_factors(job, route, half), sum, column.scale);
     if (job->rounds_before_bias)
         value = moebit_round_bf16(value);
-    value = moebit_add_bias(value, job->bias, channel, half.bias_divisor);
+    value += column.bias;
     return job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, value)) : value;
 }
 
@@ -85,6 +97,13 @@ MOEBIT_INLINE void moebit_gate_up_at(const moebit_gate_up_job *job, int64_t rout
     moebit_store(job->values, route, col, value);
 }
 
+MOEBIT_INLINE float moebit_finish_activation(const moebit_activate_job *job, int64_t route, float h)
+{
+    if (job->weighted)
+        h *= job->routes.weights[route];
+    return job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, h)) : h;
+}
+
 MOEBIT_INLINE void moebit_activate_at(const moebit_activate_job *job, int64_t route, int64_t col)
 {
     const int32_t expert = job->routes.experts[route];
@@ -94,11 +113,9 @@ MOEBIT_INLINE void moebit_activate_at(const moebit_activate_job *job, int64_t ro
         h = moebit_activate(&job->rule, &job->routes.scales[expert].activation,
                             moebit_load(job->gate_up, route, col),
                             gated ? moebit_load(job->gate_up, route, job->cols + col) : 0.0f);
-        if (job->weighted)
-            h *= job->routes.weights[route];
+        h = moebit_finish_activation(job, route, h);
     }
-    moebit_store(job->h, route, col,
-                 job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, h)) : h);
+    moebit_store(job->h, route, col, h);
 }
 
 /* A row is ((the scaled sum + bias_weight * bias) * scale) * weight. */
@@ -144,17 +161,21 @@ MOEBIT_INLINE moebit_down_factors moebit_down_factors_of(const moebit_down_job *
     return row;
 }
 
-MOEBIT_INLINE float moebit_down_value(const moebit_down_job *job, int64_t route, int32_t expert,
-                                      int64_t col, float sum)
+MOEBIT_INLINE moebit_column_terms moebit_down_column_of(const moebit_down_job *job, int32_t expert,
+                                                        int64_t col)
 {
-    const moebit_down_factors row = moebit_down_factors_of(job, route, expert);
-    const int64_t channel = expert * job->cols + col;
-    float value = moebit_scale_sum(row.sum, sum, job->channel_scale, channel);
+    return moebit_column_terms_at(job->channel_scale, job->bias, expert * job->cols + col,
+                                  job->routes.scales[expert].down.bias_divisor);
+}
+
+MOEBIT_INLINE float moebit_down_value(const moebit_down_job *job, moebit_down_factors row,
+                                      moebit_column_terms column, float sum)
+{
+    float value = moebit_scale_sum(row.sum, sum, column.scale);
     if (job->rounds_before_bias)
         value = moebit_round_bf16(value);
     if (job->bias)
-        value += row.bias_weight * moebit_add_bias(-0.0f, job->bias, channel,
-                                                   job->routes.scales[expert].down.bias_divisor);
+        value += row.bias_weight * column.bias;
     value *= row.scale;
     return moebit_within_bf16(job->saturates,
                               (row.rounds ? moebit_round_bf16(value) : value) * row.weight);
@@ -164,9 +185,10 @@ MOEBIT_INLINE void moebit_down_at(const moebit_down_job *job, int64_t route, int
 {
     const int32_t expert = job->routes.experts[route];
     if (expert >= 0)
-        moebit_store(
-            job->out, job->out_rows ? job->out_rows[route] : route, col,
-            moebit_down_value(job, route, expert, col, moebit_load(job->sums, route, col)));
+        moebit_store(job->out, job->out_rows ? job->out_rows[route] : route, col,
+                     moebit_down_value(job, moebit_down_factors_of(job, route, expert),
+                                       moebit_down_column_of(job, expert, col),
+                                       moebit_load(job->sums, route, col)));
     else if (job->clears)
         moebit_store(job->out, route, col, 0);
 }

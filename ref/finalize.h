@@ -106,13 +106,37 @@ MOEBIT_INLINE int32_t moebit_next_arrival(const moebit_finalize_job *job, int64_
     return next;
 }
 
+MOEBIT_INLINE float moebit_finalize_add(const moebit_finalize_job *job, float sum,
+                                        moebit_finalize_term term, float scale, bool started)
+{
+    const bool flush = job->flush;
+    if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC) {
+        sum =
+            moebit_finalize_round(job, sum + moebit_finalize_round(job, term.weight * term.value));
+    } else if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE) {
+        const float product =
+            moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight));
+        sum = moebit_finalize_round(job, moebit_add(flush, sum, product));
+    } else if (job->rounds_products) {
+        sum = moebit_add(flush, sum,
+                         moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight)));
+    } else if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
+        if (job->rank_sum != MOEBIT_RANK_SUM_SWITCH || term.weight != 0)
+            sum = moebit_fma(flush, term.value, term.weight * scale, sum);
+    } else if (job->variant == MOEBIT_FINALIZE_BOUNDARY && !started) {
+        sum = moebit_mul(flush, term.value, term.weight); /* keeps a -0 */
+    } else {
+        sum = moebit_fma(flush, term.value, term.weight, sum);
+    }
+    return sum;
+}
+
 /* One rank's routed slots or its shared ones, before the rounding that ends the sum. */
 MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_t rank,
                                           int64_t token, int64_t col, bool routed)
 {
     const int32_t first = routed ? 0 : job->routed_slots;
     const int32_t end = routed ? job->routed_slots : job->slots;
-    const bool flush = job->flush;
     const float scale = routed ? job->routed_scale : 1.0f;
     float sum = 0;
     bool started = false;
@@ -122,45 +146,25 @@ MOEBIT_INLINE float moebit_finalize_slots(const moebit_finalize_job *job, int32_
         const moebit_finalize_term term = moebit_finalize_read(job, rank, token, slot, col);
         if (!term.live)
             continue;
-        if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ATOMIC) {
-            sum = moebit_finalize_round(job,
-                                        sum + moebit_finalize_round(job, term.weight * term.value));
-        } else if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE) {
-            const float product =
-                moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight));
-            sum = moebit_finalize_round(job, moebit_add(flush, sum, product));
-        } else if (job->rounds_products) {
-            sum = moebit_add(
-                flush, sum, moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight)));
-        } else if (job->variant == MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
-            if (job->rank_sum != MOEBIT_RANK_SUM_SWITCH || term.weight != 0)
-                sum = moebit_fma(flush, term.value, term.weight * scale, sum);
-        } else if (job->variant == MOEBIT_FINALIZE_BOUNDARY && !started) {
-            sum = moebit_mul(flush, term.value, term.weight); /* keeps a -0 */
-        } else {
-            sum = moebit_fma(flush, term.value, term.weight, sum);
-        }
+        sum = moebit_finalize_add(job, sum, term, scale, started);
         started = true;
     }
     return sum;
 }
 
-/* One rank's rounded sum, scaled, with its shared experts. */
+/* One rank's rounded sum, from those of its routed and of its shared slots. */
 MOEBIT_INLINE float moebit_finalize_partial(const moebit_finalize_job *job, int32_t rank,
-                                            int64_t token, int64_t col)
+                                            int64_t token, int64_t col, float sum, float shared)
 {
     const bool flush = job->flush;
-    float sum = moebit_finalize_slots(job, rank, token, col, true);
     if (job->variant != MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE) {
         sum = moebit_finalize_round(job, sum);
         if (job->routed_scale != 1)
             sum = moebit_finalize_round(job, moebit_mul(flush, sum, job->routed_scale));
     }
-    if (job->routed_slots < job->slots) {
-        const float shared = moebit_finalize_slots(job, rank, token, col, false);
+    if (job->routed_slots < job->slots)
         sum =
             moebit_finalize_round(job, moebit_add(flush, sum, moebit_finalize_round(job, shared)));
-    }
     if (moebit_has(job->shared))
         sum = moebit_add(flush, sum, moebit_load(job->shared, rank * job->rows + token, col));
     return moebit_finalize_round(job, sum);
@@ -174,7 +178,9 @@ MOEBIT_INLINE void moebit_finalize_at(const moebit_finalize_job *job, int64_t to
     float sum = moebit_finalize_has_ranks(job->variant) ? 0.0f : -0.0f;
     float odd_sum = 0;
     for (int32_t rank = 0; rank < job->ranks; rank++) {
-        const float partial = moebit_finalize_partial(job, rank, token, col);
+        const float partial = moebit_finalize_partial(
+            job, rank, token, col, moebit_finalize_slots(job, rank, token, col, true),
+            moebit_finalize_slots(job, rank, token, col, false));
         if (two_lanes && rank % 2 == 1)
             odd_sum += partial;
         else if (job->variant == MOEBIT_FINALIZE_TRTLLM_ALLREDUCE)

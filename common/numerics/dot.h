@@ -27,10 +27,15 @@ typedef struct moebit_dot_plan {
     int64_t slice; /* elements in a chain of split-K; at least K if there is no split */
 } moebit_dot_plan;
 
-typedef struct moebit_dot_sum {
-    float chain;
+/* What the chains that have ended add up to. */
+typedef struct moebit_dot_totals {
     float intervals;
     float slices;
+} moebit_dot_totals;
+
+typedef struct moebit_dot_sum {
+    float chain;
+    moebit_dot_totals totals;
     moebit_exact_sum exact; /* stands in for `chain` */
 } moebit_dot_sum;
 
@@ -42,8 +47,8 @@ MOEBIT_INLINE void moebit_dot_restart_chain(moebit_dot_sum *sum, float c)
 
 MOEBIT_INLINE void moebit_dot_start(const moebit_dot_plan *plan, moebit_dot_sum *sum, float c)
 {
-    sum->intervals = c;
-    sum->slices = c;
+    sum->totals.intervals = c;
+    sum->totals.slices = c;
     moebit_dot_restart_chain(sum, plan->promoted ? 0.0f : c);
 }
 
@@ -93,27 +98,43 @@ MOEBIT_INLINE float moebit_promote(moebit_scale_order order, moebit_interval_sca
     return fmaf(scales.a * scales.b, part, sum);
 }
 
+/* For the end of a span. */
+MOEBIT_INLINE bool moebit_dot_ends_slice(const moebit_dot_plan *plan, int64_t end)
+{
+    return end == plan->depth || (end >= plan->slice && end % plan->slice == 0);
+}
+
+MOEBIT_INLINE bool moebit_dot_ends_chain(const moebit_dot_plan *plan, int64_t end)
+{
+    return (plan->promoted && end % MOEBIT_DOT_INTERVAL == 0) || moebit_dot_ends_slice(plan, end);
+}
+
+MOEBIT_INLINE void moebit_dot_add_chain(const moebit_dot_plan *plan, moebit_dot_totals *totals,
+                                        float chain, int64_t end, moebit_interval_scales scales)
+{
+    if (plan->promoted)
+        chain = totals->intervals =
+            moebit_promote(plan->scale_order, scales, chain, totals->intervals);
+    if (moebit_dot_ends_slice(plan, end)) {
+        totals->slices = end <= plan->slice ? chain : totals->slices + chain;
+        totals->intervals = 0;
+    }
+}
+
 /* Feeds the span that starts at element `first`; spans come in order. */
 MOEBIT_INLINE void moebit_dot_feed(const moebit_dot_plan *plan, moebit_dot_sum *sum,
                                    const moebit_factor *a, const moebit_factor *b, int64_t first,
                                    moebit_interval_scales scales)
 {
     const int64_t end = moebit_least(first + MOEBIT_DOT_SPAN, plan->depth);
-    const bool last = end == plan->depth;
     moebit_dot_extend_chain(plan, sum, a, b, (int)(end - first));
-    if (plan->promoted && (last || end % MOEBIT_DOT_INTERVAL == 0))
-        sum->intervals = moebit_promote(plan->scale_order, scales, moebit_dot_end_chain(plan, sum),
-                                        sum->intervals);
-    if (last || (end >= plan->slice && end % plan->slice == 0)) {
-        const float slice = plan->promoted ? sum->intervals : moebit_dot_end_chain(plan, sum);
-        sum->slices = end <= plan->slice ? slice : sum->slices + slice;
-        sum->intervals = 0;
-    }
+    if (moebit_dot_ends_chain(plan, end))
+        moebit_dot_add_chain(plan, &sum->totals, moebit_dot_end_chain(plan, sum), end, scales);
 }
 
 MOEBIT_INLINE float moebit_dot_result(const moebit_dot_sum *sum)
 {
-    return moebit_canonical(sum->slices);
+    return moebit_canonical(sum->totals.slices);
 }
 
 #endif
