@@ -9,7 +9,7 @@
 #define NORMAL_REACH 5.0f
 #define REALISTIC_REACH 29.0f
 #define EVEN_REACH 5.25f /* makes a global scale a power of two, under which ties are exact */
-#define OUTLIER_GAIN 50.0f
+#define OUTLIER_GAIN(generator) ((generator)->huge_outliers ? 1000.0f : 50.0f)
 #define OUTLIER_PERIOD 61
 #define RUN 16
 #define FAVOUR 12.0f /* added to a logit, this beats any normal value */
@@ -59,7 +59,8 @@ float moebit_data_reach(const moebit_generator *generator)
         return EVEN_REACH;
     if (generator->data == MOEBIT_DATA_CANCELLING)
         return ldexpf(NORMAL_REACH, generator->binades);
-    return generator->data == MOEBIT_DATA_OUTLIERS ? NORMAL_REACH * OUTLIER_GAIN : NORMAL_REACH;
+    return generator->data == MOEBIT_DATA_OUTLIERS ? NORMAL_REACH * OUTLIER_GAIN(generator)
+                                                   : NORMAL_REACH;
 }
 
 /* Of each 128 columns, 0-31 are large and cancel within runs of 16, and 64-95 between runs. */
@@ -80,7 +81,7 @@ void moebit_fill_ordinary(const moebit_generator *generator, moebit_random *rand
         if (generator->data == MOEBIT_DATA_SPREAD && col % RUN == 0)
             gain = ldexpf(1, -(int)moebit_random_between(random, 0, 2 * generator->binades));
         if (generator->data == MOEBIT_DATA_OUTLIERS)
-            gain = col % OUTLIER_PERIOD == 7 ? OUTLIER_GAIN : 1;
+            gain = col % OUTLIER_PERIOD == 7 ? OUTLIER_GAIN(generator) : 1;
         float value = moebit_random_normal(random) * gain * fabsf(deviation);
         if (generator->data == MOEBIT_DATA_CANCELLING)
             value = cancelling(values, col, value, copysignf(1, deviation), generator->binades);

@@ -30,7 +30,8 @@ typedef struct moebit_generator {
     moebit_shape shape;
     int64_t tokens;
     moebit_data data;
-    int binades; /* how far spread and cancelling data range */
+    int binades;        /* how far spread and cancelling data range */
+    bool huge_outliers; /* 1,000 times the rest, and not 50 */
     moebit_route_pattern routes;
     bool realistic, edges, strict; /* kinds that are built on Gaussian data */
     bool poisoned;

@@ -29,7 +29,8 @@ typedef struct moebit_selftest_group {
     const moebit_operation *operation;
     int rounds;
     bool tuned;
-    bool blackwell; /* tuned, for that preset and the formats that it has native kernels for */
+    const struct moebit_tuned_case *cases; /* that a tuned suite takes in turn */
+    int case_count;
 } moebit_selftest_group;
 
 /* False past the last. */

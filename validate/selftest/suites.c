@@ -1,15 +1,89 @@
 #include "validate/selftest/selftest.h"
 
+#include "common/numerics/bits.h"
 #include "validate/ops/ops.h"
 
 #define WIDEST 1024
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
+typedef struct moebit_tuned_case {
+    moebit_format weights, tokens;
+    const char *preset; /* NULL for hopper twice, then exact */
+    int64_t most_work;  /* millions of multiply-adds */
+    const char *key[2]; /* optional, with its value */
+} tuned_case;
+
+#define PAIR(weights, tokens) MOEBIT_FORMAT_##weights, MOEBIT_FORMAT_##tokens
+
+/* No count of cases has a factor in common with the other cycles of its suite. */
+static const tuned_case plain_cases[] = {
+    {PAIR(NVFP4, NVFP4), NULL, 600, {0}}, {PAIR(MXFP4, BF16), NULL, 20, {0}},
+    {PAIR(NVFP4, NVFP4), NULL, 60, {0}},  {PAIR(MXFP4, MXFP8), NULL, 20, {0}},
+    {PAIR(NVFP4, NVFP4), NULL, 150, {0}}, {PAIR(FP8_BLOCK, FP8_BLOCK), NULL, 20, {0}},
+    {PAIR(NVFP4, NVFP4), NULL, 60, {0}},
+};
+
+/* The formats that have native kernels there. */
+static const tuned_case blackwell_cases[] = {
+    {PAIR(NVFP4, NVFP4), "blackwell", 60, {0}},
+    {PAIR(MXFP4, MXFP8), "blackwell", 20, {0}},
+    {PAIR(MXFP8, MXFP8), "blackwell", 20, {0}},
+};
+
+/* Where runs are proven exact, and the rest takes a way back. */
+static const tuned_case checked_cases[] = {
+    {PAIR(NVFP4, NVFP4), "exact", 60, {0}},
+    {PAIR(NVFP4, NVFP4), "trtllm", 60, {0}},
+    {PAIR(NVFP4, NVFP4), "cutedsl", 60, {0}},
+    {PAIR(MXFP4, MXFP4), "exact", 20, {0}},
+    {PAIR(MXFP4, MXFP4), "blackwell", 20, {0}},
+    {PAIR(MXFP4, MXFP4), "blackwell", 20, {"instruction", "mxf8f6f4"}},
+    {PAIR(MXFP4, MXFP8), "exact", 20, {0}},
+    {PAIR(MXFP4, MXFP8), "trtllm", 20, {0}},
+    {PAIR(MXFP4, MXFP8), "cutlass", 20, {0}},
+};
+
+/* Every other decoder, order of scales and emulated step. */
+static const tuned_case format_cases[] = {
+    {PAIR(BF16, BF16), "hopper", 20, {0}},
+    {PAIR(BF16, BF16), "vllm_triton", 20, {0}},
+    {PAIR(BF16, BF16), "transformers_eager", 20, {0}},
+    {PAIR(BF16, BF16), "exact", 20, {0}},
+    {PAIR(BF16, BF16), "hopper", 20, {"accumulate", "sm80"}},
+    {PAIR(BF16, BF16), "hopper", 20, {"split_k", "2"}},
+    {PAIR(MXFP8, MXFP8), "hopper", 20, {0}},
+    {PAIR(MXFP8, MXFP8), "exact", 20, {0}},
+    {PAIR(MXFP4, MXFP4), "hopper", 20, {0}},
+    {PAIR(MXFP4, BF16), "triton_kernels", 20, {0}},
+    {PAIR(NVFP4, BF16), "marlin", 20, {0}},
+    {PAIR(NVFP4, FP8_TOKEN), "hopper", 20, {0}},
+    {PAIR(NVFP4, NVFP4), "blackwell", 20, {"split_k", "3"}},
+    {PAIR(FP8_TENSOR, BF16), "hopper", 20, {0}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "hopper", 20, {0}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "hopper", 20, {"promotion", "none"}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "cutlass_hopper", 20, {0}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "hopper", 20, {"instruction", "mma_sync"}},
+    {PAIR(FP8_TOKEN, FP8_TOKEN), "hopper", 20, {0}},
+    {PAIR(FP8_TOKEN, FP8_TOKEN), "vllm_cutlass", 20, {0}},
+    {PAIR(FP8_TOKEN, FP8_TOKEN), "hopper", 20, {"accumulate", "sm89"}},
+    {PAIR(FP8_BLOCK, FP8_BLOCK), "deepgemm_hopper", 20, {0}},
+    {PAIR(FP8_BLOCK, FP8_BLOCK), "vllm_triton", 20, {0}},
+    {PAIR(FP8_BLOCK, FP8_BLOCK), "vllm_triton_swap_ab", 20, {0}},
+    {PAIR(FP8_BLOCK, FP8_BLOCK), "blackwell", 20, {0}},
+    {PAIR(FP8_BLOCK, BF16), "hopper", 20, {0}},
+};
+
+#define CASES(array) true, array, (int)COUNT(array)
+
 static const moebit_selftest_group tuned_suites[] = {
-    {"tuned-dot", &moebit_dot_operation, 60, true, false},
-    {"tuned-moe", &moebit_moe_operation, 120, true, false},
-    {"blackwell-dot", &moebit_dot_operation, 30, true, true},
-    {"blackwell-moe", &moebit_moe_operation, 45, true, true},
+    {"tuned-dot", &moebit_dot_operation, 60, CASES(plain_cases)},
+    {"tuned-moe", &moebit_moe_operation, 120, CASES(plain_cases)},
+    {"blackwell-dot", &moebit_dot_operation, 30, CASES(blackwell_cases)},
+    {"blackwell-moe", &moebit_moe_operation, 45, CASES(blackwell_cases)},
+    {"checked-dot", &moebit_dot_operation, 45, CASES(checked_cases)},
+    {"checked-moe", &moebit_moe_operation, 45, CASES(checked_cases)},
+    {"formats-dot", &moebit_dot_operation, 52, CASES(format_cases)},
+    {"formats-moe", &moebit_moe_operation, 130, CASES(format_cases)},
 };
 
 bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
@@ -26,29 +100,6 @@ bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
     return index < COUNT(tuned_suites);
 }
 
-typedef struct format_pair {
-    moebit_format weights;
-    moebit_format tokens;
-    int64_t most_work; /* multiply-adds in a case */
-} format_pair;
-
-/* The count has no factor in common with the other cycles of a tuned suite. */
-static const format_pair pairs[] = {
-    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 600000000},
-    {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_BF16, 20000000},
-    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 60000000},
-    {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, 20000000},
-    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 150000000},
-    {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, 20000000},
-    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 60000000},
-};
-
-static const format_pair blackwell_pairs[] = {
-    {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, 60000000},
-    {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, 20000000},
-    {MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8, 20000000},
-};
-
 /* Rows of one expert, around the tile heights that kernels choose between. */
 static const int64_t row_ranges[][2] = {{1, 1}, {2, 16}, {17, 64}, {65, 160}, {161, 600}};
 
@@ -60,13 +111,14 @@ static int32_t draw_width(moebit_random *random, int64_t block, int64_t most)
     return (int32_t)(128 * moebit_random_between(random, 1, most / 128));
 }
 
-static void draw_tuned_sizes(moebit_random *random, const format_pair *pair, bool layer,
+static void draw_tuned_sizes(moebit_random *random, const tuned_case *pair, bool layer,
                              int64_t number, moebit_round *round)
 {
     moebit_shape *shape = &round->generator.shape;
     const int64_t *range = row_ranges[number % COUNT(row_ranges)];
     int64_t rows = moebit_random_between(random, range[0], range[1]);
-    int64_t block = moebit_format_describe(pair->weights)->block;
+    int64_t block = moebit_most(
+        moebit_most(moebit_format_block(pair->weights), moebit_format_block(pair->tokens)), 16);
     /* Ever smaller shapes are tried until the rows are affordable. */
     for (int64_t most = WIDEST;; most -= 32) {
         shape->experts = layer ? (int32_t)moebit_random_between(random, 1, most / 128) : 1;
@@ -76,7 +128,8 @@ static void draw_tuned_sizes(moebit_random *random, const format_pair *pair, boo
         round->generator.tokens = moebit_parts(rows * shape->experts, shape->top_k);
         round->work_per_token =
             (int64_t)shape->hidden * shape->intermediate * (layer ? 3 * shape->top_k : 1);
-        if (most == 128 || round->generator.tokens * round->work_per_token <= pair->most_work)
+        if (most == 128 ||
+            round->generator.tokens * round->work_per_token <= 1000000 * pair->most_work)
             return;
     }
 }
@@ -95,6 +148,8 @@ static key_list layer_forms[] = {
     {{"activation", "silu"}, {"num_redundant_experts", "3"}},
     {{"activation", "silu"}, {"router_weight_at", "activation"}, {"combine_dtype", "mxfp8"}},
     {{"activation", "silu"}, {"combine", "rounded"}},
+    {{"activation", "gelu"}, {"logits_dtype", "bf16"}},
+    {{"activation", "silu"}, {"logits_dtype", "f32"}},
     {{"activation", "relu2"}, {"per_token_scale", "1"}},
 };
 
@@ -105,14 +160,22 @@ static moebit_status set_keys(moebit_file *file, key_list keys, moebit_error *er
     return MOEBIT_OK;
 }
 
+/* A scale for a tensor or a row is no part of a dot product. */
+static const char *format_name(moebit_format format, bool layer)
+{
+    return layer || !moebit_has_outer_scale(format) ? moebit_choice_name("format", (int)format)
+                                                    : "e4m3";
+}
+
 static moebit_status plan_tuned(const moebit_selftest_group *suite, moebit_random *random,
                                 int64_t number, moebit_round *round, moebit_error *error)
 {
     moebit_file *file = round->generator.file;
     bool layer = suite->operation == &moebit_moe_operation;
-    const format_pair *pair = suite->blackwell ? &blackwell_pairs[number % COUNT(blackwell_pairs)]
-                                               : &pairs[number % COUNT(pairs)];
-    const char *preset = suite->blackwell ? "blackwell" : number % 3 == 2 ? "exact" : "hopper";
+    const tuned_case *pair = &suite->cases[number % suite->case_count];
+    const char *preset = pair->preset ? pair->preset : number % 3 == 2 ? "exact" : "hopper";
+    round->generator.huge_outliers = moebit_random_one_in(random, 2);
+    MOEBIT_PROPAGATE(set_keys(file, (key_list){{pair->key[0], pair->key[1]}}, error));
     draw_tuned_sizes(random, pair, layer, number, round);
     if (layer) {
         int64_t forms = COUNT(layer_forms) - (pair->tokens != MOEBIT_FORMAT_NVFP4);
@@ -126,10 +189,9 @@ static moebit_status plan_tuned(const moebit_selftest_group *suite, moebit_rando
         MOEBIT_PROPAGATE(moebit_case_set(file, "shards", "2", error));
     return set_keys(
         file,
-        (key_list){
-            {MOEBIT_PRESET_KEY, preset},
-            {layer ? "format" : "b_format", moebit_choice_name("format", (int)pair->weights)},
-            {layer ? "act_format" : "a_format", moebit_choice_name("format", (int)pair->tokens)}},
+        (key_list){{MOEBIT_PRESET_KEY, preset},
+                   {layer ? "format" : "b_format", format_name(pair->weights, layer)},
+                   {layer ? "act_format" : "a_format", format_name(pair->tokens, layer)}},
         error);
 }
 
