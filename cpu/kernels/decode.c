@@ -107,13 +107,13 @@ static void read_strip(const row_group *group, int64_t depth, int64_t first, int
     for (int k = (int)moebit_round_up(count, MOEBIT_NVFP4_BLOCK); k < padded;
          k += MOEBIT_NVFP4_BLOCK)
         raw->scales[k / MOEBIT_NVFP4_BLOCK] = v_all(0);
+    const float nan = type == MOEBIT_SCALES_E4M3   ? 480
+                      : type == MOEBIT_SCALES_E8M0 ? INFINITY
+                                                   : NAN;
     for (int k = 0; k < count; k += MOEBIT_NVFP4_BLOCK) {
         const vfloat scales =
             weight_scale(type, weights, (start + k) >> layout.block_shift, vector);
-        raw->scales[k / MOEBIT_NVFP4_BLOCK] =
-            type == MOEBIT_SCALES_E4M3
-                ? v_select(scales > MOEBIT_E4M3_MAX, v_all(moebit_nan()), scales)
-                : scales;
+        raw->scales[k / MOEBIT_NVFP4_BLOCK] = v_select(scales == nan, v_all(moebit_nan()), scales);
     }
 }
 

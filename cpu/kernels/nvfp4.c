@@ -23,10 +23,10 @@ static moebit_scale_range *ranges_of(const moebit_cpu_tile *tile, int64_t chunk)
     return (moebit_scale_range *)((tile_state *)tile->scratch + 1) + chunk * tile->count;
 }
 
-static token_block *tokens_of(const moebit_cpu_tile *tile, int64_t chunk)
+static token_block *tokens_of(const moebit_cpu_tile *tile, int64_t block)
 {
     return (token_block *)ranges_of(tile, moebit_chunk_count(tile->job->plan.depth)) +
-           chunk * MOEBIT_CHUNK_BLOCKS * tile->count;
+           block * tile->count;
 }
 
 static uint8_t *converted_scales(const moebit_cpu_tile *tile, int32_t route)
@@ -52,22 +52,21 @@ static int32_t convert_scales(const moebit_cpu_tile *tile, int32_t route)
     return base;
 }
 
-static token_chunk token_chunk_of(const moebit_cpu_tile *tile, int32_t route, int64_t chunk)
+static token_chunk token_chunk_of(const moebit_cpu_tile *tile, int32_t route, int64_t block)
 {
     const moebit_operand *a = &tile->job->a;
     const int64_t row = tile->routes[route] / tile->job->routes_per_row;
-    const int64_t block = chunk * MOEBIT_CHUNK_BLOCKS;
     return (token_chunk){moebit_is_mx(a->format) ? converted_scales(tile, route) + block
                                                  : moebit_scale_byte(a, row, block),
                          a->data + row * a->data_stride + block * MOEBIT_BLOCK_BYTES,
-                         tokens_of(tile, chunk) + route, tile->count};
+                         tokens_of(tile, block) + route, tile->count};
 }
 
 /* Unpacks one route's chunk, and returns its largest S. */
 static uint32_t start_chunk(const moebit_cpu_tile *tile, int32_t route, int64_t chunk,
                             int32_t shift, int32_t *row_unit)
 {
-    const token_chunk token = token_chunk_of(tile, route, chunk);
+    const token_chunk token = token_chunk_of(tile, route, chunk * MOEBIT_CHUNK_BLOCKS);
     const int32_t blocks = moebit_chunk_blocks(tile->job->plan.depth, chunk);
     float scales[MOEBIT_CHUNK_BLOCKS];
     vint all = vi_all(0), largest = vi_all(0);
@@ -83,7 +82,7 @@ static uint32_t start_chunk(const moebit_cpu_tile *tile, int32_t route, int64_t 
     const moebit_scale_range range = ranges_of(tile, chunk)[route] =
         moebit_measure_scales((uint32_t)all[0], (uint32_t)largest[0], row_unit);
     const float shifted = moebit_pow2(-range.unit - shift);
-    token_block *unpacked = tokens_of(tile, chunk) + route;
+    token_block *unpacked = tokens_of(tile, chunk * MOEBIT_CHUNK_BLOCKS) + route;
     for (int32_t block = 0; block < blocks; block++, unpacked += token.block_stride) {
         unpack_token(token.codes + block * MOEBIT_BLOCK_BYTES, unpacked);
         unpacked->scale = scales[block] * shifted;
@@ -116,9 +115,9 @@ INLINE vfloat base_factor(vint base)
     return (vfloat)vi_shift_left(base + 9 - MOEBIT_BASE_UNIT, 23);
 }
 
-/* Stores the columns [first, end) of the strip that starts at `strip_col`. */
-static void store_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind, int64_t strip_col,
-                        int64_t first, int64_t end, const moebit_chunk_header *last)
+/* Stores the columns [first, end) of the strip that starts at `strip_col`, or adds to them. */
+NOT_INLINED void store_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind, int64_t strip_col,
+                             int64_t first, int64_t end, const moebit_chunk_header *last, bool adds)
 {
     const tile_state *state = tile->scratch;
     const bool mx = moebit_is_mx(tile->job->a.format);
@@ -133,7 +132,8 @@ static void store_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind, int6
             if (mx)
                 unit *=
                     base_factor(bases_of(last, (int)v)) * base_factor(vi_all(state->bases[route]));
-            v_store_codes(out + col, 4, end - col, (vint)(sums * unit));
+            const vfloat before = adds ? v_load_floats(out + col, end - col) : v_all(0);
+            v_store_codes(out + col, 4, end - col, (vint)(before + sums * unit));
         }
         const uint64_t nan_cols = state->odd[route] ? UINT64_MAX : last->odd_rows;
         for (int64_t col = first; nan_cols != 0 && col < end; col++)
@@ -141,31 +141,36 @@ static void store_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind, int6
     }
 }
 
-/* Leaves the totals, and returns the last header. Not inlined: see rounding.h. */
+/* Leaves the totals of blocks [first, end), and returns the last header. Not inlined: see
+ * rounding.h. */
 NOT_INLINED const moebit_chunk_header *add_strip(const moebit_cpu_tile *tile, moebit_nvfp4_sum kind,
                                                  const moebit_strip_layout *layout,
-                                                 const uint8_t *strip)
+                                                 const uint8_t *strip, int64_t first, int64_t end)
 {
-    const int64_t depth = tile->job->plan.depth;
+    const bool mx = moebit_is_mx(tile->job->a.format);
     tile_state *state = tile->scratch;
     memset(state->totals, 0, (size_t)tile->count * sizeof *state->totals);
     const moebit_chunk_header *header = NULL;
-    for (int64_t index = 0; index < moebit_chunk_count(depth); index++) {
+    for (int64_t block = first, blocks = 0; block < end; block += blocks) {
+        const int64_t index = block / MOEBIT_CHUNK_BLOCKS, skipped = block % MOEBIT_CHUNK_BLOCKS;
+        blocks = moebit_least(MOEBIT_CHUNK_BLOCKS - skipped, end - block);
         const moebit_chunk_place place = moebit_chunk_at(layout, index);
         header = (const void *)(strip + place.header);
-        const strip_chunk chunk = {header,
-                                   weight_chunk_at(strip, place),
-                                   kind,
-                                   moebit_is_mx(tile->job->a.format),
-                                   tile->count,
-                                   place.count / MOEBIT_NVFP4_BLOCK,
-                                   ranges_of(tile, index),
-                                   tokens_of(tile, index),
-                                   state};
+        const strip_chunk chunk = {
+            header,
+            {strip + place.scales + (skipped >> mx) * STRIP_ROWS,
+             strip + place.codes + skipped * MOEBIT_BLOCK_BYTES * STRIP_ROWS},
+            kind,
+            mx,
+            tile->count,
+            (int32_t)blocks,
+            ranges_of(tile, index),
+            tokens_of(tile, block),
+            state};
         int32_t left[TILE_ROUTES];
         const int32_t left_count = nvfp4_add_narrow(&chunk, left);
         for (int32_t i = 0; i < left_count; i++)
-            nvfp4_add_wide(&chunk, token_chunk_of(tile, left[i], index), &state->totals[left[i]]);
+            nvfp4_add_wide(&chunk, token_chunk_of(tile, left[i], block), &state->totals[left[i]]);
     }
     return header;
 }
@@ -187,6 +192,8 @@ static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
     const moebit_nvfp4_sum kind = moebit_nvfp4_sum_of(tile->job);
     const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, &tile->job->b);
     const bool mx = moebit_is_mx(tile->job->a.format), cuts = kind != MOEBIT_NVFP4_EXACT;
+    const int64_t blocks = layout.depth / MOEBIT_NVFP4_BLOCK,
+                  slice = tile->job->plan.slice / MOEBIT_NVFP4_BLOCK;
     const uint8_t *strip = strip_of(&tile->job->b, tile->expert, first);
     moebit_round_toward_zero(cuts);
     for (int64_t col = first - first % STRIP_ROWS; col < end;
@@ -196,8 +203,16 @@ static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
             moebit_round_toward_zero(false);
             redo_odd_rows(tile, true, from, to);
             moebit_round_toward_zero(cuts);
-        } else {
-            store_strip(tile, kind, col, from, to, add_strip(tile, kind, &layout, strip));
+            continue;
+        }
+        store_strip(tile, kind, col, from, to,
+                    add_strip(tile, kind, &layout, strip, 0, moebit_least(slice, blocks)), false);
+        for (int64_t block = slice; block < blocks; block += slice) {
+            const moebit_chunk_header *last =
+                add_strip(tile, kind, &layout, strip, block, moebit_least(block + slice, blocks));
+            moebit_round_toward_zero(false);
+            store_strip(tile, kind, col, from, to, last, true);
+            moebit_round_toward_zero(cuts);
         }
     }
     moebit_round_toward_zero(false);

@@ -39,7 +39,7 @@ INLINE void unpack_block(const strip_chunk *chunk, const vint *to_units, int64_t
                                     block_scales(chunk->weights, chunk->mx, block, v, to_units[v]));
     UNROLLED
     for (int line = 0; line < BLOCK_SHARE(chunk->mx); line += LINE_BYTES)
-        __builtin_prefetch(chunk->weights.scales + AHEAD_BYTES + block * BLOCK_SHARE(chunk->mx) +
+        __builtin_prefetch(chunk->weights.codes + AHEAD_BYTES + block * BLOCK_SHARE(chunk->mx) +
                            line);
 }
 

@@ -178,16 +178,15 @@ INLINE void multiply(weight_block (*weights)[STRIP_VECTORS], const piece *pieces
     }
 }
 
-INLINE void add_exactly(const packed_strip *strip, moebit_element_type type, int64_t first,
-                        int64_t end)
+INLINE void add_exactly(const packed_strip *strip, moebit_element_type type, int32_t routes,
+                        int64_t first, int64_t end)
 {
     const piece *pieces = strip->tokens;
-    const int32_t routes = strip->routes;
     dot_sums(*restrict sums)[STRIP_VECTORS] = strip->sums;
     const double q_unit = type == MOEBIT_ELEMENT_E2M1 ? 0.5 : 1;
     vdouble scales[STRIP_VECTORS][2] = {0};
-    for (int64_t k = first; k < end; k += BLOCK) {
-        const weight_chunk chunk = weights_at(strip, 4, k);
+    weight_chunk chunk = weights_at(strip, 4, first);
+    for (int64_t k = first; k < end; chunk = advance(strip, 4, chunk, k, BLOCK), k += BLOCK) {
         prefetch_weights(strip, 4, k, BLOCK);
         if ((k & ((1 << strip->layout.block_shift) - 1)) == 0) {
             UNROLLED
@@ -220,14 +219,16 @@ INLINE void add_exactly(const packed_strip *strip, moebit_element_type type, int
     }
 }
 
-INLINE void add_steps(const packed_strip *strip, moebit_scales_type type, int blocks,
+INLINE void add_steps(const packed_strip *shared, moebit_scales_type type, int blocks,
                       int32_t routes, dot_sums (*sums)[STRIP_VECTORS], int64_t first, int64_t end)
 {
+    const packed_strip copy = *shared, *strip = &copy;
     const float reach = moebit_pow2(strip->plan->model.grid_bits + 1);
     const float unit_in_scale = type == MOEBIT_SCALES_E8M0 ? 1 : 0x1p-3f;
-    for (int64_t k = first; k < end; k += blocks * BLOCK) {
-        const weight_chunk chunk = weights_at(strip, 4, k);
-        prefetch_weights(strip, 4, k, blocks * BLOCK);
+    const int step = blocks * BLOCK;
+    weight_chunk chunk = weights_at(strip, 4, first);
+    for (int64_t k = first; k < end; chunk = advance(strip, 4, chunk, k, step), k += step) {
+        prefetch_weights(strip, 4, k, step);
         weight_block weights[SPAN / BLOCK][STRIP_VECTORS];
         vfloat scales[STRIP_VECTORS], to_units[STRIP_VECTORS];
         UNROLLED
@@ -262,27 +263,42 @@ INLINE void add_steps(const packed_strip *strip, moebit_scales_type type, int bl
                                              sums[route][v].chain);
         }
         if (left_count > 0)
-            take_steps(strip, k, k + 1, left, left_count);
+            take_steps(shared, k, k + 1, left, left_count);
     }
 }
 
-static void extend_exactly(const packed_strip *shared, int64_t first, int64_t end)
+/* A lone route gets loops of its own, which use each weight as they unpack it. */
+#define WITH_ROUTES(strip, function, first, end)           \
+    ((strip)->routes == 1 ? function(strip, 1, first, end) \
+                          : function(strip, (strip)->routes, first, end))
+
+INLINE void add_any_exactly(const packed_strip *shared, int32_t routes, int64_t first, int64_t end)
 {
     const packed_strip strip = *shared;
     if (strip.type == MOEBIT_ELEMENT_INT4)
-        add_exactly(&strip, MOEBIT_ELEMENT_INT4, first, end);
+        add_exactly(&strip, MOEBIT_ELEMENT_INT4, routes, first, end);
     else
-        add_exactly(&strip, MOEBIT_ELEMENT_E2M1, first, end);
+        add_exactly(&strip, MOEBIT_ELEMENT_E2M1, routes, first, end);
+}
+
+INLINE void add_any_steps(const packed_strip *strip, int32_t routes, int64_t first, int64_t end)
+{
+    if (!moebit_is_mx(strip->format))
+        add_steps(strip, MOEBIT_SCALES_E4M3, 1, routes, strip->sums, first, end);
+    else if (strip->plan->model.products == BLOCK)
+        add_steps(strip, MOEBIT_SCALES_E8M0, 1, routes, strip->sums, first, end);
+    else
+        add_steps(strip, MOEBIT_SCALES_E8M0, 2, routes, strip->sums, first, end);
+}
+
+static void extend_exactly(const packed_strip *strip, int64_t first, int64_t end)
+{
+    WITH_ROUTES(strip, add_any_exactly, first, end);
 }
 
 static void extend_steps(const packed_strip *strip, int64_t first, int64_t end)
 {
-    if (!moebit_is_mx(strip->format))
-        add_steps(strip, MOEBIT_SCALES_E4M3, 1, strip->routes, strip->sums, first, end);
-    else if (strip->plan->model.products == BLOCK)
-        add_steps(strip, MOEBIT_SCALES_E8M0, 1, strip->routes, strip->sums, first, end);
-    else
-        add_steps(strip, MOEBIT_SCALES_E8M0, 2, strip->routes, strip->sums, first, end);
+    WITH_ROUTES(strip, add_any_steps, first, end);
 }
 
 const packed_method exact_by_limbs = {start_exact, extend_exactly};

@@ -35,6 +35,18 @@ INLINE void prefetch_weights(const packed_strip *strip, int bits, int64_t k, int
         __builtin_prefetch(ahead + line);
 }
 
+/* From the weights at k to those `count` further on. */
+INLINE weight_chunk advance(const packed_strip *strip, int bits, weight_chunk weights, int64_t k,
+                            int count)
+{
+    if (__builtin_expect((k + count) % MOEBIT_CHUNK == 0, 0))
+        return weights_at(strip, bits, k + count);
+    const bool ends_block = ((k + count) & ((1 << strip->layout.block_shift) - 1)) == 0;
+    return (weight_chunk){weights.scales +
+                              (ends_block ? STRIP_ROWS * strip->layout.scale_bytes : 0),
+                          weights.codes + count * bits / 8 * STRIP_ROWS};
+}
+
 /* A constant wherever it is used. */
 typedef struct decoder {
     moebit_element_type type;

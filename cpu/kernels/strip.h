@@ -44,7 +44,7 @@ INLINE vint weight_scale_bytes(weight_chunk weights, int64_t block, int vector)
     return v_load_u8(weights.scales + block * STRIP_ROWS + vector * LANES);
 }
 
-/* What multiplies the elements of a block, or 1. A NaN of E4M3 gives 480. */
+/* What multiplies the elements of a block, or 1. A NaN byte gives 480 or infinity. */
 INLINE vfloat weight_scale(moebit_scales_type type, weight_chunk weights, int64_t block, int vector)
 {
     switch (type) {
@@ -52,7 +52,8 @@ INLINE vfloat weight_scale(moebit_scales_type type, weight_chunk weights, int64_
         return (vfloat)((weight_scale_bytes(weights, block, vector) << MOEBIT_PACKED_SCALE_SHIFT) +
                         (vint)v_all(0x1p-9f));
     case MOEBIT_SCALES_E8M0:
-        return v_e8m0_decode(weight_scale_bytes(weights, block, vector));
+        return (vfloat)vi_max(weight_scale_bytes(weights, block, vector) << 23,
+                              (vint)v_all(0x1p-127f));
     case MOEBIT_SCALES_BF16:
         return v_bf16_decode(
             v_load_u16(weights.scales + 2 * (block * STRIP_ROWS + vector * LANES)));
