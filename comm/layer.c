@@ -37,6 +37,31 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
     return true;
 }
 
+/* Every rank holds a shared expert that is kept apart, and its output becomes shared_output. */
+static bool run_shared_expert(moebit_comm *comm, moebit_layer_call *call)
+{
+    moebit_moe_args *args = &call->plan.args, own = *args;
+    moebit_finalize_args *last = &call->reduction.args;
+    const moebit_tensor *output = moebit_finalize_output(last);
+    call->shared_apart = args->shared != NULL;
+    if (!args->shared || args->latent)
+        return true;
+    if (args->weights && args->weights->shared_experts > 0)
+        return moebit_unsupported(comm->context,
+                                  "across ranks, shared weights exclude num_shared_experts");
+    if (!moebit_expect_tensor(comm->context, "the output", output, MOEBIT_FLOATS))
+        return false;
+    own.y =
+        moebit_comm_matrix(comm, output->dtype, moebit_tensor_rows(output), args->shared->hidden);
+    if (moebit_ok(comm->context))
+        moebit_execute(comm->context, moebit_shared_compose, &own);
+    if (call->rank_share.dispatches || comm->config.rank == 0) /* an all-reduce adds it once */
+        last->shared_output = own.y;
+    args->shared = NULL;
+    args->shared_gate_weight = args->shared_weights = args->shared_input = (moebit_tensor){0};
+    return moebit_ok(comm->context);
+}
+
 static bool expect_whole_layer(moebit_context *context, const moebit_moe_args *args)
 {
     const char *local_only = args->weights && args->weights->norm_weight
@@ -166,7 +191,7 @@ moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *para
         copy_arguments(comm->context, call, args) &&
         (call->rank_share.parallel.scheme != MOEBIT_SCHEME_HYBRID ||
          moebit_choose_hybrid_path(comm, call)) &&
-        expect_whole_layer(comm->context, &call->plan.args) &&
+        run_shared_expert(comm, call) && expect_whole_layer(comm->context, &call->plan.args) &&
         check_weighted_tokens(comm->context, call) &&
         moebit_moe_check(comm->context, &call->plan) && check_origin(comm, call) &&
         check_experts(comm->context, call) && check_scheme(comm->context, call)) {

@@ -24,6 +24,7 @@ typedef struct moebit_layer_call {
     moebit_route_args route;
     moebit_replicas_args replicas;
     void *shard_streams[MOEBIT_MAX_SHARDS];
+    bool shared_apart;       /* the call came with `shared` */
     moebit_range experts;    /* the ids of this rank's */
     moebit_weights unshared; /* the same weights, taking the shared experts for routed ones */
 

@@ -64,6 +64,7 @@ void moebit_agree_on_layer(moebit_comm *comm, moebit_layer_call *call)
     if (!rank_share->dispatches || rank_share->gathers)
         moebit_agree(comm, "the number of tokens", plan->tokens);
     moebit_agree(comm, "num_experts", plan->num_experts);
+    moebit_agree(comm, "whether there are shared weights", call->shared_apart);
     moebit_agree(comm, "top_k", plan->top_k);
     agree_on_weights(comm, plan->args.weights, rank_share->slices > 1);
     moebit_agree_choice(comm, "router_weight_on_input", "router_weight_on_input",

@@ -239,27 +239,21 @@ static moebit_tensor run_gate(moebit_context *context, const block *layer)
     return gate;
 }
 
-static moebit_tensor run_shared(moebit_context *context, const block *layer,
-                                const moebit_tensor *gate)
+static void run_shared(moebit_context *context, const block *layer, const moebit_tensor *y)
 {
     const moebit_weights *shared = layer->given.shared;
-    const moebit_dtype dtype = moebit_finalize_output(&layer->finalize)->dtype;
     moebit_finalize_args sum;
     moebit_finalize_defaults(&sum, sizeof sum);
     if (shared->norm_weight) {
         sum.variant = MOEBIT_FINALIZE_EXPERT_NORM;
         sum.eps = layer->finalize.eps;
     }
-    const moebit_tensor y =
-        new_rows(context, layer, moebit_is_float(dtype) ? dtype : MOEBIT_DTYPE_BF16, layer->hidden);
-    run_dense(context, layer,
-              (moebit_moe_args){.weights = shared,
-                                .finalize = &sum,
-                                .x = layer->input,
-                                .y = y,
-                                .last_stage = MOEBIT_STAGE_FINALIZE},
-              gate);
-    return y;
+    const moebit_moe_args args = {.weights = shared,
+                                  .finalize = &sum,
+                                  .x = layer->input,
+                                  .y = *y,
+                                  .last_stage = MOEBIT_STAGE_FINALIZE};
+    run_dense(context, layer, args, &layer->routed.shared_weights);
 }
 
 /* A copy of latent rows in another type. */
@@ -362,10 +356,25 @@ void moebit_block_compose(moebit_context *context, const void *opaque)
         return;
     if (moebit_present(&args->shared_gate_weight))
         layer.routed.shared_weights = run_gate(context, &layer);
-    if (args->shared && args->last_stage == MOEBIT_STAGE_FINALIZE)
-        layer.finalize.shared_output = run_shared(context, &layer, &layer.routed.shared_weights);
+    if (args->shared && args->last_stage == MOEBIT_STAGE_FINALIZE) {
+        const moebit_dtype dtype = moebit_finalize_output(&layer.finalize)->dtype;
+        layer.finalize.shared_output = new_rows(
+            context, &layer, moebit_is_float(dtype) ? dtype : MOEBIT_DTYPE_BF16, layer.hidden);
+        run_shared(context, &layer, &layer.finalize.shared_output);
+    }
     if (args->latent)
         run_latent(context, &layer);
     else
         run_layer(context, &layer.routed);
+}
+
+void moebit_shared_compose(moebit_context *context, const void *opaque)
+{
+    const moebit_moe_args *args = opaque;
+    block layer;
+    if (!open_block(context, &layer, args))
+        return;
+    if (moebit_present(&args->shared_gate_weight))
+        layer.routed.shared_weights = run_gate(context, &layer);
+    run_shared(context, &layer, &args->y);
 }

@@ -49,4 +49,7 @@ void moebit_moe_compose(moebit_context *context, const void *opaque);
 const char *moebit_block_argument(const moebit_moe_args *args);
 void moebit_block_compose(moebit_context *context, const void *opaque);
 
+/* Likewise, but y gets the output of `shared` alone. */
+void moebit_shared_compose(moebit_context *context, const void *opaque);
+
 #endif

@@ -2,8 +2,9 @@
 
 import importlib
 
+import numpy as np
 import pytest
-from support import assert_same_bits, solved
+from support import assert_same_bits, normal, solved
 
 import moebit
 
@@ -174,3 +175,23 @@ def test_int4_has_the_bits_of_compressed_tensors(format, dtype, group):
     assert_same_bits(ours.data, nibbles[:, ::2] | nibbles[:, 1::2] << 4)
     values = moebit.dequantize(ours.data, ours.scale, format, out_dtype=dtype)
     assert_same_bits(values, codes * scale.repeat_interleave(group, 1))
+
+
+@pytest.mark.parametrize("scheme", moebit.choices("scheme"))
+def test_a_hash_and_a_gated_shared_expert_run_across_ranks(scheme):
+    router = {"routing_method": "grouped_topk", "scoring": "sqrtsoftplus"}
+    case, _ = solved("moe", format="bf16", shared_format="bf16", tokens=7, **router)
+    case = case.replace(
+        hash_table=np.array([[0, 3], [2, 1], [3, 2]]),
+        token_ids=np.array([2, 0, 1, 1, 0, 2, 1]),
+        shared_gate_weight=normal(1, 128) / 8,
+    )
+    whole = case.run().results["y"].astype(np.float32)
+    split = case.replace(parallel=scheme, ranks=2).run().results["y"].astype(np.float32)
+    assert (np.linalg.norm(split - whole, axis=1) < 0.01 * np.linalg.norm(whole, axis=1)).all()
+
+
+def test_latent_projections_are_refused_across_ranks():
+    case, _ = solved("moe", latent_format="bf16")
+    with pytest.raises(moebit.UnsupportedError, match="a latent projection does not run across"):
+        case.replace(parallel="ep", ranks=2).run()

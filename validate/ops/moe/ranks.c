@@ -151,6 +151,8 @@ static void start_layer(players *all, int32_t index, moebit_moe_args call)
                                            &last.norm_out,
                                            &last.residual_out,
                                            &route.token_ids,
+                                           &call.shared_input,
+                                           &call.shared_weights,
                                            NULL};
         if (moebit_count_elements(&call.x_token_scale) == tokens)
             call.x_token_scale =
