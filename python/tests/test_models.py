@@ -195,3 +195,13 @@ def test_latent_projections_are_refused_across_ranks():
     case, _ = solved("moe", latent_format="bf16")
     with pytest.raises(moebit.UnsupportedError, match="a latent projection does not run across"):
         case.replace(parallel="ep", ranks=2).run()
+
+
+def test_the_parts_decide_which_inputs_are_read():
+    case, _ = solved("moe", format="mxfp4", shared_format="fp8_block", latent_format="nvfp4")
+    powers = case.replace(scale_type="ue8m0")
+    assert powers.run().results["y"].tobytes() != case.run().results["y"].tobytes()
+    with pytest.raises(moebit.InvalidError, match="scale_type has no effect"):
+        powers.replace(shared_act_format="bf16").run()
+    with pytest.raises(moebit.InvalidError, match="latent_w13_input_scale has no effect"):
+        case.replace(latent_act_format="bf16").run()

@@ -83,6 +83,42 @@ static moebit_combine combine_in_force(const moebit_settings *settings)
     return (moebit_combine)moebit_numerics_in_force(&settings->numerics, "combine");
 }
 
+/* The shared expert's or the projections' weights as the layer will take them. */
+static moebit_weights_args part_in_force(const moebit_file *file,
+                                         const moebit_layer_arguments *layer, bool shared)
+{
+    moebit_weights_args part = shared ? layer->shared : layer->latent;
+    moebit_inherit_keys(file, shared ? moebit_shared_fields : moebit_latent_fields, &layer->weights,
+                        &part);
+    return part;
+}
+
+static void unread_by_parts(const moebit_file *file, const moebit_layer_arguments *layer,
+                            moebit_unread *found)
+{
+    static const char *const names[][2] = {{"latent_w13_input_scale", "latent_w2_input_scale"},
+                                           {"shared_w13_input_scale", "shared_w2_input_scale"}};
+    const char *why = "since the activations of these weights have no static scale; leave it out";
+    for (int shared = 0; shared < 2; shared++) {
+        const moebit_weights_args part = part_in_force(file, layer, shared);
+        if (moebit_has_input_scales(part.act_format, part.per_token_scale))
+            continue;
+        moebit_unread_tensor(found, &part.w13_input_scale, names[shared][0], why);
+        moebit_unread_tensor(found, &part.w2_input_scale, names[shared][1], why);
+    }
+}
+
+static bool has_part_with(const moebit_file *file, const moebit_settings *settings,
+                          moebit_format act_format)
+{
+    for (int shared = 0; shared < 2 && settings->operation == &moebit_moe_operation; shared++) {
+        const moebit_weights_args part = part_in_force(file, settings->arguments, shared);
+        if (moebit_present(&part.w13) && part.act_format == act_format)
+            return true;
+    }
+    return false;
+}
+
 static void unread_by_layer(const moebit_file *file, const moebit_settings *settings,
                             moebit_unread *found)
 {
@@ -92,6 +128,7 @@ static void unread_by_layer(const moebit_file *file, const moebit_settings *sett
     if (weights.layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP)
         weights.layout = layer->w13_layout;
     moebit_unread_by_weights(&weights, found);
+    unread_by_parts(file, layer, found);
     moebit_unread_key(found,
                       layer->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR &&
                           moebit_format_describe(weights.format)->block == 0,
@@ -126,7 +163,8 @@ static void contradicted_by_router(const moebit_file *file, const moebit_route_a
                             rows);
 }
 
-static void unread_numerics(const moebit_settings *settings, moebit_unread *found)
+static void unread_numerics(const moebit_file *file, const moebit_settings *settings,
+                            moebit_unread *found)
 {
     const moebit_operation *operation = settings->operation;
     const moebit_numerics *numerics = &settings->numerics;
@@ -147,6 +185,7 @@ static void unread_numerics(const moebit_settings *settings, moebit_unread *foun
     moebit_unread_key(found,
                       numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0 &&
                           format != MOEBIT_FORMAT_FP8_BLOCK &&
+                          !has_part_with(file, settings, MOEBIT_FORMAT_FP8_BLOCK) &&
                           numerics->gemm1_out != MOEBIT_GEMM1_OUT_FP8_BLOCK,
                       "scale_type", "unless something is quantized to fp8_block");
 }
@@ -177,7 +216,7 @@ static void find_unread(const moebit_file *file, const moebit_settings *settings
         return;
     if (route)
         contradicted_by_router(file, route, found);
-    unread_numerics(settings, found);
+    unread_numerics(file, settings, found);
 }
 
 bool moebit_take_unread(const moebit_file *file, moebit_settings *settings, moebit_unread *found)

@@ -21,6 +21,8 @@ class RoutingMethodType(IntEnum):
     Sigmoid = 8
     TopKSigmoid = 9
     Unspecified = 10
+    LogitBiasSigmoidRenorm = 11
+    LogitBiasSigmoid = 12
 
 
 class ActivationType(IntEnum):

@@ -136,7 +136,11 @@ def test_mxint4_is_bf16_after_widening():
     assert_same_bits(y, c_results(case, numerics="trtllm")["y"])
 
 
-@pytest.mark.parametrize("method", list(fi.RoutingMethodType)[:10], ids=lambda method: method.name)
+@pytest.mark.parametrize(
+    "method",
+    [m for m in fi.RoutingMethodType if m.name != "Unspecified"],
+    ids=lambda method: method.name,
+)
 def test_routing_methods_and_replay(method):
     case = checkpoint("256,128,8,1" if method.name == "Llama4" else "256,128,8,2")
     bias, replay = random(8, seed=1), torch.full((7, int(case.metadata["top_k"])), -1).short()

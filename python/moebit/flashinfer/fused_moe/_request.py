@@ -59,7 +59,12 @@ ROUTING_METHODS = (
     "sigmoid",
     "topk_sigmoid",
 )
-BIASED_METHODS = ("deepseek_v3", "minimax2")  # which read routed_scaling_factor too
+LOGIT_BIAS_METHODS = {
+    RoutingMethodType.LogitBiasSigmoidRenorm: "logit_bias_sigmoid_renorm",
+    RoutingMethodType.LogitBiasSigmoid: "logit_bias_sigmoid",
+}
+# These read routed_scaling_factor too.
+BIASED_METHODS = ("deepseek_v3", "minimax2", *LOGIT_BIAS_METHODS.values())
 
 
 @dataclass(kw_only=True)
@@ -253,7 +258,9 @@ class Request:
         method = RoutingMethodType(self.routing_method_type)
         require(method != RoutingMethodType.Unspecified, "Unspecified is not a routing method")
         # The kernels ignore what their method does not read, and moebit refuses it.
-        name = ROUTING_METHODS[method]
+        name = LOGIT_BIAS_METHODS.get(method) or ROUTING_METHODS[method]
+        if method in LOGIT_BIAS_METHODS:
+            require(self.routing_bias is not None, f"{method.name} requires routing_bias")
         grouped = (self.n_group or 0) > 1 and name == "deepseek_v3"
         biased = name in BIASED_METHODS
         return options | present(
