@@ -101,7 +101,7 @@ def test_the_validators_glue_keeps_each_layer_of_the_suite():
         for name, arguments in invocations(case):
             y = getattr(fi, name)(**arguments)
             y = (y if torch.is_tensor(y) else y[0])[:, : case["w2"].shape[1]]
-            verdict = case.with_results({"y": y}).judge(causes=False).verdict
+            verdict = case.with_results({"y": y}).replace(partial=True).judge(causes=False).verdict
             assert verdict in ("identical", "consistent"), (title, name)
             compared += 1
     assert compared >= 40
