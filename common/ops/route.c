@@ -133,8 +133,10 @@ static moebit_score score_of(moebit_scoring scoring)
         return MOEBIT_SCORE_SIGMOID;
     case MOEBIT_SCORING_SQRTSOFTPLUS:
         return MOEBIT_SCORE_SQRTSOFTPLUS;
+    case MOEBIT_SCORING_NONE:
+        break;
     }
-    return MOEBIT_SCORE_LOGIT; /* refused by the checks */
+    return MOEBIT_SCORE_LOGIT;
 }
 
 static void describe_method(const moebit_route_plan *plan, moebit_route_job *job)

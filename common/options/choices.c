@@ -52,7 +52,7 @@ static const struct {
     {"tile_rule", NAMES("flashinfer", "launcher", "launcher_192")},
     {"pairing", NAMES("all", "rows")},
     {"routing_method", NAMED(MOEBIT_ROUTING_METHODS(METHOD_NAME))},
-    {"scoring", NAMES("softmax", "sigmoid", "sqrtsoftplus")},
+    {"scoring", NAMES("softmax", "sigmoid", "sqrtsoftplus", "none")},
     {"norm_variant", NAMES("none", "single_rounding", "round_then_weight", "weight_first")},
     {"finalize_variant", NAMES("trtllm", "cutedsl_two_stage", "cutedsl_atomic", "trtllm_allreduce",
                                "cutedsl_allreduce", "expert_norm", "boundary")},

@@ -32,6 +32,7 @@ typedef enum moebit_scoring {
     MOEBIT_SCORING_SOFTMAX,
     MOEBIT_SCORING_SIGMOID,
     MOEBIT_SCORING_SQRTSOFTPLUS,
+    MOEBIT_SCORING_NONE, /* the logits are the scores */
 } moebit_scoring;
 
 /* A field that is marked for other methods must stay at its default. */

@@ -23,7 +23,7 @@ static const struct {
     {"routing_method", NAMES("default", "renormalize", "deepseek_v3", "llama4", "renormalize_naive",
                              "topk", "sigmoid_renorm", "minimax2", "sigmoid", "topk_sigmoid",
                              "grouped_topk", "logit_bias_sigmoid_renorm", "logit_bias_sigmoid")},
-    {"scoring", NAMES("softmax", "sigmoid", "sqrtsoftplus")},
+    {"scoring", NAMES("softmax", "sigmoid", "sqrtsoftplus", "none")},
     {"norm_variant", NAMES("none", "single_rounding", "round_then_weight", "weight_first")},
     {"finalize_variant", NAMES("trtllm", "cutedsl_two_stage", "cutedsl_atomic", "trtllm_allreduce",
                                "cutedsl_allreduce", "expert_norm", "boundary")},

@@ -116,6 +116,7 @@ static bool read_method(const moebit_recomputation *run, router *r)
     moebit_score right = traits.weight_rule == MOEBIT_WEIGHT_SOFTMAX     ? MOEBIT_SCORE_SOFTMAX
                          : traits.weight_rule == MOEBIT_WEIGHT_SIGMOID   ? MOEBIT_SCORE_SIGMOID
                          : !general || scoring == MOEBIT_SCORING_SOFTMAX ? traits.score
+                         : scoring == MOEBIT_SCORING_NONE                ? MOEBIT_SCORE_LOGIT
                          : scoring == MOEBIT_SCORING_SQRTSOFTPLUS        ? MOEBIT_SCORE_SQRTSOFTPLUS
                                                                          : MOEBIT_SCORE_SIGMOID;
     r->score = r->flaw == SOFTMAX   ? MOEBIT_SCORE_SOFTMAX
