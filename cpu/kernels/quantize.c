@@ -200,6 +200,43 @@ static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t fi
         v_store_codes(data + col, 1, end - col, fp8_code(encoding, read_row(&source, col, end)));
 }
 
+INLINE vint int4_codes(moebit_int4_scale scale, vfloat x)
+{
+    const vfloat y =
+        scale.by_reciprocal ? x * (1 / scale.value) : v_round_to(scale.rounding, x / scale.value);
+    const vfloat clamped = v_min(v_max(v_select(y == y, y, v_all(0)), v_all(-8)), v_all(7));
+    return ((vint)(clamped + 0x1.8p23f) + 8) & 0xF; /* the sum's low bits are the integer */
+}
+
+static void quantize_int4(const moebit_quantize_job *job, int64_t row, int64_t first, int64_t end)
+{
+    const source_row source = open_row(&job->source, row);
+    const int size = moebit_format_block(job->out.format);
+    const bool bf16 = moebit_scales_type_of(job->out.format) == MOEBIT_SCALES_BF16;
+    for (int64_t start = first * size; start < end * size; start += size) {
+        vfloat above = v_all(0), below = v_all(0);
+        for (int64_t col = start; col < start + size; col += LANES) {
+            const vfloat x = read_row(&source, col, start + size);
+            above = v_select(x > above, x, above);
+            below = v_select(-x > below, -x, below);
+        }
+        vint most = (vint)above, least = (vint)below;
+        REDUCE(most, vi_max);
+        REDUCE(least, vi_max);
+        const moebit_int4_scale scale =
+            moebit_int4_scale_of(job->recipe, -((vfloat)least)[0], ((vfloat)most)[0],
+                                 source.x.dtype, bf16 ? MOEBIT_DTYPE_BF16 : MOEBIT_DTYPE_F16);
+        *moebit_scale_word(&job->out, row, start) =
+            bf16 ? moebit_bf16_encode(scale.value) : moebit_f16_encode(scale.value);
+        for (int64_t col = start; col < start + size; col += 2 * LANES) {
+            const vint low = int4_codes(scale, read_row(&source, col, start + size));
+            const vint high = int4_codes(scale, read_row(&source, col + LANES, start + size));
+            v_store_codes(job->out.data + row * job->out.data_stride + col / 2, 1, LANES,
+                          v_evens(low, high) | v_odds(low, high) << 4);
+        }
+    }
+}
+
 /* fp8_tensor and the formats without scales. */
 static void convert(const moebit_quantize_job *job, int64_t row, int64_t first, int64_t end)
 {
@@ -266,6 +303,8 @@ void KERNEL(quantize)(const void *any, int64_t row, int64_t first, int64_t end)
     case MOEBIT_FORMAT_INT4_G128:
     case MOEBIT_FORMAT_INT4_FP16:
     case MOEBIT_FORMAT_INT4_G128_FP16:
+        quantize_int4(job, row, first, end);
+        break;
     case MOEBIT_FORMAT_NONE: /* and any format without vector code */
         quantize_one_by_one(job, row, first, end);
         break;
