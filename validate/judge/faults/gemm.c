@@ -109,6 +109,8 @@ static bool overflow_f16(moebit_recomputation *run)
     if (run->step != result->last || moebit_result_format(result) != MOEBIT_FORMAT_NONE)
         return false;
     moebit_tensor rows = moebit_parameter_of(run) ? moebit_input(run, "gemm2") : (moebit_tensor){0};
+    if (rows.data && moebit_tensor_cols(&rows) != result->cols) /* latent rows are narrower */
+        return false;
     float *values = moebit_edit_result(run, result->name).data;
     bool any = false;
     for (int64_t first = 0; values && first < result->rows * result->cols; first += result->cols) {
