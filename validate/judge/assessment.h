@@ -22,6 +22,9 @@ moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
 moebit_numerics moebit_without_noise(const moebit_stage_result *result,
                                      const moebit_numerics *start, const moebit_numerics *nearest);
 
+/* Whether a preset is moebit's own, or that of a kernel which has a layer in the case's formats. */
+bool moebit_preset_suits(const moebit_stage_result *result, moebit_preset preset);
+
 /* A preset with what the case holds put back. False if the two do not go together. */
 bool moebit_preset_as_stated(const moebit_judge_state *judge, moebit_preset preset,
                              moebit_numerics *numerics);

@@ -19,13 +19,11 @@
 
 /* Models that say what the result is come before those that fit it. */
 static const moebit_fault_model *const catalogue[] = {
-    moebit_scale_faults,         moebit_quantizer_faults,
-    moebit_layout_faults,        moebit_routing_faults,
-    moebit_router_faults,        moebit_function_faults,
-    moebit_rank_faults,          moebit_block_scale_faults,
-    moebit_kernel_layout_faults, moebit_unloaded_faults,
-    moebit_gemm_faults,          moebit_shared_faults,
-    moebit_buffer_faults,        NULL,
+    moebit_scale_faults,    moebit_quantizer_faults,   moebit_layout_faults,
+    moebit_routing_faults,  moebit_router_faults,      moebit_function_faults,
+    moebit_rank_faults,     moebit_block_scale_faults, moebit_kernel_layout_faults,
+    moebit_unloaded_faults, moebit_stream_k_faults,    moebit_gemm_faults,
+    moebit_shared_faults,   moebit_buffer_faults,      NULL,
 };
 
 typedef struct candidate {
@@ -259,6 +257,11 @@ int moebit_find_causes(moebit_stage_result *result, const moebit_assessment *ass
     result->focused = false;
     if (count == 0 && !*assessment->pattern)
         count = moebit_guess_at_foreign_values(result, assessment, causes);
+    if ((count == 0 || !causes[0].reproduces) && assessment->strict && !*assessment->pattern) {
+        moebit_cause guess;
+        if (moebit_guess_at_stream_k(result, assessment, &guess))
+            count = lead_with(guess, causes, count);
+    }
     uint32_t last_bits_traits = 0;
     moebit_cause last_bits = {.stage = moebit_step_name(MOEBIT_STEP_FINALIZE),
                               .distance = baseline,

@@ -5,16 +5,6 @@
 
 #define LISTED 4
 
-/* Presets that are named for no other project's kernel compute any layer. */
-static bool is_candidate(const moebit_stage_result *result, moebit_preset preset)
-{
-    moebit_format format = moebit_choice_key(result->inputs, "format", "format", 0);
-    moebit_format act_format = moebit_choice_key(result->inputs, "act_format", "format", 0);
-    return preset == MOEBIT_PRESET_EXACT || preset == MOEBIT_PRESET_HOPPER ||
-           preset == MOEBIT_PRESET_BLACKWELL ||
-           moebit_preset_has_kernel(preset, format, act_format);
-}
-
 /* One token rules out most presets, so it is tried first: the first that is not all zeros. */
 static bool gives_every_value(moebit_stage_result result, const moebit_numerics *numerics)
 {
@@ -47,7 +37,7 @@ void moebit_identify(moebit_stage_walk *walk, const moebit_stage_result *result)
         return;
     for (int preset = 0; preset < presets && moebit_judge_ok(judge); preset++) {
         moebit_numerics numerics;
-        if (preset != (int)judge->stated.preset && is_candidate(result, preset) &&
+        if (preset != (int)judge->stated.preset && moebit_preset_suits(result, preset) &&
             moebit_preset_as_stated(judge, preset, &numerics) &&
             gives_every_value(*result, &numerics))
             walk->kernels[walk->kernel_count++] = numerics;

@@ -7,11 +7,12 @@
 
 #define PASSES 3
 #define REMEMBERED 256
-#define PROGRESS 0.98 /* a smaller gain is chance */
-#define TELLING 0.7   /* and a choice that gains less is not worth naming */
-#define UNRELATED 0.7 /* a mean root distance at which nearer means nothing */
-#define HOPELESS 0.35 /* one that no rounding accounts for */
-#define NEARLY 0.15   /* and one that the order of a sum may */
+#define PROGRESS 0.98  /* a smaller gain is chance */
+#define TELLING 0.7    /* and a choice that gains less is not worth naming */
+#define UNRELATED 0.7  /* a mean root distance at which nearer means nothing */
+#define HOPELESS 0.35  /* one that no rounding accounts for */
+#define LAST_BITS 0.05 /* one that leaves no flipped codes */
+#define NEARLY 0.15    /* and one that the order of a sum may */
 
 typedef struct search {
     const moebit_stage_result *result;
@@ -19,6 +20,7 @@ typedef struct search {
     moebit_hypothesis_score score;
     moebit_numerics *tried; /* spelt out; room for REMEMBERED, or NULL */
     int tried_count;
+    bool large;
 } search;
 
 /* The best only gets better, so numerics that were tried once need no second try. */
@@ -96,6 +98,20 @@ static bool quantizes_sums(const moebit_numerics *numerics)
     return moebit_numerics_in_force(numerics, "gemm1_out") == MOEBIT_GEMM1_OUT_FP8_BLOCK;
 }
 
+/* Chance must bring in neither one more quantizer, which widens what passes, nor a tensor core's
+ * model, which makes the rest of a large search slow. */
+static double least_progress(const search *state, const moebit_numerics *numerics)
+{
+    const moebit_numerics *best = &state->best->numerics;
+    if (quantizes_sums(numerics) && !quantizes_sums(best))
+        return TELLING;
+    int model = moebit_numerics_in_force(numerics, "accumulate");
+    return state->large && model != MOEBIT_ACCUMULATE_EXACT &&
+                   model != moebit_numerics_in_force(best, "accumulate")
+               ? TELLING
+               : PROGRESS;
+}
+
 static bool consider(search *state, moebit_numerics numerics)
 {
     const moebit_judge_state *judge = state->result->judge;
@@ -105,9 +121,7 @@ static bool consider(search *state, moebit_numerics numerics)
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
     moebit_hypothesis_score score = moebit_score_of(state->result, &candidate);
-    /* One more quantizer widens what passes, so chance must not bring it in. */
-    bool adds_quantizer = quantizes_sums(&numerics) && !quantizes_sums(&state->best->numerics);
-    if (!(score.root < (adds_quantizer ? TELLING : PROGRESS) * state->score.root &&
+    if (!(score.root < least_progress(state, &numerics) * state->score.root &&
           score.root < UNRELATED))
         return false;
     *state->best = candidate;
@@ -170,7 +184,8 @@ static bool is_needless_model(const search *state, const char *name)
     if (strcmp(name, "sm89") == 0 || strcmp(name, "sm120") == 0)
         if (has_format(state->result, "format", MOEBIT_FORMAT_NVFP4))
             return true;
-    return strncmp(name, "sm8", strlen("sm8")) == 0 && state->score.root > NEARLY;
+    return strncmp(name, "sm8", strlen("sm8")) == 0 &&
+           state->score.root > (state->large ? LAST_BITS : NEARLY);
 }
 
 static bool vary(search *state, const moebit_option *option)
@@ -275,29 +290,63 @@ moebit_numerics moebit_without_noise(const moebit_stage_result *result,
     return plainer.numerics;
 }
 
+bool moebit_preset_suits(const moebit_stage_result *result, moebit_preset preset)
+{
+    moebit_format format = moebit_choice_key(result->inputs, "format", "format", 0);
+    moebit_format act_format = moebit_choice_key(result->inputs, "act_format", "format", 0);
+    return !result->judge->layer || preset == MOEBIT_PRESET_EXACT ||
+           preset == MOEBIT_PRESET_HOPPER || preset == MOEBIT_PRESET_BLACKWELL ||
+           moebit_preset_has_kernel(preset, format, act_format);
+}
+
+/* Kernels that have such a layer come first, and so win a tie. The others are only mixtures of
+ * roundings that may fit, which in a large layer are tried with exact sums. */
+static void vary_presets(search *state)
+{
+    for (int suits = 1; suits >= 0; suits--)
+        for (int preset = 0; moebit_choices("preset")[preset]; preset++) {
+            moebit_numerics numerics = {.size = sizeof numerics, .preset = preset};
+            if (moebit_preset_suits(state->result, preset) != suits)
+                continue;
+            if (!suits && state->large)
+                numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
+            consider(state, numerics);
+        }
+}
+
+/* Whether a minor option could account for the distance that is left. The order of a sum could for
+ * any, since its terms may cancel. */
+static bool may_help(const search *state, const moebit_option *option)
+{
+    if (option->parts == MOEBIT_READS_DOT)
+        return true;
+    bool moves_choices = option->need == MOEBIT_NEEDS_4OVER6 || strstr(option->key, "_type") ||
+                         strcmp(option->key, "sigmoid") == 0 || strcmp(option->key, "tanh") == 0;
+    return state->score.root < (state->large && !moves_choices ? 2 * LAST_BITS : HOPELESS);
+}
+
 moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
                                             moebit_hypothesis *hypothesis, bool brief)
 {
     moebit_pool pool = {0};
-    search state = {
-        result, hypothesis, moebit_score_of(result, hypothesis),
-        .tried = moebit_pool_take(result->judge, &pool, REMEMBERED, sizeof(moebit_numerics))};
+    search state = {result, hypothesis, moebit_score_of(result, hypothesis),
+                    .tried =
+                        moebit_pool_take(result->judge, &pool, REMEMBERED, sizeof(moebit_numerics)),
+                    .large = moebit_is_large(result)};
     moebit_numerics start = hypothesis->numerics;
     is_new(&state, start);
     vary_roundings(&state);
     /* Another preset would undo the choices that the stages before have settled. */
     bool unsettled = !brief && (!result->judge->layer || result->first <= MOEBIT_STEP_QUANTIZE);
-    for (moebit_preset preset = MOEBIT_PRESET_EXACT; unsettled && moebit_choices("preset")[preset];
-         preset++)
-        consider(&state, (moebit_numerics){.size = sizeof start, .preset = preset});
+    if (unsettled)
+        vary_presets(&state);
     bool better = true;
     for (int pass = 0; better && pass < (brief ? 1 : PASSES); pass++) {
         better =
             (pass > 0 || hypothesis->numerics.preset != start.preset) && vary_roundings(&state);
         FOR_EACH_OPTION (option)
             if (option->search == MOEBIT_SEARCH_MAJOR ||
-                (is_searched(option) && !brief &&
-                 (state.score.root < HOPELESS || option->parts == MOEBIT_READS_DOT)))
+                (is_searched(option) && !brief && may_help(&state, option)))
                 better |= vary(&state, option);
     }
     if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0) {

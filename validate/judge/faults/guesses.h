@@ -11,4 +11,8 @@ int moebit_guess_at_zeros(const moebit_stage_result *result, moebit_cause *cause
 int moebit_guess_at_foreign_values(const moebit_stage_result *result,
                                    const moebit_assessment *assessment, moebit_cause *causes);
 
+/* stream_k.c. For errors of the size that partial sums in BF16 leave. There is at most one. */
+int moebit_guess_at_stream_k(const moebit_stage_result *result, const moebit_assessment *assessment,
+                             moebit_cause *causes);
+
 #endif
