@@ -263,6 +263,8 @@ static void settle_method(moebit_route_args *route)
         route->method = unnormalized[i][1];
         if (route->method == MOEBIT_ROUTING_GROUPED_TOPK)
             route->scoring = MOEBIT_SCORING_SIGMOID;
+        else
+            route->renormalize = true; /* the default, since these methods do not read it */
     }
 }
 

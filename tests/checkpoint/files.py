@@ -15,6 +15,7 @@ F4 = np.dtype([("pair", np.uint8)])
 TYPES = {"F32": np.float32, "F16": np.float16, "BF16": BF16, "F8_E4M3": E4M3, "F8_E8M0": E8M0}
 TYPES |= {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64, "F4": F4}
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+INT4 = np.arange(16.0) - 8
 
 
 def header_and_data(tensors, keys=None):
@@ -72,8 +73,8 @@ def refusal(folder, *options, status):
     return message
 
 
-def unpacked(data):
-    return E2M1[np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)]
+def unpacked(data, values=E2M1):
+    return values[np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)]
 
 
 def spread(scales, rows, cols):
@@ -84,6 +85,8 @@ def weights_of(case, name):
     """A case's stack in float64."""
     tensors, keys = case
     data, scale, form = tensors[name], tensors.get(name + "_scale"), keys["format"]
+    if form.startswith("int4"):
+        return unpacked(data, INT4) * spread(scale, 1, 128 if "g128" in form else 32)
     values = unpacked(data) if data.dtype == np.uint8 else data.astype(np.float64)
     if form in ("nvfp4", "mxfp4", "mxfp8"):
         block, dtype = (16, E4M3) if form == "nvfp4" else (32, E8M0)

@@ -3,11 +3,12 @@
 import json
 
 import numpy as np
-from files import BF16, E4M3, E8M0, save, spread, unpacked
+from files import BF16, E4M3, E8M0, INT4, save, spread, unpacked
 
 EXPERTS, HIDDEN, WIDTH = 12, 256, 128
 BLOCK = "model.layers.1.mlp."
 NVFP4_GROUP = {"num_bits": 4, "type": "float", "group_size": 16, "strategy": "tensor_group"}
+INT4_GROUP = {"num_bits": 4, "type": "int", "group_size": 32, "strategy": "group"}
 CONFIGS = {
     "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
     "compressed": {
@@ -18,11 +19,12 @@ CONFIGS = {
     "fp8_tensor": {"quant_method": "fp8", "activation_scheme": "static"},
     "fp8_token": {"quant_method": "modelopt", "quant_algo": "fp8_per_channel_per_token"},
     "fp8_block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "int4": {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": INT4_GROUP}}},
     "bf16": None,
 }
 
 
-def random_module(rng, form, rows, cols, block=(128, 128)):
+def random_module(rng, form, rows, cols, block=(128, 128), group=32, scale_type=BF16):
     """A module's tensors by their last names, and its values."""
     if form == "bf16":
         weight = rng.normal(0, 0.1, (rows, cols)).astype(BF16)
@@ -40,6 +42,11 @@ def random_module(rng, form, rows, cols, block=(128, 128)):
         values = weight.astype(np.float64) * spread(scale, *block)[:rows, :cols]
         return {"weight": weight, name: scale}, values
     data = rng.integers(0, 256, (rows, cols // 2), np.uint8)
+    if form == "int4":
+        scale = rng.uniform(0.01, 0.04, (rows, cols // group)).astype(scale_type)
+        tensors = {"weight_packed": data.view(np.int32), "weight_scale": scale}
+        values = unpacked(data, INT4) * spread(scale, 1, group)
+        return tensors | {"weight_shape": np.array([rows, cols], np.int32)}, values
     if form == "mxfp4":
         scale = rng.integers(118, 124, (rows, cols // 32), np.uint8)
         values = unpacked(data) * spread(scale.view(E8M0), 1, 32)
@@ -71,7 +78,7 @@ class Model:
             random_module(self.rng, form, *shape, **self.options)
             for shape in [(width, self.hidden)] * 2 + [(self.hidden, width)]
         )
-        for name in [name for name, tensor in gate[0].items() if tensor.ndim < 2]:
+        for name in [name for name, tensor in gate[0].items() if tensor.size == 1]:
             if "weight" in name and not self.unequal:
                 old, new = np.float64(up[0][name]), np.float64(gate[0][name])
                 up = up[0], up[1] * old / new if "global" in name else up[1] / old * new

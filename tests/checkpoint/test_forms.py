@@ -299,3 +299,109 @@ def test_a_pointer_of_git_lfs_is_named(tmp_path, name):
     folder = Model("modelopt", 32, 32).save(tmp_path, shards=3)
     (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
     assert f"{name}: this is a Git LFS pointer" in refusal(folder, status=2)
+
+
+@pytest.mark.parametrize(
+    ("group", "scale_type", "form"),
+    [
+        (32, BF16, "int4"),
+        (64, BF16, "int4"),
+        (128, BF16, "int4_g128"),
+        (32, np.float16, "int4_fp16"),
+        (128, np.float16, "int4_g128_fp16"),
+    ],
+)
+def test_int4_keeps_its_codes_and_scales(tmp_path, group, scale_type, form):
+    model = Model("int4", group=group, scale_type=scale_type)
+    case = imported(model.save(tmp_path))
+    assert formats(case) == (form, "bf16")
+    assert_values(case, model.w13, model.w2)
+    moebit("check", tmp_path / "case", "--checkpoint", tmp_path)
+    assert_decodes(tmp_path, model.w13, model.w2)
+
+
+def test_packed_integers_that_are_not_int4(tmp_path):
+    model = Model("int4", 64, 64, group=16)
+    assert "for each 16 weights" in refusal(model.save(tmp_path), status=3)
+    model = Model("int4", 64, 64)
+    model.tensors["experts.3.up_proj.weight_shape"][1] = 32
+    assert "says 32 inputs" in refusal(model.save(tmp_path), status=3)
+    del model.config["quantization_config"]
+    assert "packed integers" in refusal(model.save(tmp_path), status=3)
+
+
+MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+ROWS = FP8 | {"qscheme": "per_channel"}
+BLOCKS = FP8 | {"qscheme": "per_block", "block_size": [128, 128]}
+GROUPS = FP8 | {"qscheme": "per_group", "group_size": 128, "is_dynamic": True}
+
+
+def quark(form, weight, tokens, **settings):
+    model = Model(form, 128, 128)
+    scheme = {"weight": weight, "input_tensors": tokens, "output_tensors": None}
+    model.config["quantization_config"] = {"quant_method": "quark", "global_quant_config": scheme}
+    model.config["quantization_config"] |= settings
+    return model
+
+
+@pytest.mark.parametrize(
+    ("form", "weight", "tokens", "keys"),
+    [
+        ("mxfp4", MX, None, {"act_format": "bf16"}),
+        ("mxfp4", MX, MX | {"scale_calculation_mode": "even"}, {"recipe": "compressed_tensors"}),
+        ("mxfp4", MX, MX | {"scale_calculation_mode": "floor"}, {"recipe": "ocp"}),
+        ("fp8_tensor", FP8, FP8, {"act_format": "fp8_tensor"}),
+        ("fp8_token", ROWS, ROWS | {"is_dynamic": True}, {"act_format": "fp8_token"}),
+        ("fp8_block", BLOCKS, GROUPS, {"act_format": "fp8_block"}),
+    ],
+)
+def test_quark(tmp_path, form, weight, tokens, keys):
+    model = quark(form, weight, tokens)
+    case = imported(model.save(tmp_path))
+    assert case[1].items() >= (keys | {"format": form}).items()
+    assert_values(case, model.w13, model.w2)
+    moebit("lint", tmp_path)
+
+
+def test_quark_takes_the_scheme_of_a_pattern_first_and_refuses_others(tmp_path):
+    named = {"*.mlp.experts.*": {"weight": MX, "input_tensors": None}}
+    assert formats(imported(quark("mxfp4", FP8, FP8, layer_quant_config=named).save(tmp_path))) == (
+        "mxfp4",
+        "bf16",
+    )
+    assert "says fp8_tensor" in refusal(quark("mxfp4", FP8, FP8).save(tmp_path), status=2)
+    for model, words in (
+        (quark("mxfp4", MX, MX | {"dtype": "fp6_e2m3"}), "fp6_e2m3"),
+        (quark("mxfp4", [MX, FP8], MX), "two stages"),
+        (quark("mxfp4", MX, MX | {"scale_calculation_mode": "ceil"}), "ceil"),
+        (quark("mxfp4", MX, MX, algo_config=[{"online_r1_rotation": True}]), "rotates"),
+    ):
+        assert words in refusal(model.save(tmp_path), status=3)
+
+
+def test_the_names_and_formats_of_deepseek_v4(tmp_path):
+    model = Model("mxfp4", 128, 128)
+    shared = model.add_expert("shared_experts", "fp8_block", 128)
+    scheme = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    model.config |= {"model_type": "deepseek_v4", "quantization_config": scheme}
+    tensors, model.tensors = model.tensors, {"gate.bias": np.zeros(EXPERTS, np.float32)}
+    for name, tensor in tensors.items():
+        for old, new in (("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")):
+            name = name.replace(old, new)
+        name = name.replace("weight_scale_inv", "scale").replace("weight_scale", "scale")
+        packed = tensor.dtype == np.uint8
+        model.tensors[name] = (
+            tensor.view(E8M0 if "scale" in name else np.int8) if packed else tensor
+        )
+    tensors, keys = case = imported(model.save(tmp_path, block="layers.3.ffn."))
+    assert_values(case, model.w13, model.w2)
+    assert (weights_of((tensors, {"format": "fp8_block"}), "shared_w2") == shared[1]).all()
+    assert formats(case) == ("mxfp4", "mxfp8")
+    assert (keys["shared_format"], keys["scale_type"]) == ("fp8_block", "ue8m0")
+    assert "in 39 quantized modules" in moebit("lint", tmp_path).stderr
+    model.tensors["experts.1.w1.scale"].view(np.uint8)[5, 1] = 0xFF
+    found = moebit("lint", model.save(tmp_path, block="layers.3.ffn."), status=1).stdout
+    assert found.split()[:2] == ["nan_scale", "layers.3.ffn.experts.1.w1.scale:"]
+    model.config["expert_dtype"] = "fp8"
+    assert "says fp8" in refusal(model.save(tmp_path, block="layers.3.ffn."), status=2)

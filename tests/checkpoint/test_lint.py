@@ -145,3 +145,13 @@ def test_a_missing_shard_or_layer_is_an_error(tmp_path):
     assert "the shard elsewhere.safetensors is missing" in moebit("lint", folder, status=2).stderr
     assert "no tensor has that layer" in moebit("lint", folder, "--layer", 9, status=2).stderr
     moebit("lint", folder, "--layer", 1, "--prefix", "model")
+
+
+def test_int4_has_its_own_zero(tmp_path):
+    model = Model("int4", 64, 32)
+    for expert, word in ((2, 0x88888888), (7, 0)):
+        model.tensors[f"experts.{expert}.up_proj.weight_packed"].view(np.uint32)[3, :4] = word
+        model.tensors[f"experts.{expert}.up_proj.weight_scale"][3, 0] = 0
+    assert findings(model.save(tmp_path))[0] == [
+        ("zero_scale", "experts.7.up_proj.weight_scale", 7)
+    ]

@@ -276,3 +276,16 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
     assert "not among" in engine.check(status=2)
     engine.keys |= {"local_expert_offset": "0", "format": "mxfp4"}
     assert "converted weights are not compared" in engine.check(status=3)
+
+
+def test_a_shared_expert_apart_is_compared_too(tmp_path):
+    model = Model("mxfp4", 64, 32)
+    model.config["quantization_config"] = None
+    model.add_shared_expert("modelopt", 48)
+    tensors, keys = imported(model.save(tmp_path))
+    del tensors["out.y"]
+    assert "of 13 experts" in check(tmp_path, tensors, keys, status=0)["detail"]
+    tensors["shared_w13"] = np.roll(tensors["shared_w13"], 48, 1)
+    tensors["shared_w2_global_scale"] *= 2
+    found = {tensor for _, tensor in summary(check(tmp_path, tensors, keys))}
+    assert found == {"shared_w13", "shared_w2_global_scale"}

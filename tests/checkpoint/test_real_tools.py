@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from files import BF16, imported, moebit, refusal, save, weights_of
+from files import BF16, distances, imported, moebit, refusal, save, weights_of
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -83,20 +83,18 @@ def gate_first(w13):
     return torch.cat([w13[:, 0::2], w13[:, 1::2]], 1)
 
 
-@pytest.mark.parametrize("original", [True, False])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_layer_of_each_family_computes_what_transformers_does(tmp_path, family, original):
+def test_a_whole_model_in_bf16_and_shards(tmp_path, family):
     model = new_model(family)
-    model.save_pretrained(tmp_path, save_original_format=original, max_shard_size="300KB")
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     x = torch.randn(1, 16, HIDDEN).bfloat16()
     save(tmp_path / "x", {"x": x.float().numpy().astype(BF16)})
     case, _ = imported(tmp_path, "--format", "bf16", "--activations", tmp_path / "x")
     with torch.no_grad():
         y = moe_block(model)(x)
-    y = (y[0] if isinstance(y, tuple) else y).reshape(16, HIDDEN).double().numpy()
-    distances = np.linalg.norm(case["out.y"].astype(float) - y, axis=1) / np.linalg.norm(y, axis=1)
-    assert distances.max() < 0.02  # transformers rounds each step to BF16
+    y = (y[0] if isinstance(y, tuple) else y).double().numpy()
+    assert distances(case["out.y"], y).max() < 0.02  # transformers rounds each step to BF16
 
 
 def edit_config(folder, **changes):
@@ -202,6 +200,7 @@ def compress(folder, scheme):
         ("FP8", "fp8_tensor", "fp8_tensor"),
         ("FP8_DYNAMIC", "fp8_token", "fp8_token"),
         ("FP8_BLOCK", "fp8_block", "fp8_block"),
+        ("W4A16", "int4_g128", "bf16"),
     ],
 )
 def test_compressed_tensors(tmp_path, scheme, form, act_form):
@@ -214,9 +213,12 @@ def test_compressed_tensors(tmp_path, scheme, form, act_form):
         assert (tensors["w2_input_scale"] == (300 if act_form == "nvfp4" else 0.03125)).all()
 
 
-def test_integer_weights_of_compressed_tensors_are_refused_by_name(tmp_path):
-    compress(tmp_path, "W4A16")
-    assert "pack-quantized" in refusal(tmp_path, status=3)
+@pytest.mark.parametrize(
+    ("scheme", "words"), [("W8A16", "8-bit int"), ("W4A16_ASYM", "asymmetric")]
+)
+def test_other_integers_of_compressed_tensors_are_refused_by_name(tmp_path, scheme, words):
+    compress(tmp_path, scheme)
+    assert words in refusal(tmp_path, status=3)
 
 
 @pytest.fixture(scope="module")
