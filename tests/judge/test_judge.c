@@ -102,7 +102,8 @@ TEST(a_quantizer_has_the_same_bytes_or_the_same_values)
     ((uint8_t *)editable(file, "out.x_scale").data)[0] = 100; /* of a block of zeros */
     assert_judged(file, MOEBIT_VERDICT_CONSISTENT, "the same values, but not the same bytes");
     ((uint8_t *)editable(file, "out.x").data)[32 + 20] ^= 1;
-    assert_judged(file, MOEBIT_VERDICT_WRONG, "row 1, column 40, block 1");
+    assert_judged(file, MOEBIT_VERDICT_WRONG, "(row 1, block 1, maximum ");
+    assert_holds(last->detail, "in column 40 has code 0xb (-1.5), expected 0xa (-1)");
 }
 
 TEST(a_sum_may_have_any_order_but_not_another_value)

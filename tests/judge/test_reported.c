@@ -28,6 +28,9 @@ static const struct report {
     {"sqrtsoftplus-route", NULL, NULL, NULL},
     {"group-mask-zero", NULL, "R9", "masked with 0"},
     {"weight-cancels", NULL, "R10", "(score + bias) - bias"},
+    {"amax-bf16", NULL, "B5", "is rounded to BF16 before its scale is taken"},
+    {"mx-scale-floor", NULL, "B5", "the scale bytes are too high"},
+    {"int4", NULL, NULL, NULL},
 };
 
 static moebit_file *reported(const char *name)
@@ -56,6 +59,8 @@ TEST(each_report_gets_its_cause_and_no_other)
             snprintf(ids + strlen(ids), 5, "%s%s", i ? " " : "", judgement->causes[i]->id);
         if (judgement->verdict != MOEBIT_VERDICT_WRONG || strcmp(ids, at->causes) != 0)
             fail_case("%s, with the causes \"%s\"", moebit_verdict_name(judgement->verdict), ids);
+        const char *visits = strstr(judgement->detail, "all of them visit");
+        assert_true(!visits || !strstr(visits + 1, "all of them visit"));
         if (!strstr(judgement->detail, at->words))
             assert_holds(judgement->causes[0]->description, at->words);
     }

@@ -169,6 +169,8 @@ static const probe probes[] = {
     DENSE_PAIR("int4-g128-fp16", "format=int4_g128_fp16",
                "INT4 with FP16 scales for groups of 128"),
     PAIR("bf16", "format=bf16", "BF16"),
+    {"quantize-nvfp4-linear", "quantize", "256,16,1,1", 24, EDGES, 0, "",
+     "ties, saturation, underflow and zeros, with linear scales"},
     {"quantize-fp8-token", "quantize", "256,16,1,1", 24, EDGES, 0, "format=fp8_token",
      "ties, zeros and the floor of the scale"},
     ROUTE("default", "default", "16,16,60,4"),

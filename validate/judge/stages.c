@@ -2,6 +2,7 @@
 
 #include "common/numerics/formats.h"
 #include "validate/judge/faults/faults.h"
+#include "validate/judge/quantizer/review.h"
 
 #define CONVINCING 0.25  /* of the nearest variant's distance is left by a fault, at most */
 #define BEYOND_CHANCE 12 /* flipped codes; any noise may flip the same few as a fault does */
@@ -144,6 +145,29 @@ static void seek_causes(moebit_stage_walk *walk, moebit_stage_result *result,
     }
 }
 
+/* A quantizer's blocks decide, since a row's distance overlooks the small ones. */
+static moebit_finding *adopt_review(moebit_stage_walk *walk, moebit_stage_result *result,
+                                    moebit_assessment *assessment, const moebit_review *review)
+{
+    bool same = assessment->worst == 0 && review->wrong_rows == 0;
+    if (!same) {
+        assessment->verdict = review->wrong_rows ? MOEBIT_VERDICT_WRONG : MOEBIT_VERDICT_CONSISTENT;
+        assessment->named = review->numerics;
+        assessment->wrong = review->wrong;
+        assessment->wrong_rows = review->wrong_rows;
+    }
+    if (review->cause_count > 0 && !walk->judge->options.no_causes) {
+        memcpy(walk->causes, review->causes, sizeof review->causes);
+        walk->cause_count = review->cause_count;
+    } else if (review->wrong_rows > 0) {
+        seek_causes(walk, result, assessment);
+    }
+    moebit_finding *finding = moebit_describe(result, assessment);
+    if (finding && !same)
+        finding->detail = review->detail;
+    return finding;
+}
+
 /* False if the result was not stored. */
 static bool judge_result(moebit_stage_walk *walk, moebit_stage_result result)
 {
@@ -153,9 +177,12 @@ static bool judge_result(moebit_stage_walk *walk, moebit_stage_result result)
         moebit_narrow_kernels(walk, &result);
     moebit_assessment assessment = {.stated = walk->numerics};
     moebit_assess(&result, &assessment);
-    if (moebit_judge_ok(walk->judge))
+    moebit_review review;
+    bool reviewed = moebit_review_quantizer(&result, &walk->numerics, &review);
+    if (!reviewed && moebit_judge_ok(walk->judge))
         seek_causes(walk, &result, &assessment);
-    const moebit_finding *finding = moebit_describe(&result, &assessment);
+    const moebit_finding *finding = reviewed ? adopt_review(walk, &result, &assessment, &review)
+                                             : moebit_describe(&result, &assessment);
     if (!moebit_judge_ok(walk->judge))
         return false;
     walk->findings[walk->finding_count++] = finding;

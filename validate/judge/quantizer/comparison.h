@@ -22,6 +22,7 @@ typedef struct moebit_comparison {
     int64_t across;  /* blocks in a row; a tile counts once in each of its rows */
     uint8_t *faults; /* by block */
     int64_t wrong_scales, wrong_elements, other_bytes; /* blocks */
+    int others;                                        /* recipes whose scales fit as well */
 } moebit_comparison;
 
 /* The elements of one row that share a scale. */
@@ -30,7 +31,7 @@ typedef struct moebit_block {
     const float *x; /* the first `given` of them; the rest is padding */
     int64_t given;
     float amax;
-    double step;  /* what an element of 1 stands for, under the stored scale */
+    double step;   /* what an element of 1 stands for, under the stored scale */
     bool is_exact; /* dividing by the step rounds nothing */
 } moebit_block;
 
@@ -58,8 +59,8 @@ void moebit_name_scale_fault(const moebit_comparison *pair, uint32_t recipes,
 static inline void moebit_add_cause(moebit_review *review, const char *id, const char *description)
 {
     if (review->cause_count < MOEBIT_MAX_CAUSES)
-        review->causes[review->cause_count++] =
-            (moebit_cause){id, moebit_step_name(MOEBIT_STEP_QUANTIZE), description, .reproduces = true};
+        review->causes[review->cause_count++] = (moebit_cause){
+            id, moebit_step_name(MOEBIT_STEP_QUANTIZE), description, .reproduces = true};
 }
 
 #endif

@@ -113,6 +113,9 @@ void moebit_name_element_faults(const moebit_comparison *pair, moebit_review *re
         moebit_block block = moebit_block_at(pair, index);
         for (int kind = 0; kind < ROUNDING_COUNT; kind++)
             explaining[index] |= (uint32_t)(first_unlike(pair, &block, kind) < 0) << kind;
+        /* Right elements under a scale that was spoilt afterwards look the same. */
+        if (pair->faults[index] & MOEBIT_WRONG_SCALE)
+            explaining[index] &= ~MOEBIT_BIT(UNROUNDED_SCALE);
     }
     int before = review->cause_count;
     for (int round = 0; explaining && round < MOST_KINDS && left > 0; round++) {

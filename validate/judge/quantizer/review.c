@@ -91,6 +91,8 @@ static void compare_under(moebit_comparison *best, const moebit_numerics *numeri
                                     : fresh.wrong_elements != best->wrong_elements
                                         ? fresh.wrong_elements < best->wrong_elements
                                         : fresh.other_bytes < best->other_bytes);
+    best->others += fresh.faults && best->faults && fresh.wrong_scales == most;
+    fresh.others = fresh.wrong_scales == most ? best->others : 0;
     if (!fresh.faults || !better) {
         moebit_recomputation_release(&fresh.run);
         return;
@@ -154,7 +156,12 @@ static void say_example(const moebit_comparison *pair, int fault, char *text)
 static const char *describe(const moebit_comparison *pair, bool stated)
 {
     char text[TEXT_BYTES] = "";
-    const char *recipe = moebit_choice_name("recipe", (int)pair->numerics.recipe);
+    char recipe[64] = "";
+    moebit_append(recipe, sizeof recipe, "%s",
+                  moebit_choice_name("recipe", (int)pair->numerics.recipe));
+    if (pair->others)
+        moebit_append(recipe, sizeof recipe, " (or %d other%s)", pair->others,
+                      pair->others > 1 ? "s" : "");
     int64_t blocks = pair->stored.rows * pair->across;
     if (pair->wrong_scales) {
         moebit_append(text, TEXT_BYTES, "the scales of %" PRId64 " of %" PRId64 " blocks %s %s",
@@ -227,19 +234,19 @@ bool moebit_review_quantizer(const moebit_stage_result *result, const moebit_num
         return false;
 
     *review = (moebit_review){.numerics = is_own_recipe(&best, stated) ? *stated : best.numerics};
-    for (int64_t row = 0; row < best.stored.rows; row++) {
-        bool wrong = false;
+    review->wrong = moebit_pool_take(judge, &judge->pool, best.stored.rows, sizeof(bool));
+    for (int64_t row = 0; review->wrong && row < best.stored.rows; row++) {
         for (int64_t index = row * best.across; index < (row + 1) * best.across; index++)
-            wrong |= best.faults[index] != 0;
-        review->wrong_rows += wrong;
+            review->wrong[row] |= best.faults[index] != 0;
+        review->wrong_rows += review->wrong[row];
     }
-    if (review->wrong_rows)
-        review->detail = describe(&best, stated->recipe != 0);
+    review->detail = describe(&best, stated->recipe != 0);
     if (best.wrong_scales && stated->recipe)
         name_other_recipe(&best, recipes, review);
     if (best.wrong_scales && review->cause_count == 0)
         moebit_name_scale_fault(&best, allowed, review);
-    if (best.wrong_elements)
+    /* What becomes of the elements under a scale that overflowed is no second fault. */
+    if (best.wrong_elements && !(review->cause_count && strcmp(review->causes[0].id, "B7") == 0))
         moebit_name_element_faults(&best, review);
     moebit_recomputation_release(&best.run);
     return moebit_judge_ok(judge);

@@ -7,8 +7,9 @@
 
 typedef struct moebit_review {
     moebit_numerics numerics; /* with the recipe that fits best */
+    bool *wrong;              /* by row */
     int64_t wrong_rows;
-    const char *detail; /* where it is wrong, or NULL if it is not */
+    const char *detail;
     moebit_cause causes[MOEBIT_MAX_CAUSES];
     int cause_count;
 } moebit_review;

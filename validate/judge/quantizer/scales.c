@@ -6,6 +6,8 @@
 #include "common/numerics/recipe_nvfp4.h"
 
 #define LOG2_SLOP 0x1p-17 /* of a maximum, within which an fp32 logarithm rounds to an integer */
+#define HUGE_MAXIMUM 0x1p110f
+#define HIGHEST_FLOOR 0.25f
 
 typedef enum mistake {
     BF16_MAXIMUM,
@@ -132,13 +134,51 @@ static int64_t count_misses(const moebit_comparison *pair, moebit_recipe recipe,
     return misses;
 }
 
+/* Whether the wrong scales are all one value, and belong to the least blocks or to the largest. */
+static bool name_limit(const moebit_comparison *pair, moebit_review *review)
+{
+    float most[2] = {0, 0}; /* of the maxima, by being wrong */
+    float least = INFINITY, stored = NAN, lowest = INFINITY;
+    bool above = true;
+    for (int64_t index = 0; index < pair->stored.rows * pair->across; index++) {
+        moebit_block block = moebit_block_at(pair, index);
+        bool wrong = pair->faults[index] & MOEBIT_WRONG_SCALE;
+        float scale = moebit_block_scale(&pair->stored, block.row, block.first);
+        if (wrong && most[true] > 0 && moebit_bits(scale) != moebit_bits(stored))
+            return false;
+        if (wrong) {
+            stored = scale;
+            least = fminf(least, block.amax);
+            above &= scale > moebit_block_scale(&pair->expected, block.row, block.first);
+        }
+        /* Zeros are right under any scale. */
+        lowest = block.amax > 0 ? fminf(lowest, scale) : lowest;
+        most[wrong] = fmaxf(most[wrong], block.amax);
+    }
+    moebit_judge_state *judge = pair->result->judge;
+    if (least > HUGE_MAXIMUM && least > most[false])
+        moebit_add_cause(review, "B7",
+                         moebit_report_text(judge,
+                                            "the scale overflows for a maximum of %.4g or more, "
+                                            "and becomes %.4g",
+                                            (double)least, (double)stored));
+    else if (above && stored <= HIGHEST_FLOOR && stored == lowest && most[false] > most[true])
+        moebit_add_cause(
+            review, "B8",
+            moebit_report_text(judge, "the scales have a floor of %.4g, which the recipe has not",
+                               (double)stored));
+    return review->cause_count > 0;
+}
+
 void moebit_name_scale_fault(const moebit_comparison *pair, uint32_t recipes, moebit_review *review)
 {
+    if (name_limit(pair, review))
+        return;
     int64_t ordinary = 0;
     for (int64_t index = 0; index < pair->stored.rows * pair->across; index++)
         if (pair->faults[index] & MOEBIT_WRONG_SCALE) {
             float amax = moebit_block_at(pair, index).amax;
-            ordinary += amax > 0x1p-110f && amax < 0x1p110f;
+            ordinary += amax > 0x1p-110f && amax < HUGE_MAXIMUM;
         }
     int64_t least = (ordinary + 9) / 10;
     const char *text = NULL;

@@ -136,8 +136,10 @@ static void say_expert(description *about, const moebit_tensor *ids, int64_t wor
         int64_t visits[2] = {0};
         for (int64_t row = 0; row < result->rows; row++)
             visits[about->assessment->wrong[row]] += row_visits(result, ids, row, id);
-        if (visits[true] == wrong && visits[false] <= wrong / 2)
+        if (visits[true] == wrong && visits[false] <= wrong / 2) {
             SAY(about, "all of them visit expert %" PRId32 "; ", id);
+            return;
+        }
     }
 }
 
