@@ -204,7 +204,7 @@ INLINE vint int4_codes(moebit_int4_scale scale, vfloat x)
 {
     const vfloat y =
         scale.by_reciprocal ? x * (1 / scale.value) : v_round_to(scale.rounding, x / scale.value);
-    const vfloat clamped = v_min(v_max(v_select(y == y, y, v_all(0)), v_all(-8)), v_all(7));
+    const vfloat clamped = v_min(v_max(v_select(v_abs(y) >= 0, y, v_all(0)), v_all(-8)), v_all(7));
     return ((vint)(clamped + 0x1.8p23f) + 8) & 0xF; /* the sum's low bits are the integer */
 }
 

@@ -151,7 +151,7 @@ moebit_tensor moebit_logits_of(moebit_judge_state *judge, moebit_pool *pool,
     moebit_tensor gain = moebit_tensor_named(judge, inputs, "gate_norm_weight");
     if (moebit_present(&gain) && x.data)
         normalize(&x, &gain, moebit_number_key(inputs, "gate_norm_eps", 1e-6f), bf16);
-    for (int64_t i = 0; logits.data && i < moebit_count_elements(&logits); i++) {
+    for (int64_t i = 0; logits.data && x.data && i < moebit_count_elements(&logits); i++) {
         const float *a = (float *)x.data + i / experts * hidden;
         const float *b = (float *)gate.data + i % experts * hidden;
         double sum = moebit_present(&bias) ? moebit_element_value(&bias, i % experts) : 0;

@@ -9,6 +9,7 @@ typedef moebit_weights_args arguments;
 
 /* The generator chooses these itself, as they must fit the layer. */
 #define KEY MOEBIT_UNDRAWN
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are strings and members. */
 #define TENSOR(prefix, name) \
     MOEBIT_INPUT(prefix #name, name), .flags = MOEBIT_ON_HOST | MOEBIT_UNDRAWN
 #define CONSTANT(name) MOEBIT_REAL("shared_" #name, name.value), .flags = KEY
@@ -34,6 +35,7 @@ typedef moebit_weights_args arguments;
     {TENSOR(prefix, w13_input_scale)},                                                            \
     {TENSOR(prefix, w2_input_scale)}
 /* clang-format on */
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 const moebit_field moebit_shared_fields[] = {
     MATRICES("shared_"),
