@@ -222,7 +222,7 @@ static moebit_tensor run_gate(moebit_context *context, const block *layer)
     numerics.accumulate =
         (moebit_accumulate)moebit_numerics_in_force(&layer->numerics, "accumulate");
     numerics.weights_type = precision;
-    moebit_route_plan plan;
+    moebit_route_plan plan = {0};
     moebit_route_defaults(&plan.args, sizeof plan.args);
     plan.args.method = MOEBIT_ROUTING_SIGMOID;
     plan.args.top_k = 1;

@@ -11,6 +11,7 @@ static moebit_tensor routed_ids(moebit_runner *runner, const moebit_layer_argume
         return ids;
     }
     moebit_route_args route = layer->route;
+    route.routed_scaling_factor = 1; /* it changes no id, and may be meant for the output */
     if (moebit_present(&route.gate_weight) && !moebit_present(&route.x))
         route.x = layer->call.x;
     ids = moebit_runner_host_tensor(runner, "routed ids", slots);
