@@ -16,7 +16,9 @@ bool moebit_next_alternative(const char **list, char word[MOEBIT_WORD_SIZE])
     if (!*list)
         return false;
     size_t length = strcspn(*list, "|");
-    snprintf(word, MOEBIT_WORD_SIZE, "%.*s", (int)length, *list);
+    size_t kept = length < MOEBIT_WORD_SIZE ? length : MOEBIT_WORD_SIZE - 1;
+    memcpy(word, *list, kept);
+    word[kept] = '\0';
     *list = (*list)[length] ? *list + length + 1 : NULL;
     return true;
 }
