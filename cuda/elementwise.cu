@@ -3,6 +3,7 @@
 #include "ref/evaluate.h"
 #include "ref/experts.h"
 #include "ref/layout.h"
+#include "ref/partial_sums.h"
 #include "ref/quantize.h"
 #include "ref/slots.h"
 
@@ -62,6 +63,8 @@ void fill_elementwise(moebit_backend_table *table)
     table->permute_rows = permute_rows;
     table->pack_topk = each_position<moebit_pack_topk_job, moebit_pack_topk_at>;
     table->slots = each_position<moebit_slots_job, moebit_slots_at>;
+    table->mask = each_position<moebit_mask_job, moebit_mask_at>;
+    table->add_part = each_position<moebit_add_part_job, moebit_add_part_at>;
     table->gate_up = each_position<moebit_gate_up_job, moebit_gate_up_at>;
     table->activate = each_position<moebit_activate_job, moebit_activate_at>;
     table->down = each_position<moebit_down_job, moebit_down_at>;

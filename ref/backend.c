@@ -24,6 +24,8 @@ void moebit_ref_backend(moebit_backend_table *table)
         .permute_rows = moebit_ref_permute_rows,
         .pack_topk = moebit_ref_pack_topk,
         .slots = moebit_ref_slots,
+        .mask = moebit_ref_mask,
+        .add_part = moebit_ref_add_part,
         .gate_up = moebit_ref_gate_up,
         .activate = moebit_ref_activate,
         .down = moebit_ref_down,

@@ -66,6 +66,8 @@ MOEBIT_INLINE float moebit_scale_sum(moebit_sum_factors factors, float sum, floa
 MOEBIT_INLINE moebit_sum_factors moebit_gate_up_factors(const moebit_gate_up_job *job,
                                                         int64_t route, moebit_sum_scales half)
 {
+    if (job->scaled)
+        half.scale = half.input = half.weight = 1;
     moebit_sum_factors factors = moebit_order_scales(
         job->scale_order, half,
         job->token_scale ? job->token_scale[route / job->routes_per_row] : 1.0f);
@@ -131,6 +133,8 @@ MOEBIT_INLINE moebit_down_factors moebit_down_factors_of(const moebit_down_job *
     const moebit_expert_scales *scales = &job->routes.scales[expert];
     const float weight = job->routes.weights[route];
     moebit_sum_scales down = scales->down;
+    if (job->scaled)
+        down.scale = down.input = down.weight = 1;
     moebit_down_factors row = {
         {1, 1, 1}, job->weighted ? weight : 1.0f, scales->down_scale, 1, false};
     const float route_scale =

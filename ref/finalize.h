@@ -117,6 +117,8 @@ MOEBIT_INLINE float moebit_finalize_add(const moebit_finalize_job *job, float su
         const float product =
             moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight));
         sum = moebit_finalize_round(job, moebit_add(flush, sum, product));
+    } else if (job->unfused) {
+        sum = moebit_add(flush, sum, moebit_mul(flush, term.value, term.weight));
     } else if (job->rounds_products) {
         sum = moebit_add(flush, sum,
                          moebit_finalize_round(job, moebit_mul(flush, term.value, term.weight)));

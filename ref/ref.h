@@ -18,6 +18,8 @@ void moebit_ref_arrange(moebit_context *context, const moebit_arrange_job *job);
 void moebit_ref_permute_rows(moebit_context *context, const moebit_permute_rows_job *job);
 void moebit_ref_pack_topk(moebit_context *context, const moebit_pack_topk_job *job);
 void moebit_ref_slots(moebit_context *context, const moebit_slots_job *job);
+void moebit_ref_mask(moebit_context *context, const moebit_mask_job *job);
+void moebit_ref_add_part(moebit_context *context, const moebit_add_part_job *job);
 void moebit_ref_gate_up(moebit_context *context, const moebit_gate_up_job *job);
 void moebit_ref_activate(moebit_context *context, const moebit_activate_job *job);
 void moebit_ref_down(moebit_context *context, const moebit_down_job *job);

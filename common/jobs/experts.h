@@ -40,6 +40,7 @@ typedef struct moebit_gate_up_job {
     bool weighted; /* the router weight goes on the sums */
     bool bf16, saturates;
     bool rounds_before_bias;
+    bool scaled;        /* the sums have their global scale already */
     moebit_view values; /* F32: sums in, gate and up out */
 } moebit_gate_up_job;
 
@@ -63,6 +64,7 @@ typedef struct moebit_down_job {
     moebit_router_weight_at weight_at; /* `sum` also if the weight is on the input */
     bool weighted; /* with `sum`: the scale carries the weight, as an atomic sum needs */
     bool rounds_before_bias, saturates;
+    bool scaled;             /* the sums have their global scale already */
     moebit_view sums;        /* F32 */
     moebit_view out;         /* BF16 */
     const int32_t *out_rows; /* optional: each local route's row; else its own */

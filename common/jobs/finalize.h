@@ -17,6 +17,7 @@ typedef struct moebit_finalize_job {
     float routed_scale;
     bool flush;
     bool rounds_products;      /* trtllm only */
+    bool unfused;              /* with rounds_products: they are rounded to fp32 only */
     bool sorted;               /* slots are added as they arrive; always with cutedsl_atomic */
     moebit_combine_dtype wire; /* 0 if the rows arrive as they are */
 

@@ -185,9 +185,10 @@ void moebit_describe_experts(moebit_chunk *part)
         .token_scale = part->x_token_scale.data,
         .routes_per_row = layer->gemm1.routes_per_row,
         .weighted = args->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR,
-        .bf16 = bf16_gate_up,
+        .bf16 = bf16_gate_up && !(weights->w13_bias && numerics->bias1 == MOEBIT_BIAS1_ACTIVATION),
         .saturates = saturates,
-        .rounds_before_bias = bf16_gate_up && numerics->bias1 == MOEBIT_ORDER_AFTER,
+        .rounds_before_bias =
+            bf16_gate_up && weights->w13_bias && numerics->bias1 != MOEBIT_BIAS1_BEFORE,
         .scale_order = numerics->scale_order,
         .values = moebit_view_of(&part->gemm1),
     };

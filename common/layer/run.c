@@ -1,6 +1,7 @@
 /* The layer, composed once from the backend's stages, a chunk of tokens at a time. */
 #include "common/layer/ids.h"
 #include "common/layer/jobs.h"
+#include "common/layer/multiply.h"
 #include "common/layer/routing.h"
 #include "common/ops/quantize.h"
 
@@ -50,9 +51,10 @@ static bool may_fuse(const moebit_moe_plan *plan)
                           moebit_present(&args->x_token_scale));
     return moebit_moe_runs(plan, MOEBIT_STAGE_GEMM1) && moebit_moe_runs(plan, MOEBIT_STAGE_GEMM2) &&
            plan->numerics.gemm1_out != MOEBIT_GEMM1_OUT_FP8_BLOCK && !wants_x &&
-           args->weights->shards == 1 && !moebit_present(&args->gemm1) &&
-           !moebit_present(&args->activation) && !moebit_present(&args->h) &&
-           !moebit_present(&args->h_scale) && !moebit_present(&args->h_token_scale);
+           !moebit_multiplies_in_parts(plan) && args->weights->shards == 1 &&
+           !moebit_present(&args->gemm1) && !moebit_present(&args->activation) &&
+           !moebit_present(&args->h) && !moebit_present(&args->h_scale) &&
+           !moebit_present(&args->h_token_scale);
 }
 
 /* TRT-LLM-gen's FP8 block GEMM stores gate and up as fp8_block before the activation. */
@@ -70,32 +72,6 @@ static void round_to_fp8_block(moebit_context *context, const moebit_chunk *part
     MOEBIT_RUN(context, dequantize, &widen);
 }
 
-/* Gate and up take turns, so that the sums of a shard are one run of columns. */
-static void multiply(moebit_context *context, const moebit_moe_plan *plan,
-                     const moebit_gemm_job *whole, const moebit_matrices *pieces)
-{
-    const int32_t shards = plan->args.weights->shards;
-    if (shards == 1) {
-        context->backend.gemm(context, whole);
-        return;
-    }
-    for (int64_t col = 0; col < whole->b.rows;) {
-        const size_t mark = context->workspace.used;
-        moebit_gemm_job jobs[MOEBIT_MAX_SHARDS];
-        for (int32_t i = 0; i < shards; i++, col += pieces++->rows) {
-            jobs[i] = *whole;
-            jobs[i].b = *pieces;
-            jobs[i].d += col;
-        }
-        if (context->backend.gemm_shards)
-            context->backend.gemm_shards(context, jobs, shards, plan->args.shard_streams);
-        else
-            for (int32_t i = 0; i < shards; i++)
-                context->backend.gemm(context, &jobs[i]);
-        context->workspace.used = mark;
-    }
-}
-
 static void run_stages(moebit_context *context, moebit_chunk *part)
 {
     const moebit_moe_plan *plan = part->plan;
@@ -111,7 +87,7 @@ static void run_stages(moebit_context *context, moebit_chunk *part)
     if (moebit_moe_runs(plan, MOEBIT_STAGE_GEMM1)) {
         layer->gemm1.d = part->gemm1.data;
         layer->gemm1.d_stride = moebit_stride(&part->gemm1);
-        multiply(context, plan, &layer->gemm1, plan->args.weights->w13_pieces);
+        moebit_multiply_gate_up(context, part);
         MOEBIT_RUN(context, gate_up, &layer->gate_up);
         if (plan->numerics.gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK)
             round_to_fp8_block(context, part);
@@ -123,7 +99,7 @@ static void run_stages(moebit_context *context, moebit_chunk *part)
     if (moebit_moe_runs(plan, MOEBIT_STAGE_GEMM2)) {
         layer->gemm2.d = moebit_take(context, part->routes * layer->down.cols, sizeof(float));
         layer->down.sums = (moebit_view){layer->gemm2.d, layer->gemm2.d_stride, MOEBIT_DTYPE_F32};
-        multiply(context, plan, &layer->gemm2, plan->args.weights->w2_pieces);
+        moebit_multiply_down(context, part);
         MOEBIT_RUN(context, down, &layer->down);
     }
 }

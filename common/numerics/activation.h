@@ -41,6 +41,8 @@ MOEBIT_INLINE float moebit_logistic(moebit_sigmoid sigmoid, float z)
         return 1 / (1 + moebit_exp(-z));
     case MOEBIT_SIGMOID_EXPF:
         return 1 / (1 + moebit_cuda_expf(-z));
+    case MOEBIT_SIGMOID_POLYNOMIAL:
+        return 1 / (1 + moebit_polynomial_exp(-z));
     case MOEBIT_SIGMOID_TANH_APPROX:
         return moebit_sigmoid_from_tanh(moebit_tanh_approx(0.5f * z));
     case MOEBIT_SIGMOID_EX2_RCP:
@@ -58,6 +60,8 @@ MOEBIT_INLINE float moebit_over_logistic(moebit_sigmoid sigmoid, float x, float 
         return x / (1 + moebit_exp(-z));
     case MOEBIT_SIGMOID_EXPF:
         return x / (1 + moebit_cuda_expf(-z));
+    case MOEBIT_SIGMOID_POLYNOMIAL:
+        return x / (1 + moebit_polynomial_exp(-z));
     case MOEBIT_SIGMOID_EX2_DIV:
         return moebit_div_full(x, 1 + moebit_exp_approx(-z));
     case MOEBIT_SIGMOID_EX2_RCP:
@@ -89,7 +93,9 @@ MOEBIT_INLINE float moebit_clamp_limit(const moebit_activation_rule *rule, float
 {
     if (moebit_form_has(rule->form, MOEBIT_CLAMPS_INFINITIES))
         return moebit_min(limit, FLT_MAX);
-    return moebit_form_has(rule->form, MOEBIT_CLAMPS_IN_BF16) ? moebit_round_bf16(limit) : limit;
+    const bool narrow = moebit_form_has(rule->form, MOEBIT_CLAMPS_IN_BF16) ||
+                        (rule->form == MOEBIT_ACTIVATION_FORM_TRITON && rule->bf16_gate);
+    return narrow ? moebit_round_bf16(limit) : limit;
 }
 
 MOEBIT_INLINE float moebit_clamp_above(const moebit_activation_rule *rule, float x, float limit)
@@ -121,7 +127,7 @@ MOEBIT_INLINE float moebit_gate_times(const moebit_activation_rule *rule, float 
 /* g * sigmoid(alpha g) */
 MOEBIT_INLINE float moebit_swish(const moebit_activation_rule *rule, float g, float alpha)
 {
-    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
+    if (moebit_form_has(rule->form, MOEBIT_FOLDS_ALPHA) && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
         return moebit_rcp_approx(1 + moebit_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
     if (moebit_divides_gate(rule))
         return moebit_over_logistic(rule->sigmoid, g, g * alpha);
@@ -137,6 +143,17 @@ MOEBIT_INLINE bool moebit_divides_by_cap(const moebit_activation_rule *rule)
 MOEBIT_INLINE float moebit_capped_tanh(const moebit_activation_rule *rule, float x, float cap)
 {
     return moebit_rule_tanh(rule, moebit_divides_by_cap(rule) ? x / cap : x * (1 / cap));
+}
+
+MOEBIT_INLINE float moebit_gelu_tanh(const moebit_activation_rule *rule, float g)
+{
+    const float root = 0.7978845608028654f, cubic = 0.044715f;
+    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS)
+        return 0.5f * fmaf(g, moebit_rule_tanh(rule, g * fmaf((root * cubic) * g, g, root)), g);
+    const float square = (cubic * g) * g;
+    const float sum =
+        rule->form == MOEBIT_ACTIVATION_FORM_SWAP_AB ? fmaf(square, g, g) : g + square * g;
+    return (0.5f * g) * (1 + moebit_rule_tanh(rule, root * sum));
 }
 
 MOEBIT_INLINE float moebit_situ(const moebit_activation_rule *rule,
@@ -165,6 +182,11 @@ MOEBIT_INLINE float moebit_swiglu(const moebit_activation_rule *rule,
 {
     if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE && !rule->bf16_gate)
         return (u * g) * moebit_logistic(rule->sigmoid, g * constants->alpha);
+    if (rule->form == MOEBIT_ACTIVATION_FORM_TORCH && moebit_adds_beta(rule)) {
+        const float z = moebit_round_bf16(g * constants->alpha);
+        return moebit_gate_times(rule, g * moebit_round_bf16(moebit_logistic(rule->sigmoid, z)),
+                                 moebit_round_bf16(u));
+    }
     if (rule->form == MOEBIT_ACTIVATION_FORM_VLLM_OAI && !rule->bf16_gate)
         return moebit_over_logistic(rule->sigmoid, u * g, g * constants->alpha);
     const float gate = moebit_swish(rule, g, constants->alpha);
@@ -234,8 +256,8 @@ MOEBIT_INLINE float moebit_activate(const moebit_activation_rule *rule,
         break;
     case MOEBIT_ACTIVATION_GELU_TANH_NO_MUL:
     case MOEBIT_ACTIVATION_GELU_TANH: {
-        const float inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
-        h = moebit_gate_times(rule, (0.5f * g) * (1 + moebit_rule_tanh(rule, inner)), u);
+
+        h = moebit_gate_times(rule, moebit_gelu_tanh(rule, g), u);
         break;
     }
     case MOEBIT_ACTIVATION_RELU2:

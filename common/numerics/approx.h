@@ -144,6 +144,29 @@ MOEBIT_INLINE float moebit_cuda_expf(float x)
     return moebit_ex2_approx(rest) * moebit_pow2(steps - 126);
 }
 
+/* The exponential of FlashInfer's batch_invariant layers: Cephes's expf, with nothing fused. */
+#define MOEBIT_POLYNOMIAL_EXP(r)                                                      \
+    (((((((1.98756915e-4f * (r) + 1.3981999507e-3f) * (r) + 8.3334519073e-3f) * (r) + \
+         4.1665795894e-2f) *                                                          \
+            (r) +                                                                     \
+        1.6666665459e-1f) *                                                           \
+           (r) +                                                                      \
+       5.0000001201e-1f) *                                                            \
+          (r) +                                                                       \
+      1) *                                                                            \
+         (r) +                                                                        \
+     1)
+#define MOEBIT_LN2_HIGH 0.693359375f
+#define MOEBIT_LN2_LOW (-2.1219444e-4f)
+
+MOEBIT_INLINE float moebit_polynomial_exp(float x)
+{
+    x = moebit_max(moebit_min(x, 88), -87);
+    const float whole = (x * MOEBIT_LOG2_E + 0x1.8p23f) - 0x1.8p23f;
+    const float rest = (x - whole * MOEBIT_LN2_HIGH) - whole * MOEBIT_LN2_LOW;
+    return MOEBIT_POLYNOMIAL_EXP(rest) * moebit_pow2((int)whole);
+}
+
 /* div.full, Triton's division, for a divisor that is not subnormal. */
 MOEBIT_INLINE float moebit_div_full(float a, float b)
 {

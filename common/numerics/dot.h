@@ -25,7 +25,24 @@ typedef struct moebit_dot_plan {
     moebit_scale_order scale_order; /* of fp8_block's scales; a is the input */
     int64_t depth;                  /* K */
     int64_t slice; /* elements in a chain of split-K; at least K if there is no split */
+    int32_t tile;  /* with long steps, the elements after which they restart; else 0 */
 } moebit_dot_plan;
+
+/* Where the long step that holds element k starts and ends. A tile has pairs of long steps while
+ * they fit, and then short ones. */
+typedef struct moebit_step_range {
+    int64_t first, end;
+} moebit_step_range;
+
+MOEBIT_INLINE moebit_step_range moebit_long_step_at(const moebit_dot_plan *plan, int64_t k)
+{
+    const int32_t at = (int32_t)(k % plan->tile),
+                  paired = plan->tile - plan->tile % (2 * MOEBIT_LONG_STEP);
+    const int32_t length = at < paired ? MOEBIT_LONG_STEP : MOEBIT_DOT_SPAN;
+    const moebit_step_range step = {k - at % length,
+                                    moebit_least(k - at % length + length, plan->depth)};
+    return step;
+}
 
 /* What the chains that have ended add up to. */
 typedef struct moebit_dot_totals {
@@ -36,7 +53,8 @@ typedef struct moebit_dot_totals {
 typedef struct moebit_dot_sum {
     float chain;
     moebit_dot_totals totals;
-    moebit_exact_sum exact; /* stands in for `chain` */
+    moebit_exact_sum exact;                                    /* stands in for `chain` */
+    moebit_factor groups[MOEBIT_LONG_STEP / MOEBIT_FP4_GROUP]; /* of a long step, so far */
 } moebit_dot_sum;
 
 MOEBIT_INLINE void moebit_dot_restart_chain(moebit_dot_sum *sum, float c)
@@ -68,6 +86,20 @@ MOEBIT_INLINE void moebit_dot_extend_chain(const moebit_dot_plan *plan, moebit_d
         sum->chain = plan->reading == MOEBIT_READ_AS_FP16
                          ? moebit_mma_lowered_step(&plan->model, a + k, b + k, step, sum->chain)
                          : moebit_mma_step(&plan->model, a + k, b + k, step, sum->chain);
+    }
+}
+
+MOEBIT_INLINE void moebit_dot_extend_long(const moebit_dot_plan *plan, moebit_dot_sum *sum,
+                                          const moebit_factor *a, const moebit_factor *b,
+                                          int64_t first, int64_t end)
+{
+    for (int64_t k = first; k < end; k += MOEBIT_FP4_GROUP) {
+        const moebit_step_range step = moebit_long_step_at(plan, k);
+        const int group = (int)(k - step.first) / MOEBIT_FP4_GROUP;
+        sum->groups[group] = moebit_mma_group(&plan->model, a + (k - first), b + (k - first));
+        if (k + MOEBIT_FP4_GROUP == step.end)
+            sum->chain =
+                moebit_mma_step_of_groups(&plan->model, sum->groups, group + 1, sum->chain);
     }
 }
 
@@ -127,7 +159,10 @@ MOEBIT_INLINE void moebit_dot_feed(const moebit_dot_plan *plan, moebit_dot_sum *
                                    moebit_interval_scales scales)
 {
     const int64_t end = moebit_least(first + MOEBIT_DOT_SPAN, plan->depth);
-    moebit_dot_extend_chain(plan, sum, a, b, (int)(end - first));
+    if (plan->tile)
+        moebit_dot_extend_long(plan, sum, a, b, first, end);
+    else
+        moebit_dot_extend_chain(plan, sum, a, b, (int)(end - first));
     if (moebit_dot_ends_chain(plan, end))
         moebit_dot_add_chain(plan, &sum->totals, moebit_dot_end_chain(plan, sum), end, scales);
 }

@@ -67,6 +67,40 @@ MOEBIT_INLINE float moebit_mma_step(const moebit_mma_model *model, const moebit_
     return moebit_mma_cut(model, (double)sum * moebit_pow2_double(top - model->grid_bits));
 }
 
+#define MOEBIT_LONG_STEP 96 /* B300's, of NVFP4 */
+
+/* A group of products as a term of a step: their sum, and the largest exponent among them. */
+MOEBIT_INLINE moebit_factor moebit_mma_group(const moebit_mma_model *model, const moebit_factor *a,
+                                             const moebit_factor *b)
+{
+    moebit_factor term = {0, model->least_exponent};
+    for (int k = 0; k < MOEBIT_FP4_GROUP; k++) {
+        term.value += a[k].value * b[k].value;
+        if (a[k].value * b[k].value != 0 && a[k].exponent + b[k].exponent > term.exponent)
+            term.exponent = a[k].exponent + b[k].exponent;
+    }
+    return term;
+}
+
+/* moebit_mma_step() for a step that is longer than what the caller holds of its operands. */
+MOEBIT_INLINE float moebit_mma_step_of_groups(const moebit_mma_model *model,
+                                              const moebit_factor *terms, int count, float c)
+{
+    double special = c;
+    int32_t top = c != 0 ? moebit_align_exponent(c, -126) : model->least_exponent;
+    for (int i = 0; i < count; i++) {
+        special += terms[i].value;
+        top = terms[i].exponent > top ? terms[i].exponent : top;
+    }
+    if (!isfinite(special))
+        return moebit_canonical((float)special);
+    const double to_grid = moebit_pow2_double(model->grid_bits - top);
+    int64_t sum = (int64_t)(c * to_grid);
+    for (int i = 0; i < count; i++)
+        sum += (int64_t)(terms[i].value * to_grid);
+    return moebit_mma_cut(model, (double)sum * moebit_pow2_double(top - model->grid_bits));
+}
+
 /* An FP8 mma.sync where it is not native: two FP16 steps from zero, then an ordinary addition. */
 MOEBIT_INLINE float moebit_mma_lowered_step(const moebit_mma_model *model, const moebit_factor *a,
                                             const moebit_factor *b, int count, float c)

@@ -38,6 +38,7 @@ MOEBIT_INLINE float moebit_fp8_block_scale(moebit_recipe recipe, moebit_scale_ty
     case MOEBIT_RECIPE_TRTLLM_GEMM:
         scale = moebit_rcp_approx(moebit_trtllm_gemm_factor(amax));
         break;
+    case MOEBIT_RECIPE_BATCH_INVARIANT:
     case MOEBIT_RECIPE_FLASHINFER:
         scale = moebit_max(amax / MOEBIT_E4M3_MAX, 1e-12f);
         break;
@@ -64,6 +65,7 @@ MOEBIT_INLINE moebit_fp8_encoding moebit_fp8_encoding_of(moebit_recipe recipe,
 {
     moebit_fp8_encoding encoding = {scale, false, false, false};
     switch (recipe) {
+    case MOEBIT_RECIPE_BATCH_INVARIANT:
     case MOEBIT_RECIPE_DEEPGEMM:
         encoding.factor = 1 / scale;
         break;

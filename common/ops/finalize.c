@@ -36,7 +36,9 @@ static moebit_finalize_job describe_sum(const moebit_finalize_plan *plan, const 
         .rounding = plan->rounding,
         .routed_scale = args->routed_scale,
         .flush = plan->numerics.subnormals == MOEBIT_SUBNORMALS_FLUSH,
-        .rounds_products = plan->numerics.combine == MOEBIT_COMBINE_ROUNDED,
+        .unfused = plan->numerics.combine == MOEBIT_COMBINE_UNFUSED,
+        .rounds_products = plan->numerics.combine == MOEBIT_COMBINE_ROUNDED ||
+                           plan->numerics.combine == MOEBIT_COMBINE_UNFUSED,
         .sorted = moebit_adds_by_arrival(plan),
         .wire = narrowed ? plan->numerics.combine_dtype : 0,
         .expert_rows = moebit_view_of(&args->rows),

@@ -45,22 +45,25 @@ typedef enum moebit_form_trait {
     MOEBIT_ALWAYS_ADDS_BETA = 1 << 4,   /* in every SwiGLU; a beta of zero turns -0 into +0 */
     MOEBIT_CLAMPS_INFINITIES = 1 << 5,  /* to the largest float, even without a limit */
     MOEBIT_DIVIDES_GATE = 1 << 6,       /* g / (1 + e), where the others have g * (1 / (1 + e)) */
+    MOEBIT_FOLDS_ALPHA = 1 << 7,        /* into the constant of ex2_rcp */
 } moebit_form_trait;
 
 /* ROW(enumerator, name, traits), in the order of moebit_activation_form. */
-#define MOEBIT_ACTIVATION_FORMS(ROW)                                                        \
-    ROW(PLAIN, "plain", MOEBIT_DIVIDES_BY_CAP)                                              \
-    ROW(CUTEDSL, "cutedsl", MOEBIT_ALWAYS_ADDS_BETA)                                        \
-    ROW(CUTLASS, "cutlass", MOEBIT_CLAMP_DROPS_NAN)                                         \
-    ROW(DEEPGEMM, "deepgemm",                                                               \
-        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_CLAMPS_IN_BF16 | MOEBIT_CLAMPS_BELOW_FIRST |        \
-            MOEBIT_DIVIDES_BY_CAP)                                                          \
-    ROW(CUTEDSL_WIRE, "cutedsl_wire", MOEBIT_CLAMP_DROPS_NAN)                               \
-    ROW(TRTLLM, "trtllm", MOEBIT_CLAMPS_INFINITIES | MOEBIT_DIVIDES_BY_CAP)                 \
-    ROW(VLLM, "vllm", MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP) \
-    ROW(VLLM_OAI, "vllm_oai",                                                               \
-        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)               \
-    ROW(TRITON, "triton", MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)
+#define MOEBIT_ACTIVATION_FORMS(ROW)                                                            \
+    ROW(PLAIN, "plain", MOEBIT_DIVIDES_BY_CAP)                                                  \
+    ROW(CUTEDSL, "cutedsl", MOEBIT_ALWAYS_ADDS_BETA | MOEBIT_FOLDS_ALPHA)                       \
+    ROW(CUTLASS, "cutlass", MOEBIT_CLAMP_DROPS_NAN)                                             \
+    ROW(DEEPGEMM, "deepgemm",                                                                   \
+        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_CLAMPS_IN_BF16 | MOEBIT_CLAMPS_BELOW_FIRST |            \
+            MOEBIT_DIVIDES_BY_CAP)                                                              \
+    ROW(CUTEDSL_WIRE, "cutedsl_wire", MOEBIT_CLAMP_DROPS_NAN)                                   \
+    ROW(TRTLLM, "trtllm", MOEBIT_CLAMPS_INFINITIES | MOEBIT_DIVIDES_BY_CAP)                     \
+    ROW(VLLM, "vllm", MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)     \
+    ROW(VLLM_OAI, "vllm_oai",                                                                   \
+        MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)                   \
+    ROW(TRITON, "triton", MOEBIT_CLAMP_DROPS_NAN | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP) \
+    ROW(TORCH, "torch", MOEBIT_CLAMPS_IN_BF16 | MOEBIT_DIVIDES_GATE | MOEBIT_DIVIDES_BY_CAP)    \
+    ROW(SWAP_AB, "swap_ab", MOEBIT_ALWAYS_ADDS_BETA | MOEBIT_FOLDS_ALPHA)
 
 #define MOEBIT_ROW_NAME(id, name, traits) name,
 

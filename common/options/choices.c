@@ -20,7 +20,7 @@
     VALUES("flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm", \
            "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl",    \
            "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire", "trtllm_gemm",     \
-           "vllm_fused", "vllm_triton", "ceil", "even", "torchao")
+           "vllm_fused", "vllm_triton", "ceil", "even", "torchao", "batch_invariant")
 #define ACTIVATION_FORMS                                        \
     (const char *const[])                                       \
     {                                                           \
@@ -29,6 +29,7 @@
 #define ARCHITECTURES NAMED("preset", MOEBIT_ARCHITECTURES(ARCHITECTURE_NAME))
 #define ACCURACIES VALUES("exact", "approx")
 #define PRECISIONS VALUES("f32", "bf16")
+#define SLICES VALUES("none", "64", "128", "256", "512", "1024")
 #define ORDERS VALUES("before", "after")
 
 #define ARCHITECTURE_NAME(value, name, ...) [MOEBIT_ACCUMULATE_##value] = (name),

@@ -52,14 +52,14 @@ static void choose_instruction(moebit_dot_plan *plan, moebit_instruction instruc
     }
 }
 
-static int64_t tile_depth(moebit_split_k_tile tile)
+static int32_t tile_depth(moebit_tile_k tile)
 {
     switch (tile) {
-    case MOEBIT_SPLIT_K_TILE_256:
+    case MOEBIT_TILE_K_256:
         return 256;
-    case MOEBIT_SPLIT_K_TILE_512:
+    case MOEBIT_TILE_K_512:
         return 512;
-    case MOEBIT_SPLIT_K_TILE_128:
+    case MOEBIT_TILE_K_128:
         break;
     }
     return MOEBIT_DOT_INTERVAL;
@@ -79,10 +79,16 @@ moebit_dot_plan moebit_plan_dot(const moebit_numerics *numerics, moebit_format a
         .scale_order =
             scaled ? moebit_choose_block_scale_order(numerics) : MOEBIT_SCALE_ORDER_TOGETHER,
         .depth = depth,
-        .slice = moebit_round_up(moebit_ceil_div(moebit_most(depth, 1), numerics->split_k),
-                                 tile_depth(numerics->split_k_tile)),
+
     };
     if (plan.accumulate != MOEBIT_ACCUMULATE_EXACT)
         choose_instruction(&plan, numerics->instruction, a, b);
+    int32_t tile = tile_depth(numerics->tile_k);
+    if (numerics->instruction == MOEBIT_INSTRUCTION_K96 && a == MOEBIT_FORMAT_NVFP4 &&
+        plan.reading == MOEBIT_READ_GROUPED) {
+        plan.model.products = MOEBIT_LONG_STEP;
+        plan.tile = tile = (int32_t)moebit_most(tile, 256); /* the least that holds two */
+    }
+    plan.slice = moebit_round_up(moebit_ceil_div(moebit_most(depth, 1), numerics->split_k), tile);
     return plan;
 }

@@ -41,7 +41,7 @@ typedef enum moebit_option_search {
     MOEBIT_SEARCH_MAJOR, /* always varied */
     MOEBIT_SEARCH_MINOR, /* varied once the result is near */
     MOEBIT_SEARCH_HELD,  /* says what is computed and not how it is rounded; presets keep it */
-    MOEBIT_SEARCH_NEVER, /* a number, or what only matters with one */
+    MOEBIT_SEARCH_NEVER, /* a split of K, which is costly to try */
 } moebit_option_search;
 
 /* What a layer must have for an option to move its bits. */
@@ -72,7 +72,8 @@ typedef enum moebit_option_need {
       MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM1), MAJOR, NOTHING) \
     X(gate_type, PRECISIONS, MOEBIT_PRECISION_F32, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MAJOR, NOTHING) \
-    X(combine, VALUES("ordered", "atomic", "rounded", "sorted"), MOEBIT_COMBINE_ORDERED, \
+    X(combine, VALUES("ordered", "atomic", "rounded", "sorted", "unfused"), \
+      MOEBIT_COMBINE_ORDERED, \
       MOEBIT_READS_COMBINE, MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), MAJOR, NOTHING) \
     X(weights_type, PRECISIONS, MOEBIT_PRECISION_F32, \
       MOEBIT_READS_ROUTING, MOEBIT_AT(ROUTE), MAJOR, NOTHING) \
@@ -89,7 +90,7 @@ typedef enum moebit_option_need {
       MOEBIT_READS_QUANTIZER, MOEBIT_AT_QUANTIZERS, MINOR, 4OVER6) \
     X(intermediate, VALUES("fp32", "bf16"), MOEBIT_PRECISION_F32, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
-    X(sigmoid, VALUES("exact", "ex2_rcp", "ex2_div", "tanh_approx", "expf"), \
+    X(sigmoid, VALUES("exact", "ex2_rcp", "ex2_div", "tanh_approx", "expf", "polynomial"), \
       MOEBIT_SIGMOID_EXACT, MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
     X(tanh, VALUES("exact", "sigmoid", "approx"), MOEBIT_TANH_EXACT, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, TANH) \
@@ -97,13 +98,14 @@ typedef enum moebit_option_need {
       MOEBIT_READS_EXPERTS, MOEBIT_AT(ACTIVATION), MINOR, NOTHING) \
     X(accumulate, ARCHITECTURES, MOEBIT_ACCUMULATE_EXACT, \
       MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, MINOR, NOTHING) \
-    X(instruction, VALUES("native", "mxf8f6f4", "mma_sync"), MOEBIT_INSTRUCTION_NATIVE, \
+    X(instruction, VALUES("native", "mxf8f6f4", "mma_sync", "k96"), MOEBIT_INSTRUCTION_NATIVE, \
       MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, MINOR, 8_BIT_INSTRUCTION) \
     X(promotion, VALUES("none", "128"), MOEBIT_PROMOTION_NONE, \
       MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, MINOR, 8_BIT_INSTRUCTION) \
     X(scale_order, VALUES("together", "input_first", "weight_first"), MOEBIT_SCALE_ORDER_TOGETHER, \
       MOEBIT_READS_DOT | MOEBIT_READS_EXPERTS, MOEBIT_AT_GEMMS, MINOR, 8_BIT_INSTRUCTION) \
-    X(bias1, ORDERS, MOEBIT_ORDER_BEFORE, MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM1), MINOR, NOTHING) \
+    X(bias1, VALUES("before", "after", "activation"), MOEBIT_BIAS1_BEFORE, \
+      MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM1), MINOR, NOTHING) \
     X(bias2, ORDERS, MOEBIT_ORDER_BEFORE, \
       MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM2) | MOEBIT_AT(FINALIZE), MINOR, W2_BIAS) \
     X(atomic_order, VALUES("expert", "slot", "slot_reversed"), MOEBIT_ATOMIC_ORDER_EXPERT, \
@@ -144,7 +146,15 @@ typedef enum moebit_option_need {
       MOEBIT_READS_EXPERTS, MOEBIT_AT_QUANTIZERS, HELD, NOTHING) \
     X(combine_dtype, VALUES("bf16", "mxfp8", "nvfp4"), MOEBIT_COMBINE_DTYPE_BF16, \
       MOEBIT_READS_COMBINE, MOEBIT_AT(FINALIZE), HELD, NOTHING) \
-    X(split_k_tile, VALUES("128", "256", "512"), MOEBIT_SPLIT_K_TILE_128, \
+    X(warp_split, VALUES("none", "2x32", "4x32", "2x64", "4x64"), MOEBIT_WARP_SPLIT_NONE, \
+      MOEBIT_READS_EXPERTS, MOEBIT_AT_GEMMS, NEVER, NOTHING) \
+    X(stream_k1, SLICES, MOEBIT_STREAM_K_NONE, \
+      MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM1), NEVER, NOTHING) \
+    X(stream_k2, SLICES, MOEBIT_STREAM_K_NONE, \
+      MOEBIT_READS_EXPERTS, MOEBIT_AT(GEMM2), NEVER, NOTHING) \
+    X(stream_k_sum, PRECISIONS, MOEBIT_PRECISION_F32, \
+      MOEBIT_READS_EXPERTS, MOEBIT_AT_GEMMS, NEVER, NOTHING) \
+    X(tile_k, VALUES("128", "256", "512"), MOEBIT_TILE_K_128, \
       MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, NEVER, NOTHING) \
     X(split_k, NULL, 1, MOEBIT_READS_DOT, MOEBIT_AT_GEMMS, NEVER, NOTHING)
 /* clang-format on */

@@ -94,6 +94,7 @@ static const moebit_preset_block cutlass = {
     ALWAYS(.gemm1_out = MOEBIT_GEMM1_OUT_BF16,
            .activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS,
            .intermediate = MOEBIT_PRECISION_BF16,
+           .bias1 = MOEBIT_BIAS1_ACTIVATION,
            .bias2 = MOEBIT_ORDER_AFTER,
            .subnormals = MOEBIT_SUBNORMALS_FLUSH))};
 
@@ -198,8 +199,10 @@ static const moebit_preset_block triton_kernels = {
 static const moebit_preset_block transformers = {
     .title = "transformers' grouped_mm experts on Hopper", .weight_only = FORMAT(BF16),
     .bases = {&vllm_hopper}, RULES(
-    ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ROW,
-           .bias1 = MOEBIT_ORDER_AFTER,
+    ALWAYS(.activation_form = MOEBIT_ACTIVATION_FORM_TORCH,
+           .gate_type = MOEBIT_PRECISION_BF16,
+           .router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ROW,
+           .bias1 = MOEBIT_BIAS1_AFTER,
            .bias2 = MOEBIT_ORDER_AFTER))};
 
 static const moebit_preset_block transformers_eager = {
@@ -209,12 +212,53 @@ static const moebit_preset_block transformers_eager = {
 
 static const moebit_preset_block marlin = {
     .title = "Marlin on Hopper", .weight_only = FP4, .bases = {&vllm_hopper}, RULES(
-    ALWAYS(.router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED,
-           .bias1 = MOEBIT_ORDER_AFTER,
+    ALWAYS(.warp_split = MOEBIT_WARP_SPLIT_2X32,
+           .router_weight_at = MOEBIT_ROUTER_WEIGHT_AT_ROW_FOLDED,
+           .bias1 = MOEBIT_BIAS1_AFTER,
            .bias2 = MOEBIT_ORDER_AFTER))};
 
 static const moebit_preset_block humming = {
-    .title = "Humming on Hopper", .weight_only = FP4, .bases = {&vllm_hopper}};
+    .title = "Humming on Hopper", .weight_only = FP4, .bases = {&vllm_hopper}, RULES(
+    ALWAYS(.warp_split = MOEBIT_WARP_SPLIT_2X64))};
+
+/* These two have the shortest slices, which the kernels take where a layer has few tiles. */
+static const moebit_preset_block marlin_stream_k = {
+    .title = "Marlin on Hopper, with stream-K", .weight_only = FP4, .bases = {&marlin}, RULES(
+    ALWAYS(.stream_k1 = MOEBIT_STREAM_K_64, .stream_k2 = MOEBIT_STREAM_K_64))};
+
+static const moebit_preset_block humming_stream_k = {
+    .title = "Humming on Hopper, whose stream-K adds partial sums in BF16", .weight_only = FP4,
+    .bases = {&humming}, RULES(
+    ALWAYS(.stream_k1 = MOEBIT_STREAM_K_256,
+           .stream_k2 = MOEBIT_STREAM_K_256,
+           .stream_k_sum = MOEBIT_PRECISION_BF16))};
+
+static const moebit_preset_block cutedsl_swap_ab = {
+    .title = "FlashInfer's swap-AB CuTe DSL MoE on B200", .quantized = FP4,
+    .bases = {&cutedsl}, RULES(
+    {{.formats = FORMAT(NVFP4)}, {.requantize_recipe = MOEBIT_RECIPE_VLLM}},
+    {{.formats = MX}, {.requantize_recipe = MOEBIT_RECIPE_FLASHINFER}},
+    ALWAYS(.activation_form = MOEBIT_ACTIVATION_FORM_SWAP_AB))};
+
+static const moebit_preset_block cutedsl_swap_ab_b300 = {
+    .title = "FlashInfer's swap-AB CuTe DSL MoE on B300", .quantized = FORMAT(NVFP4),
+    .bases = {&cutedsl_swap_ab}, RULES(
+    ALWAYS(.instruction = MOEBIT_INSTRUCTION_K96, .tile_k = MOEBIT_TILE_K_256))};
+
+/* Only FP4 activations use the GPU's ex2 and rcp. The rest starts from `exact`. */
+static const moebit_preset_block batch_invariant = {
+    .title = "FlashInfer's batch_invariant MoE on Blackwell",
+    .quantized = FORMAT(NVFP4) | MX | FORMAT(FP8_TENSOR) | FORMAT(FP8_BLOCK),
+    .weight_only = FORMAT(BF16), RULES(
+    {{.formats = FP4}, {.sigmoid = MOEBIT_SIGMOID_EX2_RCP}},
+    {{.formats = FORMAT(FP8_TENSOR)}, {.intermediate = MOEBIT_PRECISION_F32}},
+    {{.formats = FORMAT(FP8_BLOCK)}, {.recipe = MOEBIT_RECIPE_BATCH_INVARIANT}},
+    {{.activations = ACTIVATION(SWIGLU_OAI)}, {.activation_form = MOEBIT_ACTIVATION_FORM_CUTLASS}},
+    ALWAYS(.accumulate = MOEBIT_ACCUMULATE_SM100,
+           .sigmoid = MOEBIT_SIGMOID_POLYNOMIAL,
+           .activation_form = MOEBIT_ACTIVATION_FORM_VLLM,
+           .intermediate = MOEBIT_PRECISION_BF16,
+           .combine = MOEBIT_COMBINE_UNFUSED))};
 
 /* X(value, block). A preset has the name of its block. */
 #define PRESETS(X) \
@@ -239,7 +283,12 @@ static const moebit_preset_block humming = {
     X(TRANSFORMERS_EAGER, transformers_eager) \
     X(MARLIN, marlin) \
     X(HUMMING, humming) \
-    X(CUTLASS_HOPPER, cutlass_hopper)
+    X(CUTLASS_HOPPER, cutlass_hopper) \
+    X(MARLIN_STREAM_K, marlin_stream_k) \
+    X(HUMMING_STREAM_K, humming_stream_k) \
+    X(CUTEDSL_SWAP_AB, cutedsl_swap_ab) \
+    X(CUTEDSL_SWAP_AB_B300, cutedsl_swap_ab_b300) \
+    X(BATCH_INVARIANT, batch_invariant)
 
 /* clang-format on */
 

@@ -12,6 +12,7 @@
 #include "common/jobs/gemm.h"
 #include "common/jobs/layout.h"
 #include "common/jobs/norm.h"
+#include "common/jobs/partial_sums.h"
 #include "common/jobs/quantize.h"
 #include "common/jobs/route.h"
 #include "common/jobs/slots.h"
@@ -72,6 +73,8 @@ typedef struct moebit_backend_table {
     void (*permute_rows)(moebit_context *, const moebit_permute_rows_job *);
     void (*pack_topk)(moebit_context *, const moebit_pack_topk_job *);
     void (*slots)(moebit_context *, const moebit_slots_job *);
+    void (*mask)(moebit_context *, const moebit_mask_job *);
+    void (*add_part)(moebit_context *, const moebit_add_part_job *);
     void (*gate_up)(moebit_context *, const moebit_gate_up_job *);
     void (*activate)(moebit_context *, const moebit_activate_job *);
     void (*down)(moebit_context *, const moebit_down_job *);

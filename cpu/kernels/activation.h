@@ -21,10 +21,11 @@ static inline bool v_can_activate(const moebit_activation_rule *rule)
         1u << MOEBIT_ACTIVATION_FORM_CUTLASS | 1u << MOEBIT_ACTIVATION_FORM_DEEPGEMM |
         1u << MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE | 1u << MOEBIT_ACTIVATION_FORM_TRTLLM |
         1u << MOEBIT_ACTIVATION_FORM_VLLM | 1u << MOEBIT_ACTIVATION_FORM_VLLM_OAI |
-        1u << MOEBIT_ACTIVATION_FORM_TRITON;
+        1u << MOEBIT_ACTIVATION_FORM_TRITON | 1u << MOEBIT_ACTIVATION_FORM_TORCH |
+        1u << MOEBIT_ACTIVATION_FORM_SWAP_AB;
     const unsigned sigmoids = 1u << MOEBIT_SIGMOID_EXACT | 1u << MOEBIT_SIGMOID_EX2_RCP |
                               1u << MOEBIT_SIGMOID_EX2_DIV | 1u << MOEBIT_SIGMOID_TANH_APPROX |
-                              1u << MOEBIT_SIGMOID_EXPF;
+                              1u << MOEBIT_SIGMOID_EXPF | 1u << MOEBIT_SIGMOID_POLYNOMIAL;
     const unsigned tanhs =
         1u << MOEBIT_TANH_EXACT | 1u << MOEBIT_TANH_SIGMOID | 1u << MOEBIT_TANH_APPROX;
     return (kinds >> rule->kind) & (forms >> rule->form) & (sigmoids >> rule->sigmoid) &
@@ -37,6 +38,8 @@ static inline vfloat v_logistic(moebit_sigmoid sigmoid, vfloat z)
         return 1 / (1 + v_exp(-z));
     if (sigmoid == MOEBIT_SIGMOID_EXPF)
         return 1 / (1 + v_cuda_expf(-z));
+    if (sigmoid == MOEBIT_SIGMOID_POLYNOMIAL)
+        return 1 / (1 + v_polynomial_exp(-z));
     if (sigmoid == MOEBIT_SIGMOID_TANH_APPROX) /* halving loses only what the sum would */
         return v_mul_add(v_tanh_approx(0.5f * z), v_all(0.5f), v_all(0.5f));
     return v_rcp_approx(1 + v_exp_approx(-z));
@@ -49,6 +52,8 @@ static inline vfloat v_over_logistic(moebit_sigmoid sigmoid, vfloat x, vfloat z)
         return x / (1 + v_exp(-z));
     case MOEBIT_SIGMOID_EXPF:
         return x / (1 + v_cuda_expf(-z));
+    case MOEBIT_SIGMOID_POLYNOMIAL:
+        return x / (1 + v_polynomial_exp(-z));
     case MOEBIT_SIGMOID_EX2_DIV:
         return v_div_full(x, 1 + v_exp_approx(-z));
     case MOEBIT_SIGMOID_EX2_RCP:
@@ -88,7 +93,7 @@ INLINE vfloat v_clamp(const moebit_activation_rule *rule, vfloat x, float limit)
 
 INLINE vfloat v_swish(const moebit_activation_rule *rule, vfloat g, float alpha)
 {
-    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
+    if (moebit_form_has(rule->form, MOEBIT_FOLDS_ALPHA) && rule->sigmoid == MOEBIT_SIGMOID_EX2_RCP)
         return v_rcp_approx(1 + v_ex2_approx(g * -(alpha * MOEBIT_LOG2_E))) * g;
     if (moebit_divides_gate(rule))
         return v_over_logistic(rule->sigmoid, g, g * alpha);
@@ -98,6 +103,17 @@ INLINE vfloat v_swish(const moebit_activation_rule *rule, vfloat g, float alpha)
 INLINE vfloat v_capped_tanh(const moebit_activation_rule *rule, vfloat x, float cap)
 {
     return v_rule_tanh(rule, moebit_divides_by_cap(rule) ? x / cap : x * (1 / cap));
+}
+
+INLINE vfloat v_gelu_tanh(const moebit_activation_rule *rule, vfloat g)
+{
+    const float root = 0.7978845608028654f, cubic = 0.044715f;
+    if (rule->form == MOEBIT_ACTIVATION_FORM_CUTLASS)
+        return 0.5f * v_fma(g, v_rule_tanh(rule, g * v_fma((root * cubic) * g, g, v_all(root))), g);
+    const vfloat square = (cubic * g) * g;
+    const vfloat sum =
+        rule->form == MOEBIT_ACTIVATION_FORM_SWAP_AB ? v_fma(square, g, g) : g + square * g;
+    return (0.5f * g) * (1 + v_rule_tanh(rule, root * sum));
 }
 
 INLINE vfloat v_situ(const moebit_activation_rule *rule,
@@ -118,6 +134,10 @@ INLINE vfloat v_swiglu(const moebit_activation_rule *rule,
 {
     if (rule->form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE && !rule->bf16_gate)
         return (u * g) * v_logistic(rule->sigmoid, g * constants->alpha);
+    if (rule->form == MOEBIT_ACTIVATION_FORM_TORCH && moebit_adds_beta(rule)) {
+        const vfloat z = v_round_bf16(g * constants->alpha);
+        return v_gate_times(rule, g * v_round_bf16(v_logistic(rule->sigmoid, z)), v_round_bf16(u));
+    }
     if (rule->form == MOEBIT_ACTIVATION_FORM_VLLM_OAI && !rule->bf16_gate)
         return v_over_logistic(rule->sigmoid, u * g, g * constants->alpha);
     const vfloat gate = v_swish(rule, g, constants->alpha);
@@ -157,8 +177,8 @@ INLINE vfloat v_gated(const moebit_activation_rule *rule,
         return v_gate_times(rule, (0.5f * g) * (1 + v_erf(g * 0x1.6a09e6p-1f)), u);
     if (rule->kind == MOEBIT_ACTIVATION_GELU_TANH ||
         rule->kind == MOEBIT_ACTIVATION_GELU_TANH_NO_MUL) {
-        const vfloat inner = 0.7978845608028654f * (g + ((0.044715f * g) * g) * g);
-        return v_gate_times(rule, (0.5f * g) * (1 + v_rule_tanh(rule, inner)), u);
+
+        return v_gate_times(rule, v_gelu_tanh(rule, g), u);
     }
     if (rule->kind == MOEBIT_ACTIVATION_RELU2) {
         const vfloat negated = v_clamp_above(rule, -g, 0);

@@ -83,6 +83,8 @@ static void add_term(const stretch *at, term added, bool starts, vfloat *restric
             const bool flush = job.flush && job.variant != MOEBIT_FINALIZE_CUTEDSL_ATOMIC;
             const vfloat product = v_round_to(job.rounding, v_mul(flush, value, weight));
             *sums = v_round_to(job.rounding, v_add(flush, *sums, product));
+        } else if (job.unfused) {
+            *sums = v_add(job.flush, *sums, v_mul(job.flush, value, weight));
         } else if (job.rounds_products) {
             *sums =
                 v_add(job.flush, *sums, v_round_to(job.rounding, v_mul(job.flush, value, weight)));

@@ -89,6 +89,14 @@ INLINE vfloat v_cuda_expf(vfloat x)
     return v_ex2_approx(v_fma(x, v_all(MOEBIT_LOG2_E_REST), whole)) * (vfloat)((steps + 1) << 23);
 }
 
+INLINE vfloat v_polynomial_exp(vfloat x)
+{
+    x = v_max(v_min(x, v_all(88)), v_all(-87));
+    const vfloat whole = (x * MOEBIT_LOG2_E + 0x1.8p23f) - 0x1.8p23f;
+    const vfloat rest = (x - whole * MOEBIT_LN2_HIGH) - whole * MOEBIT_LN2_LOW;
+    return MOEBIT_POLYNOMIAL_EXP(rest) * (vfloat)((v_to_int(whole) + 127) << 23);
+}
+
 INLINE vfloat v_div_full(vfloat a, vfloat b)
 {
     const vfloat shrink = v_select(v_abs(b) > 0x1p126f, v_all(0.25f), v_all(1));

@@ -176,6 +176,36 @@ static void add_interval(const block *at, int64_t first)
     }
 }
 
+/* A long step may lie across two intervals. */
+static void decode_step(const block *at, const side *rows, moebit_step_range step, factors *decoded)
+{
+    factors *interval = at->state->spare;
+    memset(decoded, 0, sizeof *decoded);
+    for (int64_t k = step.first; k < step.end; k++) {
+        if (k == step.first || k % INTERVAL == 0)
+            decode_interval(at->plan, &rows->group, k - k % INTERVAL, interval, NULL);
+        decoded->values[k - step.first] = interval->values[k % INTERVAL];
+        decoded->powers[k - step.first] = interval->powers[k % INTERVAL];
+    }
+}
+
+static void add_long_step(const block *at, moebit_step_range step)
+{
+    block_state *state = at->state;
+    const int32_t routes = at->tile->count;
+    for (int g = 0; g < at->route_groups; g++)
+        decode_step(at, &state->routes[g], step, &at->a[g]);
+    for (int col = 0; col < at->col_groups; col++) {
+        dot_sums *sums = at->sums + col * routes;
+        decode_step(at, &state->cols[col], step, &state->b);
+        for (int g = 0; g < at->route_groups; g++)
+            extend_model(at->plan, &at->a[g], &state->b, MOEBIT_LONG_STEP,
+                         (int)moebit_least(LANES, routes - g * LANES), sums + g * LANES);
+        if (step.end == at->plan->depth || step.end % at->plan->slice == 0)
+            end_chains(at, &state->cols[col], sums, step.first, step.end);
+    }
+}
+
 static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
 {
     block at = {.tile = tile, .plan = &tile->job->plan, .state = tile->scratch};
@@ -188,8 +218,12 @@ static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
         at.col_groups = (int)moebit_ceil_div(at.end_col - at.first_col, LANES);
         describe_groups(&at);
         start_sums(&at);
-        for (int64_t k = 0; k < at.plan->depth; k += INTERVAL)
-            add_interval(&at, k);
+        if (at.plan->tile)
+            for (int64_t k = 0; k < at.plan->depth; k = moebit_long_step_at(at.plan, k).end)
+                add_long_step(&at, moebit_long_step_at(at.plan, k));
+        else
+            for (int64_t k = 0; k < at.plan->depth; k += INTERVAL)
+                add_interval(&at, k);
         store_sums(&at);
     }
 }

@@ -32,6 +32,12 @@ typedef enum moebit_preset {
     MOEBIT_PRESET_MARLIN,
     MOEBIT_PRESET_HUMMING,
     MOEBIT_PRESET_CUTLASS_HOPPER,
+    MOEBIT_PRESET_MARLIN_STREAM_K,
+    MOEBIT_PRESET_HUMMING_STREAM_K,
+    /* More of FlashInfer's layers on Blackwell. */
+    MOEBIT_PRESET_CUTEDSL_SWAP_AB,
+    MOEBIT_PRESET_CUTEDSL_SWAP_AB_B300,
+    MOEBIT_PRESET_BATCH_INVARIANT,
 } moebit_preset;
 
 typedef enum moebit_accumulate {
@@ -48,6 +54,7 @@ typedef enum moebit_instruction {
     MOEBIT_INSTRUCTION_NATIVE = 1,
     MOEBIT_INSTRUCTION_MXF8F6F4, /* MXFP4 x MXFP4 on the 8-bit instruction of sm100 and sm120 */
     MOEBIT_INSTRUCTION_MMA_SYNC, /* FP8 x FP8 as nvcc lowers mma.sync on sm90 and sm100 */
+    MOEBIT_INSTRUCTION_K96,      /* NVFP4 x NVFP4 in B300's steps of 96 */
 } moebit_instruction;
 
 /* FP8 x FP8 chains restart every 128 elements and are added in fp32. fp8_block always does. */
@@ -63,12 +70,38 @@ typedef enum moebit_scale_order {
     MOEBIT_SCALE_ORDER_WEIGHT_FIRST,
 } moebit_scale_order;
 
-/* What the length of a chain of split-K is a multiple of. */
-typedef enum moebit_split_k_tile {
-    MOEBIT_SPLIT_K_TILE_128 = 1,
-    MOEBIT_SPLIT_K_TILE_256,
-    MOEBIT_SPLIT_K_TILE_512,
-} moebit_split_k_tile;
+/* The depth of a kernel's tile. Split-K cuts between tiles, and steps of 96 restart in each. */
+typedef enum moebit_tile_k {
+    MOEBIT_TILE_K_128 = 1,
+    MOEBIT_TILE_K_256,
+    MOEBIT_TILE_K_512,
+} moebit_tile_k;
+
+/* Warps that take turns along K, and the elements of a turn. Their sums are added in fp32. */
+typedef enum moebit_warp_split {
+    MOEBIT_WARP_SPLIT_NONE = 1,
+    MOEBIT_WARP_SPLIT_2X32,
+    MOEBIT_WARP_SPLIT_4X32, /* added from the last warp to the first */
+    MOEBIT_WARP_SPLIT_2X64,
+    MOEBIT_WARP_SPLIT_4X64,
+} moebit_warp_split;
+
+/* The elements in a slice of stream-K. Slices are added from the last to the first. */
+typedef enum moebit_stream_k {
+    MOEBIT_STREAM_K_NONE = 1,
+    MOEBIT_STREAM_K_64,
+    MOEBIT_STREAM_K_128,
+    MOEBIT_STREAM_K_256,
+    MOEBIT_STREAM_K_512,
+    MOEBIT_STREAM_K_1024,
+} moebit_stream_k;
+
+/* Where GEMM1's bias is added, relative to the rounding of gemm1_out=bf16. */
+typedef enum moebit_bias1 {
+    MOEBIT_BIAS1_BEFORE = 1,
+    MOEBIT_BIAS1_AFTER,      /* and the sum is rounded again */
+    MOEBIT_BIAS1_ACTIVATION, /* after it, in fp32 */
+} moebit_bias1;
 
 /* How a quantizer picks its bytes. A name has a meaning only together with a format. */
 typedef enum moebit_recipe {
@@ -95,6 +128,7 @@ typedef enum moebit_recipe {
     MOEBIT_RECIPE_CEIL,                   /* mxfp4, mxfp8: torchao's mode of that name */
     MOEBIT_RECIPE_EVEN,                   /* mxfp4, mxfp8: likewise */
     MOEBIT_RECIPE_TORCHAO,                /* nvfp4 */
+    MOEBIT_RECIPE_BATCH_INVARIANT,        /* fp8_block: that of FlashInfer's layers of this name */
 } moebit_recipe;
 
 typedef enum moebit_error_metric {
@@ -178,7 +212,8 @@ typedef enum moebit_sigmoid {
     MOEBIT_SIGMOID_EX2_RCP,
     MOEBIT_SIGMOID_EX2_DIV,
     MOEBIT_SIGMOID_TANH_APPROX,
-    MOEBIT_SIGMOID_EXPF, /* CUDA's expf without fast math, and an exact division */
+    MOEBIT_SIGMOID_EXPF,       /* CUDA's expf without fast math, and an exact division */
+    MOEBIT_SIGMOID_POLYNOMIAL, /* the exponential of FlashInfer's batch_invariant layers */
 } moebit_sigmoid;
 
 typedef enum moebit_tanh {
@@ -198,6 +233,8 @@ typedef enum moebit_activation_form {
     MOEBIT_ACTIVATION_FORM_VLLM,
     MOEBIT_ACTIVATION_FORM_VLLM_OAI,
     MOEBIT_ACTIVATION_FORM_TRITON,
+    MOEBIT_ACTIVATION_FORM_TORCH,
+    MOEBIT_ACTIVATION_FORM_SWAP_AB,
 } moebit_activation_form;
 
 /* What becomes of a checkpoint's input scales when it has one per expert. */
@@ -226,6 +263,7 @@ typedef enum moebit_combine {
     MOEBIT_COMBINE_ATOMIC,      /* weighted rows added in BF16, in `atomic_order` */
     MOEBIT_COMBINE_ROUNDED,     /* each weighted row is rounded, then added in fp32 by slot */
     MOEBIT_COMBINE_SORTED,      /* in fp32, in `atomic_order` */
+    MOEBIT_COMBINE_UNFUSED,     /* in fp32, by slot, with the product rounded to fp32 */
 } moebit_combine;
 
 /* What GEMM2's rows pass through on their way to the sum. expert_norm always takes `bf16`. */
@@ -339,10 +377,13 @@ typedef struct moebit_numerics {
 
     /* More of dot products and experts. */
     moebit_scale_order scale_order;
-    moebit_split_k_tile split_k_tile;
-    moebit_order bias1;         /* relative to the rounding of gemm1_out=bf16 */
+    moebit_tile_k tile_k;
+    moebit_bias1 bias1;
     moebit_precision gate_type; /* of the gate's function, before it multiplies up */
     moebit_overflow overflow;
+    moebit_warp_split warp_split;
+    moebit_stream_k stream_k1, stream_k2; /* of each GEMM */
+    moebit_precision stream_k_sum;        /* BF16 slices carry the global scale */
 } moebit_numerics;
 
 /* The preset `exact` with no override. Wherever numerics are asked for, NULL means the same. */

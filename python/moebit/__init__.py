@@ -37,7 +37,7 @@ from moebit._layout import (
 from moebit._library import c as _c
 from moebit._library import choices
 from moebit._moe import moe, moe_outputs, rows_are_weighted
-from moebit._numerics import Numerics
+from moebit._numerics import Numerics, preset_title
 from moebit._parallel import ParallelLayer
 from moebit._quantize import Quantized, dequantize, dot, evaluate, quantize
 from moebit._results import add_results
@@ -96,6 +96,7 @@ __all__ = [
     "permute",
     "permute_rows",
     "permuted_rows",
+    "preset_title",
     "quantize",
     "rebalance",
     "restore",

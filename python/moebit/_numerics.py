@@ -7,7 +7,12 @@ from typing import Any, TypeAlias
 
 from moebit._errors import InvalidError
 from moebit._fields import fields_of, fill
-from moebit._library import c, choice_value, choices, encoded
+from moebit._library import c, choice_value, choices, encoded, text
+
+
+def preset_title(preset: str) -> str:
+    """What a preset models, for people: "DeepGEMM on Hopper"."""
+    return text(c.preset_title(choice_value("preset", preset)))
 
 
 class Numerics:

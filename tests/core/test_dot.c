@@ -143,9 +143,10 @@ TEST(options_of_the_chain_match_the_oracle)
     check_every_pair("instruction=mxf8f6f4", 96, OPERAND_CANCELLING);
     check_every_pair("instruction=mma_sync", 96, OPERAND_ANY_CODE);
     check_every_pair("split_k=2 promotion=128", 544, OPERAND_MODERATE);
+    check_every_pair("instruction=k96", 480, OPERAND_CANCELLING);
     check_every_pair("split_k=7", 416, OPERAND_MODERATE);
-    check_every_pair("split_k=2 split_k_tile=256 scale_order=input_first", 544, OPERAND_MODERATE);
-    check_every_pair("split_k=2 split_k_tile=512 scale_order=weight_first", 544, OPERAND_MODERATE);
+    check_every_pair("split_k=2 tile_k=256 scale_order=input_first", 544, OPERAND_MODERATE);
+    check_every_pair("split_k=2 tile_k=512 scale_order=weight_first", 544, OPERAND_MODERATE);
 }
 
 TEST(a_short_last_step_is_padded_with_zeros)

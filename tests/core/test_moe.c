@@ -133,6 +133,9 @@ TEST(the_steps_of_hopper_kernels_match_the_oracle)
         "router_weight_at=row_folded bias2=after",
         "scale_folding=deferred router_weight_at=row_folded",
         "combine=sorted atomic_order=slot_reversed",
+        "gemm1_out=bf16 bias1=activation combine=unfused",
+        "accumulate=sm90 warp_split=4x32 stream_k2=64",
+        "accumulate=sm90 warp_split=2x64 stream_k1=64 stream_k2=64 stream_k_sum=bf16",
     };
     for (int i = 0; i < FORMAT_PAIRS * COUNT(options); i++) {
         layer l = with_tokens(new_layer(format_pairs[i % FORMAT_PAIRS], MOEBIT_ACTIVATION_SILU), 2);
@@ -194,7 +197,8 @@ TEST(presets_make_the_documented_choices)
         {"hopper", GPU "accumulate=sm90 promotion=128"},
         {"blackwell", GPU "accumulate=sm100"},
         {"cutedsl", GPU "accumulate=sm100 combine=atomic"},
-        {"cutlass", GPU "accumulate=sm100 activation_form=cutlass gemm1_out=bf16 bias2=after"},
+        {"cutlass", GPU
+         "accumulate=sm100 activation_form=cutlass gemm1_out=bf16 bias1=activation bias2=after"},
     };
     for (int i = 0; i < COUNT(presets) * FORMAT_PAIRS; i++) {
         const format_pair *pair = &format_pairs[i / 4];

@@ -13,6 +13,24 @@ static float cuda_expf(float x)
     return oracle_function(MOEBIT_FUNCTION_EX2_APPROX, f) * exp2f(n);
 }
 
+static float polynomial_exp(float x)
+{
+    static const float series[] = {0.000198756915f,
+                                   0.0013981999507f,
+                                   0.0083334519073f,
+                                   0.041665795894f,
+                                   0.16666665459f,
+                                   0.50000001201f,
+                                   1,
+                                   1};
+    x = fmaxf(fminf(x, 88), -87);
+    float k = nearbyintf(x * 1.4426950408889634f), r = (x + k * -0.693359375f) + k * 0.00021219444f;
+    float p = series[0];
+    for (int i = 1; i < COUNT(series); i++)
+        p = p * r + series[i];
+    return p * exp2f(k);
+}
+
 static float sigmoid(const moebit_numerics *n, float z)
 {
     if (n->sigmoid == MOEBIT_SIGMOID_TANH_APPROX)
@@ -21,6 +39,8 @@ static float sigmoid(const moebit_numerics *n, float z)
         return rcp_approx(1 + exp_approx(-z));
     if (n->sigmoid == MOEBIT_SIGMOID_EXPF)
         return 1 / (1 + cuda_expf(-z));
+    if (n->sigmoid == MOEBIT_SIGMOID_POLYNOMIAL)
+        return 1 / (1 + polynomial_exp(-z));
     return 1 / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -z));
 }
 
@@ -31,6 +51,8 @@ static float divided(const moebit_numerics *n, float x, float z)
         return x / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -z));
     if (n->sigmoid == MOEBIT_SIGMOID_EXPF)
         return x / (1 + cuda_expf(-z));
+    if (n->sigmoid == MOEBIT_SIGMOID_POLYNOMIAL)
+        return x / (1 + polynomial_exp(-z));
     float d = 1 + exp_approx(-z);
     if (n->sigmoid == MOEBIT_SIGMOID_EX2_DIV && d > 0x1p126f)
         return (x / 4) * rcp_approx(d / 4);
@@ -61,9 +83,10 @@ static float swish(const moebit_numerics *n, float g, float alpha)
     if (n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM &&
         IS_ONE_OF(n->sigmoid, 0, MOEBIT_SIGMOID_EXACT))
         return g / (1 + oracle_function(MOEBIT_FUNCTION_EXP, -g * alpha));
-    if (has_dividing_form(n))
+    if (has_dividing_form(n) || n->activation_form == MOEBIT_ACTIVATION_FORM_TORCH)
         return divided(n, g, g * alpha);
-    if (n->activation_form != MOEBIT_ACTIVATION_FORM_CUTEDSL ||
+    if (!IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_CUTEDSL,
+                   MOEBIT_ACTIVATION_FORM_SWAP_AB) ||
         n->sigmoid != MOEBIT_SIGMOID_EX2_RCP)
         return g * sigmoid(n, g * alpha);
     float k = -(alpha * float_of(0x3fb8aa3b));
@@ -83,8 +106,8 @@ static float swiglu(const moebit_numerics *n, float g, float u, float alpha)
 
 static float situ(const moebit_numerics *n, float g, float u, float b, float c)
 {
-    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL ||
-        n->activation_form == MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE)
+    if (IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_CUTEDSL,
+                  MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE, MOEBIT_ACTIVATION_FORM_SWAP_AB))
         return (c != 0 ? c * th(n, u * (1 / c)) : u) *
                narrowed(n, (b * th(n, g * (1 / b))) * sigmoid(n, g));
     if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTLASS)
@@ -105,10 +128,21 @@ static float at_most(const moebit_numerics *n, float x, float limit)
     return isnan(x) && !drops_nan ? x : fminf(x, limit);
 }
 
+static float gelu_tanh(const moebit_numerics *n, float g)
+{
+    const float k0 = 0.7978845608028654f, k1 = 0.044715f;
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_CUTLASS)
+        return fmaf(g, th(n, fmaf(k0 * k1 * g, g, k0) * g), g) / 2;
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_SWAP_AB)
+        return (0.5f * g) * (1 + th(n, k0 * fmaf(k1 * g * g, g, g)));
+    return (0.5f * g) * (1 + th(n, k0 * (g + ((k1 * g) * g) * g)));
+}
+
 static float clamped_relu2(const moebit_numerics *n, float g, float c)
 {
-    bool divides = !IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_CUTEDSL,
-                              MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE, MOEBIT_ACTIVATION_FORM_CUTLASS);
+    bool divides = !IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_SWAP_AB,
+                              MOEBIT_ACTIVATION_FORM_CUTEDSL, MOEBIT_ACTIVATION_FORM_CUTEDSL_WIRE,
+                              MOEBIT_ACTIVATION_FORM_CUTLASS);
     float r = -at_most(n, -g, 0), t = c * th(n, divides ? r / c : r * (1 / c));
     return t * t;
 }
@@ -147,7 +181,11 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
 {
     const moebit_numerics *n = numerics;
     float limit = value_for(weights->swiglu_limit, expert);
-    limit = n->activation_form == MOEBIT_ACTIVATION_FORM_DEEPGEMM ? round_to(&BF16, limit) : limit;
+    if (IS_ONE_OF(n->activation_form, MOEBIT_ACTIVATION_FORM_DEEPGEMM,
+                  MOEBIT_ACTIVATION_FORM_TORCH) ||
+        (n->activation_form == MOEBIT_ACTIVATION_FORM_TRITON &&
+         n->gate_type == MOEBIT_PRECISION_BF16))
+        limit = round_to(&BF16, limit);
     float scale_gate = scales->raw ? scales->gate : 1, scale_up = scales->raw ? scales->up : 1;
     float scale_c = scales->raw && !scales->deferred ? scales->output : 1;
     float g = gate * scale_gate;
@@ -166,6 +204,10 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
                                    : at_most(n, gate, oracle_folded(scales, limit, scales->gate)),
                               gelu ? up : clamped_u, oai ? alpha : 1, oai ? beta : 0, scale_gate);
         g = weights->activation == MOEBIT_ACTIVATION_SWIGLU_STEP ? g : gate * scale_gate;
+    }
+    if (n->activation_form == MOEBIT_ACTIVATION_FORM_TORCH && oai) {
+        float s = round_to(&BF16, sigmoid(n, round_to(&BF16, clamped_g * alpha)));
+        return round_to(&BF16, scale_c * (clamped_u + beta)) * narrowed(n, clamped_g * s);
     }
     if (n->activation_form == MOEBIT_ACTIVATION_FORM_TRITON && oai) {
         float s = swish(n, clamped_g, alpha);
@@ -187,9 +229,7 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
                         (0.5f * g) * (1 + oracle_function(MOEBIT_FUNCTION_ERF, g * sqrtf(0.5f)))) *
                (scale_c * up);
     case MOEBIT_ACTIVATION_GELU_TANH:
-        return (scale_c * up) *
-               narrowed(n, (0.5f * g) *
-                               (1 + th(n, 0.7978845608028654f * (g + ((0.044715f * g) * g) * g))));
+        return (scale_c * up) * narrowed(n, gelu_tanh(n, g));
     case MOEBIT_ACTIVATION_RELU2:
         g = at_most(n, -g, 0);
         return scale_c * (g * g);
@@ -199,8 +239,7 @@ float oracle_activation(const moebit_numerics *numerics, const moebit_weights_ar
         return scale_c * narrowed(n, (0.5f * g) * (1 + oracle_function(MOEBIT_FUNCTION_ERF,
                                                                        g * sqrtf(0.5f))));
     case MOEBIT_ACTIVATION_GELU_TANH_NO_MUL:
-        return scale_c * narrowed(n, (0.5f * g) * (1 + th(n, 0.7978845608028654f *
-                                                                 (g + ((0.044715f * g) * g) * g))));
+        return scale_c * narrowed(n, gelu_tanh(n, g));
     case MOEBIT_ACTIVATION_CLAMPED_RELU2:
         return scale_c * clamped_relu2(n, g,
                                        value_for(weights->swiglu_limit, expert) *

@@ -172,6 +172,12 @@ static int64_t lesser(int64_t a, int64_t b)
     return a < b ? a : b;
 }
 
+static bool is_b300_pair(const moebit_numerics *numerics, const operand *a, const operand *b)
+{
+    return IS_ONE_OF(numerics->accumulate, MOEBIT_ACCUMULATE_SM100, MOEBIT_ACCUMULATE_SM120) &&
+           a->format == MOEBIT_FORMAT_NVFP4 && b->format == MOEBIT_FORMAT_NVFP4;
+}
+
 static float chain(const moebit_numerics *numerics, const operand *a, const operand *b,
                    int64_t first, int64_t end, float c)
 {
@@ -182,7 +188,12 @@ static float chain(const moebit_numerics *numerics, const operand *a, const oper
                    (model == MOEBIT_ACCUMULATE_SM90 || model == MOEBIT_ACCUMULATE_SM100);
     tensor_core core =
         lowered ? (tensor_core){32, 1, 25, 23, -133, &F16} : core_for(numerics, a, b);
+    bool long_steps =
+        numerics->instruction == MOEBIT_INSTRUCTION_K96 && is_b300_pair(numerics, a, b);
     for (int64_t k = first; k < end; k += core.step) {
+        if (long_steps) /* 96, 96, 64 in a tile of 256, and 96, 96, 96, 96, 64, 64 in one of 512 */
+            core.step =
+                (numerics->tile_k == MOEBIT_TILE_K_512 ? k % 512 < 384 : k % 256 < 192) ? 96 : 64;
         int64_t stop = lesser(k + core.step, end);
         if (lowered)
             c = step(&core, a, b, k, stop, 0xc, step(&core, a, b, k, stop, 0x3, 0)) + c;
@@ -216,9 +227,12 @@ static float dot(const moebit_numerics *numerics, const operand *a, const operan
                  float c)
 {
     int64_t parts = numerics->split_k > 1 ? numerics->split_k : 1;
-    int64_t tile = numerics->split_k_tile == MOEBIT_SPLIT_K_TILE_512   ? 512
-                   : numerics->split_k_tile == MOEBIT_SPLIT_K_TILE_256 ? 256
-                                                                       : 128;
+    int64_t tile = numerics->tile_k == MOEBIT_TILE_K_512   ? 512
+                   : numerics->tile_k == MOEBIT_TILE_K_256 ? 256
+                                                           : 128;
+    if (tile == 128 && numerics->instruction == MOEBIT_INSTRUCTION_K96 &&
+        is_b300_pair(numerics, a, b))
+        tile = 256;
     int64_t length = (depth + parts * tile - 1) / (parts * tile) * tile;
     float sum = promoted_chain(numerics, a, b, 0, lesser(length, depth), c);
     for (int64_t k = length; k < depth; k += length)

@@ -109,6 +109,9 @@ static float partial_sum(const routes *r, int64_t col, float shared)
         else if (args->variant == MOEBIT_FINALIZE_TRTLLM &&
                  args->numerics->combine == MOEBIT_COMBINE_ROUNDED)
             a += rn(args, x * w);
+        else if (args->variant == MOEBIT_FINALIZE_TRTLLM &&
+                 args->numerics->combine == MOEBIT_COMBINE_UNFUSED)
+            a += x * w;
         else if (!scales_weights)
             a = fmaf(x, w, a);
         else if (w != 0 || args->numerics->rank_sum != MOEBIT_RANK_SUM_SWITCH)

@@ -10,7 +10,7 @@
     "flashinfer", "flashinfer_ieee", "flashinfer_4over6", "flashinfer_ieee_4over6", "vllm",  \
         "vllm_ref", "modelopt", "compressed_tensors", "rceil", "ocp", "deepgemm", "cutedsl", \
         "trtllm", "vllm_norm", "flashinfer_norm", "megamoe", "cutedsl_wire", "trtllm_gemm",  \
-        "vllm_fused", "vllm_triton", "ceil", "even", "torchao"
+        "batch_invariant", "vllm_fused", "vllm_triton", "ceil", "even", "torchao"
 
 static const struct {
     const char *key;
@@ -30,7 +30,7 @@ static const struct {
     {"scale_terms", NAMES("checkpoint", "compressed_tensors", "trtllm", "cutedsl", "cutlass")},
     {"router_weight_on_input", NAMES("none", "x", "accumulator")},
     {"accumulate", NAMES("exact", "sm80", "sm89", "sm90", "sm100", "sm120")},
-    {"instruction", NAMES("native", "mxf8f6f4", "mma_sync")},
+    {"instruction", NAMES("native", "mxf8f6f4", "mma_sync", "k96")},
     {"promotion", NAMES("none", "128")},
     {"recipe", NAMES(RECIPES)},
     {"requantize_recipe", NAMES(RECIPES)},
@@ -51,16 +51,16 @@ static const struct {
     {"sum_order", NAMES("butterfly", "slot")},
     {"scale_folding", NAMES("real", "raw", "deferred")},
     {"gemm1_out", NAMES("fp32", "bf16", "fp8_block")},
-    {"sigmoid", NAMES("exact", "ex2_rcp", "ex2_div", "tanh_approx", "expf")},
+    {"sigmoid", NAMES("exact", "ex2_rcp", "ex2_div", "tanh_approx", "expf", "polynomial")},
     {"tanh", NAMES("exact", "sigmoid", "approx")},
     {"activation_form", NAMES("plain", "cutedsl", "cutlass", "deepgemm", "cutedsl_wire", "trtllm",
-                              "vllm", "vllm_oai", "triton")},
+                              "vllm", "vllm_oai", "triton", "torch", "swap_ab")},
     {"intermediate", NAMES("fp32", "bf16")},
     {"bias2", NAMES("before", "after")},
     {"input_scales", NAMES("max", "per_expert")},
     {"router_weight_at",
      NAMES("sum", "activation", "accumulator", "accumulator_bf16", "row", "row_folded")},
-    {"combine", NAMES("ordered", "atomic", "rounded", "sorted")},
+    {"combine", NAMES("ordered", "atomic", "rounded", "sorted", "unfused")},
     {"combine_dtype", NAMES("bf16", "mxfp8", "nvfp4")},
     {"atomic_order", NAMES("expert", "slot", "slot_reversed")},
     {"shared_sum", NAMES("fused", "separate")},
@@ -71,8 +71,12 @@ static const struct {
     {"rsqrt", NAMES("exact", "approx")},
     {"subnormals", NAMES("keep", "flush")},
     {"scale_order", NAMES("together", "input_first", "weight_first")},
-    {"split_k_tile", NAMES("128", "256", "512")},
-    {"bias1", NAMES("before", "after")},
+    {"tile_k", NAMES("128", "256", "512")},
+    {"bias1", NAMES("before", "after", "activation")},
+    {"warp_split", NAMES("none", "2x32", "4x32", "2x64", "4x64")},
+    {"stream_k1", NAMES("none", "64", "128", "256", "512", "1024")},
+    {"stream_k2", NAMES("none", "64", "128", "256", "512", "1024")},
+    {"stream_k_sum", NAMES("f32", "bf16")},
     {"gate_type", NAMES("f32", "bf16")},
     {"overflow", NAMES("infinity", "saturate")},
 };

@@ -3,6 +3,7 @@
 #include "tests/support/calls.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 typedef struct route {
     const moebit_weights_args *w;
@@ -108,6 +109,13 @@ static moebit_format element_format(moebit_format format)
                : format;
 }
 
+static int warps_of(moebit_warp_split split)
+{
+    if (IS_ONE_OF(split, MOEBIT_WARP_SPLIT_4X32, MOEBIT_WARP_SPLIT_4X64))
+        return 4;
+    return IS_ONE_OF(split, MOEBIT_WARP_SPLIT_2X32, MOEBIT_WARP_SPLIT_2X64) ? 2 : 1;
+}
+
 static void multiply(const route *r, quantized_row a, moebit_tensor b, moebit_tensor b_scale,
                      moebit_tensor sums)
 {
@@ -120,6 +128,53 @@ static void multiply(const route *r, quantized_row a, moebit_tensor b, moebit_te
     args.b_scale = slice(args.b_format == MOEBIT_FORMAT_E4M3 ? ABSENT : b_scale, r->expert, 1);
     args.d = sums;
     oracle_dot(&args);
+}
+
+/* One warp's sums of the elements [first, end). */
+static moebit_tensor warp_sums(const route *r, quantized_row a, bool down, int64_t first,
+                               int64_t end, int warp)
+{
+    const moebit_warp_split split = r->m->numerics->warp_split;
+    const int64_t turn = IS_ONE_OF(split, MOEBIT_WARP_SPLIT_2X32, MOEBIT_WARP_SPLIT_4X32) ? 32 : 64;
+    const int64_t packing = moebit_format_describe(r->w->act_format)->packing;
+    const moebit_tensor b = down ? r->w->w2 : r->w->w13,
+                        sums = new_matrix(MOEBIT_DTYPE_F32, 1, b.shape[1]);
+    a.data = copy_of(a.data);
+    for (int64_t col = 0, k = 0; col < cols_of(a.data); col++, k += packing)
+        if (k < first || k >= end || k / turn % warps_of(split) != warp)
+            set_code(a.data, 0, col, 0);
+    multiply(r, a, b, down ? r->w->w2_scale : r->w->w13_scale, sums);
+    return sums;
+}
+
+/* Returns whether the sums are BF16 partial sums, which have their global scale. */
+static bool multiply_in_parts(const route *r, quantized_row a, bool down,
+                              const oracle_scales *scales, moebit_tensor sums)
+{
+    const moebit_numerics *n = r->m->numerics;
+    const int64_t depth = cols_of(a.data) * moebit_format_describe(r->w->act_format)->packing;
+    const int stream_k = (int)(down ? n->stream_k2 : n->stream_k1), warps = warps_of(n->warp_split);
+    const int64_t named = strtol(moebit_choice_name("stream_k1", stream_k), NULL, 10);
+    const int64_t length = named ? named : depth, slices = (depth + length - 1) / length;
+    const bool narrow = slices > 1 && n->stream_k_sum == MOEBIT_PRECISION_BF16;
+    fill(sums, -0.0f);
+    for (int64_t slice = slices - 1; slice >= 0; slice--) {
+        moebit_tensor parts[4];
+        for (int warp = 0; warp < warps; warp++)
+            parts[warp] = warp_sums(r, a, down, slice * length, (slice + 1) * length, warp);
+        for (int64_t col = 0; col < cols_of(sums); col++) {
+            float sum = -0.0f;
+            for (int i = 0; i < warps; i++)
+                sum += get(parts[n->warp_split == MOEBIT_WARP_SPLIT_4X32 ? 3 - i : i], 0, col);
+            float scale = down                              ? scales->down
+                          : col < cols_of(r->m->activation) ? scales->gate
+                                                            : scales->up;
+            sum = get(sums, 0, col) +
+                  (narrow ? round_to(&BF16, sum * (scales->raw ? 1 : scale)) : sum);
+            set(sums, 0, col, narrow ? round_to(&BF16, sum) : sum);
+        }
+    }
+    return narrow;
 }
 
 static void pass_through_fp8_block(moebit_tensor values)
@@ -138,20 +193,25 @@ static void first_half(const route *r, quantized_row x)
     moebit_tensor sums = slice(r->m->gemm1, r->index, 1), h = slice(r->m->activation, r->index, 1);
     int64_t width = cols_of(h);
     const oracle_scales scales = oracle_expert_scales(n, w, r->expert);
-    multiply(r, x, w->w13, w->w13_scale, sums);
+    const bool has_scale = multiply_in_parts(r, x, false, &scales, sums);
+    const bool bias_after =
+        w->w13_bias.dtype && IS_ONE_OF(n->bias1, MOEBIT_BIAS1_AFTER, MOEBIT_BIAS1_ACTIVATION);
+    const bool rounds_last = !(bias_after && n->bias1 == MOEBIT_BIAS1_ACTIVATION);
     for (int64_t col = 0; col < cols_of(sums); col++) {
         float global = col < width ? scales.gate : scales.up;
-        factors f = factors_of(&scales, col >= width, global);
+        factors f =
+            has_scale ? (factors){1, 1, 1, 1, 1} : factors_of(&scales, col >= width, global);
         f.token = or_one(x.token_scale, 0, 0), f.channel = channel_scale(r, w->w13_scale, col);
         if (r->m->router_weight_on_input == MOEBIT_WEIGHT_ON_INPUT_ACCUMULATOR)
             f.extra = round_to(&BF16, r->weight);
         float value = scaled(n, get(sums, 0, col), f);
-        if (n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 && n->bias1 == MOEBIT_ORDER_AFTER)
+        if (n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 && bias_after)
             value = round_to(&BF16, value);
         value += w->w13_bias.dtype
                      ? oracle_folded(&scales, get(w->w13_bias, r->expert, col), global)
                      : -0.0f;
-        set(sums, 0, col, n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 ? to_bf16(n, value) : value);
+        set(sums, 0, col,
+            n->gemm1_out == MOEBIT_GEMM1_OUT_BF16 && rounds_last ? to_bf16(n, value) : value);
     }
     if (n->gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK)
         pass_through_fp8_block(sums);
@@ -196,8 +256,9 @@ static void second_half(const route *r, float weight, moebit_tensor term)
     quantized_row h = {slice(m->h, r->index, 1), slice(m->h_scale, r->index, 1),
                        slice(m->h_token_scale, r->index, 1)};
     quantize_row(r, slice(m->activation, r->index, 1), true, h);
-    multiply(r, h, w->w2, w->w2_scale, term);
-    const oracle_scales scales = oracle_expert_scales(n, w, r->expert);
+    oracle_scales scales = oracle_expert_scales(n, w, r->expert);
+    if (multiply_in_parts(r, h, true, &scales, term) && !scales.raw)
+        scales.down = scales.inputs[2] = scales.weights[2] = 1;
     float token_scale = or_one(h.token_scale, 0, 0);
     bool bias_later = n->bias2 == MOEBIT_ORDER_AFTER && n->combine != MOEBIT_COMBINE_ATOMIC &&
                       !weights_activation(m);

@@ -231,6 +231,7 @@ static float nvfp4_block(const block *b, const global_scale *global)
     case MOEBIT_RECIPE_CEIL:
     case MOEBIT_RECIPE_EVEN:
     case MOEBIT_RECIPE_TRTLLM_GEMM:
+    case MOEBIT_RECIPE_BATCH_INVARIANT:
     case MOEBIT_RECIPE_VLLM_FUSED:
     case MOEBIT_RECIPE_VLLM_TRITON:
         break;
@@ -352,6 +353,9 @@ static float fp8_block(const block *b)
         float e = 448 * rcp_approx(fmaxf(a, 1.3165538e-36f));
         s = power_of_two_scale(b, rcp_approx(e));
         emit(b, e4m3, args->numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0 ? 1 / s : e, 1);
+    } else if (b->recipe == MOEBIT_RECIPE_BATCH_INVARIANT) {
+        s = power_of_two_scale(b, fmaxf(a / 448, 1e-12f));
+        emit(b, e4m3, 1 / s, 1);
     } else if (b->recipe == MOEBIT_RECIPE_VLLM_FUSED) {
         s = power_of_two_scale(b, fmaxf(a / 448, 1.0f / (448 * 512)));
         emit(b, e4m3_sat, 1, s);
