@@ -93,7 +93,7 @@ MOEBIT_HOST_INLINE bool moebit_activation_has(moebit_activation kind, moebit_act
     case MOEBIT_ACTIVATION_##id:     \
         return ((traits)&trait) != 0;
     switch (kind) {
-        MOEBIT_ACTIVATIONS(MOEBIT_ROW)
+        MOEBIT_ACTIVATIONS(MOEBIT_ROW) /* NOLINT(bugprone-branch-clone) */
     }
 #undef MOEBIT_ROW
     return false;
@@ -105,7 +105,7 @@ MOEBIT_HOST_INLINE bool moebit_form_has(moebit_activation_form form, moebit_form
     case MOEBIT_ACTIVATION_FORM_##id: \
         return ((traits)&trait) != 0;
     switch (form) {
-        MOEBIT_ACTIVATION_FORMS(MOEBIT_ROW)
+        MOEBIT_ACTIVATION_FORMS(MOEBIT_ROW) /* NOLINT(bugprone-branch-clone) */
     }
 #undef MOEBIT_ROW
     return false;
