@@ -173,3 +173,17 @@ def test_a_fault_is_named_first(name, draw):
 def test_another_fault_gets_no_cause(name, draw):
     judgement, text = judged(name, draw, *OTHERS[name])
     assert not judgement.causes, text
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_gated_shared_expert_has_its_causes(apart):
+    case = moebit.Case.generate("moe", format="bf16", num_shared_experts=int(not apart))
+    if apart:
+        own = moebit.Case.generate("moe", format="bf16", shape="256,64,1,1", seed=2)
+        formats = {"shared_format": "bf16", "shared_act_format": "bf16"}
+        case = case.replace(shared_w13=own["w13"], shared_w2=own["w2"], **formats)
+    gate = np.linspace(0.1, 0.9, 16, dtype="f")[:, None]
+    for used, cause, words in [(2 * gate, "D2", "on 2 ranks"), (None, "E2", "gate is left out")]:
+        results = case.replace(shared_weights=used).run().results
+        judgement = case.replace(shared_weights=gate).with_results(results).judge()
+        assert judgement.causes[0].id == cause and words in str(judgement), str(judgement)

@@ -12,7 +12,8 @@
 #define PART 0.5 /* and by a cause that is named as a part; zeros would leave a distance of 1 */
 #define NEAR 0.1 /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
-#define GROSS 0.3f /* the least distance of a row that is spoilt altogether */
+#define UNRELATED 0.08f /* a cosine */
+#define GROSS 0.4f      /* the least distance of a row that is spoilt altogether */
 #define ATOMIC_NOISE 0.01f
 #define UNAMBIGUOUS 128    /* elements; in fewer, several faults may give the same values */
 #define SAME_DISTANCE 0.98 /* an earlier row of the catalogue wins a tie */
@@ -98,18 +99,31 @@ static bool is_costly(const moebit_fault_model *model)
     return model->traits & MOEBIT_FAULT_COSTLY;
 }
 
+/* The traits of the models that the result's looks rule out. In a large layer, each one that edits
+ * weights costs as much as packing them. */
+static uint32_t excluded_traits(const moebit_stage_result *result)
+{
+    bool gross = false, related = !result->focused;
+    for (int64_t row = 0; row < result->rows; row++) {
+        moebit_row_error error = result->row_errors[row];
+        gross |= error.distance >= GROSS;
+        related |= error.nonfinite || error.slope == 0 || error.octaves > 1 ||
+                   (error.distance > 0 && error.slope > UNRELATED * exp2f(error.octaves));
+    }
+    return (gross ? 0 : MOEBIT_FAULT_GROSS) | (related ? 0 : MOEBIT_FAULT_RESCALES);
+}
+
 static void try_models(const moebit_stage_result *result, const screen *first,
                        moebit_hypothesis hypothesis, bool costly, double baseline, ranking *list)
 {
     /* Two sources of noise hide each other, so a small error may not shrink at once. */
     double limit = costly && baseline < NEAR ? 1 / PROMISING : PROMISING;
     bool one_will_do = result->rows * result->cols >= UNAMBIGUOUS;
-    float worst = result->row_errors[moebit_worst_row(result, result->row_errors)].distance;
+    uint32_t excluded = excluded_traits(result);
     for (size_t i = 0; catalogue[i] && !(one_will_do && list->count && list->best[0].distance == 0);
          i++)
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
-            if (is_costly(hypothesis.model) != costly ||
-                (hypothesis.model->traits & MOEBIT_FAULT_GROSS && worst < GROSS) ||
+            if (is_costly(hypothesis.model) != costly || hypothesis.model->traits & excluded ||
                 first_step(result, hypothesis.model) == MOEBIT_STEP_OTHER ||
                 (first->result.focused && !(moebit_score_of(&first->result, &hypothesis).distance <
                                             limit * first->baseline)))

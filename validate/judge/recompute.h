@@ -16,9 +16,10 @@ typedef enum moebit_fault_trait {
     MOEBIT_FAULT_INCONCLUSIVE = 1 << 2, /* never: a right kernel may look the same */
     MOEBIT_FAULT_FLIPS_CODES = 1 << 3,  /* only in many rows, as chance flips the same rare codes */
     /* And these when it is worth trying or naming. */
-    MOEBIT_FAULT_GROSS = 1 << 4,  /* it spoils a row altogether */
-    MOEBIT_FAULT_WHOLE = 1 << 5,  /* it is named only if it reproduces the result */
-    MOEBIT_FAULT_FITTED = 1 << 6, /* likewise; it takes numbers from the stored result */
+    MOEBIT_FAULT_GROSS = 1 << 4,    /* it spoils a row altogether */
+    MOEBIT_FAULT_WHOLE = 1 << 5,    /* it is named only if it reproduces the result */
+    MOEBIT_FAULT_FITTED = 1 << 6,   /* likewise; it takes numbers from the stored result */
+    MOEBIT_FAULT_RESCALES = 1 << 7, /* blocks only, so a row still resembles the right one */
 } moebit_fault_trait;
 
 /* A change to the computation: a model of a fault, or a perturbation of the noise. */

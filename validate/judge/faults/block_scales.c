@@ -128,7 +128,7 @@ static bool change_all_scales(moebit_recomputation *run)
     FORM(id, MOEBIT_AT(GEMM2), change_weight_scales, kind, "w2's block scales " text, traits)
 #define OF_EITHER(id, kind, text, traits) \
     OF_ACTIVATIONS(id, kind, text, traits), \
-    OF_WEIGHTS(id, kind, text, (traits) | MOEBIT_FAULT_COSTLY)
+    OF_WEIGHTS(id, kind, text, (traits) | MOEBIT_FAULT_COSTLY | MOEBIT_FAULT_RESCALES)
 #define POWERS(kind, how) \
     OF_EITHER("B1", kind, "are rounded " how " power of two, and the codes are left as they were", \
               MOEBIT_FAULT_WHOLE), \

@@ -107,7 +107,8 @@ static bool misload(moebit_recomputation *run)
 
 /* clang-format off */
 #define FORM(id, steps, mistake, text) \
-    {id, steps, misload, NULL, mistake, text, MOEBIT_FAULT_COSTLY | MOEBIT_FAULT_WHOLE}
+    {id, steps, misload, NULL, mistake, text, \
+     MOEBIT_FAULT_COSTLY | MOEBIT_FAULT_WHOLE | MOEBIT_FAULT_RESCALES}
 #define EACH(mistake, text) \
     FORM("L3", MOEBIT_GEMMS, mistake, "the weights' block scales " text), \
     FORM("L3", MOEBIT_AT(GEMM1), mistake, "w13's block scales " text)

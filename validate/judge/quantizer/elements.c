@@ -89,8 +89,8 @@ static int64_t first_unlike(const moebit_comparison *pair, const moebit_block *b
             return i;
         /* Under a scale of 0 every code means zero. */
         float size = signbit(x) ? -value : value;
-        if (block->step != 0 && size != rounded(stored, block, kind, fabs(x) * (1 - slop)) &&
-            size != rounded(stored, block, kind, fabs(x) * (1 + slop)))
+        if (block->step != 0 && size != rounded(stored, block, kind, fabsf(x) * (1 - slop)) &&
+            size != rounded(stored, block, kind, fabsf(x) * (1 + slop)))
             return i;
     }
     return -1;

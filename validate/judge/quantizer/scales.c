@@ -27,8 +27,7 @@ static const char *const descriptions[MISTAKE_COUNT] = {
     [F16_MAXIMUM] = "a block's maximum (amax) is rounded to FP16 before its scale is taken",
     [CUT_MAXIMUM] = "a block's maximum (amax) is truncated to BF16 before its scale is taken",
     [SIGNED_MAXIMUM] = "a block's maximum is taken of its values, not of their magnitudes",
-    [UNSHIFTED] = "the scale bytes are too high: they are log2(amax), without the largest "
-                  "element's exponent taken off",
+    [UNSHIFTED] = "the scale bytes are too high: log2(amax), without the elements' own exponent",
     [UNDIVIDED] = "the scales are too high: amax is not divided by the largest element",
     [DOUBLED] = "the scales are twice too high",
     [HALVED] = "the scales are half what they should be",
