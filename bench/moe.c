@@ -107,6 +107,8 @@ static void prepare(bench_session *session, bench_side *side)
         args.swiglu_alpha.value = 1.702f;
         args.swiglu_beta.value = 1;
     }
+    if (moebit_activation_has(args.activation, MOEBIT_NEEDS_LIMIT))
+        args.swiglu_limit.value = 7;
     args.num_shared_experts = options->features.shared_expert;
     args.per_token_scale = options->features.per_token_scale;
     const bool timed = side == &session->timed, halved = !moebit_is_gated(args.activation);
