@@ -67,6 +67,7 @@ static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, toke
     const bool exact = job->plan.accumulate == MOEBIT_ACCUMULATE_EXACT;
     const bool native = job->plan.reading == MOEBIT_READ_NATIVE;
     const float least = native ? moebit_pow2(moebit_least_element_exponent(a.format)) : 0;
+    const bool swaps = !exact && moebit_element_of(job->b.plain.format) == MOEBIT_ELEMENT_BF16;
     vdouble squares[2] = {vd_all(0), vd_all(0)};
     vint unit = (vint)v_all(INFINITY);
     for (int64_t first = 0; first < depth; first += SPAN, span += stride) {
@@ -83,7 +84,12 @@ static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, toke
                 continue;
             const vint power =
                 (vint)v_power(v_max(v_abs(values), v_all(least * scale))) & (values != 0);
-            v_store_u16(span->exponents + i * LANES, ((power >> 16) - 127 * 128) & 0xFFFF);
+            v_store_u8(span->exponents + i * LANES, vi_max(TOP_FIELD - (power >> 23), vi_all(0)));
+        }
+        for (int i = 0; i < SPAN && swaps; i += 4) {
+            const uint8_t second = span->exponents[i + 1];
+            span->exponents[i + 1] = span->exponents[i + 2];
+            span->exponents[i + 2] = second;
         }
     }
     REDUCE(unit, vi_min);
@@ -137,19 +143,26 @@ static bool is_ordinary(bool exact, moebit_row_sizes a, moebit_row_sizes b)
            (exact ? b.unit > 0 : a.unit * b.unit >= 0x1p-96f * (b.norm > 1 ? b.norm : 1));
 }
 
+INLINE vfloat narrow_sums(const packed_tile *state, vdouble first, vdouble second)
+{
+    const vfloat sums = v_narrow(first, second);
+    return state->method->parts_lanes ? v_interleave(sums) : sums;
+}
+
 /* The sum of `count` elements, rounded. Sets `*unsure` if the true sum may round otherwise. */
-INLINE vfloat round_sum(const packed_strip *strip, moebit_row_sizes a, int vector, int64_t count,
+INLINE vfloat round_sum(const packed_tile *state, moebit_row_sizes a, int vector, int64_t count,
                         const vdouble halves[2], bool *unsure)
 {
+    const packed_strip *strip = &state->strip;
     const moebit_chunk_header *header = (const void *)strip->weights;
-    const vfloat value = v_narrow(halves[0], halves[1]);
+    const vfloat value = narrow_sums(state, halves[0], halves[1]);
     if (a.norm_in_units * header->sizes.norm_in_units < 0x1p53f) /* no addition has rounded */
         return value;
     /* A term passes through at most a span's additions, and then one for each eight elements. */
     const double error =
         (double)a.norm * header->sizes.norm * (double)(SPAN + 4 + (count >> 3)) * 0x1p-53;
-    vint differs = (vint)v_narrow(halves[0] + error, halves[1] + error) !=
-                   (vint)v_narrow(halves[0] - error, halves[1] - error);
+    vint differs = (vint)narrow_sums(state, halves[0] + error, halves[1] + error) !=
+                   (vint)narrow_sums(state, halves[0] - error, halves[1] - error);
     if (strip->type != MOEBIT_ELEMENT_E2M1)
         differs &=
             (vfloat)(v_load_u8(header->units + vector * LANES) << 23) * a.norm_in_units >= 0x1p53f;
@@ -176,7 +189,7 @@ NOT_INLINED void end_chains(const moebit_cpu_tile *tile, int64_t first, int64_t 
         for (int v = 0; v < STRIP_VECTORS; v++) {
             dot_sums *sums = &state->sums[route][v];
             const vfloat value = plan.accumulate == MOEBIT_ACCUMULATE_EXACT
-                                     ? round_sum(strip, state->sizes[route], v, end - first,
+                                     ? round_sum(state, state->sizes[route], v, end - first,
                                                  sums->exact.halves, &state->redo[route][v])
                                      : sums->chain;
             end_chain(&plan, at, a_scale, b_scales[v], value, sums);
@@ -188,9 +201,7 @@ static void add_strip(const moebit_cpu_tile *tile)
 {
     packed_tile *state = tile->scratch;
     const moebit_dot_plan *plan = &tile->job->plan;
-    /* A step's sum is below 2^7 times its top, so on a coarse grid a float holds it as it is. */
-    const bool cuts =
-        plan->accumulate != MOEBIT_ACCUMULATE_EXACT && plan->model.grid_bits + 7 > FLT_MANT_DIG;
+    const bool cuts = plan->accumulate != MOEBIT_ACCUMULATE_EXACT && !has_coarse_grid(&plan->model);
     const int64_t chain = plan->promoted ? INTERVAL : plan->slice;
     memset(state->sums, 0, (size_t)tile->count * sizeof *state->sums);
     for (int64_t first = 0; first < plan->depth; first += chain) {
@@ -254,7 +265,9 @@ static bool takes(const moebit_context *context, const moebit_gemm_job *job)
         return false;
     const int32_t products = plan->model.products;
     return plan->accumulate == MOEBIT_ACCUMULATE_EXACT ||
-           (cpu->rounds_toward_zero && (products == 8 || products == 16 || products == 32) &&
+           (cpu->rounds_toward_zero &&
+            (has_coarse_grid(&plan->model) || plan->model.result_bits == 23) &&
+            (products == 8 || products == 16 || products == 32) &&
             (plan->reading == MOEBIT_READ_NATIVE || plan->reading == MOEBIT_READ_AS_BF16));
 }
 

@@ -10,6 +10,7 @@
 #define PACKED_ROUTES 48  /* in a tile */
 #define METHOD_BYTES 256  /* of a method's own tokens, for each span and route */
 #define MOST_NORM 0x1p40f /* of the rows that the methods take */
+#define TOP_FIELD 170     /* no element of such a row aligns on a larger exponent field */
 
 /* A span of a token. All values are BF16 numbers where a model reads them. */
 typedef struct token_span {
@@ -17,7 +18,9 @@ typedef struct token_span {
         vfloat vectors[SPAN_VECTORS];
         float values[SPAN];
     };
-    int16_t exponents[SPAN]; /* of their alignment, times 128; a zero has -127 */
+    /* TOP_FIELD less the exponent field at which each aligns; a zero's field is 0. They are in the
+     * order of the weights' exponents: for BF16, bytes 1 and 2 of each word change places. */
+    uint8_t exponents[SPAN];
 } token_span;
 
 /* A strip and the routes that meet it. */
@@ -41,6 +44,7 @@ typedef struct packed_method {
     bool (*start)(const packed_strip *, int32_t route);
     /* Adds elements [first, end) to the chains, and rounds toward zero for a model. */
     void (*extend)(const packed_strip *, int64_t first, int64_t end);
+    bool parts_lanes; /* its exact sums' halves are the even and the odd lanes */
 } packed_method;
 
 #define by_doubles KERNEL(by_doubles)
@@ -53,6 +57,12 @@ extern const packed_method by_doubles, by_steps, exact_by_limbs, steps_by_limbs;
 #if defined(MOEBIT_KERNELS_AVX2) || defined(MOEBIT_KERNELS_AVX512)
 #define HAS_BYTE_PRODUCTS
 #endif
+
+/* A step's sum is below 2^7 times its top, so on such a grid a float holds it as it is. */
+INLINE bool has_coarse_grid(const moebit_mma_model *model)
+{
+    return model->grid_bits + 7 <= FLT_MANT_DIG;
+}
 
 /* The model's steps that start in [first, end), for the routes listed, of which there is one at
  * least. */

@@ -156,18 +156,6 @@ static void extend(const packed_strip *strip, int64_t first, int64_t end)
         const int count = (int)moebit_least(SPAN, moebit_round_up(end - k, MOEBIT_NVFP4_BLOCK));
         WITH_DECODER(strip, k, add_span, strip, k, count);
     }
-    for (int32_t i = 0; i < strip->routes * STRIP_VECTORS; i++) {
-        lane_doubles *sums = &strip->sums[i / STRIP_VECTORS][i % STRIP_VECTORS].exact;
-        const lane_doubles parted = *sums;
-        UNROLLED
-        for (int half = 0; half < 2; half++) {
-            vdouble mixed;
-            UNROLLED
-            for (int lane = 0; lane < LANES / 2; lane++)
-                mixed[lane] = parted.halves[lane % 2][(half * LANES / 2 + lane) / 2];
-            sums->halves[half] = mixed;
-        }
-    }
 }
 
-const packed_method by_doubles = {start, extend};
+const packed_method by_doubles = {start, extend, .parts_lanes = true};

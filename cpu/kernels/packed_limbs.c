@@ -121,12 +121,12 @@ static bool start_steps(const packed_strip *strip, int32_t route)
         vfloat values[SPAN_VECTORS];
         memcpy(values, block_of(strip, first, route), (size_t)blocks * BLOCK * sizeof(float));
         const bit_range bits = measure(values, blocks * BLOCK_VECTORS);
-        const int16_t *exponents =
+        const uint8_t *exponents =
             strip->spans[first / 2 * strip->routes + route].exponents + first % 2 * BLOCK;
-        int16_t most = INT16_MIN;
+        uint8_t least = TOP_FIELD;
         for (int i = 0; i < blocks * BLOCK; i++)
-            most = exponents[i] > most ? exponents[i] : most;
-        const float top = moebit_float((uint32_t)(most + 127 * 128) << 16);
+            least = exponents[i] < least ? exponents[i] : least;
+        const float top = moebit_float((uint32_t)(TOP_FIELD - least) << 23);
         to->count = 0;
         if (bits.unit < 0x1p-96f || top > bits.unit * headroom || bits.top > bits.unit * 0x1p20f)
             continue;
@@ -301,6 +301,6 @@ static void extend_steps(const packed_strip *strip, int64_t first, int64_t end)
     WITH_ROUTES(strip, add_any_steps, first, end);
 }
 
-const packed_method exact_by_limbs = {start_exact, extend_exactly};
-const packed_method steps_by_limbs = {start_steps, extend_steps};
+const packed_method exact_by_limbs = {start_exact, .extend = extend_exactly};
+const packed_method steps_by_limbs = {start_steps, .extend = extend_steps};
 #endif

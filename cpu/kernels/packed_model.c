@@ -1,13 +1,14 @@
 /* The tensor-core step of common/numerics/mma.h in fp32, which holds a product of two BF16 numbers.
- * The largest exponent is found in 16-bit lanes, and the terms are added as integers. */
+ * The largest exponent is found in bytes, and the terms are added as integers. */
 #include "cpu/kernels/packed_weights.h"
 
-/* Of an alignment. Neither this nor the exponent that a zero is given can cut an ordinary value. */
-#define LEAST_TOP 0x1p-100f
+/* A product's exponent is a byte that counts from this field, 2^-84. A step in which no product is
+ * larger, zeros included, has a grid that cuts nothing from ordinary values. */
+#define LEAST_FIELD (TOP_FIELD - 127)
 
 typedef struct step_weights {
     vfloat values[SPAN][STRIP_VECTORS];
-    vshort exponents[SPAN / 2][STRIP_VECTORS]; /* of two elements, where BF16 has them */
+    vbyte exponents[SPAN / 4][STRIP_VECTORS]; /* the fields of four elements */
 } step_weights;
 
 /* Only INT4 has products with its scale that BF16 cannot hold. */
@@ -16,6 +17,31 @@ INLINE vint as_bf16(decoder format, vfloat value)
     const vuint bits = (vuint)value;
     return format.type == MOEBIT_ELEMENT_INT4 ? (vint)(bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF
                                               : (vint)bits;
+}
+
+/* The exponent fields of four BF16 values: those of `even` in bytes 0 and 2. */
+INLINE vbyte fields_of_pairs(vint even, vint odd)
+{
+    return (vbyte)((even >> 7 & 0x00FF00FF) | (vi_shift_left(odd, 1) & ~0x00FF00FF));
+}
+
+INLINE vbyte in_every_byte(vint x)
+{
+    return (vbyte)((vuint)(x & 0xFF) * 0x01010101);
+}
+
+/* Of the four `values` from element i. */
+INLINE vbyte exponent_fields(decoder format, weight_chunk weights, int i, int vector, vfloat scale,
+                             const vint *values)
+{
+    if (format.type == MOEBIT_ELEMENT_BF16)
+        return fields_of_pairs(weight_word(weights, i / 2, vector),
+                               weight_word(weights, i / 2 + 1, vector));
+    if (format.type != MOEBIT_ELEMENT_E4M3 || format.careful)
+        return fields_of_pairs(vi_shift_right(values[0], 16) | values[2],
+                               vi_shift_right(values[1], 16) | values[3]);
+    const vbyte own = (vbyte)(weight_word(weights, i / 4, vector) >> 3 & 0x0F0F0F0F);
+    return own + (in_every_byte(((vint)scale >> 23) - 7) & ~(vbyte)(own == 0));
 }
 
 INLINE void decode_step(decoder format, const packed_strip *strip, int64_t k, int count,
@@ -29,22 +55,24 @@ INLINE void decode_step(decoder format, const packed_strip *strip, int64_t k, in
     for (int v = 0; v < STRIP_VECTORS; v++) {
         const vfloat scale = weight_scale(strip->scales, weights, 0, v);
         UNROLLED
-        for (int i = 0; i < count; i += 2) {
-            const vint even = as_bf16(format, decode_weight(format, weights, i, v, scale));
-            const vint odd = as_bf16(format, decode_weight(format, weights, i + 1, v, scale));
-            const vint pair =
-                bits == 16 ? weight_word(weights, i / 2, v) : vi_shift_right(even, 16) | odd;
-            step->values[i][v] = (vfloat)even;
-            step->values[i + 1][v] = (vfloat)odd;
-            step->exponents[i / 2][v] = (vshort)(pair & 0x7F807F80);
+        for (int first = 0; first < count; first += 4) {
+            vint values[4];
+            UNROLLED
+            for (int i = 0; i < 4; i++) {
+                values[i] = as_bf16(format, decode_weight(format, weights, first + i, v, scale));
+                step->values[first + i][v] = (vfloat)values[i];
+            }
+            step->exponents[first / 4][v] =
+                exponent_fields(format, weights, first, v, scale, values);
         }
         if (!has_subnormals || strip->plan->reading != MOEBIT_READ_NATIVE)
             continue;
         /* They align as the least normal number does. */
-        const vint least = (vint)v_power(scale * moebit_pow2(moebit_least_exponent(format.type)));
-        for (int i = 0; i < count / 2; i++) {
-            vshort *pair = &step->exponents[i][v];
-            *pair = vs_max(*pair, (vshort)(least | least >> 16) & (*pair != 0));
+        const vbyte least =
+            in_every_byte((vint)(scale * moebit_pow2(moebit_least_exponent(format.type))) >> 23);
+        for (int i = 0; i < count / 4; i++) {
+            vbyte *fields = &step->exponents[i][v];
+            *fields = vb_max(*fields, least & ~(vbyte)(*fields == 0));
         }
     }
 }
@@ -52,30 +80,31 @@ INLINE void decode_step(decoder format, const packed_strip *strip, int64_t k, in
 /* A route's part in a step. */
 typedef struct route_step {
     const float *values;
-    const int16_t *exponents;
+    const uint8_t *exponents;
     dot_sums *sums;
 } route_step;
 
-/* Takes in the exponents of products 2 i and 2 i + 1. */
-INLINE void raise_tops(const step_weights *weights, route_step route, int i, vshort *tops)
+/* Takes in the exponents of the ith four products. */
+INLINE void raise_tops(const step_weights *weights, route_step route, int i, vbyte *tops)
 {
-    int32_t pair;
-    memcpy(&pair, route.exponents + 2 * i, sizeof pair);
+    int32_t four;
+    memcpy(&four, route.exponents + 4 * i, sizeof four);
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        tops[v] = vs_max(i == 0 ? (vshort)v_all(LEAST_TOP) : tops[v],
-                         weights->exponents[i][v] + (vshort)vi_all(pair));
-        IN_ORDER(tops[v]);
+        const vbyte products = vb_excess(weights->exponents[i][v], (vbyte)vi_all(four));
+        tops[v] = i == 0 ? products : vb_max(tops[v], products);
     }
 }
 
-INLINE void find_grid(const moebit_mma_model *model, route_step route, const vshort *tops,
+INLINE void find_grid(const moebit_mma_model *model, route_step route, const vbyte *tops,
                       vfloat *to_grid)
 {
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        const vshort products = vs_max(tops[v], (vshort)vi_shift_left((vint)tops[v], 16));
-        const vfloat top = v_power((vfloat)vs_max(products, (vshort)v_abs(route.sums[v].chain)));
+        vbyte most = vb_max(tops[v], (vbyte)((vuint)tops[v] << 16));
+        most = vb_max(most, (vbyte)((vuint)most << 8));
+        const vint products = (vint)(((vuint)most >> 1) + (LEAST_FIELD << 23));
+        const vfloat top = v_power((vfloat)vi_max(products, (vint)v_abs(route.sums[v].chain)));
         to_grid[v] = (vfloat)(((254u + (unsigned)model->grid_bits) << 23) - (vuint)top);
     }
 }
@@ -86,7 +115,7 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
                       route_step route, const route_step *next, vfloat *to_grid)
 {
     vuint halves[STRIP_VECTORS][2]; /* of the sum: the whole may pass 2^31 */
-    vshort tops[STRIP_VECTORS];
+    vbyte tops[STRIP_VECTORS];
     vfloat next_grid[STRIP_VECTORS];
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
@@ -95,9 +124,9 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
     }
     UNROLLED
     for (int i = 0; i < count; i++) {
-        if (next && i < count / 2)
+        if (next && i < count / 4)
             raise_tops(weights, *next, i, tops);
-        if (next && i == count * 3 / 4)
+        if (next && i == count / 2)
             find_grid(model, *next, tops, next_grid);
         UNROLLED
         for (int v = 0; v < STRIP_VECTORS; v++) {
@@ -109,8 +138,11 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
         const vuint sum = halves[v][0] + halves[v][1];
-        route.sums[v].overflows |= (vint)((sum ^ halves[v][0]) & (sum ^ halves[v][1]));
-        const vint cut = (vint)v_from_int((vint)sum) & -(1 << (23 - model->result_bits));
+        vint cut = (vint)v_from_int((vint)sum);
+        if (has_coarse_grid(model))
+            cut &= -(1 << (23 - model->result_bits));
+        else
+            route.sums[v].overflows |= (vint)((sum ^ halves[v][0]) & (sum ^ halves[v][1]));
         route.sums[v].chain = (vfloat)cut * v_inverse_power(to_grid[v]);
         if (next)
             to_grid[v] = next_grid[v];
@@ -133,10 +165,10 @@ INLINE void step_routes(const packed_strip *shared, int products, int64_t first,
         WITH_DECODER(&strip, k, decode_step, &strip, k, products, &weights);
         IN_MEMORY(weights);
         route_step route = route_at(&strip, (uint64_t)k, routes[0]);
-        vshort tops[STRIP_VECTORS];
+        vbyte tops[STRIP_VECTORS];
         vfloat to_grid[STRIP_VECTORS];
         UNROLLED
-        for (int i = 0; i < products / 2; i++)
+        for (int i = 0; i < products / 4; i++)
             raise_tops(&weights, route, i, tops);
         find_grid(&model, route, tops, to_grid);
         for (int32_t i = 1; i < count; i++) {
@@ -168,4 +200,4 @@ static void extend(const packed_strip *strip, int64_t first, int64_t end)
     take_steps(strip, first, end, all, strip->routes);
 }
 
-const packed_method by_steps = {NULL, extend};
+const packed_method by_steps = {.extend = extend};

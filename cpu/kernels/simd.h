@@ -51,15 +51,18 @@ typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
 typedef double vdouble __attribute__((vector_size(4 * LANES))); /* half the lanes */
 typedef int16_t vshort __attribute__((vector_size(4 * LANES))); /* twice the lanes */
+typedef uint8_t vbyte __attribute__((vector_size(4 * LANES)));
 typedef int64_t vlong __attribute__((vector_size(4 * LANES)));
 
 /* Each defines:
  *   v_min, v_max, vd_min, vd_max   which give their second argument if either is NaN
- *   vi_min, vi_max, vs_max, v_fma, vd_trunc, v_any (is any sign bit set?)
+ *   vi_min, vi_max, vb_max, v_fma, vd_trunc, v_any (is any sign bit set?)
  *   v_mul_add, vd_mul_add          fused only if that is faster: for exact products
  *   v_widen, v_narrow              between floats and their two halves as doubles
  *   vi_widen, v_from_longs         likewise for integers; the second rounds once
  *   v_load_u8, v_load_u16, v_store_u8, v_store_u16, for values that fit
+ *   vb_excess                      a - b, or 0 if that is negative
+ *   v_interleave                   the two halves of a vector, as its even and odd lanes
  *   v_evens, v_odds                of the lanes of two vectors
  *   vi_look_up                     among eight entries, by the low three bits of each lane
  *   v_quadratics                   each lane's table row, as four 32-bit fields

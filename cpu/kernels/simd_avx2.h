@@ -34,9 +34,19 @@ INLINE vint vi_max(vint a, vint b)
     return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
-INLINE vshort vs_max(vshort a, vshort b)
+INLINE vbyte vb_max(vbyte a, vbyte b)
 {
-    return (vshort)_mm256_max_epi16((__m256i)a, (__m256i)b);
+    return (vbyte)_mm256_max_epu8((__m256i)a, (__m256i)b);
+}
+
+INLINE vbyte vb_excess(vbyte a, vbyte b)
+{
+    return (vbyte)_mm256_subs_epu8((__m256i)a, (__m256i)b);
+}
+
+INLINE vfloat v_interleave(vfloat x)
+{
+    return _mm256_permutevar8x32_ps(x, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
 INLINE vfloat v_trunc(vfloat x)

@@ -34,9 +34,20 @@ INLINE vint vi_max(vint a, vint b)
     return (vint)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
-INLINE vshort vs_max(vshort a, vshort b)
+INLINE vbyte vb_max(vbyte a, vbyte b)
 {
-    return (vshort)_mm512_max_epi16((__m512i)a, (__m512i)b);
+    return (vbyte)_mm512_max_epu8((__m512i)a, (__m512i)b);
+}
+
+INLINE vbyte vb_excess(vbyte a, vbyte b)
+{
+    return (vbyte)_mm512_subs_epu8((__m512i)a, (__m512i)b);
+}
+
+INLINE vfloat v_interleave(vfloat x)
+{
+    return _mm512_permutexvar_ps(
+        (__m512i)(vint){0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15}, x);
 }
 
 INLINE vfloat v_trunc(vfloat x)

@@ -43,11 +43,24 @@ INLINE vint vi_max(vint a, vint b)
     return ((a > b) & a) | (~(a > b) & b);
 }
 
-INLINE vshort vs_max(vshort a, vshort b)
+INLINE vbyte vb_max(vbyte a, vbyte b)
 {
-    for (int i = 0; i < 2 * LANES; i++)
+    for (int i = 0; i < 4 * LANES; i++)
         a[i] = a[i] > b[i] ? a[i] : b[i];
     return a;
+}
+
+INLINE vbyte vb_excess(vbyte a, vbyte b)
+{
+    return vb_max(a, b) - b;
+}
+
+INLINE vfloat v_interleave(vfloat x)
+{
+    vfloat mixed;
+    for (int i = 0; i < LANES; i++)
+        mixed[i] = x[i % 2 * LANES / 2 + i / 2];
+    return mixed;
 }
 
 INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c)

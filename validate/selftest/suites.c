@@ -71,6 +71,8 @@ static const tuned_case format_cases[] = {
     {PAIR(FP8_BLOCK, FP8_BLOCK), "vllm_triton_swap_ab", 20, {0}},
     {PAIR(FP8_BLOCK, FP8_BLOCK), "blackwell", 20, {0}},
     {PAIR(FP8_BLOCK, BF16), "hopper", 20, {0}},
+    {PAIR(INT4, BF16), "marlin", 20, {0}},
+    {PAIR(INT4_G128_FP16, BF16), "exact", 20, {0}},
 };
 
 #define CASES(array) true, array, (int)COUNT(array)
@@ -82,8 +84,8 @@ static const moebit_selftest_group tuned_suites[] = {
     {"blackwell-moe", &moebit_moe_operation, 45, CASES(blackwell_cases)},
     {"checked-dot", &moebit_dot_operation, 45, CASES(checked_cases)},
     {"checked-moe", &moebit_moe_operation, 45, CASES(checked_cases)},
-    {"formats-dot", &moebit_dot_operation, 52, CASES(format_cases)},
-    {"formats-moe", &moebit_moe_operation, 130, CASES(format_cases)},
+    {"formats-dot", &moebit_dot_operation, 56, CASES(format_cases)},
+    {"formats-moe", &moebit_moe_operation, 140, CASES(format_cases)},
 };
 
 bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
