@@ -216,6 +216,23 @@ TEST(exact_sums_that_a_double_rounds_wrongly)
     }
 }
 
+/* Two products of each size cancel, and from 2^19 on the step's grid cuts the third. */
+TEST(large_products_cut_a_small_one)
+{
+    const moebit_tensor x = new_matrix(MOEBIT_DTYPE_F32, 24, 16);
+    const matrix w = {MOEBIT_FORMAT_NVFP4, new_matrix(MOEBIT_DTYPE_U8, 1, 8),
+                      new_matrix(MOEBIT_DTYPE_U8, 1, 1)};
+    fill(x, 0), fill(w.data, 0);
+    set_code(w.data, 0, 0, 0xF7), set_code(w.data, 0, 1, 0x01); /* 6, -6 and 0.5 */
+    set_code(w.scale, 0, 0, 0x3F);                              /* 1.875 */
+    for (int row = 0; row < 24; row++)
+        set(x, row, 0, ldexpf(1, row)), set(x, row, 1, ldexpf(1, row)), set(x, row, 2, 1);
+    const moebit_tensor d =
+        assert_dots_agree(dot_of(quantized(x, MOEBIT_FORMAT_BF16), w, "hopper"));
+    assert_bits(get(d, 18, 0), 0.9375f);
+    assert_bits(get(d, 19, 0), 0.875f);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -223,6 +240,7 @@ int main(void)
         cmocka_unit_test(sizes_around_the_tiles_and_spans),
         cmocka_unit_test(nan_and_infinity_stay_in_their_rows),
         cmocka_unit_test(exact_sums_that_a_double_rounds_wrongly),
+        cmocka_unit_test(large_products_cut_a_small_one),
     };
     return RUN_AGAINST_REF(tests);
 }
