@@ -127,7 +127,7 @@ static bool start_steps(const packed_strip *strip, int32_t route)
         for (int i = 0; i < blocks * BLOCK; i++)
             least = exponents[i] < least ? exponents[i] : least;
         const float top = moebit_float((uint32_t)(TOP_FIELD - least) << 23);
-        to->count = 0;
+        *to = (piece){.count = 0};
         if (bits.unit < 0x1p-96f || top > bits.unit * headroom || bits.top > bits.unit * 0x1p20f)
             continue;
         int32_t sizes = 0, count = 2;
