@@ -223,6 +223,21 @@ TEST(the_grid_cuts_small_terms)
     assert_bits(get(computed(args, "accumulate=sm90"), 0, 0), 0);
 }
 
+/* Reported from a B300: 2^16 + 2^-16 - 2^16, at k = 0, 16 and 64. */
+TEST(a_step_of_96_keeps_what_two_steps_lose)
+{
+    moebit_dot_args args;
+    moebit_dot_defaults(&args, sizeof args);
+    args.a = new_matrix(MOEBIT_DTYPE_U8, 1, 128), args.b = new_like(args.a);
+    args.a_scale = args.b_scale = new_matrix(MOEBIT_DTYPE_U8, 1, 16);
+    args.d = new_matrix(MOEBIT_DTYPE_F32, 1, 1);
+    fill(args.a, 0), fill(args.b, 0x22), fill(args.a_scale, 0x78); /* ones; scales of 2^8 */
+    set(args.a_scale, 0, 1, 0x02);
+    set_nibble(args.a, 0, 0, 2), set_nibble(args.a, 0, 16, 2), set_nibble(args.a, 0, 64, 10);
+    assert_int_equal(get_code(computed(args, "blackwell instruction=k96"), 0, 0), 0x37800000);
+    assert_int_equal(get_code(computed(args, "blackwell"), 0, 0), 0);
+}
+
 /* Reported from an RTX 5090 and a Jetson Thor. */
 TEST(an_empty_nvfp4_group_does_not_set_the_grid)
 {
@@ -289,6 +304,7 @@ int main(void)
         cmocka_unit_test(fp8_block_scales_may_cover_128_rows),
         cmocka_unit_test(the_grid_cuts_small_terms),
         cmocka_unit_test(an_empty_nvfp4_group_does_not_set_the_grid),
+        cmocka_unit_test(a_step_of_96_keeps_what_two_steps_lose),
         cmocka_unit_test(the_exact_sum_rounds_once),
         cmocka_unit_test(special_values_follow_the_same_rules_in_every_model),
         cmocka_unit_test(presets_choose_the_documented_models),

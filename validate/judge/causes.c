@@ -20,11 +20,14 @@
 
 /* Models that say what the result is come before those that fit it. */
 static const moebit_fault_model *const catalogue[] = {
-    moebit_scale_faults,    moebit_quantizer_faults,   moebit_layout_faults,
-    moebit_routing_faults,  moebit_router_faults,      moebit_function_faults,
-    moebit_rank_faults,     moebit_block_scale_faults, moebit_kernel_layout_faults,
-    moebit_unloaded_faults, moebit_stream_k_faults,    moebit_gemm_faults,
-    moebit_shared_faults,   moebit_buffer_faults,      NULL,
+    moebit_scale_faults,         moebit_quantizer_faults,
+    moebit_layout_faults,        moebit_routing_faults,
+    moebit_router_faults,        moebit_function_faults,
+    moebit_rank_faults,          moebit_block_scale_faults,
+    moebit_kernel_layout_faults, moebit_unloaded_faults,
+    moebit_marlin_faults,        moebit_stream_k_faults,
+    moebit_gemm_faults,          moebit_shared_faults,
+    moebit_buffer_faults,        NULL,
 };
 
 typedef struct candidate {

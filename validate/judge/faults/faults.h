@@ -14,7 +14,7 @@ extern const moebit_fault_model moebit_scale_faults[], moebit_quantizer_faults[]
     moebit_layout_faults[], moebit_gemm_faults[], moebit_buffer_faults[], moebit_rank_faults[],
     moebit_unloaded_faults[], moebit_routing_faults[], moebit_function_faults[],
     moebit_block_scale_faults[], moebit_kernel_layout_faults[], moebit_router_faults[],
-    moebit_shared_faults[], moebit_stream_k_faults[];
+    moebit_shared_faults[], moebit_stream_k_faults[], moebit_marlin_faults[];
 
 /* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. The last two
  * settle those of the scales the other way. */
