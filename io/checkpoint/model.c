@@ -128,7 +128,7 @@ static moebit_status look_up(const moebit_family *family, const moebit_config *c
     const json_t *rule = moebit_family_get(family, f->name);
     *at = (found){.value = rule, .fallback = rule};
     snprintf(at->source, sizeof at->source, "the family %.60s: %s", family->type, f->name);
-    if (!json_is_array(rule) || f->kind == NAME)
+    if (!json_is_array(rule) || !config || f->kind == NAME)
         return MOEBIT_OK;
     const char *keys = json_string_value(json_array_get(rule, 0));
     if (!keys || json_array_size(rule) != 2)

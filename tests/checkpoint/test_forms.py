@@ -402,6 +402,6 @@ def test_the_names_and_formats_of_deepseek_v4(tmp_path):
     assert "in 39 quantized modules" in moebit("lint", tmp_path).stderr
     model.tensors["experts.1.w1.scale"].view(np.uint8)[5, 1] = 0xFF
     found = moebit("lint", model.save(tmp_path, block="layers.3.ffn."), status=1).stdout
-    assert found.split()[:2] == ["nan_scale", "layers.3.ffn.experts.1.w1.scale:"]
+    assert found.split()[:2] == ["nan_scale", "layers.3.ffn.experts.1.w1.scale"]
     model.config["expert_dtype"] = "fp8"
     assert "says fp8" in refusal(model.save(tmp_path, block="layers.3.ffn."), status=2)

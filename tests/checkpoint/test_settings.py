@@ -31,6 +31,7 @@ def deepseek(form="bf16", width=32):
         ({"model_type": "deepseek_v4", "mlp_bias": True}, 2, "the bias of"),
         ({"model_type": "deepseek_v4", "norm_topk_prob": False}, 3, "norm_topk_prob"),
         ({"model_type": "deepseek_v4", "hidden_act": "gelu"}, 3, "with a swiglu_limit"),
+        ({"model_type": "qwen3_5_moe_text", "norm_topk_prob": False}, 3, "norm_topk_prob"),
         ({"model_type": "deepseek_v31"}, 3, "does not know"),
         ({"model_type": "_sigmoid"}, 3, "does not know"),
         ({"swiglu_limit": 10}, 3, "swiglu_limit"),

@@ -257,11 +257,12 @@ moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,
 {
     moebit_import *routed = &all->routed;
     *all = (moebit_layer_import){.routed.prefix = ""};
-    MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &routed->options, error));
-    MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &routed->options, &routed->layer, error));
-    MOEBIT_PROPAGATE(moebit_layer_select(
-        &routed->layer, &routed->options,
-        routed->options.format ? MOEBIT_JOIN_ANY_FORMAT : MOEBIT_JOIN_IF_ALIKE, error));
+    moebit_checkpoint_options wanted;
+    MOEBIT_PROPAGATE(moebit_checkpoint_adopt(options, &wanted, error));
+    moebit_joining joining = wanted.format ? MOEBIT_JOIN_ANY_FORMAT : MOEBIT_JOIN_IF_ALIKE;
+    MOEBIT_PROPAGATE(moebit_layer_read(checkpoint, &wanted, &routed->layer, error));
+    MOEBIT_PROPAGATE(moebit_layer_select(&routed->layer, &wanted, joining, error));
+    routed->options = wanted;
     MOEBIT_PROPAGATE(settle_formats(checkpoint, routed, routed, error));
     if (moebit_expert_width(&routed->layer.shared_apart)) {
         all->shared = (moebit_import){"shared_", routed->options,
