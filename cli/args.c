@@ -41,7 +41,9 @@ static moebit_status parse_flag(const cli_command *command, unsigned common, int
     size_t length = strcspn(name, "=");
     const cli_flag *flag = find_flag(command->flags, name, length);
     const cli_flag *shared = find_flag(cli_common_flags, name, length);
-    if (!flag && shared && common >> (shared - cli_common_flags) & 1)
+    /* No result depends on the threads, so a script may give their number to every command. */
+    if (!flag && shared &&
+        (common >> (shared - cli_common_flags) & 1 || strcmp(shared->name, "threads") == 0))
         flag = shared;
     if (!flag)
         return invalid("%s has no option %.60s; see `moebit %s --help`", command->name, word,

@@ -85,6 +85,7 @@ static void check(moebit_file *file, const moebit_file *expected)
     fuzz_require(moebit_join_case(file, results, &joined, &fuzz_error));
     if (verdict_on(joined) != MOEBIT_VERDICT_IDENTICAL)
         fuzz_fail("the library's own results are not identical");
+    fuzz_require(moebit_file_set(joined, "partial", "1", &fuzz_error));
     bool first = true;
     for (const moebit_entry *at = NULL; (at = moebit_file_next(results, at));) {
         if (at->bytes == 0 || strstr(at->name, "permuted_idx"))

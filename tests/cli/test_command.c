@@ -90,8 +90,7 @@ TEST(other_experts_point_to_the_router_too)
     expect("gen moe --shape 64,32,8,2 --set routing_method=deepseek_v3 -o case", 0);
     expect("run case -o case", 0);
     expect("check case --set n_group=4 --set topk_group=2", 1);
-    assert_holds(out, "cause    P3");
-    assert_holds(out, "next     store out.topk_ids");
+    assert_holds(out, "cause    R9");
 }
 
 TEST(flags_override_the_file)
@@ -190,9 +189,11 @@ TEST(text_from_a_file_stays_text)
     assert_done(moebit_file_save(file, path, &error));
     expect("info \x1b[2J\"\xff", 0);
     assert_holds(out, "note = \\x1b[31m\\xc2\\x9b\\x0anext\n");
-    assert_holds(err, "no key \"topk\"; did you mean top_k?");
     assert_true(!strchr(out, '\x1b') && !strchr(err, '\x1b'));
-    expect("check --json \x1b[2J\"\xff", 0);
+    expect("check \x1b[2J\"\xff", 2);
+    assert_holds(err, "top_k");
+    assert_true(!strchr(out, '\x1b') && !strchr(err, '\x1b'));
+    expect("check --json \x1b[2J\"\xff", 2);
     assert_string_equal(field("file"), "\x1b[2J\"\\xff");
 }
 

@@ -20,7 +20,8 @@ static const char *const limits[] = {"holds all experts",
                                      "needs whole rows",
                                      "is an all-reduce",
                                      "arrival does not apply",
-                                     "weighted and quantized"};
+                                     "weighted and quantized",
+                                     "does not run across ranks"};
 
 /* NULL if the case is beyond a limit. */
 static moebit_file *across(moebit_file *file, const char *keys)

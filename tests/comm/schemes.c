@@ -266,6 +266,14 @@ static void widen_fp8_block(whole_layer *l)
     w->w13_bias = normal(new_matrix(MOEBIT_DTYPE_F32, EXPERTS, 512), 0.5f);
 }
 
+/* Each half must hold a whole group of 128. */
+static void widen_int4(whole_layer *l)
+{
+    const format_pair pair = {l->weights.format, l->weights.act_format, false};
+    l->weights = new_sized_layer(pair, MOEBIT_ACTIVATION_SILU, l->hidden, 256).weights;
+    multiply_experts(&l->weights, EXPERTS);
+}
+
 TEST(every_format_can_be_halved)
 {
     for (int i = 2; i < FORMAT_PAIRS && ranks % 2 == 0; i++) {
@@ -273,6 +281,9 @@ TEST(every_format_can_be_halved)
         whole_layer l = new_whole_layer(format_pairs[i], 0, 2, "exact");
         if (l.weights.format == MOEBIT_FORMAT_FP8_BLOCK)
             widen_fp8_block(&l);
+        if (moebit_format_describe(l.weights.format)->packing == 2 &&
+            moebit_format_describe(l.weights.format)->block == 128)
+            widen_int4(&l);
         expect_all_reduce(&l, 2, false);
         moebit_parallel parallel = scheme_of(MOEBIT_SCHEME_TEP);
         parallel.tp_size = 2;

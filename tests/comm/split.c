@@ -3,7 +3,7 @@
 #include "tests/support/samples.h"
 
 /* Experts cost time to draw, so a few are repeated under scales and biases of their own. */
-static void multiply_experts(moebit_weights_args *w, int count)
+void multiply_experts(moebit_weights_args *w, int count)
 {
     int32_t order[EXPERTS + 2];
     for (int i = 0; i < count; i++)

@@ -19,6 +19,7 @@ typedef struct whole_layer {
 } whole_layer;
 
 /* With given routes, some of them -1, and an input scale of its own for every expert. */
+void multiply_experts(moebit_weights_args *w, int count);
 whole_layer new_whole_layer(format_pair pair, int shared, int64_t tokens, const char *numerics);
 
 /* On one rank, into the outputs of `finalize`. */

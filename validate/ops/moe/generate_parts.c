@@ -107,6 +107,10 @@ static void make_shared(moebit_generator *generator, moebit_layer_arguments *lay
         shared->activation = moebit_draw_one_in(generator, 2, true) ? layer->weights.activation
                                                                     : MOEBIT_ACTIVATION_GELU_NO_MUL;
     state(generator, "shared", "activation");
+    if (shared->activation == MOEBIT_ACTIVATION_SWIGLU_OAI &&
+        layer->weights.activation != MOEBIT_ACTIVATION_SWIGLU_OAI &&
+        !moebit_file_get(generator->file, "shared_swiglu_beta"))
+        shared->swiglu_beta.value = 1;
     if (moebit_activation_has(shared->activation, MOEBIT_READS_CAPS) &&
         shared->situ_beta.value == 0)
         shared->situ_beta.value = 4;
