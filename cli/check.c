@@ -144,6 +144,10 @@ static void count(tally *all, const char *path, moebit_status status, moebit_err
     if (status != MOEBIT_OK)
         (void)cli_finish(keep_note(all, MOEBIT_VERDICT_UNDECIDED, NULL, error->message, &lost),
                          &lost);
+    if (status != MOEBIT_OK && all->args->json)
+        (void)cli_print_json(json_pack("{s:o, s:n, s:o}", "file", cli_json_text(path), "verdict",
+                                       "detail", cli_json_text(error->message)),
+                             &lost);
     all->failures[cli_finish(cli_about(path, status, error), error)]++;
     all->files++;
 }

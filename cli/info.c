@@ -96,8 +96,8 @@ static moebit_status print_file(const char *path, const moebit_file *file, moebi
 
 static moebit_status show_file(const cli_args *args, const char *path, moebit_error *error)
 {
-    MOEBIT_PROPAGATE(cli_only_if(args, false, (const char *[]){"threads", "isa", NULL},
-                                 "without a file", error));
+    MOEBIT_PROPAGATE(
+        cli_only_if(args, false, (const char *[]){"isa", NULL}, "without a file", error));
     moebit_file *file = NULL;
     moebit_status status = cli_about(path, moebit_file_open(path, &file, error), error);
     if (status != MOEBIT_OK)

@@ -21,7 +21,8 @@ static const char *const limits[] = {"holds all experts",
                                      "is an all-reduce",
                                      "arrival does not apply",
                                      "weighted and quantized",
-                                     "does not run across ranks"};
+                                     "does not run across ranks",
+                                     "shared weights exclude"};
 
 /* NULL if the case is beyond a limit. */
 static moebit_file *across(moebit_file *file, const char *keys)

@@ -18,8 +18,9 @@ typedef struct whole_layer {
     int64_t tokens, hidden;
 } whole_layer;
 
-/* With given routes, some of them -1, and an input scale of its own for every expert. */
 void multiply_experts(moebit_weights_args *w, int count);
+
+/* With given routes, some of them -1, and an input scale of its own for every expert. */
 whole_layer new_whole_layer(format_pair pair, int shared, int64_t tokens, const char *numerics);
 
 /* On one rank, into the outputs of `finalize`. */

@@ -50,6 +50,7 @@ static moebit_status activate(const calibration *c, int64_t first, moebit_tensor
         if (job->layer.hash_table)
             route.token_ids = moebit_tensor_1d(ids, MOEBIT_DTYPE_I64, tokens);
         moe.route = &route;
+        moe.num_experts = job->layer.routed;
         moe.local_expert_offset = job->layer.first_local;
         moe.router_weight_on_input = job->layer.model.router_weight_on_input;
         slots = route.top_k + job->layer.shared;
