@@ -32,6 +32,9 @@ static bool is_legitimate(const char *key, int value, moebit_format format)
                 value != MOEBIT_RECIPE_CEIL && !strstr(moebit_choice_name(key, value), "4over6"));
     if (strcmp(key, "gemm1_out") == 0 && value == MOEBIT_GEMM1_OUT_FP8_BLOCK)
         return format == MOEBIT_FORMAT_FP8_BLOCK;
+    /* Strict inputs are there to show partial sums in BF16. */
+    if (strcmp(key, "stream_k_sum") == 0)
+        return value != MOEBIT_PRECISION_BF16;
     /* These give scales another range or grid, or rows another type, which makes another format. */
     if (strcmp(key, "combine_dtype") == 0)
         return !value || value == MOEBIT_COMBINE_DTYPE_BF16;

@@ -235,7 +235,9 @@ static int name_causes(const moebit_stage_result *result, const moebit_assessmen
     for (const candidate *at = list->best; at < list->best + list->count; at++) {
         const moebit_fault_model *model = at->hypothesis.model;
         bool whole = reproduces(at->distance, baseline, assessment);
-        bool outdone = at->circumstantial && count > 0 && at->distance > 1.5 * causes[0].distance &&
+        /* A fit of lost or foreign terms says what happened, and a guess may still say why. */
+        bool outdone = at->circumstantial && !(*first_traits & MOEBIT_FAULT_COSTLY) && count > 0 &&
+                       at->distance > 1.5 * causes[0].distance &&
                        (some_right || causes[0].reproduces);
         bool behind = count > 0 && reproduces(causes[0].distance, baseline, assessment) &&
                       (!whole || outdone);
