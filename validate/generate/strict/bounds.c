@@ -63,6 +63,13 @@ interval moebit_bound_factor(const moebit_strict *strict, int half, float sum, f
         range = including(range, factor_at(weights, half, sum - slack, limit * (1 - BF16_SLACK)));
         range = including(range, factor_at(weights, half, sum + slack, limit * (1 + BF16_SLACK)));
     }
+    /* PyTorch rounds the sigmoid's argument to BF16. */
+    float alpha = weights->swiglu_alpha.value, clamped = fminf(sum, limit);
+    if (half == GATE && moebit_activation_has(weights->activation, MOEBIT_READS_ALPHA_BETA) &&
+        alpha != 1 && alpha * clamped != 0) {
+        float moved = moebit_round_bf16(alpha * clamped) / alpha;
+        range = including(range, factor_at(weights, half, moved, INFINITY) / moved * clamped);
+    }
     bool sigmoid = half == GATE && weights->activation != MOEBIT_ACTIVATION_RELU2;
     bool tanh = weights->activation == MOEBIT_ACTIVATION_SITU &&
                 (half == GATE || weights->situ_linear_beta.value != 0);
