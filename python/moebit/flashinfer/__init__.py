@@ -8,12 +8,13 @@ try:
 except ImportError as error:
     raise ImportError("moebit.flashinfer needs PyTorch: pip install torch") from error
 
-from . import comm
+from . import comm, moe_ep
 from ._device import as_b200
 from ._install import install, uninstall
 from ._numerics import set_numerics
 from .activation import (
     silu_and_mul,
+    silu_and_mul_mxfp8_experts_quantize,
     silu_and_mul_nvfp4_quantize,
     silu_and_mul_scaled_nvfp4_experts_quantize,
 )
@@ -23,6 +24,7 @@ from .fused_moe import (
     CuteDslMoEWrapper,
     cute_dsl_fused_moe,
     cute_dsl_fused_moe_nvfp4,
+    cutlass_fused_moe,
     reorder_rows_for_gated_act_gemm,
     trtllm_bf16_moe,
     trtllm_bf16_routed_moe,
@@ -60,16 +62,15 @@ from .quantization import (
     shuffle_matrix_a,
     shuffle_matrix_sf_a,
 )
-from .tllm_enums import ActivationType, GatedActType, RoutingMethodType, is_gated_activation
+from .tllm_enums import ActivationType, RoutingMethodType, is_gated_activation
 from .utils import next_positive_power_of_2
 
 # The release of FlashInfer whose interface this is.
-__version__ = "0.6.18"
+__version__ = "0.7.6"
 
 __all__ = [
     "ActivationType",
     "CuteDslMoEWrapper",
-    "GatedActType",
     "RoutingMethodType",
     "SfLayout",
     "add_rmsnorm_fp4quant",
@@ -79,6 +80,7 @@ __all__ = [
     "comm",
     "cute_dsl_fused_moe",
     "cute_dsl_fused_moe_nvfp4",
+    "cutlass_fused_moe",
     "e2m1_and_ufp8sf_scale_to_float",
     "fp4_quantize",
     "fused_add_rmsnorm",
@@ -87,6 +89,7 @@ __all__ = [
     "gemma_rmsnorm",
     "install",
     "is_gated_activation",
+    "moe_ep",
     "mxfp4_dequantize",
     "mxfp4_quantize",
     "mxfp8_dequantize_host",
@@ -105,6 +108,7 @@ __all__ = [
     "shuffle_matrix_a",
     "shuffle_matrix_sf_a",
     "silu_and_mul",
+    "silu_and_mul_mxfp8_experts_quantize",
     "silu_and_mul_nvfp4_quantize",
     "silu_and_mul_scaled_nvfp4_experts_quantize",
     "trtllm_bf16_moe",

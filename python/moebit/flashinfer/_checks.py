@@ -53,5 +53,10 @@ def dense_bytes(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return dense(name, tensor).view(torch.uint8).view(*shape)
 
 
+def multiple(name: str, size: int, tile: int, error: type[Exception] = RuntimeError) -> None:
+    """Engines pad for the kernels' tiles, and a missing pad must not pass here."""
+    require(size % tile == 0, f"{name} ({size}) must be a multiple of {tile}", error)
+
+
 def refuse(feature: str) -> NotImplementedError:
     return NotImplementedError(f"moebit.flashinfer has no model of {feature}")

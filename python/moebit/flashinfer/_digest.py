@@ -3,7 +3,8 @@ NumPy, by kernels, and to inference tensors."""
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 ROW_WORDS = 1 << 14
 ROWS_AT_ONCE = 1 << 9  # bounds the products' memory at 64 MiB
+BYTES_PER_THREAD = 1 << 22
 
 
 def _hasher() -> Any:
@@ -54,3 +56,20 @@ def digest(tensors: Iterable[Tensor]) -> bytes:
     if on_gpu:
         hasher.update(torch.cat(on_gpu).cpu().numpy())
     return bytes(hasher.digest())
+
+
+def digest_experts(stacks: Sequence[Tensor], experts: Sequence[int], threads: int) -> list[bytes]:
+    """One digest for each of these indices along the first axis of host tensors."""
+    arrays = [stack.detach().view(torch.uint8).numpy() for stack in stacks]
+
+    def digest_one(expert: int) -> bytes:
+        hasher = _hasher()
+        for array in arrays:
+            hasher.update(array[expert])
+        return bytes(hasher.digest())
+
+    size = len(experts) * sum(array[:1].nbytes for array in arrays)
+    if (threads := min(threads, size // BYTES_PER_THREAD)) < 2:
+        return list(map(digest_one, experts))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(digest_one, experts))

@@ -10,15 +10,18 @@ import moebit
 
 from ._calls import present
 from .cute_dsl.utils import convert_sf_to_mma_layout
-from .fused_moe._request import ACTIVATIONS, ROUTING_METHODS
+from .fused_moe._request import ACTIVATIONS
+from .fused_moe._routing import METHODS
 from .tllm_enums import ActivationType, Fp8QuantizationType, RoutingMethodType
 from .utils import round_up
 
 # The kernels' tiles. Engines pad with zeros, which change no sum.
 HIDDEN_TILE, INTERMEDIATE_TILE = 256, 128
-ACTIVATION_TYPES = {name: kind for kind, name in ACTIVATIONS.items()} | {
-    "swiglu_oai": ActivationType.Swiglu
-}
+ACTIVATION_TYPES = {
+    name: kind for kind, name in ACTIVATIONS.items() if name not in ("swiglu_step", "identity")
+} | {"swiglu_oai": ActivationType.Swiglu}
+# Release 0.7.6 has no logit-bias methods yet.
+ROUTING_METHODS = {name: kind for kind, name in METHODS.items() if "logit_bias" not in name}
 
 
 class Invocation(NamedTuple):
@@ -55,7 +58,9 @@ class _Layer:
         if self.on_input:
             self.weights = torch.ones_like(self.weights)
         # Given routes reach shared experts as ordinary ones.
-        self.total = round_up(int(self.keys["num_experts"]) + self.shared, 4)
+        self.total = round_up(
+            max(int(self.keys["num_experts"]) + self.shared, self.ids.shape[1] + 1), 4
+        )
         self.a1, self.a2 = (self._scale(f"{name}_input_scale").max() for name in ("w13", "w2"))
         pairs = self._scale("w13_global_scale").reshape(self.experts, -1)
         self.gate, self.up = self.a1 * pairs[:, 0], self.a1 * pairs[:, -1]
@@ -141,7 +146,7 @@ def _trtllm_routings(layer: _Layer) -> Iterator[tuple[str, dict[str, Any]]]:
                 "routing_logits": layer.given["logits"],
                 "routing_bias": layer.given.get("routing_bias"),
                 "local_num_experts": layer.experts - layer.shared,
-                "routing_method_type": ROUTING_METHODS.index(keys["routing_method"]),
+                "routing_method_type": int(ROUTING_METHODS[keys["routing_method"]]),
                 "routed_scaling_factor": float(keys.get("routed_scaling_factor", 1)),
                 **{key: int(keys[key]) for key in ("num_experts", "top_k")},
                 **{key: int(keys.get(key, 0)) or None for key in ("n_group", "topk_group")},

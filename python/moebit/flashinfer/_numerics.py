@@ -4,7 +4,13 @@ import functools
 
 import moebit
 
-from ._switches import NO_FAST_MATH, current_nvfp4_4over6_config, env_flag_enabled
+from ._switches import (
+    NO_FAST_MATH,
+    UNSET,
+    NVFP44Over6Config,
+    current_nvfp4_4over6_config,
+    env_flag_enabled,
+)
 
 _overrides: dict[str, str | int] = {}
 
@@ -27,10 +33,12 @@ def numerics_of(preset: str, **fields: str) -> moebit.Numerics:
     return _parse(preset, *{**fields, **_overrides}.items())
 
 
-def nvfp4_recipe(default: str | None = None) -> dict[str, str]:
+def nvfp4_recipe(
+    default: str | None = None, config: NVFP44Over6Config | None = UNSET
+) -> dict[str, str]:
     """The fields that the environment selects, read at each call as FlashInfer does."""
     ieee = env_flag_enabled(NO_FAST_MATH) or env_flag_enabled("TRTLLM_DISABLE_FP4_QUANT_FAST_MATH")
-    config = current_nvfp4_4over6_config()
+    config = current_nvfp4_4over6_config() if config is UNSET else config
     if config is None:
         recipe = "flashinfer_ieee" if ieee else default
         return {"recipe": recipe} if recipe else {}

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ ERROR_MODE = f"{FOUR_OVER_SIX}_ERR_MODE"
 FAST_ERROR = f"{FOUR_OVER_SIX}_ERR_USE_FAST_MATH"
 SCALE_MAX_256 = f"{FOUR_OVER_SIX}_E4M3_USE_256"
 NVFP4_QUANT_ENV_VARS = (NO_FAST_MATH, FOUR_OVER_SIX, ERROR_MODE, FAST_ERROR, SCALE_MAX_256)
+# The default of nvfp4_4over6, which leaves the choice to the variables. None turns it off.
+UNSET: Any = object()
 
 
 class NVFP44Over6ErrMode(IntEnum):
@@ -60,6 +63,10 @@ def current_nvfp4_4over6_config() -> NVFP44Over6Config | None:
 
 def nvfp4_e4m3_max(nvfp4_4over6_config: NVFP44Over6Config | None) -> float:
     return float(nvfp4_4over6_config.e4m3_max) if nvfp4_4over6_config else FLOAT8_E4M3_MAX
+
+
+def nvfp4_per_token_scale_inv(nvfp4_4over6_config: NVFP44Over6Config | None) -> float:
+    return 1 / (nvfp4_e4m3_max(nvfp4_4over6_config) * FLOAT4_E2M1_MAX)
 
 
 def make_nvfp4_global_scale(

@@ -1,15 +1,13 @@
 """SiLU and multiply, alone and before a quantizer. The input is gate, then up."""
 
-import math
-
 from torch import Tensor
 
-import moebit
+from moebit._activate import activate
 
 from ._checks import HALVES, expect, require
-from .quantization import fp4_quantize, scaled_fp4_grouped_quantize
+from .quantization import fp4_quantize, mxfp8_grouped_quantize, scaled_fp4_grouped_quantize
 
-LOG2_E = math.log2(math.e)
+SILU = "exact sigmoid=ex2_rcp"
 
 
 def silu_and_mul(
@@ -18,10 +16,9 @@ def silu_and_mul(
     """(gate * rcp(1 + ex2(-gate * log2 e))) * up, which is what fast math makes of the kernel."""
     expect("input", input, HALVES)
     require(input.shape[-1] % 2 == 0, "the input's last axis must be even", ValueError)
-    gate, up = input.float().chunk(2, -1)
+    gate, up = input.chunk(2, -1)
     expect("out", out, input.dtype, gate.shape, AssertionError)
-    sigmoid = moebit.evaluate(1 + moebit.evaluate(gate * -LOG2_E, "ex2_approx"), "rcp_approx")
-    product = gate * sigmoid * up
+    product: Tensor = activate(gate, up, SILU, activation="silu")
     return product.to(input.dtype) if out is None else out.copy_(product)
 
 
@@ -47,3 +44,9 @@ def silu_and_mul_scaled_nvfp4_experts_quantize(
     a: Tensor, mask: Tensor, a_global_sf: Tensor
 ) -> tuple[Tensor, Tensor]:
     return scaled_fp4_grouped_quantize(silu_and_mul(a), mask, a_global_sf)
+
+
+def silu_and_mul_mxfp8_experts_quantize(
+    a: Tensor, mask: Tensor, *, enable_pdl: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    return mxfp8_grouped_quantize(silu_and_mul(a), mask)

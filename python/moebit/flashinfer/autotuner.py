@@ -41,6 +41,8 @@ def autotune(
     tuning_buckets: object = None,
     round_up: object = None,
     skip_ops: object = None,
+    cuda_graph_profile_replays: object = None,
+    tie_tolerance: object = None,
 ) -> Iterator[None]:
     """Sets `is_tuning_mode`. Nothing is timed, and `cache` is neither read nor written."""
     outer, _TUNER.is_tuning_mode = _TUNER.is_tuning_mode, tune_mode

@@ -14,7 +14,7 @@ from ._numerics import case_keys, numerics_of
 from ._switches import env_flag_enabled
 
 Result = TypeVar("Result")
-FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _numerics() -> moebit.Numerics:
@@ -108,11 +108,14 @@ def gemma_fused_add_rmsnorm(
 def _to_fp8(out: Tensor, inputs: dict[str, Any], scale: Tensor | float) -> None:
     """The norm is not rounded to 16 bits on its way, so the library is asked for it in fp32."""
     x = inputs["x"]
-    expect("out", out, tuple(FP8_FORMATS), x.shape)
+    expect("out", out, FP8_TYPES, x.shape)
     scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device).reshape(-1)
     require(len(scale) == 1, f"scale must have one element, not {len(scale)}", ValueError)
     normed = moebit.norm(**inputs | {"x": x.float()}, numerics=_numerics())
-    moebit.quantize(normed.y * scale.reciprocal(), FP8_FORMATS[out.dtype], data=out)
+    if out.dtype == torch.float8_e4m3fn:
+        moebit.quantize(normed.y, "fp8_tensor", global_decode_scale=scale, data=out)
+    else:  # the library has no scaled E5M2
+        moebit.quantize(normed.y * scale.reciprocal(), "e5m2", data=out)
     if "residual" in inputs:
         inputs["residual"].copy_(normed.residual_out)
 

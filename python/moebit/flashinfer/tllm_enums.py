@@ -1,6 +1,6 @@
 """FlashInfer's enumerations, with its values."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 import torch
 
@@ -38,10 +38,12 @@ class ActivationType(IntEnum):
     Identity = 9
     Situ = 10
     InvalidType = 11
+    ClampedRelu2 = 12
+    PowLU = 13
 
     @property
     def is_gated(self) -> bool:
-        return self.name.startswith(("Swiglu", "Geglu", "Situ"))
+        return self.name.startswith(("Swiglu", "Geglu", "Situ", "PowLU"))
 
 
 class SfLayout(IntEnum):
@@ -60,6 +62,8 @@ class Fp8QuantizationType(IntEnum):
     NoneFp8 = 0
     DeepSeekFp8 = 1
     MxFp8 = 2
+    PerTensorFp8 = 3
+    PerChannelFp8 = 4
 
 
 class RoutingInputMode(IntEnum):
@@ -68,9 +72,16 @@ class RoutingInputMode(IntEnum):
     UnpackedPrecomputed = 2
 
 
-class GatedActType(IntEnum):
-    SwiGlu = 0
-    GeGlu = 1
+class QuantFormat(Enum):
+    BF16 = 0
+    FP16 = 1
+    FP8PerTensor = 2
+    DeepSeekFp8 = 3
+    MXFP8 = 4
+    NVFP4 = 5
+    MXFP4 = 6
+    MXINT4 = 7
+    INT4 = 8
 
 
 def is_gated_activation(activation_type: int) -> bool:

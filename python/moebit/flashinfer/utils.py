@@ -50,12 +50,6 @@ def last_positive_power_of_2(x: int) -> int:
     return 1 << x.bit_length() >> 1
 
 
-def calculate_tile_tokens_dim(
-    num_tokens: int, num_experts: int, top_k: int, max_tile_tokens_dim: int = 128
-) -> int:
-    return moebit.tile_tokens_dim(num_tokens, num_experts, top_k, max_tile_tokens_dim)
-
-
 def row_order(matrix: Tensor, epilogue_tile_m: int | None, gated: bool = False) -> Tensor:
     """The int64 gather, on the CPU, that takes rows to TRT-LLM-gen's order.
 

@@ -47,7 +47,7 @@ def gpt_oss_step(case, ids, weights, ep_rank=0, ep_size=1, **further):
     return arguments["output"], torch.arange(experts.start, experts.stop, dtype=torch.int32)
 
 
-def gpt_oss(act_format, shape="128,128,4,2"):
+def gpt_oss(act_format, shape="256,256,4,2"):
     case = checkpoint(shape, 6, format="mxfp4", act_format=act_format, activation="swiglu_oai")
     return case.replace(
         w13_bias=random(4, len(case["w13"][0]), seed=1, dtype=torch.float32),

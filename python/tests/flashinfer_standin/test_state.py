@@ -67,6 +67,40 @@ def test_a_write_that_no_version_counter_sees_is_noticed(arguments, prepared, na
     assert_same_bits(after, layer(cloned(arguments)))
 
 
+@pytest.mark.parametrize("form", ["logits", "packed", "tuple"])
+def test_an_expert_is_read_when_a_token_first_needs_it(prepared, form):
+    arguments = trtllm_nvfp4_call(checkpoint("256,128,8,2"))
+    arguments = {
+        k: v[4:].clone() if k.startswith(("gemm", "output")) and v is not None else v
+        for k, v in arguments.items()
+    }
+    arguments |= {"local_expert_offset": 4, "local_num_experts": 4}
+    logits = arguments.pop("routing_logits")
+
+    def run(given, *experts):
+        scores = logits.index_fill(1, torch.tensor(experts), 99)
+        if form == "logits":
+            return fi.trtllm_fp4_block_scale_moe(scores, **given)[0]
+        routes = tuple(moebit.route(scores, 2))
+        routes = routes if form == "tuple" else moebit.pack_topk(*routes)
+        return fi.trtllm_fp4_block_scale_routed_moe(routes, **given)[0]
+
+    before = run(arguments, 2, 6)
+    arguments["gemm2_weights"].numpy()[2, -1, -1] ^= 0x7F
+    run(arguments, 2, 5)
+    assert len(prepared) == 1
+    after = run(arguments, 2, 6)
+    assert len(prepared) == 2 and not torch.equal(after, before)
+    assert_same_bits(after, run(cloned(arguments), 2, 6))
+
+
+def test_threads_digest_as_one_does(monkeypatch):
+    monkeypatch.setattr(fi._digest, "BYTES_PER_THREAD", 1)
+    stacks = [torch.arange(40).view(4, 10)]
+    alone, shared = (fi._digest.digest_experts(stacks, [3, 0, 1], n) for n in (1, 2))
+    assert alone == shared and len(set(alone)) == 3
+
+
 def test_the_gpus_digest_sees_single_bits_and_moves():
     data = torch.randint(256, (3 * 65536 + 5,), dtype=torch.uint8)
     condense = fi._digest.condense

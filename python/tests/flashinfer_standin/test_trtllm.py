@@ -199,18 +199,64 @@ def test_a_lora_delta_that_is_equal_for_all_routes_is_a_bias():
     assert_same_bits(h[row_map], expected["h"])
 
 
-def test_keywords_of_other_releases():
-    case = checkpoint(activation="gelu_tanh")
-    expected = c_results(case, numerics="trtllm")["y"]
-    further = {"gated_act_type": 1, "tile_tokens_dim": 8, "autotune_use_cuda_graph": True}
-    further |= {"valid_hidden_size": 256, "hidden_states_scale_layout": LINEAR, "tactic": (8, 0)}
-    assert_same_bits(
-        fi.trtllm_fp4_block_scale_moe(**trtllm_nvfp4_call(case), **further)[0], expected
-    )
-    arguments = trtllm_nvfp4_call(case) | {"do_finalize": False}
-    for tile in (8, 64):
-        _, _, row_map = fi.trtllm_fp4_block_scale_moe(**arguments, tile_tokens_dim=tile)
-        assert row_map.max() // tile == routes_of(case).topk_ids.unique().numel() - 1
+@pytest.mark.parametrize("limit", [None, 0.25])
+def test_swiglu_step_takes_its_limit_in_the_units_of_the_sums(limit):
+    case = checkpoint(activation="swiglu_step", swiglu_limit=limit or 7.0)
+    case = one_scale_for_gate_and_up(case.replace(w13_global_scale=case["w13_global_scale"] * 8))
+    arguments = trtllm_nvfp4_call(case) | {"activation_type": fi.ActivationType.SwigluStep}
+    arguments["gemm1_clamp_limit"] = limit and limit / arguments["output1_scale_gate_scalar"]
+    (y,) = fi.trtllm_fp4_block_scale_moe(**arguments)
+    assert_same_bits(y, c_results(case, numerics="trtllm")["y"])
+    assert not torch.equal(y, c_results(case, numerics="trtllm", swiglu_limit=None)["y"])
+
+
+def test_the_input_of_gemm2_can_be_kept():
+    case, base = checkpoint(), 1 / 2688
+    case = case.replace(w13_input_scale=torch.ones(1), w2_input_scale=torch.ones(1))
+    x, scales, token_scales = fi.nvfp4_quantize(case["x"], base, LINEAR, per_token_activation=True)
+    kept = torch.zeros(6, 2, 64).byte(), torch.zeros(6, 2, 8).to(E4M3), torch.zeros(6, 2)
+    tokens = {"hidden_states": x, "hidden_states_scale": scales, "per_token_scale": token_scales}
+    fi.trtllm_fp4_block_scale_moe(**trtllm_nvfp4_call(case) | tokens, fc2_input_out=kept)
+    expected = c_results(case, True, numerics="trtllm", per_token_scale=True, recipe="flashinfer")
+    for tensor, name in zip(kept, ("h", "h_scale", "h_token_scale"), strict=True):
+        assert_same_bits(tensor[:5].flatten(0, 1).view(expected[name].dtype), expected[name])
+
+
+@pytest.mark.parametrize(
+    ("shape", "change", "message"),
+    [
+        ("384,128,4,2", {}, r"hidden size \(384\) must be a multiple of 256"),
+        (
+            "256,128,4,2",
+            {"intermediate_size": 96},
+            r"intermediate_size \(96\) must be a multiple of 64",
+        ),
+        ("256,64,48,40", {}, "at most 32 of"),
+        ("256,64,4,2", {"routing_method_type": 3}, "at most 1 of"),
+        ("256,64,6,2", {"routing_method_type": 2, "n_group": 2, "topk_group": 1}, "multiple of 4"),
+        ("256,64,16,2", {"routing_method_type": 2, "n_group": 8, "topk_group": 5}, "from 1 to 4"),
+    ],
+)
+def test_shapes_that_the_kernels_refuse_are_refused(shape, change, message):
+    arguments = trtllm_nvfp4_call(checkpoint(shape))
+    with pytest.raises(RuntimeError, match=message):
+        fi.trtllm_fp4_block_scale_moe(**arguments | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_experts": 6}, "multiple of 4"),
+        ({"top_k": 4}, "greater than top_k"),
+        ({"n_group": 2}, "takes groups"),
+        ({"routing_method_type": 2}, "needs n_group"),
+        ({"routing_method_type": 2, "n_group": 2, "topk_group": 1}, "at most 1 with these groups"),
+    ],
+)
+def test_block_fp8_has_limits_of_its_own(change, message):
+    tensors = [torch.zeros(5, 256).to(E4M3)] * 8
+    with pytest.raises(RuntimeError, match=message):
+        fi.trtllm_fp8_block_scale_moe(*tensors, **SIZES | change)
 
 
 def test_padding_beyond_the_valid_sizes_is_not_read():
@@ -282,7 +328,7 @@ def test_set_numerics_overrides_the_preset():
         (ValueError, "parallelism", {"num_fused_shared_experts": 1, "num_experts": 8}),
         (ValueError, "only for", {"activation_type": 4, "gemm1_alpha": torch.ones(4)}),
         (AssertionError, "at most 256", {"output": random(5, 264)}),
-        (NotImplementedError, "SwigluStep", {"activation_type": 7}),
+        (NotImplementedError, "PowLU", {"activation_type": 13}),
         (NotImplementedError, "swizzled", {"hidden_states_scale_layout": 0}),
         (NotImplementedError, "multiples of 16", {"valid_hidden_size": 200}),
     ],

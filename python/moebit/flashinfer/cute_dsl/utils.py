@@ -1,8 +1,13 @@
 """The view of 128x4 scales that the CuteDSL kernels take."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from .._checks import require
+import moebit
+
+from .._checks import dense_bytes, expect, require
 from ..utils import ceil_div
 
 # The view's axes, among [groups, row tiles, column tiles, 32, 4, 4]; and the way back.
@@ -30,3 +35,25 @@ def convert_sf_to_mma_layout(
         ValueError,
     )
     return sf.reshape(*tiles, 32, 4, 4).permute(MMA_AXES)
+
+
+def convert_row_major_sf_to_mma_layout(
+    sf: Tensor, m: int, k: int, num_groups: int = 1, sf_vec_size: int = 32
+) -> Tensor:
+    linear = sf.view(torch.uint8) if sf.ndim == 3 else sf.view(torch.uint8)[None]
+    expect("sf", linear, torch.uint8, [num_groups, m, ceil_div(k, sf_vec_size)], ValueError)
+    return convert_sf_to_mma_layout(moebit.swizzle(linear), m, k, num_groups, sf_vec_size)
+
+
+def scales_in_memory(name: str, scales: Tensor, shape: Sequence[int]) -> Tensor:
+    """The bytes under such a view, or those of 128x4 scales in any other shape."""
+    if scales.ndim == len(MEMORY_AXES) and not (
+        scales.is_contiguous() and scales.shape[3:] == (32, 4, 4)
+    ):
+        scales = scales.permute(MEMORY_AXES)
+        require(
+            scales.is_contiguous(),
+            f"{name} must keep the strides that convert_sf_to_mma_layout gave it",
+            ValueError,
+        )
+    return dense_bytes(name, scales, shape)

@@ -1,13 +1,15 @@
+from ..tllm_enums import QuantFormat
 from . import core, utils
-from ._lora import bgmv_moe_gemm1_lora_delta, fill_w_ptr
+from ._layout import interleave_cute_dsl_moe_weights
+from ._routing import fused_topk_deepseek
 from .core import (
     ActivationType,
     Fp8QuantizationType,
-    GatedActType,
     RoutingInputMode,
     RoutingMethodType,
     WeightLayout,
     convert_to_block_layout,
+    cutlass_fused_moe,
     reorder_rows_for_gated_act_gemm,
     trtllm_bf16_moe,
     trtllm_bf16_routed_moe,
@@ -17,6 +19,7 @@ from .core import (
     trtllm_fp8_block_scale_routed_moe,
     trtllm_fp8_per_tensor_scale_moe,
     trtllm_fp8_per_tensor_scale_routed_moe,
+    trtllm_fused_moe_workspace_size,
     trtllm_mxint4_block_scale_moe,
     trtllm_mxint4_block_scale_routed_moe,
 )
@@ -26,16 +29,17 @@ __all__ = [
     "ActivationType",
     "CuteDslMoEWrapper",
     "Fp8QuantizationType",
-    "GatedActType",
+    "QuantFormat",
     "RoutingInputMode",
     "RoutingMethodType",
     "WeightLayout",
-    "bgmv_moe_gemm1_lora_delta",
     "convert_to_block_layout",
     "core",
     "cute_dsl_fused_moe",
     "cute_dsl_fused_moe_nvfp4",
-    "fill_w_ptr",
+    "cutlass_fused_moe",
+    "fused_topk_deepseek",
+    "interleave_cute_dsl_moe_weights",
     "reorder_rows_for_gated_act_gemm",
     "trtllm_bf16_moe",
     "trtllm_bf16_routed_moe",
@@ -45,6 +49,7 @@ __all__ = [
     "trtllm_fp8_block_scale_routed_moe",
     "trtllm_fp8_per_tensor_scale_moe",
     "trtllm_fp8_per_tensor_scale_routed_moe",
+    "trtllm_fused_moe_workspace_size",
     "trtllm_mxint4_block_scale_moe",
     "trtllm_mxint4_block_scale_routed_moe",
     "utils",

@@ -1,7 +1,5 @@
 """The TRT-LLM-gen entry points that multiply in BF16."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .._calls import Call, entry_point
@@ -39,7 +37,7 @@ def trtllm_bf16_moe(
     gemm1_beta: Tensor | None = None,
     gemm1_clamp_limit: Tensor | None = None,
     output: Tensor | None = None,
-    **other_releases: Any,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[Tensor | list[Tensor]]:
     """BF16 experts, routed from logits. Returns the output, or a list without finalize."""
     return bare(Request.of(locals()), bf16_operands)
@@ -72,7 +70,7 @@ def trtllm_bf16_routed_moe(
     gemm1_beta: Tensor | None = None,
     gemm1_clamp_limit: Tensor | None = None,
     output: Tensor | None = None,
-    **other_releases: Any,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[Tensor | list[Tensor]]:
     """The same with packed routing words, or a tuple of ids and weights."""
     return bare(Request.of(locals()), bf16_operands)
@@ -105,7 +103,9 @@ def trtllm_mxint4_block_scale_moe(
     tune_max_num_tokens: int = 8192,
     norm_topk_prob: bool = True,
     routing_replay_out: Tensor | None = None,
-    **other_releases: Any,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[list[Tensor]]:
     """4-bit integers with a BF16 scale for each 32, routed from logits. Returns a list."""
     return listed(Request.of(locals()), mxint4_operands)
@@ -136,7 +136,9 @@ def trtllm_mxint4_block_scale_routed_moe(
     gemm1_lora_delta: Tensor | None = None,
     output: Tensor | None = None,
     tune_max_num_tokens: int = 8192,
-    **other_releases: Any,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[list[Tensor]]:
     """The same with packed routing words, or a tuple of ids and weights."""
     return listed(Request.of(locals()), mxint4_operands)

@@ -1,13 +1,14 @@
 """The TRT-LLM-gen entry points for FP4 weights."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from .._calls import Call, entry_point
-from ..tllm_enums import ActivationType
+from .._switches import UNSET, NVFP44Over6Config
+from ..tllm_enums import ActivationType, SfLayout
 from ._formats import fp4_operands
-from ._request import OTHER_FP4_RELEASES, Request, Routes
+from ._request import Request, Routes, Shards
 from ._trtllm import listed
 
 
@@ -47,10 +48,18 @@ def trtllm_fp4_block_scale_moe(
     norm_topk_prob: bool = True,
     routing_replay_out: Tensor | None = None,
     num_fused_shared_experts: int | None = None,
-    **other_releases: Any,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    hidden_states_scale_layout: SfLayout | None = None,
+    workspace_buffer: Tensor | None = None,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
+    localized_weights: Shards | None = None,
+    localized_streams: Sequence[object] | None = None,
+    localized_sm_count: object = None,
+    fc2_input_out: Sequence[Tensor] | None = None,
 ) -> Call[list[Tensor]]:
     """NVFP4 or MXFP4 experts, routed from logits. Returns [output] or the unfinalized triple."""
-    return listed(Request.of(locals(), OTHER_FP4_RELEASES), fp4_operands)
+    return listed(Request.of(locals()), fp4_operands)
 
 
 @entry_point
@@ -87,7 +96,19 @@ def trtllm_fp4_block_scale_routed_moe(
     output: Tensor | None = None,
     tune_max_num_tokens: int = 8192,
     gemm1_lora_delta: Tensor | None = None,
-    **other_releases: Any,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    num_fused_shared_experts: int | None = None,
+    hidden_states_scale_layout: SfLayout | None = None,
+    workspace_buffer: Tensor | None = None,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
+    routing_metadata: object = None,
+    localized_weights: Shards | None = None,
+    localized_streams: Sequence[object] | None = None,
+    localized_sm_count: object = None,
+    fc2_input_out: Sequence[Tensor] | None = None,
+    *,
+    tile_tokens_dim: int | None = None,
 ) -> Call[list[Tensor]]:
     """The same with packed routing words, or a tuple of ids and weights."""
-    return listed(Request.of(locals(), OTHER_FP4_RELEASES), fp4_operands)
+    return listed(Request.of(locals()), fp4_operands)

@@ -1,7 +1,5 @@
 """The TRT-LLM-gen entry points for FP8 weights. Each returns its output, or else a list."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .._calls import Call, entry_point
@@ -38,7 +36,8 @@ def trtllm_fp8_per_tensor_scale_moe(
     norm_topk_prob: bool = True,
     routing_replay_out: Tensor | None = None,
     output: Tensor | None = None,
-    **other_releases: Any,
+    gemm1_clamp_limit: Tensor | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[Tensor | list[Tensor]]:
     """FP8 experts with one scale to a matrix, routed from logits."""
     return bare(Request.of(locals()), fp8_tensor_operands)
@@ -70,7 +69,8 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     activation_type: int = ActivationType.Swiglu,
     routing_replay_out: Tensor | None = None,
     output: Tensor | None = None,
-    **other_releases: Any,
+    gemm1_clamp_limit: Tensor | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[Tensor | list[Tensor]]:
     """The same with packed routing words, or a tuple of ids and weights."""
     return bare(Request.of(locals()), fp8_tensor_operands)
@@ -109,7 +109,12 @@ def trtllm_fp8_block_scale_moe(
     gemm1_beta: Tensor | None = None,
     gemm1_clamp_limit: Tensor | None = None,
     output: Tensor | None = None,
-    **other_releases: Any,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    *,
+    gemm1_bias: Tensor | None = None,
+    gemm2_bias: Tensor | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[Tensor | list[Tensor]]:
     """DeepSeek's block FP8 or MXFP8, routed from logits."""
     return bare(Request.of(locals()), fp8_block_operands)
@@ -146,7 +151,9 @@ def trtllm_fp8_block_scale_routed_moe(
     gemm1_alpha: Tensor | None = None,
     gemm1_beta: Tensor | None = None,
     gemm1_clamp_limit: Tensor | None = None,
-    **other_releases: Any,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Call[Tensor | list[Tensor]]:
     """The same with packed routing words, or a tuple of ids and weights."""
     return bare(Request.of(locals()), fp8_block_operands)

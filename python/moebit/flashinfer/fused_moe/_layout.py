@@ -1,12 +1,13 @@
-"""The steps that prepare one expert's weights for TRT-LLM-gen."""
+"""The steps that prepare weights for TRT-LLM-gen or CuteDSL."""
 
 from typing import Any
 
 from torch import Tensor
 
-from .._checks import require
+from .._checks import multiple, require
 from ..quantization._scales import gather_rows
 from ..utils import row_order
+from ._steps import interleave_halves
 
 
 def get_reorder_rows_for_gated_act_gemm_row_indices(x: Tensor) -> Tensor:
@@ -52,3 +53,12 @@ def get_w2_permute_indices_with_cache(
     num_elts_per_sf: int | None = None,
 ) -> Tensor:
     return _cached_order(_cache_permute_indices, dst_w2_weight, epilogue_tile_m, gated=False)
+
+
+def interleave_cute_dsl_moe_weights(
+    weight: Tensor, block_scales: Tensor, swap_ab: bool = False
+) -> tuple[Tensor, Tensor]:
+    """From up rows and then gate rows. The scales stay linear."""
+    group = 16 if swap_ab else 64
+    multiple("the number of rows", weight.shape[1], 2 * group, ValueError)
+    return interleave_halves(weight, group), interleave_halves(block_scales, group)

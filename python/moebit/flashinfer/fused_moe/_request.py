@@ -10,61 +10,28 @@ from torch import Tensor
 
 from .._calls import present
 from .._checks import FLOATS, expect, refuse, require
+from .._switches import UNSET, NVFP44Over6Config
 from ..tllm_enums import (
     ActivationType,
     Fp8QuantizationType,
-    GatedActType,
     RoutingMethodType,
     SfLayout,
     WeightLayout,
 )
+from ._routing import check_limits, router_options
 
 Routes: TypeAlias = Tensor | tuple[Tensor, Tensor]
+Shards: TypeAlias = Sequence[Mapping[str, Tensor]]
 
-SCHEDULING = {
-    "enable_pdl",
-    "tune_max_num_tokens",
-    "tactic",
-    "autotune_use_cuda_graph",
-    "localized_sm_count",
-    "localized_memset_stream",
-    "localized_allow_nonlocalized",
-}
-# Keywords of older and newer releases: of every entry point, and of the FP4 ones.
-OTHER_RELEASES = SCHEDULING | {"tile_tokens_dim"}
-OTHER_FP4_RELEASES = OTHER_RELEASES | {
-    "gated_act_type",
-    "hidden_states_scale_layout",
-    "localized_streams",
-    "localized_weights",
-    "per_token_scale_gemm2",
-    "valid_hidden_size",
-    "valid_intermediate_size",
-}
 ACTIVATIONS = {
     ActivationType.Swiglu: "silu",
+    ActivationType.SwigluStep: "swiglu_step",
     ActivationType.Geglu: "gelu_tanh",
     ActivationType.Relu2: "relu2",
     ActivationType.Situ: "situ",
+    ActivationType.Identity: "identity",
 }
-ROUTING_METHODS = (
-    "default",
-    "renormalize",
-    "deepseek_v3",
-    "llama4",
-    "renormalize_naive",
-    "topk",
-    "sigmoid_renorm",
-    "minimax2",
-    "sigmoid",
-    "topk_sigmoid",
-)
-LOGIT_BIAS_METHODS = {
-    RoutingMethodType.LogitBiasSigmoidRenorm: "logit_bias_sigmoid_renorm",
-    RoutingMethodType.LogitBiasSigmoid: "logit_bias_sigmoid",
-}
-# These read routed_scaling_factor too.
-BIASED_METHODS = ("deepseek_v3", "minimax2", *LOGIT_BIAS_METHODS.values())
+STEP_LIMIT = 7.0  # of SwigluStep, unless one is given
 
 
 @dataclass(kw_only=True)
@@ -89,7 +56,7 @@ class Request:
     hidden_states_scale: Tensor | None = None
     hidden_states_scale_layout: int | None = None
     per_token_scale: Tensor | None = None
-    per_token_scale_gemm2: bool = True
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET
 
     intermediate_size: int
     valid_hidden_size: int | None = None
@@ -106,11 +73,10 @@ class Request:
     use_shuffled_weight: bool = True
     weight_layout: int = WeightLayout.MajorK
     fp8_quantization_type: int = Fp8QuantizationType.NoneFp8
-    localized_weights: Sequence[Mapping[str, Tensor]] | None = None
+    localized_weights: Shards | None = None
     localized_streams: Sequence[object] | None = None
 
     activation_type: int = ActivationType.Swiglu
-    gated_act_type: int | None = None
     gemm1_alpha: Tensor | None = None
     gemm1_beta: Tensor | None = None
     gemm1_clamp_limit: Tensor | None = None
@@ -118,17 +84,16 @@ class Request:
 
     do_finalize: bool
     output: Tensor | None
+    fc2_input_out: Sequence[Tensor] | None = None
+    routing_metadata: object = None
     tile_tokens_dim: int | None = None
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], known: set[str] = OTHER_RELEASES) -> "Request":
-        """From an entry point's locals(), which hold any further keywords in `other_releases`."""
-        further = arguments["other_releases"]
-        if unknown := sorted(further.keys() - known):
-            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+    def of(cls, arguments: Mapping[str, Any]) -> "Request":
+        """From an entry point's locals(). Those that are no field only steer the scheduling."""
         # The per-tensor FP8 functions spell the three scalars with "scales".
         named = {name.replace("_scales_", "_scale_"): value for name, value in arguments.items()}
-        named |= {**arguments, **further}
+        named |= arguments
         request = cls(**{f.name: named[f.name] for f in dataclasses.fields(cls) if f.name in named})
         request.check()
         return request
@@ -148,14 +113,7 @@ class Request:
 
     @property
     def activation(self) -> ActivationType:
-        if self.gated_act_type is None or GatedActType(self.gated_act_type) == GatedActType.SwiGlu:
-            return ActivationType(self.activation_type)
-        require(
-            self.activation_type in (ActivationType.Swiglu, ActivationType.Geglu),
-            "gated_act_type and activation_type contradict each other",
-            ValueError,
-        )
-        return ActivationType.Geglu
+        return ActivationType(self.activation_type)
 
     @property
     def gemm1_rows(self) -> int:
@@ -166,8 +124,8 @@ class Request:
             raise refuse(f"TRT-LLM-gen with ActivationType.{self.activation.name}")
         if self.hidden_states_scale_layout not in (None, SfLayout.layout_linear):
             raise refuse("TRT-LLM-gen with swizzled hidden_states_scale")
-        if self.per_token_scale is not None and not self.per_token_scale_gemm2:
-            raise refuse("per-token scales for GEMM1 alone")
+        if self.routing_metadata is not None:
+            raise refuse("routing_metadata, the private tables of FlashInfer's routing kernels")
         self._check_replay()
         self._check_experts()
         require(self.hidden_states.ndim == 2, "hidden_states must be [tokens, hidden size]")
@@ -207,18 +165,26 @@ class Request:
             f"{local} local experts from offset {first} are not among num_experts ({total})",
         )
 
-    def activation_options(self, takes_situ: bool = False) -> dict[str, Any]:
-        """The arguments of moebit.Weights that describe the activation."""
+    def activation_options(
+        self, takes_situ: bool = False, takes_step: bool = True, unit: Tensor | None = None
+    ) -> dict[str, Any]:
+        """The arguments of moebit.Weights for the activation. `unit` is that of the gate's sums."""
         alpha, beta, limit = self.gemm1_alpha, self.gemm1_beta, self.gemm1_clamp_limit
         name = ACTIVATIONS[self.activation]
         given = present(gemm1_alpha=alpha, gemm1_beta=beta, gemm1_clamp_limit=limit)
+        for key, tensor in given.items():
+            expect(key, tensor, torch.float32, [self.experts])
+        if name == "swiglu_step":
+            require(takes_step, "there is no SwigluStep kernel for these formats", ValueError)
+            only = "ActivationType.SwigluStep accepts gemm1_clamp_limit only"
+            require(alpha is None and beta is None, only, ValueError)
+            default = STEP_LIMIT if unit is None else STEP_LIMIT / unit
+            return {"activation": name, "swiglu_limit": default if limit is None else limit}
         require(
             not given or name == "silu" or (name == "situ" and takes_situ),
             f"{', '.join(given)}: only for ActivationType.Swiglu, not {self.activation.name}",
             ValueError,
         )
-        for key, tensor in given.items():
-            expect(key, tensor, torch.float32, [self.experts])
         if name == "situ":
             return present(
                 activation=name,
@@ -257,19 +223,14 @@ class Request:
         expect("routing_bias", self.routing_bias, FLOATS, [self.num_experts])
         method = RoutingMethodType(self.routing_method_type)
         require(method != RoutingMethodType.Unspecified, "Unspecified is not a routing method")
-        # The kernels ignore what their method does not read, and moebit refuses it.
-        name = LOGIT_BIAS_METHODS.get(method) or ROUTING_METHODS[method]
-        if method in LOGIT_BIAS_METHODS:
-            require(self.routing_bias is not None, f"{method.name} requires routing_bias")
-        grouped = (self.n_group or 0) > 1 and name == "deepseek_v3"
-        biased = name in BIASED_METHODS
-        return options | present(
-            logits=self.routing_logits,
-            routing_bias=self.routing_bias if biased else None,
-            routing_method=name,
-            top_k=self.top_k,
+        check_limits(method, self.num_experts, self.top_k, self.n_group or 0, self.topk_group or 0)
+        grouped = (self.n_group or 0) > 1
+        router = router_options(
+            method,
+            routing_bias=self.routing_bias,
             n_group=self.n_group if grouped else None,
-            topk_group=(self.topk_group or 0) if grouped else None,
-            routed_scaling_factor=self.routed_scaling_factor if biased else None,
-            renormalize=bool(self.norm_topk_prob) if name == "sigmoid_renorm" else None,
+            topk_group=self.topk_group if grouped else None,
+            routed_scaling_factor=self.routed_scaling_factor,
+            renormalize=bool(self.norm_topk_prob),
         )
+        return options | router | {"logits": self.routing_logits, "top_k": self.top_k}

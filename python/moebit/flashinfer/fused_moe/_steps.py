@@ -9,8 +9,8 @@ from torch import Tensor
 import moebit
 
 from .._checks import require
+from .._experts import MATRICES
 
-MATRICES = ("w13", "w13_scale", "w2", "w2_scale")
 SCALE_TILE_ROWS = 128
 MXINT4_BLOCK = 32
 BLOCK_BYTES = 128
@@ -61,18 +61,44 @@ def offset_mxint4(given: dict[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def drop_padding(given: dict[str, Any], hidden: int, intermediate: int) -> dict[str, Any]:
-    """The first `hidden` and `intermediate` rows and columns of FP4 weights, in plain order."""
-    block = moebit.describe_format(given["format"]).block
-    cropped = given | {"weight_layout": "gate_up"}
+def drop_padding(
+    given: dict[str, Any], hidden: int, intermediate: int, has_gate: bool
+) -> dict[str, Any]:
+    """The first `hidden` and `intermediate` rows and columns, in plain order."""
+    traits = moebit.describe_format(given["format"])
+    cropped = given | {"weight_layout": "gate_up", "epilogue_tile_m": None, "block_bytes": None}
     for name, rows, cols in (("w13", intermediate, hidden), ("w2", hidden, intermediate)):
-        gated = name == "w13" and given["activation"] != "relu2"
+        gated, widths = (
+            name == "w13" and has_gate,
+            (cols // traits.packing, cols // traits.block, None),
+        )
         names = (name, f"{name}_scale", f"{name}_bias")
         plain = moebit.restore(
             *map(given.get, names), weight_layout="trtllm", format=given["format"], gated=gated
         )
-        for key, tensor, width in zip(names, plain, (cols // 2, cols // block, None), strict=True):
+        for key, tensor, width in zip(names, plain, widths, strict=True):
             if tensor is not None:
                 halves = tensor[..., :width].unflatten(1, (1 + gated, -1))
                 cropped[key] = halves[:, :, :rows].flatten(1, 2).contiguous()
     return cropped
+
+
+def interleave_halves(tensor: Tensor, group: int) -> Tensor:
+    """Takes `group` rows of [experts, rows, columns] from each half in turn."""
+    rows = tensor.view(torch.uint8).unflatten(1, (2, -1, group))
+    return rows.transpose(1, 2).flatten(1, 3).contiguous().view(tensor.dtype)
+
+
+def separate_halves(given: dict[str, Any], group: int, up_first: bool) -> dict[str, Any]:
+    """Undoes that for w13, and makes 128x4 scales linear."""
+    traits = moebit.describe_format(given["format"])
+    plain: dict[str, Any] = given | {"weight_layout": "gate_up"}
+    for name in ("w13", "w2"):
+        experts, rows, cols = given[name].shape
+        shape = (experts, rows, cols * traits.packing // traits.block)
+        plain[f"{name}_scale"] = moebit.unswizzle(given[f"{name}_scale"], shape)
+    for name in ("w13", "w13_scale"):
+        halves = plain[name].view(torch.uint8).unflatten(1, (-1, 2, group)).transpose(1, 2)
+        halves = halves.flip(1) if up_first else halves
+        plain[name] = halves.flatten(1, 3).contiguous().view(plain[name].dtype)
+    return plain

@@ -15,14 +15,19 @@ from ._case import layer_case
 from ._formats import Operands
 from ._request import Request
 
+FC2_INPUT = ("h", "h_scale", "h_token_scale")
+
 
 class Layer:
     def __init__(self, request: Request, operands: Operands) -> None:
         self.request, self.operands = request, operands
         self.delta = request.gemm1_lora_delta
         per_token = request.per_token_scale is not None
-        self.numerics = numerics_of("trtllm", **(nvfp4_recipe() if per_token else {}))
+        self.numerics = numerics_of(
+            "trtllm", **(nvfp4_recipe(None, request.nvfp4_4over6) if per_token else {})
+        )
         self.routing = request.routing_options()
+        require(per_token or request.fc2_input_out is None, "fc2_input_out needs per_token_scale")
         if self.delta is not None:
             shape = [request.tokens, request.top_k, request.gemm1_rows]
             expect("gemm1_lora_delta", self.delta, torch.bfloat16, shape)
@@ -82,7 +87,7 @@ class Layer:
         return output
 
     def run(self) -> list[Tensor]:
-        request, weights = self.request, self.operands.experts.prepared()
+        request, weights = self.request, self.operands.experts.prepared(self.routing, self.numerics)
         options: dict[str, Any] = self.routing | self.operands.tokens
         wanted: dict[str, Tensor | None] = {}
         if request.do_finalize:
@@ -94,6 +99,8 @@ class Layer:
             options["tile_tokens_dim"] = self.tile()
         if request.routing_replay_out is not None:
             wanted["topk_ids_out"] = None
+        if request.fc2_input_out is not None:
+            wanted |= dict.fromkeys(FC2_INPUT)
         if self.delta is not None:
             wanted["h"] = None
             options |= {
@@ -104,6 +111,9 @@ class Layer:
 
         if request.routing_replay_out is not None:
             request.routing_replay_out[: request.tokens] = made["topk_ids_out"]
+        for name, place in zip(FC2_INPUT, request.fc2_input_out or (), strict=False):
+            rows = made[name].view(place.dtype).unflatten(0, (request.tokens, place.shape[1]))
+            place[tuple(map(slice, rows.shape))] = rows
         if request.do_finalize:
             results = [self._deliver(made["y"])]
         elif isinstance(request.topk_ids, tuple):
@@ -150,3 +160,8 @@ def bare(request: Request, operands: Callable[[Request], Operands]) -> Call[Tens
         return results[0] if len(results) == 1 else results
 
     return Call("moe", run, layer.inputs, layer.results)
+
+
+def trtllm_fused_moe_workspace_size(max_num_tokens: int, *args: object, **kwargs: object) -> int:
+    """The stand-in reads no workspace_buffer, so the least that can be aligned will do."""
+    return 256

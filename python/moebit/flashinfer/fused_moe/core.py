@@ -1,7 +1,6 @@
 from ..tllm_enums import (
     ActivationType,
     Fp8QuantizationType,
-    GatedActType,
     RoutingInputMode,
     RoutingMethodType,
     WeightLayout,
@@ -12,6 +11,7 @@ from ._bf16 import (
     trtllm_mxint4_block_scale_moe,
     trtllm_mxint4_block_scale_routed_moe,
 )
+from ._cutlass import cutlass_fused_moe
 from ._fp4 import trtllm_fp4_block_scale_moe, trtllm_fp4_block_scale_routed_moe
 from ._fp8 import (
     trtllm_fp8_block_scale_moe,
@@ -26,16 +26,17 @@ from ._layout import (
     get_w2_permute_indices_with_cache,
     reorder_rows_for_gated_act_gemm,
 )
+from ._trtllm import trtllm_fused_moe_workspace_size
 
 __all__ = [
     "ActivationType",
     "Fp8QuantizationType",
-    "GatedActType",
     "RoutingInputMode",
     "RoutingMethodType",
     "WeightLayout",
     "_maybe_get_cached_w3_w1_permute_indices",
     "convert_to_block_layout",
+    "cutlass_fused_moe",
     "get_reorder_rows_for_gated_act_gemm_row_indices",
     "get_w2_permute_indices_with_cache",
     "reorder_rows_for_gated_act_gemm",
@@ -47,6 +48,7 @@ __all__ = [
     "trtllm_fp8_block_scale_routed_moe",
     "trtllm_fp8_per_tensor_scale_moe",
     "trtllm_fp8_per_tensor_scale_routed_moe",
+    "trtllm_fused_moe_workspace_size",
     "trtllm_mxint4_block_scale_moe",
     "trtllm_mxint4_block_scale_routed_moe",
 ]

@@ -3,9 +3,5 @@ from typing import NoReturn
 from .._checks import refuse
 
 
-class MissingJITCacheError(RuntimeError):
-    """For callers to catch; the stand-in never raises it."""
-
-
 def gen_jit_spec(name: str, *args: object, **kwargs: object) -> NoReturn:
     raise refuse(f"compiling FlashInfer's CUDA sources, as for {name!r}")

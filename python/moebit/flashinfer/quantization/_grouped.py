@@ -42,7 +42,9 @@ def scaled_fp4_grouped_quantize(
     return data.permute(1, 2, 0), scales.view(torch.float8_e4m3fn)
 
 
-def mxfp8_grouped_quantize(a: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def mxfp8_grouped_quantize(
+    a: Tensor, mask: Tensor, backend: str = "cutile"
+) -> tuple[Tensor, Tensor]:
     """Likewise in MXFP8, with K padded to a multiple of 128."""
     data, scales = _stacked(
         [mxfp8_quantize(matrix, alignment=MXFP8_ALIGNMENT) for matrix in _matrices(a, mask)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import moebit
 
-from .._checks import expect, require
+from .._checks import dense, expect, require
 from ..tllm_enums import SfLayout
 from ..utils import get_shuffle_matrix_a_row_indices, get_shuffle_matrix_sf_a_row_indices
 
@@ -32,11 +32,16 @@ def gather_rows(matrix: Tensor, order: Tensor) -> Tensor:
     return movable[order.to(matrix.device)].view(matrix.dtype)
 
 
-def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
+def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Linear scales [M, C] or [B, M, C] to a flat 128x4 tensor, each matrix padded with zeros."""
     expect("unswizzled_sf", unswizzled_sf, (torch.uint8, torch.bfloat16), error=AssertionError)
     require(unswizzled_sf.ndim in (2, 3), "unswizzled_sf must have 2 or 3 axes")
-    return moebit.swizzle(unswizzled_sf).view(-1)
+    swizzled = moebit.swizzle(unswizzled_sf).view(-1)
+    if out is None:
+        return swizzled
+    expect("out", out, swizzled.dtype, error=ValueError)
+    dense("out", out, ValueError).view(swizzled.shape).copy_(swizzled)
+    return out
 
 
 def shuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:

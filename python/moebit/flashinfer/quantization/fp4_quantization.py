@@ -11,7 +11,7 @@ import moebit
 from .._calls import Call, entry_point, present
 from .._checks import HALVES, dense_bytes, expect, refuse, require
 from .._numerics import case_keys, numerics_of, nvfp4_recipe
-from .._switches import NVFP4_QUANT_ENV_VARS
+from .._switches import NVFP4_QUANT_ENV_VARS, UNSET, NVFP44Over6Config
 from ..tllm_enums import SfLayout
 from ..utils import row_order
 from ._scales import (
@@ -48,6 +48,13 @@ def _format_of(sf_vec_size: int, ue8m0: bool) -> str:
     return "mxfp4" if ue8m0 else "nvfp4"
 
 
+def check_backend(backend: str, batch_invariant: bool, error: type[Exception]) -> None:
+    known = backend in ("auto", "cuda", "cute-dsl")
+    require(known, f'backend must be "auto", "cuda" or "cute-dsl", not {backend!r}', error)
+    if batch_invariant:
+        raise refuse("the batch-invariant quantizers' own arithmetic")
+
+
 @dataclass
 class _Quantizer:
     x: Tensor
@@ -58,22 +65,24 @@ class _Quantizer:
     inverted: bool = False
     per_token_base: float | None = None
     shuffled: bool = False
+    four_over_six: NVFP44Over6Config | None = UNSET
+    token_factor: Tensor | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        known = self.backend in ("cuda", "cute-dsl")
-        require(known, f'backend must be "cuda" or "cute-dsl", not {self.backend!r}', ValueError)
+        check_backend(self.backend, self.batch_invariant, ValueError)
         require(self.x.ndim >= 2, "the input must have at least 2 axes")
         if self.x.dtype == torch.float8_e4m3fn or self.x.dtype == torch.float32:
             raise refuse(f"the FP4 quantizers' own arithmetic for {self.x.dtype} input")
         expect("the input", self.x, HALVES)
-        self.transposed = self.backend == "cuda" and self.x.stride(-2) == 1 < self.x.stride(-1)
+        self.transposed = self.backend != "cute-dsl" and self.x.stride(-2) == 1 < self.x.stride(-1)
         if self.transposed:
             self.x = self.x.mT
         width, block = self.x.shape[-1], moebit.describe_format(self.format).block
         require(width % block == 0, f"{width} columns are no multiple of {block}", AssertionError)
         self.rows = self.x.flatten(0, -2)
         default = "vllm" if self.backend == "cute-dsl" else "flashinfer"
-        recipe = nvfp4_recipe(default) if self.format == "nvfp4" else {}
+        recipe = nvfp4_recipe(default, self.four_over_six) if self.format == "nvfp4" else {}
         self.numerics = numerics_of("trtllm", **recipe)
 
     def _encode_scales(self) -> Tensor | None:
@@ -115,6 +124,8 @@ class _Quantizer:
             order = row_order(data, SHUFFLE_TILE).to(data.device)
             scale = shuffle_matrix_sf_a(scale, SHUFFLE_TILE).view(len(data), -1)
             data, token_scale = data[order], None if token_scale is None else token_scale[order]
+        if self.token_factor is not None:
+            token_scale = token_scale * self.token_factor.reshape(1)
         results: tuple[Tensor, ...] = (data.view(*self.x.shape[:-1], data.shape[-1]), scale)
         if self.transposed:
             results = (results[0].mT, results[1].mT)
@@ -124,6 +135,8 @@ class _Quantizer:
         scales = self._encode_scales()
         if self.shuffled or (scales is not None and len(scales) != 1):
             raise NotImplementedError("a case has neither shuffled rows nor a static scale per row")
+        if self.token_factor is not None:
+            raise NotImplementedError("a case has no place for out_scale")
         return case_keys(self.numerics) | present(
             format=self.format,
             scale_layout=layout_name(self.layout),
@@ -150,12 +163,24 @@ def fp4_quantize(
     is_sf_8x4_layout: bool = False,
     is_global_scale_inversed: bool = False,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
+    *,
+    batch_invariant: bool = False,
 ) -> Call[tuple[Tensor, ...]]:
     """Codes and scale bytes, both uint8: NVFP4, or MXFP4 with UE8M0 scales on blocks of 32."""
     format = _format_of(sf_vec_size, bool(sf_use_ue8m0))
     layout = layout_of(is_sf_swizzled_layout, is_sf_8x4_layout)
-    return _Quantizer(input, format, layout, backend, global_scale, is_global_scale_inversed).call()
+    return _Quantizer(
+        input,
+        format,
+        layout,
+        backend,
+        global_scale,
+        is_global_scale_inversed,
+        four_over_six=nvfp4_4over6,
+        batch_invariant=batch_invariant,
+    ).call()
 
 
 @entry_point
@@ -166,9 +191,13 @@ def nvfp4_quantize(
     do_shuffle: bool = False,
     sf_vec_size: int = 16,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
     per_token_activation: bool = False,
     expanded_idx_to_permuted_idx: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
+    *,
+    batch_invariant: bool = False,
 ) -> Call[tuple[Tensor, ...]]:
     """Codes and scale bytes. Per token, `a_global_sf` is the base and the rows' scales follow.
 
@@ -178,26 +207,39 @@ def nvfp4_quantize(
     layout = SfLayout(sfLayout)
     if per_token_activation:
         require(sf_vec_size == 16, "per-token scales need sf_vec_size=16", ValueError)
-    elif expanded_idx_to_permuted_idx is not None:
-        raise ValueError("expanded_idx_to_permuted_idx needs per_token_activation")
+    elif expanded_idx_to_permuted_idx is not None or out_scale is not None:
+        raise ValueError("expanded_idx_to_permuted_idx and out_scale need per_token_activation")
     swizzled = layout == SfLayout.layout_128x4
     require(swizzled or not do_shuffle, "do_shuffle needs layout_128x4", AssertionError)
     base = float(a_global_sf) if per_token_activation else None
     require(base is None or base > 0, f"the per-token base ({base}) must be positive", ValueError)
     format = _format_of(sf_vec_size, ue8m0=False)
     return _Quantizer(
-        a, format, layout, backend, a_global_sf, per_token_base=base, shuffled=do_shuffle
+        a,
+        format,
+        layout,
+        backend,
+        a_global_sf,
+        per_token_base=base,
+        shuffled=do_shuffle,
+        four_over_six=nvfp4_4over6,
+        token_factor=out_scale,
+        batch_invariant=batch_invariant,
     ).call()
 
 
 @entry_point
 def mxfp4_quantize(
     a: Tensor,
-    backend: str = "cuda",
+    backend: str = "auto",
     enable_pdl: bool | None = None,
     sfLayout: SfLayout = SfLayout.layout_128x4,
+    *,
+    batch_invariant: bool = False,
 ) -> Call[tuple[Tensor, ...]]:
-    return _Quantizer(a, "mxfp4", SfLayout(sfLayout), backend).call()
+    return _Quantizer(
+        a, "mxfp4", SfLayout(sfLayout), backend, batch_invariant=batch_invariant
+    ).call()
 
 
 def dequantize_to_host(

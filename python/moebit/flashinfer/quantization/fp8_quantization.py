@@ -12,7 +12,7 @@ from .._checks import HALVES, expect, require
 from .._numerics import case_keys, numerics_of
 from ..tllm_enums import SfLayout
 from ._scales import layout_name, layout_of
-from .fp4_quantization import dequantize_to_host
+from .fp4_quantization import check_backend, dequantize_to_host
 
 __all__ = ["mxfp8_dequantize_host", "mxfp8_quantize"]
 
@@ -25,15 +25,17 @@ def mxfp8_quantize(
     is_sf_swizzled_layout: bool = True,
     alignment: int = 32,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
     sf_swizzle_layout: SfLayout | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Call[tuple[Tensor, Tensor]]:
     """float8_e4m3fn data, and flat scale bytes.
 
     FlashInfer's host code takes float32 and returns uint8 data. 16-bit input stands for a GPU's
     wherever it lies.
     """
-    require(backend in ("cuda", "cute-dsl"), f"there is no backend {backend!r}", AssertionError)
+    check_backend(backend, batch_invariant, AssertionError)
     width = input.shape[-1]
     require(width % BLOCK == 0, f"{width} columns are no multiple of {BLOCK}", AssertionError)
     layout = layout_of(is_sf_swizzled_layout) if sf_swizzle_layout is None else sf_swizzle_layout

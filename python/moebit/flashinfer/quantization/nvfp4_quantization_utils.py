@@ -7,6 +7,7 @@ from .._switches import (
     env_flag_enabled,
     make_nvfp4_global_scale,
     nvfp4_e4m3_max,
+    nvfp4_per_token_scale_inv,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "env_flag_enabled",
     "make_nvfp4_global_scale",
     "nvfp4_e4m3_max",
+    "nvfp4_per_token_scale_inv",
 ]

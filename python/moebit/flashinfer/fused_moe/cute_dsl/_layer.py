@@ -9,10 +9,11 @@ from torch import Tensor
 import moebit
 
 from ..._calls import TRANSLATIONS, Call, entry_point, present
-from ..._checks import HALVES, dense_bytes, expect, require
-from ..._experts import Experts
+from ..._checks import HALVES, dense_bytes, expect, multiple, refuse, require
+from ..._experts import MATRICES, Experts, Step
 from ..._numerics import numerics_of, nvfp4_recipe
-from ...cute_dsl.utils import MEMORY_AXES
+from ..._switches import UNSET, NVFP44Over6Config
+from ...cute_dsl.utils import scales_in_memory
 from ...quantization._scales import swizzled_size
 from ...tllm_enums import (
     DEFAULT_SWIGLU_ALPHA,
@@ -21,10 +22,11 @@ from ...tllm_enums import (
     ActivationType,
 )
 from .._case import layer_case
-from .._steps import MATRICES, join_shards, shard_rows, shard_tensors
+from .._steps import join_shards, separate_halves, shard_rows, shard_tensors
 from .moe_utils import (
     ACTIVATIONS,
     normalize_cute_dsl_moe_activation_type,
+    swiglu_options,
     validate_cute_dsl_moe_situ_config,
 )
 
@@ -51,23 +53,18 @@ def _activation(call: Mapping[str, Any]) -> dict[str, Any]:
     validate_cute_dsl_moe_situ_config(activation, call["situ_beta"], call["situ_linear_beta"])
     if betas:
         return {"activation": "situ", **betas}
+    limit, clamped = call["clamped_relu2_limit"], activation == ActivationType.ClampedRelu2
+    require(
+        clamped == (limit is not None), "clamped_relu2_limit goes with ClampedRelu2", ValueError
+    )
+    expect("clamped_relu2_limit", limit, torch.float32, [1], ValueError)
+    if call["routing_weights_before_fc2"]:
+        raise refuse("the roundings of routing_weights_before_fc2")
+    if clamped:
+        return {"activation": ACTIVATIONS[activation], "swiglu_limit": float(limit)}
     if activation != ActivationType.Swiglu:
         return {"activation": ACTIVATIONS[activation]}
-    constants = {name: float(call[name]) for name in ("swiglu_alpha", "swiglu_beta")}
-    plain = tuple(constants.values()) == (DEFAULT_SWIGLU_ALPHA, DEFAULT_SWIGLU_BETA)
-    kind = {"activation": "silu"} if plain else {"activation": "swiglu_oai", **constants}
-    return kind | {"swiglu_limit": float(call["swiglu_limit"])}
-
-
-def _scales_in_memory(name: str, scales: Tensor, shape: Sequence[int]) -> Tensor:
-    if scales.ndim == len(MEMORY_AXES):
-        scales = scales.permute(MEMORY_AXES)
-        require(
-            scales.is_contiguous(),
-            f"{name} must keep the strides that convert_sf_to_mma_layout gave it",
-            ValueError,
-        )
-    return dense_bytes(name, scales, shape)
+    return swiglu_options(call["swiglu_alpha"], call["swiglu_beta"], call["swiglu_limit"])
 
 
 def _matrices(call: Mapping[str, Any], experts: int, format: str, gated: bool) -> dict[str, Any]:
@@ -87,13 +84,13 @@ def _matrices(call: Mapping[str, Any], experts: int, format: str, gated: bool) -
             expect(name, data, torch.uint8, [experts, rows, depth // 2])
         shape = [experts, swizzled_size(rows, depth // block)]
         shards[f"{key}_scale"] = tuple(
-            _scales_in_memory(f"{name}_sf", scales, shape) for scales in shards[f"{key}_scale"]
+            scales_in_memory(f"{name}_sf", scales, shape) for scales in shards[f"{key}_scale"]
         )
     return shards
 
 
 def _experts(call: Mapping[str, Any], format: str, act_format: str) -> Experts:
-    activation = _activation(call)
+    activation, gated = _activation(call), ActivationType(call["activation_type"]).is_gated
     count = call["num_experts"] if call["num_local_experts"] is None else call["num_local_experts"]
     for name in ("w1_alpha", "w2_alpha"):
         expect(name, call[name], torch.float32, [count])
@@ -105,10 +102,15 @@ def _experts(call: Mapping[str, Any], format: str, act_format: str) -> Experts:
         scale_terms="cutedsl",
         per_token_scale=call["per_token_scale"] is not None,
         **{name: call[name] for name in ("w1_alpha", "w2_alpha", "fc2_input_scale")},
-        **_matrices(call, count, format, activation["activation"] != "relu2"),
+        **_matrices(call, count, format, gated),
         **activation,
     )
-    return Experts(given, ((join_shards,),))
+    steps: tuple[Step, ...] = ((join_shards,),)
+    if gated:
+        group = 16 if call["swap_ab"] else 64
+        multiple("the intermediate size", 2 * call["w2_weight"].shape[2], group, ValueError)
+        steps += ((separate_halves, group, True),) if call["swap_ab"] else ()
+    return Experts(given, steps)
 
 
 def _tokens(call: Mapping[str, Any], act_format: str, dtype: torch.dtype) -> dict[str, Any]:
@@ -150,10 +152,11 @@ def _translate(call: Mapping[str, Any]) -> Call[Tensor]:
     shape = [len(call["x"]), call["w2_weight"].shape[1]]
     expect("moe_output", output, out_dtype, shape, AssertionError)
     options["out_dtype"] = "bf16" if out_dtype == torch.bfloat16 else "f16"
-    numerics = numerics_of("cutedsl", **(nvfp4_recipe() if "x_token_scale" in options else {}))
+    recipe = nvfp4_recipe(None, call["nvfp4_4over6"]) if "x_token_scale" in options else {}
+    numerics = numerics_of("cutedsl", **recipe)
     return Call(
         "moe",
-        lambda: moebit.moe(None, experts.prepared(), y=output, numerics=numerics, **options),
+        lambda: moebit.moe(None, experts.prepared(options), y=output, numerics=numerics, **options),
         lambda: layer_case(experts, options, numerics),
         lambda y: {"y": y},
     )
@@ -197,6 +200,11 @@ def cute_dsl_fused_moe_nvfp4(
     localized_sm_count: object = None,
     localized_memset_stream: object = None,
     localized_allow_nonlocalized: bool = False,
+    localized_options: object = None,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
+    clamped_relu2_limit: Tensor | None = None,
+    swap_ab: bool = False,
+    routing_weights_before_fc2: bool = False,
 ) -> Call[Tensor]:
     """FP4 experts on given routes. The fused finalize adds in BF16, by rising expert id."""
     return _translate(locals())

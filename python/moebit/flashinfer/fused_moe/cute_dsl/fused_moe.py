@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import expect, refuse
+from ..._switches import UNSET, NVFP44Over6Config
 from ...tllm_enums import (
     DEFAULT_SWIGLU_ALPHA,
     DEFAULT_SWIGLU_BETA,
@@ -43,6 +44,10 @@ class CuteDslMoEWrapper:
         situ_linear_beta: float | None = None,
         use_fused_finalize: bool = True,
         quant_mode: str = "w4a4",
+        clamped_relu2_limit: Tensor | None = None,
+        swap_ab: bool = False,
+        *,
+        routing_weights_before_fc2: bool = False,
     ) -> None:
         activation, _ = normalize_cute_dsl_moe_activation_type(activation_type)
         validate_cute_dsl_moe_situ_config(activation, situ_beta, situ_linear_beta)
@@ -65,6 +70,9 @@ class CuteDslMoEWrapper:
             situ_beta=situ_beta,
             situ_linear_beta=situ_linear_beta,
             quant_mode=quant_mode,
+            clamped_relu2_limit=clamped_relu2_limit,
+            swap_ab=swap_ab,
+            routing_weights_before_fc2=routing_weights_before_fc2,
         )
 
     def run(
@@ -83,13 +91,16 @@ class CuteDslMoEWrapper:
         tactic: object = None,
         *,
         per_token_scale: Tensor | None = None,
+        nvfp4_4over6: NVFP44Over6Config | None = UNSET,
     ) -> Tensor:
         shape = [self.num_local_experts, self.hidden_size, self.intermediate_size // 2]
         expect("w2_weight", w2_weight, torch.uint8, shape)
         tokens = (x, x_sf, token_selected_experts, token_final_scales)
         first = (w1_weight, w1_weight_sf, w1_alpha)
         second = (fc2_input_scale, w2_weight, w2_weight_sf, w2_alpha)
-        return self._runner((*tokens, *first, *second), per_token_scale=per_token_scale)
+        return self._runner(
+            (*tokens, *first, *second), per_token_scale=per_token_scale, nvfp4_4over6=nvfp4_4over6
+        )
 
     def get_valid_tactics(self) -> list[Any]:
         return self._runner.get_valid_tactics()

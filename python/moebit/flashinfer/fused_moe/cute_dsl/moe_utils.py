@@ -1,18 +1,25 @@
 """The CuteDSL layer's checks on its activation, and the sizes of its buffers."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 import moebit
 
 from ..._checks import HALVES, dense, require
-from ...tllm_enums import ActivationType
+from ...tllm_enums import (
+    DEFAULT_SWIGLU_ALPHA,
+    DEFAULT_SWIGLU_BETA,
+    DEFAULT_SWIGLU_LIMIT,
+    ActivationType,
+)
 
 ACTIVATIONS = {
     ActivationType.Swiglu: "silu",
     ActivationType.GegluTanh: "gelu_tanh",
     ActivationType.Relu2: "relu2",
+    ActivationType.ClampedRelu2: "clamped_relu2",
 }
 
 
@@ -21,7 +28,7 @@ def normalize_cute_dsl_moe_activation_type(activation_type: int) -> tuple[Activa
     activation = ActivationType(activation_type)
     require(
         activation in ACTIVATIONS,
-        f"CuteDSL has Swiglu, GegluTanh and Relu2, not {activation.name}; "
+        f"CuteDSL has Swiglu, GegluTanh, Relu2 and ClampedRelu2, not {activation.name}; "
         "SiTU is Swiglu with situ_beta",
         ValueError,
     )
@@ -39,6 +46,18 @@ def validate_cute_dsl_moe_situ_config(
     for name, beta in (("situ_beta", situ_beta), ("situ_linear_beta", situ_linear_beta)):
         usable = beta is None or 0 < beta < math.inf
         require(usable, f"{name} ({beta}) must be positive and finite", ValueError)
+
+
+def swiglu_options(
+    alpha: float = DEFAULT_SWIGLU_ALPHA,
+    beta: float = DEFAULT_SWIGLU_BETA,
+    limit: float = DEFAULT_SWIGLU_LIMIT,
+) -> dict[str, Any]:
+    """As arguments of moebit.Weights."""
+    if (alpha, beta) == (DEFAULT_SWIGLU_ALPHA, DEFAULT_SWIGLU_BETA):
+        return {"activation": "silu", "swiglu_limit": float(limit)}
+    constants = {"swiglu_alpha": float(alpha), "swiglu_beta": float(beta)}
+    return {"activation": "swiglu_oai", "swiglu_limit": float(limit), **constants}
 
 
 def get_max_num_permuted_tokens(

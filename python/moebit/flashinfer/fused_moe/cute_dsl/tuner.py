@@ -79,6 +79,9 @@ class CuteDslFusedMoENvfp4Runner:
     situ_beta: float | None = None
     situ_linear_beta: float | None = None
     quant_mode: str = "w4a4"
+    clamped_relu2_limit: Tensor | None = None
+    swap_ab: bool = False
+    routing_weights_before_fc2: bool = False
 
     tuning_config: ClassVar[_TuningConfig] = _TuningConfig()
 

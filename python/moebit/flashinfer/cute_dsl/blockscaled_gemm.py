@@ -1,0 +1,140 @@
+"""The masked grouped GEMM, computed as the first half of a layer with one route to a row."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moebit
+
+from .._calls import present
+from .._checks import dense, expect, multiple, refuse, require
+from .._experts import Experts
+from .._numerics import numerics_of
+from .._switches import UNSET, NVFP44Over6Config
+from ..fused_moe.cute_dsl.moe_utils import swiglu_options
+from ..quantization import scaled_fp4_grouped_quantize
+from ..quantization._scales import swizzled_size
+from ..tllm_enums import (
+    DEFAULT_SWIGLU_ALPHA,
+    DEFAULT_SWIGLU_BETA,
+    DEFAULT_SWIGLU_LIMIT,
+    ActivationType,
+)
+from .utils import scales_in_memory
+
+FORMATS = {
+    ("float4_e2m1fn", "float8_e4m3fn", 16): "nvfp4",
+    ("float4_e2m1fn", "float8_e8m0fnu", 32): "mxfp4",
+    ("float8_e4m3fn", "float8_e8m0fnu", 32): "mxfp8",
+}
+OUTPUTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def _operand(name: str, pair: tuple[Tensor, Tensor], format: str) -> tuple[Tensor, Tensor]:
+    """[groups, rows, columns], and the 128x4 scales of each group."""
+    traits, data = moebit.describe_format(format), pair[0].permute(2, 0, 1)
+    data = dense(f"{name}, with its last axis first,", data)
+    data = data.view(torch.uint8 if traits.packing == 2 else torch.float8_e4m3fn)
+    multiple(f"the depth of {name}", data.shape[2] * traits.packing, 16 * traits.packing)
+    size = swizzled_size(data.shape[1], data.shape[2] * traits.packing // traits.block)
+    return data, scales_in_memory(f"the scales of {name}", pair[1], [len(data), size])
+
+
+def _with_second_gemm(given: dict[str, Any], width: int) -> dict[str, Any]:
+    """A layer needs one, though it never runs."""
+    traits, first = moebit.describe_format(given["format"]), given["w13"]
+    groups, rows = len(first), first.shape[2] * traits.packing
+    data = first.new_zeros(groups, rows, width // traits.packing, dtype=torch.uint8)
+    scale = data.new_zeros(groups, swizzled_size(rows, width // traits.block))
+    return given | {"w2": data.view(first.dtype), "w2_scale": scale}
+
+
+def grouped_gemm_nt_masked(
+    lhs: tuple[Tensor, Tensor],
+    rhs: tuple[Tensor, Tensor],
+    out: Tensor,
+    masked_m: Tensor,
+    *,
+    ab_dtype: str,
+    sf_dtype: str,
+    c_dtype: str,
+    sf_vec_size: int,
+    topk_weights: Tensor | None = None,
+    idx_src_info: Tensor | None = None,
+    rank_src_info: Tensor | None = None,
+    out_ptrs: Tensor | None = None,
+    num_ranks: int = 0,
+    dst_signals: Tensor | None = None,
+    sm_count: int | None = None,
+    barrier_flag_local: Tensor | None = None,
+    barrier_flag_multicast: Tensor | None = None,
+    is_combine_fusion: bool = False,
+    is_swap_ab: bool = False,
+    activation_type: int | None = None,
+    swiglu_alpha: float = DEFAULT_SWIGLU_ALPHA,
+    swiglu_beta: float = DEFAULT_SWIGLU_BETA,
+    swiglu_limit: float = DEFAULT_SWIGLU_LIMIT,
+    alpha_up: Tensor | None = None,
+    a_per_token_scale: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    out_global_scale: Tensor | None = None,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
+    alpha: Tensor | None = None,
+    alpha_dtype: str | None = None,
+    mma_tiler_mn: object = None,
+    cluster_shape_mn: object = None,
+) -> None:
+    """out[:m, :, g] = alpha[g] * lhs[:m, :, g] @ rhs[:, :, g].T, where m is masked_m[g]."""
+    if is_combine_fusion or is_swap_ab or dst_signals is not None:
+        raise refuse("the masked GEMM's combine fusion, swapped operands or signals")
+    format = FORMATS.get((ab_dtype, sf_dtype, sf_vec_size))
+    quantized = c_dtype == "float4_e2m1fn"
+    if format is None or not (quantized or c_dtype in OUTPUTS):
+        raise refuse(f"a masked GEMM of {ab_dtype} with {sf_dtype} scales to {c_dtype}")
+    gated, traits = activation_type is not None, moebit.describe_format(format)
+    require(activation_type in (None, ActivationType.Swiglu), "only Swiglu is fused", ValueError)
+    activation = swiglu_options(swiglu_alpha, swiglu_beta, swiglu_limit)
+    idle = alpha_up is None and a_per_token_scale is None and activation == swiglu_options()
+    require(gated or idle, "these options need activation_type", ValueError)
+
+    (a, a_scale), (b, b_scale) = _operand("lhs", lhs, format), _operand("rhs", rhs, format)
+    (groups, rows, depth), width = a.shape, b.shape[1] // (1 + gated)
+    expect("rhs, with its last axis first,", b, b.dtype, [groups, b.shape[1], depth])
+    expect("masked_m", masked_m, torch.int32, [groups])
+    multiple("the width of the output", width, 64 if gated or quantized else traits.block)
+    dtype = torch.uint8 if quantized else OUTPUTS[c_dtype]
+    expect("out", out, dtype, [rows, width // (1 + quantized), groups])
+    alpha = b.new_ones(groups, dtype=torch.float32) if alpha is None else alpha.reshape(groups)
+    given = present(w13=b, w13_scale=b_scale, format=format, scale_terms="cutedsl")
+    given |= {"weight_layout": "cutedsl", "per_token_scale": a_per_token_scale is not None}
+    given["w1_alpha"] = (
+        alpha.contiguous() if alpha_up is None else torch.stack([alpha, alpha_up], 1)
+    )
+    given |= activation if gated else {"activation": "identity"}
+
+    valid = torch.arange(rows, device=a.device) < masked_m[:, None]
+    ids = valid.nonzero()[:, :1].int()
+    scales = moebit.unswizzle(a_scale, (groups, rows, depth * traits.packing // traits.block))
+    options = present(
+        x_data=a.view(torch.uint8)[valid].view(a.dtype),
+        x_scale=scales[valid],
+        x_token_scale=None if a_per_token_scale is None else a_per_token_scale[valid],
+        topk_ids=ids,
+        topk_weights=torch.ones_like(ids, dtype=torch.float32),
+    )
+    weights = Experts(given, ((_with_second_gemm, width),)).prepared(options)
+    stage = "activation" if gated else "gemm1"
+    made = moebit.moe_outputs(None, weights, [stage], numerics=numerics_of("cutedsl"), **options)
+    if not quantized:
+        out.permute(2, 0, 1)[valid] = made[stage].to(dtype)
+        return
+    if out_scale is None or out_global_scale is None:
+        raise ValueError("an NVFP4 output needs out_scale and out_global_scale")
+    halves = made[stage].new_zeros(groups, rows, width, dtype=torch.bfloat16)
+    halves[valid] = made[stage].bfloat16()
+    encode = out_global_scale.reshape(-1).expand(groups)
+    data, scales = scaled_fp4_grouped_quantize(halves, masked_m, encode)
+    out.copy_(data)
+    shape = [groups, swizzled_size(rows, width // 16)]
+    scales_in_memory("out_scale", out_scale, shape).copy_(scales_in_memory("", scales, shape))

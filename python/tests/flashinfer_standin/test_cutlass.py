@@ -1,0 +1,189 @@
+"""cutlass_fused_moe, and the masked grouped GEMM."""
+
+import pytest
+from flashinfer_engine import (
+    E4M3,
+    c_results,
+    checkpoint,
+    cutedsl_matrices,
+    fi,
+    kept,
+    one_scale_for_gate_and_up,
+    random,
+    routes_of,
+    torch,
+    up_first,
+    with_routes,
+)
+from support import assert_same_bits
+
+import moebit
+from moebit.flashinfer.cute_dsl.blockscaled_gemm import grouped_gemm_nt_masked
+
+KINDS = fi.ActivationType
+
+
+def routed(shape="256,128,4,2", **keys):
+    case = checkpoint(shape, **keys)
+    case = one_scale_for_gate_and_up(case) if "w13_global_scale" in case else case
+    return with_routes(case, *routes_of(case))
+
+
+def call_of(case, experts=slice(None), quantized=True, swizzled=True):
+    format, x = case.metadata["format"], case["x"]
+    gated = case["w13"].shape[1] != case["w2"].shape[2] * moebit.describe_format(format).packing
+
+    def stack(name):
+        tensor = case[name][experts]
+        bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+        return (up_first(bits) if gated and "w13" in name else bits).view(tensor.dtype)
+
+    def blocks(name):
+        linear = stack(name).view(torch.uint8)
+        return fi.block_scale_interleave(linear).view(linear.shape).view(torch.int32)
+
+    call = {"input": x, "output_dtype": x.dtype, "quant_scales": [], "swizzled_input_sf": swizzled}
+    call |= {"token_selected_experts": case["topk_ids"], "token_final_scales": case["topk_weights"]}
+    for stem, name in (("fc1", "w13"), ("fc2", "w2")):
+        data = stack(name)
+        call[f"{stem}_expert_weights"] = data.view(torch.long) if "fp4" in format else data
+        if f"{name}_bias" in case:
+            call[f"{stem}_expert_biases"] = stack(f"{name}_bias").to(x.dtype)
+    if format in ("nvfp4", "fp8_tensor"):
+        a1, a2 = (case[f"{name}_input_scale"].max() for name in ("w13", "w2"))
+        g1, g2 = a1 * case["w13_global_scale"][experts], a2 * case["w2_global_scale"][experts]
+    if format == "fp8_tensor":
+        call["input"] = moebit.quantize(x, format, global_decode_scale=a1.reshape(1)).data
+        call["quant_scales"] = [g1, 1 / a2, g2, a1]
+    elif format == "nvfp4":
+        call["quant_scales"] = [1 / a1, blocks("w13_scale"), g1, 1 / a2, blocks("w2_scale"), g2]
+        if quantized:
+            call["input"], call["input_sf"] = fi.fp4_quantize(x, 1 / a1, 16, False, swizzled)
+    elif format in ("mxfp4", "mxfp8"):
+        ones = torch.ones(len(call["fc1_expert_weights"]))
+        call["quant_scales"] = [blocks("w13_scale"), ones, blocks("w2_scale"), ones]
+        call["input"], call["input_sf"] = fi.mxfp8_quantize(x, swizzled)
+        call["use_mxfp8_act_scaling"] = True
+    return call
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ({"format": "nvfp4"}, {}),
+        ({"format": "nvfp4"}, {"swizzled": False}),
+        ({"format": "nvfp4"}, {"quantized": False}),
+        ({"format": "mxfp4", "act_format": "mxfp8"}, {}),
+        ({"format": "mxfp8"}, {}),
+        ({"format": "fp8_tensor"}, {}),
+        ({"format": "bf16"}, {}),
+    ],
+    ids=str,
+)
+def test_each_format_has_the_checkpoints_bits(keys, options):
+    case = routed(**keys)
+    expected = c_results(case, numerics="cutlass")["y"]
+    assert_same_bits(fi.cutlass_fused_moe(**call_of(case, **options))[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation", "constants", "defaults"),
+    [
+        (KINDS.Swiglu, "silu", {"swiglu_limit": 0.5}, {}),
+        (
+            KINDS.Swiglu,
+            "swiglu_oai",
+            {"swiglu_alpha": 1.5, "swiglu_beta": 1, "swiglu_limit": 1},
+            {},
+        ),
+        (KINDS.SwigluStep, "swiglu_step", {"swiglu_limit": 0.5}, {}),
+        (KINDS.Situ, "situ", {}, {"situ_beta": 4, "situ_linear_beta": 25}),
+        (KINDS.Geglu, "gelu", {}, {}),
+        (KINDS.GegluTanh, "gelu_tanh", {}, {}),
+        (KINDS.Relu2, "relu2", {}, {}),
+        (KINDS.Silu, "silu_no_mul", {}, {}),
+    ],
+)
+def test_activations(kind, activation, constants, defaults):
+    case = routed(format="bf16", activation=activation, **constants, **defaults)
+    given = {name: torch.full((4,), float(value)) for name, value in constants.items()}
+    (y,) = fi.cutlass_fused_moe(**call_of(case), activation_type=kind, **given)
+    assert_same_bits(y, c_results(case, numerics="cutlass")["y"])
+
+
+def test_a_rank_has_its_experts_and_only_the_first_slice_the_last_bias():
+    case = routed(format="mxfp4", act_format="mxfp8")
+    case = case.replace(w13_bias=random(4, 256).float(), w2_bias=random(4, 256, seed=1).float())
+    call, output = call_of(case, slice(2, 4)) | {"ep_size": 2, "ep_rank": 1}, random(5, 256)
+    assert fi.cutlass_fused_moe(**call, output=output)[0] is output
+    assert_same_bits(output, c_results(case, numerics="cutlass", **kept(slice(2, 4)))["y"])
+    expected = c_results(case, numerics="cutlass", w2_bias=None, **kept(slice(2, 4)))["y"]
+    assert_same_bits(fi.cutlass_fused_moe(**call, tp_size=2, tp_rank=1)[0], expected)
+
+
+def test_what_a_b200_refuses_is_refused():
+    with pytest.raises(RuntimeError, match=r"inter_size \(192\) must be a multiple of 128"):
+        fi.cutlass_fused_moe(
+            **call_of(routed("256,128,4,2", format="mxfp4", act_format="mxfp8"))
+            | {"fc2_expert_weights": torch.zeros(4, 256, 12, dtype=torch.long)}
+        )
+    call = call_of(routed())
+    with pytest.raises(NotImplementedError, match="not implemented for Blackwell"):
+        fi.cutlass_fused_moe(**call, use_deepseek_fp8_block_scale=True)
+    with pytest.raises(RuntimeError, match="nvfp4 takes 6"):
+        fi.cutlass_fused_moe(**call | {"quant_scales": call["quant_scales"][:4]})
+    with pytest.raises(RuntimeError, match="input_sf, which is 128x4"):
+        fi.cutlass_fused_moe(**call_of(routed(), swizzled=False) | {"swizzled_input_sf": True})
+
+
+NVFP4 = {"ab_dtype": "float4_e2m1fn", "sf_dtype": "float8_e4m3fn", "sf_vec_size": 16}
+MXFP8 = {"ab_dtype": "float8_e4m3fn", "sf_dtype": "float8_e8m0fnu", "sf_vec_size": 32}
+
+
+@pytest.mark.parametrize(("format", "types"), [("nvfp4", NVFP4), ("mxfp8", MXFP8)])
+def test_the_masked_gemm_writes_only_the_rows_that_count(format, types):
+    a, b, alpha = random(3, 6, 128), random(3, 64, 128, seed=1), torch.tensor([0.3, 1, 7])
+    mask, out = torch.tensor([6, 0, 2], dtype=torch.int32), torch.full((3, 6, 64), 9.0).bfloat16()
+    if format == "nvfp4":
+        lhs, rhs = (fi.scaled_fp4_grouped_quantize(m, mask, torch.ones(3)) for m in (a, b))
+    else:
+        lhs, rhs = (fi.mxfp8_grouped_quantize(m, mask) for m in (a, b))
+    expected, unit = out.clone(), {"global_scale": 1.0} if format == "nvfp4" else {}
+    grouped_gemm_nt_masked(
+        lhs, rhs, out.permute(1, 2, 0), mask, **types, c_dtype="bfloat16", alpha=alpha.view(1, 1, 3)
+    )
+    for group, rows in enumerate(mask.tolist()):
+        x, w = (moebit.quantize(m[group], format, numerics="trtllm", **unit) for m in (a, b))
+        scales = {"a_scale": x.scale, "b_scale": w.scale}
+        sums = moebit.dot(x.data, w.data, format, format, **scales, numerics="cutedsl")
+        expected[group, :rows] = (sums * alpha[group])[:rows]
+    assert_same_bits(out, expected)
+
+
+def test_the_masked_gemm_fuses_the_activation_and_its_quantizer():
+    case = checkpoint("256,128,2,1", swiglu_limit=1.0)
+    ids, mask = torch.tensor([[0], [0], [0], [1], [1]]).int(), torch.tensor([3, 2]).int()
+    case = with_routes(case, ids, torch.ones(5, 1))
+    a1, a2 = (case[f"{name}_input_scale"].max().expand(2) for name in ("w13", "w2"))
+    tokens = torch.stack([case["x"][:3], case["x"][2:].roll(-1, 0)])
+    first = cutedsl_matrices(*(case[name] for name in ("w13", "w13_scale", "w2", "w2_scale")))
+    operands = (
+        fi.scaled_fp4_grouped_quantize(tokens, mask, 1 / a1),
+        (first["w1_weight"].permute(1, 2, 0), first["w1_weight_sf"]),
+    )
+    gate, up = (a1 * scales for scales in case["w13_global_scale"].T)
+    options = NVFP4 | {"alpha": gate, "alpha_up": up, "activation_type": 3, "swiglu_limit": 1.0}
+    out = torch.zeros(2, 3, 128).bfloat16()
+    grouped_gemm_nt_masked(*operands, out.permute(1, 2, 0), mask, c_dtype="bfloat16", **options)
+    expected = c_results(case, True, numerics="cutedsl recipe=flashinfer")["activation"]
+    assert_same_bits(out.flatten(0, 1)[:5], expected.bfloat16())
+
+    codes, scales = (
+        torch.empty(2, 3, 64).byte().permute(1, 2, 0),
+        torch.empty(2, 1, 2, 32, 4, 4).to(E4M3),
+    )
+    options |= {"c_dtype": "float4_e2m1fn", "out_scale": scales, "out_global_scale": 1 / a2}
+    grouped_gemm_nt_masked(*operands, codes, mask, **options)
+    quantized = fi.scaled_fp4_grouped_quantize(out, mask, 1 / a2)
+    assert_same_bits(codes, quantized[0])
+    assert_same_bits(scales.permute(3, 4, 1, 5, 2, 0), quantized[1])
