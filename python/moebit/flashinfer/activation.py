@@ -5,6 +5,7 @@ from torch import Tensor
 from moebit._activate import activate
 
 from ._checks import HALVES, expect, require
+from ._switches import UNSET, NVFP44Over6Config
 from .quantization import fp4_quantize, mxfp8_grouped_quantize, scaled_fp4_grouped_quantize
 
 SILU = "exact sigmoid=ex2_rcp"
@@ -29,6 +30,7 @@ def silu_and_mul_nvfp4_quantize(
     is_sf_swizzled_layout: bool = True,
     is_sf_8x4_layout: bool = False,
     enable_pdl: bool | None = None,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
 ) -> tuple[Tensor, ...]:
     return fp4_quantize(
         silu_and_mul(input),
@@ -37,13 +39,14 @@ def silu_and_mul_nvfp4_quantize(
         is_sf_swizzled_layout=is_sf_swizzled_layout,
         is_sf_8x4_layout=is_sf_8x4_layout,
         backend="cute-dsl",
+        nvfp4_4over6=nvfp4_4over6,
     )
 
 
 def silu_and_mul_scaled_nvfp4_experts_quantize(
-    a: Tensor, mask: Tensor, a_global_sf: Tensor
+    a: Tensor, mask: Tensor, a_global_sf: Tensor, nvfp4_4over6: NVFP44Over6Config | None = UNSET
 ) -> tuple[Tensor, Tensor]:
-    return scaled_fp4_grouped_quantize(silu_and_mul(a), mask, a_global_sf)
+    return scaled_fp4_grouped_quantize(silu_and_mul(a), mask, a_global_sf, nvfp4_4over6)
 
 
 def silu_and_mul_mxfp8_experts_quantize(

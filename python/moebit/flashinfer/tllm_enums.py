@@ -1,6 +1,6 @@
 """FlashInfer's enumerations, with its values."""
 
-from enum import Enum, IntEnum
+from enum import IntEnum
 
 import torch
 
@@ -70,18 +70,6 @@ class RoutingInputMode(IntEnum):
     FromLogits = 0
     PackedPrecomputed = 1
     UnpackedPrecomputed = 2
-
-
-class QuantFormat(Enum):
-    BF16 = 0
-    FP16 = 1
-    FP8PerTensor = 2
-    DeepSeekFp8 = 3
-    MXFP8 = 4
-    NVFP4 = 5
-    MXFP4 = 6
-    MXINT4 = 7
-    INT4 = 8
 
 
 def is_gated_activation(activation_type: int) -> bool:

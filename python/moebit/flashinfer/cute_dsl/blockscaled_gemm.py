@@ -134,7 +134,7 @@ def grouped_gemm_nt_masked(
     halves = made[stage].new_zeros(groups, rows, width, dtype=torch.bfloat16)
     halves[valid] = made[stage].bfloat16()
     encode = out_global_scale.reshape(-1).expand(groups)
-    data, scales = scaled_fp4_grouped_quantize(halves, masked_m, encode)
+    data, scales = scaled_fp4_grouped_quantize(halves, masked_m, encode, nvfp4_4over6)
     out.copy_(data)
     shape = [groups, swizzled_size(rows, width // 16)]
     scales_in_memory("out_scale", out_scale, shape).copy_(scales_in_memory("", scales, shape))

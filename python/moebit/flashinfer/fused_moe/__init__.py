@@ -1,7 +1,7 @@
-from ..tllm_enums import QuantFormat
 from . import core, utils
 from ._layout import interleave_cute_dsl_moe_weights
 from ._routing import fused_topk_deepseek
+from .api import QuantFormat
 from .core import (
     ActivationType,
     Fp8QuantizationType,

@@ -51,6 +51,7 @@ def get_w2_permute_indices_with_cache(
     dst_w2_weight: Tensor,
     epilogue_tile_m: int,
     num_elts_per_sf: int | None = None,
+    is_gated_act_gemm: bool | None = None,
 ) -> Tensor:
     return _cached_order(_cache_permute_indices, dst_w2_weight, epilogue_tile_m, gated=False)
 

@@ -11,7 +11,7 @@ from .._checks import multiple, refuse, require
 from ..comm.mapping import Mapping
 from ..comm.mnnvl import MnnvlConfig
 from ..comm.trtllm_moe_alltoall import MoeAlltoAll, moe_a2a_get_workspace_size_per_rank
-from ..tllm_enums import QuantFormat
+from ..fused_moe.api import QuantFormat
 from ..utils import ceil_div
 from ._config import BootstrapConfig
 

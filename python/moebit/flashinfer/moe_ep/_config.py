@@ -1,6 +1,6 @@
 """What describes the ranks, the weights, the tokens and the kernel of a MegaMoE layer."""
 
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -47,8 +47,8 @@ class MoEWeightPack:
 
 @dataclass(frozen=True)
 class PrequantizedMoEWeights(MoEWeightPack):
-    w13_scale: Tensor
-    w2_scale: Tensor
+    w13_scale: Tensor = field()
+    w2_scale: Tensor = field()
 
 
 @dataclass

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import expect, require
+from .._switches import UNSET, NVFP44Over6Config
 from ..cute_dsl.utils import convert_sf_to_mma_layout
 from .fp4_quantization import fp4_quantize
 from .fp8_quantization import mxfp8_quantize
@@ -26,18 +27,28 @@ def _stacked(results: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
 
 
 def nvfp4_batched_quantize(
-    a: Tensor, a_global_sf: Tensor, sf_vec_size: int = 16
+    a: Tensor,
+    a_global_sf: Tensor,
+    sf_vec_size: int = 16,
+    nvfp4_4over6: NVFP44Over6Config | None = UNSET,
 ) -> tuple[Tensor, Tensor]:
-    return _stacked([fp4_quantize(matrix, a_global_sf, sf_vec_size) for matrix in _matrices(a)])
+    return _stacked(
+        [
+            fp4_quantize(matrix, a_global_sf, sf_vec_size, nvfp4_4over6=nvfp4_4over6)
+            for matrix in _matrices(a)
+        ]
+    )
 
 
 def scaled_fp4_grouped_quantize(
-    a: Tensor, mask: Tensor, a_global_sf: Tensor
+    a: Tensor, mask: Tensor, a_global_sf: Tensor, nvfp4_4over6: NVFP44Over6Config | None = UNSET
 ) -> tuple[Tensor, Tensor]:
     """Views for a masked grouped GEMM: data [M, K / 2, B], and scales in the MMA layout."""
     expect("a_global_sf", a_global_sf, torch.float32, [len(a)])
     pairs = zip(_matrices(a, mask), a_global_sf, strict=True)
-    data, scales = _stacked([fp4_quantize(matrix, scale) for matrix, scale in pairs])
+    data, scales = _stacked(
+        [fp4_quantize(matrix, scale, nvfp4_4over6=nvfp4_4over6) for matrix, scale in pairs]
+    )
     scales = convert_sf_to_mma_layout(scales, a.shape[1], a.shape[2], len(a))
     return data.permute(1, 2, 0), scales.view(torch.float8_e4m3fn)
 
