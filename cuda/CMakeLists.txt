@@ -6,9 +6,10 @@ function(moebit_add_kernels targets)
 endfunction()
 
 moebit_add_kernels("${MOEBIT_CUDA_GENERAL}"
-  backend.cu elementwise.cu finalize.cu gemm.cu layer.cu norm.cu norm_quantize.cu pack.cu
-  permute.cu quantize.cu route.cu shards.cu blackwell/operands.cu blackwell/state.cu
-  tiled/dispatch.cu tiled/mxfp4.cu tiled/nvfp4.cu tiled/nvfp4_any.cu)
+  backend.cu elementwise.cu emulate.cu finalize.cu gate.cu gemm.cu layer.cu norm.cu
+  norm_quantize.cu pack.cu permute.cu prologue.cu quantize.cu route.cu shards.cu tokens.cu
+  blackwell/operands.cu blackwell/state.cu tiled/dispatch.cu
+  tiled/bf16.cu tiled/int4.cu tiled/mxfp4.cu tiled/mxfp8.cu tiled/nvfp4.cu tiled/nvfp4_any.cu)
 
 # Kernels that MOEBIT_CUDA_ARCHS can leave out. Only `user` chooses them, under MOEBIT_HAVE_<family>.
 function(moebit_add_family arch family user)
@@ -18,11 +19,10 @@ function(moebit_add_family arch family user)
   endif()
 endfunction()
 
-moebit_add_family(90 SM90 backend.cu
-  sm90/fp8_block.cu sm90/mxfp4.cu sm90/nvfp4.cu sm90/nvfp4_any.cu)
-if(NOT 90 IN_LIST cuda_archs)
-  moebit_add_kernels("${MOEBIT_CUDA_PORTABLE}" sm90/absent.cu)
-endif()
+moebit_add_family(90 SM90 "backend.cu;tiled/dispatch.cu"
+  sm90/bf16.cu sm90/fp8.cu sm90/int4.cu sm90/mxfp4.cu sm90/mxfp8.cu sm90/nvfp4.cu sm90/nvfp4_any.cu
+  sm90/checked_mxfp4.cu sm90/checked_mxfp4_short.cu sm90/checked_nvfp4.cu
+  sm90/promoted_input_first.cu sm90/promoted_together.cu sm90/promoted_weight_first.cu)
 moebit_add_family(100 SM100 blackwell/state.cu sm100/hardware.cu)
 moebit_add_family(120 SM120 blackwell/state.cu sm120/hardware.cu)
 moebit_add_family(twins TWINS blackwell/state.cu blackwell/twins.cu)

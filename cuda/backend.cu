@@ -26,7 +26,7 @@ void launch_kernel(moebit_context *context, const void *kernel, launch_shape sha
     if (!moebit_running(context) || shape.blocks == 0)
         return;
     cuda_state *state = state_of(context);
-    state->after_experts = false;
+    state->after_experts = state->after_gate = false;
     /* The limit belongs to the kernel, so contexts on other threads must all set the same one. */
     if (shape.shared_bytes > 48 * 1024 &&
         !check(context,
@@ -51,7 +51,7 @@ void launch_kernel(moebit_context *context, const void *kernel, launch_shape sha
 static void enter(moebit_context *context)
 {
     cuda_state *state = state_of(context);
-    state->after_experts = false;
+    state->after_experts = state->after_gate = false;
     state->caller_device = context->config.device;
     if (check(context, cudaGetDevice(&state->caller_device), "ask for the current device") &&
         state->caller_device != context->config.device)
@@ -101,6 +101,7 @@ static void fill(moebit_context *context, void *to, int byte, size_t width, size
                  size_t stride)
 {
     const cudaStream_t stream = stream_of(context);
+    state_of(context)->after_experts = state_of(context)->after_gate = false;
     check(context,
           stride == width || rows == 1 ? cudaMemsetAsync(to, byte, width * rows, stream)
                                        : cudaMemset2DAsync(to, stride, byte, width, rows, stream),

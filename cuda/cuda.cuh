@@ -14,10 +14,14 @@ constexpr int block_threads = 256;
 constexpr int max_tiled_experts = 1024; /* the tile schedule keeps a table of them */
 constexpr int count_stride = 32;        /* a cache line each, so that atomics do not queue */
 
-/* Zero between calls: the last block to use them clears them, which saves a launch. */
-struct tile_counters {
+struct tile_queue {
     unsigned next_tile;
     unsigned finished_blocks;
+};
+
+/* Zero between calls: the last block to use them clears them, which saves a launch. */
+struct tile_counters {
+    tile_queue queues[2]; /* GEMM2's own kernel starts to draw before GEMM1's has ended */
     alignas(128) int routes[max_tiled_experts * count_stride];
 };
 
@@ -35,7 +39,8 @@ struct cuda_state {
     int sole_block_bytes; /* so much that there is no room for a second block */
     bool uses_sm90;       /* its own instructions, as against the portable kernels */
     int caller_device;
-    bool after_experts; /* the last launch was the fused experts kernel */
+    bool after_experts; /* the last launch was the layer's experts kernel */
+    bool after_gate;    /* or the gate's */
     tile_counters *counters;
     shard_lanes *lanes;              /* null until sharded weights are used */
     blackwell::native_state *native; /* null unless the Blackwell kernels or their twins run */
@@ -146,6 +151,11 @@ __device__ inline void prefetch_to_l2(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline void prefetch_to_l1(const void *address)
+{
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ inline void wait_for_previous_kernel()
 {
 #if __CUDA_ARCH__ >= 900
@@ -158,6 +168,35 @@ __device__ inline void let_next_kernel_start()
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+/* A kernel's first pass through its code runs at the speed of memory. So the blocks that start
+ * early call work(false), which must touch nothing that is in use, while they would be waiting. */
+template <typename Work> __device__ __forceinline__ void rehearse_then_run(Work work)
+{
+    constexpr unsigned early_blocks = 256;
+#pragma unroll 1
+    for (int real = blockIdx.x >= early_blocks; real < 2; real++) {
+        if (real)
+            wait_for_previous_kernel();
+        work(real != 0);
+    }
+}
+
+template <int value_> struct known_index {
+    static constexpr int value = value_;
+};
+
+/* Calls act(known_index<index>()), for an index from `low` to below `high`. */
+template <int low, int high, typename Act>
+__device__ __forceinline__ void with_known_index(int index, Act act)
+{
+    if constexpr (high - low == 1)
+        act(known_index<low>());
+    else if (index < (low + high) / 2)
+        with_known_index<low, (low + high) / 2>(index, act);
+    else
+        with_known_index<(low + high) / 2, high>(index, act);
 }
 
 void fill_elementwise(moebit_backend_table *table);

@@ -9,13 +9,19 @@ namespace moebit
 
 constexpr int slots_in_flight = 8;
 
+/* Of one rank, with rows that need no more than their weights. */
+inline bool reads_by_vectors(const moebit_finalize_job &job)
+{
+    return moebit_finalize_is_plain_sum(job.variant) && job.slots <= MOEBIT_WARP && !job.wire &&
+           !job.bias && job.cols > 0 && job.cols % vector_size == 0 &&
+           is_aligned_bf16(job.expert_rows);
+}
+
 inline bool sums_by_vectors(const moebit_finalize_job &job)
 {
-    return job.variant == MOEBIT_FINALIZE_TRTLLM && job.slots <= MOEBIT_WARP &&
+    return reads_by_vectors(job) && job.variant == MOEBIT_FINALIZE_TRTLLM &&
            job.routed_slots == job.slots && job.routed_scale == 1 && !job.flush &&
-           !job.rounds_products && !job.sorted && !job.wire && !job.bias &&
-           !moebit_has(job.shared) && job.cols > 0 && job.cols % vector_size == 0 &&
-           is_aligned_bf16(job.expert_rows) && is_aligned_bf16(job.y);
+           !job.rounds_products && !job.sorted && !moebit_has(job.shared) && is_aligned_bf16(job.y);
 }
 
 /* Lane k holds slot k of a token. */
@@ -35,30 +41,43 @@ struct lane_slot {
     }
 };
 
-/* Rounded to BF16. The whole warp calls this. */
-__device__ inline uint4 sum_slots(const moebit_finalize_job &job, lane_slot own, int index,
-                                  bool inside)
+/* Over the slots of the lanes from `first` to below `end`; the whole warp calls this.
+ * `add(sum, value, weight, live)` gives the next sum. */
+template <typename Add>
+__device__ __forceinline__ vector add_slots(const moebit_finalize_job &job, lane_slot own,
+                                            int index, bool inside, int first, int end, Add add)
 {
     vector sum = {};
-    for (int first = 0; first < job.slots; first += slots_in_flight) {
+#pragma unroll 1
+    for (; first < end; first += slots_in_flight) {
         uint4 bits[slots_in_flight];
         bool live[slots_in_flight];
 #pragma unroll
         for (int i = 0; i < slots_in_flight; i++) {
             const int row = __shfl_sync(all_lanes, own.row, first + i);
-            live[i] = inside && row >= 0;
-            bits[i] = live[i] ? __ldcg(vector_at(job.expert_rows, row, index)) : uint4{};
+            live[i] = row >= 0 && first + i < end;
+            bits[i] = inside && live[i] ? __ldcg(vector_at(job.expert_rows, row, index)) : uint4{};
         }
 #pragma unroll
         for (int i = 0; i < slots_in_flight; i++) {
             const float weight = __shfl_sync(all_lanes, own.weight, first + i);
             const vector values = unpack_bf16(bits[i]);
 #pragma unroll
-            for (int k = 0; k < vector_size; k++) /* a product of -0 changes no sum */
-                sum.at[k] = fmaf(values.at[k], live[i] ? weight : -0.0f, sum.at[k]);
+            for (int k = 0; k < vector_size; k++)
+                sum.at[k] = add(sum.at[k], values.at[k], weight, live[i]);
         }
     }
-    return pack_bf16(sum);
+    return sum;
+}
+
+/* Rounded to BF16. The whole warp calls this. */
+__device__ inline uint4 sum_slots(const moebit_finalize_job &job, lane_slot own, int index,
+                                  bool inside)
+{
+    const auto add = [](float sum, float value, float weight, bool live) {
+        return fmaf(value, live ? weight : -0.0f, sum); /* a product of -0 changes no sum */
+    };
+    return pack_bf16(add_slots(job, own, index, inside, 0, job.slots, add));
 }
 
 } // namespace moebit

@@ -1,25 +1,12 @@
-/* The general GEMM: any formats and any model, emulated in double arithmetic. */
+/* The choice of a GEMM's kernel, and the last resort: the reference's loop, a thread a result. */
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/blackwell/slabs.cuh"
-#include "ref/gemm.h"
+#include "cuda/gemm.cuh"
 
 namespace moebit
 {
 
 constexpr int tile_side = 16;
-
-static __device__ int64_t expert_at(const moebit_gemm_job &job, int64_t position)
-{
-    int64_t low = 0, high = job.b.experts - 1;
-    while (low < high) {
-        const int64_t middle = (low + high) / 2;
-        if (moebit_gemm_offset(&job, middle + 1) > position)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low;
-}
 
 static __device__ moebit_factor b_factor(const moebit_gemm_job &job, bool in_slabs, int64_t expert,
                                          int64_t col, int64_t k)
@@ -81,7 +68,8 @@ static __global__ void __launch_bounds__(tile_side *tile_side, 2)
         int64_t first = tile / col_tiles * tile_side;
         const int64_t tile_end = moebit_least(first + tile_side, positions);
         while (first < tile_end) {
-            const int64_t expert = expert_at(job, first);
+            const int64_t expert = last_expert_that(
+                job, [&](int64_t e) { return moebit_gemm_offset(&job, e) <= first; });
             const int64_t end = moebit_least(tile_end, moebit_gemm_offset(&job, expert + 1));
             compute_tile(job, in_slabs, expert, first, end, tile % col_tiles * tile_side);
             first = end;
@@ -108,16 +96,19 @@ static __global__ void pairs_kernel(const __grid_constant__ moebit_gemm_job job)
 
 void gemm(moebit_context *context, const moebit_gemm_job *job)
 {
-    if (runs_on_tensor_cores(context, *job))
-        tensor_gemm(context, *job);
-    else if (job->paired)
+    const bool in_slabs = job->b.packed && blackwell::serves(context, job->b);
+    if (method_of(context, *job) != gemm_method::none)
+        return tensor_gemm(context, *job);
+    if (job->b.packed ? !in_slabs && emulate_gemm(context, *job) : gate_gemm(context, *job))
+        return;
+    if (job->paired)
         launch(context, pairs_kernel, cover(job->routes), *job);
     else
         launch(
             context, gemm_kernel,
             cover(moebit_ceil_div(job->routes, tile_side) * moebit_ceil_div(job->b.rows, tile_side),
                   1),
-            *job, job->b.packed && blackwell::serves(context, job->b));
+            *job, in_slabs);
 }
 
 } // namespace moebit

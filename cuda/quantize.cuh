@@ -54,12 +54,17 @@ struct software_encoder {
     }
 };
 
+/* moebit_e4m3_clamped() of two values. */
+__device__ inline __nv_fp8x2_storage_t clamped_fp8_codes(float even, float odd)
+{
+    return __nv_cvt_float2_to_fp8x2({fminf(even, MOEBIT_E4M3_MAX), fminf(odd, MOEBIT_E4M3_MAX)},
+                                    __NV_SATFINITE, __NV_E4M3);
+}
+
 /* Two elements of the flashinfer MXFP8 recipe. */
 __device__ inline __nv_fp8x2_storage_t mxfp8_codes(float even, float odd, float factor)
 {
-    const float2 y = {fminf(scale_element(even, factor), MOEBIT_E4M3_MAX),
-                      fminf(scale_element(odd, factor), MOEBIT_E4M3_MAX)};
-    return __nv_cvt_float2_to_fp8x2(y, __NV_SATFINITE, __NV_E4M3);
+    return clamped_fp8_codes(scale_element(even, factor), scale_element(odd, factor));
 }
 
 /* A block of the flashinfer recipes, for quantizing straight to wide values. */
@@ -100,9 +105,7 @@ __device__ inline float fp8_block_scale(float amax)
 
 __device__ inline uint32_t fp8_block_codes(float even, float odd, float scale)
 {
-    return __nv_cvt_float2_to_fp8x2(
-        {fminf(even / scale, MOEBIT_E4M3_MAX), fminf(odd / scale, MOEBIT_E4M3_MAX)}, __NV_SATFINITE,
-        __NV_E4M3);
+    return clamped_fp8_codes(even / scale, odd / scale);
 }
 
 /* A vector of the quantizer's input and where it belongs. */

@@ -5,6 +5,7 @@
 #include "cuda/cuda.cuh"
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 namespace moebit
 {
@@ -32,11 +33,29 @@ __device__ inline vector unpack_bf16(uint4 bits)
     return values;
 }
 
+__device__ inline vector unpack_f16(uint4 bits)
+{
+    vector values;
+#pragma unroll
+    for (int i = 0; i < vector_size; i++)
+        values.at[i] = __half2float(reinterpret_cast<const __half *>(&bits)[i]);
+    return values;
+}
+
 __device__ inline uint4 pack_bf16(const vector &values)
 {
     const float *v = values.at;
     return {bf16_pair(v[0], v[1]), bf16_pair(v[2], v[3]), bf16_pair(v[4], v[5]),
             bf16_pair(v[6], v[7])};
+}
+
+__device__ inline uint4 pack_f16(const vector &values)
+{
+    uint4 bits;
+#pragma unroll
+    for (int i = 0; i < vector_size; i++)
+        reinterpret_cast<__half *>(&bits)[i] = __float2half_rn(values.at[i]);
+    return bits;
 }
 
 /* Of a view for which is_aligned_bf16() holds. */
@@ -94,10 +113,18 @@ __device__ inline float vector_amax(uint4 bits)
     return pair_amax(largest_pair(bits));
 }
 
-/* Over the block of `lanes` neighbouring threads' vectors; the whole warp calls this. */
-template <int lanes> __device__ inline float block_amax(uint4 bits)
+__device__ inline float vector_amax(const vector &values)
 {
-    float amax = vector_amax(bits);
+    float amax = fabsf(values.at[0]);
+#pragma unroll
+    for (int i = 1; i < vector_size; i++)
+        amax = fmaxf(amax, fabsf(values.at[i]));
+    return amax;
+}
+
+/* Over a block of `lanes` neighbouring threads; the whole warp calls this. */
+template <int lanes> __device__ inline float largest_of_lanes(float amax)
+{
 #pragma unroll
     for (int offset = 1; offset < lanes; offset *= 2)
         amax = fmaxf(amax, __shfl_xor_sync(all_lanes, amax, offset));

@@ -62,6 +62,12 @@ MOEBIT_INLINE float moebit_erf(float x)
 {
     if (isnan(x))
         return moebit_nan();
+#ifdef __CUDA_ARCH__
+    /* CUDA's is within 2 ulps of a double and far quicker, so it decides all but near ties. */
+    const double quick = erf((double)x);
+    if ((float)(quick * (1 - 0x1p-44)) == (float)(quick * (1 + 0x1p-44)))
+        return (float)quick;
+#endif
     const double magnitude = moebit_min(fabsf(x), 4);
     const double square = magnitude * magnitude;
     double series = 1;

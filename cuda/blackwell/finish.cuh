@@ -75,7 +75,7 @@ __device__ __forceinline__ void finish_tile(const experts_job &job, const tile &
         fetch(first, sums);
         epilogue.finish(sums, exchange);
     }
-    if (job.fused && work.phase == 0) {
+    if (job.part == experts_part::both && work.phase == 0) {
         constexpr int barrier = 15; /* the epilogue's own count up from 1 */
         __syncwarp();
         asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(unit_threads) : "memory");

@@ -1,4 +1,4 @@
-/* The inner loop for FP4 weights on wgmma. */
+/* One chain along all of K, on wgmma. */
 #ifndef MOEBIT_CUDA_SM90_MULTIPLY_CUH
 #define MOEBIT_CUDA_SM90_MULTIPLY_CUH
 
@@ -24,34 +24,39 @@ struct half_chunk {
         }
     }
 
-    template <int n>
+    template <int n, bool fp8>
     __device__ __forceinline__ void issue(float (&sums)[unit_strips][n / 2], uint64_t tokens,
                                           int half) const
     {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < steps * unit_strips; i++) /* a step is 32 bytes further on */
-            wgmma<n>(sums[i % 2], fragments[i / 2][i % 2], tokens + 2 * (half * steps + i / 2));
+            wgmma<n, fp8>(sums[i % 2], fragments[i / 2][i % 2],
+                          tokens + 2 * (half * steps + i / 2));
         wgmma_commit();
     }
 };
 
 struct wgmma_multiplier {
+    static constexpr bool reads_token_words = false, checks = false;
+
     /* All of K for n routes. Half a chunk is decoded while the half before it multiplies. Nothing
      * is in flight at the top of the loop: ptxas would reserve those registers for the whole
      * kernel. */
     template <int n, typename Tiling>
-    static __device__ __forceinline__ void multiply(pipeline<Tiling> &pipe,
-                                                    ring_position<Tiling::stages> &stage,
-                                                    int chunks, float (&sums)[unit_strips][n / 2])
+    static __device__ __forceinline__ void
+    multiply(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
+             ring_position<Tiling::stages> &stage, float (&sums)[unit_strips][n / 2])
     {
+        int chunks = job.phases[work.phase].chunks;
+        constexpr bool fp8 = Tiling::kind == decoding::fp8;
         const auto pin_sums = [&] {
 #pragma unroll
             for (int i = 0; i < n; i++)
                 pin(sums[i % 2][i / 2]);
         };
         pipe.full[stage.index].wait(stage.parity);
-        lane_chunk<Tiling::kind> packed(pipe.own_weights(stage.index));
+        lane_chunk<Tiling::kind> packed(job.phases[0], pipe.own_weights(stage.index));
         half_chunk first, second;
         first.decode(packed, 0);
         pin_sums();
@@ -59,13 +64,13 @@ struct wgmma_multiplier {
         do {
             const int current = stage.index;
             const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[current]));
-            first.issue<n>(sums, tokens, 0);
+            first.issue<n, fp8>(sums, tokens, 0);
             second.decode(packed, 1);
-            second.issue<n>(sums, tokens, 1);
+            second.issue<n, fp8>(sums, tokens, 1);
             stage.advance();
             if (--chunks > 0) {
                 pipe.full[stage.index].wait(stage.parity);
-                packed = lane_chunk<Tiling::kind>(pipe.own_weights(stage.index));
+                packed = lane_chunk<Tiling::kind>(job.phases[0], pipe.own_weights(stage.index));
             }
             wgmma_wait<1>();
             first.decode(packed, 0);

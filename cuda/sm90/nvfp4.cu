@@ -1,4 +1,4 @@
-#include "cuda/sm90/fp4.cuh"
+#include "cuda/sm90/tilings.cuh"
 
 template void moebit::sm90::run<moebit::decoding::nvfp4>(moebit_context *, const experts_job &,
                                                          experts_launch);

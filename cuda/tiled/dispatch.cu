@@ -1,95 +1,95 @@
 /* When a GEMM can run on the tensor cores, and running one alone. */
 #include "common/options/mma_models.h"
 #include "cuda/blackwell/blackwell.cuh"
-#include "cuda/elementwise.cuh"
+#include "cuda/gemm.cuh"
+#include "cuda/run_bounds.cuh"
+#include "cuda/tokens.cuh"
 
 namespace moebit
 {
 
 constexpr int64_t most_tiles = INT32_MAX / 4; /* tile numbers are 32-bit */
 
-struct widen_job {
-    int64_t rows, cols; /* cols counts pairs */
-    moebit_operand tokens;
-    float gain;
-    uint32_t *wide;
-};
-
-static __device__ void widen_at(const widen_job *job, int64_t row, int64_t pair)
+bool is_own_16_bit_model(const moebit_context *context, const moebit_dot_plan &plan,
+                         moebit_reading reading)
 {
-    const float scale = moebit_operand_block_scale(&job->tokens, row, 2 * pair) * job->gain;
-    const uint32_t even =
-        moebit_bf16_encode(moebit_operand_element(&job->tokens, row, 2 * pair) * scale);
-    const uint32_t odd =
-        moebit_bf16_encode(moebit_operand_element(&job->tokens, row, 2 * pair + 1) * scale);
-    job->wide[row * job->cols + pair] = even | odd << 16;
+    const bool hopper = state_of(context)->capability >= 90;
+    return moebit_plan_uses(&plan, reading, hopper ? &moebit_hopper_16_bit : &moebit_ampere_16_bit);
 }
 
-moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
-                           int64_t cols)
+/* Tokens that are still to be quantized have no address yet, and will be aligned. */
+static bool has_aligned_rows(const moebit_operand &a)
 {
-    if (format != MOEBIT_FORMAT_FP8_BLOCK)
-        return {MOEBIT_FORMAT_BF16,
-                MOEBIT_SCALE_LAYOUT_LINEAR,
-                1,
-                take<uint8_t>(context, 2 * rows * cols),
-                2 * cols,
-                nullptr,
-                0};
-    const int64_t blocks = cols / MOEBIT_FP8_BLOCK;
-    return {format, MOEBIT_SCALE_LAYOUT_LINEAR,          1,     take<uint8_t>(context, rows * cols),
-            cols,   take<float>(context, rows * blocks), blocks};
+    return aligned(a.data, a.data_stride) && a.data_stride <= INT32_MAX &&
+           a.scale_stride <= INT32_MAX;
+}
+
+/* Runs of other pairs are too wide to be exact often. */
+static bool can_check(const moebit_gemm_job &job)
+{
+    const moebit_format tokens = job.a.format, weights = job.b.plain.format;
+    const bool pair =
+        weights == MOEBIT_FORMAT_NVFP4
+            ? tokens == MOEBIT_FORMAT_NVFP4
+            : weights == MOEBIT_FORMAT_MXFP4 && (moebit_is_fp4(tokens) || moebit_is_mx(tokens));
+    return pair && (job.plan.accumulate == MOEBIT_ACCUMULATE_EXACT ||
+                    moebit_plan_uses(&job.plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
+                    moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit));
+}
+
+gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job)
+{
+    const moebit_dot_plan &plan = job.plan;
+    const int64_t tiles =
+        (job.routes / 16 + job.b.experts) * moebit_ceil_div(job.b.rows, group_rows);
+    if (!job.b.packed || plan.slice < plan.depth || job.b.experts > max_tiled_experts ||
+        plan.depth > INT32_MAX / 4 || tiles > most_tiles)
+        return gemm_method::none;
+    if (blackwell::serves(context, job.b))
+        return moebit_plan_uses(&plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
+                       moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit)
+                   ? gemm_method::native
+                   : gemm_method::none;
+    const bool sm90 = state_of(context)->uses_sm90;
+    if (packing_of(job.b) == packing::fp8)
+        return sm90 && moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_hopper_8_bit) &&
+                       moebit_element_of(job.a.format) == MOEBIT_ELEMENT_E4M3 &&
+                       job.a.block_rows == 1 && has_aligned_rows(job.a)
+                   ? gemm_method::fp8
+                   : gemm_method::none;
+    if (plan.promoted)
+        return gemm_method::none;
+    if (is_own_16_bit_model(context, plan, MOEBIT_READ_AS_BF16))
+        return gemm_method::wide;
+    return sm90 && can_check(job) ? gemm_method::checked : gemm_method::none;
+}
+
+moebit_operand take_tokens(moebit_context *context, const moebit_gemm_job &job)
+{
+    const int64_t rows = job.routes / job.routes_per_row, cols = job.plan.depth;
+    const gemm_method method = method_of(context, job);
+    if (method == gemm_method::native)
+        return blackwell::take_tokens(context, job.a.format, rows, cols);
+    if (method == gemm_method::fp8)
+        return take_quantized(context, job.a.format, rows, cols);
+    moebit_operand wide = take_quantized(context, MOEBIT_FORMAT_BF16, rows, cols);
+    if (method == gemm_method::checked) {
+        wide.scale_stride = moebit_ceil_div(cols, chunk_cols);
+        wide.scales = take<uint32_t>(context, rows * wide.scale_stride);
+    }
+    return wide;
 }
 
 moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
 {
-    if (blackwell::serves(context, job.b))
+    const gemm_method method = method_of(context, job);
+    if (method == gemm_method::native)
         return blackwell::tokens_for(context, job);
-    if (job.a.format == MOEBIT_FORMAT_FP8_BLOCK)
+    if (method == gemm_method::fp8)
         return job.a;
-    const int64_t rows = job.routes / job.routes_per_row;
-    const moebit_operand wide = take_tokens(context, job.a.format, rows, job.plan.depth);
-    const widen_job widen = {rows, job.plan.depth / 2, job.a,
-                             token_gain(job.b.plain.format, job.a.format),
-                             reinterpret_cast<uint32_t *>(wide.data)};
-    each_position<widen_job, widen_at>(context, &widen);
+    const moebit_operand wide = take_tokens(context, job);
+    widen_tokens(context, job, wide);
     return wide;
-}
-
-static bool is_native_fp8_block(const moebit_gemm_job &job)
-{
-    const moebit_operand &a = job.a;
-    return moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_hopper_8_bit) &&
-           job.plan.scale_order == MOEBIT_SCALE_ORDER_TOGETHER &&
-           a.format == MOEBIT_FORMAT_FP8_BLOCK && a.block_rows == 1 &&
-           aligned(a.data, a.data_stride) && a.data_stride <= INT32_MAX &&
-           a.scale_stride <= INT32_MAX;
-}
-
-static bool is_native_bf16_chain(const cuda_state &state, const moebit_dot_plan &plan)
-{
-    const moebit_mma_model *own =
-        state.capability >= 90 ? &moebit_hopper_16_bit : &moebit_ampere_16_bit;
-    return moebit_plan_uses(&plan, MOEBIT_READ_AS_BF16, own) && !plan.promoted;
-}
-
-static bool has_instruction(const moebit_context *context, const moebit_gemm_job &job)
-{
-    if (blackwell::serves(context, job.b))
-        return moebit_plan_uses(&job.plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
-               moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit);
-    return job.b.plain.format == MOEBIT_FORMAT_FP8_BLOCK
-               ? is_native_fp8_block(job)
-               : is_native_bf16_chain(*state_of(context), job.plan);
-}
-
-bool runs_on_tensor_cores(const moebit_context *context, const moebit_gemm_job &job)
-{
-    const int64_t tiles =
-        (job.routes / 16 + job.b.experts) * moebit_ceil_div(job.b.rows, group_rows);
-    return job.b.packed && has_instruction(context, job) && job.plan.slice >= job.plan.depth &&
-           job.b.experts <= max_tiled_experts && job.plan.depth <= INT32_MAX / 4 &&
-           tiles <= most_tiles;
 }
 
 gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &tokens)
@@ -98,7 +98,10 @@ gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &toke
     gemm_phase phase;
     phase.weights = static_cast<const uint8_t *>(job.b.packed);
     phase.tokens = tokens.data;
-    phase.token_scales = static_cast<const float *>(tokens.scales);
+    phase.token_scales =
+        moebit_has_outer_scale(tokens.format) ? nullptr : static_cast<const float *>(tokens.scales);
+    phase.weight_bounds =
+        reinterpret_cast<const uint32_t *>(phase.weights + shape.offset(job.b.experts, 0, 0));
     phase.token_stride = static_cast<unsigned>(tokens.data_stride);
     phase.scale_stride = static_cast<unsigned>(tokens.scale_stride);
     const moebit_format_traits *traits = moebit_format_describe(tokens.format);
@@ -110,33 +113,92 @@ gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &toke
     phase.groups = static_cast<int>(shape.groups);
     phase.chunks = static_cast<int>(shape.chunks);
     phase.gated = job.b.gated;
+    phase.fp16_scales = shape.layout == packing::int4_fp16;
     return phase;
 }
 
 template <decoding kind>
-static void run_fp4(moebit_context *context, const experts_job &job, experts_launch size)
+static void run_wide(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    (state_of(context)->uses_sm90 ? sm90::run<kind> : run_portable<kind>)(context, job, size);
+#ifdef MOEBIT_HAVE_SM90
+    if (state_of(context)->uses_sm90)
+        return sm90::run<kind>(context, job, size);
+#endif
+    run_portable<kind>(context, job, size);
 }
 
-void run_experts(moebit_context *context, const experts_job &job, moebit_format weights,
-                 experts_launch size)
+static void run_wide(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    if (blackwell::serves(context, weights, job.act_format))
-        state_of(context)->native->kernels.run_experts(context, job, weights, size.routes);
-    else if (weights == MOEBIT_FORMAT_FP8_BLOCK)
-        sm90::run<decoding::fp8_block>(context, job, size);
-    else if (weights == MOEBIT_FORMAT_MXFP4)
-        run_fp4<decoding::mxfp4>(context, job, size);
-    else if (job.act_format == MOEBIT_FORMAT_NVFP4)
-        run_fp4<decoding::nvfp4>(context, job, size);
+    switch (packing_of(job.gemm.b)) {
+    case packing::nvfp4:
+        return job.act_format == MOEBIT_FORMAT_NVFP4
+                   ? run_wide<decoding::nvfp4>(context, job, size)
+                   : run_wide<decoding::nvfp4_any>(context, job, size);
+    case packing::mxfp4:
+        return run_wide<decoding::mxfp4>(context, job, size);
+    case packing::int4:
+    case packing::int4_fp16:
+        return run_wide<decoding::int4>(context, job, size);
+    case packing::mxfp8:
+        return run_wide<decoding::mxfp8>(context, job, size);
+    case packing::bf16:
+        return run_wide<decoding::bf16>(context, job, size);
+    case packing::fp8: /* these two have other methods */
+    case packing::none:
+        break;
+    }
+}
+
+#ifdef MOEBIT_HAVE_SM90
+static void run_fp8(moebit_context *context, const experts_job &job, experts_launch size)
+{
+    if (!job.gemm.plan.promoted)
+        return sm90::run<decoding::fp8>(context, job, size);
+    switch (job.gemm.plan.scale_order) {
+    case MOEBIT_SCALE_ORDER_TOGETHER:
+        return sm90::run_promoted<MOEBIT_SCALE_ORDER_TOGETHER>(context, job, size);
+    case MOEBIT_SCALE_ORDER_INPUT_FIRST:
+        return sm90::run_promoted<MOEBIT_SCALE_ORDER_INPUT_FIRST>(context, job, size);
+    case MOEBIT_SCALE_ORDER_WEIGHT_FIRST:
+        return sm90::run_promoted<MOEBIT_SCALE_ORDER_WEIGHT_FIRST>(context, job, size);
+    }
+}
+
+static void run_checked(moebit_context *context, const experts_job &job, experts_launch size)
+{
+    const moebit_dot_plan &plan = job.gemm.plan;
+    const int run =
+        plan.accumulate == MOEBIT_ACCUMULATE_EXACT ? run_cols(job.act_format) : plan.model.products;
+    if (job.gemm.b.plain.format == MOEBIT_FORMAT_NVFP4)
+        sm90::run_checked<decoding::nvfp4, chunk_cols>(context, job, size);
+    else if (run == chunk_cols)
+        sm90::run_checked<decoding::mxfp4, chunk_cols>(context, job, size);
     else
-        run_fp4<decoding::nvfp4_any>(context, job, size);
+        sm90::run_checked<decoding::mxfp4, chunk_cols / 2>(context, job, size);
+}
+#endif
+
+void run_experts(moebit_context *context, const experts_job &job, experts_launch size)
+{
+    const gemm_method method = method_of(context, job.gemm);
+    if (method == gemm_method::native)
+        state_of(context)->native->kernels.run_experts(context, job, job.gemm.b.plain.format,
+                                                       size.routes);
+    if (method == gemm_method::wide)
+        run_wide(context, job, size);
+#ifdef MOEBIT_HAVE_SM90
+    if (method == gemm_method::fp8)
+        run_fp8(context, job, size);
+    if (method == gemm_method::checked)
+        run_checked(context, job, size);
+#endif
 }
 
 void tensor_gemm(moebit_context *context, const moebit_gemm_job &job)
 {
     experts_job experts = {};
+    experts.part = experts_part::alone;
+    experts.gemm = job;
     experts.phases[0] = describe_phase(job, tokens_for(context, job));
     experts.experts = static_cast<int>(job.b.experts);
     experts.counters = state_of(context)->counters;
@@ -146,7 +208,7 @@ void tensor_gemm(moebit_context *context, const moebit_gemm_job &job)
     experts.sums = job.d;
     experts.sums_stride = job.d_stride;
     experts.act_format = job.a.format;
-    run_experts(context, experts, job.b.plain.format, {job.routes, job.routes / job.b.experts});
+    run_experts(context, experts, {job.routes, job.routes / job.b.experts});
 }
 
 } // namespace moebit

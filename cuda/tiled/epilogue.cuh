@@ -3,8 +3,12 @@
 #define MOEBIT_CUDA_TILED_EPILOGUE_CUH
 
 #include "cuda/quantize.cuh"
+#include "cuda/rules.cuh"
 #include "cuda/tiled/decode.cuh"
 #include "cuda/tiled/job.cuh"
+#include "ref/experts.h"
+
+#include <type_traits>
 
 namespace moebit
 {
@@ -19,7 +23,13 @@ template <int count> struct batch {
 
     __device__ __forceinline__ int row(int i) const
     {
-        return __shfl_sync(all_lanes, lane_row, 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2);
+        return of_route(lane_row, i);
+    }
+
+    /* From the lane that has the row of this lane's route i. */
+    template <typename T> static __device__ __forceinline__ T of_route(T value, int i)
+    {
+        return __shfl_sync(all_lanes, value, 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2);
     }
 
     __device__ row_place place(int strip, int half) const
@@ -32,48 +42,93 @@ template <int count>
 __device__ __forceinline__ void store_sums(const experts_job &job, const batch<count> &sums)
 {
     const gemm_phase &phase = job.phases[0];
+    int cols[unit_strips]; /* the other half has the next */
+#pragma unroll
+    for (int strip = 0; strip < unit_strips; strip++)
+        cols[strip] = static_cast<int>(row_at(phase.rows, phase.gated, sums.place(strip, 0)));
+    const bool in_pairs =
+        (phase.rows | job.sums_stride) % 2 == 0 && reinterpret_cast<uintptr_t>(job.sums) % 8 == 0;
 #pragma unroll
     for (int i = 0; i < count; i++) {
         const int row = sums.row(i);
 #pragma unroll
-        for (int k = 0; k < 4; k++) {
-            const int col =
-                static_cast<int>(row_at(phase.rows, phase.gated, sums.place(k / 2, k % 2)));
-            if (row >= 0 && col < phase.rows)
-                job.sums[row * job.sums_stride + col] = sums.at[k / 2][k % 2][i];
+        for (int strip = 0; strip < unit_strips; strip++) {
+            float *out = job.sums + row * job.sums_stride + cols[strip];
+            const uint2 pair = {moebit_bits(sums.at[strip][0][i]),
+                                moebit_bits(sums.at[strip][1][i])};
+            const bool inside = row >= 0 && cols[strip] < phase.rows;
+            store_if(inside && in_pairs, reinterpret_cast<uint2 *>(out), pair);
+            store_if(inside && !in_pairs, reinterpret_cast<uint32_t *>(out), pair.x);
+            store_if(inside && !in_pairs && cols[strip] + 1 < phase.rows,
+                     reinterpret_cast<uint32_t *>(out + 1), pair.y);
         }
     }
 }
 
-/* -0 without a bias, which adds nothing. */
-__device__ __forceinline__ float bias_at(const float *bias, int64_t at)
+/* The next two leave h in strip 0. This one has sums that are scaled already. */
+template <int count> __device__ __forceinline__ void activate_plainly(batch<count> &sums)
 {
-    return bias ? __ldg(bias + at) : -0.0f;
+    constexpr moebit_activation_rule rule = known_rules[plain_rule];
+    const moebit_activation_constants constants = {
+        moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0};
+#pragma unroll
+    for (int i = 0; i < 2 * count; i++) {
+        float &gate = sums.at[0][i % 2][i / 2];
+        gate = moebit_activate(&rule, &constants, gate, sums.at[1][i % 2][i / 2]);
+    }
 }
 
-/* Leaves h in strip 0. With `plain`, the bias and the constants are known to have no effect. */
-template <moebit_activation kind, bool plain, int count>
-__device__ __forceinline__ void activate(const experts_job &job, int expert, batch<count> &sums)
+/* Under any fused rule, if no route has a scale or a weight of its own. */
+template <int count>
+__device__ __forceinline__ void activate_anyhow(const experts_job &job, int expert,
+                                                batch<count> &sums)
 {
-    const moebit_activation_rule rule = {kind, MOEBIT_ACTIVATION_FORM_CUTEDSL,
-                                         MOEBIT_SIGMOID_EX2_RCP, MOEBIT_TANH_SIGMOID};
-    moebit_activation_constants constants = {moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0};
-    if (!plain)
-        constants = job.gate_up.routes.scales[expert].activation;
+    moebit_expert_scales scales = job.gate_up.routes.scales[expert];
+    scales.gate.bias_divisor = scales.up.bias_divisor = 1;
+    float bias;
+    moebit_gate_up_job column = job.gate_up; /* a job of one, so that its terms are read once */
+    column.routes.scales = &scales;
+    column.bias = &bias;
+    column.token_scale = column.channel_scale = nullptr;
+    moebit_activate_job activate = job.activate;
+    column.weighted = activate.weighted = column.saturates = activate.saturates = false;
+    const int64_t first = expert * job.gate_up.cols + sums.unit * strip_rows + lane_index() / 4 * 2;
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int64_t gate_at =
-            expert * job.gate_up.cols + sums.unit * strip_rows + lane_index() / 4 * 2 + half;
-        const float gate_bias = plain ? -0.0f : bias_at(job.gate_up.bias, gate_at);
-        const float up_bias =
-            plain ? -0.0f : bias_at(job.gate_up.bias, gate_at + job.gate_up.gate_cols);
+    for (int k = 0; k < 4; k++) {
+        const int strip = k / 2, half = k % 2;
+        bias = job.gate_up.bias
+                   ? __ldg(job.gate_up.bias + first + strip * job.gate_up.gate_cols + half)
+                   : -0.0f;
+        column.gate_cols = 1 - strip;
 #pragma unroll
-        for (int i = 0; i < count; i++) {
-            const float h = moebit_activate(&rule, &constants, sums.at[0][half][i] + gate_bias,
-                                            sums.at[1][half][i] + up_bias);
-            sums.at[0][half][i] = !plain && job.activate.bf16 ? moebit_round_bf16(h) : h;
+        for (float &sum : sums.at[strip][half])
+            sum = moebit_gate_up_value(&column, 0, 0, 0, sum);
+    }
+    const moebit_activation_constants constants = scales.activation;
+    if (job.rule == oai_rule) {
+        constexpr moebit_activation_rule rule = known_rules[oai_rule];
+#pragma unroll
+        for (int i = 0; i < 2 * count; i++) {
+            float &gate = sums.at[0][i % 2][i / 2];
+            gate = moebit_activate(&rule, &constants, gate, sums.at[1][i % 2][i / 2]);
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < count; i += 2) {
+            const auto four = [&](int strip) {
+                const auto &at = sums.at[strip];
+                return float4{at[0][i], at[0][i + 1], at[1][i], at[1][i + 1]};
+            };
+            const float4 h = activate_four<fused_rule_count>(job.rule, constants, four(0), four(1));
+            auto &at = sums.at[0];
+            at[0][i] = h.x, at[0][i + 1] = h.y, at[1][i] = h.z, at[1][i + 1] = h.w;
         }
     }
+    if (activate.bf16)
+#pragma unroll
+        for (int i = 0; i < 2 * count; i++)
+            sums.at[0][i % 2][i / 2] =
+                moebit_finish_activation(&activate, 0, sums.at[0][i % 2][i / 2]);
 }
 
 /* The largest of each of eight values over the eight lines. Halving the values in
@@ -129,20 +184,44 @@ __device__ __forceinline__ void requantize_fp8_block(const experts_job &job, flo
 {
     constexpr int block_units = MOEBIT_FP8_BLOCK / strip_rows;
     const unsigned depth = job.phases[1].depth;
-    const float own_scale = fp8_block_scale(block_amax<MOEBIT_FP8_BLOCK>(h, exchange));
+    const float amax = fmaxf(block_amax<MOEBIT_FP8_BLOCK>(h, exchange), 0);
+    const float own_scale = moebit_fp8_block_scale(job.h_recipe, job.h_scale_type, amax);
+    const moebit_fp8_encoding own =
+        moebit_fp8_encoding_of(job.h_recipe, job.h_scale_type, amax, own_scale);
     const int own_row = h.row(lane_index() / 4);
     if (own_row >= 0 && h.unit % block_units == 0)
         job.h_scales[uint64_t{static_cast<unsigned>(own_row)} * (depth / MOEBIT_FP8_BLOCK) +
                      h.unit / block_units] = own_scale;
     uint16_t *out = static_cast<uint16_t *>(job.h) + h.unit * (strip_rows / 2) + lane_index() / 4;
+    const auto store = [&](auto scaled) {
+#pragma unroll
+        for (int i = 0; i < count; i++) {
+            const float factor = __shfl_sync(all_lanes, own.factor, 4 * i + lane_index() % 4);
+            const uint16_t codes =
+                clamped_fp8_codes(scaled(h.at[0][0][i], factor), scaled(h.at[0][1][i], factor));
+            const int row = h.row(i);
+            if (row >= 0)
+                out[uint64_t{static_cast<unsigned>(row)} * (depth / 2)] = codes;
+        }
+    };
+    if (own.divides)
+        store([](float x, float factor) { return x / factor; });
+    else
+        store([](float x, float factor) { return x * factor; });
+}
+
+template <int count>
+__device__ __forceinline__ void requantize_fp8_tensor(const experts_job &job, float encode,
+                                                      const batch<count> &h)
+{
+    uint16_t *out = static_cast<uint16_t *>(job.h) + h.unit * (strip_rows / 2) + lane_index() / 4;
+    const unsigned pairs = static_cast<unsigned>(job.phases[1].depth) / 2;
 #pragma unroll
     for (int i = 0; i < count; i++) {
-        const uint32_t codes =
-            fp8_block_codes(h.at[0][0][i], h.at[0][1][i],
-                            __shfl_sync(all_lanes, own_scale, 4 * i + lane_index() % 4));
+        const uint32_t codes = clamped_fp8_codes(h.at[0][0][i] * encode, h.at[0][1][i] * encode);
         const int row = h.row(i);
         if (row >= 0)
-            out[uint64_t{static_cast<unsigned>(row)} * (depth / 2)] = static_cast<uint16_t>(codes);
+            out[uint64_t{static_cast<unsigned>(row)} * pairs] = static_cast<uint16_t>(codes);
     }
 }
 
@@ -179,9 +258,12 @@ template <decoding kind> struct requantizer {
     static __device__ __forceinline__ void store(const experts_job &job, float encode,
                                                  float *exchange, const batch<count> &sums)
     {
-        if constexpr (kind == decoding::fp8_block)
-            requantize_fp8_block(job, exchange, sums);
-        else if constexpr (kind == decoding::nvfp4)
+        if constexpr (packing_of(kind) == packing::fp8) {
+            if (kind == decoding::fp8_block && job.act_format == MOEBIT_FORMAT_FP8_BLOCK)
+                requantize_fp8_block(job, exchange, sums);
+            else
+                requantize_fp8_tensor(job, encode, sums);
+        } else if constexpr (kind == decoding::nvfp4)
             requantize<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, sums);
         else if (job.act_format == MOEBIT_FORMAT_MXFP8)
             requantize<MOEBIT_FORMAT_MXFP8>(job, 1, exchange, sums);
@@ -190,47 +272,109 @@ template <decoding kind> struct requantizer {
     }
 };
 
-template <bool biased, int count>
-__device__ __forceinline__ void store_rows(const moebit_down_job &down, int expert,
-                                           const batch<count> &sums)
+/* `value(i)` is the lane's four columns of its route i. */
+template <int count, typename Value>
+__device__ __forceinline__ void store_rows(const moebit_down_job &down, const batch<count> &sums,
+                                           Value value)
 {
     const int col = sums.unit * unit_rows + lane_index() / 4 * 4;
-    const bool inside = col < down.cols;
-    float bias[4];
-#pragma unroll
-    for (int k = 0; k < 4; k++)
-        bias[k] = biased && inside ? bias_at(down.bias, expert * down.cols + col + k) : -0.0f;
     uint16_t *out = static_cast<uint16_t *>(down.out.data) + col;
 #pragma unroll
     for (int i = 0; i < count; i++) {
-        const auto value = [&](int k) { return sums.at[k / 2][k % 2][i] + bias[k]; };
         const int row = sums.row(i);
-        store_if(row >= 0 && inside,
+        const float4 values = value(i);
+        store_if(row >= 0 && col < down.cols,
                  reinterpret_cast<uint2 *>(out + uint64_t{static_cast<unsigned>(row)} *
                                                      static_cast<unsigned>(down.out.stride)),
-                 uint2{bf16_pair(value(0), value(1)), bf16_pair(value(2), value(3))});
+                 uint2{bf16_pair(values.x, values.y), bf16_pair(values.z, values.w)});
     }
 }
 
+/* Column k of the lane's four. One beyond the last is not stored, and reads the last. */
+__device__ __forceinline__ int64_t down_col(const moebit_down_job &down, int unit, int k)
+{
+    return min(unit * unit_rows + lane_index() / 4 * 4, static_cast<int>(down.cols) - 4) + k;
+}
+
+template <bool biased, int count>
+__device__ __forceinline__ void store_plain_rows(const moebit_down_job &down, int expert,
+                                                 const batch<count> &sums)
+{
+    float bias[4];
+#pragma unroll
+    for (int k = 0; k < 4; k++)
+        bias[k] =
+            biased ? __ldg(down.bias + expert * down.cols + down_col(down, sums.unit, k)) : -0.0f;
+    store_rows(down, sums, [&](int i) {
+        const auto value = [&](int k) { return sums.at[k / 2][k % 2][i] + bias[k]; };
+        return float4{value(0), value(1), value(2), value(3)};
+    });
+}
+
+/* Under any options, from sums that are not scaled. Lane i works out the factors of route i. */
+template <int count>
+__device__ __forceinline__ void store_any_rows(const moebit_down_job &down, int expert, int route,
+                                               const batch<count> &sums)
+{
+    moebit_down_job of_lane = down;
+    if (route < 0) { /* a rehearsal must not read what is still being written */
+        of_lane.routes.weights = &down.routes.scales->x_encode;
+        of_lane.token_scale = nullptr;
+    }
+    const moebit_down_factors own = moebit_down_factors_of(&of_lane, max(route, 0), expert);
+    moebit_column_terms columns[4];
+#pragma unroll
+    for (int k = 0; k < 4; k++)
+        columns[k] = moebit_down_column_of(&down, expert, down_col(down, sums.unit, k));
+    const auto store = [&](const moebit_down_job &known, bool rounds) {
+        store_rows(down, sums, [&](int i) {
+            const auto of_route = [&](float value) { return sums.of_route(value, i); };
+            const moebit_down_factors row = {
+                {of_route(own.sum.first), own.sum.second, of_route(own.sum.last)},
+                known.bias ? of_route(own.bias_weight) : 1.0f,
+                own.scale,
+                of_route(own.weight),
+                rounds};
+            const auto value = [&](int k) {
+                return moebit_down_value(&known, row, columns[k], sums.at[k / 2][k % 2][i]);
+            };
+            return float4{value(0), value(1), value(2), value(3)};
+        });
+    };
+    moebit_down_job products = down; /* the commonest case is compiled without the rest */
+    products.bias = nullptr;
+    products.rounds_before_bias = products.saturates = false;
+    if (down.bias || down.rounds_before_bias || down.saturates || own.rounds)
+        store(down, own.rounds);
+    else
+        store(products, false);
+}
+
 /* Made before the multiplication, so that what it loads has arrived by the end. Sums are in the
- * instruction's order: sums[strip][4 j + 2 half + c] is for route 8 j + 2 (lane % 4) + c of n. */
+ * instruction's order: sums[strip][4 j + 2 half + c] is for route 8 j + 2 (lane % 4) + c of n.
+ * Without a Requantizer, a kernel runs one phase only. */
 template <typename Requantizer, int n> class unit_epilogue
 {
     static constexpr int batches = (n + MOEBIT_WARP - 1) / MOEBIT_WARP;
     static constexpr int count = n < MOEBIT_WARP ? n / 4 : lane_routes;
 
     const experts_job &job;
-    const int phase, expert, unit;
+    const int phase, expert, unit, routes;
     int lane_rows[batches];
     float scales[unit_strips] = {1, 1};
     float encode = 1;
+
+    __device__ bool activates() const
+    {
+        return job.part == experts_part::both && phase == 0;
+    }
 
     template <typename Finish>
     __device__ __forceinline__ void each_batch(const float (&sums)[unit_strips][n / 2],
                                                Finish finish) const
     {
 #pragma unroll 1
-        for (int index = 0; index < batches;
+        for (int index = 0; index < batches && (index == 0 || index * MOEBIT_WARP < routes);
              index++) { /* not unrolled: the code would crowd its cache */
             batch<count> next = {{}, -1, unit};
 #pragma unroll
@@ -252,29 +396,28 @@ template <typename Requantizer, int n> class unit_epilogue
     __device__ __forceinline__ void finish_first_phase(batch<count> &sums, float *exchange) const
     {
         if (job.plain_activation)
-            activate<MOEBIT_ACTIVATION_SILU, true>(job, expert, sums);
-        else if (job.activate.rule.kind == MOEBIT_ACTIVATION_SITU)
-            activate<MOEBIT_ACTIVATION_SITU, false>(job, expert, sums);
+            activate_plainly(sums);
         else
-            activate<MOEBIT_ACTIVATION_SWIGLU_OAI, false>(job, expert, sums);
-
+            activate_anyhow(job, expert, sums);
         Requantizer::store(job, encode, exchange, sums);
     }
 
   public:
     __device__ __forceinline__ unit_epilogue(const experts_job &whole, const tile &work,
                                              int unit_index)
-        : job(whole), phase(work.phase), expert(work.expert), unit(unit_index)
+        : job(whole), phase(work.phase), expert(work.expert), unit(unit_index), routes(work.routes)
     {
 #pragma unroll
         for (int index = 0; index < batches; index++) {
             const int route = index * MOEBIT_WARP + lane_index();
             lane_rows[index] = route < work.routes ? tile_route(job, work, route) : -1;
         }
-        if (job.fused) {
+        if (job.ends_layer()) {
             const moebit_expert_scales *folded = job.gate_up.routes.scales + expert;
-            scales[0] = __ldg(phase == 0 ? &folded->gate.scale : &folded->down.scale);
-            scales[1] = __ldg(phase == 0 ? &folded->up.scale : &folded->down.scale);
+            if (activates() ? job.plain_activation : job.plain_rows) {
+                scales[0] = __ldg(activates() ? &folded->gate.scale : &folded->down.scale);
+                scales[1] = __ldg(activates() ? &folded->up.scale : &folded->down.scale);
+            }
             encode = __ldg(&folded->h_encode);
         }
     }
@@ -282,19 +425,24 @@ template <typename Requantizer, int n> class unit_epilogue
     __device__ __forceinline__ void finish(const float (&sums)[unit_strips][n / 2],
                                            float *exchange) const
     {
-        if (!job.fused) {
+        if (!job.ends_layer()) {
             each_batch(sums, [&](batch<count> &next) { store_sums(job, next); });
-        } else if (phase == 0) {
-            if (unit * strip_rows < job.phases[1].depth)
-                each_batch(sums, [&](batch<count> &next) { finish_first_phase(next, exchange); });
+        } else if (activates()) {
+            if constexpr (!std::is_void_v<Requantizer>)
+                if (unit * strip_rows < job.phases[1].depth)
+                    each_batch(sums,
+                               [&](batch<count> &next) { finish_first_phase(next, exchange); });
         } else {
             each_batch(sums, [&](batch<count> &next) {
-                if (job.down.out_rows && next.lane_row >= 0)
-                    next.lane_row = job.down.out_rows[next.lane_row];
-                if (job.down.bias)
-                    store_rows<true>(job.down, expert, next);
+                const int route = next.lane_row;
+                if (job.down.out_rows && route >= 0)
+                    next.lane_row = job.down.out_rows[route];
+                if (!job.plain_rows)
+                    store_any_rows(job.down, expert, route, next);
+                else if (job.down.bias)
+                    store_plain_rows<true>(job.down, expert, next);
                 else
-                    store_rows<false>(job.down, expert, next);
+                    store_plain_rows<false>(job.down, expert, next);
             });
         }
     }

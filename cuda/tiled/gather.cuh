@@ -61,7 +61,8 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
         shared_address(pipe.tokens) + own_row * swizzle_row_bytes + (piece ^ own_row) * 16;
     unsigned rows[n / 8], scale_rows[(n + gather_threads - 1) / gather_threads];
     find_rows(job, work, own_row, 8, rows);
-    if (Tiling::scales_tokens)
+    const bool has_words = Tiling::scales_tokens && phase.token_scales;
+    if (has_words)
         find_rows(job, work, thread, gather_threads, scale_rows);
     wait_for_h(job, work);
 
@@ -77,7 +78,7 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
         for (int pass = 0; pass < n / 8; pass++)
             copy_16_bytes(target + pass * swizzle_block_bytes,
                           row_address(from, rows[pass], stride), first >= row_bytes);
-        if (Tiling::scales_tokens)
+        if (has_words)
 #pragma unroll
             for (int i = 0; i * gather_threads < n; i++)
                 if (i * gather_threads + thread < n)
@@ -95,6 +96,8 @@ __device__ __forceinline__ void gather_tokens(const experts_job &job, pipeline<T
 {
     ring_position<Tiling::stages> stage;
     tile work;
+    if (job.part == experts_part::second) /* for h; the weights are on their way meanwhile */
+        wait_for_previous_kernel();
     for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance())
         gather_tile<Tiling::least_routes>(job, work, pipe, stage, thread);
     wait_for_own_copies();

@@ -1,9 +1,9 @@
-/* What the tensor-core kernels are asked to do: one grouped GEMM into fp32 sums, or both GEMMs of
- * the layer with the activation and requantization between them.
+/* What the tensor-core kernels are asked to do: one grouped GEMM, or both GEMMs of the layer with
+ * the activation and requantization between them.
  *
  * Weights are the A operand, decoded in registers. Tokens are the B operand, "wide": each element
- * times its block scale, in BF16. Both products are exact, so the bits are the model's.
- * fp8_block needs neither: both operands go to the FP8 instruction as they are. */
+ * times its block scale, in BF16, as the model has them too. FP8 x FP8 needs neither: both operands
+ * go to the FP8 instruction as they are. */
 #ifndef MOEBIT_CUDA_TILED_JOB_CUH
 #define MOEBIT_CUDA_TILED_JOB_CUH
 
@@ -23,23 +23,31 @@ inline float token_gain(moebit_format weights, moebit_format tokens)
 
 struct gemm_phase {
     const uint8_t *weights;
-    const uint8_t *tokens;               /* wide, or fp8_block; 16-byte aligned rows */
-    const float *token_scales;           /* fp8_block */
+    const uint8_t *tokens;               /* wide, or FP8; 16-byte aligned rows */
+    const float *token_scales;           /* a word a chunk: fp8_block's scale, or run_bounds */
+    const uint32_t *weight_bounds;       /* FP4: a run_bounds for each chunk of each unit */
     unsigned token_stride, scale_stride; /* in bytes and in scales */
     int token_bytes;
     int routes_per_row;
     int rows, depth;
     int groups, chunks;
-    bool gated;
+    bool gated, fp16_scales;
+};
+
+enum class experts_part {
+    alone,  /* a GEMM that is a stage of its own, into `sums` */
+    first,  /* the layer's GEMM1, into `sums` */
+    second, /* the layer's GEMM2, into its rows */
+    both,   /* the only one with two phases */
 };
 
 struct experts_job {
     gemm_phase phases[2];
-    bool fused; /* both phases; otherwise the first, into `sums` */
+    experts_part part;
     int experts;
     tile_counters *counters;
 
-    /* Fused: expert e has counters->routes[e * count_stride] routes at order + e * capacity.
+    /* In a layer, expert e has counters->routes[e * count_stride] routes at order + e * capacity.
      * Otherwise as in moebit_gemm_job, with `capacity` routes if there are no offsets. */
     const int32_t *order;
     const int32_t *offsets;
@@ -50,12 +58,32 @@ struct experts_job {
 
     moebit_gate_up_job gate_up;
     moebit_activate_job activate;
-    bool plain_activation; /* SiLU with no bias, limit or rounding */
+    bool plain_rows;       /* GEMM2's sums take one scale and perhaps a bias */
+    bool plain_activation; /* plain_rule, with one scale and no bias, limit or rounding */
+    int rule;              /* its index in known_rules */
     moebit_format act_format;
+    moebit_recipe h_recipe; /* these two for fp8_block */
+    moebit_scale_type h_scale_type;
     void *h; /* a row per route: the second phase's tokens */
     float *h_scales;
     int *first_phase_done; /* tiles of each expert; zero at the start */
     moebit_down_job down;
+    moebit_gemm_job gemm; /* the first phase's, with its tokens as they were quantized */
+
+    __host__ __device__ bool is_layer() const
+    {
+        return part != experts_part::alone;
+    }
+
+    __host__ __device__ bool ends_layer() const
+    {
+        return part == experts_part::second || part == experts_part::both;
+    }
+
+    __device__ tile_queue &queue() const
+    {
+        return counters->queues[part == experts_part::second];
+    }
 };
 
 /* One block's piece of work: some of an expert's routes by some groups of its rows. */
@@ -79,24 +107,35 @@ struct experts_launch {
     int64_t routes_per_expert; /* expected */
 };
 
-bool runs_on_tensor_cores(const moebit_context *context, const moebit_gemm_job &job);
+enum class decoding {
+    nvfp4,     /* to 2^-8 of the value, for NVFP4 tokens */
+    nvfp4_any, /* to the value */
+    mxfp4,
+    int4,
+    mxfp8,
+    bf16,
+    fp8,       /* one chain on the FP8 instruction */
+    fp8_block, /* promoted, with or without scales */
+};
+
+/* How a GEMM runs on the tensor cores. */
+enum class gemm_method {
+    none,
+    native,  /* on Blackwell's block-scaled instructions */
+    wide,    /* the GPU's own BF16 chain */
+    fp8,     /* sm_90's FP8 instruction */
+    checked, /* BF16 runs that are proven exact, added as another model would */
+};
+
+gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job);
 void tensor_gemm(moebit_context *context, const moebit_gemm_job &job);
 
 /* `job.a` as the kernels read it: in the workspace if it has to be made wide. */
 moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job);
 /* Uninitialised tokens of that kind in the workspace. */
-moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
-                           int64_t cols);
+moebit_operand take_tokens(moebit_context *context, const moebit_gemm_job &job);
 gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &tokens);
-void run_experts(moebit_context *context, const experts_job &job, moebit_format weights,
-                 experts_launch size);
-
-enum class decoding {
-    nvfp4,     /* to 2^-8 of the value, for NVFP4 tokens */
-    nvfp4_any, /* to the value */
-    mxfp4,
-    fp8_block,
-};
+void run_experts(moebit_context *context, const experts_job &job, experts_launch size);
 
 /* Each is instantiated in a file of its own, since they take long to compile. */
 template <decoding kind>
@@ -106,7 +145,11 @@ namespace sm90
 template <decoding kind>
 void run(moebit_context *context, const experts_job &job, experts_launch size);
 template <>
-void run<decoding::fp8_block>(moebit_context *context, const experts_job &job, experts_launch size);
+void run<decoding::fp8>(moebit_context *context, const experts_job &job, experts_launch size);
+template <moebit_scale_order order>
+void run_promoted(moebit_context *context, const experts_job &job, experts_launch size);
+template <decoding kind, int run_length>
+void run_checked(moebit_context *context, const experts_job &job, experts_launch size);
 } // namespace sm90
 
 } // namespace moebit

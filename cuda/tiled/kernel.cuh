@@ -8,6 +8,10 @@
 namespace moebit
 {
 
+/* See rehearse_then_run(). Only small batches gain, where a block has few tiles. */
+template <typename Tiling>
+constexpr bool rehearses = Tiling::groups == 1 || Tiling::kind == decoding::fp8_block;
+
 /* With the narrowest width from n up that covers the tile. Each width has its own epilogue, since
  * ptxas serialises wgmma instructions whose sums meet in the same registers. */
 template <int n, typename Tiling>
@@ -16,10 +20,13 @@ __device__ __forceinline__ void compute_tile(const experts_job &job, const tile 
                                              ring_position<Tiling::stages> &stage)
 {
     if (n == Tiling::routes || work.routes <= n) {
-        const unit_epilogue<requantizer<Tiling::kind>, n> epilogue(
+        using Requantizer =
+            std::conditional_t<Tiling::Multiplier::checks, void, requantizer<Tiling::kind>>;
+        const unit_epilogue<Requantizer, n> epilogue(
             job, work, work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP);
         float sums[unit_strips][n / 2] = {};
-        Tiling::Multiplier::template multiply<n>(pipe, stage, job.phases[work.phase].chunks, sums);
+        if (!rehearses<Tiling> || work.routes > 0)
+            Tiling::Multiplier::template multiply<n>(job, work, pipe, stage, sums);
         epilogue.finish(sums, pipe.exchange);
     } else if constexpr (n < Tiling::routes) {
         compute_tile<wider(n)>(job, work, pipe, stage);
@@ -30,10 +37,27 @@ template <typename Tiling>
 __device__ __forceinline__ void compute_tiles(const experts_job &job, pipeline<Tiling> &pipe)
 {
     ring_position<Tiling::stages> stage;
-    tile work;
-    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
-        compute_tile<Tiling::least_routes>(job, work, pipe, stage);
-        pipe.tile_done[at.index].arrive();
+    ring_position<queued_tiles> at;
+    int rehearsals = !rehearses<Tiling> || !job.is_layer() ? 0
+                     : job.part == experts_part::both      ? 2
+                                                           : 1;
+    for (;;) {
+        tile work = {};
+        const bool real = rehearsals == 0;
+        if (!real)
+            work.phase = job.part == experts_part::both && rehearsals == 1;
+        else if (job.part == experts_part::second) /* for what comes with h */
+            wait_for_previous_kernel();
+        if (real && !pipe.next_tile(at, work))
+            return;
+        compute_tile<Tiling::Multiplier::checks ? Tiling::routes : Tiling::least_routes>(
+            job, work, pipe, stage);
+        if (real) {
+            pipe.tile_done[at.index].arrive();
+            at.advance();
+        } else {
+            rehearsals--;
+        }
     }
 }
 
@@ -42,18 +66,20 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
     experts_kernel(const __grid_constant__ experts_job job)
 {
     /* Such tiles need more than an even share of the registers, which only sm_90a can give. */
-    constexpr bool moves_registers = Tiling::routes > 64;
+    constexpr bool moves_registers = Tiling::groups > 1;
+    constexpr int helper_registers = 56;
+    constexpr int compute_registers = (512 - helper_registers) / Tiling::groups / 8 * 8;
     extern __shared__ __align__(swizzle_block_bytes) uint8_t shared[];
     auto &pipe = *reinterpret_cast<pipeline<Tiling> *>(shared);
     pipe.init();
     const int helper = static_cast<int>(threadIdx.x) - Tiling::compute_threads;
     if (__shfl_sync(all_lanes, helper, 0) < 0) {
         if constexpr (moves_registers)
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(compute_registers));
         compute_tiles(job, pipe);
     } else {
         if constexpr (moves_registers)
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(helper_registers));
         if (helper < gather_threads)
             gather_tokens(job, pipe, helper);
         else if (helper < gather_threads + MOEBIT_WARP)
@@ -77,7 +103,7 @@ void run_tiled(moebit_context *context, const experts_job &job, int64_t routes)
     const int64_t blocks = moebit_least(first_tiles + second_tiles, multiprocessors * share);
     const size_t shared_bytes =
         moebit_most(sizeof(pipeline<Tiling>), share == 1 ? state.sole_block_bytes : 0);
-    launch(context, experts_kernel<Tiling>, {blocks, Tiling::threads, shared_bytes, job.fused},
+    launch(context, experts_kernel<Tiling>, {blocks, Tiling::threads, shared_bytes, job.is_layer()},
            job);
 }
 

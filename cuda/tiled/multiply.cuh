@@ -1,4 +1,4 @@
-/* The inner loop for FP4 weights on mma.sync. Every GPU has it, and for few routes it beats wgmma
+/* The BF16 chain on mma.sync. Every GPU has it, and for few routes it beats wgmma
  * on sm_90 too: decoding then takes most of the time, and no warp waits for another. */
 #ifndef MOEBIT_CUDA_TILED_MULTIPLY_CUH
 #define MOEBIT_CUDA_TILED_MULTIPLY_CUH
@@ -20,27 +20,37 @@ __device__ __forceinline__ fragment load_token_fragments(uint32_t address)
     return b;
 }
 
+#define MOEBIT_MMA(type)                                                                      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, "      \
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                       \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+        : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), \
+          "r"(b[0]), "r"(b[1]))
+
+template <bool fp16 = false>
 __device__ __forceinline__ void mma(float *d, const fragment &a, const uint32_t *b)
 {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]),
-          "r"(b[0]), "r"(b[1]));
+    if constexpr (fp16)
+        MOEBIT_MMA("f16");
+    else
+        MOEBIT_MMA("bf16");
 }
 
 struct mma_multiplier {
+    static constexpr bool reads_token_words = false, checks = false;
+
     template <int n, typename Tiling>
-    static __device__ __forceinline__ void multiply(pipeline<Tiling> &pipe,
-                                                    ring_position<Tiling::stages> &stage,
-                                                    int chunks, float (&sums)[unit_strips][n / 2])
+    static __device__ __forceinline__ void
+    multiply(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
+             ring_position<Tiling::stages> &stage, float (&sums)[unit_strips][n / 2])
     {
+        int chunks = job.phases[work.phase].chunks;
         const int row = lane_index() % 8;
         const uint32_t own_piece = row * swizzle_row_bytes + (lane_index() / 8 ^ row) * 16;
 #pragma unroll 1
         for (; chunks > 0; chunks--, stage.advance()) {
             pipe.full[stage.index].wait(stage.parity);
-            const lane_chunk<Tiling::kind> packed(pipe.own_weights(stage.index));
+            const lane_chunk<Tiling::kind> packed(job.phases[0], pipe.own_weights(stage.index));
             const uint32_t tokens = shared_address(pipe.tokens[stage.index]);
 #pragma unroll
             for (int half = 0; half < 2; half++) {

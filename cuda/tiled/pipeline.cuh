@@ -21,21 +21,23 @@ constexpr int draw_ahead = 2; /* chunks before a tile's end, to hide the atomic'
 constexpr int swizzle_row_bytes = 128;
 constexpr int swizzle_block_bytes = 8 * swizzle_row_bytes;
 
-/* A tile is up to `routes` by `groups` groups of rows, one for each computing warpgroup. */
+/* A tile is up to `routes` by `groups` groups of rows, one for each computing warpgroup. There are
+ * as many stages as fit in `stage_kib` KiB. */
 template <decoding kind_, typename Multiplier_, typename Copier_, int least_routes_, int routes_,
-          int groups_, int stages_, int blocks_>
+          int groups_, int stage_kib, int blocks_>
 struct tiling {
     using Multiplier = Multiplier_;
     using Copier = Copier_;
     static constexpr decoding kind = kind_;
-    static constexpr int least_routes = least_routes_, routes = routes_, groups = groups_,
-                         stages = stages_;
+    static constexpr int least_routes = least_routes_, routes = routes_, groups = groups_;
     static constexpr int blocks_per_multiprocessor = blocks_;
-    static constexpr bool scales_tokens = kind == decoding::fp8_block;
+    static constexpr bool scales_tokens = Multiplier::reads_token_words;
     static constexpr int compute_threads = groups * warpgroup_threads;
     static constexpr int threads = compute_threads + warpgroup_threads;
-    static constexpr int unit_bytes = unit_chunk_bytes(format_of(kind));
+    static constexpr int unit_bytes = unit_chunk_bytes(packing_of(kind));
     static constexpr int group_bytes = group_units * unit_bytes;
+    static constexpr int stages =
+        stage_kib * 1024 / (groups * group_bytes + routes * swizzle_row_bytes);
 };
 
 template <typename Tiling> struct pipeline {
@@ -62,6 +64,9 @@ template <typename Tiling> struct pipeline {
             tile_done[i].init(Tiling::compute_threads);
             tile_free[i].init(1);
         }
+        if (Tiling::scales_tokens) /* for tokens that have none */
+            for (int at = i; at < Tiling::stages * Tiling::routes; at += Tiling::threads)
+                token_scales[at / Tiling::routes][at % Tiling::routes] = 1;
         Tiling::Copier::fence();
         __syncthreads();
     }
@@ -95,7 +100,8 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
     using tiles = schedule<Tiling::routes, Tiling::groups>;
     unsigned drawn = tiles::draw(job);
     tiles::prefetch(job);
-    wait_for_previous_kernel();
+    if (job.part != experts_part::second)
+        wait_for_previous_kernel();
     let_next_kernel_start();
     const tiles plan(job, pipe.table);
 
@@ -143,7 +149,7 @@ __device__ __forceinline__ void announce_tiles(const experts_job &job, pipeline<
     tile work;
     for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
         pipe.tile_done[at.index].wait_idly(at.parity, 2 * Tiling::routes);
-        if (job.fused && work.phase == 0)
+        if (job.part == experts_part::both && work.phase == 0)
             increment_release(&job.first_phase_done[work.expert]);
         pipe.tile_free[at.index].arrive();
     }

@@ -32,8 +32,8 @@ struct warp_copier {
 template <decoding kind>
 void run_portable(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    run_tiled<tiling<kind, mma_multiplier, warp_copier, 16, 64, 1, 6, 2>>(context, job,
-                                                                          size.routes);
+    run_tiled<tiling<kind, mma_multiplier, warp_copier, 16, 64, 1, 80, 2>>(context, job,
+                                                                           size.routes);
 }
 
 } // namespace moebit

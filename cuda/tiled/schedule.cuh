@@ -77,7 +77,7 @@ template <int tile_routes, int tile_groups> class schedule
     __device__ __forceinline__ schedule(const experts_job &work, schedule_table &storage)
         : job(work), table(storage)
     {
-        if (job.fused)
+        if (job.is_layer())
             read_routes();
         else
             read_offsets();
@@ -105,7 +105,7 @@ template <int tile_routes, int tile_groups> class schedule
     /* The number is in lane 0. */
     static __device__ unsigned draw(const experts_job &job)
     {
-        return lane_index() == 0 ? atomicAdd(&job.counters->next_tile, 1) : 0;
+        return lane_index() == 0 ? atomicAdd(&job.queue().next_tile, 1) : 0;
     }
 
     __device__ __forceinline__ tile at(unsigned drawn) const
@@ -114,7 +114,8 @@ template <int tile_routes, int tile_groups> class schedule
         tile work = {};
         if (number >= tile_rows * tile_cols(0)) {
             number -= tile_rows * tile_cols(0);
-            work.phase = job.fused && number < tile_rows * tile_cols(1) ? 1 : -1;
+            work.phase =
+                job.part == experts_part::both && number < tile_rows * tile_cols(1) ? 1 : -1;
         }
         if (work.phase < 0)
             return work;
@@ -147,15 +148,15 @@ template <int tile_routes, int tile_groups> class schedule
         unsigned finished = 0;
         if (lane_index() == 0) {
             __threadfence();
-            finished = atomicInc(&job.counters->finished_blocks, gridDim.x - 1);
+            finished = atomicInc(&job.queue().finished_blocks, gridDim.x - 1);
         }
         if (__shfl_sync(all_lanes, finished, 0) != gridDim.x - 1)
             return;
         __threadfence();
         if (lane_index() == 0)
-            job.counters->next_tile = 0;
+            job.queue().next_tile = 0;
 #pragma unroll 1
-        for (int e = lane_index(); job.fused && e < job.experts; e += MOEBIT_WARP)
+        for (int e = lane_index(); job.ends_layer() && e < job.experts; e += MOEBIT_WARP)
             job.counters->routes[e * count_stride] = 0;
     }
 };

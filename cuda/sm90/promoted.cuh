@@ -1,8 +1,8 @@
-/* fp8_block on the FP8 wgmma: each 128 columns are a chain from zero, promoted with their scales.
- */
-#include "cuda/sm90/bulk_copy.cuh"
-#include "cuda/sm90/wgmma.cuh"
-#include "cuda/tiled/kernel.cuh"
+/* Promoted FP8 on wgmma: each 128 columns are a chain from zero, added with any scales. */
+#ifndef MOEBIT_CUDA_SM90_PROMOTED_CUH
+#define MOEBIT_CUDA_SM90_PROMOTED_CUH
+
+#include "cuda/sm90/tilings.cuh"
 
 namespace moebit::sm90
 {
@@ -15,7 +15,7 @@ struct strip_chunk {
 #pragma unroll
         for (int step = 0; step < chunk_steps; step++)
             *reinterpret_cast<uint4 *>(steps[step].registers) = *reinterpret_cast<const uint4 *>(
-                chunk + fp8_fragment_offset(strip, step, lane_index()));
+                chunk + fragment_offset(strip, step, lane_index()));
     }
 
     template <int n>
@@ -35,7 +35,10 @@ struct strip_chunk {
 
 /* One warpgroup promotes while the other multiplies. Each strip is read while the one before it
  * multiplies. */
-struct fp8_multiplier {
+template <moebit_scale_order order> struct fp8_multiplier {
+    static constexpr bool together = order == MOEBIT_SCALE_ORDER_TOGETHER;
+    static constexpr bool reads_token_words = true, checks = false;
+
     /* Of the lane's routes. */
     template <int n> struct route_scales {
         float at[n / 4];
@@ -61,16 +64,18 @@ struct fp8_multiplier {
 #pragma unroll
             for (int i = 0; i < n / 2; i++) {
                 pin(chain[i]);
-                sums[i] = fmaf(at[i / 4 * 2 + i % 2] * weight_scale, chain[i], sums[i]);
+                sums[i] =
+                    moebit_promote(order, {at[i / 4 * 2 + i % 2], weight_scale}, chain[i], sums[i]);
             }
         }
     };
 
     template <int n, typename Tiling>
-    static __device__ __forceinline__ void multiply(pipeline<Tiling> &pipe,
-                                                    ring_position<Tiling::stages> &stage,
-                                                    int chunks, float (&sums)[unit_strips][n / 2])
+    static __device__ __forceinline__ void
+    multiply(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
+             ring_position<Tiling::stages> &stage, float (&sums)[unit_strips][n / 2])
     {
+        int chunks = job.phases[work.phase].chunks;
         float chain[n / 2] = {};
         pipe.full[stage.index].wait(stage.parity);
         strip_chunk first(pipe.own_weights(stage.index), 0);
@@ -81,14 +86,15 @@ struct fp8_multiplier {
             const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[current]));
             first.issue<n>(chain, tokens);
             const float2 weight_scales =
-                *reinterpret_cast<const float2 *>(weights + fp8_chunk_code_bytes);
+                *reinterpret_cast<const float2 *>(weights + chunk_code_bytes(packing::fp8));
             route_scales<n> scales(pipe.token_scales[current]);
             const strip_chunk second(weights, 1);
             wgmma_wait<0>();
             scales.promote(sums[0], chain, weight_scales.x);
 
             second.issue<n>(chain, tokens);
-            scales.multiply_by(weight_scales.y); /* now, while there is time */
+            if (together)
+                scales.multiply_by(weight_scales.y); /* now, while there is time */
             stage.advance();
             if (--chunks > 0) {
                 pipe.full[stage.index].wait(stage.parity);
@@ -96,17 +102,25 @@ struct fp8_multiplier {
             }
             wgmma_wait<0>();
             pipe.empty[current].arrive();
-            scales.promote(sums[1], chain, 1);
+            scales.promote(sums[1], chain, together ? 1 : weight_scales.y);
         } while (chunks > 0);
     }
 };
 
 /* Two groups are the 128 columns of h that share a scale. More than 96 routes spill registers. */
-template <>
-void run<decoding::fp8_block>(moebit_context *context, const experts_job &job, experts_launch size)
+template <moebit_scale_order order>
+void run_promoted(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    run_tiled<tiling<decoding::fp8_block, fp8_multiplier, bulk_copier<false>, 16, 96, 2, 4, 1>>(
-        context, job, size.routes);
+    constexpr decoding kind = decoding::fp8_block;
+    const bool spans_groups =
+        job.part == experts_part::both && job.act_format == MOEBIT_FORMAT_FP8_BLOCK;
+    if (size.routes_per_expert <= most_narrow_routes && !spans_groups)
+        run_tiled<narrow_tiling<kind, fp8_multiplier<order>, 16>>(context, job, size.routes);
+    else
+        run_tiled<tiling<kind, fp8_multiplier<order>, bulk_copier<false>, 16, 96, 2, 200, 1>>(
+            context, job, size.routes);
 }
 
 } // namespace moebit::sm90
+
+#endif

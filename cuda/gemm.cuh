@@ -1,0 +1,37 @@
+/* The GEMMs beside those of tiled/. Each returns false, having done nothing, to decline a job. */
+#ifndef MOEBIT_CUDA_GEMM_CUH
+#define MOEBIT_CUDA_GEMM_CUH
+
+#include "cuda/cuda.cuh"
+#include "ref/gemm.h"
+
+namespace moebit
+{
+
+/* For weights in a layout of packed.cuh. */
+bool emulate_gemm(moebit_context *context, const moebit_gemm_job &job);
+/* For two plain matrices of floats. */
+bool gate_gemm(moebit_context *context, const moebit_gemm_job &job);
+
+/* Whether the plan's steps are those of this GPU's 16-bit instruction. */
+bool is_own_16_bit_model(const moebit_context *context, const moebit_dot_plan &plan,
+                         moebit_reading reading);
+
+/* `holds` is true of expert 0 and of none after the first of which it is false. */
+template <typename Holds>
+__device__ inline int64_t last_expert_that(const moebit_gemm_job &job, Holds holds)
+{
+    int64_t low = 0, high = job.b.experts - 1;
+    while (low < high) {
+        const int64_t middle = (low + high + 1) / 2;
+        if (holds(middle))
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low;
+}
+
+} // namespace moebit
+
+#endif

@@ -1,0 +1,45 @@
+/* The tilings on sm_90. */
+#ifndef MOEBIT_CUDA_SM90_TILINGS_CUH
+#define MOEBIT_CUDA_SM90_TILINGS_CUH
+
+#include "cuda/sm90/bulk_copy.cuh"
+#include "cuda/sm90/multiply.cuh"
+#include "cuda/tiled/kernel.cuh"
+#include "cuda/tiled/multiply.cuh"
+
+namespace moebit::sm90
+{
+
+/* A lone token: each tile has a multiprocessor to itself, and asks for all its weights at once.
+ * Few routes: small tiles keep every multiprocessor reading, and two blocks hide each other's gaps.
+ * More: a warpgroup decodes while it does not multiply, so it takes three to keep the cores busy.
+ * Many: 256 rows by 128 routes is the most that the registers hold. */
+template <decoding kind>
+using lone_tiling = tiling<kind, mma_multiplier, bulk_copier<true>, 8, 8, 1, 205, 1>;
+template <decoding kind, typename Multiplier = mma_multiplier, int least_routes = 8>
+using narrow_tiling = tiling<kind, Multiplier, bulk_copier<true>, least_routes, 32, 1, 101, 2>;
+template <decoding kind>
+using tall_tiling = tiling<kind, wgmma_multiplier, bulk_copier<true>, 32, 80, 3, 205, 1>;
+template <decoding kind>
+using wide_tiling = tiling<kind, wgmma_multiplier, bulk_copier<false>, 32, 128, 2, 205, 1>;
+constexpr int most_narrow_routes = 20, most_tall_routes = 70; /* expected for an expert */
+
+template <decoding kind>
+void run(moebit_context *context, const experts_job &job, experts_launch size)
+{
+    /* As if each route had an expert, and so its tiles, to itself. */
+    const int64_t most_tiles =
+        size.routes * moebit_most(job.phases[0].groups, (job.phases[1].groups + 1) / 2);
+    if (most_tiles <= state_of(context)->multiprocessors)
+        return run_tiled<lone_tiling<kind>>(context, job, size.routes);
+    if (size.routes_per_expert <= most_narrow_routes)
+        return run_tiled<narrow_tiling<kind>>(context, job, size.routes);
+    if constexpr (kind == decoding::nvfp4)
+        if (size.routes_per_expert <= most_tall_routes)
+            return run_tiled<tall_tiling<kind>>(context, job, size.routes);
+    run_tiled<wide_tiling<kind>>(context, job, size.routes);
+}
+
+} // namespace moebit::sm90
+
+#endif

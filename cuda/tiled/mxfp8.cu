@@ -1,0 +1,4 @@
+#include "cuda/tiled/portable.cuh"
+
+template void moebit::run_portable<moebit::decoding::mxfp8>(moebit_context *, const experts_job &,
+                                                            experts_launch);
