@@ -1,4 +1,4 @@
-# A project of its own that uses moebit; see docs/installing.md. Its sources are both C and C++.
+# A project of its own that uses moebit; see docs/how-to/install.md. Its sources are both C and C++.
 cmake_minimum_required(VERSION 3.22)
 set(LANGUAGE C CACHE STRING "C or CXX")
 set(MOEBIT_SOURCE "" CACHE PATH "A copy of moebit to build, in place of an installed one")

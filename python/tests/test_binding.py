@@ -99,7 +99,7 @@ def test_no_option_has_outlived_its_field():
 
 def test_the_manual_has_every_public_name():
     docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "python.md").read_text() + (docs / "flashinfer.md").read_text()
+    manual = "".join(page.read_text() for page in docs.rglob("*.md"))
     written = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.S))))
     assert {*moebit.__all__, *moebit.testing.__all__} - written == set()
 

@@ -18,7 +18,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("MOEBIT_BUILD_DIR", ROOT / "build")).resolve()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)( norun)?\n(.*?)^```$", re.M | re.S)
 COMMAND = re.compile(r"^(mpirun .*? )?(?:build/)?moebit (.*)$", re.M)
 UNSUPPORTED = 3
@@ -40,7 +41,7 @@ def prose(page):
 
 def pages_with(language):
     chosen = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def run(*words, statuses=(0,), **options):
@@ -118,7 +119,7 @@ def anchors(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "ref/README.md"]:
         text = re.sub(r"`[^`\n]*`", "", prose(page))
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
             target = page.parent / path if path else page
@@ -127,12 +128,14 @@ def test_links_lead_somewhere():
     assert not broken
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+def test_the_index_lists_every_page():
+    index = prose(DOCS / "README.md")
+    paths = [str(page.relative_to(DOCS)) for page in PAGES[1:]]
+    assert [path for path in paths if f"({path})" not in index] == ["README.md"]
 
 
 def test_every_flag_is_described():
-    text = prose(ROOT / "docs" / "cli.md")
+    text = prose(DOCS / "reference/cli.md")
     commands = re.findall(r"^  (\w+) ", moebit("--help"), re.M)
     assert "run" in commands
     flags = {f for c in commands for f in re.findall(r"^  (--[\w-]+)", moebit(c, "--help"), re.M)}
@@ -143,5 +146,5 @@ def test_every_field_of_the_numerics_is_described():
     header = (ROOT / "include" / "moebit" / "numerics.h").read_text("utf-8")
     fields = re.findall(r"^    \w+ (\w+);", header.split("moebit_preset preset;")[1], re.M)
     assert "accumulate" in fields
-    text = prose(ROOT / "docs" / "numerics.md")
+    text = prose(DOCS / "numerics.md")
     assert [field for field in fields if f"`{field}`" not in text] == []
