@@ -41,7 +41,7 @@ typedef struct moebit_cpu_gemm {
 } moebit_cpu_gemm;
 
 typedef struct moebit_cpu_kernels {
-    moebit_cpu_span *evaluate, *amax, *gate_up, *activate, *down, *finalize;
+    moebit_cpu_span *evaluate, *amax, *gate_up, *activate, *down, *add_part, *finalize;
     moebit_cpu_span *quantize; /* `first` starts a block of the format */
     moebit_cpu_span *norm;     /* whole rows only */
     /* The last that takes a job runs it, and the first takes all. */

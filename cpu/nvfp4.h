@@ -48,7 +48,10 @@ static inline moebit_nvfp4_sum moebit_nvfp4_sum_of(const moebit_gemm_job *job)
         return MOEBIT_NVFP4_OTHER;
     if (plan->accumulate == MOEBIT_ACCUMULATE_EXACT)
         return MOEBIT_NVFP4_EXACT;
-    if (moebit_plan_uses(plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit))
+    moebit_mma_model four_bit = moebit_blackwell_4_bit;
+    if (plan->tile > 0 && MOEBIT_CHUNK % plan->tile == 0) /* no long step leaves its chunk */
+        four_bit.products = MOEBIT_LONG_STEP;
+    if (moebit_plan_uses(plan, MOEBIT_READ_GROUPED, &four_bit))
         return MOEBIT_NVFP4_BLACKWELL;
     return moebit_plan_uses(plan, MOEBIT_READ_AS_BF16, &moebit_hopper_16_bit) ? MOEBIT_NVFP4_HOPPER
                                                                               : MOEBIT_NVFP4_OTHER;

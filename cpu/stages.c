@@ -72,6 +72,29 @@ static void down(moebit_context *context, const moebit_down_job *job)
     share(context, SPANS(moebit_cpu_kernels_of(context)->down), 1);
 }
 
+static void add_part(moebit_context *context, const moebit_add_part_job *job)
+{
+    share(context, SPANS(moebit_cpu_kernels_of(context)->add_part), 1);
+}
+
+static void mask_span(const void *work, int64_t row, int64_t first, int64_t end)
+{
+    const moebit_mask_job *job = work;
+    uint8_t *to = job->to + row * job->cols;
+    memset(to + first, 0, (size_t)(end - first));
+    end = moebit_least(end, job->end);
+    for (int64_t col = moebit_most(first, job->first), next = 0; col < end; col = next) {
+        next = moebit_least((col | (job->turn - 1)) + 1, end);
+        if ((col & (job->warps - 1) * job->turn) == job->warp * job->turn)
+            memcpy(to + col, job->from + row * job->from_stride + col, (size_t)(next - col));
+    }
+}
+
+static void mask(moebit_context *context, const moebit_mask_job *job)
+{
+    share(context, SPANS(mask_span), 1);
+}
+
 static void finalize(moebit_context *context, const moebit_finalize_job *job)
 {
     share(context, SPANS(moebit_cpu_kernels_of(context)->finalize), 1);
@@ -158,6 +181,8 @@ void moebit_cpu_stages(moebit_backend_table *table)
     table->gate_up = gate_up;
     table->activate = activate;
     table->down = down;
+    table->mask = mask;
+    table->add_part = add_part;
     table->finalize = finalize;
     table->norm = norm;
     table->route = route;

@@ -119,3 +119,28 @@ void KERNEL(down)(const void *any, int64_t route, int64_t first, int64_t end)
         v_store(job.out, row, col, end - col, within_bf16(job.saturates, value));
     }
 }
+
+INLINE void add_columns(moebit_add_part_job job, int64_t route, float scale, int64_t first,
+                        int64_t end)
+{
+    for (int64_t col = first; col < end; col += LANES) {
+        vfloat sum = v_load(job.part, route, col, end - col);
+        if (job.bf16)
+            sum = v_round_bf16(sum * scale);
+        if (!job.starts)
+            sum += v_load(job.total, route, col, end - col);
+        v_store(job.total, route, col, end - col, job.bf16 ? v_round_bf16(sum) : sum);
+    }
+}
+
+void KERNEL(add_part)(const void *any, int64_t route, int64_t first, int64_t end)
+{
+    const moebit_add_part_job *job = any;
+    const int32_t expert = job->routes.experts[route];
+    if (expert < 0)
+        return;
+    const moebit_expert_scales *scales = &job->routes.scales[expert];
+    add_columns(*job, route, scales->gate.scale, first, moebit_least(end, job->gate_cols));
+    add_columns(*job, route, job->gate_cols == 0 ? scales->down.scale : scales->up.scale,
+                moebit_most(first, job->gate_cols), end);
+}

@@ -6,7 +6,7 @@
 #include "cpu/kernels/simd.h"
 
 moebit_cpu_span KERNEL(evaluate), KERNEL(amax), KERNEL(quantize), KERNEL(gate_up), KERNEL(activate),
-    KERNEL(down), KERNEL(finalize), KERNEL(norm);
+    KERNEL(down), KERNEL(add_part), KERNEL(finalize), KERNEL(norm);
 
 moebit_cpu_init KERNEL(init);
 

@@ -90,11 +90,23 @@ static uint32_t start_chunk(const moebit_cpu_tile *tile, int32_t route, int64_t 
     return (uint32_t)largest[0];
 }
 
+static uint32_t step_ends_of(moebit_dot_plan plan)
+{
+    uint32_t ends = 0;
+    plan.depth = MOEBIT_CHUNK;
+    for (int64_t k = 0; k < MOEBIT_CHUNK;) {
+        k = plan.tile ? moebit_long_step_at(&plan, k).end : k + moebit_blackwell_4_bit.products;
+        ends |= 1u << (k / MOEBIT_NVFP4_BLOCK - 1);
+    }
+    return ends;
+}
+
 static void start(const moebit_cpu_tile *tile)
 {
     tile_state *state = tile->scratch;
     const int32_t shift = limit_shift(moebit_nvfp4_sum_of(tile->job));
     int32_t row_units[TILE_ROUTES];
+    state->step_ends = step_ends_of(tile->job->plan);
     for (int32_t route = 0; route < tile->count; route++) {
         row_units[route] = MOEBIT_TOP_UNIT;
         state->odd[route] = false;
@@ -164,6 +176,7 @@ NOT_INLINED const moebit_chunk_header *add_strip(const moebit_cpu_tile *tile, mo
             mx,
             tile->count,
             (int32_t)blocks,
+            state->step_ends >> skipped | 1u << (blocks - 1),
             ranges_of(tile, index),
             tokens_of(tile, block),
             state};

@@ -7,7 +7,6 @@
 #include "cpu/kernels/strip.h"
 
 #define TILE_ROUTES 96
-#define STEP_BLOCKS 4 /* of the FP4 instruction */
 
 /* The integer q of element k. */
 INLINE float token_element(const uint8_t *codes, int k)
@@ -58,6 +57,7 @@ typedef struct tile_state {
     vfloat chains[TILE_ROUTES][STRIP_VECTORS]; /* Blackwell's accumulators, as `sums` count */
     bool odd[TILE_ROUTES];                     /* as in moebit_chunk_header */
     int32_t bases[TILE_ROUTES];
+    uint32_t step_ends; /* a bit for each block of a chunk that ends a step of Blackwell */
 } tile_state;
 
 typedef struct strip_chunk {
@@ -66,6 +66,7 @@ typedef struct strip_chunk {
     moebit_nvfp4_sum kind;
     bool mx;
     int32_t routes, blocks;
+    uint32_t step_ends;
     const moebit_scale_range *ranges;
     const token_block *tokens;
     tile_state *state;

@@ -80,9 +80,8 @@ INLINE void add_blocks_of(const strip_chunk *shared, bool mx, bool steps, route_
     for (int64_t block = 0; block < chunk.blocks; block++) {
         weight_block weights[STRIP_VECTORS];
         unpack_block(&chunk, to_units, block, weights);
-        const bool starts = steps && block % STEP_BLOCKS == 0;
-        const bool ends =
-            steps && (block % STEP_BLOCKS == STEP_BLOCKS - 1 || block == chunk.blocks - 1);
+        const bool starts = steps && ((chunk.step_ends << 1 | 1) >> block & 1);
+        const bool ends = steps && (chunk.step_ends >> block & 1);
         if (starts && ends)
             add_block(&chunk, weights, block, true, true, to);
         else if (starts)

@@ -114,9 +114,9 @@ INLINE vfloat blackwell_power(const block_pair *pair)
 
 static vfloat add_blackwell(const strip_chunk *chunk, int vector, token_chunk token, vfloat chain)
 {
-    for (int32_t first = 0; first < chunk->blocks; first += STEP_BLOCKS) {
-        const int count = (int)moebit_least(STEP_BLOCKS, chunk->blocks - first);
-        vfloat terms[STEP_BLOCKS];
+    for (int32_t first = 0, count = 0; first < chunk->blocks; first += count) {
+        count = __builtin_ctz(chunk->step_ends >> first) + 1;
+        vfloat terms[MOEBIT_LONG_STEP / MOEBIT_NVFP4_BLOCK];
         vfloat top = v_max(v_power(chain), v_all(1));
         for (int i = 0; i < count; i++) {
             const block_pair pair = read_pair(chunk, vector, token, first + i);

@@ -10,7 +10,8 @@
 
 #define LEAST_PLAIN_ROUTES 4 /* that repay the packing of a plain b */
 
-/* The scratch. It goes on with the spans, the method's tokens and the general GEMM's scratch. */
+/* The scratch. It goes on with the spans, the method's tokens, `live` and the general GEMM's
+ * scratch. */
 typedef struct packed_tile {
     dot_sums sums[PACKED_ROUTES][STRIP_VECTORS];
     moebit_row_sizes sizes[PACKED_ROUTES];
@@ -20,10 +21,15 @@ typedef struct packed_tile {
     const packed_method *method;
 } packed_tile;
 
-static size_t own_bytes(int64_t routes, int64_t depth)
+static size_t tokens_end(int64_t routes, int64_t depth)
 {
     return sizeof(packed_tile) +
            (size_t)(routes * moebit_ceil_div(depth, SPAN)) * (sizeof(token_span) + METHOD_BYTES);
+}
+
+static size_t own_bytes(int64_t routes, int64_t depth)
+{
+    return tokens_end(routes, depth) + (size_t)moebit_round_up(depth / SPAN + 1, LINE_BYTES);
 }
 
 static size_t scratch_bytes(int64_t routes, int64_t depth)
@@ -58,9 +64,24 @@ INLINE vfloat read_elements(const moebit_operand *a, int64_t row, int64_t k, int
                                     (lanes & 7) * 4);
 }
 
+/* Zeros add nothing to a sum, and the parts of a GEMM that warps or stream-K split are mostly
+ * zeros. Tokens with block scales are not looked at, since a scale may be NaN. */
+static bool is_live(const moebit_cpu_tile *tile, const int64_t *rows, int64_t k)
+{
+    static const uint8_t zeros[SPAN * sizeof(float)];
+    const moebit_operand *a = &tile->job->a;
+    const int64_t bits = moebit_element_width(moebit_element_of(a->format));
+    const int64_t bytes = moebit_least(SPAN, tile->job->plan.depth - k) * bits / 8;
+    bool live = moebit_scaling_of(a->format) == MOEBIT_SCALING_BLOCK;
+    for (int32_t route = 0; route < tile->count && !live; route++)
+        live = memcmp(a->data + rows[route] * a->data_stride + k * bits / 8, zeros,
+                      (size_t)bytes) != 0;
+    return live;
+}
+
 /* Fills a route's spans. */
-static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, token_span *span,
-                                   int32_t stride)
+static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, const bool *live,
+                                   token_span *span, int32_t stride)
 {
     const moebit_operand a = job->a;
     const int64_t depth = job->plan.depth;
@@ -71,6 +92,8 @@ static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, toke
     vdouble squares[2] = {vd_all(0), vd_all(0)};
     vint unit = (vint)v_all(INFINITY);
     for (int64_t first = 0; first < depth; first += SPAN, span += stride) {
+        if (!live[first / SPAN])
+            continue;
         for (int64_t i = 0, k = first; i < SPAN_VECTORS; i++, k += LANES) {
             const float scale = k < depth ? moebit_operand_block_scale(&a, row, k) : 1;
             vfloat values = k < depth ? read_elements(&a, row, k, depth - k) * scale : v_all(0);
@@ -109,6 +132,11 @@ static void start(const moebit_cpu_tile *tile)
     token_span *spans = (token_span *)(state + 1);
     const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, &job->b);
     const int64_t last = moebit_chunk_count(layout.depth) - 1;
+    bool *live = (bool *)tile->scratch + tokens_end(tile->count, layout.depth);
+    for (int32_t route = 0; route < tile->count; route++)
+        state->rows[route] = tile->routes[route] / job->routes_per_row;
+    for (int64_t k = 0; k < layout.depth; k += SPAN)
+        live[k / SPAN] = is_live(tile, state->rows, k);
     state->method = choose_method(job);
     state->strip = (packed_strip){
         .plan = &job->plan,
@@ -120,14 +148,14 @@ static void start(const moebit_cpu_tile *tile)
         .codes = {moebit_chunk_at(&layout, 0).codes,
                   moebit_chunk_at(&layout, last).codes - last * layout.chunk_bytes},
         .routes = tile->count,
+        .live = live,
         .spans = spans,
         .tokens = spans + tile->count * moebit_ceil_div(job->plan.depth, SPAN),
         .sums = state->sums,
     };
     for (int32_t route = 0; route < tile->count; route++) {
         moebit_row_sizes *sizes = &state->sizes[route];
-        state->rows[route] = tile->routes[route] / job->routes_per_row;
-        *sizes = read_token(job, state->rows[route], spans + route, tile->count);
+        *sizes = read_token(job, state->rows[route], live, spans + route, tile->count);
         if (!(sizes->norm < MOST_NORM)) /* zeros are harmless, whatever the method */
             for (int64_t span = 0; span * SPAN < job->plan.depth; span++)
                 memset(&spans[span * tile->count + route], 0, sizeof *spans);
@@ -197,6 +225,16 @@ NOT_INLINED void end_chains(const moebit_cpu_tile *tile, int64_t first, int64_t 
     }
 }
 
+static void extend_live(const packed_tile *state, int64_t first, int64_t end)
+{
+    const bool *live = state->strip.live, *last = live + moebit_ceil_div(end, SPAN);
+    for (const bool *at = live + first / SPAN; (at = memchr(at, true, (size_t)(last - at)));) {
+        const bool *dead = memchr(at, false, (size_t)(last - at));
+        state->method->extend(&state->strip, (at - live) * SPAN, dead ? (dead - live) * SPAN : end);
+        at = dead ? dead : last;
+    }
+}
+
 static void add_strip(const moebit_cpu_tile *tile)
 {
     packed_tile *state = tile->scratch;
@@ -208,7 +246,7 @@ static void add_strip(const moebit_cpu_tile *tile)
         const int64_t end = moebit_least(first + chain, plan->depth);
         if (cuts)
             moebit_round_toward_zero(true);
-        state->method->extend(&state->strip, first, end);
+        extend_live(state, first, end);
         if (cuts)
             moebit_round_toward_zero(false);
         end_chains(tile, first, end);

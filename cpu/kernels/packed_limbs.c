@@ -84,6 +84,8 @@ static bool start_exact(const packed_strip *strip, int32_t route)
     const int64_t spares_end = spare + blocks;
     bool fits = true;
     for (int64_t block = 0; block < blocks; block++) {
+        if (!strip->live[block / 2])
+            continue;
         vfloat values[BLOCK_VECTORS];
         for (int i = 0; i < BLOCK_VECTORS; i++)
             values[i] = block_of(strip, block, route)[i] * LIFT;
@@ -117,6 +119,8 @@ static bool start_steps(const packed_strip *strip, int32_t route)
     const int blocks = model->products / BLOCK;
     const float headroom = moebit_pow2(model->grid_bits - weight_width(strip->format));
     for (int64_t first = 0; first < strip->plan->depth / BLOCK; first += blocks) {
+        if (!strip->live[first / 2])
+            continue;
         piece *to = (piece *)strip->tokens + first * strip->routes + route * blocks;
         vfloat values[SPAN_VECTORS];
         memcpy(values, block_of(strip, first, route), (size_t)blocks * BLOCK * sizeof(float));
@@ -188,7 +192,7 @@ INLINE void add_exactly(const packed_strip *strip, moebit_element_type type, int
     weight_chunk chunk = weights_at(strip, 4, first);
     for (int64_t k = first; k < end; chunk = advance(strip, 4, chunk, k, BLOCK), k += BLOCK) {
         prefetch_weights(strip, 4, k, BLOCK);
-        if ((k & ((1 << strip->layout.block_shift) - 1)) == 0) {
+        if (k == first || (k & ((1 << strip->layout.block_shift) - 1)) == 0) {
             UNROLLED
             for (int v = 0; v < STRIP_VECTORS; v++) {
                 const vfloat scale = weight_scale(strip->scales, chunk, 0, v);

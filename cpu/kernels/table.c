@@ -10,6 +10,7 @@ void KERNEL(init)(moebit_cpu_kernels *kernels)
     kernels->gate_up = KERNEL(gate_up);
     kernels->activate = KERNEL(activate);
     kernels->down = KERNEL(down);
+    kernels->add_part = KERNEL(add_part);
     kernels->finalize = KERNEL(finalize);
     kernels->norm = KERNEL(norm);
     /* The parent's GEMMs go, as they read strips of another height. */

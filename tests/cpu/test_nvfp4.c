@@ -5,7 +5,7 @@
 
 #define CHUNK (MOEBIT_CHUNK_BLOCKS * MOEBIT_NVFP4_BLOCK)
 
-static const char *const sums[] = {"exact", "hopper", "blackwell"};
+static const char *const sums[] = {"exact", "hopper", "blackwell", "blackwell instruction=k96"};
 
 typedef enum elements {
     ANY,
@@ -189,8 +189,13 @@ TEST(nan_zero_subnormal_and_signed_scales)
 
 TEST(packed_weights_take_every_other_plan)
 {
-    static const char *const plans[] = {"accumulate=sm80", "accumulate=sm120", "split_k=2",
-                                        "hopper split_k=3", "blackwell split_k=2"};
+    static const char *const plans[] = {"accumulate=sm80",
+                                        "accumulate=sm120",
+                                        "split_k=2",
+                                        "hopper split_k=3",
+                                        "blackwell split_k=2",
+                                        "blackwell instruction=k96 split_k=3",
+                                        "blackwell instruction=k96 tile_k=512"};
     const matrix a = random_operand(5, CHUNK + 144, ANY, 0, 0xFE);
     const matrix b = random_operand(128, CHUNK + 144, ANY, 0, 0x7E);
     for (int i = 0; i < COUNT(plans); i++) {

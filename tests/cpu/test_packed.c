@@ -20,6 +20,7 @@ typedef enum data_kind {
     CANCELLING, /* the second half takes the first back */
     SATURATED,  /* the largest significand throughout, which overflows a step's 32 bits */
     SPARSE,     /* most elements and some whole blocks are zero */
+    MASKED,     /* the same runs of every token are zero, as in a warp's part of a GEMM */
     SHIFTED,    /* rows anywhere in the range of fp32 */
     DATA_KINDS,
 } data_kind;
@@ -49,6 +50,8 @@ static float draw(data_kind kind, bool weights, int64_t k, int64_t depth, const 
         return row_exponent % 2 ? 255.0f / 128 : 1.875f;
     case SPARSE:
         return run < 0x1p-8f || random_bits() % 8 ? 0 * value : value;
+    case MASKED:
+        return weights || k / 32 % 3 == 1 || k / 32 % 7 == 5 ? value : 0;
     case SHIFTED:
         return ldexpf(value, row_exponent);
     case GAUSSIAN:
