@@ -53,6 +53,19 @@ TEST(every_format_pair_and_preset)
     }
 }
 
+TEST(gemms_in_parts)
+{
+    static const char *const splits[] = {"marlin_stream_k", "humming_stream_k",
+                                         "marlin warp_split=4x32"};
+    static const moebit_format formats[] = {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_NVFP4};
+    for (int i = 0; i < COUNT(splits) * COUNT(formats); i++) {
+        describe("case %d", i);
+        const layer l = new_layer((format_pair){formats[i % 2], MOEBIT_FORMAT_BF16, false},
+                                  MOEBIT_ACTIVATION_SILU);
+        assert_layers_agree(resized(l, 352, 288, 5), splits[i / 2]);
+    }
+}
+
 /* The activation itself is compared, since quantizing it hides its low bits. */
 TEST(every_activation)
 {
@@ -128,6 +141,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_format_pair_and_preset),
+        cmocka_unit_test(gemms_in_parts),
         cmocka_unit_test(every_activation),
         cmocka_unit_test(any_multiple_of_the_block),
         cmocka_unit_test(an_expert_with_several_tiles_beside_empty_ones),
