@@ -57,7 +57,7 @@ INLINE void decode_and_add(decoder format, const packed_strip *strip, int64_t k,
 {
     const int bits = moebit_element_width(format.type);
     weight_chunk weights = weights_at(strip, bits, k);
-    prefetch_weights(strip, bits, k, SPAN);
+    const prefetcher ahead = prefetcher_at(strip, k);
     /* A lone route has its even and odd elements apart, or each addition would wait for the last.
      */
     vdouble parts[BLOCK_ROUTES - 1][HALVES] = {0};
@@ -69,6 +69,11 @@ INLINE void decode_and_add(decoder format, const packed_strip *strip, int64_t k,
     ROLLED
     for (int first = 0; first < count;
          first += group, weights.codes += group * bits / 8 * STRIP_ROWS) {
+        UNROLLED
+        for (int i = 0; i < group; i += 16 / bits)
+            prefetch_element(
+                (prefetcher){ahead.start + first * ahead.stride, ahead.stride * 16 / bits},
+                i * bits / 16);
         UNROLLED
         for (int v = 0; v < STRIP_VECTORS; v++) {
             if (format.type == MOEBIT_ELEMENT_E2M1)

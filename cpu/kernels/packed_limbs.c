@@ -191,7 +191,7 @@ INLINE void add_exactly(const packed_strip *strip, moebit_element_type type, int
     vdouble scales[STRIP_VECTORS][2] = {0};
     weight_chunk chunk = weights_at(strip, 4, first);
     for (int64_t k = first; k < end; chunk = advance(strip, 4, chunk, k, BLOCK), k += BLOCK) {
-        prefetch_weights(strip, 4, k, BLOCK);
+        prefetch_nibbles(strip, k, BLOCK);
         if (k == first || (k & ((1 << strip->layout.block_shift) - 1)) == 0) {
             UNROLLED
             for (int v = 0; v < STRIP_VECTORS; v++) {
@@ -232,7 +232,7 @@ INLINE void add_steps(const packed_strip *shared, moebit_scales_type type, int b
     const int step = blocks * BLOCK;
     weight_chunk chunk = weights_at(strip, 4, first);
     for (int64_t k = first; k < end; chunk = advance(strip, 4, chunk, k, step), k += step) {
-        prefetch_weights(strip, 4, k, step);
+        prefetch_nibbles(strip, k, step);
         weight_block weights[SPAN / BLOCK][STRIP_VECTORS];
         vfloat scales[STRIP_VECTORS], to_units[STRIP_VECTORS];
         UNROLLED

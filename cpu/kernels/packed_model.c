@@ -50,7 +50,6 @@ INLINE void decode_step(decoder format, const packed_strip *strip, int64_t k, in
     const int bits = moebit_element_width(format.type);
     const weight_chunk weights = weights_at(strip, bits, k);
     const bool has_subnormals = format.careful || format.type == MOEBIT_ELEMENT_E2M1;
-    prefetch_weights(strip, bits, k, count);
     ROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
         const vfloat scale = weight_scale(strip->scales, weights, 0, v);
@@ -110,9 +109,9 @@ INLINE void find_grid(const moebit_mma_model *model, route_step route, const vby
 }
 
 /* Takes a route's step. Meanwhile it finds the grid of the `next`, if any, which has a long
- * chain of dependent instructions. */
+ * chain of dependent instructions; the last route prefetches. */
 INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights, int count,
-                      route_step route, const route_step *next, vfloat *to_grid)
+                      route_step route, const route_step *next, prefetcher ahead, vfloat *to_grid)
 {
     vuint halves[STRIP_VECTORS][2]; /* of the sum: the whole may pass 2^31 */
     vbyte tops[STRIP_VECTORS];
@@ -124,6 +123,8 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
     }
     UNROLLED
     for (int i = 0; i < count; i++) {
+        if (!next)
+            prefetch_element(ahead, i);
         if (next && i < count / 4)
             raise_tops(weights, *next, i, tops);
         if (next && i == count / 2)
@@ -161,6 +162,7 @@ INLINE void step_routes(const packed_strip *shared, int products, int64_t first,
     const packed_strip strip = *shared;
     const moebit_mma_model model = strip.plan->model;
     for (int64_t k = first; k < end; k += products) {
+        const prefetcher ahead = prefetcher_at(&strip, k);
         step_weights weights;
         WITH_DECODER(&strip, k, decode_step, &strip, k, products, &weights);
         IN_MEMORY(weights);
@@ -173,11 +175,11 @@ INLINE void step_routes(const packed_strip *shared, int products, int64_t first,
         find_grid(&model, route, tops, to_grid);
         for (int32_t i = 1; i < count; i++) {
             const route_step next = route_at(&strip, (uint64_t)k, routes[i]);
-            add_terms(&model, &weights, products, route, &next, to_grid);
+            add_terms(&model, &weights, products, route, &next, ahead, to_grid);
             route = next;
             IN_MEMORY(weights);
         }
-        add_terms(&model, &weights, products, route, NULL, to_grid);
+        add_terms(&model, &weights, products, route, NULL, ahead, to_grid);
     }
 }
 

@@ -24,15 +24,36 @@ INLINE bool needs_care(const packed_strip *strip, int64_t k)
            1;
 }
 
-/* Asks for as many bytes further on as `count` elements from k take, with scales and headers. */
-INLINE void prefetch_weights(const packed_strip *strip, int bits, int64_t k, int count)
+/* Kernels ask for as many bytes further on as they read, with scales and headers. They spread that
+ * over their work, since a burst would make them wait. */
+typedef struct prefetcher {
+    const uint8_t *start;
+    int64_t stride; /* bytes for an element of every row */
+} prefetcher;
+
+INLINE prefetcher prefetcher_at(const packed_strip *strip, int64_t k)
 {
-    const uint8_t *ahead =
-        strip->weights + AHEAD_BYTES + (uint64_t)(k * strip->layout.chunk_bytes) / MOEBIT_CHUNK;
-    const int bytes = count * bits / 8 * STRIP_ROWS * (8 + (bits == 4)) / 8;
+    const uint64_t bytes = (uint64_t)strip->layout.chunk_bytes;
+    return (prefetcher){strip->weights + AHEAD_BYTES + k * bytes / MOEBIT_CHUNK,
+                        (int64_t)(bytes / MOEBIT_CHUNK)};
+}
+
+/* Enough for elements of 16 bits. */
+INLINE void prefetch_element(prefetcher ahead, int i)
+{
+    UNROLLED
+    for (int line = 0; line < 2 * STRIP_ROWS; line += LINE_BYTES)
+        if (i * 2 * STRIP_ROWS % LINE_BYTES == 0)
+            __builtin_prefetch(ahead.start + i * ahead.stride + line);
+}
+
+/* All at once, for `count` elements of 4 bits. */
+INLINE void prefetch_nibbles(const packed_strip *strip, int64_t k, int count)
+{
+    const int bytes = count / 2 * STRIP_ROWS * 9 / 8;
     UNROLLED
     for (int line = 0; line <= bytes; line += LINE_BYTES)
-        __builtin_prefetch(ahead + line);
+        __builtin_prefetch(prefetcher_at(strip, k).start + line);
 }
 
 /* From the weights at k to those `count` further on. */
