@@ -70,6 +70,7 @@ static const struct {
     {"accuracy", ACCURACIES},
     {"precision", PRECISIONS},
     {"order", ORDERS},
+    {"stream_k", SLICES},
 
     MOEBIT_OPTIONS(OPTION)};
 
