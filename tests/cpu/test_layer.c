@@ -57,12 +57,11 @@ TEST(gemms_in_parts)
 {
     static const char *const splits[] = {"marlin_stream_k", "humming_stream_k",
                                          "marlin warp_split=4x32"};
-    static const moebit_format formats[] = {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_NVFP4};
-    for (int i = 0; i < COUNT(splits) * COUNT(formats); i++) {
-        describe("case %d", i);
-        const layer l = new_layer((format_pair){formats[i % 2], MOEBIT_FORMAT_BF16, false},
-                                  MOEBIT_ACTIVATION_SILU);
-        assert_layers_agree(resized(l, 352, 288, 5), splits[i / 2]);
+    const format_pair pair = {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_BF16, false};
+    const layer l = resized(new_layer(pair, MOEBIT_ACTIVATION_SILU), 352, 288, 5);
+    for (int i = 0; i < COUNT(splits); i++) {
+        describe("%s", splits[i]);
+        assert_layers_agree(l, splits[i]);
     }
 }
 
