@@ -8,10 +8,8 @@ static float carried_scale(const moebit_tensor *block_scales)
     uint8_t largest = 1;
     for (int64_t i = 0; i < moebit_count_elements(block_scales); i++)
         largest = (uint8_t)moebit_most(largest, ((const uint8_t *)block_scales->data)[i] & 0x7F);
-    float carried = 0x1p-119f;
-    for (float top = moebit_e4m3_decode(largest); 2 * top <= MOEBIT_E4M3_MAX; top *= 2)
-        carried *= 2;
-    return carried;
+    return ldexpf(0x1p-119f, ilogbf(MOEBIT_E4M3_MAX /
+                                    moebit_e4m3_decode((uint8_t)moebit_least(largest, 0x7E))));
 }
 
 static bool round_small_sums(moebit_recomputation *run)
