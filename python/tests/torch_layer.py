@@ -154,7 +154,7 @@ class Layer:
     def __init__(self, case):
         self.tensors = case.to_torch().tensors
         self.form, self.act_form = case.metadata["format"], case.metadata["act_format"]
-        self.top_k = int(case.metadata["top_k"])
+        self.top_k = int(case.metadata.get("top_k", 0))
         self.matrices = {}
 
     def matrix(self, name, expert):
@@ -213,8 +213,12 @@ class Layer:
         def at(place, tensor):
             return fault[1](tensor) if fault and fault[0] == place else tensor
 
-        logits, ids = at("logits", self.tensors["logits"]).topk(self.top_k)
-        weights = at("weights", logits.float().softmax(-1).to(style.weights))
+        if "logits" in self.tensors:
+            logits, ids = at("logits", self.tensors["logits"]).topk(self.top_k)
+            weights = logits.float().softmax(-1)
+        else:
+            ids, weights = self.tensors["topk_ids"], self.tensors["topk_weights"]
+        weights = at("weights", weights.to(style.weights))
         x, outer = self.operand(self.tensors["x"], "w13", style, self.act_form)
         x = at("x", x)[:, None].expand(*ids.shape, -1)
         gate, up = self.experts(x, outer, "w13", ids, style).to(style.activation).chunk(2, -1)
@@ -227,7 +231,7 @@ class Layer:
         h, outer = self.operand(at("a", gated * up), "w2", style, form)
         rows = at("rows", self.experts(at("h", h), outer, "w2", ids, style))
         y = sum(
-            (weights[:, k, None].float() * rows[:, k]).to(style.total) for k in range(self.top_k)
+            (weights[:, k, None].float() * rows[:, k]).to(style.total) for k in range(ids.shape[1])
         )
         return at("y", y).bfloat16() if requantize else at("y", y)
 

@@ -139,7 +139,7 @@ TEST(noise_just_beyond_the_roundings_is_undecided_and_more_is_wrong)
     file = results_of(file, false, false);
     moebit_tensor y = editable(file, "out.y");
     for (int64_t i = 0; i < moebit_count_elements(&y); i++)
-        ((float *)y.data)[i] *= 1 + (i % 2 ? 0.0095f : -0.0095f);
+        ((float *)y.data)[i] *= 1 + (i % 2 ? 0.009f : -0.009f);
     assert_judged(file, MOEBIT_VERDICT_UNDECIDED, "median distance");
     assert_string_equal(last->stage, "y");
     for (int64_t i = 0; i < moebit_count_elements(&y); i++)

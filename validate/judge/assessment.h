@@ -47,6 +47,7 @@ typedef struct moebit_allowance {
     float lumps;   /* the part of it that may lie in one direction */
     float flipped; /* what flipped codes typically add, before they are taken out */
     int64_t flips; /* that were taken out */
+    bool changed;  /* also by a scale that has moved */
     bool peaked;   /* some element's error is too large on its own */
     bool examined; /* for flipped codes */
 } moebit_allowance;

@@ -13,6 +13,8 @@
 #define PEAK_FLOORS 6 /* the largest of many rounding errors, against their RMS */
 #define SPREAD_PEAK 6 /* likewise, of noise that no column has to itself */
 
+#define UNDERFLOWED 0x1p-26f /* a distance */
+
 /* Multiplies the step's input by 1 + parameter, or by 1 +- parameter at random. */
 static bool disturb(moebit_recomputation *run)
 {
@@ -198,8 +200,11 @@ void moebit_hold_to_strict(const moebit_stage_result *result, moebit_assessment 
     for (int64_t row = 0; strict && row < result->rows; row++)
         strict =
             moebit_measure_row(result, first.values.data, second.values.data, row).distance == 0;
+    /* Marlin's NVFP4 sums carry a factor of 2^-119, so a tiny one is rounded as a subnormal. */
+    float least =
+        result->judge->layer && moebit_preset_suits(result, MOEBIT_PRESET_MARLIN) ? UNDERFLOWED : 0;
     for (int64_t row = 0; strict && row < result->rows; row++)
-        assessment->wrong[row] |= assessment->row_errors[row].distance > 0;
+        assessment->wrong[row] |= assessment->row_errors[row].distance > least;
     assessment->strict = strict;
     moebit_recomputation_release(&first);
     moebit_recomputation_release(&second);

@@ -98,12 +98,14 @@ static bool quantizes_sums(const moebit_numerics *numerics)
     return moebit_numerics_in_force(numerics, "gemm1_out") == MOEBIT_GEMM1_OUT_FP8_BLOCK;
 }
 
-/* Chance must bring in neither one more quantizer, which widens what passes, nor a tensor core's
- * model, which makes the rest of a large search slow. */
+/* Chance must bring in neither a kernel that has no such layer, nor one more quantizer, which
+ * widens what passes, nor a tensor core's model, which makes the rest of a large search slow. */
 static double least_progress(const search *state, const moebit_numerics *numerics)
 {
     const moebit_numerics *best = &state->best->numerics;
-    if (quantizes_sums(numerics) && !quantizes_sums(best))
+    bool foreign =
+        numerics->preset != best->preset && !moebit_preset_suits(state->result, numerics->preset);
+    if (foreign || (quantizes_sums(numerics) && !quantizes_sums(best)))
         return TELLING;
     int model = moebit_numerics_in_force(numerics, "accumulate");
     return state->large && model != MOEBIT_ACCUMULATE_EXACT &&
@@ -315,12 +317,12 @@ static void vary_presets(search *state)
 }
 
 /* Whether a minor option could account for the distance that is left. The order of a sum could for
- * any, since its terms may cancel. */
+ * any, since its terms may cancel, and so could a router's type, which picks other experts. */
 static bool may_help(const search *state, const moebit_option *option)
 {
-    if (option->parts == MOEBIT_READS_DOT)
+    if (option->parts == MOEBIT_READS_DOT || strstr(option->key, "_type"))
         return true;
-    bool moves_choices = option->need == MOEBIT_NEEDS_4OVER6 || strstr(option->key, "_type") ||
+    bool moves_choices = option->need == MOEBIT_NEEDS_4OVER6 ||
                          strcmp(option->key, "sigmoid") == 0 || strcmp(option->key, "tanh") == 0;
     return state->score.root < (state->large && !moves_choices ? 2 * LAST_BITS : HOPELESS);
 }

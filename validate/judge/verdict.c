@@ -9,8 +9,8 @@
 #include <string.h>
 
 /* docs/validating.md tells how these were set. */
-#define DOUBTFUL 1.25f    /* times a row's allowance; beyond it the row is wrong */
-#define HIDDEN 1.5f       /* likewise: a fault before the quantizer is in part taken for flips */
+#define DOUBTFUL 1.1f     /* times a row's allowance; beyond it the row is wrong */
+#define HIDDEN 2.0f       /* likewise: a fault before the quantizer is in part taken for flips */
 #define MOST_HIDDEN 0.05f /* a result in which more could hide is undecided */
 #define UNSEEN 2.5f       /* times the usual flips, for a row that was not examined */
 #define SLOPE_SUSPECT 0.0015f

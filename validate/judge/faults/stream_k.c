@@ -94,7 +94,7 @@ int moebit_guess_at_stream_k(const moebit_stage_result *result, const moebit_ass
                            .distance);
         moebit_recomputation_release(&run);
     }
-    if (!(assessment->worst <= LIKE_SIZE * reach) ||
+    if (!(assessment->worst <= LIKE_SIZE * reach && reach <= 2 * LIKE_SIZE * assessment->worst) ||
         fabsf(assessment->slope - 1) > assessment->worst / 3)
         return 0;
     causes[0] =

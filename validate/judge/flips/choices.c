@@ -5,9 +5,11 @@
 
 #include <stdlib.h>
 
-#define FURTHEST 4.5f /* spreads; a tie that lies further away is not crossed */
-#define USUAL 0.7f    /* of its spread is the deviation of a kernel that rounds at every step */
-#define SMOOTH 0.6f   /* of a step; a wider spread reaches too many codes to list */
+#define FURTHEST 4.5f   /* spreads; a tie that lies further away is not crossed */
+#define USUAL 0.7f      /* of its spread is the deviation of a kernel that rounds at every step */
+#define DRIFT_STEP 0.7f /* spreads */
+#define MOST_DRIFT 0.1f
+#define SMOOTH 0.6f /* of a step; a wider spread reaches too many codes to list */
 
 /* About the log odds against a normal value beyond that many spreads, with a heavier tail. */
 static float cost_of(float distance)
@@ -91,9 +93,10 @@ static bool weigh(const element *of, const float *scales, double size, double le
     return false;
 }
 
-/* The scales that a block may have, with any per-token scale. False if ours is no number. */
-static bool list_scales(const moebit_trace *trace, int64_t route, int64_t first, float *scales,
-                        float *costs)
+/* The scales that a block may have, with any per-token scale. False if ours is no number.
+ * A short block's fp32 scale is listed in steps, and `drift` becomes what lies between them. */
+static bool list_scales(const moebit_trace *trace, int64_t route, int64_t first, float *drift,
+                        float *scales, float *costs)
 {
     const moebit_blocks *h = &trace->h;
     float outer =
@@ -102,11 +105,20 @@ static bool list_scales(const moebit_trace *trace, int64_t route, int64_t first,
     scales[0] = outer * moebit_block_scale(h, route, first);
     costs[0] = 0;
     for (int i = 1; i < MOEBIT_BLOCK_SCALES; i++) {
-        moebit_other_scale other =
-            trace->other_scales ? trace->other_scales[block][i - 1] : (moebit_other_scale){0};
+        moebit_other_scale other = trace->other_scales && i <= MOEBIT_OTHER_SCALES
+                                       ? trace->other_scales[block][i - 1]
+                                       : (moebit_other_scale){0};
         scales[i] = outer * other.scale;
         costs[i] = scales[i] > 0 ? cost_of(other.distance) : INFINITY;
     }
+    bool listed = *drift > 0 && *drift < MOST_DRIFT && !trace->other_scales &&
+                  h->block <= MOEBIT_MOST_SHARING;
+    for (int i = 1; listed && i < MOEBIT_BLOCK_SCALES; i++) {
+        int steps = i % 2 ? (i + 1) / 2 : -i / 2;
+        scales[i] = scales[0] * (1 + DRIFT_STEP * (float)steps * *drift);
+        costs[i] = powf(DRIFT_STEP * (float)steps / USUAL, 2) / 2;
+    }
+    *drift *= listed ? DRIFT_STEP / 1.5f : 1;
     /* A scale that has underflowed leaves zeros, as would a huge one. */
     scales[0] = scales[0] == 0 ? 0x1p100f : scales[0];
     return isfinite(scales[0]);
@@ -120,7 +132,7 @@ int64_t moebit_list_doubts(const moebit_trace *trace, int64_t route, const float
     for (int64_t first = 0; first < h->cols; first += h->block) {
         moebit_doubt doubt = {.group = 1};
         float scales[MOEBIT_BLOCK_SCALES], drift = moebit_scale_spread(trace, route, first);
-        if (!list_scales(trace, route, first, scales, doubt.scale_costs))
+        if (!list_scales(trace, route, first, &drift, scales, doubt.scale_costs))
             continue;
         int64_t leader = count;
         double drifted = 0;

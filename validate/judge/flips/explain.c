@@ -22,7 +22,10 @@
 #define LEAST_TOKENS 4
 #define MOST_OF_TIES \
     0.25f             /* that ties in x leave when they are settled amiss; such a row is in doubt */
-#define HOPELESS 0.9f /* a distance that no flips account for */
+#define TELLING 0.75f /* of a distance is left, at most, by flips that are no chance */
+#define LEAST_COLS 64
+#define MOST_COST 0.4      /* of the flips, on average and for each column */
+#define HOPELESS 0.9f      /* a distance that no flips account for */
 #define PLAINLY_WRONG 1.5f /* times what is allowed */
 #define ENOUGH_WRONG 4
 
@@ -51,6 +54,10 @@ static bool is_explainable(const moebit_stage_result *result, const moebit_numer
         result->last == MOEBIT_STEP_FINALIZE &&
         (moebit_numerics_in_force(numerics, "combine_dtype") != MOEBIT_COMBINE_DTYPE_BF16 ||
          (judge->split && moebit_flag_key(judge->split, "fp8_combine", false)));
+    bool other_parts =
+        moebit_file_find(result->inputs, "latent_w2") ||
+        moebit_is_quantized(moebit_choice_key(result->inputs, "shared_act_format", "format", 0));
+    quantizes_rows |= other_parts && result->last == MOEBIT_STEP_FINALIZE;
     return judge->layer && result->first <= MOEBIT_STEP_REQUANTIZE &&
            result->last >= MOEBIT_STEP_REQUANTIZE && strcmp(result->name, "out.norm") != 0 &&
            !quantizes_sums && !quantizes_rows;
@@ -116,13 +123,15 @@ static double smooth_variance(const moebit_noise *noise)
 }
 
 /* Flips that a correct kernel makes now and then are a fault if there are too many of them. */
-static moebit_allowance count_flips(const moebit_doubt *doubts, int64_t count,
-                                    const moebit_noise *noise)
+static moebit_allowance count_flips(const explainer *with, int64_t count, const moebit_noise *noise)
 {
     moebit_allowance found = {.examined = true};
+    const moebit_doubt *doubts = with->doubts;
+    bool moving = moebit_has_moving_scale(&with->trace);
     double cost = 0;
     for (int64_t i = 0; i < count; i++) {
-        found.flips += doubts[i].change != 0;
+        found.flips += doubts[i].change != 0 && (!moving || doubts[i].cost > 0);
+        found.changed |= doubts[i].change != 0;
         cost += doubts[i].cost + doubts[i].scale_costs[doubts[i].scale];
     }
     found.excess =
@@ -139,7 +148,7 @@ static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
     int64_t count = list_row(with, row, rms, &noise, &pool);
     load_error(with, row, expected, rms);
     moebit_fit_doubts(with->doubts, count, with->error, cols);
-    moebit_allowance found = count_flips(with->doubts, count, &noise);
+    moebit_allowance found = count_flips(with, count, &noise);
     moebit_pool_release(&pool);
 
     double basis = 0, largest = 0;
@@ -150,7 +159,9 @@ static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
     }
     double roundings = pow(ROUNDINGS, 2) + pow(ADDITION, 2) * (double)with->slots;
     roundings *= fmax(basis, 1) * (1 + CHANCE * sqrt(2 / (double)cols));
-    found.distance = (float)sqrt(roundings + smooth_variance(&noise) / (double)cols);
+    /* Too few columns do not tell the flips apart. */
+    double unfitted = cols < LEAST_COLS || noise.cost > MOST_COST * (double)cols ? noise.flips : 0;
+    found.distance = (float)sqrt(roundings + (smooth_variance(&noise) + unfitted) / (double)cols);
     found.peaked = largest > PEAK * found.distance;
     found.lumps = (float)sqrt(CHANCE * sqrt(noise.smooth_squares) / (double)cols);
     found.flipped = (float)sqrt(noise.flips / (double)cols);
@@ -166,7 +177,7 @@ static moebit_allowance explain_h(explainer *with, int64_t route, float rms)
     int64_t count = moebit_list_doubts(&with->trace, route, with->sizes, 0, with->doubts, &noise);
     load_error(with, route, with->expected, 1);
     moebit_match_doubts(with->doubts, count, with->error);
-    moebit_allowance found = count_flips(with->doubts, count, &noise);
+    moebit_allowance found = count_flips(with, count, &noise);
     for (int64_t col = 0; col < cols; col++)
         with->error[col] /= rms;
     found.distance = (float)hypot(H_ROUNDINGS, sqrt(smooth_variance(&noise) / (double)cols) / rms);
@@ -198,7 +209,7 @@ static void explain_row(explainer *with, int64_t row)
         return;
     assessment->allowances[row] = found;
     /* Beside a fault, flips that account for little are chance, and would blur its shape. */
-    bool flipped = found.flips > 0 && (found.excess <= 1 || left < raw.distance / 2);
+    bool flipped = found.changed && (found.excess <= 1 || left < TELLING * raw.distance);
     float *explained = assessment->explained.data;
     for (int64_t col = 0, at = row * cols; col < cols; col++, at++)
         explained[at] = flipped && isfinite(actual[at] - expected[at])
@@ -319,8 +330,12 @@ static void explain_tied_rows(explainer *with, const ranked_row *rows, int64_t c
                                          crowded, settled, &pool);
     for (int i = 0; i < MOEBIT_SETTLEMENTS; i++) {
         explainer again = {&settled[i], assessment, .linear = with->linear};
-        if (tied && open_explainer(&again, &with->trace.run.hypothesis.numerics, tokens))
-            look_again(&again, with, rows, count, tokens);
+        bool *failing = tied && settled[i].inputs ? failing_tokens(with, rows, count, &pool) : NULL;
+        for (int64_t token = 0; failing && token < with->result->tokens; token++)
+            failing[token] &= tokens[token];
+        if (failing && memchr(failing, true, (size_t)with->result->tokens) &&
+            open_explainer(&again, &with->trace.run.hypothesis.numerics, failing))
+            look_again(&again, with, rows, count, failing);
         close_explainer(&again);
         moebit_file_close(settled[i].inputs);
     }

@@ -12,7 +12,6 @@
 #define MOST_SWEEPS 60
 #define PATIENCE 4     /* sweeps without progress */
 #define PROGRESS 0.97f /* of the squared error */
-#define MOST_SHARING MOEBIT_FP8_BLOCK
 #define LEAST_VARIANCE 1e-12f
 
 float moebit_dot_floats(const float *a, const float *b, int64_t count)
@@ -97,15 +96,16 @@ static bool choose_code(sampler *state, moebit_doubt *doubt, int scale, float al
 /* A block's directions are nearly orthogonal, so its scale is chosen from their projections. */
 static void choose_block(sampler *state, moebit_doubt *block)
 {
-    float along[MOST_SHARING], energies[MOEBIT_BLOCK_SCALES], unused[MOEBIT_CODES];
+    float along[MOEBIT_MOST_SHARING], energies[MOEBIT_BLOCK_SCALES], unused[MOEBIT_CODES];
     for (int32_t i = 0; i < block->group; i++)
         along[i] = projection(state, &block[i]);
-    for (int scale = 0; scale < MOEBIT_BLOCK_SCALES; scale++) {
-        energies[scale] = block->scale_costs[scale];
-        for (int32_t i = 0; isfinite(energies[scale]) && i < block->group; i++)
-            energies[scale] += energies_of(state, &block[i], scale, along[i], unused);
+    int scales = 0;
+    for (; scales < MOEBIT_BLOCK_SCALES && isfinite(block->scale_costs[scales]); scales++) {
+        energies[scales] = block->scale_costs[scales];
+        for (int32_t i = 0; i < block->group; i++)
+            energies[scales] += energies_of(state, &block[i], scales, along[i], unused);
     }
-    int scale = isfinite(block->scale_costs[1]) ? draw(state, energies, MOEBIT_BLOCK_SCALES) : 0;
+    int scale = scales > 1 ? draw(state, energies, scales) : 0;
     bool stale = false;
     for (int32_t i = 0; i < block->group; i++)
         stale |=

@@ -9,9 +9,12 @@
 
 #include "validate/judge/recompute.h"
 
-#define MOEBIT_BLOCK_SCALES 3 /* that a block may have: ours and two others */
-#define MOEBIT_CODES 3 /* that an element may have under a scale: the nearest and its neighbours \
-                        */
+#define MOEBIT_BLOCK_SCALES 7   /* that a block may have, ours first */
+#define MOEBIT_OTHER_SCALES 2   /* beside ours, where scales are bytes */
+#define MOEBIT_MOST_SHARING 512 /* elements whose scale is fitted */
+#define MOEBIT_CODES                                                            \
+    3 /* that an element may have under a scale: the nearest and its neighbours \
+       */
 
 /* trace.c */
 
@@ -34,7 +37,7 @@ typedef struct moebit_trace {
     float *decoded;    /* h, without any global scale */
     float *sum_errors; /* [routes, columns of gemm1]: variances; NULL if gemm1 is given */
     float *spread;     /* [routes, channels]: a generous standard deviation of the activation */
-    moebit_other_scale (*other_scales)[MOEBIT_BLOCK_SCALES - 1]; /* by block */
+    moebit_other_scale (*other_scales)[MOEBIT_OTHER_SCALES]; /* by block */
 } moebit_trace;
 
 /* Runs `result` on the tokens in `focus`. Release the trace whether or not it succeeds. */
@@ -110,9 +113,9 @@ void moebit_down_release(moebit_down *down);
 /* Reads the route's w2, and gives the factor from its products to the result; 0 if it has none. */
 float moebit_down_read(moebit_down *down, int64_t route);
 
-#define MOEBIT_SETTLEMENTS 2
+#define MOEBIT_SETTLEMENTS 8
 
-/* token_ties.c. Makes each of `settled`, which come zeroed, start from a likely choice of the codes
+/* token_ties.c. Makes some of `settled`, which come zeroed, start from a likely choice of the codes
  * of x. That is for those of `tokens` that have ties; the others are cleared. Marks as `crowded`
  * those whose ties are too many and too large to be sure of. False if none has ties. `down` is NULL
  * if the rows are h. Close the inputs of `settled` in any case. */

@@ -7,7 +7,8 @@
 #include <string.h>
 
 #define MOST_TIES 128
-#define FEW_TIES 16     /* in a large layer */
+#define FEW_TIES 16 /* in a large layer */
+#define FEW_SETTLEMENTS 3
 #define CROWDED 24      /* one element in so many */
 #define SATURATED 1.35f /* an activation this many times its h has been clamped */
 
@@ -247,7 +248,7 @@ static void fit_token(settler *state, const moebit_trace *trace, moebit_down *do
         const float *direction = directions + tie * width;
         doubts[tie] = (moebit_doubt){.changes = {{0, 1}},
                                      .costs = {{0, 0, INFINITY}},
-                                     .scale_costs = {0, INFINITY, INFINITY},
+                                     .scale_costs = {0, INFINITY},
                                      .group = 1,
                                      .size = moebit_dot_floats(direction, direction, width),
                                      .direction = direction};
@@ -277,6 +278,8 @@ static void fit_ties(settler *state, const moebit_trace *trace, moebit_down *dow
 /* Goes on from there by whole computations, which tell more where few ties are left to settle. */
 static void search_ties(settler *state)
 {
+    for (int64_t token = 0; token < state->settled->tokens; token++)
+        state->settled->focus[token] = state->counts[token] > 0;
     keep_better(state);
     for (int way = 0; way < 6; way++) {
         lean_all(state, way / 2 - 1, way % 2);
@@ -338,9 +341,20 @@ bool moebit_settle_token_ties(const moebit_trace *trace, moebit_down *down, bool
     settled->first = MOEBIT_STEP_GEMM1;
     settled->inputs = starting_from(judge, fed, &state.trial);
     fit_ties(&state, trace, down);
-    moebit_blocks fitted = copy_of(judge, pool, state.trial);
+    moebit_blocks choices[MOEBIT_SETTLEMENTS] = {copy_of(judge, pool, state.trial)};
+    /* A small tie is in doubt after the fit, so each of the first is also offered the other way. */
+    int count = 2;
+    for (; count < (large ? FEW_SETTLEMENTS : MOEBIT_SETTLEMENTS) && toggle_all(&state, count - 2);
+         count++) {
+        choices[count] = copy_of(judge, pool, state.trial);
+        toggle_all(&state, count - 2);
+    }
     search_ties(&state);
-    settled[1] = settled[0];
-    settled[0].inputs = starting_from(judge, fed, &fitted);
+    choices[1] = state.trial;
+    moebit_file_close(settled->inputs);
+    for (int i = 0; i < count; i++) {
+        settled[i] = settled[0];
+        settled[i].inputs = starting_from(judge, fed, &choices[i]);
+    }
     return moebit_judge_ok(judge);
 }
