@@ -24,11 +24,11 @@ TEST(recorded_layers_are_consistent_without_their_rules)
 
 TEST(other_numerics_are_named_unless_the_bits_are_demanded)
 {
-    moebit_file *file = results_of(small_layer("intermediate=bf16"), true, false);
-    assert_judged(without(file, "intermediate"), MOEBIT_VERDICT_IDENTICAL, "intermediate=bf16");
+    moebit_file *file = results_of(small_layer("gate_type=bf16"), true, false);
+    assert_judged(without(file, "gate_type"), MOEBIT_VERDICT_IDENTICAL, "gate_type=bf16");
     assert_int_equal(judged_with(file, true)->verdict, MOEBIT_VERDICT_WRONG);
     assert_string_equal(last->stage, "activation");
-    assert_holds(last->detail, "the bits are those of exact intermediate=bf16");
+    assert_holds(last->detail, "the bits are those of exact gate_type=bf16");
     assert_judged(with_keys(file, "compare=bits"), MOEBIT_VERDICT_WRONG, "elements differ");
 }
 

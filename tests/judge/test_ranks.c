@@ -21,9 +21,9 @@ TEST(every_scheme_has_its_numerics_named_and_its_faults_found)
         "parallel=tp ranks=4 tp_size=2 scale_layout=128x4", "parallel=sp ranks=2 fp8_combine=1",
         "parallel=ep_per_route ranks=8"};
     for (int i = 0; i < COUNT(schemes); i++) {
-        moebit_file *file = with_keys(small_layer(schemes[i]), "intermediate=bf16");
-        assert_judged(without(results_of(file, false, false), "intermediate"),
-                      MOEBIT_VERDICT_IDENTICAL, "intermediate=bf16");
+        moebit_file *file = with_keys(small_layer(schemes[i]), "gate_type=bf16");
+        assert_judged(without(results_of(file, false, false), "gate_type"),
+                      MOEBIT_VERDICT_IDENTICAL, "gate_type=bf16");
         file = results_of(with_keys(file, "activation=gelu"), false, false);
         assert_judged(with_keys(file, "activation=silu"), MOEBIT_VERDICT_WRONG, "out.y");
         assert_cause("A4", false);
