@@ -16,7 +16,7 @@ def run(tmp_path, *arguments):
     return status, json.loads((tmp_path / "report/report.json").read_text())["results"]
 
 
-def test_the_sweep_finds_two_bugs_of_vllm_and_nothing_else(tmp_path):
+def test_the_sweep_finds_three_bugs_of_vllm_and_nothing_else(tmp_path):
     status, rows = run(tmp_path)
     assert status == 1
     failed = {
@@ -30,6 +30,8 @@ def test_the_sweep_finds_two_bugs_of_vllm_and_nothing_else(tmp_path):
     groups = failed.pop(("modelopt-fp8-grouped", "flashinfer_trtllm"))
     assert "topk_group (0)" in groups["detail"]
     assert "trtllm_fp8_moe.py" in groups["detail"]
+    # vLLM asks CUTLASS for Geglu, which is the exact GELU there, and not for GegluTanh.
+    assert failed.pop(("modelopt-nvfp4-gelu_tanh", "flashinfer_cutlass"))["verdict"] == "consistent"
     assert not failed
     passed = {row["case"].rpartition("-")[0] for row in rows if row["verdict"] == "identical"}
     assert passed == _tiny.FORMS.keys()

@@ -12,6 +12,7 @@ from . import comm, moe_ep
 from ._device import as_b200
 from ._install import install, uninstall
 from ._numerics import set_numerics
+from ._switches import NVFP44Over6Config, NVFP44Over6ErrMode
 from .activation import (
     silu_and_mul,
     silu_and_mul_mxfp8_experts_quantize,
@@ -71,6 +72,8 @@ __version__ = "0.7.6"
 __all__ = [
     "ActivationType",
     "CuteDslMoEWrapper",
+    "NVFP44Over6Config",
+    "NVFP44Over6ErrMode",
     "RoutingMethodType",
     "SfLayout",
     "add_rmsnorm_fp4quant",

@@ -165,7 +165,10 @@ class VllmLayer:
         with set_current_vllm_config(self._config):
             if not list(experts.load_weights(self._tensors.items())):
                 raise NotTakenError("these weights are loaded by the model's own code")
-            experts.quant_method.process_weights_after_loading(experts)
+            try:
+                experts.quant_method.process_weights_after_loading(experts)
+            except NotImplementedError as error:  # as for sizes that a backend cannot pad
+                raise NotTakenError(str(error)) from error
 
     @property
     def act_format(self) -> str:

@@ -21,6 +21,7 @@ ON_HOST = {
     "flashinfer_cutedsl": "cutedsl",
     "flashinfer_cutlass": "cutlass",
 }
+WITH_MXFP8_TOKENS = ("flashinfer_trtllm_afp8", "flashinfer_cutlass_afp8")
 ON_GPU = ("triton", "deep_gemm", "cutlass", "marlin", "humming", "flashinfer_b12x")
 
 
@@ -41,6 +42,8 @@ def _rows_of(
     about = checkpoint.describe(options.layer, routed_only=True)
     layer = checkpoint.read(about.layer, routed_only=True).replace(**keys)
     case = with_tokens(layer, TOKENS, options.seed)
+    if case.metadata["format"] == "mxfp4" and not options.backend:
+        backends = [*backends, *WITH_MXFP8_TOKENS]
     for backend in backends:
         try:
             engine = VllmLayer(folder, about, case, backend)
@@ -53,7 +56,9 @@ def _rows_of(
             row.detail += _place_in_vllm(error)
             yield row
         else:
-            made = case.replace(numerics=ON_HOST.get(backend), act_format=engine.act_format)
+            made = case.replace(
+                numerics=ON_HOST.get(backend.removesuffix("_afp8")), act_format=engine.act_format
+            )
             yield Row.judged(
                 name, backend, made.with_results({"y": y}), options.exact, options.output
             )

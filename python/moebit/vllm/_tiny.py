@@ -168,6 +168,7 @@ def sweep() -> list[Tiny]:
     activations: dict[str, dict[str, float]] = {
         "swiglu_oai": {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 2.0},
         "swiglu_step": {"swiglu_limit": 7.0},
+        "gelu_tanh": {},
         "situ": {"situ_beta": 4.0, "situ_linear_beta": 25.0},
     }
     for name, constants in activations.items():

@@ -19,6 +19,7 @@ from support import assert_same_bits
 
 import moebit
 from moebit.flashinfer.cute_dsl.blockscaled_gemm import grouped_gemm_nt_masked
+from moebit.testing import watch_flashinfer
 
 KINDS = fi.ActivationType
 
@@ -119,6 +120,37 @@ def test_a_rank_has_its_experts_and_only_the_first_slice_the_last_bias():
     assert_same_bits(output, c_results(case, numerics="cutlass", **kept(slice(2, 4)))["y"])
     expected = c_results(case, numerics="cutlass", w2_bias=None, **kept(slice(2, 4)))["y"]
     assert_same_bits(fi.cutlass_fused_moe(**call, tp_size=2, tp_rank=1)[0], expected)
+
+
+def test_fp16_tokens_and_output():
+    case = routed()
+    case = case.replace(x=case["x"].half())
+    (y,) = fi.cutlass_fused_moe(**call_of(case))
+    assert y.dtype == torch.float16
+    assert_same_bits(y, c_results(case, numerics="cutlass")["y"])
+
+
+def test_a_call_can_be_watched():
+    call = call_of(routed())
+    fi.install()
+    try:
+        with watch_flashinfer(functions=["cutlass_fused_moe"]) as calls:
+            fi.cutlass_fused_moe(**call)
+    finally:
+        fi.uninstall()
+    assert [watched.judgement.verdict for watched in calls] == ["identical"]
+
+
+def test_deepseeks_router_on_its_own():
+    logits, bias = random(3, 16, dtype=torch.float32), random(16, seed=1, dtype=torch.float32)
+    weights, ids = torch.empty(3, 2), torch.empty(3, 2, dtype=torch.int32)
+    fi.fused_moe.fused_topk_deepseek(logits, bias, 4, 2, 2, 2.5, weights, ids)
+    keys = (logits.sigmoid() + bias).view(3, 4, 4)
+    losers = keys.topk(2).values.sum(2).topk(2, largest=False).indices
+    keys = keys.scatter(1, losers[..., None].expand(3, 2, 4), -99).flatten(1)
+    assert ids.tolist() == keys.topk(2).indices.tolist()
+    chosen = logits.sigmoid().gather(1, ids.long())
+    torch.testing.assert_close(weights, 2.5 * chosen / chosen.sum(1, keepdim=True))
 
 
 def test_what_a_b200_refuses_is_refused():

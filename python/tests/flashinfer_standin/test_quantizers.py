@@ -249,3 +249,21 @@ def test_fp4_norms(block, format):
     assert_same_bytes(swizzled, fi.block_scale_interleave(linear.view(torch.uint8).view(6, -1)))
     assert_same_bytes(residual, expected["residual"])
     assert_same_bytes(y_out, norm["y"])
+
+
+def test_the_4over6_argument_overrides_the_environment(monkeypatch):
+    x, scale = random(8, 256), torch.tensor([100.0])
+    plain = fi.fp4_quantize(x, scale)[1]
+    chosen = fi.fp4_quantize(x, scale, nvfp4_4over6=fi.NVFP44Over6Config())[1]
+    monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6", "1")
+    assert not torch.equal(chosen, plain)
+    assert_same_bits(fi.fp4_quantize(x, scale)[1], chosen)
+    assert_same_bits(fi.nvfp4_quantize(x, scale, nvfp4_4over6=None)[1], plain)
+
+
+def test_out_scale_multiplies_only_the_tokens_scales():
+    x, options = random(8, 256), {"per_token_activation": True, "backend": "cute-dsl"}
+    plain = fi.nvfp4_quantize(x, 1 / 2688, **options)
+    scaled = fi.nvfp4_quantize(x, 1 / 2688, out_scale=torch.tensor(4.0), **options)
+    for made, expected in zip(scaled, (*plain[:2], 4 * plain[2]), strict=True):
+        assert_same_bits(made, expected)

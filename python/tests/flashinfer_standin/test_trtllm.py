@@ -276,6 +276,23 @@ def test_padding_beyond_the_valid_sizes_is_not_read():
     assert_same_bits(y, c_results(valid, numerics="trtllm")["y"])
 
 
+def test_mxfp8_with_biases_and_a_second_gemm_of_the_valid_width():
+    padded = checkpoint(format="mxfp8").replace(w13_bias=random(4, 256).float())
+    narrow = {name: padded[name][:, :128].contiguous() for name in ("w2", "w2_scale")}
+    padded = padded.replace(**narrow, w2_bias=random(4, 128, seed=1).float())
+    arguments = {"fp8_quantization_type": 2, "use_shuffled_weight": True, "valid_hidden_size": 128}
+    for gemm, name in (("gemm1", "w13"), ("gemm2", "w2")):
+        data, scale, bias = shuffled(padded, name)
+        arguments |= {f"{gemm}_weights": data.view(E4M3), f"{gemm}_bias": bias}
+        arguments[f"{gemm}_weights_scale"] = scale
+    tokens = fi.mxfp8_quantize(padded["x"], False)
+    y = fi.trtllm_fp8_block_scale_moe(padded["logits"], None, *tokens, **SIZES | arguments)
+    valid = padded.replace(
+        x=padded["x"][:, :128], w13=padded["w13"][..., :128], w13_scale=padded["w13_scale"][..., :4]
+    )
+    assert_same_bits(y, c_results(valid, numerics="trtllm")["y"])
+
+
 def test_per_die_shards():
     arguments = trtllm_nvfp4_call(checkpoint())
     names = [name for name in arguments if "_weights" in name]

@@ -38,7 +38,6 @@ ACTIVATIONS: dict[ActivationType, tuple[str, dict[str, float | None]]] = {
 _MX_SCALES = ("w13_scale", "w1_alpha", "w2_scale", "w2_alpha")
 FORMATS = {
     "bf16": ((), 16),
-    "fp16": ((), 16),
     "fp8_tensor": (("w1_alpha", "fc2_input_scale", "w2_alpha", None), 32),
     "nvfp4": (("fc1_input_scale", *_MX_SCALES[:2], "fc2_input_scale", *_MX_SCALES[2:]), 32),
     "mxfp4": (_MX_SCALES, 128),
@@ -62,7 +61,9 @@ def _formats(call: Mapping[str, Any]) -> tuple[str, str]:
         return "nvfp4", "nvfp4"
     if weights == torch.int64 and tokens == E4M3:
         raise refuse("CUTLASS with MXFP4 weights and per-tensor FP8 tokens")
-    names = {torch.bfloat16: "bf16", torch.float16: "fp16", E4M3: "fp8_tensor"}
+    if weights == torch.float16:
+        raise refuse("CUTLASS with FP16 weights")
+    names = {torch.bfloat16: "bf16", E4M3: "fp8_tensor"}
     require(weights == tokens and weights in names, f"no kernel takes {weights} x {tokens}")
     return names[weights], names[weights]
 

@@ -1,5 +1,6 @@
 """Scale layouts and row shuffles."""
 
+import functools
 import math
 
 import torch
@@ -22,6 +23,7 @@ def layout_of(swizzled: bool, small_tiles: bool = False) -> SfLayout:
     return SfLayout.layout_8x4 if small_tiles else SfLayout.layout_128x4
 
 
+@functools.lru_cache(maxsize=256)
 def swizzled_size(rows: int, cols: int, layout: str = "128x4") -> int:
     return math.prod(moebit.padded_scale_shape(layout, rows, cols))
 
