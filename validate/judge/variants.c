@@ -214,12 +214,14 @@ static bool vary_roundings(search *state)
         return false;
     bool better = false;
     moebit_numerics numerics = state->best->numerics;
-    for (int bits = 0; bits < 12; bits++) {
+    for (int mixture = 0; mixture < 16; mixture++) {
+        int other = mixture / 4;
         if (spans(state->result, MOEBIT_AT(GEMM1)))
-            numerics.gemm1_out = bits & 1 ? MOEBIT_GEMM1_OUT_BF16 : MOEBIT_GEMM1_OUT_FP32;
-        numerics.intermediate = bits & 2 ? MOEBIT_PRECISION_BF16 : MOEBIT_PRECISION_F32;
-        numerics.sigmoid = bits & 4 ? MOEBIT_SIGMOID_TANH_APPROX : MOEBIT_SIGMOID_EXACT;
-        numerics.scale_folding = bits & 8 ? MOEBIT_SCALE_FOLDING_RAW : MOEBIT_SCALE_FOLDING_REAL;
+            numerics.gemm1_out = mixture & 1 ? MOEBIT_GEMM1_OUT_BF16 : MOEBIT_GEMM1_OUT_FP32;
+        numerics.intermediate = mixture & 2 ? MOEBIT_PRECISION_BF16 : MOEBIT_PRECISION_F32;
+        numerics.gate_type = other == 1 ? MOEBIT_PRECISION_BF16 : MOEBIT_PRECISION_F32;
+        numerics.sigmoid = other == 2 ? MOEBIT_SIGMOID_TANH_APPROX : MOEBIT_SIGMOID_EXACT;
+        numerics.scale_folding = other == 3 ? MOEBIT_SCALE_FOLDING_RAW : MOEBIT_SCALE_FOLDING_REAL;
         better |= consider(state, numerics);
     }
     return better;
