@@ -45,5 +45,6 @@ def test_the_wrapper_has_the_checkpoints_bits(keys, options):
         tiled(case["w2_scale"], 256, 128, 4, 16),
         a2 * case["w2_global_scale"],
     )
-    expected = c_results(case, numerics="cutedsl", finalize_variant="cutedsl_two_stage")
+    preset = "cutedsl_swap_ab" if options.get("swap_ab") else "cutedsl"
+    expected = c_results(case, numerics=preset, finalize_variant="cutedsl_two_stage")
     assert_same_bits(y, expected["y"])

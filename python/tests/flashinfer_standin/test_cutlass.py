@@ -127,7 +127,7 @@ def test_fp16_tokens_and_output():
     case = case.replace(x=case["x"].half())
     (y,) = fi.cutlass_fused_moe(**call_of(case))
     assert y.dtype == torch.float16
-    assert_same_bits(y, c_results(case, numerics="cutlass")["y"])
+    assert_same_bits(y, c_results(case, numerics="cutlass", out_dtype="f16")["y"])
 
 
 def test_a_call_can_be_watched():

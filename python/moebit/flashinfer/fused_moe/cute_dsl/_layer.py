@@ -153,7 +153,9 @@ def _translate(call: Mapping[str, Any]) -> Call[Tensor]:
     expect("moe_output", output, out_dtype, shape, AssertionError)
     options["out_dtype"] = "bf16" if out_dtype == torch.bfloat16 else "f16"
     recipe = nvfp4_recipe(None, call["nvfp4_4over6"]) if "x_token_scale" in options else {}
-    numerics = numerics_of("cutedsl", **recipe)
+    numerics = numerics_of(
+        "cutedsl_swap_ab" if call["swap_ab"] and act_format != "bf16" else "cutedsl", **recipe
+    )
     return Call(
         "moe",
         lambda: moebit.moe(None, experts.prepared(options), y=output, numerics=numerics, **options),
