@@ -30,14 +30,14 @@ static const cli_flag flags[] = {
     {"layer", "N", "the layer (default: the first with experts)"},
     {"prefix", "TEXT", "what precedes \"layers.\" in its names, if two models have that layer"},
     CLI_FAMILY_FLAG,
-    {"experts", "FIRST,COUNT", "only these routed experts"},
+    {"experts", "FIRST,COUNT", "only these routed experts; the shared one goes with expert 0"},
     {"channels", "FIRST,COUNT", "only this part of the intermediate size"},
     {"routed-only", NULL, "leave the shared expert out"},
     {"shared-only", NULL, "a layer of the shared expert alone"},
     {"widest-input-scales", NULL,
      "keep the widest input scales of all experts, not each one's own"},
     {"format", "F",
-     "nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block or bf16 (default: as "
+     "nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block, int4 or bf16 (default: as "
      "stored if the checkpoint is a quantized one, else nvfp4)"},
     {"recipe", "NAME", "the weights' quantizer (default: modelopt, rceil, vllm or deepgemm)"},
     {"activations", "FILE", "safetensors with the layer's input; new scales fit all its tokens"},

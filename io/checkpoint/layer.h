@@ -29,6 +29,7 @@ typedef struct moebit_stored_layer {
     int64_t hidden, intermediate; /* of the routed experts; the first differs in a latent layer */
     int32_t routed, shared;       /* a wide shared expert counts as several */
     int32_t first_local, local;   /* the routed experts that were asked for */
+    int32_t shared_elsewhere;     /* those among `experts` that another rank's part holds */
     moebit_part first_part;       /* up, if there is no gate */
     bool quantized;               /* some module is, among those that were left out too */
     moebit_linear router, shared_router;

@@ -109,6 +109,26 @@ static moebit_status keep_only_shared(moebit_stored_layer *layer, moebit_error *
     return MOEBIT_OK;
 }
 
+static void drop_shared_apart(moebit_stored_layer *layer)
+{
+    layer->shared_apart = (moebit_stored_expert){0};
+    layer->shared_router.rows = 0;
+    layer->vectors[MOEBIT_VECTOR_SHARED_NORM] = NULL;
+}
+
+/* What a layer adds once goes with expert 0, so that the ranks' results add up to the layer's. */
+static void select_experts(moebit_stored_layer *layer, int32_t first, int32_t count)
+{
+    layer->first_local = first;
+    layer->local = count;
+    if (first == 0)
+        return;
+    layer->shared_elsewhere = layer->shared;
+    layer->shared = 0;
+    drop_shared_apart(layer);
+    layer->latent.parts[MOEBIT_PART_DOWN].grids[MOEBIT_ROLE_BIAS].entry = NULL;
+}
+
 static moebit_status settle_range(const char *what, int64_t first, int64_t *count, int64_t total,
                                   moebit_error *error)
 {
@@ -153,9 +173,7 @@ moebit_status moebit_layer_select(moebit_stored_layer *layer,
     if (options->shared_only) {
         MOEBIT_PROPAGATE(keep_only_shared(layer, error));
     } else if (options->routed_only) {
-        layer->shared_apart = (moebit_stored_expert){0};
-        layer->shared_router.rows = 0;
-        layer->vectors[MOEBIT_VECTOR_SHARED_NORM] = NULL;
+        drop_shared_apart(layer);
     } else if (joining != MOEBIT_JOIN_NEVER) {
         join_shared(layer, joining == MOEBIT_JOIN_ANY_FORMAT);
     }
@@ -165,7 +183,6 @@ moebit_status moebit_layer_select(moebit_stored_layer *layer,
         settle_range("experts", options->first_expert, &experts, layer->routed, error));
     MOEBIT_PROPAGATE(
         settle_range("channels", options->first_channel, &channels, layer->intermediate, error));
-    layer->first_local = options->first_expert;
-    layer->local = (int32_t)experts;
+    select_experts(layer, options->first_expert, (int32_t)experts);
     return select_channels(layer, options->first_channel, channels, error);
 }

@@ -175,6 +175,28 @@ def test_a_wide_shared_expert_is_split_with_its_scales(tmp_path):
     assert_values(case, np.r_[model.w13, w13], np.r_[model.w2, np.stack(np.split(w2, 2, 1))])
 
 
+@pytest.mark.parametrize("width", [WIDTH, WIDTH // 2], ids=["joined", "apart"])
+def test_the_ranks_experts_add_up_to_the_layer(tmp_path, width):
+    model = Model("bf16")
+    model.add_shared_expert("bf16", width)
+    results = []
+    for part in (f"0,{EXPERTS}", "0,3", f"3,{EXPERTS - 3}"):
+        imported(model.save(tmp_path), "--experts", part, "--format", "bf16")
+        moebit("run", tmp_path / "case", "-o", tmp_path / "out")
+        results.append(load(tmp_path / "out")[0]["out.y"].astype(np.float32))
+    whole, first, second = results
+    assert np.linalg.norm(first + second - whole) < 2**-7 * np.linalg.norm(whole)
+
+
+def test_the_widest_input_scale_may_be_that_of_another_ranks_shared_expert(tmp_path):
+    model = Model("modelopt")
+    model.add_shared_expert("modelopt", WIDTH)
+    model.tensors["shared_expert.down_proj.input_scale"] = np.array(64, np.float32)
+    tensors, keys = imported(model.save(tmp_path), "--experts", "3,2", "--widest-input-scales")
+    assert (len(tensors["w2"]), keys.get("num_shared_experts")) == (2, None)
+    assert tensors["w2_input_scale"].tolist() == [64]
+
+
 def test_a_shared_expert_of_another_format(tmp_path):
     model = Model("compressed")
     w13, w2 = model.add_shared_expert("bf16", WIDTH)

@@ -57,8 +57,8 @@ static moebit_status add_input_scales(moebit_import *job, int gemm, moebit_tenso
 {
     const moebit_stored_layer *layer = &job->layer;
     moebit_gemm_parts parts = moebit_parts_of_gemm(layer, gemm);
-    float widest = moebit_widest_input_scale(layer->experts, layer->routed + layer->shared, parts,
-                                             job->encodes);
+    int32_t all = layer->routed + layer->shared + layer->shared_elsewhere;
+    float widest = moebit_widest_input_scale(layer->experts, all, parts, job->encodes);
     float nearby = moebit_widest_input_scale(layer->experts + layer->first_local, layer->local,
                                              parts, job->encodes);
     if (widest == 0)
