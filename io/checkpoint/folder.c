@@ -200,13 +200,32 @@ static moebit_status sort_names(moebit_checkpoint *checkpoint, moebit_error *err
     return MOEBIT_OK;
 }
 
+/* As "Qwen/Qwen3-30B-A3B": two names, of which the first is nothing here. */
+static bool is_hub_id(const char *path)
+{
+    char owner[NAME_MAX + 1];
+    int end = 0;
+    struct stat about;
+    return sscanf(path, "%255[^/.]/%*[^/]%n", owner, &end) == 1 && end && !path[end] &&
+           lstat(owner, &about) != 0;
+}
+
 static moebit_status read_folder(moebit_checkpoint *checkpoint, moebit_error *error)
 {
     struct stat about;
+    if (is_hub_id(checkpoint->directory))
+        return moebit_error_set(error, MOEBIT_IO_ERROR,
+                                "no such folder; for a model on the Hugging Face Hub, name the "
+                                "folder that `hf download %.200s` prints",
+                                checkpoint->directory);
     if (stat(checkpoint->directory, &about) != 0)
         return moebit_error_system(error, "cannot open");
     if (!S_ISDIR(about.st_mode))
         return invalid("not a folder; name the one with " CONFIG_NAME);
+    if (!has_file(checkpoint, CONFIG_NAME) && has_file(checkpoint, "snapshots"))
+        return moebit_error_set(error, MOEBIT_IO_ERROR,
+                                "a cache of the Hugging Face Hub has a folder for each revision; "
+                                "name one in snapshots/, such as the one that refs/main holds");
     MOEBIT_PROPAGATE(read_json(checkpoint, CONFIG_NAME, &checkpoint->config, error));
     if (has_file(checkpoint, MODELOPT_NAME))
         MOEBIT_PROPAGATE(read_json(checkpoint, MODELOPT_NAME, &checkpoint->modelopt, error));

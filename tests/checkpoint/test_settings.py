@@ -98,6 +98,18 @@ def test_the_single_file_comes_before_an_old_index(tmp_path):
     assert imported(Model("bf16", 32, 64).save(tmp_path))[0]["w13"].shape[1] == 128
 
 
+def test_a_hub_id_and_a_hub_cache_say_what_to_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models--org--name/snapshots").mkdir(parents=True)
+    for name, words in [
+        ("Qwen/Qwen3.5-35B", "`hf download Qwen/Qwen3.5-35B`"),
+        ("models--org--name", "name one in snapshots/"),
+        ("models--org--name/absent", "No such file"),
+        ("./absent", "No such file"),
+    ]:
+        assert words in moebit("lint", name, status=2).stderr
+
+
 def test_an_index_that_lacks_a_tensor_of_its_shards(tmp_path):
     index = Model("modelopt", 32, 32).save(tmp_path, shards=2) / "model.safetensors.index.json"
     places = json.loads(index.read_text())["weight_map"]
