@@ -41,7 +41,8 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
     "none": lambda logits: logits,
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
-    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+    # The root's slope at 0 is infinite, and would make NaN of a masked expert's gradient of 0.
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).clamp(min=2**-126).sqrt(),
 }
 # Each method's score, and whether the chosen scores are divided by their sum.
 _METHODS = {
@@ -166,6 +167,8 @@ class Differentiable:
         unknown = [k for k, v in self.arguments.items() if k not in _FOLLOWED and v is not None]
         if self._get("scale_terms", "checkpoint") not in ("checkpoint", "compressed_tensors"):
             unknown.append("folded scales")
+        if (method := self._get("routing_method", "renormalize")) not in _METHODS:
+            unknown.append(f"routing by {method}")
         if unknown:
             raise UnsupportedError(
                 f"there is no backward pass for a layer with {', '.join(unknown)}"

@@ -70,7 +70,8 @@ class Weights:
     """A copy of `w13` [L, N, H] and `w2` [L, H, I], with their scales, in a backend's layout.
 
     Later changes to the arrays do not reach it. The weights lie where `w13` does, or with the
-    `context`; one on CUDA also takes host arrays. `act_format` is by default `format`.
+    `context`; one on CUDA also takes host arrays. `act_format` is by default `format`, or
+    `bf16` for INT4.
     """
 
     def __init__(
@@ -87,7 +88,9 @@ class Weights:
     ) -> None:
         self._chosen = chosen_context(context, device_of("w13", w13))
         call = Call("w13", w13, self._chosen, takes_host=True)
-        fields = {"format": format, "act_format": act_format or format, "layout": weight_layout}
+        self.format = describe_format(format).name
+        act_format = act_format or ("bf16" if self.format.startswith("int4") else format)
+        fields = {"format": format, "act_format": act_format, "layout": weight_layout}
         kept = {} if keep is None else {"keep": keep, "keep_count": len(keep)}
         self._handle = handle = ctypes.c_void_p()
         self._create(call, {**options, **fields, **kept, "w13": w13, "w2": w2})
@@ -95,16 +98,12 @@ class Weights:
             self, release, call.context, lambda owner: c.weights_destroy(owner, handle)
         ).atexit = False
         terms = choice_value("scale_terms", options.get("scale_terms") or "checkpoint")
-        if (
-            describe_format(format).name == "nvfp4"
-            and choices("scale_terms")[terms] == "checkpoint"
-        ):
+        if self.format == "nvfp4" and choices("scale_terms")[terms] == "checkpoint":
             _refuse_encode_scales(options)
 
         self.device = call.context.device
         self._memory = memory_of(call.context)
-        self.format = describe_format(format).name
-        self.act_format = describe_format(act_format or format).name
+        self.act_format = describe_format(act_format).name
         self.num_local_experts = shape_of("w13", w13)[0] if keep is None else len(keep)
         self.num_shared_experts = options.get("num_shared_experts") or 0
         self.hidden_size: int = w2.shape[1]

@@ -158,6 +158,27 @@ def test_every_router_has_its_gradient(options):
     slope_agrees(layer, torch.randn(T, H, requires_grad=True), logits=spaced_logits())
 
 
+@pytest.mark.parametrize("scoring", moebit.choices("scoring"))
+def test_a_masked_expert_has_no_gradient(scoring):
+    layer, x = fixed_layer(routing_method="grouped_topk", scoring=scoring), torch.randn(T, H)
+    logits = torch.rand(T, E) + 0.5
+    logits[:, :2] = torch.tensor([-torch.inf, -200])
+    layer(x, logits=logits.requires_grad_()).square().sum().backward()
+    assert logits.grad.isfinite().all()
+    assert not logits.grad[:, :2].any()
+
+
+@pytest.mark.parametrize("format", ["int4", "int4_g128", "int4_fp16"])
+def test_integer_weights_take_bf16_tokens_by_default(format):
+    weights, x = masters(), torch.randn(T, H)
+    layers = [
+        TrainableMoE(**weights, top_k=K, format=format, act_format=act) for act in (None, "bf16")
+    ]
+    assert torch.equal(*(layer(x) for layer in layers))
+    layers[0](x).square().sum().backward()
+    assert layers[0].w13.grad.any()
+
+
 def test_given_routes_and_a_shared_expert():
     layer, ids = (
         fixed_layer(num_shared_experts=1),
