@@ -1,5 +1,6 @@
 #include "moebit/suite.h"
 
+#include "common/options/routing_methods.h"
 #include "io/c_environment.h"
 #include "validate/generate/data_kinds.h"
 
@@ -186,22 +187,52 @@ static const probe probes[] = {
     ROUTE("sqrtsoftplus", "grouped_topk scoring=sqrtsoftplus routed_scaling_factor=1.5",
           "16,16,256,6"),
     ROUTE("logit-bias-renorm", "logit_bias_sigmoid_renorm routed_scaling_factor=2.5", "16,16,64,4"),
-    ROUTE("logit-bias", "logit_bias_sigmoid", "16,16,64,4"),
 };
+
+/* These follow, for the methods that have no case above. */
+#define PLAIN_ROUTE(value, name, ...) ROUTE(name, name, "16,16,64,4"),
+static const probe plain_routes[] = {MOEBIT_ROUTING_METHODS(PLAIN_ROUTE)};
+
+#define LISTED ((int)(sizeof probes / sizeof *probes))
+
+static bool is_listed(const probe *route)
+{
+    size_t length = strlen(route->keys);
+    for (const probe *at = probes; at < probes + LISTED; at++)
+        if (strcmp(at->op, route->op) == 0 && strcspn(at->keys, " ") == length &&
+            strncmp(at->keys, route->keys, length) == 0)
+            return true;
+    return false;
+}
+
+static const probe *probe_at(int index)
+{
+    if (index < LISTED)
+        return index >= 0 ? &probes[index] : NULL;
+    for (size_t i = 0; i < sizeof plain_routes / sizeof *plain_routes; i++)
+        if (!is_listed(&plain_routes[i]) && index-- == LISTED)
+            return &plain_routes[i];
+    return NULL;
+}
 
 int moebit_suite_count(void)
 {
-    return (int)(sizeof probes / sizeof *probes);
+    int count = LISTED;
+    while (probe_at(count))
+        count++;
+    return count;
 }
 
 const char *moebit_suite_name(int index)
 {
-    return index >= 0 && index < moebit_suite_count() ? probes[index].name : NULL;
+    const probe *found = probe_at(index);
+    return found ? found->name : NULL;
 }
 
 const char *moebit_suite_purpose(int index)
 {
-    return moebit_suite_name(index) ? probes[index].purpose : NULL;
+    const probe *found = probe_at(index);
+    return found ? found->purpose : NULL;
 }
 
 static moebit_status set_keys(moebit_file *file, const char *keys, moebit_error *error)
@@ -241,11 +272,12 @@ static moebit_status make(int index, uint64_t seed, bool one_scale, moebit_file 
                           moebit_error *error)
 {
     *file = NULL;
-    if (!moebit_suite_name(index))
+    const probe *wanted = probe_at(index);
+    if (!wanted)
         return moebit_error_set(error, MOEBIT_INVALID, "the suite has no case %d", index);
-    MOEBIT_PROPAGATE(moebit_case_create(probes[index].op, NULL, file, error));
+    MOEBIT_PROPAGATE(moebit_case_create(wanted->op, NULL, file, error));
     moebit_c_environment saved = moebit_c_environment_enter();
-    moebit_status status = fill(&probes[index], seed, one_scale, *file, error);
+    moebit_status status = fill(wanted, seed, one_scale, *file, error);
     moebit_c_environment_leave(&saved);
     if (status != MOEBIT_OK) {
         moebit_file_close(*file);
