@@ -48,8 +48,9 @@ typedef struct moebit_checkpoint_options {
     /* A rank's part of the intermediate size; a count of 0 means all the rest. The bias of the down
      * projection goes with channel 0. */
     int64_t first_channel, channel_count;
-    int32_t first_expert, expert_count; /* likewise, of the routed experts */
-    bool routed_only;                   /* without the shared expert */
+    /* Likewise, of the routed experts. The shared expert goes with expert 0. */
+    int32_t first_expert, expert_count;
+    bool routed_only; /* without the shared expert */
     bool shared_only; /* that expert alone; every token reaches it, with weight 1 or its gate's */
 
     /* By default, and if it is the stored format, quantized weights keep their bytes and scales,
