@@ -30,7 +30,9 @@ void moebit_identify(moebit_stage_walk *walk, const moebit_stage_result *result)
     while (moebit_choices("preset")[presets])
         presets++;
     walk->kernels = moebit_pool_take(judge, &judge->pool, presets + 1, sizeof *walk->kernels);
-    if (walk->kernels && gives_every_value(*result, &judge->stated))
+    if (!walk->kernels)
+        return;
+    if (gives_every_value(*result, &judge->stated))
         walk->kernels[walk->kernel_count++] = judge->stated;
     /* Nothing but another stored result could tell the others from the stated numerics. */
     if (walk->kernel_count > 0 && !walk->staged)

@@ -97,17 +97,18 @@ static bool choose_code(sampler *state, moebit_doubt *doubt, int scale, float al
 static void choose_block(sampler *state, moebit_doubt *block)
 {
     float along[MOEBIT_MOST_SHARING], energies[MOEBIT_BLOCK_SCALES], unused[MOEBIT_CODES];
-    for (int32_t i = 0; i < block->group; i++)
+    const int32_t count = block->group;
+    for (int32_t i = 0; i < count; i++)
         along[i] = projection(state, &block[i]);
     int scales = 0;
     for (; scales < MOEBIT_BLOCK_SCALES && isfinite(block->scale_costs[scales]); scales++) {
         energies[scales] = block->scale_costs[scales];
-        for (int32_t i = 0; i < block->group; i++)
+        for (int32_t i = 0; i < count; i++)
             energies[scales] += energies_of(state, &block[i], scales, along[i], unused);
     }
     int scale = scales > 1 ? draw(state, energies, scales) : 0;
     bool stale = false;
-    for (int32_t i = 0; i < block->group; i++)
+    for (int32_t i = 0; i < count; i++)
         stale |=
             choose_code(state, &block[i], scale,
                         stale && scale == block->scale ? projection(state, &block[i]) : along[i]);

@@ -13,7 +13,7 @@ typedef struct byte_table {
 static void fill_table(byte_table *table, moebit_format format)
 {
     int32_t width = moebit_element_width(moebit_element_of(format));
-    table->packing = 8 / width;
+    table->packing = width == 4 ? 2 : width == 8;
     for (int byte = 0; byte <= UINT8_MAX; byte++)
         for (int32_t i = 0; i < table->packing; i++)
             table->values[byte][i] = moebit_operand_element(
