@@ -153,6 +153,34 @@ def test_deepseeks_router_on_its_own():
     torch.testing.assert_close(weights, 2.5 * chosen / chosen.sum(1, keepdim=True))
 
 
+def test_hoppers_block_fp8():
+    case = routed("256,256,4,2", format="fp8_block")
+    call = call_of(case) | {"quant_scales": [up_first(case["w13_scale"]), case["w2_scale"]]}
+    (y,) = fi.cutlass_fused_moe(**call, use_deepseek_fp8_block_scale=True)
+    assert_same_bits(y, c_results(case, numerics="cutlass_hopper")["y"])
+
+
+def test_hoppers_mxfp4():
+    case, layouts = routed(format="mxfp4", act_format="bf16"), fi.fused_moe
+    weights = map(
+        layouts.interleave_moe_weights_for_sm90_mixed_gemm, (up_first(case["w13"]), case["w2"])
+    )
+    scales = (up_first(case["w13_scale"].view(torch.uint8)), case["w2_scale"].view(torch.uint8))
+    scales = [layouts.interleave_moe_scales_for_sm90_mixed_gemm(s) for s in scales]
+    routes = (case["x"], case["topk_ids"], case["topk_weights"])
+    (y,) = fi.cutlass_fused_moe(
+        *routes, *weights, torch.bfloat16, scales, use_w4_group_scaling=True
+    )
+    assert_same_bits(y, c_results(case, numerics="cutlass_hopper")["y"])
+
+
+def test_hoppers_layout_puts_a_code_where_the_kernel_reads_it():
+    weight = torch.zeros(1, 16, 32, dtype=torch.uint8)
+    weight[0, 9, 22] = 0x81  # the fourth byte of the word at row 1, column 24
+    words = fi.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(weight).view(torch.int32)
+    assert words.nonzero().tolist() == [[0, 1, 6]] and words[0, 1, 6] == (1 << 30 | 1 << 13)
+
+
 def test_what_a_b200_refuses_is_refused():
     with pytest.raises(RuntimeError, match=r"inter_size \(192\) must be a multiple of 128"):
         fi.cutlass_fused_moe(
@@ -161,7 +189,7 @@ def test_what_a_b200_refuses_is_refused():
         )
     call = call_of(routed())
     with pytest.raises(NotImplementedError, match="not implemented for Blackwell"):
-        fi.cutlass_fused_moe(**call, use_deepseek_fp8_block_scale=True)
+        fi.cutlass_fused_moe(**call, min_latency_mode=True)
     with pytest.raises(RuntimeError, match="nvfp4 takes 6"):
         fi.cutlass_fused_moe(**call | {"quant_scales": call["quant_scales"][:4]})
     with pytest.raises(RuntimeError, match="input_sf, which is 128x4"):

@@ -1,6 +1,10 @@
 from . import core, utils
 from ._layout import interleave_cute_dsl_moe_weights
 from ._routing import fused_topk_deepseek
+from ._sm90 import (
+    interleave_moe_scales_for_sm90_mixed_gemm,
+    interleave_moe_weights_for_sm90_mixed_gemm,
+)
 from .api import QuantFormat
 from .core import (
     ActivationType,
@@ -40,6 +44,8 @@ __all__ = [
     "cutlass_fused_moe",
     "fused_topk_deepseek",
     "interleave_cute_dsl_moe_weights",
+    "interleave_moe_scales_for_sm90_mixed_gemm",
+    "interleave_moe_weights_for_sm90_mixed_gemm",
     "reorder_rows_for_gated_act_gemm",
     "trtllm_bf16_moe",
     "trtllm_bf16_routed_moe",

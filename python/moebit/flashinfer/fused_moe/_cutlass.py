@@ -1,4 +1,4 @@
-"""The CUTLASS layer, as it is built for a B200."""
+"""The CUTLASS layer. Block FP8 and MXFP4 with BF16 tokens are Hopper's, and the rest a B200's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +17,7 @@ from ..quantization._scales import swizzled_size
 from ..tllm_enums import ActivationType
 from ._case import layer_case
 from ._request import STEP_LIMIT
+from ._sm90 import undo_interleave
 
 E4M3 = torch.float8_e4m3fn
 SWIGLU = ("swiglu_alpha", "swiglu_beta", "swiglu_limit")
@@ -34,27 +35,31 @@ ACTIVATIONS: dict[ActivationType, tuple[str, dict[str, float | None]]] = {
     ActivationType.Gelu: ("gelu_no_mul", {}),
     ActivationType.Identity: ("identity", {}),
 }
-# The meaning of quant_scales for each format of weights, and what both sizes are multiples of.
+# For the formats of weights and tokens: what quant_scales holds, and the multiple of both sizes.
 _MX_SCALES = ("w13_scale", "w1_alpha", "w2_scale", "w2_alpha")
+_NVFP4_SCALES = ("fc1_input_scale", *_MX_SCALES[:2], "fc2_input_scale", *_MX_SCALES[2:])
+W4A16, BLOCK_FP8 = ("mxfp4", "bf16"), ("fp8_block", "fp8_block")
 FORMATS = {
-    "bf16": ((), 16),
-    "fp8_tensor": (("w1_alpha", "fc2_input_scale", "w2_alpha", None), 32),
-    "nvfp4": (("fc1_input_scale", *_MX_SCALES[:2], "fc2_input_scale", *_MX_SCALES[2:]), 32),
-    "mxfp4": (_MX_SCALES, 128),
-    "mxfp8": (_MX_SCALES, 64),
+    ("bf16", "bf16"): ((), 16),
+    ("fp8_tensor", "fp8_tensor"): (("w1_alpha", "fc2_input_scale", "w2_alpha", None), 32),
+    ("nvfp4", "nvfp4"): (_NVFP4_SCALES, 32),
+    ("mxfp4", "mxfp8"): (_MX_SCALES, 128),
+    ("mxfp8", "mxfp8"): (_MX_SCALES, 64),
+    W4A16: (("w13_scale", "w2_scale"), 128),
+    BLOCK_FP8: (("w13_scale", "w2_scale"), 128),
 }
-HOPPER_ONLY = (
-    "use_deepseek_fp8_block_scale",
-    "use_w4_group_scaling",
-    "use_packed_weights",
-    "use_wfp4afp8_humming",
-    "min_latency_mode",
-)
 
 
 def _formats(call: Mapping[str, Any]) -> tuple[str, str]:
-    """Of weights and tokens. FP4 weights come as int64."""
+    """Of weights and tokens. FP4 weights for a B200 come as int64."""
     weights, tokens = call["fc1_expert_weights"].dtype, call["input"].dtype
+    if call["use_deepseek_fp8_block_scale"] and (weights, tokens) == (E4M3, torch.bfloat16):
+        return BLOCK_FP8
+    if call["use_w4_group_scaling"] and (weights, tokens) == (torch.uint8, torch.bfloat16):
+        return W4A16
+    for name in ("use_deepseek_fp8_block_scale", "use_w4_group_scaling"):
+        if call[name]:
+            raise refuse(f"CUTLASS with {name} on {weights} x {tokens}")
     if call["use_mxfp8_act_scaling"] and tokens == E4M3 and weights in (torch.int64, E4M3):
         return "mxfp8" if weights == E4M3 else "mxfp4", "mxfp8"
     if weights == torch.int64 and tokens in (torch.uint8, *HALVES):
@@ -87,7 +92,7 @@ def _activation(call: Mapping[str, Any], experts: int) -> dict[str, Any]:
 
 
 def _experts(call: Mapping[str, Any], format: str, act_format: str) -> dict[str, Any]:
-    traits, (names, tile) = moebit.describe_format(format), FORMATS[format]
+    traits, (names, tile) = moebit.describe_format(format), FORMATS[format, act_format]
     scales, dtype = call["quant_scales"] or (), call["fc1_expert_weights"].dtype
     count = f"quant_scales has {len(scales)} tensors; {format} takes {len(names)}"
     require(len(scales) == len(names) or not names, count)
@@ -110,8 +115,14 @@ def _experts(call: Mapping[str, Any], format: str, act_format: str) -> dict[str,
         bias = call[f"{stem}_expert_biases"]
         expect(f"{stem}_expert_biases", bias, call["output_dtype"], [experts, rows])
         given |= present(**{f"{key}_bias": bias})
-        if traits.block:
-            name, scale = f"the block scales of {stem}", given[f"{key}_scale"]
+        name, scale = f"the block scales of {stem}", given.get(f"{key}_scale")
+        if (format, act_format) == BLOCK_FP8:
+            expect(name, scale, torch.float32, [experts, rows // 128, depth // 128])
+        elif (format, act_format) == W4A16:
+            folded = [experts, rows // 64, depth // 128, 16, 16 // given[f"{key}_scale"].itemsize]
+            expect(name, scale, (torch.uint8, torch.int32), folded)
+            given[f"{key}_scale"] = given[f"{key}_scale"].view(torch.uint8)
+        elif scale is not None:
             expect(name, scale, torch.int32)
             size = swizzled_size(rows, depth // traits.block)
             given[f"{key}_scale"] = dense_bytes(name, scale.view(torch.uint8), [experts, size])
@@ -129,11 +140,12 @@ def _tokens(call: Mapping[str, Any], given: dict[str, Any], numerics: Any) -> di
     """Takes the tokens' encode multiplier out of `given`, and quantizes them if need be."""
     x, scale, encode = call["input"], call["input_sf"], given.pop("fc1_input_scale", None)
     traits, hidden = moebit.describe_format(given["act_format"]), given["w2"].shape[1]
-    if encode is not None and x.dtype in HALVES:
+    if traits.block and x.dtype in HALVES:
         expect("input", x, x.dtype, [len(x), hidden])
-        if not bool((encode == encode[0]).all()):
+        if encode is not None and not bool((encode == encode[0]).all()):
             raise refuse("CUTLASS quantizing its tokens with another global scale for each expert")
-        made = moebit.quantize(x, "nvfp4", global_scale=encode[:1], numerics=numerics)
+        encode = None if encode is None else encode[:1]
+        made = moebit.quantize(x, traits.name, global_scale=encode, numerics=numerics)
         return {"x_data": made.data, "x_scale": made.scale}
     expect("input", x, x.dtype, [len(x), hidden // traits.packing])
     if not traits.block:
@@ -149,7 +161,7 @@ def _tokens(call: Mapping[str, Any], given: dict[str, Any], numerics: Any) -> di
 
 
 def _translate(call: Mapping[str, Any]) -> Call[list[Tensor]]:
-    for name in HOPPER_ONLY:
+    for name in ("use_packed_weights", "use_wfp4afp8_humming", "min_latency_mode"):
         require(not call[name], f"{name} is not implemented for Blackwell", NotImplementedError)
     if call["backend"] != "cutlass":
         raise refuse(f"cutlass_fused_moe with backend={call['backend']!r}")
@@ -159,7 +171,9 @@ def _translate(call: Mapping[str, Any]) -> Call[list[Tensor]]:
     if call["tp_rank"] != 0:
         given.pop("w2_bias", None)  # so that the ranks' sum has it once
     recipe = nvfp4_recipe(None, call["nvfp4_4over6"]) if format == "nvfp4" else {}
-    numerics = numerics_of("cutlass", **recipe)
+    numerics = numerics_of(
+        "cutlass_hopper" if (format, act_format) in (W4A16, BLOCK_FP8) else "cutlass", **recipe
+    )
     ids, weights = call["token_selected_experts"], call["token_final_scales"]
     expect("token_selected_experts", ids, torch.int32, [len(call["input"]), ids.shape[-1]])
     expect("token_final_scales", weights, torch.float32, ids.shape)
@@ -173,7 +187,7 @@ def _translate(call: Mapping[str, Any]) -> Call[list[Tensor]]:
         "local_expert_offset": local * call["ep_rank"],
         "out_dtype": "bf16" if dtype == torch.bfloat16 else "f16",
     }
-    experts = Experts(given)
+    experts = Experts(given, ((undo_interleave,),) if (format, act_format) == W4A16 else ())
     return Call(
         "moe",
         lambda: [
