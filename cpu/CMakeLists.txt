@@ -14,9 +14,9 @@ target_link_libraries(moebit_cpu PRIVATE moebit_options moebit_openmp)
 
 # kernels/ is compiled once for each instruction set, and nothing else with that set's flags.
 function(moebit_add_kernels isa)
-  set(sources decode.c evaluate.c exact.c experts.c finalize.c general.c measure.c model.c norm.c
-              nvfp4.c nvfp4_narrow.c nvfp4_wide.c packed.c packed_exact.c packed_limbs.c
-              packed_model.c quantize.c table.c)
+  set(sources decode.c dequantize.c evaluate.c exact.c experts.c finalize.c general.c measure.c
+              model.c norm.c nvfp4.c nvfp4_narrow.c nvfp4_wide.c packed.c packed_exact.c
+              packed_limbs.c packed_model.c quantize.c table.c)
   list(TRANSFORM sources PREPEND kernels/)
   string(TOUPPER ${isa} name)
   add_library(moebit_cpu_${isa} OBJECT ${sources})

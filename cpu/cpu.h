@@ -42,8 +42,9 @@ typedef struct moebit_cpu_gemm {
 
 typedef struct moebit_cpu_kernels {
     moebit_cpu_span *evaluate, *amax, *gate_up, *activate, *down, *add_part, *finalize;
-    moebit_cpu_span *quantize; /* `first` starts a block of the format */
-    moebit_cpu_span *norm;     /* whole rows only */
+    moebit_cpu_span *quantize;   /* `first` starts a block of the format */
+    moebit_cpu_span *dequantize; /* likewise */
+    moebit_cpu_span *norm;       /* whole rows only */
     /* The last that takes a job runs it, and the first takes all. */
     const moebit_cpu_gemm *gemms[MOEBIT_CPU_MAX_GEMMS];
     int32_t gemm_count;

@@ -107,15 +107,9 @@ static void norm(moebit_context *context, const moebit_norm_job *job)
     share(context, whole_rows, 1);
 }
 
-static void dequantize_span(const void *job, int64_t row, int64_t first, int64_t end)
-{
-    for (int64_t col = first; col < end; col++)
-        moebit_dequantize_at(job, row, col);
-}
-
 static void dequantize(moebit_context *context, const moebit_dequantize_job *job)
 {
-    share(context, SPANS(dequantize_span), 1);
+    share(context, SPANS(moebit_cpu_kernels_of(context)->dequantize), 1);
 }
 
 static void arrange_span(const void *job, int64_t row, int64_t first, int64_t end)

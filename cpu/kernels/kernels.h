@@ -5,8 +5,9 @@
 #include "cpu/cpu.h"
 #include "cpu/kernels/simd.h"
 
-moebit_cpu_span KERNEL(evaluate), KERNEL(amax), KERNEL(quantize), KERNEL(gate_up), KERNEL(activate),
-    KERNEL(down), KERNEL(add_part), KERNEL(finalize), KERNEL(norm);
+moebit_cpu_span KERNEL(evaluate), KERNEL(amax), KERNEL(quantize), KERNEL(dequantize),
+    KERNEL(gate_up), KERNEL(activate), KERNEL(down), KERNEL(add_part), KERNEL(finalize),
+    KERNEL(norm);
 
 moebit_cpu_init KERNEL(init);
 

@@ -7,6 +7,7 @@ void KERNEL(init)(moebit_cpu_kernels *kernels)
     kernels->evaluate = KERNEL(evaluate);
     kernels->amax = KERNEL(amax);
     kernels->quantize = KERNEL(quantize);
+    kernels->dequantize = KERNEL(dequantize);
     kernels->gate_up = KERNEL(gate_up);
     kernels->activate = KERNEL(activate);
     kernels->down = KERNEL(down);

@@ -20,6 +20,11 @@ static moebit_status call_quantize(moebit_context *backend, const void *argument
     return moebit_quantize(backend, arguments);
 }
 
+static moebit_status call_dequantize(moebit_context *backend, const void *arguments)
+{
+    return moebit_dequantize(backend, arguments);
+}
+
 static moebit_status call_norm(moebit_context *backend, const void *arguments)
 {
     return moebit_norm(backend, arguments);
@@ -120,6 +125,39 @@ TEST(quantizers_stop_at_the_end_of_a_row)
     }
 }
 
+static moebit_tensor any_codes(moebit_tensor tensor)
+{
+    if (!tensor.data)
+        return tensor;
+    for (int64_t i = 0; i < rows_of(tensor) * cols_of(tensor); i++)
+        set_code(tensor, 0, i, random_bits());
+    return fenced(tensor);
+}
+
+TEST(any_codes_and_scales_decode)
+{
+    EACH_CHOICE (format, format) {
+        const moebit_format_traits *traits = moebit_format_describe(format);
+        for (int round = 0; round < 12 && format != MOEBIT_FORMAT_NONE; round++) {
+            describe("format %d, round %d", format, round);
+            int64_t cols = round == 0 ? LONG_ROW : 47 * round;
+            cols += traits->block && format != MOEBIT_FORMAT_FP8_BLOCK ? -cols & (traits->block - 1)
+                                                                       : 0;
+            const moebit_quantize_args shapes = with_quantize_outputs(
+                quantize_args_for(format, new_matrix(MOEBIT_DTYPE_F32, 3, cols), "exact"));
+            moebit_dequantize_args args;
+            moebit_dequantize_defaults(&args, sizeof args);
+            args.format = format;
+            args.data = any_codes(shapes.data);
+            args.scale = any_codes(shapes.scale);
+            if (format == MOEBIT_FORMAT_NVFP4)
+                *(round % 2 ? &args.global_scale : &args.global_decode_scale) = scalar_of(37.3f);
+            args.y = new_matrix(float_types[round % 3], 3, cols);
+            assert_all_agree(call_dequantize, &args, (moebit_tensor *[]){&args.y, NULL});
+        }
+    }
+}
+
 TEST(every_norm_tree)
 {
     static const int64_t widths[] = {1, 37, 520, 2880, LONG_ROW};
@@ -179,6 +217,7 @@ int main(void)
         cmocka_unit_test(functions_over_all_exponents),
         cmocka_unit_test(every_recipe),
         cmocka_unit_test(quantizers_stop_at_the_end_of_a_row),
+        cmocka_unit_test(any_codes_and_scales_decode),
         cmocka_unit_test(every_norm_tree),
         cmocka_unit_test(every_finalize_variant),
     };
