@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from moebit._arrays import Array, to_torch
+from moebit._arrays import Array, is_array, to_torch
 from moebit._case import Case
 from moebit._checkpoint import Checkpoint
 from moebit._judgement import Judgement
@@ -48,13 +48,19 @@ def with_tokens(layer: Case, tokens: int, seed: int, own_gate: bool = False) -> 
 def run_layer(function: Callable[..., Array], case: Case, device: Any) -> Array:
     """The function gets copies, since engines write to their inputs."""
     names = [name for name in ("x", "logits", "token_ids") if name in case]
-    y = function(*(to_torch(case[name], device).clone() for name in names))
-    return y.detach().cpu().contiguous()
+    inputs = [to_torch(case[name], device).clone() for name in names]
+    batched = type(function).__module__.startswith("transformers")  # its blocks take [B, T, H]
+    y = function(*(tensor[None] if batched else tensor for tensor in inputs))
+    y = y[0] if isinstance(y, tuple) and y else y  # the router's scores may follow
+    if not is_array(y):
+        raise TypeError(f"the layer returned {type(y).__name__}, and not its output as an array")
+    y = to_torch(y).detach().cpu().contiguous()
+    return y.flatten(0, -2) if batched else y
 
 
 def check_layer(
     function: Callable[..., Array],
-    checkpoint: Case | str | os.PathLike[str],
+    checkpoint: Case | Checkpoint | str | os.PathLike[str],
     layer: int | None = None,
     *,
     own_gate: bool = False,
@@ -70,8 +76,10 @@ def check_layer(
     a hash table also gets the tokens' ids. `options` are those of `Checkpoint.read`.
     """
     __tracebackhide__ = True
-    if not isinstance(checkpoint, Case):
-        checkpoint = Checkpoint(checkpoint).read(layer, **options)
+    if not isinstance(checkpoint, Case | Checkpoint):
+        checkpoint = Checkpoint(checkpoint)
+    if isinstance(checkpoint, Checkpoint):
+        checkpoint = checkpoint.read(layer, **options)
     elif options or layer is not None:
         raise TypeError("a Case is one layer already, and takes no options of Checkpoint.read")
     case = with_tokens(checkpoint, tokens, seed, own_gate)
