@@ -4,6 +4,8 @@ import json
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 import moebit
 from moebit import validate
@@ -78,6 +80,45 @@ def test_a_checkpoint_is_judged_on_each_backend_that_takes_it(tmp_path):
     assert status == 0
     assert {row["verdict"] for row in rows} == {"identical"}
     assert len(rows) == 3
+
+
+def change_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_a_backend_may_keep_fp32_scales_for_a_ue8m0_model(tmp_path):
+    _tiny.Tiny("block-fp8").save(folder := tmp_path / "model", 1)
+    change_config(folder, lambda config: config["quantization_config"].update(scale_fmt="ue8m0"))
+    status, [row] = run(tmp_path, folder, "--backend", "flashinfer_trtllm")
+    assert (status, row["verdict"]) == (0, "identical")
+    assert "not the checkpoint's ue8m0" in row["detail"]
+
+
+def test_names_that_only_the_model_maps_are_no_error_of_vllm(tmp_path):
+    _tiny.Tiny("block-fp8").save(folder := tmp_path / "model", 1)
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {name.replace("weight_scale_inv", "scale"): t.clone() for name, t in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+    status, [row] = run(tmp_path, folder, "--backend", "flashinfer_trtllm")
+    assert (status, row["verdict"]) == (3, "skipped")
+    assert "the model's own code" in row["detail"]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_block_of_transformers_is_checked_as_it_is(tmp_path, family):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, num_experts_per_tok=2)
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config).bfloat16().eval()
+    model.save_pretrained(tmp_path)
+    check_layer(model.layers[1].mlp, moebit.Checkpoint(tmp_path), layer=1, own_gate=True)
+    with pytest.raises(Mismatch):
+        check_layer(model.layers[0].mlp, tmp_path, layer=1, own_gate=True)
+    with pytest.raises(TypeError, match="returned NoneType"):
+        check_layer(lambda x, logits: None, tmp_path)
 
 
 def test_nothing_judged_is_no_pass(tmp_path):

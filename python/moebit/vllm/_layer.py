@@ -138,7 +138,7 @@ class VllmLayer:
         options |= {theirs: float(keys[key]) for key, theirs in _CONSTANTS.items() if key in keys}
         if any(name.startswith("0.w1.") for name in self._tensors):
             options["ckpt_names"] = ("w1", "w2", "w3")
-        elif not any("gate_proj" in name or "gate_up" in name for name in self._tensors):
+        elif case["w13"].shape[1] == about.intermediate_size:  # no gate
             options["ckpt_names"] = ("up_proj", "down_proj", None)
         self._config = VllmConfig()
         self._config.compilation_config.max_cudagraph_capture_size = 0
@@ -163,7 +163,13 @@ class VllmLayer:
     def load(self) -> None:
         experts = self.module.routed_experts
         with set_current_vllm_config(self._config):
-            if not list(experts.load_weights(self._tensors.items())):
+            try:
+                loaded = list(experts.load_weights(self._tensors.items()))
+            except AttributeError as error:
+                if "has no parameter" not in str(error):
+                    raise
+                raise NotTakenError(f"the model's own code must map this: {error}") from error
+            if not loaded:
                 raise NotTakenError("these weights are loaded by the model's own code")
             try:
                 experts.quant_method.process_weights_after_loading(experts)

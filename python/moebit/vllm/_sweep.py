@@ -35,6 +35,15 @@ def _place_in_vllm(error: Exception) -> str:
     return "".join(f", from {f.name} ({Path(f.filename).name}:{f.lineno})" for f in frames[:-3:-1])
 
 
+def _with_engines_scales(case: moebit.Case) -> tuple[moebit.Case, str]:
+    """In vLLM the backend decides whether the activations' scales are powers of two."""
+    if case.metadata.get("scale_type") == "ue8m0" and case.judge().verdict == "wrong":
+        plain = case.replace(scale_type="f32")
+        if plain.judge().verdict in ("identical", "consistent"):
+            return plain, "; the activations have fp32 scales, not the checkpoint's ue8m0"
+    return case, ""
+
+
 def _rows_of(
     name: str, folder: Path, options: Any, backends: Sequence[str], **keys: Any
 ) -> Iterator[Row]:
@@ -59,9 +68,10 @@ def _rows_of(
             made = case.replace(
                 numerics=ON_HOST.get(backend.removesuffix("_afp8")), act_format=engine.act_format
             )
-            yield Row.judged(
-                name, backend, made.with_results({"y": y}), options.exact, options.output
-            )
+            made, remark = _with_engines_scales(made.with_results({"y": y}))
+            row = Row.judged(name, backend, made, options.exact, options.output)
+            row.detail += remark
+            yield row
 
 
 def rows(options: Any, on_gpu: bool) -> Iterator[Row]:
