@@ -8,6 +8,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ._graph import replayable
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -29,6 +31,7 @@ TRANSLATIONS: dict[str, Callable[..., Call[Any]]] = {}
 def entry_point(translate: Callable[Arguments, Call[Result]]) -> Callable[Arguments, Result]:
     """Turns a function that translates FlashInfer's arguments into the one that computes."""
 
+    @replayable
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return translate(*args, **kwargs).run()
 

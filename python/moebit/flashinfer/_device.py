@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ._checks import refuse
+from ._graph import HostGraph, capture, recording
 from .utils import COMPUTE_CAPABILITY
 
 B200 = SimpleNamespace(
@@ -68,11 +68,6 @@ def _idle(name: str) -> type:
     return type(name, (), members | {"cuda_stream": 0, "device": torch.device("cpu")})
 
 
-class _NoGraph:
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise refuse("CUDA graphs without a GPU")
-
-
 class _AnyGenerator(type):
     """Makes generators on the host, and takes all of PyTorch's own for its instances."""
 
@@ -90,7 +85,7 @@ def _without_a_gpu() -> dict[Any, dict[str, Any]]:
     both: dict[str, Any] = dict.fromkeys(idle) | {"device_count": 1}
     both |= {"current_stream": stream(), "memory_allocated": 0, "max_memory_allocated": 0}
     cuda: dict[str, Any] = {"is_available": True}
-    cuda |= {"current_device": 0, "set_device": None, "is_current_stream_capturing": False}
+    cuda |= {"current_device": 0, "set_device": None, "graph_pool_handle": (0, 0)}
     cuda |= {"mem_get_info": memory, "get_device_name": B200.name}
     cuda |= {"get_rng_state": torch.zeros(16, dtype=torch.uint8), "set_rng_state": None}
     accelerator: dict[str, Any] = {
@@ -100,10 +95,12 @@ def _without_a_gpu() -> dict[Any, dict[str, Any]]:
     }
     accelerator |= {"get_memory_info": memory, "device_index": contextlib.nullcontext()}
     classes = {"Stream": stream, **{name: _idle(name) for name in ("Event", "device", "stream")}}
-    classes |= {name: type(name, (_NoGraph,), {}) for name in ("CUDAGraph", "graph")}
+    graphs = {"CUDAGraph": HostGraph, "graph": capture, "is_current_stream_capturing": recording}
     set_default = torch.set_default_device
     return {
-        torch.cuda: {name: _giving(value) for name, value in (both | cuda).items()} | classes,
+        torch.cuda: {name: _giving(value) for name, value in (both | cuda).items()}
+        | classes
+        | graphs,
         torch.accelerator: {name: _giving(value) for name, value in (both | accelerator).items()},
         torch: {
             "set_default_device": lambda device: set_default(_host_for(device)),

@@ -16,6 +16,7 @@ from moebit._moe import ROUTE_KEYS
 
 from ._checks import dense
 from ._digest import digest, digest_experts
+from ._graph import recording
 
 # A function from one set of moebit.Weights's arguments to the next, and its further arguments.
 Step = tuple[Any, ...]
@@ -53,7 +54,7 @@ def _shelf_of(tensor: Tensor) -> _Shelf:
 
 
 def capturing(tensor: Tensor) -> bool:
-    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return bool(torch.cuda.is_current_stream_capturing()) if tensor.is_cuda else recording()
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ from torch import Tensor
 from moebit._activate import activate
 
 from ._checks import HALVES, expect, require
+from ._graph import replayable
 from ._switches import UNSET, NVFP44Over6Config
 from .quantization import fp4_quantize, mxfp8_grouped_quantize, scaled_fp4_grouped_quantize
 
 SILU = "exact sigmoid=ex2_rcp"
 
 
+@replayable
 def silu_and_mul(
     input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None
 ) -> Tensor:

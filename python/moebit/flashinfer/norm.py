@@ -10,6 +10,7 @@ import moebit
 
 from ._calls import Call, entry_point, present
 from ._checks import HALVES, expect, require
+from ._graph import replayable
 from ._numerics import case_keys, numerics_of
 from ._switches import env_flag_enabled
 
@@ -120,6 +121,7 @@ def _to_fp8(out: Tensor, inputs: dict[str, Any], scale: Tensor | float) -> None:
         inputs["residual"].copy_(normed.residual_out)
 
 
+@replayable
 def rmsnorm_quant(
     out: Tensor,
     input: Tensor,
@@ -132,6 +134,7 @@ def rmsnorm_quant(
     _to_fp8(out, norm_inputs(input, weight, None, eps), scale)
 
 
+@replayable
 def fused_add_rmsnorm_quant(
     out: Tensor,
     input: Tensor,

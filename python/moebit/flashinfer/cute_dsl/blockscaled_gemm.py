@@ -10,6 +10,7 @@ import moebit
 from .._calls import present
 from .._checks import dense, expect, multiple, refuse, require
 from .._experts import Experts
+from .._graph import replayable
 from .._numerics import numerics_of
 from .._switches import UNSET, NVFP44Over6Config
 from ..fused_moe.cute_dsl.moe_utils import swiglu_options
@@ -50,6 +51,7 @@ def _with_second_gemm(given: dict[str, Any], width: int) -> dict[str, Any]:
     return given | {"w2": data.view(first.dtype), "w2_scale": scale}
 
 
+@replayable
 def grouped_gemm_nt_masked(
     lhs: tuple[Tensor, Tensor],
     rhs: tuple[Tensor, Tensor],

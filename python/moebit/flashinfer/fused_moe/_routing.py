@@ -9,6 +9,7 @@ from torch import Tensor
 import moebit
 
 from .._checks import FLOATS, expect, require
+from .._graph import replayable
 from .._numerics import numerics_of
 from ..tllm_enums import RoutingMethodType
 
@@ -67,6 +68,7 @@ def check_block_fp8_limits(method: int, experts: int, top_k: int, groups: int, k
     require(top_k <= most, f"top_k ({top_k}) must be at most {most} with these groups")
 
 
+@replayable
 def fused_topk_deepseek(
     scores: Tensor,
     bias: Tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 import moebit
 
 from .._checks import dense, expect, require
+from .._graph import replayable
 from ..tllm_enums import SfLayout
 from ..utils import get_shuffle_matrix_a_row_indices, get_shuffle_matrix_sf_a_row_indices
 
@@ -34,6 +35,7 @@ def gather_rows(matrix: Tensor, order: Tensor) -> Tensor:
     return movable[order.to(matrix.device)].view(matrix.dtype)
 
 
+@replayable
 def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Linear scales [M, C] or [B, M, C] to a flat 128x4 tensor, each matrix padded with zeros."""
     expect("unswizzled_sf", unswizzled_sf, (torch.uint8, torch.bfloat16), error=AssertionError)
