@@ -2,6 +2,7 @@
 #include "validate/judge/faults/faults.h"
 
 #include "common/options/routing_methods.h"
+#include "ref/route.h"
 
 typedef enum flaw {
     MASKS_WITH_ZERO,
@@ -30,20 +31,14 @@ typedef struct router {
 
 static float score_of(const router *r, float logit)
 {
-    switch (r->score) {
-    case MOEBIT_SCORE_SOFTMAX:
+    if (r->score == MOEBIT_SCORE_SOFTMAX)
         return expf(logit);
-    case MOEBIT_SCORE_SIGMOID:
-    case MOEBIT_SCORE_LATE_SIGMOID:
-        return 1 / (1 + expf(-logit));
-    case MOEBIT_SCORE_SQRTSOFTPLUS: {
-        float softplus = fmaxf(logit, 0) + log1pf(expf(-fabsf(logit)));
-        return r->flaw == SOFTPLUS ? softplus : sqrtf(softplus);
-    }
-    case MOEBIT_SCORE_LOGIT:
-        break;
-    }
-    return logit;
+    const moebit_route_job job = {
+        .score = r->score == MOEBIT_SCORE_LATE_SIGMOID ? MOEBIT_SCORE_SIGMOID : r->score,
+        .sigmoid = MOEBIT_ROUTER_SIGMOID_EXACT,
+    };
+    float score = moebit_route_score(&job, logit, 1);
+    return r->flaw == SOFTPLUS ? score * score : score;
 }
 
 /* The first of the largest, but for `other`. A NaN never wins. */
