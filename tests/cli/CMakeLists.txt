@@ -19,10 +19,14 @@ function(add_backend_test name backend)
   set_tests_properties(${name}_${backend} PROPERTIES TIMEOUT 900 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
+# Checkpoints there are no cases; the Python tests read them.
+file(GLOB outside_cases "${MOEBIT_OUTSIDE_CASES}/*")
+list(FILTER outside_cases EXCLUDE REGEX "/checkpoints$|[.]md$")
+
 foreach(backend ref cpu cuda)
   add_backend_test(vectors ${backend} check ${PROJECT_SOURCE_DIR}/tests/vectors)
   if(MOEBIT_OUTSIDE_CASES)
-    add_backend_test(outside ${backend} check ${MOEBIT_OUTSIDE_CASES})
+    add_backend_test(outside ${backend} check ${outside_cases})
   endif()
 endforeach()
 add_backend_test(selftest cpu selftest)
