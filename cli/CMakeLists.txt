@@ -2,6 +2,7 @@ add_subdirectory(../probe ${PROJECT_BINARY_DIR}/probe)
 
 add_executable(moebit_cli
   add.c
+  archive.c
   args.c
   bench.c
   bench_exchange.c
@@ -9,6 +10,7 @@ add_executable(moebit_cli
   check.c
   check_report.c
   checkpoint.c
+  child.c
   defects.c
   fuzz.c
   gen.c
@@ -20,6 +22,7 @@ add_executable(moebit_cli
   print.c
   probe.c
   ranks.c
+  report.c
   run.c
   selftest.c
   selftest_report.c

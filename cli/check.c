@@ -1,7 +1,9 @@
 #include "cli/cli.h"
 
+#include "cli/archive.h"
 #include "cli/check_report.h"
 #include "cli/checkpoint.h"
+#include "io/safetensors.h"
 #include "io/text.h"
 #include "validate/case/registry.h"
 
@@ -158,7 +160,47 @@ static bool may_be_case(const moebit_file *file)
     for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));)
         if (moebit_is_output_name(at->name) || strcmp(at->name, "y") == 0)
             return true;
-    return moebit_is_case(file);
+    return moebit_is_case(file) || moebit_file_get(file, CLI_ARCHIVE_KEY);
+}
+
+static bool has_case_name(const char *path)
+{
+    const char *extension = strrchr(path, '.');
+    return extension && moebit_same_word(extension, ".safetensors");
+}
+
+static void check_member(tally *all, const char *archive, const moebit_entry *member)
+{
+    moebit_error error;
+    moebit_file *file = NULL;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", archive, member->name);
+    moebit_status status = moebit_file_open_bytes(member->data, member->bytes, &file, &error);
+    count(all, path, status == MOEBIT_OK ? judge(all, path, file, &error) : status, &error);
+    moebit_file_close(file);
+}
+
+static void check_archive(tally *all, const char *path, const moebit_file *archive)
+{
+    moebit_error error;
+    const char *version = moebit_file_get(archive, CLI_ARCHIVE_KEY);
+    if (strcmp(version, CLI_ARCHIVE_VERSION) != 0) {
+        count(all, path,
+              moebit_error_set(&error, MOEBIT_UNSUPPORTED,
+                               CLI_ARCHIVE_KEY " (\"%.40s\") is of a later release", version),
+              &error);
+        return;
+    }
+    const int before = all->files;
+    for (const moebit_entry *at = NULL; (at = moebit_file_next(archive, at));)
+        if (!has_case_name(at->name) && !all->args->json)
+            cli_print_log(at);
+    for (const moebit_entry *at = NULL; (at = moebit_file_next(archive, at));)
+        if (has_case_name(at->name))
+            check_member(all, path, at);
+    if (all->files == before)
+        count(all, path, moebit_error_set(&error, MOEBIT_INVALID, "this archive holds no case"),
+              &error);
 }
 
 static void check_file(tally *all, const char *path, bool named)
@@ -166,7 +208,9 @@ static void check_file(tally *all, const char *path, bool named)
     moebit_error error;
     moebit_file *file = NULL;
     moebit_status status = moebit_file_open(path, &file, &error);
-    if (status == MOEBIT_OK && !named && !may_be_case(file))
+    if (status == MOEBIT_OK && moebit_file_get(file, CLI_ARCHIVE_KEY))
+        check_archive(all, path, file);
+    else if (status == MOEBIT_OK && !named && !may_be_case(file))
         cli_note("%s: skipped, since it is not a case", path);
     else
         count(all, path, status == MOEBIT_OK ? judge(all, path, file, &error) : status, &error);
@@ -176,12 +220,6 @@ static void check_file(tally *all, const char *path, bool named)
 static int is_visible(const struct dirent *entry)
 {
     return entry->d_name[0] != '.';
-}
-
-static bool has_case_name(const char *path)
-{
-    const char *extension = strrchr(path, '.');
-    return extension && moebit_same_word(extension, ".safetensors");
 }
 
 static bool holds_case(const char *path)

@@ -48,7 +48,7 @@ typedef struct cli_command {
 
 extern const cli_command cli_run_command, cli_check_command, cli_gen_command, cli_import_command,
     cli_bench_command, cli_selftest_command, cli_info_command, cli_shrink_command, cli_fuzz_command,
-    cli_probe_command, cli_lint_command, cli_add_command, cli_upgrade_command;
+    cli_probe_command, cli_lint_command, cli_add_command, cli_upgrade_command, cli_report_command;
 
 /* The common flags that a command reads, in the order of cli_common_flags. */
 enum {

@@ -22,6 +22,7 @@ static const entry commands[] = {
     {&cli_bench_command, ALL},
     {&cli_selftest_command, CLI_READS_CONTEXT},
     {&cli_probe_command, CLI_READS_CONTEXT},
+    {&cli_report_command, CLI_READS_BACKEND | CLI_READS_ISA},
     {&cli_info_command, CLI_READS_THREADS | CLI_READS_ISA},
     {&cli_upgrade_command, 0},
     {0},

@@ -2,6 +2,7 @@
 #ifndef MOEBIT_CLI_SUBJECT_H
 #define MOEBIT_CLI_SUBJECT_H
 
+#include "cli/child.h"
 #include "cli/cli.h"
 #include "moebit/fuzz.h"
 
@@ -17,8 +18,6 @@
         "trials", "N", "kernel runs to spend on shrinking (default 300)"                         \
     }
 
-#define CLI_TIMED_OUT "the command timed out"
-
 typedef struct cli_subject {
     moebit_context *context; /* computes what is expected */
     moebit_context *other;   /* --against BACKEND */
@@ -26,7 +25,7 @@ typedef struct cli_subject {
     const char *value;
     char *script; /* --command */
     int64_t timeout;
-    char directory[PATH_MAX - 32];
+    char directory[CLI_FOLDER_BYTES];
     int64_t runs;
     time_t last_heard;
     moebit_fuzz_options options;

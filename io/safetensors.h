@@ -35,6 +35,10 @@ moebit_status moebit_file_rename(moebit_file *file, const char *name, const char
 /* A new file with the same keys and tensors, which it borrows from `file`. */
 moebit_status moebit_file_alias(const moebit_file *file, moebit_file **alias, moebit_error *error);
 
+/* moebit_file_open for a file in memory, which must outlive it. */
+moebit_status moebit_file_open_bytes(const void *bytes, size_t size, moebit_file **file,
+                                     moebit_error *error);
+
 /* Has the file unmap this memory when it is closed. */
 void moebit_file_own_mapping(moebit_file *file, void *mapping, size_t bytes);
 

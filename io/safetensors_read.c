@@ -200,6 +200,21 @@ static moebit_status read_descriptor(int descriptor, moebit_file *file, moebit_e
     return read_mapping(mapping, size, file, error);
 }
 
+moebit_status moebit_file_open_bytes(const void *bytes, size_t size, moebit_file **file,
+                                     moebit_error *error)
+{
+    *file = NULL;
+    if (size < LENGTH_BYTES)
+        return invalid("the file is truncated: it has %zu bytes", size);
+    MOEBIT_PROPAGATE(moebit_file_create(file, error));
+    moebit_status status = read_mapping(bytes, size, *file, error);
+    if (status != MOEBIT_OK) {
+        moebit_file_close(*file);
+        *file = NULL;
+    }
+    return status;
+}
+
 moebit_status moebit_file_open(const char *path, moebit_file **file, moebit_error *error)
 {
     *file = NULL;

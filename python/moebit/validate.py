@@ -36,14 +36,14 @@ def _obstacle(name: str, major: int) -> str | None:
     return None if major in majors else f"it needs compute capability {majors[0]}.x"
 
 
-def _flashinfer_rows(device: str, seed: int, exact: bool, folder: Path) -> Iterator[Row]:
+def _flashinfer_rows(device: str, options: argparse.Namespace) -> Iterator[Row]:
     from moebit.flashinfer._capture import Capture
     from moebit.flashinfer._engine import invocations
 
     torch = importlib.import_module("torch")
     utils = importlib.import_module("flashinfer.utils")
     major = utils.get_compute_capability(torch.device(device))[0]
-    for case_name, _, case in suite(seed=seed):
+    for case_name, _, case in suite(seed=options.seed):
         calls = invocations(case)
         if not calls:
             yield Row(case_name, "-", "skipped", "none of the functions takes this case")
@@ -60,7 +60,7 @@ def _flashinfer_rows(device: str, seed: int, exact: bool, folder: Path) -> Itera
             except Exception as error:  # FlashInfer's compiler and kernels raise many kinds
                 yield Row.raised(case_name, title, error)
                 continue
-            yield Row.judged(case_name, title, made, exact, folder)
+            yield Row.judged(case_name, title, made, options.exact, options.output, options.keep)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--exact", action="store_true", help="demand the bits of moebit's models")
         add("--json", action="store_true", help="print an object on each line")
         add("--stand-in", action="store_true", help="use moebit.flashinfer, which needs no GPU")
+    flashinfer.add_argument("--keep", action="store_true", help="save the cases that pass too")
     source = vllm.add_mutually_exclusive_group()
     source.add_argument("checkpoint", nargs="?", type=Path, help="a folder; default: tiny ones")
     source.add_argument("--only", action="append", metavar="TEXT", help="the tiny ones so named")
@@ -119,7 +120,7 @@ def _flashinfer(options: argparse.Namespace) -> tuple[Iterator[Row], dict[str, s
     library = _import("flashinfer", "flashinfer-python")
     if not gpu and not options.stand_in and library.__name__ == "flashinfer":
         raise moebit.UnsupportedError("FlashInfer needs a GPU, and PyTorch finds none")
-    rows = _flashinfer_rows("cuda" if gpu else "cpu", options.seed, options.exact, options.output)
+    rows = _flashinfer_rows("cuda" if gpu else "cpu", options)
     return rows, _subject(library, gpu)
 
 

@@ -216,6 +216,49 @@ TEST(a_planted_model_fails_under_the_plain_presets)
     assert_holds(out, "tuned-moe        FAILED");
 }
 
+/* In place of Python. Its last argument is the folder for cases. */
+static void write_python(const char *body)
+{
+    FILE *script = fopen("python", "w");
+    assert_non_null(script);
+    fprintf(script, "#!/bin/sh\nfor folder; do :; done\nmkdir $folder\n%s\n", body);
+    assert_int_equal(fclose(script), 0);
+    assert_int_equal(chmod("python", 0700), 0);
+}
+
+TEST(a_report_is_anonymous_and_replays)
+{
+    expect("gen moe --tokens 3 -o inputs", 0);
+    expect("run inputs -o right", 0);
+    expect("run inputs -o other --set activation=gelu", 0);
+    expect("add inputs other -o wrong", 0);
+    assert_int_equal(setenv("USER", "ada", 1), 0);
+    write_python("cp right $folder/a.safetensors; cp wrong $folder/b.safetensors\n"
+                 "echo \"Ada at $(uname -n): '/home/a b/c.py', 5 GB/s adapted, $folder/a\"\n"
+                 "echo secret >&2; exit 1");
+    expect("report --only info --only flashinfer --python ./python -o archive", 1);
+    assert_holds(out, "== info: passed\n");
+    expect("check archive", 1);
+    assert_holds(out, "<name> at <name>: '<path>', 5 GB/s adapted, flashinfer/a\n"
+                      "== flashinfer: FAILED\n");
+    assert_null(strstr(out, "secret"));
+    assert_holds(out, "archive/flashinfer/a.safetensors");
+    assert_holds(err, "1 identical, 0 consistent, 0 undecided, 1 wrong, 0 not judged");
+}
+
+TEST(a_report_outlives_its_steps)
+{
+    write_python("kill -KILL $$");
+    expect("report --only flashinfer --python ./python -o archive", 1);
+    expect("check archive", 2);
+    assert_holds(out, "ended by signal 9\n== flashinfer: FAILED");
+    assert_holds(err, "holds no case");
+    expect("report --only flashinfer --python ./absent -o archive", 0);
+    assert_holds(out, "== flashinfer: not all of it could run here");
+    expect("report --only probes -o nothing", 2);
+    assert_int_not_equal(access("nothing", F_OK), 0);
+}
+
 int main(int count, char **words)
 {
     program = count == 2 ? words[1] : NULL;
@@ -228,6 +271,8 @@ int main(int count, char **words)
         cmocka_unit_test(directories_are_walked_and_every_case_is_judged),
         cmocka_unit_test(text_from_a_file_stays_text),
         cmocka_unit_test(a_planted_model_fails_and_the_failure_replays),
+        cmocka_unit_test(a_report_is_anonymous_and_replays),
+        cmocka_unit_test(a_report_outlives_its_steps),
         cmocka_unit_test(a_planted_model_fails_under_the_plain_presets),
     };
     return program ? RUN_WITH_FILES(tests) : 2;

@@ -20,13 +20,15 @@ class Row:
     saved: Path | None = None
 
     @classmethod
-    def judged(cls, name: str, function: str, case: Case, exact: bool, folder: Path) -> Row:
-        """A case that does not pass is saved in `folder`."""
+    def judged(
+        cls, name: str, function: str, case: Case, exact: bool, folder: Path, keep: bool = False
+    ) -> Row:
+        """A case that does not pass is saved in `folder`; with `keep`, any is."""
         judged = case.judge(exact=exact)
         row = cls(
             name, function, judged.verdict, judged.detail or f"under {judged.numerics}", judged
         )
-        if judged.verdict in ("wrong", "undecided"):
+        if keep or judged.verdict in ("wrong", "undecided"):
             row.saved = folder / f"{name}.{function}.safetensors"
             case.save(row.saved)
         return row
@@ -52,6 +54,6 @@ class Row:
 
     def __str__(self) -> str:
         lines = [f"{self.verdict:10} {self.case:30}  {self.function:20}  {self.detail}"]
-        if self.judgement and self.saved:
+        if self.judgement and self.verdict in ("wrong", "undecided"):
             lines += str(self.judgement).splitlines()[1:]
         return "\n".join(lines)

@@ -129,6 +129,12 @@ def test_validate_names_a_fault_and_saves_its_case(tmp_path, capsys, monkeypatch
     assert moebit.Case.load(saved).judge(causes=False).verdict == "wrong"
 
 
+def test_validate_keeps_the_cases_that_pass_if_asked(tmp_path, one_case):
+    assert validate.main(["flashinfer", "--keep", "-o", str(tmp_path)]) == 0
+    verdicts = {moebit.Case.load(path).judge().verdict for path in tmp_path.glob("*.safetensors")}
+    assert verdicts == {"identical"}
+
+
 def test_validate_does_not_pass_what_did_not_run(tmp_path, capsys, monkeypatch, one_case):
     arguments = ["flashinfer", "-o", str(tmp_path)]
     monkeypatch.setattr(fi, "cute_dsl_fused_moe_nvfp4", lambda **_: 1 / 0)
