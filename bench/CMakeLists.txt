@@ -5,6 +5,7 @@ target_link_libraries(moebit_bench PRIVATE
 
 if(MOEBIT_HAVE_CUDA)
   target_sources(moebit_bench PRIVATE gpu.c gpu_read.cu)
+  set_source_files_properties(gpu_read.cu PROPERTIES COMPILE_OPTIONS "${MOEBIT_CUDA_GENERAL}")
   target_link_libraries(moebit_bench PRIVATE CUDA::cudart_static)
   find_file(CUBLAS_HEADER cublasLt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
 else()

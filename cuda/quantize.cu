@@ -13,8 +13,9 @@ static streaming choose_kernel(const cuda_state &state, const moebit_quantize_jo
         return nullptr;
     if (job.out.format == MOEBIT_FORMAT_MXFP8 && job.recipe == MOEBIT_RECIPE_FLASHINFER)
         return streaming_kernel<MOEBIT_FORMAT_MXFP8, MOEBIT_RECIPE_FLASHINFER, software_encoder>;
-    return state.native ? state.native->kernels.choose_quantizer(job)
-                        : choose_fp4_kernel<software_encoder>(job);
+    return state.native && !state.native->approximations_differ
+               ? state.native->kernels.choose_quantizer(job)
+               : choose_fp4_kernel<software_encoder>(job);
 }
 
 void quantize(moebit_context *context, const moebit_quantize_job *job)

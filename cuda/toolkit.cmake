@@ -53,13 +53,23 @@ if(100 IN_LIST cuda_archs OR 120 IN_LIST cuda_archs)
   set(MOEBIT_HAVE_BLACKWELL ON)
 endif()
 
-# The targets of the kernels that every GPU runs. Any GPU but an H100 takes the portable ones.
+# The targets of the kernels that every GPU runs. PTX stands in where the Toolkit is too old.
 set(MOEBIT_CUDA_GENERAL "")
 if(90 IN_LIST cuda_archs)
   list(APPEND MOEBIT_CUDA_GENERAL ${MOEBIT_CUDA_SM90})
 endif()
-if(80 IN_LIST cuda_archs OR MOEBIT_CUDA_ARCHS MATCHES "100|120" OR NOT 90 IN_LIST cuda_archs)
+if(80 IN_LIST cuda_archs OR (NOT MOEBIT_HAVE_BLACKWELL AND
+   (MOEBIT_CUDA_ARCHS MATCHES "100|120" OR NOT 90 IN_LIST cuda_archs)))
   list(APPEND MOEBIT_CUDA_GENERAL ${MOEBIT_CUDA_PORTABLE})
+endif()
+# A driver that is older than the Toolkit rejects its PTX, so a Blackwell gets machine code. These
+# kernels have no instruction of one family: one PTX serves both, and sm_100 runs on sm_103 too.
+set(blackwell_targets ${cuda_archs})
+list(FILTER blackwell_targets INCLUDE REGEX "^1[02]0$")
+if(blackwell_targets)
+  list(TRANSFORM blackwell_targets PREPEND sm_)
+  list(JOIN blackwell_targets , blackwell_targets)
+  list(APPEND MOEBIT_CUDA_GENERAL "-gencode=arch=compute_100,code=[${blackwell_targets}]")
 endif()
 target_compile_options(moebit_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xcompiler=-Wall,-Wextra,-ffp-contract=off>"

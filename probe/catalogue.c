@@ -9,33 +9,45 @@
 #define NATIVE MOEBIT_INSTRUCTION_NATIVE
 
 static const probe_instruction instructions[] = {
-    {"mma-bf16", PROBE_MMA, FORMATS(BF16, BF16), 16, NATIVE},
-    {"mma-fp16", PROBE_MMA, FORMATS(FP16, FP16), 16, NATIVE},
-    {"mma-e4m3", PROBE_MMA, FORMATS(E4M3, E4M3), 32, MOEBIT_INSTRUCTION_MMA_SYNC},
-    {"mma-e5m2", PROBE_MMA, FORMATS(E5M2, E5M2), 32, MOEBIT_INSTRUCTION_MMA_SYNC},
-    {"mma-e4m3-e5m2", PROBE_MMA, FORMATS(E4M3, E5M2), 32, MOEBIT_INSTRUCTION_MMA_SYNC},
-    {"wgmma-bf16", PROBE_WGMMA, FORMATS(BF16, BF16), 16, NATIVE},
-    {"wgmma-fp16", PROBE_WGMMA, FORMATS(FP16, FP16), 16, NATIVE},
-    {"wgmma-e4m3", PROBE_WGMMA, FORMATS(E4M3, E4M3), 32, NATIVE},
-    {"wgmma-e5m2", PROBE_WGMMA, FORMATS(E5M2, E5M2), 32, NATIVE},
-    {"wgmma-e4m3-e5m2", PROBE_WGMMA, FORMATS(E4M3, E5M2), 32, NATIVE},
-    {"mma-nvfp4", PROBE_SCALED_MMA, FORMATS(NVFP4, NVFP4), 64, NATIVE},
-    {"mma-mxfp4", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP4), 64, NATIVE},
-    {"mma-mxfp8", PROBE_SCALED_MMA, FORMATS(MXFP8, MXFP8), 32, NATIVE},
-    {"mma-mxfp4-mxfp8", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP8), 32, NATIVE},
-    {"mma-mxfp8-mxfp4", PROBE_SCALED_MMA, FORMATS(MXFP8, MXFP4), 32, NATIVE},
-    {"mma-mxfp4-k32", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP4), 32, MOEBIT_INSTRUCTION_MXF8F6F4},
-    {"tcgen05-bf16", PROBE_TCGEN05, FORMATS(BF16, BF16), 16, NATIVE},
-    {"tcgen05-fp16", PROBE_TCGEN05, FORMATS(FP16, FP16), 16, NATIVE},
-    {"tcgen05-e4m3", PROBE_TCGEN05, FORMATS(E4M3, E4M3), 32, NATIVE},
-    {"tcgen05-e5m2", PROBE_TCGEN05, FORMATS(E5M2, E5M2), 32, NATIVE},
-    {"tcgen05-nvfp4", PROBE_TCGEN05, FORMATS(NVFP4, NVFP4), 64, NATIVE},
-    {"tcgen05-mxfp4", PROBE_TCGEN05, FORMATS(MXFP4, MXFP4), 64, NATIVE},
-    {"tcgen05-mxfp8", PROBE_TCGEN05, FORMATS(MXFP8, MXFP8), 32, NATIVE},
-    {"tcgen05-mxfp4-mxfp8", PROBE_TCGEN05, FORMATS(MXFP4, MXFP8), 32, NATIVE},
-    {"tcgen05-mxfp8-mxfp4", PROBE_TCGEN05, FORMATS(MXFP8, MXFP4), 32, NATIVE},
-    {"tcgen05-mxfp4-k32", PROBE_TCGEN05, FORMATS(MXFP4, MXFP4), 32, MOEBIT_INSTRUCTION_MXF8F6F4},
+    {"mma-bf16", PROBE_MMA, FORMATS(BF16, BF16), 16, NATIVE, false},
+    {"mma-fp16", PROBE_MMA, FORMATS(FP16, FP16), 16, NATIVE, false},
+    {"mma-e4m3", PROBE_MMA, FORMATS(E4M3, E4M3), 32, MOEBIT_INSTRUCTION_MMA_SYNC, false},
+    {"mma-e5m2", PROBE_MMA, FORMATS(E5M2, E5M2), 32, MOEBIT_INSTRUCTION_MMA_SYNC, false},
+    {"mma-e4m3-e5m2", PROBE_MMA, FORMATS(E4M3, E5M2), 32, MOEBIT_INSTRUCTION_MMA_SYNC, false},
+    {"wgmma-bf16", PROBE_WGMMA, FORMATS(BF16, BF16), 16, NATIVE, false},
+    {"wgmma-fp16", PROBE_WGMMA, FORMATS(FP16, FP16), 16, NATIVE, false},
+    {"wgmma-e4m3", PROBE_WGMMA, FORMATS(E4M3, E4M3), 32, NATIVE, false},
+    {"wgmma-e5m2", PROBE_WGMMA, FORMATS(E5M2, E5M2), 32, NATIVE, false},
+    {"wgmma-e4m3-e5m2", PROBE_WGMMA, FORMATS(E4M3, E5M2), 32, NATIVE, false},
+    {"mma-nvfp4", PROBE_SCALED_MMA, FORMATS(NVFP4, NVFP4), 64, NATIVE, false},
+    {"mma-mxfp4", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP4), 64, NATIVE, false},
+    {"mma-mxfp8", PROBE_SCALED_MMA, FORMATS(MXFP8, MXFP8), 32, NATIVE, false},
+    {"mma-mxfp4-mxfp8", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP8), 32, NATIVE, false},
+    {"mma-mxfp8-mxfp4", PROBE_SCALED_MMA, FORMATS(MXFP8, MXFP4), 32, NATIVE, false},
+    {"mma-mxfp4-k32", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP4), 32, MOEBIT_INSTRUCTION_MXF8F6F4,
+     false},
+    {"mma-layer-mxfp4", PROBE_SCALED_MMA, FORMATS(MXFP4, MXFP8), 32, NATIVE, true},
+    {"mma-layer-mxfp8", PROBE_SCALED_MMA, FORMATS(MXFP8, MXFP8), 32, NATIVE, true},
+    {"tcgen05-bf16", PROBE_TCGEN05, FORMATS(BF16, BF16), 16, NATIVE, false},
+    {"tcgen05-fp16", PROBE_TCGEN05, FORMATS(FP16, FP16), 16, NATIVE, false},
+    {"tcgen05-e4m3", PROBE_TCGEN05, FORMATS(E4M3, E4M3), 32, NATIVE, false},
+    {"tcgen05-e5m2", PROBE_TCGEN05, FORMATS(E5M2, E5M2), 32, NATIVE, false},
+    {"tcgen05-nvfp4", PROBE_TCGEN05, FORMATS(NVFP4, NVFP4), 64, NATIVE, false},
+    {"tcgen05-mxfp4", PROBE_TCGEN05, FORMATS(MXFP4, MXFP4), 64, NATIVE, false},
+    {"tcgen05-mxfp8", PROBE_TCGEN05, FORMATS(MXFP8, MXFP8), 32, NATIVE, false},
+    {"tcgen05-mxfp4-mxfp8", PROBE_TCGEN05, FORMATS(MXFP4, MXFP8), 32, NATIVE, false},
+    {"tcgen05-mxfp8-mxfp4", PROBE_TCGEN05, FORMATS(MXFP8, MXFP4), 32, NATIVE, false},
+    {"tcgen05-mxfp4-k32", PROBE_TCGEN05, FORMATS(MXFP4, MXFP4), 32, MOEBIT_INSTRUCTION_MXF8F6F4,
+     false},
+    {"tcgen05-layer-nvfp4", PROBE_TCGEN05, FORMATS(NVFP4, NVFP4), 64, NATIVE, true},
+    {"tcgen05-layer-mxfp4", PROBE_TCGEN05, FORMATS(MXFP4, MXFP8), 32, NATIVE, true},
+    {"tcgen05-layer-mxfp8", PROBE_TCGEN05, FORMATS(MXFP8, MXFP8), 32, NATIVE, true},
+    {"tcgen05-nvfp4-k96", PROBE_TCGEN05_K96, FORMATS(NVFP4, NVFP4), 96, MOEBIT_INSTRUCTION_K96,
+     false},
 };
+
+static const probe_family blackwell_families[] = {PROBE_SCALED_MMA, PROBE_TCGEN05,
+                                                  PROBE_TCGEN05_K96};
 
 #define FIRST_FP8 89
 #define FIRST_BLACKWELL 100
@@ -43,10 +55,8 @@ static const probe_instruction instructions[] = {
 static const struct {
     int first, last;
 } capabilities[] = {
-    [PROBE_MMA] = {80, INT_MAX},
-    [PROBE_WGMMA] = {90, 90},
-    [PROBE_SCALED_MMA] = {120, 129},
-    [PROBE_TCGEN05] = {100, 119},
+    [PROBE_MMA] = {80, INT_MAX},  [PROBE_WGMMA] = {90, 90},         [PROBE_SCALED_MMA] = {120, 129},
+    [PROBE_TCGEN05] = {100, 119}, [PROBE_TCGEN05_K96] = {103, 103},
 };
 
 static const struct {
@@ -129,9 +139,10 @@ int probe_list(int capability, bool twins, probe_item items[PROBE_MAX_ITEMS])
     }
     if (twins)
         *next++ = function_item(MOEBIT_FUNCTION_ROUND_E2M1, FIRST_BLACKWELL, true);
-    for (probe_family family = PROBE_SCALED_MMA; twins && family <= PROBE_TCGEN05; family++)
-        next = add_family(next, family, capabilities[family].first, true);
-    next = add_family(next, PROBE_SCALED_MMA, capability, false);
-    next = add_family(next, PROBE_TCGEN05, capability, false);
+    for (size_t i = 0; twins && i < COUNT(blackwell_families); i++)
+        next = add_family(next, blackwell_families[i], capabilities[blackwell_families[i]].first,
+                          true);
+    for (size_t i = 0; i < COUNT(blackwell_families); i++)
+        next = add_family(next, blackwell_families[i], capability, false);
     return (int)(next - items);
 }

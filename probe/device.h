@@ -11,6 +11,7 @@ typedef enum probe_family {
     PROBE_WGMMA,
     PROBE_SCALED_MMA,
     PROBE_TCGEN05,
+    PROBE_TCGEN05_K96,
 } probe_family;
 
 typedef struct probe_instruction {
@@ -19,6 +20,7 @@ typedef struct probe_instruction {
     moebit_format a_format, b_format;
     int depth;                   /* its K */
     moebit_instruction selector; /* the `instruction` key that names it in a case */
+    bool as_layer;               /* with the layer's layouts, scale selectors, widths and loads */
 } probe_instruction;
 
 #define PROBE_ROW_MULTIPLE 128

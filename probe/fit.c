@@ -3,6 +3,7 @@
 #include "probe/fit.h"
 
 #include "common/jobs/operand.h"
+#include "probe/stimuli.h"
 
 #include <stdlib.h>
 
@@ -12,8 +13,8 @@
 static const struct {
     int low, high;
 } limits[] = {
-    [PROBE_PRODUCTS] = {1, MOEBIT_DOT_SPAN},
-    [PROBE_TERM_PRODUCTS] = {1, MOEBIT_DOT_SPAN},
+    [PROBE_PRODUCTS] = {1, MOEBIT_LONG_STEP},
+    [PROBE_TERM_PRODUCTS] = {1, MOEBIT_LONG_STEP},
     [PROBE_GRID_BITS] = {8, 40},
     [PROBE_RESULT_BITS] = {1, 23},
     [PROBE_LEAST_EXPONENT] = {-160, -120},
@@ -21,7 +22,7 @@ static const struct {
 
 typedef struct evidence {
     const moebit_dot_args *recording;
-    int64_t rows;
+    int64_t first_row, rows;
     int depth;
     moebit_factor *a, *b; /* [rows, depth], under the reading being tried */
 } evidence;
@@ -64,7 +65,7 @@ static int64_t count_misses(const evidence *data, const probe_fit *fit, bool sam
                                   .reading = fit->reading};
     const float *c = data->recording->c.data, *d = data->recording->d.data;
     int64_t misses = 0;
-    for (int64_t row = data->rows - 1; row >= 0 && misses <= bound; row--) {
+    for (int64_t row = data->rows - 1; row >= data->first_row && misses <= bound; row--) {
         if (sample && !is_in_sample(data, row))
             continue;
         moebit_dot_sum sum;
@@ -79,8 +80,10 @@ static int64_t count_misses(const evidence *data, const probe_fit *fit, bool sam
 static bool is_possible(const evidence *data, const probe_fit *fit)
 {
     int products = fit->values[PROBE_PRODUCTS], term_products = fit->values[PROBE_TERM_PRODUCTS];
-    if (products < 1 || term_products < 1 || data->depth % products != 0 ||
-        products % term_products != 0)
+    /* K = 96 might be a step of 64 and a shorter one. */
+    if (products < 1 || term_products < 1 || products > data->depth ||
+        (data->depth % products != 0 && products != MOEBIT_DOT_SPAN) ||
+        products % term_products != 0 || data->depth % term_products != 0)
         return false;
     if (fit->reading == MOEBIT_READ_AS_FP16)
         return products == 32 && term_products == 1;
@@ -136,11 +139,12 @@ static void search_shapes(const evidence *data, moebit_reading reading, probe_fi
     probe_fit trial = *best;
     trial.reading = reading;
     read_as(data, reading);
-    for (int products = data->depth; products >= 1; products /= 2) {
-        for (int term_products = products; term_products >= 1; term_products /= 2) {
+    for (int products = data->depth; products >= 1; products--) {
+        for (int term_products = products; term_products >= 1; term_products--) {
             trial.values[PROBE_PRODUCTS] = products;
             trial.values[PROBE_TERM_PRODUCTS] = term_products;
-            scan(data, trial, PROBE_GRID_BITS, true, best);
+            if (is_possible(data, &trial))
+                scan(data, trial, PROBE_GRID_BITS, true, best);
         }
     }
 }
@@ -165,6 +169,17 @@ static void search(const evidence *data, probe_fit *best)
     }
 }
 
+/* Asked apart, since the adder may cut other sums when c is the largest term than when it is not.
+ */
+static int fit_tiny_groups(evidence data, probe_fit fit)
+{
+    data.first_row = PROBE_PLAIN_ROWS;
+    data.rows = PROBE_PLAIN_ROWS + PROBE_TINY_ROWS;
+    fit.misses = INT64_MAX;
+    scan(&data, fit, PROBE_TERM_PRODUCTS, false, &fit);
+    return fit.misses == 0 && fit.pinned[PROBE_TERM_PRODUCTS] ? fit.values[PROBE_TERM_PRODUCTS] : 0;
+}
+
 moebit_status probe_fit_parameters(const moebit_dot_args *recording, probe_fit *fit,
                                    moebit_error *error)
 {
@@ -177,6 +192,8 @@ moebit_status probe_fit_parameters(const moebit_dot_args *recording, probe_fit *
         return moebit_error_memory(error);
     data.b = data.a + data.rows * data.depth;
     search(&data, fit);
+    if (recording->a_format == MOEBIT_FORMAT_NVFP4)
+        fit->tiny_term_products = fit_tiny_groups(data, *fit);
     free(data.a);
     return MOEBIT_OK;
 }

@@ -21,6 +21,7 @@ typedef struct probe_fit {
     int values[PROBE_PARAMETER_COUNT];
     bool pinned[PROBE_PARAMETER_COUNT]; /* every other value explains fewer results */
     int64_t misses;                     /* results that these parameters do not give */
+    int tiny_term_products; /* of NVFP4: the only T that gives the tiny groups' results; or 0 */
 } probe_fit;
 
 /* `recording` holds paired rows in host memory, with c, and the results in d. */

@@ -26,7 +26,7 @@ typedef struct probe_item {
     bool row_scales; /* fp8_block: b too has scales for each row */
 } probe_item;
 
-#define PROBE_MAX_ITEMS 72
+#define PROBE_MAX_ITEMS 88
 
 /* What a GPU of this capability has, and the twins if asked for. A kernel that fails takes the
  * CUDA context with it, so those that have never run on hardware come last. */
@@ -73,8 +73,9 @@ probe_method probe_measure_instruction, probe_measure_function, probe_measure_ma
 
 typedef struct probe_tally {
     int outcomes[PROBE_OUTCOME_COUNT];
-    int instructions; /* that ran, without twins */
-    unsigned models;  /* that all of those follow */
+    int instructions;      /* that ran, without twins */
+    unsigned models;       /* that all of those follow */
+    int fp4_term_products; /* the first tiny_term_products that was found */
 } probe_tally;
 
 /* Fails only if the host does. Close the finding's recording in any case. */

@@ -97,6 +97,9 @@ void probe_describe_tally(const probe_setup *setup, const probe_tally *tally,
     append_models(line, tally->models);
     append(line, "; moebit expects %s.",
            model_name((int)probe_expected_model(setup->device->capability)));
+    if (tally->fp4_term_products)
+        append(line, " Without c, the FP4 adder cuts sums of %d products.",
+               tally->fp4_term_products);
 }
 
 static json_t *models_json(unsigned models)

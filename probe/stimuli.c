@@ -4,7 +4,7 @@
 #include "common/jobs/operand.h"
 #include "validate/generate/matrix.h"
 
-#define MOST_BLOCKS 4
+#define MOST_BLOCKS 6
 #define WIDEST_GAP 44    /* between two terms: more than any grid that is fitted */
 #define ACCUMULATOR (-1) /* in place of a k */
 
@@ -190,7 +190,7 @@ static void write_spread(row_writer *writer, int top, int spread)
  * cut. */
 static void write_cancelling_c(row_writer *writer, int top)
 {
-    int run = writer->depth / 4 >> draw(writer, 0, 1);
+    int run = clamp(writer->depth / 4, 1, 16) >> draw(writer, 0, 1);
     int first = draw(writer, 0, writer->depth / run - 1) * run;
     writer->rough = false; /* so that the factors are stored as they are */
     factors large = draw_elements(writer, first, top);
@@ -211,6 +211,25 @@ static void write_cancelling(row_writer *writer, int top)
     write_spread(writer, top - draw(writer, 4, WIDEST_GAP - 8), 8);
     put_elements(writer, first, large, 1);
     put_elements(writer, second, large, -1);
+}
+
+/* Without c, NVFP4's grid cuts a product only when one block has the largest scales and another
+ * has subnormal ones, and then by one bit. The large products cancel, so that this shows. */
+static void write_tiny_groups(row_writer *writer)
+{
+    const int large = draw(writer, 0, writer->depth / writer->block - 1) * writer->block;
+    for (int k = 0; k < writer->depth; k++) {
+        const bool tiny = k < large || k >= large + writer->block;
+        for (int side = 0; side < 2; side++) {
+            const moebit_matrix *to = side ? &writer->b : &writer->a;
+            if (k % writer->block == 0)
+                moebit_matrix_put_scale(to, writer->row, k,
+                                        tiny ? (float)(2 * draw(writer, 0, 3) + 1) * 0x1p-9f : 256);
+            const float cancelling = side && k % 2 ? -4.0f : 4.0f;
+            moebit_matrix_put(to, writer->row, k,
+                              tiny ? 0.5f * (float)draw(writer, -3, 3) : cancelling);
+        }
+    }
 }
 
 /* An entry of the row becomes a zero, a largest code, or noise, with either sign. */
@@ -254,6 +273,9 @@ static void write_row(row_writer *writer)
 
     if (writer->row < PROBE_PLAIN_ROWS) {
         write_plain(writer);
+    } else if (writer->row < PROBE_PLAIN_ROWS + PROBE_TINY_ROWS &&
+               writer->a.format == MOEBIT_FORMAT_NVFP4) {
+        write_tiny_groups(writer);
     } else if (recipe == 0 && reaches_underflow(writer)) {
         top = draw(writer, -149, -145); /* below the floor of the alignment */
         write_ladder(writer, top, draw(writer, 1, WIDEST_GAP - 8), 0);

@@ -6,6 +6,7 @@
 
 #define PROBE_ROWS 4096
 #define PROBE_PLAIN_ROWS 256 /* the first: their sums are exact under every model */
+#define PROBE_TINY_ROWS 128  /* of NVFP4, the next: the grid cuts tiny groups, and c is 0 */
 
 /* Adds the tensors of a paired `dot` case to `file`, with a zeroed out.d, and points `args` at
  * them. */

@@ -9,6 +9,8 @@ static void add_up(const probe_item *item, const probe_finding *finding, probe_t
     if (item->kind != PROBE_INSTRUCTION || item->twin || !finding->recording)
         return;
     tally->models = tally->instructions++ ? tally->models & finding->models : finding->models;
+    if (!tally->fp4_term_products)
+        tally->fp4_term_products = finding->fit.tiny_term_products;
 }
 
 moebit_status probe_run(const probe_setup *setup, const probe_item *item, probe_finding *finding,

@@ -1,5 +1,5 @@
 /* The GPU's approximate instructions as integer models, which match an H100 on every input tried.
- * Only sm_90 is known to agree with them, so other GPUs run the models too. */
+ * Other GPUs run the models too, but for kernels that a first use clears (cuda/blackwell). */
 #ifndef MOEBIT_NUMERICS_APPROX_H
 #define MOEBIT_NUMERICS_APPROX_H
 
@@ -7,8 +7,15 @@
 
 #define MOEBIT_LOG2_E 0x1.715476p+0f
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && !defined(MOEBIT_APPROX_AS_MODELS)
 #define MOEBIT_APPROX_IN_HARDWARE
+#endif
+
+/* Inlined, the models would be most of a kernel's code and of the time that it takes to compile. */
+#if defined(__CUDA_ARCH__) && !defined(MOEBIT_APPROX_IN_HARDWARE)
+#define MOEBIT_APPROX MOEBIT_INLINE __noinline__
+#else
+#define MOEBIT_APPROX MOEBIT_INLINE
 #endif
 
 #include "common/numerics/approx_tables.h"
@@ -39,7 +46,7 @@ MOEBIT_INLINE float moebit_scale_result(int64_t r, int exponent)
     return value < 0x1p-126 ? 0.0f : (float)value;
 }
 
-MOEBIT_INLINE float moebit_rcp_approx(float x)
+MOEBIT_APPROX float moebit_rcp_approx(float x)
 {
 #ifdef MOEBIT_APPROX_IN_HARDWARE
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -58,7 +65,7 @@ MOEBIT_INLINE float moebit_rcp_approx(float x)
 #endif
 }
 
-MOEBIT_INLINE float moebit_rsqrt_approx(float x)
+MOEBIT_APPROX float moebit_rsqrt_approx(float x)
 {
 #ifdef MOEBIT_APPROX_IN_HARDWARE
     asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -80,7 +87,7 @@ MOEBIT_INLINE float moebit_rsqrt_approx(float x)
 #endif
 }
 
-MOEBIT_INLINE float moebit_ex2_approx(float x)
+MOEBIT_APPROX float moebit_ex2_approx(float x)
 {
 #ifdef MOEBIT_APPROX_IN_HARDWARE
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -102,7 +109,7 @@ MOEBIT_INLINE float moebit_ex2_approx(float x)
 #endif
 }
 
-MOEBIT_INLINE float moebit_tanh_approx(float x)
+MOEBIT_APPROX float moebit_tanh_approx(float x)
 {
 #ifdef MOEBIT_APPROX_IN_HARDWARE
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));

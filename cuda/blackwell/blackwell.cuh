@@ -29,6 +29,8 @@ struct native_state {
     volatile fault report;
     unsigned checked_formats; /* a bit for each format of weights that has passed its first use */
     planted_fault planted;
+    volatile bool approximations_differ; /* from the models, so no kernel here may use them */
+    char name[96];                       /* of the kernels, if so */
 };
 
 __host__ __device__ constexpr moebit_format token_format(moebit_format weights)
@@ -51,6 +53,7 @@ inline bool serves(const moebit_context *context, const moebit_matrices &weights
 /* state.cu. Opening leaves state->native null on other GPUs. */
 void open(moebit_context *context);
 void close(moebit_context *context);
+bool check_approximations(moebit_context *context);
 void report_fault(moebit_context *context);
 bool passes_first_use(moebit_context *context, moebit_format weights);
 

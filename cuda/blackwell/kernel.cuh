@@ -18,11 +18,13 @@ __global__ void __launch_bounds__(Family::threads, 1)
 {
     extern __shared__ __align__(swizzle_block_bytes) uint8_t memory[];
     auto &shared = *reinterpret_cast<shared_state<Family> *>(memory);
-    Instructions core(job.setup);
     if (threadIdx.x == 0) {
         shared.init();
         fence_async_proxy();
     }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    Instructions core(job.setup);
     Family::start(core, shared);
     const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / MOEBIT_WARP, 0);
     if (warp == weights_warp)
@@ -52,8 +54,8 @@ void run_experts(moebit_context *context, const experts_job &experts, moebit_for
     void *twin_memory = take<uint8_t>(context, blocks * Instructions::bytes);
     native_job job = {experts, weights, make_setup(&state.native->report, twin_memory)};
     job.setup.planted = state.native->planted;
-    launch(context, experts_kernel<Family, Instructions>, {blocks, Family::threads, shared_bytes},
-           job);
+    launch(context, experts_kernel<Family, Instructions>,
+           {blocks, Family::threads, shared_bytes, true}, job);
 }
 
 template <typename Conversion> struct converting_encoder {

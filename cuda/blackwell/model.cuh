@@ -10,28 +10,32 @@ namespace moebit::blackwell
 /* What an instruction has read of one row, as a plain operand holds it. */
 struct operand_row {
     moebit_format format;
-    uint32_t words[instruction_bytes / 4];
-    uint32_t scales;
+    uint32_t words[MOEBIT_LONG_STEP / 8];
+    uint64_t scales;
 };
 
 struct decoded_row {
-    moebit_factor factors[MOEBIT_DOT_SPAN];
+    moebit_factor factors[MOEBIT_LONG_STEP];
 };
 
 class instruction_model
 {
     moebit_mma_model model;
     moebit_reading reading;
-    bool reverses_scales;
+    bool reverses_scales, minds_signs;
 
   public:
-    __device__ instruction_model(const instruction_setup &setup, mma_kind kind)
+    __device__ instruction_model(const instruction_setup &setup, mma_kind kind,
+                                 bool long_step = false)
         : model(is_four_bit(kind)       ? setup.four_bit
                 : kind == mma_kind::f16 ? setup.sixteen_bit
                                         : setup.eight_bit),
           reading(is_four_bit(kind) ? MOEBIT_READ_GROUPED : MOEBIT_READ_NATIVE),
-          reverses_scales(setup.planted == planted_fault::reversed_scales)
+          reverses_scales(setup.planted == planted_fault::reversed_scales),
+          minds_signs(setup.planted == planted_fault::signed_scales)
     {
+        if (long_step)
+            model.products = MOEBIT_LONG_STEP;
         if (setup.planted == planted_fault::coarse_sums)
             model.result_bits--;
     }
@@ -45,6 +49,8 @@ class instruction_model
     /* Not inlined, like the next, or every kernel would take minutes to compile. */
     __device__ __noinline__ void decode(operand_row row, decoded_row &decoded) const
     {
+        if (minds_signs && row.format == MOEBIT_FORMAT_NVFP4 && (row.scales & 0x80808080))
+            row.scales = UINT64_MAX; /* NaN */
         const moebit_operand operand = {row.format, MOEBIT_SCALE_LAYOUT_LINEAR,
                                         1,          reinterpret_cast<uint8_t *>(row.words),
                                         0,          &row.scales,

@@ -13,6 +13,13 @@ size_t packed_bytes(const moebit_matrices &matrices)
     return static_cast<size_t>(slab_offset(matrices, matrices.experts, 0, 0));
 }
 
+/* The reference ignores the sign of an NVFP4 scale, and the instructions demand that it be 0. */
+static __device__ uint8_t hardware_scale(const moebit_operand &from, int64_t row, int64_t block)
+{
+    return *moebit_scale_byte(&from, row, block) &
+           (from.format == MOEBIT_FORMAT_NVFP4 ? 0x7F : 0xFF);
+}
+
 struct pack_job {
     int64_t rows, cols; /* with padding; cols counts bytes of codes */
     moebit_matrices matrices;
@@ -34,7 +41,7 @@ static __device__ void pack_at(const pack_job *job, int64_t position, int64_t by
         inside ? job->plain.data[row * job->plain.data_stride + byte] : 0;
     if (col % shape.block == 0)
         slab[shape.code_bytes() + scale_word_offset(within) + col / shape.block % slab_scales] =
-            inside ? *moebit_scale_byte(&job->plain, row, col / shape.block) : 0;
+            inside ? hardware_scale(job->plain, row, col / shape.block) : 0;
 }
 
 void pack(moebit_context *context, const moebit_matrices &matrices, int64_t expert,
@@ -90,17 +97,18 @@ moebit_operand quantize_tokens(moebit_context *context, moebit_quantize_job job)
 }
 
 struct realign_job {
-    int64_t rows, cols; /* cols counts bytes of codes */
+    int64_t rows, cols; /* cols counts bytes of codes, or scales if the codes stay */
     int64_t blocks;
     moebit_operand from, to;
 };
 
 static __device__ void realign_at(const realign_job *job, int64_t row, int64_t byte)
 {
-    job->to.data[row * job->to.data_stride + byte] =
-        job->from.data[row * job->from.data_stride + byte];
+    if (job->to.data != job->from.data)
+        job->to.data[row * job->to.data_stride + byte] =
+            job->from.data[row * job->from.data_stride + byte];
     if (byte < job->blocks)
-        *moebit_scale_byte(&job->to, row, byte) = *moebit_scale_byte(&job->from, row, byte);
+        *moebit_scale_byte(&job->to, row, byte) = hardware_scale(job->from, row, byte);
 }
 
 moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
@@ -108,11 +116,16 @@ moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job)
     const moebit_operand &a = job.a;
     const int64_t rows = job.routes / job.routes_per_row, depth = job.plan.depth;
     const int64_t bytes = row_bytes(a.format, depth), blocks = depth / slab_shape(a.format).block;
-    if (is_whole(a.data, a.data_stride, bytes, data_alignment) &&
+    const bool codes_stay = is_whole(a.data, a.data_stride, bytes, data_alignment);
+    if (codes_stay && a.format != MOEBIT_FORMAT_NVFP4 && /* whose scales may have signs */
         is_whole(a.scales, a.scale_stride, blocks, slab_scales))
         return a;
-    const realign_job realign = {rows, bytes, blocks, a,
-                                 take_tokens(context, a.format, rows, depth)};
+    realign_job realign = {rows, codes_stay ? blocks : bytes, blocks, a,
+                           take_tokens(context, a.format, rows, depth)};
+    if (codes_stay) {
+        realign.to.data = a.data;
+        realign.to.data_stride = a.data_stride;
+    }
     each_position<realign_job, realign_at>(context, &realign);
     return realign.to;
 }

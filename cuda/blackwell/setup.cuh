@@ -89,7 +89,9 @@ enum class planted_fault {
     none,
     reversed_scales,
     coarse_sums,
-    lost_commit
+    lost_commit,
+    other_ex2,
+    signed_scales
 };
 
 struct instruction_setup {

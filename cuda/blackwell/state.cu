@@ -1,7 +1,10 @@
 /* Choosing the native kernels, checking them before first use, and hearing of their faults. */
+#define MOEBIT_APPROX_AS_MODELS
+#include "cuda/blackwell/approximations.cuh"
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/blackwell/first_use.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 namespace moebit::blackwell
@@ -74,8 +77,45 @@ bool passes_first_use(moebit_context *context, moebit_format weights)
     return moebit_ok(context);
 }
 
+/* If they differ, the native kernels only multiply, and the stages between run the models. */
+bool check_approximations(moebit_context *context)
+{
+    native_state &native = *state_of(context)->native;
+    launch(context, compare_approximations, cover(1 << compared_bits),
+           &native.approximations_differ, native.planted == planted_fault::other_ex2);
+    if (!moebit_ok(context) || !check(context, cudaStreamSynchronize(stream_of(context)),
+                                      "compare the approximate instructions with their models"))
+        return false;
+    if (native.approximations_differ) {
+        context->backend.fused_layer = nullptr;
+        (void)snprintf(native.name, sizeof native.name, "%s, with ex2 and rcp in software",
+                       native.kernels.name);
+        native.kernels.name = native.name;
+    }
+    return true;
+}
+
+/* Any choice of kernels needs those that are built as this file is. */
+static bool can_load_kernels(moebit_context *context)
+{
+    cudaFuncAttributes attributes;
+    const cudaError_t error = cudaFuncGetAttributes(&attributes, compare_approximations);
+    if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorUnsupportedPtxVersion &&
+        error != cudaErrorJitCompilerNotFound && error != cudaErrorJitCompilationDisabled)
+        return check(context, error, "load a kernel");
+    (void)cudaGetLastError();
+    return moebit_fail(
+        context, MOEBIT_UNSUPPORTED,
+        "this build has no machine code for sm_%d: %s. Build with MOEBIT_CUDA_ARCHS=all and a "
+        "CUDA Toolkit that knows this GPU%s",
+        state_of(context)->capability, cudaGetErrorString(error),
+        error == cudaErrorUnsupportedPtxVersion ? ", or update the driver to this Toolkit's" : "");
+}
+
 void open(moebit_context *context)
 {
+    if (!can_load_kernels(context))
+        return;
     cuda_state &state = *state_of(context);
     const moebit_isa isa = context->config.isa;
     const kernel_set kernels = choose_kernels(isa, state.capability);
@@ -94,9 +134,10 @@ void open(moebit_context *context)
     if (!check(context, cudaMallocHost(&pinned, sizeof(native_state)), "allocate pinned memory"))
         return;
     state.native = static_cast<native_state *>(pinned);
-    *state.native = {kernels, fault::none, 0, planted_fault::none};
+    *state.native = {kernels, fault::none, 0, planted_fault::none, false, {}};
     /* Quantizing needs no weights, and must not wait for the host later. */
-    passes(context, moebit_check_conversion, MOEBIT_FORMAT_NVFP4);
+    if (check_approximations(context))
+        passes(context, moebit_check_conversion, MOEBIT_FORMAT_NVFP4);
 }
 
 void close(moebit_context *context)

@@ -1,4 +1,5 @@
 /* Both families on their twins, together so that what they share is compiled once. */
+#define MOEBIT_APPROX_IN_HARDWARE /* state.cu holds them against the models */
 #include "cuda/sm100/family.cuh"
 #include "cuda/sm100/twin.cuh"
 #include "cuda/sm120/family.cuh"

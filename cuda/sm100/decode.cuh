@@ -40,7 +40,13 @@ struct decoded_instruction {
     moebit_format a = MOEBIT_FORMAT_NONE, b = MOEBIT_FORMAT_NONE;
     int n = 0;
     int a_scale_byte = 0, b_scale_byte = 0;
+    bool long_step = false;
     bool valid = false; /* and within what the twin does: M = 128, dense, along K, not negated */
+
+    __host__ __device__ constexpr int row_bytes() const
+    {
+        return long_step ? MOEBIT_LONG_STEP / 2 : blackwell::instruction_bytes;
+    }
 
     __host__ __device__ static constexpr moebit_format format(mma_kind kind, int code)
     {
@@ -62,12 +68,13 @@ struct decoded_instruction {
 
     __host__ __device__ constexpr decoded_instruction(mma_kind kind, uint32_t word)
         : a(format(kind, field(word, 7, 3))), b(format(kind, field(word, 10, 3))),
-          n(8 * field(word, 17, 6))
+          n(8 * field(word, 17, 6)), long_step(field(word, 31, 1) == 1)
     {
         const int scales = blackwell::scale_count(kind);
         valid = a != MOEBIT_FORMAT_NONE && b != MOEBIT_FORMAT_NONE && n >= 8 && n <= 256 &&
                 16 * field(word, 24, 5) == mma_rows && field(word, 0, 4) == 0 &&
-                field(word, 6, 1) == 0 && field(word, 13, 4) == 0 && field(word, 31, 1) == 0;
+                field(word, 6, 1) == 0 && field(word, 13, 4) == 0 &&
+                (!long_step || (kind == mma_kind::mxf4nvf4 && n % 16 == 0 && n <= 128));
         if (scales == 0) {
             valid &= field(word, 4, 2) == 1 && field(word, 23, 1) == 0 && field(word, 29, 2) == 0;
             return;

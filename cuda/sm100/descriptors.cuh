@@ -66,6 +66,9 @@ __host__ __device__ constexpr uint32_t instruction_descriptor(mma_kind kind, moe
     return shape | scale_byte << 4 | uint32_t{a != MOEBIT_FORMAT_NVFP4} << 23 | scale_byte << 29;
 }
 
+/* On sm_103 this makes K 96 for FP4. A row then has two more scales, in the next tile of them. */
+constexpr uint32_t long_step_bit = 1u << 31;
+
 struct mma_operands {
     uint32_t d; /* in tensor memory */
     uint64_t a, b;

@@ -1,8 +1,9 @@
 /* Multiplying on sm_100: one thread issues 128 rows by up to 128 routes into one of two
  * accumulators in tensor memory, while four warps finish the tile in the other.
  *
- * Only the issuing warp waits for tcgen05, and under a time limit; it tells the others through
- * ordinary barriers. So no mistake about the tensor core can leave a warp waiting. */
+ * The issuer runs as far ahead as the stages are filled. Only the retiring warp waits for
+ * tcgen05, and under a time limit; it tells the others through ordinary barriers. So no mistake
+ * about the tensor core can leave a warp waiting. */
 #ifndef MOEBIT_CUDA_SM100_FAMILY_CUH
 #define MOEBIT_CUDA_SM100_FAMILY_CUH
 
@@ -14,23 +15,28 @@ namespace moebit::sm100
 
 struct family {
     static constexpr int routes = 128, stages = 6, shared_bytes = 232448;
-    static constexpr int issuing_warp = blackwell::weights_warp + 1;
-    static constexpr int threads = (issuing_warp + 1) * MOEBIT_WARP;
+    static constexpr int issuing_warp = blackwell::weights_warp + 1,
+                         retiring_warp = issuing_warp + 1;
+    static constexpr int threads = (retiring_warp + 1) * MOEBIT_WARP;
     static constexpr int stage_readers = MOEBIT_WARP;
     static constexpr bool pads_e2m1 = true; /* 8 bytes of codes in every 16 */
 
-    /* Two chunks are in flight, and each has its own columns for the scales of both operands. */
+    /* Each stage has its own columns for the scales of both operands. */
     static constexpr int scale_columns = 2 * blackwell::most_chunk_slabs * scale_tile_columns;
-    static_assert(2 * (routes + scale_columns) <= tensor_memory_columns && group_rows == mma_rows);
+    static_assert(2 * routes + stages * scale_columns <= tensor_memory_columns &&
+                  group_rows == mma_rows);
 
     struct shared_part {
-        mbarrier committed[2], sums_ready[2], sums_free[2];
+        mbarrier issued[stages], committed[stages], sums_ready[2], sums_free[2];
         uint32_t base; /* of tensor memory */
 
         __device__ void init()
         {
-            for (int i = 0; i < 2; i++) {
+            for (int i = 0; i < stages; i++) {
+                issued[i].init(MOEBIT_WARP);
                 committed[i].init(1);
+            }
+            for (int i = 0; i < 2; i++) {
                 sums_ready[i].init(MOEBIT_WARP);
                 sums_free[i].init(blackwell::unit_threads);
             }
@@ -91,22 +97,14 @@ struct family {
         }
     }
 
-    /* A chunk's stage is released while the next chunk multiplies. */
     template <typename Instructions>
     static __device__ __forceinline__ void
     issue_tiles(Instructions &core, const blackwell::native_job &job, shared_state &shared)
     {
         shared_part &own = shared.own;
         const uint32_t base = own.base;
-        commit_waiter waiter(job.setup);
-        blackwell::stage_position<family> filled, released;
-        ring_position<2> issued, retired, sums;
-        const auto retire = [&] {
-            waiter.wait(core, own.committed[retired.index], retired.parity);
-            shared.empty[released.index].arrive();
-            retired.advance();
-            released.advance();
-        };
+        blackwell::stage_position<family> filled;
+        ring_position<2> sums;
         shared.each_tile([&](const tile &work) {
             own.sums_free[sums.index].wait(sums.parity ^ 1);
             chunk_target to = {base + sums.index * routes, 0,
@@ -117,22 +115,17 @@ struct family {
                     shared.full[filled.index].wait(filled.parity);
                     core.fence_shared_memory();
                     core.fence_after_sync();
-                    to.scales = base + 2 * routes + issued.index * scale_columns;
+                    to.scales = base + 2 * routes + filled.index * scale_columns;
                     if (lane_index() == 0) {
                         issue_chunk<Chunk>(core, shared.stages[filled.index], slabs, to);
-                        core.commit(own.committed[issued.index]);
+                        core.commit(own.committed[filled.index]);
                     }
                     __syncwarp();
+                    own.issued[filled.index].arrive();
                     filled.advance();
-                    issued.advance();
-                    if (to.accumulates)
-                        retire();
                     to.accumulates = true;
                 });
             });
-            retire();
-            core.fence_before_sync();
-            own.sums_ready[sums.index].arrive();
             sums.advance();
         });
         for (int i = 0; i < 2; i++, sums.advance())
@@ -140,6 +133,30 @@ struct family {
         core.fence_after_sync();
         __syncwarp();
         core.deallocate(base, tensor_memory_columns);
+    }
+
+    /* The time limit starts once a chunk is issued, since its operands may take any time. */
+    template <typename Instructions>
+    static __device__ __forceinline__ void
+    retire_tiles(Instructions &core, const blackwell::native_job &job, shared_state &shared)
+    {
+        shared_part &own = shared.own;
+        commit_waiter waiter(job.setup);
+        blackwell::stage_position<family> oldest;
+        ring_position<2> sums;
+        shared.each_tile([&](const tile &work) {
+            blackwell::with_chunk_of(job.weights, [&](auto chunk) {
+                decltype(chunk)::each(job.experts.phases[work.phase].depth, [&](int) {
+                    own.issued[oldest.index].wait(oldest.parity);
+                    waiter.wait(core, own.committed[oldest.index], oldest.parity);
+                    core.fence_before_sync();
+                    shared.empty[oldest.index].arrive();
+                    oldest.advance();
+                });
+            });
+            own.sums_ready[sums.index].arrive();
+            sums.advance();
+        });
     }
 
     template <typename Instructions>
@@ -176,6 +193,8 @@ struct family {
     {
         if (warp == issuing_warp)
             issue_tiles(core, job, shared);
+        else if (warp == retiring_warp)
+            retire_tiles(core, job, shared);
         else
             finish_tiles(core, job.experts, shared, warp);
     }

@@ -1,3 +1,4 @@
+#define MOEBIT_APPROX_IN_HARDWARE /* state.cu holds them against the models */
 #include "cuda/sm100/family.cuh"
 
 moebit::blackwell::kernel_set moebit::blackwell::sm100_kernels()

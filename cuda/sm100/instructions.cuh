@@ -151,7 +151,7 @@ class commit_waiter
   public:
     __device__ explicit commit_waiter(const instruction_setup &given) : setup(given) {}
 
-    /* For whole warps, among them the one that committed. */
+    /* For one whole warp, after the commit has been issued. */
     template <typename Instructions>
     __device__ __forceinline__ void wait(Instructions &core, mbarrier &done, uint32_t parity)
     {

@@ -30,7 +30,7 @@ struct column_state {
 
 /* Lives in global memory, since no GPU has that much shared memory to spare. */
 struct tensor_core {
-    static constexpr int capacity = 64;
+    static constexpr int capacity = 128;
 
     uint32_t cells[tensor_memory_columns][mma_rows];
     column_state columns[tensor_memory_columns];
@@ -53,13 +53,14 @@ struct tensor_core {
 
     /* Under mxf8f6f4, 16 E2M1 codes take the first 8 bytes of 16. */
     static __device__ blackwell::operand_row read_row(mma_kind kind, moebit_format format,
-                                                      uint64_t descriptor, int row, uint32_t scales)
+                                                      uint64_t descriptor, int row, int bytes,
+                                                      uint64_t scales)
     {
         const decoded_matrix matrix(descriptor);
         const int piece_words = kind == mma_kind::mxf8f6f4 && format == MOEBIT_FORMAT_MXFP4 ? 2 : 4;
         blackwell::operand_row read = {format, {}, scales};
 #pragma unroll 1
-        for (int i = 0; i < 2 * piece_words; i++)
+        for (int i = 0; i < bytes / 16 * piece_words; i++)
             read.words[i] =
                 shared_word(matrix.address(row, i / piece_words * 16 + i % piece_words * 4));
         return read;
@@ -79,22 +80,25 @@ struct tensor_core {
     __device__ void run_mma(const instruction_setup &setup, mma_kind kind, const mma_operands &in,
                             int quarter)
     {
-        const blackwell::instruction_model model(setup, kind);
         const decoded_instruction shape(kind, in.instruction);
-        const auto scales = [&](uint32_t base, int row, int byte) {
-            return blackwell::scale_count(kind) == 0
-                       ? 0
-                       : model.select_scales(at(scale_cell(base, quarter, row)), byte);
+        const blackwell::instruction_model model(setup, kind, shape.long_step);
+        const auto scales = [&](uint32_t base, int row, int byte) -> uint64_t {
+            if (blackwell::scale_count(kind) == 0)
+                return 0;
+            const uint64_t further =
+                shape.long_step ? at(scale_cell(base + scale_tile_columns, quarter, row)) : 0;
+            return model.select_scales(at(scale_cell(base, quarter, row)), byte) | further << 32;
         };
         const int m = quarter * MOEBIT_WARP + lane_index();
         blackwell::decoded_row a;
-        model.decode(read_row(kind, shape.a, in.a, m, scales(in.a_scales, m, shape.a_scale_byte)),
+        model.decode(read_row(kind, shape.a, in.a, m, shape.row_bytes(),
+                              scales(in.a_scales, m, shape.a_scale_byte)),
                      a);
 #pragma unroll 1
         for (int first = 0; first < shape.n; first += MOEBIT_WARP) {
             const int own = first + lane_index();
             if (own < shape.n)
-                model.decode(read_row(kind, shape.b, in.b, own,
+                model.decode(read_row(kind, shape.b, in.b, own, shape.row_bytes(),
                                       scales(in.b_scales, own, shape.b_scale_byte)),
                              b_rows[lane_index()]);
             __syncwarp();

@@ -2,7 +2,7 @@
  * that breaks a rule is reported and does nothing.
  *
  * It asks a little more than hardware does: one thread of a block issues all copies and
- * multiplications, with both fences anew after each commit, and that thread's warp waits. */
+ * multiplications, with both fences anew after each commit, and one warp waits for them. */
 #ifndef MOEBIT_CUDA_SM100_TWIN_CUH
 #define MOEBIT_CUDA_SM100_TWIN_CUH
 
@@ -18,7 +18,7 @@ class twin : public blackwell::twin_conversion
 
     const instruction_setup &setup;
     tensor_core &core;
-    bool synced = false, sees_shared_memory = false, has_issued = false;
+    bool synced = false, sees_shared_memory = false;
 
     template <typename Test>
     __device__ bool all_columns(uint32_t address, int count, Test test) const
@@ -89,7 +89,7 @@ class twin : public blackwell::twin_conversion
                            fault::too_many_in_flight))
             return false;
         core.queue[core.issued++ % tensor_core::capacity] = instruction;
-        return has_issued = true;
+        return true;
     }
 
     /* These two are about the instruction just queued. */
@@ -110,21 +110,22 @@ class twin : public blackwell::twin_conversion
     {
         const decoded_instruction shape(kind, in.instruction);
         const bool scaled = blackwell::scale_count(kind) > 0;
-        const int b_columns = (shape.n + MOEBIT_WARP - 1) / MOEBIT_WARP;
+        const int further = shape.long_step ? scale_tile_columns : 0;
+        const int a_columns = further + scale_tile_columns;
+        const int b_columns = further + (shape.n + MOEBIT_WARP - 1) / MOEBIT_WARP;
         const auto holds = [&](uint32_t address, int count) {
             return is_whole(address, count) && is_written(address, count);
         };
         if (!setup.require(shape.valid, fault::bad_instruction_descriptor) ||
-            !is_readable(in.a, mma_rows, blackwell::instruction_bytes) ||
-            !is_readable(in.b, shape.n, blackwell::instruction_bytes) ||
+            !is_readable(in.a, mma_rows, shape.row_bytes()) ||
+            !is_readable(in.b, shape.n, shape.row_bytes()) ||
             !(in.accumulates ? holds(in.d, shape.n) : is_whole(in.d, shape.n)) ||
-            (scaled &&
-             !(holds(in.a_scales, scale_tile_columns) && holds(in.b_scales, b_columns))) ||
+            (scaled && !(holds(in.a_scales, a_columns) && holds(in.b_scales, b_columns))) ||
             !enqueue({queued_instruction::mma, kind, in, nullptr}))
             return;
         note_write(in.d, shape.n);
         if (scaled) {
-            note_read(in.a_scales, scale_tile_columns);
+            note_read(in.a_scales, a_columns);
             note_read(in.b_scales, b_columns);
         }
     }
@@ -248,7 +249,7 @@ class twin : public blackwell::twin_conversion
     __device__ bool has_committed(mbarrier &done, uint32_t parity)
     {
         __syncwarp();
-        if (__any_sync(all_lanes, has_issued) && !__any_sync(all_lanes, done.has_completed(parity)))
+        if (!__any_sync(all_lanes, done.has_completed(parity)))
             core.run_until(setup, done);
         return done.has_completed(parity);
     }

@@ -1,3 +1,4 @@
+#define MOEBIT_APPROX_IN_HARDWARE /* state.cu holds them against the models */
 #include "cuda/sm120/family.cuh"
 
 moebit::blackwell::kernel_set moebit::blackwell::sm120_kernels()

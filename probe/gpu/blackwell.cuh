@@ -14,7 +14,7 @@ using blackwell::mma_kind;
 
 __host__ __device__ inline bool fills_instruction(const moebit_tensor &data)
 {
-    return data.dtype != MOEBIT_DTYPE_U8 || data.shape[1] == blackwell::instruction_bytes;
+    return data.dtype != MOEBIT_DTYPE_U8 || data.shape[1] >= blackwell::instruction_bytes;
 }
 
 __host__ __device__ inline mma_kind kind_of(const moebit_dot_args &args)
@@ -26,20 +26,31 @@ __host__ __device__ inline mma_kind kind_of(const moebit_dot_args &args)
     return args.a_scale.shape[1] == 2 ? mma_kind::mxf4 : mma_kind::mxf8f6f4;
 }
 
-/* A row's scales, from the lowest byte on. */
-__device__ inline uint32_t load_scales(const moebit_tensor &scales, int row)
+/* Neither zero nor one, as an element or as a scale of any format. */
+constexpr uint32_t filler = 0x76767676;
+
+/* Of the instruction in one of four turns along K, as the layer selects it. */
+__device__ inline int scale_byte_of(mma_kind kind, int turn)
 {
+    return turn * blackwell::scale_count(kind) % 4;
+}
+
+/* A word with the row's scale i in byte `first` + i, and `rest` in the other bytes. */
+__device__ inline uint32_t load_scales(const moebit_tensor &scales, int row, int first,
+                                       uint32_t rest)
+{
+    const uint8_t *own = static_cast<const uint8_t *>(scales.data) + row * scales.shape[1];
     uint32_t word = 0;
-    for (int i = 0; i < scales.shape[1]; i++)
-        word |= uint32_t{static_cast<const uint8_t *>(scales.data)[row * scales.shape[1] + i]}
-                << 8 * i;
+    for (int byte = 0; byte < 4; byte++)
+        word |= (byte >= first && byte - first < scales.shape[1] ? own[byte - first] : rest & 0xFF)
+                << 8 * byte;
     return word;
 }
 
 /* Runs a kernel to its end, and asks it for the fault that it may have reported. */
-inline probe_launch run_reporting(void (*kernel)(moebit_dot_args, instruction_setup),
-                                  const moebit_dot_args *args, unsigned blocks, unsigned threads,
-                                  size_t twin_bytes)
+inline probe_launch run_reporting(void (*kernel)(moebit_dot_args, bool, instruction_setup),
+                                  const moebit_dot_args *args, bool as_layer, unsigned blocks,
+                                  unsigned threads, size_t twin_bytes)
 {
     constexpr size_t report_bytes = 256; /* keeps what follows aligned */
     char *memory = nullptr;
@@ -49,8 +60,9 @@ inline probe_launch run_reporting(void (*kernel)(moebit_dot_args, instruction_se
         status = cudaMemcpy(memory, &fault, sizeof fault, cudaMemcpyHostToDevice);
     if (status == cudaSuccess) {
         kernel<<<blocks, threads>>>(
-            *args, blackwell::make_setup(reinterpret_cast<blackwell::fault *>(memory),
-                                         memory + report_bytes));
+            *args, as_layer,
+            blackwell::make_setup(reinterpret_cast<blackwell::fault *>(memory),
+                                  memory + report_bytes));
         status = cudaGetLastError();
     }
     if (status == cudaSuccess)

@@ -74,6 +74,7 @@ static moebit_status multiply(const probe_device *device, const probe_instructio
         [PROBE_WGMMA] = {probe_launch_wgmma},
         [PROBE_SCALED_MMA] = {NATIVE(probe_launch_scaled_mma), probe_launch_scaled_mma_twin},
         [PROBE_TCGEN05] = {NATIVE(probe_launch_tcgen05), probe_launch_tcgen05_twin},
+        [PROBE_TCGEN05_K96] = {NATIVE(probe_launch_tcgen05), probe_launch_tcgen05_twin},
     };
     probe_multiplier *launch = launchers[instruction->family][twin];
     if (!launch)
@@ -82,7 +83,7 @@ static moebit_status multiply(const probe_device *device, const probe_instructio
     moebit_dot_args args = *on_host;
     moebit_status status = stage_dot(&staging, &args, error);
     if (status == MOEBIT_OK)
-        status = launch_status(launch(&args), error);
+        status = launch_status(launch(&args, instruction->as_layer), error);
     return finish(&staging, status, error);
 }
 

@@ -15,7 +15,7 @@ typedef struct probe_launch {
     const char *fault; /* what the kernel itself reported, or NULL */
 } probe_launch;
 
-typedef probe_launch probe_multiplier(const moebit_dot_args *args);
+typedef probe_launch probe_multiplier(const moebit_dot_args *args, bool as_layer);
 typedef probe_launch probe_evaluator(const moebit_evaluate_args *args);
 
 MOEBIT_LINKAGE probe_multiplier probe_launch_mma;

@@ -35,7 +35,7 @@ static __global__ void mma_kernel(moebit_dot_args args)
 
 } // namespace moebit::probe
 
-probe_launch probe_launch_mma(const moebit_dot_args *args)
+probe_launch probe_launch_mma(const moebit_dot_args *args, bool)
 {
     using namespace moebit::probe;
     if (!HAS_FP8_MMA && moebit_dtype_size(args->a.dtype) == 1)

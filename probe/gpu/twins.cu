@@ -7,14 +7,14 @@
 
 using namespace moebit;
 
-probe_launch probe_launch_scaled_mma_twin(const moebit_dot_args *args)
+probe_launch probe_launch_scaled_mma_twin(const moebit_dot_args *args, bool as_layer)
 {
-    return probe::launch_scaled_mma<sm120::twin>(args);
+    return probe::launch_scaled_mma<sm120::twin>(args, as_layer);
 }
 
-probe_launch probe_launch_tcgen05_twin(const moebit_dot_args *args)
+probe_launch probe_launch_tcgen05_twin(const moebit_dot_args *args, bool as_layer)
 {
-    return probe::launch_tcgen05<sm100::twin>(args);
+    return probe::launch_tcgen05<sm100::twin>(args, as_layer);
 }
 
 probe_launch probe_launch_narrow_twin(const moebit_evaluate_args *args)

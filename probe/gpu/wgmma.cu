@@ -73,7 +73,7 @@ static void (*choose_kernel(const moebit_dot_args *args))(moebit_dot_args)
 
 } // namespace moebit::probe
 
-probe_launch probe_launch_wgmma(const moebit_dot_args *args)
+probe_launch probe_launch_wgmma(const moebit_dot_args *args, bool)
 {
     using namespace moebit::probe;
     const auto kernel = choose_kernel(args);

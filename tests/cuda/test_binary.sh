@@ -1,10 +1,11 @@
 #!/bin/sh
-# Checks that the library has the native Blackwell instructions for every target, and that the
-# kernels with them use no local memory, so spill nothing, and do not call into the driver.
+# Checks that the library has machine code of every kernel for both Blackwell families, and the
+# native instructions for every target. The kernels with those must use no local memory, so spill
+# nothing, must not call into the driver, and must have no FP64 in their tuned epilogue.
 # Usage: test_binary.sh LIBRARY TOOLKIT_BIN_DIR
 set -eu
 
-library=$1
+library=$(realpath "$1")
 # Some toolkits lack the two tools. The wheels nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm have them.
 wheels=$(python3 -c 'import nvidia; print(":".join(p + "/cu13/bin" for p in nvidia.__path__))' \
     2>/dev/null) || wheels=$2
@@ -39,15 +40,44 @@ expect() {
     done
 }
 
+# The kernel's own FP64 instructions. The functions that it calls come after it, and have the exact
+# activations and the slow path of division.
+fp64_in() {
+    awk -v kernel="$1" '
+        /Function :/ { inside = index($0, kernel); split("", called) }
+        /CALL\.REL/ { match($0, /0x[0-9a-f]+ *;/); called[substr($0, RSTART + 2, RLENGTH - 2)] = 1 }
+        match($1, /[1-9a-f][0-9a-f]*/) && (substr($1, RSTART, RLENGTH) " ;") in called { inside = 0 }
+        inside && /[[:space:]](DADD|DMUL|DFMA|DSETP)[.[:space:]]|\.F64/' "$work/code"
+}
+
+kernels_for() {
+    cuobjdump --dump-resource-usage "$library" |
+        awk -v target="$1" '/^arch = / { arch = $3 } arch == target && $1 == "Function" { print $2 }' | sort
+}
+
+kernels_for sm_80 >"$work/portable"
+for target in sm_100 sm_120; do
+    kernels_for $target | comm -13 - "$work/portable" | grep . && complain "these have only PTX"
+    [ -s "$work/portable" ] || complain "no portable kernel was found"
+    echo "$target: $(wc -l <"$work/portable") portable kernels have machine code"
+done
+
 for target in sm_100a sm_103a sm_120a sm_121a; do
-    cuobjdump --gpu-architecture $target --dump-sass "$library" >"$work/code"
+    # By name, since asking for sm_100a gives the code for sm_100 too.
+    (cd "$work" && cuobjdump --extract-elf $target.cubin "$library" >/dev/null)
+    for cubin in "$work"/*$target.cubin; do
+        cuobjdump --dump-sass "$cubin"
+    done >"$work/code"
     grep -q "code for $target\$" "$work/code" || complain "no code"
     case $target in
     sm_10*) expect experts_kernel UTCOMMA UTCQMMA UTCCP UTCBAR LDTM.16dp256bit ;;
     *) expect experts_kernel OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X \
         QMMA.SF.16832.F32.E2M1.E4M3.E8 QMMA.SF.16832.F32.E4M3.E4M3.E8 ;;
     esac
-    expect experts_kernel UBLKCP F2FP.SATFINITE.E2M1
+    expect experts_kernel UBLKCP F2FP.SATFINITE.E2M1 MUFU.EX2 MUFU.RCP ACQBULK
+    if fp64_in experts_kernel | head -n 5 | grep .; then
+        complain "the tuned epilogue has FP64"
+    fi
     expect streaming_kernel F2FP.SATFINITE.E2M1
     if grep -E '[[:space:]](LDL|STL)[.[:space:]]' "$work/code"; then
         complain "a kernel uses local memory"

@@ -67,8 +67,10 @@ static void instruction_descriptors_are_those_of_cutlass(void **)
 static void the_twin_refuses_what_a_kind_does_not_have(void **)
 {
     const uint32_t good = 0x08200480;
-    /* Sparse, a scale byte, E2M1 as mxf8f6f4 has it, transposed, N = 0, M = 64, K = 96. */
-    for (const uint32_t change : {4u, 2u << 4, 4u << 7, 1u << 15, 16u << 17, 12u << 24, 1u << 31})
+    /* Sparse, a scale byte, E2M1 as mxf8f6f4 has it, transposed, N = 0, M = 64, and
+     * K = 96 with N = 136. */
+    for (const uint32_t change :
+         {4u, 2u << 4, 4u << 7, 1u << 15, 16u << 17, 12u << 24, 1u << 31 | 1u << 17})
         assert_false(sm100::decoded_instruction(mma_kind::mxf4nvf4, good ^ change).valid);
     assert_false(sm100::decoded_instruction(mma_kind::mxf8f6f4, good).valid);
     /* wgmma's descriptor, and a swizzled tile that starts within the period. */

@@ -1,4 +1,5 @@
 /* The Blackwell kernels on their twins, in what `moebit selftest` does not reach. */
+#include "common/runtime/context.h"
 #include "tests/cuda/twins.h"
 #include "tests/support/layer.h"
 #include "tests/support/skip.h"
@@ -118,7 +119,7 @@ TEST(the_weights_keep_their_size_and_take_other_numerics)
         assert_ok(moebit_weights_create(context, &l.weights, &weights));
         const size_t given = bytes_of(l.weights.w13) + bytes_of(l.weights.w13_scale) +
                              bytes_of(l.weights.w2) + bytes_of(l.weights.w2_scale);
-        assert_in_range(moebit_weights_bytes(weights), given, given + given / 50);
+        assert_in_range(moebit_weights_bytes(weights), given, given + 4096);
         moebit_weights_destroy(context, weights);
     }
 }
@@ -171,6 +172,28 @@ TEST(first_use_finds_hardware_unlike_the_kernels_idea_of_it)
     assert_as_on_cpu(native_pairs[0], 5, "blackwell");
 }
 
+TEST(one_result_of_ex2_unlike_the_model_keeps_the_instructions_out)
+{
+    assert_null(strstr(compare_approximations(context), "ex2"));
+    assert_non_null(context->backend.fused_layer);
+    plant_in_twins(context, TWINS_OTHER_EX2);
+    assert_non_null(strstr(compare_approximations(context), "ex2 and rcp in software"));
+    assert_null(context->backend.fused_layer);
+    for (int i = 0; i < COUNT(native_pairs); i++)
+        assert_as_on_cpu(native_pairs[i], 5, "blackwell");
+}
+
+TEST(the_sign_of_a_scale_does_not_reach_the_instructions)
+{
+    layer l = on_cpu(native_pairs[0], 5, "blackwell");
+    for (size_t i = 0; i < bytes_of(l.weights.w2_scale); i++)
+        ((uint8_t *)l.weights.w2_scale.data)[i] |= 0x80;
+    plant_in_twins(context, TWINS_MIND_SIGNS_OF_SCALES);
+    const device_layer on = to_device(&l);
+    assert_ok(moebit_moe(context, &on.moe));
+    assert_same_y(on, &l);
+}
+
 /* This also shows that the layer runs on the native kernels. */
 TEST(a_later_fault_is_reported_once)
 {
@@ -207,6 +230,8 @@ int main(void)
         ON_TWINS(the_weights_keep_their_size_and_take_other_numerics),
         ON_TWINS(the_layer_replays_from_a_graph),
         ON_TWINS(first_use_finds_hardware_unlike_the_kernels_idea_of_it),
+        ON_TWINS(one_result_of_ex2_unlike_the_model_keeps_the_instructions_out),
+        ON_TWINS(the_sign_of_a_scale_does_not_reach_the_instructions),
         ON_TWINS(a_later_fault_is_reported_once),
     };
     cpu = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);

@@ -7,9 +7,17 @@
 void plant_in_twins(moebit_context *twins, twin_fault fault)
 {
     using planted = moebit::blackwell::planted_fault;
-    const planted faults[] = {planted::none, planted::reversed_scales, planted::coarse_sums,
-                              planted::lost_commit};
+    const planted faults[] = {planted::none,        planted::reversed_scales,
+                              planted::coarse_sums, planted::lost_commit,
+                              planted::other_ex2,   planted::signed_scales};
     moebit::state_of(twins)->native->planted = faults[fault];
+}
+
+const char *compare_approximations(moebit_context *twins)
+{
+    return moebit::blackwell::check_approximations(twins)
+               ? moebit::state_of(twins)->native->kernels.name
+               : nullptr;
 }
 
 void shrink_gpu(moebit_context *twins, int multiprocessors, int shared_bytes)

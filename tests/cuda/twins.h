@@ -13,9 +13,14 @@ typedef enum twin_fault {
     TWINS_REVERSE_SCALES,
     TWINS_SUM_COARSELY,
     TWINS_LOSE_COMMITS,
+    TWINS_OTHER_EX2,
+    TWINS_MIND_SIGNS_OF_SCALES,
 } twin_fault;
 
 void plant_in_twins(moebit_context *twins, twin_fault fault);
+
+/* Repeats the comparison that a new context makes. Gives the kernels' name, or NULL. */
+const char *compare_approximations(moebit_context *twins);
 
 /* As if the GPU were that small. */
 void shrink_gpu(moebit_context *twins, int multiprocessors, int shared_bytes);

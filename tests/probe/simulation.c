@@ -41,12 +41,20 @@ static moebit_status multiply(const probe_device *device, const probe_instructio
     if (simulated.alter_plan)
         simulated.alter_plan(&plan);
     for (int64_t row = 0; row < args->d.shape[0]; row++) {
-        moebit_factor a[MOEBIT_DOT_SPAN] = {0}, b[MOEBIT_DOT_SPAN] = {0};
+        moebit_factor a[MOEBIT_LONG_STEP] = {0}, b[MOEBIT_LONG_STEP] = {0};
         moebit_dot_sum sum;
         decode_row(args->a_format, &args->a, &args->a_scale, &plan, row, a);
         decode_row(args->b_format, &args->b, &args->b_scale, &plan, row, b);
-        moebit_dot_start(&plan, &sum, ((const float *)args->c.data)[row]);
-        moebit_dot_feed(&plan, &sum, a, b, 0, (moebit_interval_scales){1, 1});
+        const float c = ((const float *)args->c.data)[row];
+        if (simulated.fours_without_c) {
+            plan.model.term_products = 16;
+            for (int k = 0; k < plan.depth; k++)
+                if (fabs(a[k].value * b[k].value) > 2 * fabsf(c))
+                    plan.model.term_products = 4;
+        }
+        moebit_dot_start(&plan, &sum, c);
+        for (int k = 0; k < plan.depth; k += MOEBIT_DOT_SPAN)
+            moebit_dot_feed(&plan, &sum, a + k, b + k, k, (moebit_interval_scales){1, 1});
         ((float *)args->d.data)[row] = moebit_dot_result(&sum);
     }
     return deliver(&args->d);

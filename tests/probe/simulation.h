@@ -12,6 +12,7 @@ typedef struct simulation {
     void (*alter_plan)(moebit_dot_plan *plan);
     void (*alter_results)(const moebit_tensor *results);
     const char *trapping; /* an instruction that fails */
+    bool fours_without_c; /* FlashInfer's model: sums of 4 are cut unless c is the largest term */
 } simulation;
 
 extern simulation simulated;

@@ -152,6 +152,36 @@ TEST(the_least_change_of_any_parameter_is_noticed_and_measured)
     }
 }
 
+TEST(sums_of_4_are_told_from_sums_of_16)
+{
+    for (int four = 0; four < 2; four++) {
+        simulate(100);
+        simulated.fours_without_c = four;
+        tally = (probe_tally){0};
+        const probe_finding finding = measure_named("tcgen05-nvfp4", 0);
+        assert_int_equal(tally.fp4_term_products, four ? 4 : 16);
+        assert_true(four ? finding.differing >= 20 : finding.differing == 0);
+    }
+}
+
+static void step_by_64(moebit_dot_plan *plan)
+{
+    plan->tile = 0;
+    plan->model.products = 64;
+}
+
+TEST(a_step_of_96_is_told_from_one_of_64_and_one_of_32)
+{
+    simulate(103);
+    probe_finding finding = measure_named("tcgen05-nvfp4-k96", 0);
+    assert_int_equal(finding.outcome, PROBE_AGREES);
+    expect_fit(&finding.fit, MOEBIT_READ_GROUPED, (int[]){96, 16, 35, 23, HIDDEN});
+    simulated.alter_plan = step_by_64;
+    finding = measure_named("tcgen05-nvfp4-k96", 0);
+    assert_int_equal(finding.outcome, PROBE_DIFFERS);
+    expect_fit(&finding.fit, MOEBIT_READ_GROUPED, (int[]){64, 16, 35, 23, HIDDEN});
+}
+
 static void align_on_products(moebit_dot_plan *plan)
 {
     plan->reading = MOEBIT_READ_NATIVE;
@@ -201,6 +231,8 @@ int main(void)
         cmocka_unit_test(the_answer_does_not_come_from_the_capability),
         cmocka_unit_test(the_published_parameters_are_found),
         cmocka_unit_test(the_least_change_of_any_parameter_is_noticed_and_measured),
+        cmocka_unit_test(sums_of_4_are_told_from_sums_of_16),
+        cmocka_unit_test(a_step_of_96_is_told_from_one_of_64_and_one_of_32),
         cmocka_unit_test(another_rule_with_other_parameters_is_measured),
         cmocka_unit_test(what_no_parameter_explains_is_reported_as_such),
     };
