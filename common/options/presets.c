@@ -1,4 +1,4 @@
-/* The presets, each in one block. docs/numerics.md gives the evidence for their choices. */
+/* The presets, each in one block. docs/reference/numerics.md gives the evidence for their choices. */
 #include "common/options/presets.h"
 
 #define RULES(...)                                      \

@@ -118,7 +118,7 @@ moebit_status moebit_family_find(const moebit_checkpoint *checkpoint, const moeb
         family->type = row_named(rows, nested);
     if (!family->type)
         return unsupported("model_type is \"%.60s\", a family that moebit does not know; describe "
-                           "it in a file, as docs/checkpoints.md shows",
+                           "it in a file, as docs/reference/checkpoints.md shows",
                            type);
     MOEBIT_PROPAGATE(append(family, json_object_get(rows->own, COMMON), error));
     MOEBIT_PROPAGATE(inherit(family, *rows, family->type, 0, error));

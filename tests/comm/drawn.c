@@ -10,7 +10,7 @@ enum {
     LEAST_COMPARED = 120
 };
 
-/* The limits that docs/ranks.md states. Any other refusal is a fault. */
+/* The limits that docs/how-to/run-across-ranks.md states. Any other refusal is a fault. */
 static const char *const limits[] = {"holds all experts",
                                      "runs from quantize or gemm1",
                                      "too few for",

@@ -58,7 +58,7 @@ METHODS = (
 )
 OWN = {"as_b200", "install", "uninstall", "set_numerics"}
 ELSEWHERE = "flashinfer:trtllm_mxint4"  # FlashInfer has these in fused_moe alone
-# What engines pass to other releases, and docs/flashinfer.md lists.
+# What engines pass to other releases, and docs/how-to/replace-flashinfer.md lists.
 FURTHER = {
     "trtllm_fp4_block_scale_routed_moe": {"tile_tokens_dim"},
     "cute_dsl_fused_moe_nvfp4": {
