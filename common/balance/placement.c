@@ -1,3 +1,7 @@
+/* Rebalancing has three steps, in fp32: pack the groups of experts onto the nodes, give each spare
+ * slot of a node to its expert with the largest load per replica, and pack the node's slots onto
+ * its ranks. To pack is to fill bins with equally many items: by falling weight, each goes to the
+ * lightest bin with room. Ties go to the lower index, and with one item a bin, item i goes to i. */
 #include "common/balance/placement.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* One step of a tensor core, d = c + sum a[k] b[k]: terms are cut toward zero to a common grid,
- * added exactly, and the sum is cut again. docs/reference/numerics.md gives the evidence for each model. */
+ * added exactly, and the sum is cut again. docs/explanation/status.md has the evidence. */
 #ifndef MOEBIT_NUMERICS_MMA_H
 #define MOEBIT_NUMERICS_MMA_H
 

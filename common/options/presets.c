@@ -1,4 +1,5 @@
-/* The presets, each in one block. docs/reference/numerics.md gives the evidence for their choices. */
+/* The presets, each in one block. docs/explanation/status.md gives the evidence for their choices.
+ */
 #include "common/options/presets.h"
 
 #define RULES(...)                                      \

@@ -25,8 +25,8 @@ MOEBIT_API moebit_status moebit_checkpoint_open(const char *directory,
 /* NULL is allowed. */
 MOEBIT_API void moebit_checkpoint_close(moebit_checkpoint *checkpoint);
 
-/* Reads a JSON file that describes model families, as docs/reference/checkpoints.md defines it. Its rows come
- * before the library's own. A checkpoint takes one such file. */
+/* Reads a JSON file that describes model families, as docs/reference/checkpoints.md defines it. Its
+ * rows come before the library's own. A checkpoint takes one such file. */
 MOEBIT_API moebit_status moebit_checkpoint_add_families(moebit_checkpoint *checkpoint,
                                                         const char *path, moebit_error *error);
 

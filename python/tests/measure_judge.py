@@ -1,6 +1,6 @@
 """Counts the judge's verdicts on correct and on faulty PyTorch layers, from y alone.
 
-docs/how-to/validate-a-kernel.md has the figures. The judge's limits were set with --tuning, which takes other
+docs/explanation/status.md has the figures. The judge's limits were set with --tuning, which takes other
 seeds and other faults.
 """
 

@@ -1,4 +1,4 @@
-/* What a rank reads and sends: its own experts, and the bytes that docs/how-to/run-across-ranks.md gives. */
+/* A rank reads its own experts, and sends the bytes that docs/how-to/run-across-ranks.md gives. */
 #include "tests/comm/split.h"
 #include "tests/comm/suites.h"
 

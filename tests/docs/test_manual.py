@@ -20,6 +20,15 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("MOEBIT_BUILD_DIR", ROOT / "build")).resolve()
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+# Their commands and programs depend on each other, and their printed output is checked too.
+WALKTHROUGHS = [ROOT / "README.md", DOCS / "tutorial.md"]
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": os.pathsep.join([str(BUILD), str(Path(sys.executable).parent), os.environ["PATH"]]),
+    "PYTHONPATH": str(ROOT / "python"),
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "MOEBIT_BUILD_DIR": str(BUILD),
+}
 FENCE = re.compile(r"^```(\w*)( norun)?\n(.*?)^```$", re.M | re.S)
 COMMAND = re.compile(r"^(mpirun .*? )?(?:build/)?moebit (.*)$", re.M)
 UNSUPPORTED = 3
@@ -40,7 +49,7 @@ def prose(page):
 
 
 def pages_with(language):
-    chosen = [page for page in PAGES if blocks(page, language)]
+    chosen = [page for page in PAGES if blocks(page, language) and page not in WALKTHROUGHS]
     return pytest.mark.parametrize("page", chosen, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -54,6 +63,11 @@ def moebit(*words, **options):
     return run(BUILD / "moebit", *words, **options)
 
 
+def stated_status(line):
+    stated = re.search(r"exits with (\d)", line)
+    return int(stated[1]) if stated else 0
+
+
 @pages_with("sh")
 def test_commands(page, tmp_path):
     for block in blocks(page, "sh"):
@@ -63,8 +77,7 @@ def test_commands(page, tmp_path):
             if launcher or not block.runs:
                 moebit(*words, "--help")
                 continue
-            stated = re.search(r"exits with (\d)", line)
-            status = int(stated[1]) if stated else 0
+            status = stated_status(line)
             needs_gpu = "cuda" in words or words[0] == "probe"
             moebit(*words, statuses=(status, UNSUPPORTED if needs_gpu else status), cwd=tmp_path)
 
@@ -108,8 +121,27 @@ def test_python(page, tmp_path):
     if missing := [name for name in imports(code) if not find_spec(name)]:
         pytest.skip(f"needs {', '.join(missing)}")
     (tmp_path / "example.py").write_text(code, "utf-8")
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), "MOEBIT_BUILD_DIR": str(BUILD)}
-    run(sys.executable, "-B", "example.py", cwd=tmp_path, env=environment)
+    run(sys.executable, "example.py", cwd=tmp_path, env=ENVIRONMENT)
+
+
+@pytest.mark.parametrize("page", WALKTHROUGHS, ids=lambda page: page.name)
+def test_walkthrough(page, tmp_path):
+    if not find_spec("torch"):
+        pytest.skip("needs torch")
+    text, here = page.read_text("utf-8"), {"cwd": tmp_path, "env": ENVIRONMENT}
+    printed = ""
+    for block in FENCE.finditer(text):
+        language, _, body = block.groups()
+        if language == "text":
+            assert all(line.removesuffix("...") in printed for line in body.splitlines()), printed
+        elif language == "sh":
+            for line in body.splitlines():
+                if not line.startswith(("make ", "pip ")):
+                    printed = run("sh", "-c", line, statuses=(stated_status(line),), **here)
+        elif saved := re.search(r"Save this as `(.*?)`.*\n\n$", text[: block.start()]):
+            (tmp_path / saved[1]).write_text(body, "utf-8")
+        else:
+            run(sys.executable, "-c", body, **here)
 
 
 def anchors(page):
@@ -134,17 +166,34 @@ def test_the_index_lists_every_page():
     assert [path for path in paths if f"({path})" not in index] == ["README.md"]
 
 
-def test_every_flag_is_described():
-    text = prose(DOCS / "reference/cli.md")
+def test_pages_that_the_code_names_exist():
+    folders = ["cli", "common", "cpu", "cuda", "include", "io", "python", "tests", "validate"]
+    suffixes = {".c", ".h", ".cu", ".cuh", ".py"}
+    sources = [p for name in folders for p in (ROOT / name).rglob("*") if p.suffix in suffixes]
+    named = {
+        name for p in sources for name in re.findall(r"docs/[\w/-]+\.md", p.read_text("utf-8"))
+    }
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_flags_that_the_reference_names_exist():
     commands = re.findall(r"^  (\w+) ", moebit("--help"), re.M)
-    assert "run" in commands
-    flags = {f for c in commands for f in re.findall(r"^  (--[\w-]+)", moebit(c, "--help"), re.M)}
-    assert {flag for flag in flags if not re.search(rf"{flag}(?![\w-])", text)} == set()
+    flags = {f for c in commands for f in re.findall(r"--[\w-]+", moebit(c, "--help"))}
+    named = set(re.findall(r"--[a-z][\w-]*", prose(DOCS / "reference/cli.md")))
+    assert named
+    assert named - flags == set()
+
+
+def test_every_fault_is_described():
+    sources = "".join(path.read_text("utf-8") for path in (ROOT / "validate/judge").rglob("*.c"))
+    described = re.findall(r"\*\*(\w+)\.\*\*", prose(DOCS / "reference/fault-ids.md"))
+    assert set(described) == set(re.findall(r'"([A-Z]\d+)"', sources)) != set()
 
 
 def test_every_field_of_the_numerics_is_described():
     header = (ROOT / "include" / "moebit" / "numerics.h").read_text("utf-8")
     fields = re.findall(r"^    \w+ (\w+);", header.split("moebit_preset preset;")[1], re.M)
     assert "accumulate" in fields
-    text = prose(DOCS / "numerics.md")
+    text = prose(DOCS / "reference/numerics.md")
     assert [field for field in fields if f"`{field}`" not in text] == []

@@ -11,7 +11,7 @@
  * seeds, which give other ties. */
 #define COSTLY_SPACING 13
 
-/* With these, the results must be the ones that the README and docs/how-to/validate-a-kernel.md give. */
+/* With these, the results must be those of the README and docs/explanation/status.md. */
 enum {
     DEFAULT_SEED = 500,
     DEFAULT_VARIANTS = 500,

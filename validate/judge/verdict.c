@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-/* docs/how-to/validate-a-kernel.md tells how these were set. */
+/* docs/explanation/how-the-judge-decides.md explains these. */
 #define DOUBTFUL 1.1f     /* times a row's allowance; beyond it the row is wrong */
 #define HIDDEN 2.0f       /* likewise: a fault before the quantizer is in part taken for flips */
 #define MOST_HIDDEN 0.05f /* a result in which more could hide is undecided */

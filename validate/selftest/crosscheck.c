@@ -1,3 +1,9 @@
+/* One drawn case on every backend. An invalid case must be refused by all of them.
+ *
+ * Outputs start as poison between guard bytes, and inputs must come back unchanged. Half of the
+ * small cases get row strides, and pointers that are aligned to one element only. A layer runs with
+ * all its intermediates and with none, since backends fuse stages only then. In a large case the
+ * best CPU path gives the expected bits, and `ref` and the portable path check its first tokens. */
 #include "validate/selftest/selftest.h"
 
 #include "io/safetensors.h"

@@ -1,4 +1,8 @@
-/* Tokens that every recipe quantizes to the same values, although they lie off the grid. */
+/* Tokens that every recipe quantizes to the same values, although they lie off the grid.
+ *
+ * There are up to 64 patterns, which further tokens repeat with other routes. Where the format
+ * allows, a token begins and ends with 16 large values, its ballast. Their products cancel in an
+ * fp32 sum but not in a 16-bit one, which exposes a kernel that accumulates in 16 bits. */
 #include "validate/generate/strict/strict.h"
 
 #include "common/numerics/recipe.h"
