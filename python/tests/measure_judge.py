@@ -1,7 +1,7 @@
 """Counts the judge's verdicts on correct and on faulty PyTorch layers, from y alone.
 
-docs/explanation/status.md has the figures. The judge's limits were set with --tuning, which takes other
-seeds and other faults.
+docs/explanation/status.md has the figures. The judge's limits were set with --tuning, which takes
+other seeds and other faults.
 """
 
 import argparse
