@@ -43,6 +43,7 @@ def _flashinfer_rows(device: str, options: argparse.Namespace) -> Iterator[Row]:
     torch = importlib.import_module("torch")
     utils = importlib.import_module("flashinfer.utils")
     major = utils.get_compute_capability(torch.device(device))[0]
+    seen: set[str] = set()
     for case_name, _, case in suite(seed=options.seed):
         calls = invocations(case)
         if not calls:
@@ -60,7 +61,9 @@ def _flashinfer_rows(device: str, options: argparse.Namespace) -> Iterator[Row]:
             except Exception as error:  # FlashInfer's compiler and kernels raise many kinds
                 yield Row.raised(case_name, title, error)
                 continue
-            yield Row.judged(case_name, title, made, options.exact, options.output, options.keep)
+            keep = options.keep and title not in seen
+            seen.add(title)
+            yield Row.judged(case_name, title, made, options.exact, options.output, keep)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,7 +90,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--exact", action="store_true", help="demand the bits of moebit's models")
         add("--json", action="store_true", help="print an object on each line")
         add("--stand-in", action="store_true", help="use moebit.flashinfer, which needs no GPU")
-    flashinfer.add_argument("--keep", action="store_true", help="save the cases that pass too")
+    flashinfer.add_argument(
+        "--keep", action="store_true", help="also save each function's first case"
+    )
     source = vllm.add_mutually_exclusive_group()
     source.add_argument("checkpoint", nargs="?", type=Path, help="a folder; default: tiny ones")
     source.add_argument("--only", action="append", metavar="TEXT", help="the tiny ones so named")

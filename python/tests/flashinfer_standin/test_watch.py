@@ -129,7 +129,7 @@ def test_validate_names_a_fault_and_saves_its_case(tmp_path, capsys, monkeypatch
     assert moebit.Case.load(saved).judge(causes=False).verdict == "wrong"
 
 
-def test_validate_keeps_the_cases_that_pass_if_asked(tmp_path, one_case):
+def test_validate_keeps_cases_that_pass_if_asked(tmp_path, one_case):
     assert validate.main(["flashinfer", "--keep", "-o", str(tmp_path)]) == 0
     verdicts = {moebit.Case.load(path).judge().verdict for path in tmp_path.glob("*.safetensors")}
     assert verdicts == {"identical"}
