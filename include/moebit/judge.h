@@ -56,7 +56,7 @@ typedef struct moebit_judgement {
     int32_t cause_count;
 } moebit_judgement;
 
-/* A case with a `compare` rule gets the verdict of moebit_case_check. Any other is searched for a
+/* A case with a `compare` rule must also pass moebit_case_check. A result is searched for a
  * legitimate variant that explains it. `options` may be NULL. A wrong result is a verdict and not
  * a failure; on failure `*judgement` is NULL. */
 MOEBIT_API moebit_status moebit_judge(moebit_context *context, const moebit_file *file,

@@ -77,7 +77,7 @@ def layer_arguments(
     keys = {"weight_layout" if k == "w13_layout" else k: v for k, v in case.metadata.items()}
     known = (WEIGHTS_KEYS | CALL_KEYS | PART_KEYS.keys() | set(further)) - _OF_BATCH
     others = keys.keys() - known - _OF_BATCH - _ELSEWHERE - fields_of("numerics").keys()
-    unread = [key for key in others if _is_key(key, keys[key])]
+    unread = [key for key in others if not key.startswith("user.") and _is_key(key, keys[key])]
     for name in (*unread, *{"physical_to_logical"} & case.tensors.keys()):
         raise UnsupportedError(f"a Layer cannot follow the case's {name}; Case.run does")
     arguments = {key: _parsed(key, value) for key, value in keys.items() if key in known}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
+from moebit import _file
 from moebit._arrays import Array, DType, shape_of
 from moebit._call import Call
 from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import integer
-from moebit._library import headers
+from moebit._library import c, checked, headers
 from moebit._numerics import NumericsLike
 
 if TYPE_CHECKING:
@@ -50,7 +52,23 @@ class Routes(NamedTuple):
     topk_weights: Array
 
 
+@functools.cache
+def _expect_method_allows(method: str, key: str, value: str) -> None:
+    """The struct cannot tell a default from a statement, but a case can."""
+    keys = {"moebit": "1", "op": "route", "top_k": "1", "routing_method": method, key: value}
+    try:
+        with _file.as_file(keys, {}) as handle:
+            checked(c.case_check_inputs, handle)
+    except InvalidError as error:
+        raise InvalidError(str(error).partition(" (`moebit upgrade`")[0]) from None
+
+
 def route_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(method := options.get("routing_method"), str):
+        if options.get("renormalize"):
+            _expect_method_allows(method, "renormalize", "1")
+        if isinstance(scoring := options.get("scoring"), str):
+            _expect_method_allows(method, "scoring", scoring)
     return {ROUTE_FIELDS.get(key, key): value for key, value in options.items()}
 
 

@@ -159,6 +159,45 @@ def test_a_rule_does_not_hide_a_token(case):
     assert case.replace(compare="rel_l2:0.4").with_results({"y": y}).judge().verdict == "wrong"
 
 
+def test_a_loose_rule_does_not_replace_the_judge(case):
+    y = y_of(case.replace(activation="gelu"))
+    judgement = case.replace(compare="rel_l2:0.5").with_results({"y": y}).judge()
+    assert judgement.verdict == "wrong" and judgement.causes[0].id == "A4"
+    y = y_of(case.replace(gemm1_out="bf16"))
+    assert case.replace(compare="rel_l2:0.5").with_results({"y": y}).judge().verdict == "consistent"
+
+
+@pytest.mark.parametrize("name", ["swiglu_alpha", "swiglu_beta", "swiglu_limit"])
+def test_a_tensor_does_not_override_a_key(name):
+    case = moebit.Case.generate("moe", activation="swiglu_oai", swiglu_limit=7)
+    both = case.replace(**{name: np.full(len(case["w13"]), 0.5, "f")})
+    with pytest.raises(moebit.InvalidError, match=f"{name} has no effect as a key"):
+        both.run()
+    assert not np.array_equal(y_of(both.upgrade()), y_of(case))
+
+
+@pytest.mark.parametrize(
+    ("method", "stated"),
+    [
+        ("default", {"renormalize": True}),
+        ("sigmoid", {"renormalize": True}),
+        ("llama4", {"scoring": "softmax"}),
+        ("logit_bias_sigmoid", {"renormalize": True}),
+        ("logit_bias_sigmoid_renorm", {"scoring": "softmax"}),
+    ],
+)
+def test_a_stated_default_may_not_contradict_the_method(method, stated):
+    logits = np.eye(4, dtype="f")
+    with pytest.raises(moebit.InvalidError, match="no effect under routing_method"):
+        moebit.route(logits, 2, routing_method=method, **stated)
+    moebit.route(logits, 2, routing_method="renormalize_naive", **stated)
+
+
+def test_a_layer_passes_over_the_users_names(case):
+    noted = case.replace(**{"user.step": 3, "user.mask": np.ones(2, "f")})
+    assert np.array_equal(y_of(noted), y_of(case))
+
+
 def test_undecided_is_no_pass(case, monkeypatch):
     judgement = case.run().judge()
     judgement.verdict = "undecided"

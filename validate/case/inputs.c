@@ -143,11 +143,12 @@ static moebit_status remove_drawn(void *user, const moebit_unread *found, moebit
     const edit *job = user;
     if (found->tensor || !job->stated || !moebit_file_get(job->stated, found->name))
         return take_out(job->file, found, error);
-    /* The factor of a strict case has gone into its weights. */
+    /* The factor of a strict case has gone into its weights, and its constants into tensors. */
     const bool in_weights = strcmp(found->name, "routed_scaling_factor") == 0 &&
                             moebit_file_get(job->file, MOEBIT_INPUTS_KEY) &&
                             moebit_file_find(job->file, "topk_weights");
-    return in_weights ? set_aside(user, found, error) : MOEBIT_OK;
+    const bool in_tensor = moebit_file_find(job->file, found->name) != NULL;
+    return in_weights || in_tensor ? set_aside(user, found, error) : MOEBIT_OK;
 }
 
 static moebit_status edit_unread(edit job, visit *act, moebit_error *error)

@@ -4,6 +4,7 @@
 
 #include "common/runtime/sized.h"
 #include "io/c_environment.h"
+#include "io/safetensors.h"
 #include "validate/judge/check.h"
 #include "validate/judge/complete.h"
 #include "validate/judge/stages.h"
@@ -185,9 +186,9 @@ static moebit_status judge_case(moebit_judge_state *judge, moebit_file *file, re
     return judge->status;
 }
 
-moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
-                           const moebit_judge_options *options, moebit_judgement **judgement,
-                           moebit_error *error)
+static moebit_status judge_as_stated(moebit_context *context, const moebit_file *file,
+                                     const moebit_judge_options *options,
+                                     moebit_judgement **judgement, moebit_error *error)
 {
     *judgement = NULL;
     moebit_judge_state judge = {context, .task = "reading", .error = error};
@@ -211,5 +212,37 @@ moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
         *judgement = &whole->judgement;
     else
         moebit_judgement_destroy(&whole->judgement);
+    return status;
+}
+
+static moebit_status judge_without_rules(moebit_context *context, const moebit_file *file,
+                                         const moebit_judge_options *options,
+                                         moebit_judgement **judgement, moebit_error *error)
+{
+    static const char *const keys[] = {"compare", "compare_matched", "matched_intermediate"};
+    moebit_file *bare = NULL;
+    moebit_status status = moebit_file_alias(file, &bare, error);
+    for (size_t i = 0; status == MOEBIT_OK && i < sizeof keys / sizeof *keys; i++)
+        status = moebit_file_set(bare, keys[i], NULL, error);
+    if (status == MOEBIT_OK)
+        status = judge_as_stated(context, bare, options, judgement, error);
+    moebit_file_close(bare);
+    return status;
+}
+
+moebit_status moebit_judge(moebit_context *context, const moebit_file *file,
+                           const moebit_judge_options *options, moebit_judgement **judgement,
+                           moebit_error *error)
+{
+    MOEBIT_PROPAGATE(judge_as_stated(context, file, options, judgement, error));
+    if ((*judgement)->verdict != MOEBIT_VERDICT_CONSISTENT || !moebit_file_get(file, "compare"))
+        return MOEBIT_OK;
+    /* A rule can only add a demand: a result within its bound may still have a fault. */
+    moebit_judgement *unruled = NULL;
+    moebit_status status = judge_without_rules(context, file, options, &unruled, error);
+    const bool stands = status == MOEBIT_OK && unruled->verdict != MOEBIT_VERDICT_WRONG;
+    moebit_judgement_destroy(stands ? unruled : *judgement);
+    if (!stands)
+        *judgement = unruled;
     return status;
 }

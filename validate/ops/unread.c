@@ -149,10 +149,12 @@ static void contradicted_by_router(const moebit_file *file, const moebit_route_a
                                    moebit_unread *found)
 {
     const moebit_method_traits traits = moebit_method_traits_of(route->method);
-    const bool unnormalized =
-        traits.weight_rule == MOEBIT_WEIGHT_SCORE || traits.weight_rule == MOEBIT_WEIGHT_SIGMOID;
-    const bool sigmoid =
-        traits.score == MOEBIT_SCORE_SIGMOID || traits.weight_rule == MOEBIT_WEIGHT_SIGMOID;
+    const bool unnormalized = traits.weight_rule == MOEBIT_WEIGHT_SCORE ||
+                              traits.weight_rule == MOEBIT_WEIGHT_SIGMOID ||
+                              traits.weight_rule == MOEBIT_WEIGHT_SCALED;
+    const bool sigmoid = traits.score == MOEBIT_SCORE_SIGMOID ||
+                         traits.score == MOEBIT_SCORE_LATE_SIGMOID ||
+                         traits.weight_rule == MOEBIT_WEIGHT_SIGMOID;
     const moebit_optional_argument rows[] = {
         {"renormalize", MOEBIT_METHOD_RENORMALIZE,
          unnormalized && moebit_file_get(file, "renormalize"), NULL},
@@ -161,6 +163,22 @@ static void contradicted_by_router(const moebit_file *file, const moebit_route_a
     };
     moebit_unread_by_choice(found, "routing_method", (int)route->method, moebit_method_value_reads,
                             rows);
+}
+
+/* A separate shared expert inherits the key, and so reads it. */
+static void overridden_by_tensor(const moebit_file *file, const moebit_settings *settings,
+                                 moebit_unread *found)
+{
+    if (moebit_file_find(file, "shared_w13"))
+        return;
+    for (int i = 0; i < settings->fields.count; i++) {
+        const moebit_field *field = &settings->fields.at[i];
+        moebit_unread_key(found,
+                          field->type == MOEBIT_FIELD_REAL && moebit_file_get(file, field->name) &&
+                              moebit_file_find(file, field->name) &&
+                              moebit_find_tensor(&settings->fields, field->name),
+                          field->name, "as a key beside the tensor of that name; give one of them");
+    }
 }
 
 static void unread_numerics(const moebit_file *file, const moebit_settings *settings,
@@ -216,6 +234,7 @@ static void find_unread(const moebit_file *file, const moebit_settings *settings
         return;
     if (route)
         contradicted_by_router(file, route, found);
+    overridden_by_tensor(file, settings, found);
     unread_numerics(file, settings, found);
 }
 
