@@ -12,11 +12,13 @@ namespace moebit
 constexpr int tile_routes = 16;
 constexpr int piece_cols = 32;
 constexpr int staged_cols = 4 * piece_cols;
-constexpr int16_t zero_exponent = -10000; /* so that a product of zero is never the largest */
+/* In place of exponents: a product of zero is never the largest, and one that is not finite is. */
+constexpr int zero_exponent = -5000, special_exponent = 16000;
 
 struct alignas(16) factors {
     double values[piece_cols];
     uint32_t exponents[piece_cols / 2]; /* two to a word */
+    uint32_t signs;
 };
 
 /* Over the words first, first + stride, ... of the exponents. */
@@ -32,50 +34,69 @@ static __device__ __forceinline__ int largest_exponent(const factors &a, const f
     return max(static_cast<int>(pair) >> 16, int{static_cast<int16_t>(pair)});
 }
 
-/* moebit_mma_step(). Terms of each sign are added toward zero to a number whose last bit is the
- * grid's, which cuts them; infinities and NaN take care of themselves. */
-class step_sum
-{
-    double above, below;
+/* One step of moebit_mma_step(). Adding a magnitude toward zero to `rounder`, whose last bit is the
+ * grid's, cuts it and leaves its units in the low bits. */
+struct step_grid {
+    double rounder;
 
-  public:
-    __device__ step_sum(const moebit_mma_model &model, int top, float c)
+    __device__ step_grid(const moebit_mma_model &model, int top, float c)
     {
         top = max(top, c != 0 ? moebit_align_exponent(c, -126) : model.least_exponent);
-        above = moebit_pow2_double(top - model.grid_bits + 52);
-        below = -above;
-        add(c, 1);
+        rounder = moebit_pow2_double(top - model.grid_bits + 52);
     }
 
-    __device__ __forceinline__ void add(double a, double b)
+    __device__ __forceinline__ double cut(double term) const
     {
-        asm("{\n.reg .pred negative;\nsetp.ne.b32 negative, %4, 0;\n"
-            "@!negative fma.rz.f64 %0, %2, %3, %0;\n@negative fma.rz.f64 %1, %2, %3, %1;\n}"
-            : "+d"(above), "+d"(below)
-            : "d"(a), "d"(b), "r"((__double2hiint(a) ^ __double2hiint(b)) & MOEBIT_SIGN_BIT));
+        return copysign(__dadd_rz(fabs(term), rounder) - rounder, term);
     }
 
-    __device__ float cut(const moebit_mma_model &model) const
+    __device__ __forceinline__ uint32_t units_of(double a, double b) const
     {
-        const double sum = above + below;
-        if (!(fabs(sum) < 0x1p128))
-            return moebit_canonical(static_cast<float>(sum));
-        const uint32_t bits = moebit_bits(__double2float_rz(sum));
-        return moebit_float(bits & ~0u << (23 - model.result_bits)) + 0.0f;
+        return __double2loint(__fma_rz(fabs(a), fabs(b), rounder));
+    }
+
+    __device__ __forceinline__ double difference(uint32_t above, uint32_t below) const
+    {
+        const int high = __double2hiint(rounder);
+        return __hiloint2double(high, above) - __hiloint2double(high, below);
     }
 };
 
+static __device__ __forceinline__ float cut_sum(const moebit_mma_model &model, double sum)
+{
+    if (!(fabs(sum) < 0x1p128))
+        return moebit_canonical(static_cast<float>(sum));
+    const uint32_t bits = moebit_bits(__double2float_rz(sum));
+    return moebit_float(bits & ~0u << (23 - model.result_bits)) + 0.0f;
+}
+
+/* With 25 bits of grid or fewer, 32 products have fewer than 2^32 units. */
 template <int words, int stride = 1>
 static __device__ __forceinline__ float step(const moebit_mma_model &model, const factors &a,
                                              const factors &b, int first, float c)
 {
-    step_sum sum(model, largest_exponent<words, stride>(a, b, first), c);
+    const auto column = [&](int i) { return 2 * (first + i / 2 * stride) + i % 2; };
+    const int top = largest_exponent<words, stride>(a, b, first);
+    if (top > special_exponent / 2) {
+        double special = c;
+#pragma unroll
+        for (int i = 0; i < 2 * words; i++)
+            special = fma(a.values[column(i)], b.values[column(i)], special);
+        return cut_sum(model, special);
+    }
+    const step_grid grid(model, top, c);
+    const uint32_t negative = a.signs ^ b.signs;
+    uint32_t all = 0, below = 0;
 #pragma unroll
     for (int i = 0; i < 2 * words; i++) {
-        const int k = 2 * (first + i / 2 * stride) + i % 2;
-        sum.add(a.values[k], b.values[k]);
+        const uint32_t units = grid.units_of(a.values[column(i)], b.values[column(i)]);
+        all += units;
+        asm("{\n.reg .pred negative;\nsetp.ne.b32 negative, %2, 0;\n@negative add.u32 %0, %0, "
+            "%1;\n}"
+            : "+r"(below)
+            : "r"(units), "r"(negative & 1u << column(i)));
     }
-    return sum.cut(model);
+    return cut_sum(model, grid.difference(all - below, below) + grid.cut(c));
 }
 
 /* A chain takes its pieces in turn; `second` tells which of a span's two. */
@@ -120,10 +141,10 @@ struct grouped_chain {
             *this = {{terms[0], terms[1]}, top, sum};
             return;
         }
-        step_sum total(model, max(top, held_top), sum);
-        for (const double term : {held[0], held[1], terms[0], terms[1]})
-            total.add(term, 1);
-        sum = total.cut(model);
+        const int largest = max(top, held_top); /* any grid leaves what is not finite as it is */
+        const step_grid grid(model, largest > special_exponent / 2 ? 0 : largest, sum);
+        sum = cut_sum(model, grid.cut(sum) + grid.cut(held[0]) + grid.cut(held[1]) +
+                                 grid.cut(terms[0]) + grid.cut(terms[1]));
     }
 
     template <typename Exact> __device__ float end(Exact) const
@@ -150,14 +171,56 @@ struct interval_chain {
     }
 };
 
-static __device__ __forceinline__ void put(double *values, uint32_t *exponents, int k,
-                                           moebit_factor factor)
+/* Element k of a run that starts at an even column. Returns its bit of the signs. */
+static __device__ __forceinline__ uint32_t put(double *values, uint32_t *exponents, int k,
+                                               moebit_factor factor)
 {
-    const uint32_t exponent =
-        static_cast<uint16_t>(factor.value == 0 ? zero_exponent : factor.exponent);
+    const int32_t high = __double2hiint(factor.value), magnitude = high & INT32_MAX;
+    const uint32_t exponent = static_cast<uint16_t>(magnitude == 0            ? zero_exponent
+                                                    : magnitude >= 0x7FF00000 ? special_exponent
+                                                                              : factor.exponent);
     values[k] = factor.value;
     exponents[k / 2] = k % 2 == 0 ? exponent : exponents[k / 2] | exponent << 16;
+    return static_cast<uint32_t>(high) >> 31 << k;
 }
+
+/* 32 columns of one row of a chunk, read 16 bytes at a time and moved to where row 0 has them. */
+struct row_piece {
+    const packing layout;
+    uint4 words[MOEBIT_WARP + 4];
+    int own_half;
+
+    __device__ __forceinline__ row_piece(packing known, const uint8_t *chunk, row_place place,
+                                         int first)
+        : layout(known)
+    {
+        const int half = place.half;
+        place.half = 0;
+        const auto *from = reinterpret_cast<const uint4 *>(
+            chunk + (has_nibbles(layout) ? code_word_offset(place.strip, 4 * place.line, 0)
+                                         : element_offset(layout, place, first)));
+#pragma unroll
+        for (int i = 0; i < (layout == packing::bf16 ? 8 : 4); i++) {
+            const int at = i / 4 * MOEBIT_WARP + i % 4;
+            uint4 bits = __ldg(from + at);
+            if (has_nibbles(layout) && first != 0)
+                bits = {bits.z, bits.w, 0, 0};
+            if (layout == packing::mxfp8)
+                bits = {bits.x >> 8 * half, bits.y >> 8 * half, bits.z >> 8 * half,
+                        bits.w >> 8 * half};
+            if ((layout == packing::bf16 || layout == packing::fp8) && half != 0)
+                bits = {bits.y, 0, bits.w, 0};
+            words[at] = bits;
+        }
+        own_half = has_nibbles(layout) ? half : 0; /* their halves share a word in no simple way */
+    }
+
+    __device__ __forceinline__ float element(int k) const
+    {
+        return chunk_element(layout, reinterpret_cast<const uint8_t *>(words), {0, 0, 0, own_half},
+                             k);
+    }
+};
 
 /* From column `first` of a chunk. */
 static __device__ __forceinline__ void decode_weights(packing layout, moebit_reading reading,
@@ -165,17 +228,15 @@ static __device__ __forceinline__ void decode_weights(packing layout, moebit_rea
                                                       int first, factors &piece)
 {
     with_packing(layout, [&](packing known) {
-        /* A later piece lies as the first does, further on. */
-        const int later = has_nibbles(known) ? code_word_offset(0, 0, first / step_cols)
-                                             : element_offset(known, {}, first);
+        const row_piece own(known, chunk, place, first);
         const float scales[] = {chunk_block_scale(known, chunk, place, first),
                                 chunk_block_scale(known, chunk, place, first + step_cols)};
+        piece.signs = 0;
 #pragma unroll
         for (int k = 0; k < piece_cols; k++)
-            put(piece.values, piece.exponents, k,
-                moebit_make_factor(format_of(known), reading,
-                                   chunk_element(known, chunk + later, place, k),
-                                   scales[k / step_cols]));
+            piece.signs |= put(piece.values, piece.exponents, k,
+                               moebit_make_factor(format_of(known), reading, own.element(k),
+                                                  scales[k / step_cols]));
     });
 }
 
@@ -193,10 +254,14 @@ static __device__ __forceinline__ void decode_tokens(const moebit_gemm_job &job,
             const scaled_vector given =
                 first + k < job.plan.depth ? load_scaled(a, rows[i], first + k) : scaled_vector{};
             factors &piece = tokens[i][k / piece_cols];
+            uint32_t signs = 0;
 #pragma unroll
             for (int at = 0; at < vector_size; at++)
-                put(piece.values + k % piece_cols, piece.exponents + k % piece_cols / 2, at,
-                    moebit_make_factor(a.format, reading, given.elements.at[at], given.scale));
+                signs |=
+                    put(piece.values + k % piece_cols, piece.exponents + k % piece_cols / 2, at,
+                        moebit_make_factor(a.format, reading, given.elements.at[at], given.scale));
+            reinterpret_cast<uint8_t *>(&piece.signs)[k % piece_cols / vector_size] =
+                static_cast<uint8_t>(signs);
         }
     });
 }
@@ -291,7 +356,8 @@ static emulation choose_kernel(const moebit_dot_plan &plan)
 {
     const auto is = [&](moebit_reading reading, int products, int term_products = 1) {
         return plan.reading == reading && plan.model.products == products &&
-               plan.model.term_products == term_products;
+               plan.model.term_products == term_products &&
+               (term_products > 1 || plan.model.grid_bits <= 25);
     };
     if (plan.accumulate == MOEBIT_ACCUMULATE_EXACT)
         return emulating_kernel<interval_chain>;

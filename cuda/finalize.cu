@@ -16,11 +16,10 @@ static __global__ void __launch_bounds__(sum_threads, 8)
     const int index = static_cast<int>(blockIdx.x % row_blocks * sum_threads + threadIdx.x);
     const bool inside = index < job.cols / vector_size;
     const lane_slot own(job, token);
-    rehearse_then_run([&](bool real) {
-        const uint4 sum = sum_slots(job, own, index, real && inside);
-        if (real && inside)
-            *vector_at(job.y, token, index) = sum;
-    });
+    wait_for_previous_kernel();
+    const uint4 sum = sum_slots(job, own, index, inside);
+    if (inside)
+        *vector_at(job.y, token, index) = sum;
 }
 
 /* Lane k gets the slot that is added k-th. The shared slots stay behind the routed ones. */

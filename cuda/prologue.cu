@@ -206,22 +206,21 @@ template <bool fp16> static __device__ void quantize_rows(const prologue_job &jo
         quantize_rows<MOEBIT_FORMAT_NVFP4, fp16>(job, block);
     else if (job.format == MOEBIT_FORMAT_MXFP8)
         quantize_rows<MOEBIT_FORMAT_MXFP8, fp16>(job, block);
+    else if (job.format == MOEBIT_FORMAT_MXFP4)
+        quantize_rows<MOEBIT_FORMAT_MXFP4, fp16>(job, block);
     else if (job.format == MOEBIT_FORMAT_FP8_TENSOR)
         quantize_rows<MOEBIT_FORMAT_FP8_TENSOR, fp16>(job, block);
     else
         quantize_rows<MOEBIT_FORMAT_FP8_BLOCK, fp16>(job, block);
 }
 
-template <router kind>
+template <router kind, bool fp16>
 static __global__ void __launch_bounds__(prologue_threads)
     prologue_kernel(const __grid_constant__ prologue_job job)
 {
     let_next_kernel_start();
     if (blockIdx.x >= job.route_blocks) {
-        if (job.x.dtype == MOEBIT_DTYPE_BF16)
-            quantize_rows<false>(job, blockIdx.x - job.route_blocks);
-        else
-            quantize_rows<true>(job, blockIdx.x - job.route_blocks);
+        quantize_rows<fp16>(job, blockIdx.x - job.route_blocks);
         return;
     }
     if (kind != router::renormalize && moebit_has(job.route.routing_bias)) {
@@ -242,6 +241,14 @@ static __global__ void __launch_bounds__(prologue_threads)
         route_and_enlist<kind>(job, token);
 }
 
+template <bool fp16> static auto kernel_for(router kind)
+{
+    return kind == router::given         ? prologue_kernel<router::given, fp16>
+           : kind == router::renormalize ? prologue_kernel<router::renormalize, fp16>
+           : kind == router::known       ? prologue_kernel<router::known, fp16>
+                                         : prologue_kernel<router::any, fp16>;
+}
+
 bool has_fused_quantizer(const moebit_context *context, const moebit_quantize_job &job,
                          const moebit_gemm_job &gemm)
 {
@@ -251,8 +258,8 @@ bool has_fused_quantizer(const moebit_context *context, const moebit_quantize_jo
         return format == MOEBIT_FORMAT_FP8_TENSOR ||
                (format == MOEBIT_FORMAT_FP8_BLOCK && job.recipe == MOEBIT_RECIPE_VLLM &&
                 job.scale_type == MOEBIT_SCALE_TYPE_F32);
-    const bool paired = format == MOEBIT_FORMAT_MXFP8 ||
-                        (format == MOEBIT_FORMAT_NVFP4 && gemm.b.plain.format == format);
+    const bool paired =
+        format == MOEBIT_FORMAT_MXFP8 || (moebit_is_fp4(format) && gemm.b.plain.format == format);
     return (method == gemm_method::wide || method == gemm_method::native) &&
            (format == MOEBIT_FORMAT_BF16 ||
             (paired && job.recipe == MOEBIT_RECIPE_FLASHINFER && job.per_token_base == 0));
@@ -284,17 +291,19 @@ void run_prologue(moebit_context *context, const moebit_layer &layer, experts_jo
         job.gain = token_gain(layer.gemm1.b.plain.format, job.format);
         shape.blocks += job.row_blocks * moebit_ceil_div(layer.slots.rows, rows_in_flight);
     }
-    auto kernel = prologue_kernel<router::given>;
+    router kind = router::given;
     if (shape.shared_bytes > most_route_scratch) {
         route(context, &layer.route);
         shape.shared_bytes = 0;
     } else if (layer.routed) {
         while (job.router < known_router_count && !known_routers[job.router].is(layer.route))
             job.router++;
-        kernel = is_renormalize(layer.route)       ? prologue_kernel<router::renormalize>
-                 : job.router < known_router_count ? prologue_kernel<router::known>
-                                                   : prologue_kernel<router::any>;
+        kind = is_renormalize(layer.route)       ? router::renormalize
+               : job.router < known_router_count ? router::known
+                                                 : router::any;
     }
+    const auto kernel =
+        job.x.dtype == MOEBIT_DTYPE_F16 ? kernel_for<true>(kind) : kernel_for<false>(kind);
     shape.overlaps = state_of(context)->after_gate;
     launch(context, kernel, shape, job);
 }

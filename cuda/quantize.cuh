@@ -80,14 +80,15 @@ __device__ inline wide_scale wide_scale_of(float amax, float encode, float gain)
         const moebit_nvfp4_scale block = moebit_nvfp4_scale_flashinfer(amax, encode);
         return {block.factor, moebit_ue4m3_decode(block.byte) * gain};
     }
-    const uint8_t byte = moebit_mx_block_scale(MOEBIT_RECIPE_FLASHINFER, false, amax, true);
+    const uint8_t byte =
+        moebit_mx_block_scale(MOEBIT_RECIPE_FLASHINFER, moebit_is_fp4(format), amax, true);
     return {moebit_mx_factor(MOEBIT_RECIPE_FLASHINFER, byte), moebit_e8m0_decode(byte)};
 }
 
 template <moebit_format format>
 __device__ inline uint32_t wide_pair(float even, float odd, wide_scale block)
 {
-    if (format == MOEBIT_FORMAT_NVFP4) {
+    if (moebit_is_fp4(format)) {
         const float y[] = {scale_element(even, block.factor), scale_element(odd, block.factor)};
         return bf16_pair(e2m1_magnitude(y[0]) * copysignf(block.scale, y[0]),
                          e2m1_magnitude(y[1]) * copysignf(block.scale, y[1]));

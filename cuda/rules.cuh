@@ -72,6 +72,15 @@ __device__ __forceinline__ float4 activate_in_turn(moebit_activation_rule rule,
     return gate;
 }
 
+/* Not a lambda, which the compiler would leave a call, with the rule unknown inside. */
+template <int index>
+__device__ __forceinline__ float activate_known(const moebit_activation_constants &constants,
+                                                float gate, float up)
+{
+    constexpr moebit_activation_rule rule = known_rules[index];
+    return moebit_activate(&rule, &constants, gate, up);
+}
+
 /* Under one of the first `rules` known rules. It is a call so that a kernel has their code once. */
 template <int rules>
 static __device__ __noinline__ float4 activate_four(int index,
@@ -79,13 +88,16 @@ static __device__ __noinline__ float4 activate_four(int index,
                                                     float4 gate, float4 up)
 {
     with_known_index<0, rules>(index, [&](auto known) {
-        constexpr moebit_activation_rule rule = known_rules[decltype(known)::value];
-        const auto of = [&](float g, float u) { return moebit_activate(&rule, &constants, g, u); };
+        constexpr int i = decltype(known)::value;
+        constexpr moebit_activation_rule rule = known_rules[i];
         if constexpr (rule.kind == MOEBIT_ACTIVATION_GELU ||
                       rule.kind == MOEBIT_ACTIVATION_GELU_NO_MUL)
             gate = activate_in_turn(rule, constants, gate, up); /* erf is long */
         else
-            gate = {of(gate.x, up.x), of(gate.y, up.y), of(gate.z, up.z), of(gate.w, up.w)};
+            gate = {activate_known<i>(constants, gate.x, up.x),
+                    activate_known<i>(constants, gate.y, up.y),
+                    activate_known<i>(constants, gate.z, up.z),
+                    activate_known<i>(constants, gate.w, up.w)};
     });
     return gate;
 }

@@ -274,10 +274,19 @@ static __device__ __forceinline__ void scale_sums(moebit_gate_up_job job, int64_
                                                   int col, bool up, vector &sums)
 {
     job.gate_cols = up ? INT64_MIN : INT64_MAX;
+    /* The job is narrowed to this route, so that its terms are found once. */
+    const float token_scale =
+        job.token_scale ? job.token_scale[static_cast<unsigned>(route) / job.routes_per_row] : 1.0f;
+    const float weight = job.weighted ? job.routes.weights[route] : 1.0f;
+    const moebit_expert_scales scales = job.routes.scales[expert];
+    const int64_t first = expert * job.cols + col;
+    job.token_scale = &token_scale;
+    job.routes = {nullptr, &weight, &scales};
+    job.weighted = true;
     const auto scale = [&] {
 #pragma unroll
         for (int i = 0; i < vector_size; i++)
-            sums.at[i] = moebit_gate_up_value(&job, route, expert, col + i, sums.at[i]);
+            sums.at[i] = moebit_gate_up_value(&job, 0, 0, first + i, sums.at[i]);
     };
     if (job.bias || job.rounds_before_bias || job.saturates)
         return scale();

@@ -17,7 +17,8 @@ namespace moebit::sm90
 /* Marks an exact sum that no double holds. It stays beyond any real one until the tile's end. */
 constexpr double unsettled = 0x1p600, beyond_any_sum = 0x1p500;
 
-/* 2^-896 of a finite value, from its bits: the conversion instruction has a quarter of the rate. */
+/* 2^-896 of a finite value, from its bits: the conversion instruction is slow, so the two
+ * share the work. */
 __device__ __forceinline__ double shrunk_double(float value)
 {
     const int bits = __float_as_int(value);
@@ -263,7 +264,7 @@ template <typename Sum, int run_length, decoding kind, int n> class checked_unit
                     Sum &sum = sums[i % 2][first / 2 + i / 2];
                     float &run = runs[i % 2][i / 2];
                     if constexpr (exact)
-                        sum = fma(shrunk_double(run), 0x1p896, sum);
+                        sum = i % 2 == 0 ? sum + run : fma(shrunk_double(run), 0x1p896, sum);
                     else
                         sum = __fadd_rz(sum, run);
                     run = 0;

@@ -114,11 +114,15 @@ void run_promoted(moebit_context *context, const experts_job &job, experts_launc
     constexpr decoding kind = decoding::fp8_block;
     const bool spans_groups =
         job.part == experts_part::both && job.act_format == MOEBIT_FORMAT_FP8_BLOCK;
-    if (size.routes_per_expert <= most_narrow_routes && !spans_groups)
-        run_tiled<narrow_tiling<kind, fp8_multiplier<order>, 16>>(context, job, size.routes);
+    using Multiplier = fp8_multiplier<order>;
+    if (size.routes_per_expert > most_narrow_routes)
+        run_tiled<tiling<kind, Multiplier, bulk_copier<false>, 16, 96, 2, 200, 1>>(context, job,
+                                                                                   size.routes);
+    else if (spans_groups)
+        run_tiled<tiling<kind, Multiplier, bulk_copier<true>, 16, 32, 2, 200, 1>>(context, job,
+                                                                                  size.routes);
     else
-        run_tiled<tiling<kind, fp8_multiplier<order>, bulk_copier<false>, 16, 96, 2, 200, 1>>(
-            context, job, size.routes);
+        run_tiled<narrow_tiling<kind, Multiplier, 16>>(context, job, size.routes);
 }
 
 } // namespace moebit::sm90

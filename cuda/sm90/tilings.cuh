@@ -20,9 +20,11 @@ template <decoding kind, typename Multiplier = mma_multiplier, int least_routes 
 using narrow_tiling = tiling<kind, Multiplier, bulk_copier<true>, least_routes, 32, 1, 101, 2>;
 template <decoding kind>
 using tall_tiling = tiling<kind, wgmma_multiplier, bulk_copier<true>, 32, 80, 3, 205, 1>;
+template <decoding kind> constexpr bool has_tall_tiling = has_nibbles(packing_of(kind));
 template <decoding kind>
-using wide_tiling = tiling<kind, wgmma_multiplier, bulk_copier<false>, 32, 128, 2, 205, 1>;
-constexpr int most_narrow_routes = 20, most_tall_routes = 70; /* expected for an expert */
+using wide_tiling = tiling<kind, wgmma_multiplier, bulk_copier<false>,
+                           has_tall_tiling<kind> ? 64 : 32, 128, 2, 205, 1>;
+constexpr int most_narrow_routes = 20, most_tall_routes = 74; /* expected for an expert */
 
 template <decoding kind>
 void run(moebit_context *context, const experts_job &job, experts_launch size)
@@ -34,7 +36,7 @@ void run(moebit_context *context, const experts_job &job, experts_launch size)
         return run_tiled<lone_tiling<kind>>(context, job, size.routes);
     if (size.routes_per_expert <= most_narrow_routes)
         return run_tiled<narrow_tiling<kind>>(context, job, size.routes);
-    if constexpr (kind == decoding::nvfp4)
+    if constexpr (has_tall_tiling<kind>)
         if (size.routes_per_expert <= most_tall_routes)
             return run_tiled<tall_tiling<kind>>(context, job, size.routes);
     run_tiled<wide_tiling<kind>>(context, job, size.routes);

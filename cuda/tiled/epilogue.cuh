@@ -185,9 +185,18 @@ __device__ __forceinline__ void requantize_fp8_block(const experts_job &job, flo
     constexpr int block_units = MOEBIT_FP8_BLOCK / strip_rows;
     const unsigned depth = job.phases[1].depth;
     const float amax = fmaxf(block_amax<MOEBIT_FP8_BLOCK>(h, exchange), 0);
-    const float own_scale = moebit_fp8_block_scale(job.h_recipe, job.h_scale_type, amax);
-    const moebit_fp8_encoding own =
-        moebit_fp8_encoding_of(job.h_recipe, job.h_scale_type, amax, own_scale);
+    float own_scale;
+    moebit_fp8_encoding own;
+    const auto under = [&](moebit_recipe recipe) {
+        own_scale = moebit_fp8_block_scale(recipe, job.h_scale_type, amax);
+        own = moebit_fp8_encoding_of(recipe, job.h_scale_type, amax, own_scale);
+    };
+    if (job.h_recipe == MOEBIT_RECIPE_VLLM)
+        under(MOEBIT_RECIPE_VLLM);
+    else if (job.h_recipe == MOEBIT_RECIPE_VLLM_FUSED)
+        under(MOEBIT_RECIPE_VLLM_FUSED);
+    else
+        under(MOEBIT_RECIPE_VLLM_TRITON);
     const int own_row = h.row(lane_index() / 4);
     if (own_row >= 0 && h.unit % block_units == 0)
         job.h_scales[uint64_t{static_cast<unsigned>(own_row)} * (depth / MOEBIT_FP8_BLOCK) +
@@ -234,10 +243,8 @@ __device__ __forceinline__ void requantize(const experts_job &job, float encode,
     const unsigned pairs = static_cast<unsigned>(job.phases[1].depth) / 2;
     wide_scale own = {};
     if (format != MOEBIT_FORMAT_BF16)
-        own = wide_scale_of<format>(block_amax < format == MOEBIT_FORMAT_MXFP8
-                                        ? MOEBIT_MX_BLOCK
-                                        : MOEBIT_NVFP4_BLOCK > (h, exchange),
-                                    encode, nvfp4_token_gain);
+        own = wide_scale_of<format>(block_amax<moebit_format_block(format)>(h, exchange), encode,
+                                    nvfp4_token_gain);
 #pragma unroll
     for (int i = 0; i < count; i++) {
         const float even = h.at[0][0][i], odd = h.at[0][1][i];
@@ -265,6 +272,8 @@ template <decoding kind> struct requantizer {
                 requantize_fp8_tensor(job, encode, sums);
         } else if constexpr (kind == decoding::nvfp4)
             requantize<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, sums);
+        else if (kind == decoding::mxfp4 && job.act_format == MOEBIT_FORMAT_MXFP4)
+            requantize<MOEBIT_FORMAT_MXFP4>(job, 1, exchange, sums);
         else if (job.act_format == MOEBIT_FORMAT_MXFP8)
             requantize<MOEBIT_FORMAT_MXFP8>(job, 1, exchange, sums);
         else
@@ -385,8 +394,7 @@ template <typename Requantizer, int n> class unit_epilogue
 #pragma unroll
                 for (int k = 0; k < 4 * count && 16 * known + k / 2 < n / 2; k++) {
                     const int strip = k % 2, at = k / 2;
-                    next.at[strip][at / 2 % 2][at / 4 * 2 + at % 2] =
-                        sums[strip][16 * known + at] * scales[strip];
+                    next.at[strip][at / 2 % 2][at / 4 * 2 + at % 2] = sums[strip][16 * known + at];
                 }
             }
             finish(next);
@@ -400,6 +408,20 @@ template <typename Requantizer, int n> class unit_epilogue
         else
             activate_anyhow(job, expert, sums);
         Requantizer::store(job, encode, exchange, sums);
+    }
+
+    __device__ __forceinline__ void prefetch_row_factors() const
+    {
+        const moebit_down_job &down = job.down;
+        if (down.channel_scale)
+            prefetch_to_l1(down.channel_scale + expert * down.cols + down_col(down, unit, 0));
+#pragma unroll
+        for (const int route : lane_rows) {
+            if (route >= 0)
+                prefetch_to_l1(down.routes.weights + route);
+            if (route >= 0 && down.token_scale)
+                prefetch_to_l1(down.token_scale + route);
+        }
     }
 
   public:
@@ -419,11 +441,37 @@ template <typename Requantizer, int n> class unit_epilogue
                 scales[1] = __ldg(activates() ? &folded->up.scale : &folded->down.scale);
             }
             encode = __ldg(&folded->h_encode);
+            if (!activates() && !job.plain_rows)
+                prefetch_row_factors();
         }
+    }
+
+    /* From the sums of a tile that may be narrower. The assembly keeps the compiler from merging
+     * the widths before this step. */
+    template <int count_of_strip>
+    __device__ __forceinline__ void scale(const float (&sums)[unit_strips][count_of_strip],
+                                          float (&scaled)[unit_strips][n / 2]) const
+    {
+#pragma unroll
+        for (int i = 0; i < n; i++)
+            if (i / 2 < count_of_strip)
+                asm volatile("mul.rn.f32 %0, %1, %2;"
+                             : "=f"(scaled[i % 2][i / 2])
+                             : "f"(sums[i % 2][i / 2]), "f"(scales[i % 2]));
+            else
+                asm volatile("mov.b32 %0, 0;" : "=f"(scaled[i % 2][i / 2]));
     }
 
     __device__ __forceinline__ void finish(const float (&sums)[unit_strips][n / 2],
                                            float *exchange) const
+    {
+        float scaled[unit_strips][n / 2];
+        scale(sums, scaled);
+        finish_scaled(scaled, exchange);
+    }
+
+    __device__ __forceinline__ void finish_scaled(const float (&sums)[unit_strips][n / 2],
+                                                  float *exchange) const
     {
         if (!job.ends_layer()) {
             each_batch(sums, [&](batch<count> &next) { store_sums(job, next); });

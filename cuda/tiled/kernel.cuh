@@ -8,27 +8,43 @@
 namespace moebit
 {
 
-/* See rehearse_then_run(). Only small batches gain, where a block has few tiles. */
-template <typename Tiling>
-constexpr bool rehearses = Tiling::groups == 1 || Tiling::kind == decoding::fp8_block;
-
-/* With the narrowest width from n up that covers the tile. Each width has its own epilogue, since
+/* With the narrowest width from n to `most` that covers the tile. Each has sums of its own, since
  * ptxas serialises wgmma instructions whose sums meet in the same registers. */
+template <int n, int most, typename Tiling, typename Epilogue>
+__device__ __forceinline__ void
+multiply_tile(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
+              ring_position<Tiling::stages> &stage, const Epilogue &epilogue,
+              float (&scaled)[unit_strips][most / 2])
+{
+    if (n == most || work.routes <= n) {
+        float sums[unit_strips][n / 2] = {};
+        if (!Tiling::rehearses || work.routes > 0)
+            Tiling::Multiplier::template multiply<n>(job, work, pipe, stage, sums);
+        epilogue.scale(sums, scaled);
+    } else if constexpr (n < most) {
+        multiply_tile<wider(n), most>(job, work, pipe, stage, epilogue, scaled);
+    }
+}
+
+/* An epilogue for each width is quicker, but takes long to compile, so some tilings share one. */
 template <int n, typename Tiling>
 __device__ __forceinline__ void compute_tile(const experts_job &job, const tile &work,
                                              pipeline<Tiling> &pipe,
                                              ring_position<Tiling::stages> &stage)
 {
-    if (n == Tiling::routes || work.routes <= n) {
+    constexpr bool shares =
+        Tiling::routes > MOEBIT_WARP &&
+        (Tiling::scales_tokens || Tiling::groups == 1 || Tiling::least_routes >= 64);
+    constexpr int most = shares ? Tiling::routes : n;
+    if (most == Tiling::routes || work.routes <= most) {
         using Requantizer =
             std::conditional_t<Tiling::Multiplier::checks, void, requantizer<Tiling::kind>>;
-        const unit_epilogue<Requantizer, n> epilogue(
+        const unit_epilogue<Requantizer, most> epilogue(
             job, work, work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP);
-        float sums[unit_strips][n / 2] = {};
-        if (!rehearses<Tiling> || work.routes > 0)
-            Tiling::Multiplier::template multiply<n>(job, work, pipe, stage, sums);
-        epilogue.finish(sums, pipe.exchange);
-    } else if constexpr (n < Tiling::routes) {
+        float scaled[unit_strips][most / 2];
+        multiply_tile<n, most>(job, work, pipe, stage, epilogue, scaled);
+        epilogue.finish_scaled(scaled, pipe.exchange);
+    } else if constexpr (most < Tiling::routes) {
         compute_tile<wider(n)>(job, work, pipe, stage);
     }
 }
@@ -38,7 +54,7 @@ __device__ __forceinline__ void compute_tiles(const experts_job &job, pipeline<T
 {
     ring_position<Tiling::stages> stage;
     ring_position<queued_tiles> at;
-    int rehearsals = !rehearses<Tiling> || !job.is_layer() ? 0
+    int rehearsals = !Tiling::rehearses || !job.is_layer() ? 0
                      : job.part == experts_part::both      ? 2
                                                            : 1;
     for (;;) {

@@ -32,6 +32,7 @@ struct tiling {
     static constexpr int least_routes = least_routes_, routes = routes_, groups = groups_;
     static constexpr int blocks_per_multiprocessor = blocks_;
     static constexpr bool scales_tokens = Multiplier::reads_token_words;
+    static constexpr bool rehearses = routes <= MOEBIT_WARP; /* see rehearse_then_run() */
     static constexpr int compute_threads = groups * warpgroup_threads;
     static constexpr int threads = compute_threads + warpgroup_threads;
     static constexpr int unit_bytes = unit_chunk_bytes(packing_of(kind));
@@ -55,14 +56,16 @@ template <typename Tiling> struct pipeline {
     {
         /* Every thread arrives for itself: it costs no time, and racecheck can then follow. */
         const int i = static_cast<int>(threadIdx.x);
-        if (i < Tiling::stages) {
-            full[i].init(Tiling::Copier::arrivals + gather_threads);
-            empty[i].init(Tiling::compute_threads);
+#pragma unroll 1
+        for (int stage = 0; i == 0 && stage < Tiling::stages; stage++) {
+            full[stage].init(Tiling::Copier::arrivals + gather_threads);
+            empty[stage].init(Tiling::compute_threads);
         }
-        if (i < queued_tiles) {
-            tile_posted[i].init(1);
-            tile_done[i].init(Tiling::compute_threads);
-            tile_free[i].init(1);
+#pragma unroll 1
+        for (int at = 0; i == MOEBIT_WARP && at < queued_tiles; at++) {
+            tile_posted[at].init(1);
+            tile_done[at].init(Tiling::compute_threads);
+            tile_free[at].init(1);
         }
         if (Tiling::scales_tokens) /* for tokens that have none */
             for (int at = i; at < Tiling::stages * Tiling::routes; at += Tiling::threads)

@@ -53,6 +53,7 @@ static const tuned_case format_cases[] = {
     {PAIR(BF16, BF16), "hopper", 20, {"split_k", "2"}},
     {PAIR(MXFP8, MXFP8), "hopper", 20, {0}},
     {PAIR(MXFP8, MXFP8), "exact", 20, {0}},
+    {PAIR(INT4_G128_FP16, BF16), "marlin", 20, {0}},
     {PAIR(MXFP4, MXFP4), "hopper", 20, {0}},
     {PAIR(MXFP4, BF16), "triton_kernels", 20, {0}},
     {PAIR(NVFP4, BF16), "marlin", 20, {0}},
@@ -84,8 +85,8 @@ static const moebit_selftest_group tuned_suites[] = {
     {"blackwell-moe", &moebit_moe_operation, 45, CASES(blackwell_cases)},
     {"checked-dot", &moebit_dot_operation, 45, CASES(checked_cases)},
     {"checked-moe", &moebit_moe_operation, 45, CASES(checked_cases)},
-    {"formats-dot", &moebit_dot_operation, 56, CASES(format_cases)},
-    {"formats-moe", &moebit_moe_operation, 140, CASES(format_cases)},
+    {"formats-dot", &moebit_dot_operation, 58, CASES(format_cases)},
+    {"formats-moe", &moebit_moe_operation, 145, CASES(format_cases)},
 };
 
 bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
