@@ -198,6 +198,17 @@ def test_a_layer_passes_over_the_users_names(case):
     assert np.array_equal(y_of(noted), y_of(case))
 
 
+def test_a_case_does_not_lose_small_weights():
+    w = (np.random.default_rng(0).standard_normal((32, 64)) * 0.002).astype("f")
+    case = moebit.Case("quantize", x=w, format="nvfp4")
+    with pytest.raises(moebit.InvalidError, match="give the tensor global_scale"):
+        case.run()
+    assert case.replace(recipe="modelopt").run()["out.x_scale"].view("u1").all()
+    old = moebit.quantize(w, "nvfp4", global_scale=1.0)
+    assert np.array_equal(case.upgrade().run()["out.x"], old.data)
+    assert case.with_results({"x": old.data, "x_scale": old.scale}).judge().verdict == "identical"
+
+
 def test_undecided_is_no_pass(case, monkeypatch):
     judgement = case.run().judge()
     judgement.verdict = "undecided"

@@ -126,6 +126,7 @@ moebit_status moebit_case_run(moebit_context *context, const moebit_file *file,
     *result = NULL;
     MOEBIT_PROPAGATE(moebit_sized_read(&wanted, sizeof wanted, options, error));
     MOEBIT_PROPAGATE(moebit_case_check_inputs(file, error));
+    MOEBIT_PROPAGATE(moebit_expect_global_scale(file, error));
     moebit_runner_options runner = {.all_outputs = wanted.stages,
                                     .used_experts_only = wanted.results_only,
                                     .comm = wanted.comm};

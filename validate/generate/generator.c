@@ -193,6 +193,8 @@ moebit_status moebit_make_case(moebit_generator *generator, moebit_error *error)
         generator->status = moebit_settings_write(&generator->settings, generator->file, error);
     if (moebit_generator_ok(generator))
         generator->status = moebit_remove_unread(generator->file, stated, error);
+    if (moebit_generator_ok(generator))
+        generator->status = moebit_state_global_scale(generator->file, error);
     moebit_file_close(stated);
     moebit_settings_release(&generator->settings);
     moebit_context_destroy(generator->converter);
