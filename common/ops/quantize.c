@@ -64,10 +64,11 @@ moebit_quantize_job moebit_quantize_job_for(const moebit_numerics *numerics, moe
                                             const moebit_tensor *x, const moebit_quantized *out)
 {
     const float scale_max = numerics->scale_max == MOEBIT_SCALE_MAX_256 ? 256.0f : MOEBIT_E4M3_MAX;
+    const int64_t unit = moebit_most(moebit_quantize_unit(out->format), 1);
     return (moebit_quantize_job){
         .rows = out->rows,
         /* An empty row still has a unit, to write its scale. */
-        .cols = moebit_most(moebit_ceil_div(out->cols, moebit_quantize_unit(out->format)), 1),
+        .cols = moebit_most(moebit_ceil_div(out->cols, unit), 1),
         .width = out->cols,
         .source = {.x = moebit_view_of(x), .cols = out->cols, .routes_per_row = 1},
         .out = moebit_operand_of(out),

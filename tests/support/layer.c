@@ -32,7 +32,7 @@ static void add_weights(moebit_format format, int64_t rows, int64_t cols, moebit
                          0.06f);
     else if (format == MOEBIT_FORMAT_FP8_TOKEN)
         *scale = uniform(new_stack(MOEBIT_DTYPE_BF16, LAYER_EXPERTS, rows, 1), 0.5f, 2);
-    else if (is_int4(format))
+    else if (traits->block && is_int4(format))
         *scale = uniform(new_stack(traits->scale_dtype, LAYER_EXPERTS, rows, cols / traits->block),
                          -0.01f, 0.04f);
     else if (traits->block)
