@@ -43,8 +43,7 @@ void launch_kernel(moebit_context *context, const void *kernel, launch_shape sha
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = stream_of(context);
     config.attrs = &early_start;
-    /* Only code built for sm_90 has the instruction that waits. */
-    config.numAttrs = shape.overlaps && state->capability == 90 ? 1 : 0;
+    config.numAttrs = shape.overlaps && state->starts_early ? 1 : 0;
     check(context, cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

@@ -37,6 +37,7 @@ struct cuda_state {
     int multiprocessors;
     int most_block_bytes; /* of shared memory */
     int sole_block_bytes; /* so much that there is no room for a second block */
+    bool starts_early;    /* its kernels were compiled with the wait for the previous one */
     bool uses_sm90;       /* its own instructions, as against the portable kernels */
     int caller_device;
     bool after_experts; /* the last launch was the layer's experts kernel */

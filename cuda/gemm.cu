@@ -18,11 +18,13 @@ static __device__ moebit_factor b_factor(const moebit_gemm_job &job, bool in_sla
                                                 expert * job.b.rows + col, k);
 }
 
-static __device__ moebit_interval_scales interval_scales(const moebit_gemm_job &job, int64_t a_row,
-                                                         int64_t expert, int64_t col, int64_t k)
+static __device__ moebit_interval_scales interval_scales(const moebit_gemm_job &job, bool in_slabs,
+                                                         int64_t a_row, int64_t expert, int64_t col,
+                                                         int64_t k)
 {
     return {moebit_operand_interval_scale(&job.a, a_row, k),
-            job.b.packed
+            in_slabs ? blackwell::slab_interval_scale(job.b, expert, col, k)
+            : job.b.packed
                 ? packed_interval_scale(job.b, expert, col, k)
                 : moebit_operand_interval_scale(&job.b.plain, expert * job.b.rows + col, k)};
 }
@@ -50,7 +52,7 @@ static __device__ void compute_tile(const moebit_gemm_job &job, bool in_slabs, i
         __syncthreads();
         if (computes)
             moebit_dot_feed(&job.plan, &sum, a[y], b[x], span,
-                            interval_scales(job, a_row, expert, col, span));
+                            interval_scales(job, in_slabs, a_row, expert, col, span));
         __syncthreads();
     }
     if (computes)
@@ -88,7 +90,8 @@ static __global__ void pairs_kernel(const __grid_constant__ moebit_gemm_job job)
                 a[k] = moebit_operand_factor(&job.a, job.plan.reading, row, span + k);
                 b[k] = moebit_operand_factor(&job.b.plain, job.plan.reading, row, span + k);
             }
-            moebit_dot_feed(&job.plan, &sum, a, b, span, interval_scales(job, row, 0, row, span));
+            moebit_dot_feed(&job.plan, &sum, a, b, span,
+                            interval_scales(job, false, row, 0, row, span));
         }
         job.d[row * job.d_stride] = moebit_dot_result(&sum);
     }

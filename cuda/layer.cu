@@ -31,8 +31,9 @@ static bool has_fused_requantizer(const moebit_context *context, const moebit_la
 {
     const moebit_recipe recipe = layer.requantize.recipe;
     if (layer.requantize.out.format == MOEBIT_FORMAT_FP8_BLOCK)
-        return recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_VLLM_FUSED ||
-               recipe == MOEBIT_RECIPE_VLLM_TRITON;
+        return !blackwell::serves(context, layer.gemm1.b) &&
+               (recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_VLLM_FUSED ||
+                recipe == MOEBIT_RECIPE_VLLM_TRITON);
     return has_fused_quantizer(context, layer.requantize, layer.gemm2);
 }
 
@@ -66,7 +67,7 @@ static made_tokens begin_layer(moebit_context *context, const moebit_layer &laye
     } else if (!has_plain_tokens(context, layer)) {
         run_prologue(context, layer, job, nullptr);
         return quantize_tokens(context, layer.quantize, &job->gemm);
-    } else if (blackwell::serves(context, layer.gemm1.b)) {
+    } else if (method_of(context, layer.gemm1) == gemm_method::native) {
         made.tokens = blackwell::quantize_tokens(context, layer.quantize);
     } else if (layer.quantize.out.format == MOEBIT_FORMAT_BF16) {
         made.tokens = {MOEBIT_FORMAT_BF16,

@@ -12,12 +12,13 @@ namespace moebit::blackwell
 {
 
 using quantizer_kernel = void (*)(moebit_quantize_job, unsigned);
+using experts_runner = void(moebit_context *, const experts_job &, moebit_format weights,
+                            int64_t routes);
 
 /* One family's kernels, on its instructions or on their twins. */
 struct kernel_set {
     const char *name;
-    void (*run_experts)(moebit_context *, const experts_job &, moebit_format weights,
-                        int64_t routes);
+    experts_runner *run_experts, *run_fp8_block;
     quantizer_kernel (*choose_quantizer)(const moebit_quantize_job &); /* for FP4; or null */
 };
 
@@ -39,15 +40,15 @@ __host__ __device__ constexpr moebit_format token_format(moebit_format weights)
 }
 
 /* Whether such weights are packed in slabs, for these kernels. */
-inline bool serves(const moebit_context *context, moebit_format weights, moebit_format tokens)
-{
-    return state_of(context)->native && tokens == token_format(weights) &&
-           (weights == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(weights));
-}
-
 inline bool serves(const moebit_context *context, const moebit_matrices &weights)
 {
-    return serves(context, weights.plain.format, weights.partner);
+    const moebit_format format = weights.plain.format;
+    if (!state_of(context)->native)
+        return false;
+    if (format == MOEBIT_FORMAT_FP8_BLOCK)
+        return weights.partner == format && packing_of(weights) == packing::fp8;
+    return weights.partner == token_format(format) &&
+           (format == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(format));
 }
 
 /* state.cu. Opening leaves state->native null on other GPUs. */

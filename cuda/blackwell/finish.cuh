@@ -8,7 +8,6 @@
 namespace moebit::blackwell
 {
 
-constexpr int batch_routes = 16;
 using batch_sums = float[unit_strips][batch_routes / 2];
 
 template <typename Conversion> struct native_requantizer {
@@ -32,14 +31,16 @@ template <typename Conversion> struct native_requantizer {
             reinterpret_cast<uint8_t *>(
                 job.h_scales)[int64_t{own_row} * next.scale_stride + h.unit / block_units] =
                 own.byte;
+        finish_memory &memory = *reinterpret_cast<finish_memory *>(exchange);
+        if (threadIdx.x < batch_routes)
+            memory.rows[threadIdx.x] = h.lane_row;
 #pragma unroll
         for (int i = 0; i < count; i++) {
             const float factor = __shfl_sync(all_lanes, own.factor, 4 * i + lane_index() % 4);
             const float even = h.at[0][0][i], odd = h.at[0][1][i];
-            const int row = h.row(i), pair = h.unit * (strip_rows / 2) + line;
-            if (row < 0)
-                continue;
-            uint8_t *out = static_cast<uint8_t *>(job.h) + int64_t{row} * next.token_stride;
+            const int pair = h.unit % group_units * (strip_rows / 2) + line;
+            uint8_t *out = reinterpret_cast<uint8_t *>(
+                memory.codes[8 * (i / 2) + 2 * (lane_index() % 4) + i % 2]);
             if constexpr (nvfp4)
                 out[pair] = static_cast<uint8_t>(
                     Conversion::e2m1_pair(scale_element(even, factor), scale_element(odd, factor)));
@@ -59,29 +60,68 @@ template <typename Conversion> struct native_requantizer {
     }
 };
 
-/* By the warps that have a unit each. `fetch` gives the sums of the routes from `first` on. */
-template <typename Conversion, typename Fetch>
-__device__ __forceinline__ void finish_tile(const experts_job &job, const tile &work,
-                                            float *exchange, Fetch fetch)
+__device__ __forceinline__ void synchronize_units()
 {
+    constexpr int barrier = 15; /* the epilogue's own count up from 1 */
+    __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(unit_threads) : "memory");
+}
+
+/* Eight bytes for each thread, of what the warps have left in `memory`. */
+__device__ __forceinline__ void store_staged_codes(const experts_job &job, int group,
+                                                   const finish_memory &memory)
+{
+    const gemm_phase &next = job.phases[1];
+    const int pieces = unit_warps * strip_rows / (job.act_format == MOEBIT_FORMAT_NVFP4 ? 16 : 8);
+    const int route = threadIdx.x / 8, piece = threadIdx.x % 8, byte = 8 * (group * pieces + piece);
+    static_assert(unit_threads == 8 * batch_routes);
+    synchronize_units();
+    const int row = memory.rows[route];
+    if (row >= 0 && piece < pieces && byte < next.token_bytes)
+        *reinterpret_cast<uint2 *>(static_cast<uint8_t *>(job.h) +
+                                   int64_t{row} * next.token_stride + byte) =
+            memory.codes[route][piece];
+    synchronize_units();
+}
+
+/* By the warps that have a unit each. `fetch` gives the sums of the routes from `first` on. */
+template <typename Requantizer, typename Fetch>
+__device__ __forceinline__ void finish_tile(const experts_job &job, const tile &work,
+                                            finish_memory &memory, Fetch fetch)
+{
+    const bool makes_h =
+        !std::is_void_v<Requantizer> && job.part == experts_part::both && work.phase == 0;
     const int unit = work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP;
 #pragma unroll 1
     for (int first = 0; first < work.routes; first += batch_routes) {
         tile part = work;
         part.first += first;
         part.routes = min(work.routes - first, batch_routes);
-        const unit_epilogue<native_requantizer<Conversion>, batch_routes> epilogue(job, part, unit);
+        const unit_epilogue<Requantizer, batch_routes> epilogue(job, part, unit);
         batch_sums sums = {};
         fetch(first, sums);
-        epilogue.finish(sums, exchange);
+        epilogue.finish(sums, memory.exchange);
+        if (makes_h)
+            store_staged_codes(job, work.group, memory);
     }
-    if (job.part == experts_part::both && work.phase == 0) {
-        constexpr int barrier = 15; /* the epilogue's own count up from 1 */
-        __syncwarp();
-        asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(unit_threads) : "memory");
-        if (threadIdx.x == 0)
-            increment_release(&job.first_phase_done[work.expert]);
-    }
+    if (makes_h && threadIdx.x == 0)
+        increment_release(&job.first_phase_done[work.expert]);
+}
+
+/* The sums move down, since registers cannot be indexed at run time. */
+template <typename Requantizer, int count>
+__device__ __forceinline__ void finish_from_registers(const experts_job &job, const tile &work,
+                                                      finish_memory &memory,
+                                                      float (&sums)[unit_strips][count])
+{
+    finish_tile<Requantizer>(job, work, memory, [&](int, batch_sums &next) {
+#pragma unroll
+        for (int k = 0; k < unit_strips * count; k++) {
+            const int strip = k % unit_strips, i = k / unit_strips;
+            (i < batch_routes / 2 ? next[strip][i] : sums[strip][i - batch_routes / 2]) =
+                sums[strip][i];
+        }
+    });
 }
 
 } // namespace moebit::blackwell

@@ -67,9 +67,11 @@ static moebit_tensor make_codes(side *on, moebit_format format, int rows, int co
 {
     const moebit_format_traits *traits = moebit_format_describe(format);
     const int row_bytes = cols / traits->packing;
+    /* No NaN. Without block scales, only the elements can spread a sum's terms past the grid. */
+    const uint32_t fp8_mask = format == MOEBIT_FORMAT_FP8_BLOCK ? 0xF7 : 0xBF;
     for (int i = 0; i < rows * row_bytes; i++) {
         const uint32_t byte = draw(on, 256);
-        on->host[i] = (uint8_t)(one_hot ? 0 : traits->packing == 1 ? byte & 0xBF : byte);
+        on->host[i] = (uint8_t)(one_hot ? 0 : traits->packing == 1 ? byte & fp8_mask : byte);
     }
     for (int row = 0; one_hot && row < rows; row++) {
         const int k = 7 * row % cols;
@@ -83,6 +85,12 @@ static moebit_tensor make_codes(side *on, moebit_format format, int rows, int co
 static moebit_tensor make_scales(side *on, moebit_format format, int rows, int cols, int binades)
 {
     const int blocks = cols / moebit_format_describe(format)->block;
+    if (format == MOEBIT_FORMAT_FP8_BLOCK) {
+        for (int i = 0; i < rows * blocks; i++)
+            ((uint32_t *)on->host)[i] = (uint32_t)(127 - binades / 2) * (1u << 23) +
+                                        draw(on, 1u << 24) * (uint32_t)(binades / 2);
+        return upload(on, MOEBIT_DTYPE_F32, rows, blocks);
+    }
     const int steps = format == MOEBIT_FORMAT_NVFP4 ? 8 : 1;
     const int one = format == MOEBIT_FORMAT_NVFP4 ? 0x38 : 127;
     for (int i = 0; i < rows * blocks; i++)
@@ -91,8 +99,23 @@ static moebit_tensor make_scales(side *on, moebit_format format, int rows, int c
     return upload(on, MOEBIT_DTYPE_U8, rows, blocks);
 }
 
+static moebit_tensor make_weight_scales(side *on, int rows, int cols, int binades)
+{
+    const bool tiled = on->weights == MOEBIT_FORMAT_FP8_BLOCK;
+    return make_scales(on, on->weights,
+                       tiled ? rows / moebit_format_describe(on->weights)->block : rows, cols,
+                       binades);
+}
+
+static int in_whole_blocks(const side *on, int count)
+{
+    const int block = moebit_format_describe(on->weights)->block;
+    return (count + block - 1) / block * block;
+}
+
 static moebit_tensor run_dot(side *on, int tokens, int depth, bool hot_tokens, bool hot_weights)
 {
+    depth = in_whole_blocks(on, depth);
     moebit_dot_args dot;
     moebit_dot_defaults(&dot, sizeof dot);
     dot.numerics = &on->numerics;
@@ -101,7 +124,7 @@ static moebit_tensor run_dot(side *on, int tokens, int depth, bool hot_tokens, b
     dot.a = make_codes(on, on->tokens, tokens, depth, hot_tokens);
     dot.a_scale = make_scales(on, on->tokens, tokens, depth, 14);
     dot.b = make_codes(on, on->weights, ROWS, depth, hot_weights);
-    dot.b_scale = make_scales(on, on->weights, ROWS, depth, 14);
+    dot.b_scale = make_weight_scales(on, ROWS, depth, 14);
     dot.d = make_output(on, MOEBIT_DTYPE_F32, tokens, ROWS);
     ATTEMPT(on, moebit_dot(on->context, &dot));
     return dot.d;
@@ -140,16 +163,17 @@ static moebit_tensor make_bf16(side *on, int rows, int cols, uint32_t least)
 
 static moebit_tensor small_layer(side *on)
 {
-    const int experts = 3, hidden = 160, intermediate = 96, tokens = 20;
+    const int experts = 3, hidden = in_whole_blocks(on, 160),
+              intermediate = in_whole_blocks(on, 96), tokens = 20;
     moebit_weights_args given;
     moebit_weights_defaults(&given, sizeof given);
     given.format = on->weights;
     given.act_format = on->tokens;
     const int w13_rows = experts * 2 * intermediate, w2_rows = experts * hidden;
     given.w13 = stack(make_codes(on, on->weights, w13_rows, hidden, false), experts);
-    given.w13_scale = stack(make_scales(on, on->weights, w13_rows, hidden, 4), experts);
+    given.w13_scale = stack(make_weight_scales(on, w13_rows, hidden, 4), experts);
     given.w2 = stack(make_codes(on, on->weights, w2_rows, intermediate, false), experts);
-    given.w2_scale = stack(make_scales(on, on->weights, w2_rows, intermediate, 4), experts);
+    given.w2_scale = stack(make_weight_scales(on, w2_rows, intermediate, 4), experts);
 
     moebit_route_args route;
     moebit_route_defaults(&route, sizeof route);
@@ -241,7 +265,7 @@ static moebit_status run_trials(moebit_context *context, moebit_format format, c
     side subject = {
         .context = context,
         .weights = format,
-        .tokens = format == MOEBIT_FORMAT_NVFP4 ? format : MOEBIT_FORMAT_MXFP8,
+        .tokens = format == MOEBIT_FORMAT_MXFP4 ? MOEBIT_FORMAT_MXFP8 : format,
         .host = malloc(2 * MOST_BYTES),
     };
     if (!subject.host) {

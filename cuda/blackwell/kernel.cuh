@@ -53,6 +53,8 @@ void run_experts(moebit_context *context, const experts_job &experts, moebit_for
         tile_rows * (experts.phases[0].groups + experts.phases[1].groups), state.multiprocessors);
     void *twin_memory = take<uint8_t>(context, blocks * Instructions::bytes);
     native_job job = {experts, weights, make_setup(&state.native->report, twin_memory)};
+    if (weights == MOEBIT_FORMAT_FP8_BLOCK) /* the gatherers count bytes */
+        job.experts.phases[0].scale_stride *= sizeof(float);
     job.setup.planted = state.native->planted;
     launch(context, experts_kernel<Family, Instructions>,
            {blocks, Family::threads, shared_bytes, true}, job);
@@ -73,9 +75,10 @@ template <typename Conversion> struct converting_encoder {
     }
 };
 
-template <typename Family, typename Instructions> kernel_set kernels_of(const char *name)
+template <typename Family, typename Promoting, typename Instructions>
+kernel_set kernels_of(const char *name)
 {
-    return {name, run_experts<Family, Instructions>,
+    return {name, run_experts<Family, Instructions>, run_experts<Promoting, Instructions>,
             choose_fp4_kernel<converting_encoder<Instructions>>};
 }
 

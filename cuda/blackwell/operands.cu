@@ -16,6 +16,10 @@ size_t packed_bytes(const moebit_matrices &matrices)
 /* The reference ignores the sign of an NVFP4 scale, and the instructions demand that it be 0. */
 static __device__ uint8_t hardware_scale(const moebit_operand &from, int64_t row, int64_t block)
 {
+    if (from.format == MOEBIT_FORMAT_FP8_BLOCK)
+        return static_cast<uint8_t>(
+            moebit_bits(moebit_operand_interval_scale(&from, row, block * MOEBIT_MX_BLOCK)) >>
+            8 * (block % slab_scales));
     return *moebit_scale_byte(&from, row, block) &
            (from.format == MOEBIT_FORMAT_NVFP4 ? 0x7F : 0xFF);
 }

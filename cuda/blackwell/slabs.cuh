@@ -3,7 +3,8 @@
  * An expert is [group of 128 rows][slab]. A slab has the columns that four scales cover: first
  * [piece][row] its codes, then its scales as one tile of the 128x4 layout. A piece is half of what
  * an instruction reads of a row, which makes this tcgen05's layout without a swizzle. Rows are
- * dealt as in packed.cuh, and missing rows and columns are zero. */
+ * dealt as in packed.cuh, and missing rows and columns are zero. Block FP8 is laid out as MXFP8,
+ * with a row's fp32 scale in its four bytes. */
 #ifndef MOEBIT_CUDA_BLACKWELL_SLABS_CUH
 #define MOEBIT_CUDA_BLACKWELL_SLABS_CUH
 
@@ -110,6 +111,19 @@ __device__ inline moebit_factor slab_factor(const moebit_matrices &matrices, moe
         slab + shape.code_bytes() + scale_word_offset(row_in_group(place)) + k / shape.block,
         0};
     return moebit_operand_factor(&single, reading, 0, k % packing);
+}
+
+__device__ inline float slab_interval_scale(const moebit_matrices &matrices, int64_t expert,
+                                            int64_t row, int64_t col)
+{
+    if (matrices.plain.format != MOEBIT_FORMAT_FP8_BLOCK)
+        return 1;
+    constexpr slab_shape shape(MOEBIT_FORMAT_FP8_BLOCK);
+    const row_place place = place_of(matrices.rows, matrices.gated, row);
+    return *reinterpret_cast<const float *>(
+        static_cast<const uint8_t *>(matrices.packed) +
+        slab_offset(matrices, expert, place.unit / group_units, col / shape.cols()) +
+        shape.code_bytes() + scale_word_offset(row_in_group(place)));
 }
 
 } // namespace moebit::blackwell

@@ -33,7 +33,8 @@ template <moebit_format format> struct chunk_of {
     }
 };
 
-/* One kernel serves all formats, so that its epilogue, which is most of it, is compiled once. */
+/* One kernel serves all block-scaled formats, so that its epilogue, which is most of it, is
+ * compiled once. Block FP8 is fed as MXFP8 is. */
 template <typename Work>
 __device__ __forceinline__ void with_chunk_of(moebit_format weights, Work work)
 {
@@ -54,6 +55,15 @@ template <int routes> struct alignas(swizzle_block_bytes) stage {
     uint8_t token_scales[most_chunk_slabs][scale_tile_bytes];
 };
 
+constexpr int batch_routes = 16; /* that are finished at a time */
+
+/* A batch's codes of h meet here, so that they leave in whole sectors. */
+struct finish_memory {
+    float exchange[unit_threads]; /* first, since the shared epilogue passes on only this */
+    int rows[batch_routes];
+    uint2 codes[batch_routes][unit_warps * strip_rows / 8 + 1]; /* one more, to spread the banks */
+};
+
 struct native_job {
     experts_job experts;
     moebit_format weights;
@@ -68,7 +78,7 @@ template <typename Family> struct shared_state {
     tile tiles[queued_tiles];
     mbarrier tile_posted[queued_tiles], tile_free[queued_tiles];
     schedule_table table;
-    float exchange[unit_threads];
+    finish_memory finishing;
     typename Family::shared_part own;
 
     /* By one thread. */

@@ -100,6 +100,7 @@ static bool can_load_kernels(moebit_context *context)
 {
     cudaFuncAttributes attributes;
     const cudaError_t error = cudaFuncGetAttributes(&attributes, compare_approximations);
+    state_of(context)->starts_early = error == cudaSuccess && attributes.ptxVersion >= 90;
     if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorUnsupportedPtxVersion &&
         error != cudaErrorJitCompilerNotFound && error != cudaErrorJitCompilationDisabled)
         return check(context, error, "load a kernel");

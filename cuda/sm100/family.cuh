@@ -44,8 +44,8 @@ struct family {
     };
     using shared_state = blackwell::shared_state<family>;
 
-    template <typename Instructions>
-    static __device__ __forceinline__ void start(Instructions &core, shared_state &shared)
+    template <typename Instructions, typename Shared>
+    static __device__ __forceinline__ void start(Instructions &core, Shared &shared)
     {
         if (threadIdx.x / MOEBIT_WARP == issuing_warp) {
             core.allocate(&shared.own.base, tensor_memory_columns);
@@ -169,8 +169,8 @@ struct family {
             own.sums_ready[sums.index].wait(sums.parity);
             core.fence_after_sync();
             const uint32_t unit = tensor_address(own.base, warp * unit_rows, sums.index * routes);
-            blackwell::finish_tile<Instructions>(
-                job, work, shared.exchange, [&](int first, blackwell::batch_sums &next) {
+            blackwell::finish_tile<blackwell::native_requantizer<Instructions>>(
+                job, work, shared.finishing, [&](int first, blackwell::batch_sums &next) {
                     __syncwarp();
 #pragma unroll
                     for (int k = 0; k < unit_strips * blackwell::batch_routes / 8; k++) {

@@ -47,12 +47,21 @@ struct family {
     using shared_state = blackwell::shared_state<family>;
     using tile_sums = float[unit_strips][routes / 2];
 
-    template <typename Instructions> static __device__ void start(Instructions &, shared_state &)
+    template <typename Instructions, typename Shared>
+    static __device__ void start(Instructions &, Shared &)
     {
         __syncthreads();
     }
 
-    /* Two instructions along K, which is what one load of eight tokens brings. */
+    /* Routes 8 j to 8 j + 7, for two instructions along K. */
+    static __device__ __forceinline__ fragment load_tokens(const blackwell::stage<routes> &in,
+                                                           int j, int first)
+    {
+        const int line = lane_index() % 8, piece = 2 * first + lane_index() / 8;
+        return load_token_fragments(shared_address(in.tokens) + j * swizzle_block_bytes +
+                                    line * swizzle_row_bytes + (piece ^ line) * 16);
+    }
+
     template <typename Chunk, typename Instructions>
     static __device__ __forceinline__ void
     multiply_pair(Instructions &core, const blackwell::stage<routes> &in, int first, int slabs,
@@ -74,14 +83,11 @@ struct family {
             a_scales[i][strip] = load_scales(slab + shape.code_bytes(),
                                              row + lane_index() / 4 + lane_index() % 2 * 8);
         }
-        const int line = lane_index() % 8, piece = 2 * first + lane_index() / 8;
-        const uint32_t tokens =
-            shared_address(in.tokens) + line * swizzle_row_bytes + (piece ^ line) * 16;
 #pragma unroll
         for (int j = 0; j < routes / 8; j++) {
             if (8 * j >= width)
                 break;
-            const fragment b = load_token_fragments(tokens + j * swizzle_block_bytes);
+            const fragment b = load_tokens(in, j, first);
 #pragma unroll
             for (int k = 0; k < 2 * unit_strips; k++) {
                 const int i = k / unit_strips, strip = k % unit_strips;
@@ -102,7 +108,6 @@ struct family {
     static __device__ __forceinline__ void
     compute(Instructions &core, const blackwell::native_job &job, shared_state &shared, int)
     {
-        using blackwell::batch_routes;
         blackwell::stage_position<family> position;
         shared.each_tile([&](const tile &work) {
             tile_sums sums = {};
@@ -119,16 +124,8 @@ struct family {
                     position.advance();
                 });
             });
-            /* The sums move down, since registers cannot be indexed at run time. */
-            blackwell::finish_tile<Instructions>(
-                job.experts, work, shared.exchange, [&](int, blackwell::batch_sums &next) {
-#pragma unroll
-                    for (int k = 0; k < routes; k++) {
-                        const int strip = k % unit_strips, i = k / unit_strips;
-                        (i < batch_routes / 2 ? next[strip][i]
-                                              : sums[strip][i - batch_routes / 2]) = sums[strip][i];
-                    }
-                });
+            blackwell::finish_from_registers<blackwell::native_requantizer<Instructions>>(
+                job.experts, work, shared.finishing, sums);
         });
     }
 };

@@ -21,7 +21,7 @@ bool is_own_16_bit_model(const moebit_context *context, const moebit_dot_plan &p
 static bool has_aligned_rows(const moebit_operand &a)
 {
     return aligned(a.data, a.data_stride) && a.data_stride <= INT32_MAX &&
-           a.scale_stride <= INT32_MAX;
+           a.scale_stride <= INT32_MAX / 4;
 }
 
 /* Runs of other pairs are too wide to be exact often. */
@@ -45,14 +45,17 @@ gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job)
     if (!job.b.packed || plan.slice < plan.depth || job.b.experts > max_tiled_experts ||
         plan.depth > INT32_MAX / 4 || tiles > most_tiles)
         return gemm_method::none;
-    if (blackwell::serves(context, job.b))
+    const bool native = blackwell::serves(context, job.b);
+    if (native && job.b.plain.format != MOEBIT_FORMAT_FP8_BLOCK)
         return moebit_plan_uses(&plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
                        moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit)
                    ? gemm_method::native
                    : gemm_method::none;
     const bool sm90 = state_of(context)->uses_sm90;
     if (packing_of(job.b) == packing::fp8)
-        return sm90 && moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_hopper_8_bit) &&
+        return (native || sm90) &&
+                       moebit_plan_uses(&plan, MOEBIT_READ_NATIVE,
+                                        native ? &moebit_blackwell_8_bit : &moebit_hopper_8_bit) &&
                        moebit_element_of(job.a.format) == MOEBIT_ELEMENT_E4M3 &&
                        job.a.block_rows == 1 && has_aligned_rows(job.a)
                    ? gemm_method::fp8
@@ -184,6 +187,9 @@ void run_experts(moebit_context *context, const experts_job &job, experts_launch
     if (method == gemm_method::native)
         state_of(context)->native->kernels.run_experts(context, job, job.gemm.b.plain.format,
                                                        size.routes);
+    if (method == gemm_method::fp8 && state_of(context)->native)
+        return state_of(context)->native->kernels.run_fp8_block(
+            context, job, MOEBIT_FORMAT_FP8_BLOCK, size.routes);
     if (method == gemm_method::wide)
         run_wide(context, job, size);
 #ifdef MOEBIT_HAVE_SM90

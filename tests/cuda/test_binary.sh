@@ -21,6 +21,7 @@ done
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 failed=0
+block_scaled=6family # in the experts kernel's name; block FP8's has no activation
 
 complain() {
     echo "$target: $1"
@@ -70,11 +71,17 @@ for target in sm_100a sm_103a sm_120a sm_121a; do
     done >"$work/code"
     grep -q "code for $target\$" "$work/code" || complain "no code"
     case $target in
-    sm_10*) expect experts_kernel UTCOMMA UTCQMMA UTCCP UTCBAR LDTM.16dp256bit ;;
-    *) expect experts_kernel OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X \
-        QMMA.SF.16832.F32.E2M1.E4M3.E8 QMMA.SF.16832.F32.E4M3.E4M3.E8 ;;
+    sm_10*)
+        expect experts_kernel UTCQMMA UTCBAR LDTM.16dp256bit
+        expect $block_scaled UTCOMMA UTCCP
+        ;;
+    *)
+        expect experts_kernel QMMA.SF.16832.F32.E4M3.E4M3.E8
+        expect $block_scaled OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X QMMA.SF.16832.F32.E2M1.E4M3.E8
+        ;;
     esac
-    expect experts_kernel UBLKCP F2FP.SATFINITE.E2M1 MUFU.EX2 MUFU.RCP ACQBULK
+    expect experts_kernel UBLKCP ACQBULK
+    expect $block_scaled F2FP.SATFINITE.E2M1 MUFU.EX2 MUFU.RCP
     if fp64_in experts_kernel | head -n 5 | grep .; then
         complain "the tuned epilogue has FP64"
     fi

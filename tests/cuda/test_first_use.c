@@ -22,7 +22,7 @@ TEST(a_sound_backend_passes)
     sound = context->backend;
     expect_finding(moebit_check_conversion, MOEBIT_FORMAT_NVFP4, NULL);
     EACH_CHOICE (format, format)
-        if (IS_ONE_OF(format, MICROSCALED_FORMATS))
+        if (IS_ONE_OF(format, MICROSCALED_FORMATS, MOEBIT_FORMAT_FP8_BLOCK))
             expect_finding(moebit_check_experts, format, NULL);
 }
 
@@ -39,7 +39,7 @@ static void gemm_with_a_coarser_grid(moebit_context *on, const moebit_gemm_job *
 TEST(another_accumulation_shows_in_the_dense_sums)
 {
     EACH_CHOICE (format, format) {
-        if (!IS_ONE_OF(format, MICROSCALED_FORMATS))
+        if (!IS_ONE_OF(format, MICROSCALED_FORMATS, MOEBIT_FORMAT_FP8_BLOCK))
             continue;
         context->backend.packed_bytes = NULL;
         context->backend.gemm = gemm_with_a_coarser_grid;

@@ -14,6 +14,8 @@ static const format_pair native_pairs[] = {
     {MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8, false},
 };
 
+static const format_pair block_fp8 = {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false};
+
 static moebit_isa isa;
 static moebit_context *cpu;
 
@@ -97,6 +99,15 @@ TEST(two_blocks_take_many_tiles)
         assert_as_on_cpu(native_pairs[i], 300, "blackwell");
 }
 
+TEST(block_fp8_is_promoted_in_each_order)
+{
+    shrink_gpu(context, 2, INT_MAX);
+    assert_as_on_cpu(block_fp8, 300, "blackwell");
+    assert_as_on_cpu(block_fp8, 9, "blackwell scale_order=input_first");
+    assert_as_on_cpu(block_fp8, 9, "blackwell scale_order=weight_first");
+    assert_as_on_cpu(block_fp8, 5, "hopper");
+}
+
 TEST(too_little_shared_memory_is_unsupported)
 {
     const layer l = new_layer(native_pairs[0], MOEBIT_ACTIVATION_SILU);
@@ -166,6 +177,7 @@ TEST(first_use_finds_hardware_unlike_the_kernels_idea_of_it)
         expect_refusal(native_pairs[i], TWINS_REVERSE_SCALES, "one-hot weights: ");
         expect_refusal(native_pairs[i], TWINS_SUM_COARSELY, "dense sums: ");
     }
+    expect_refusal(block_fp8, TWINS_SUM_COARSELY, "dense sums: ");
     if (isa == MOEBIT_ISA_SM100_TWINS)
         expect_refusal(native_pairs[0], TWINS_LOSE_COMMITS, "did not arrive within its time limit");
     plant_in_twins(context, TWINS_SOUND);
@@ -226,6 +238,7 @@ int main(void)
         return status_without_gpu();
     const struct CMUnitTest tests[] = {
         ON_TWINS(two_blocks_take_many_tiles),
+        ON_TWINS(block_fp8_is_promoted_in_each_order),
         ON_TWINS(too_little_shared_memory_is_unsupported),
         ON_TWINS(the_weights_keep_their_size_and_take_other_numerics),
         ON_TWINS(the_layer_replays_from_a_graph),
