@@ -28,10 +28,11 @@ class Quantized(NamedTuple):
 
 _E2M1_MAX, _E4M3_MAX, _E4M3_LEAST = 6, 448, 2**-9
 _E4M3_MAX_BYTE = 0x7E
+_NEGLIGIBLE = 0.01  # of the norm: a tenth of what rounding to E2M1 loses anyway
 
 
 def _fitting_global_scale(x: Array, scale: Array) -> float | None:
-    """None if every block's scale lay within E4M3 under a global scale of 1, as in `scale`."""
+    """None if the global scale of 1, which gave `scale`, clips no block and flushes little."""
     if is_torch(x) and x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
         raise InvalidError("quantize: in a CUDA graph nvfp4 needs a global_scale, such as 1.0")
     codes = to_numpy(scale).view(np.uint8)
@@ -40,7 +41,9 @@ def _fitting_global_scale(x: Array, scale: Array) -> float | None:
     values = np.abs(to_numpy(x).astype(np.float32)).reshape(-1, describe_format("nvfp4").block)
     maxima = values.max(axis=1)
     maxima = maxima[np.isfinite(maxima) & (maxima > 0)]
-    if np.all((maxima >= _E2M1_MAX * _E4M3_LEAST) & (maxima <= _E2M1_MAX * _E4M3_MAX)):
+    flushed = maxima[maxima < _E2M1_MAX * _E4M3_LEAST]
+    lost, whole = (np.linalg.norm(part.astype(np.float64)) for part in (flushed, maxima))
+    if lost <= _NEGLIGIBLE * whole and np.all(maxima <= _E2M1_MAX * _E4M3_MAX):
         return None
     return min(_E2M1_MAX * _E4M3_MAX / float(maxima.max()), 2.0**126)
 

@@ -329,3 +329,11 @@ def test_a_replay_with_replaced_weights_gives_nan(torch, gpu, case):
         block.load_state_dict(block.state_dict())
     graph.replay()
     assert y.isnan().all()
+
+
+def test_one_tiny_block_leaves_the_global_scale_at_one():
+    x = normal(8, 64).astype("f")
+    x[0, :16] *= 1e-4
+    assert moebit.quantize(x, "nvfp4").global_scale[0] == 1
+    assert moebit.quantize(x * 1e-3, "nvfp4").global_scale[0] > 1
+    assert moebit.quantize(x * 1e4, "nvfp4").global_scale[0] < 1
