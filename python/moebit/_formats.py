@@ -12,6 +12,9 @@ from moebit._errors import InvalidError
 from moebit._fields import integer
 from moebit._library import c, choice_value, choices
 
+# The largest magnitude that a global scale of 1 stands for.
+GLOBAL_SCALE_RANGES = {"nvfp4": 448.0 * 6, "fp8_tensor": 448.0}
+
 
 class Format(NamedTuple):
     name: str

@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 
 from moebit._arrays import Array
+from moebit._formats import GLOBAL_SCALE_RANGES
 from moebit._numerics import NumericsLike
 from moebit._quantize import quantize
-
-_NVFP4_RANGE = 448 * 6
 
 
 def quantize_experts(
@@ -20,7 +19,9 @@ def quantize_experts(
     outer = []
     for matrix in weights:
         if format == "nvfp4":
-            outer.append(matrix.abs().max().float().clamp(min=2**-100)[None] / _NVFP4_RANGE)
+            outer.append(
+                matrix.abs().max().float().clamp(min=2**-100)[None] / GLOBAL_SCALE_RANGES[format]
+            )
             made.append(quantize(matrix, format, global_decode_scale=outer[-1], numerics=numerics))
         else:
             rows = 128 if format == "fp8_block" else 1

@@ -1,4 +1,5 @@
 /* The search for the legitimate variant nearest to a stored result. */
+#include "common/numerics/recipe_nvfp4.h"
 #include "validate/judge/assessment.h"
 
 #include "common/options/activations.h"
@@ -38,15 +39,11 @@ static bool is_new(search *state, moebit_numerics numerics)
     return true;
 }
 
-static bool names_4over6(int recipe)
-{
-    return strstr(moebit_choice_name("recipe", recipe), "4over6") != NULL;
-}
-
 bool moebit_is_4over6(const moebit_numerics *numerics, bool of_intermediate)
 {
     int own = of_intermediate ? moebit_numerics_get(numerics, "requantize_recipe") : 0;
-    return names_4over6(own ? own : moebit_numerics_in_force(numerics, "recipe"));
+    return moebit_nvfp4_is_4over6(
+        (moebit_recipe)(own ? own : moebit_numerics_in_force(numerics, "recipe")));
 }
 
 /* Whether an option makes another format, or says what is computed and not how it is rounded. */

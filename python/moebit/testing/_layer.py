@@ -10,17 +10,16 @@ from typing import Any
 from moebit._arrays import Array, is_array, to_torch
 from moebit._case import Case
 from moebit._checkpoint import Checkpoint
+from moebit._formats import GLOBAL_SCALE_RANGES
 from moebit._judgement import Judgement
 from moebit.testing._assert import assert_matches
 
-# The largest magnitude that an input scale of 1 stands for.
-_RANGES = {"nvfp4": 448.0 * 6, "fp8_tensor": 448.0}
 _PEAK_DEVIATIONS = 4.5
 
 
 def _largest_input(layer: Case) -> float:
     """Tokens beyond the calibrated range would saturate, and hide what else is wrong."""
-    limit = _RANGES.get(layer.metadata.get("act_format", ""))
+    limit = GLOBAL_SCALE_RANGES.get(layer.metadata.get("act_format", ""))
     if limit is None or "w13_input_scale" not in layer:
         return 2 * _PEAK_DEVIATIONS
     scales = to_torch(layer["w13_input_scale"]).float()

@@ -8,6 +8,7 @@ from typing import Any
 
 from moebit._case import Case
 from moebit._judgement import Judgement
+from moebit._library import printable
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Row:
 
     @classmethod
     def raised(cls, name: str, function: str, error: Exception, verdict: str = "error") -> Row:
-        message = "".join(c if c.isprintable() else "?" for c in " ".join(str(error).split()))[:300]
+        message = printable(" ".join(str(error).split()))[:300]
         kind = f"{type(error).__name__}: " if verdict == "error" else ""
         return cls(name, function, verdict, kind + message)
 

@@ -11,10 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 import moebit
+from moebit._formats import GLOBAL_SCALE_RANGES
 
 Tensor = Any
 EXPERTS, TOP_K = 8, 2
-_FP8, _NVFP4_RANGE, _FP8_RANGE = torch.float8_e4m3fn, 448 * 6, 448
+_FP8 = torch.float8_e4m3fn
+_NVFP4_RANGE, _FP8_RANGE = GLOBAL_SCALE_RANGES["nvfp4"], GLOBAL_SCALE_RANGES["fp8_tensor"]
 
 
 def _modelopt(algorithm: str, **more: int) -> dict[str, Any]:
