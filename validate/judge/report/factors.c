@@ -13,6 +13,7 @@
 #define LEAST_GAIN 0.05
 #define MOST_SPREAD 0.05 /* of the factors that count as one, over their size */
 #define SMALL_SIZE 0.01  /* squared */
+#define LEAST_SIZE 1e-3  /* squared; a route below it in both results is fitted to noise */
 #define LISTED 4
 
 typedef enum grouping {
@@ -99,14 +100,20 @@ static bool are_alike(const factors *found, grouping by, moebit_pool *pool)
            total - alike <= MOST_SPREAD * MOST_SPREAD * size;
 }
 
+static bool is_negligible(const factors *found, int64_t route)
+{
+    return found->sizes[route] * fmax(1, pow(1 + found->gains[route], 2)) < LEAST_SIZE;
+}
+
 static void say_token(const factors *found, int64_t token, char *text, size_t size)
 {
     int listed = 0;
     double largest = 0;
     for (int64_t route = token * found->slots; route < (token + 1) * found->slots; route++)
-        largest = fmax(largest, found->sizes[route] > 0 ? fabs(1 + found->gains[route]) : 0);
+        largest = fmax(largest, is_negligible(found, route) ? 0 : fabs(1 + found->gains[route]));
     for (int64_t route = token * found->slots; route < (token + 1) * found->slots; route++) {
-        if (fabs(found->gains[route]) < LEAST_GAIN || listed++ > LISTED)
+        if (is_negligible(found, route) || fabs(found->gains[route]) < LEAST_GAIN ||
+            listed++ > LISTED)
             continue;
         if (listed == 1)
             moebit_append(text, size, " (token %" PRId64 ":", token);
