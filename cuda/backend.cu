@@ -1,6 +1,7 @@
 /* The device, its memory and its launches. */
 #include "cuda/blackwell/blackwell.cuh"
 
+#include <iterator>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -9,6 +10,11 @@ namespace moebit
 
 constexpr int least_capability = 80;
 constexpr int chunk_tokens = 8192;
+
+struct device_state : cuda_state {
+    const void *large_kernels[8]; /* the last to be allowed all the shared memory */
+    unsigned large_kernel_count;
+};
 
 bool check(moebit_context *context, cudaError_t error, const char *action)
 {
@@ -20,6 +26,22 @@ bool check(moebit_context *context, cudaError_t error, const char *action)
         "cannot %s: %s", action, cudaGetErrorString(error));
 }
 
+/* The limit belongs to the kernel, so contexts on other threads must all set the same one. */
+static bool allow_shared_memory(moebit_context *context, const void *kernel)
+{
+    device_state *state = static_cast<device_state *>(state_of(context));
+    for (const void *known : state->large_kernels)
+        if (known == kernel)
+            return true;
+    if (!check(context,
+               cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    state->most_block_bytes),
+               "reserve shared memory"))
+        return false;
+    state->large_kernels[state->large_kernel_count++ % std::size(state->large_kernels)] = kernel;
+    return true;
+}
+
 void launch_kernel(moebit_context *context, const void *kernel, launch_shape shape,
                    void **arguments)
 {
@@ -27,12 +49,7 @@ void launch_kernel(moebit_context *context, const void *kernel, launch_shape sha
         return;
     cuda_state *state = state_of(context);
     state->after_experts = state->after_gate = false;
-    /* The limit belongs to the kernel, so contexts on other threads must all set the same one. */
-    if (shape.shared_bytes > 48 * 1024 &&
-        !check(context,
-               cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    state->most_block_bytes),
-               "reserve shared memory"))
+    if (shape.shared_bytes > 48 * 1024 && !allow_shared_memory(context, kernel))
         return;
     cudaLaunchAttribute early_start = {};
     early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -158,7 +175,7 @@ static void open_device(moebit_context *context)
     cudaDeviceProp properties;
     if (!find_device(context, &properties))
         return;
-    context->state = calloc(1, sizeof(cuda_state));
+    context->state = calloc(1, sizeof(device_state));
     cuda_state *state = state_of(context);
     if (!state) {
         moebit_fail(context, MOEBIT_OUT_OF_MEMORY, "out of memory");

@@ -87,7 +87,7 @@ static const char *const synonyms[][2] = {
 const char *const *moebit_choices(const char *key)
 {
     for (size_t i = 0; key && i < sizeof enumerations / sizeof *enumerations; i++)
-        if (strcmp(enumerations[i].key, key) == 0)
+        if (enumerations[i].key[0] == key[0] && strcmp(enumerations[i].key, key) == 0)
             return enumerations[i].names;
     return NULL;
 }

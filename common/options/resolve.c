@@ -63,7 +63,10 @@ static void choose(moebit_numerics *numerics, unsigned parts, const moebit_condi
 
 moebit_numerics moebit_preset_choices(moebit_preset preset)
 {
-    return choices_given(preset, NULL);
+    static _Thread_local moebit_numerics last; /* a call of the layer asks several times */
+    if (last.size == 0 || last.preset != preset)
+        last = choices_given(preset, NULL);
+    return last;
 }
 
 moebit_recipe moebit_preset_recipe(moebit_preset preset, moebit_format format)

@@ -60,11 +60,6 @@ class Call(Filler):
     def keep(self, memory: object) -> None:
         self._kept.append(memory)
 
-    def forget(self, arrays: Sequence[Array]) -> None:
-        """Lets these be freed while the structs that pointed to them live on."""
-        self._kept = [kept for kept in self._kept if all(kept is not array for array in arrays)]
-        self._like, self._written = None, []
-
     def run(self, operation: str, values: Mapping[str, Any], *more: Any) -> None:
         """Calls moebit_<operation>(context, the struct of `values`, *more)."""
         function, structs = getattr(c, operation), {_arguments_of(operation): values}
@@ -74,14 +69,18 @@ class Call(Filler):
         self, function: Callable[..., None], structs: Mapping[str, Mapping[str, Any]]
     ) -> None:
         try:
-            function(*map(self.fill, structs, structs.values()))
+            function(*self._fill_all(structs))
         except InvalidError:
             if not self._strided:
                 raise
             # A few tensors may have no gaps between rows. The refused call wrote nothing.
             self.dense, self._written = True, []
-            function(*map(self.fill, structs, structs.values()))
+            function(*self._fill_all(structs))
         self.finish()
+
+    def _fill_all(self, structs: Mapping[str, Mapping[str, Any]]) -> list[Any]:
+        self.structs = [*map(self.fill, structs, structs.values())]
+        return self.structs
 
     def finish(self) -> None:
         for array, written in self._written:

@@ -15,6 +15,8 @@ from moebit._arrays import HOST
 from moebit._fields import fill
 from moebit._library import allow_interrupts, c, checked, choices, raise_for, text
 
+_DEFAULT_STREAM = 0  # which is never captured or destroyed, and so needs no query and no event
+
 
 class Context:
     """A backend ("cpu", "ref" or "cuda") with its workspace.
@@ -37,6 +39,7 @@ class Context:
         checked(c.context_create, config, self._handle)
         self._lock = threading.Lock()
         self._stream: Any = None
+        self._stream_handle: int | None = None
         self._last_call: Any = None  # an event
         self._captured = False
         self._garbage: list[Callable[[Any], None]] = []
@@ -92,15 +95,12 @@ def _capturing(context: Context) -> bool:
 
 def _follow_stream(context: Context, cuda: Any, capturing: bool) -> None:
     """Orders the current stream behind the context's last call, since they share a workspace."""
-    last = context._stream
-    # Asking for the handle alone takes a twentieth of the time that a Stream takes to make.
-    handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(context.device)
-    if last is not None and handle == last.cuda_stream:
-        return
-    stream = cuda.current_stream(context.device)
+    last, stream = context._stream, cuda.current_stream(context.device)
     # A capture cannot wait for work outside it, and need not: PyTorch waits for the device before
     # it starts one. Outside a capture the last stream may be destroyed, so its event is used.
-    if not capturing and context._last_call is not None:
+    if not capturing and context._stream_handle == _DEFAULT_STREAM:
+        stream.wait_stream(last)
+    elif not capturing and context._last_call is not None:
         stream.wait_event(context._last_call)
     elif capturing and context._captured:
         with cuda.stream(last):
@@ -108,25 +108,39 @@ def _follow_stream(context: Context, cuda: Any, capturing: bool) -> None:
         if forked:
             stream.wait_stream(last)
     c.context_set_stream(context._handle, stream.cuda_stream)
-    context._stream = stream
+    context._stream, context._stream_handle = stream, stream.cuda_stream
+
+
+def _begin(context: Context) -> bool:
+    """Puts the context on the current stream. Returns whether `_end` must follow."""
+    handle, capturing = _DEFAULT_STREAM, False
+    if cuda := _torch_cuda(context):
+        # Asking for the handle alone takes a twentieth of the time that a Stream takes to make.
+        handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(context.device)
+        capturing = handle != _DEFAULT_STREAM and cuda.is_current_stream_capturing()
+        if handle != context._stream_handle:
+            _follow_stream(context, cuda, capturing)
+    context._captured = capturing
+    if context._garbage and not capturing:
+        _collect(context._handle, context._garbage)
+    return handle != _DEFAULT_STREAM and not capturing
+
+
+def _end(context: Context) -> None:
+    context._last_call = context._last_call or sys.modules["torch"].cuda.Event()
+    context._last_call.record(context._stream)
 
 
 @contextlib.contextmanager
 def held(context: Context) -> Iterator[Any]:
     """The C context, on the current stream, for this thread alone."""
     with context._lock:
-        cuda, capturing = _torch_cuda(context), _capturing(context)
-        if cuda:
-            _follow_stream(context, cuda, capturing)
-        context._captured = capturing
-        if not capturing:
-            _collect(context._handle, context._garbage)
+        ends = _begin(context)
         try:
             yield context._handle
         finally:
-            if cuda and not capturing:
-                context._last_call = context._last_call or cuda.Event()
-                context._last_call.record(context._stream)
+            if ends:
+                _end(context)
 
 
 def _empty_torch_cache(context: Context) -> bool:
@@ -138,12 +152,21 @@ def _empty_torch_cache(context: Context) -> bool:
 
 
 def call(context: Context, function: Any, *arguments: Any) -> None:
-    with held(context) as handle:
-        status = function(handle, *arguments)
-        if status and choices("status")[status] == "out_of_memory" and _empty_torch_cache(context):
+    with context._lock:  # `held` would add a tenth to a small layer's time on the host
+        handle, ends = context._handle, _begin(context)
+        try:
             status = function(handle, *arguments)
-        if status:
-            raise_for(status, text(c.last_error(handle)))
+            if (
+                status
+                and choices("status")[status] == "out_of_memory"
+                and _empty_torch_cache(context)
+            ):
+                status = function(handle, *arguments)
+            if status:
+                raise_for(status, text(c.last_error(handle)))
+        finally:
+            if ends:
+                _end(context)
 
 
 def release(context: Context, destroy: Callable[[Any], None]) -> None:

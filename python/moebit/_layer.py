@@ -11,10 +11,9 @@ from moebit._context import Context
 from moebit._errors import InvalidError, UnsupportedError
 from moebit._fields import fields_of, unknown_argument
 from moebit._library import choice_value
-from moebit._moe import ROUTE_KEYS, LayerCall, LayerOptions, moe, moe_outputs
+from moebit._moe import ROUTE_KEYS, LayerOptions, layer_output, moe_outputs
 from moebit._numerics import Numerics, NumericsLike
 from moebit._parts import PART_KEYS, PARTS, part_arguments
-from moebit._repeat import RepeatedCall, signature
 from moebit._weights import Weights, WeightsOptions
 
 WEIGHTS_KEYS = {"w13", "w2", "format", "act_format", "weight_layout", "keep"}
@@ -28,7 +27,6 @@ _OF_BATCH |= {"x_scale", "x_scale_layout", "x_token_scale"}
 _OF_BATCH |= {"token_ids", "shared_input", "shared_weights"}
 _OF_BATCH |= {"gemm1", "gemm2", "h", "h_scale", "h_token_scale"}
 _OF_GATE = {"gate_weight", "gate_bias", "gate_norm_weight", "gate_norm_eps", "logits_dtype"}
-_MOST_REPEATED_CALLS = 256  # one for each batch size that an engine pads to
 _Layer = TypeVar("_Layer", bound="Layer")
 _STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args", "replicas_args", "parallel")
 # Keys that are read apart, or that say nothing of the layer.
@@ -119,7 +117,6 @@ class Layer:
         of_weights = {key: value for key, value in options.items() if key in WEIGHTS_KEYS}
         self.weights = self._prepare(w13, w2, context=context, **of_weights)
         self.numerics = Numerics(numerics or "exact")
-        self._repeated: dict[Any, RepeatedCall] = {}
         self.options = {key: value for key, value in options.items() if key in CALL_KEYS}
         for part in PARTS:
             if arguments := part_arguments(part, options):
@@ -140,32 +137,13 @@ class Layer:
         numerics = self.numerics
         if given.get("numerics") is not None:
             numerics = Numerics(given["numerics"]).keeping_format(numerics)
-        return {**options_for_routing(self.options, given), "numerics": numerics}
+        options = options_for_routing(self.options, given)
+        options["numerics"] = numerics
+        return options
 
     def __call__(self, x: Array | None, **options: Any) -> Array:
         """As `moe`. Logits or routes that are given take the place of the layer's own gate."""
-        found = signature(x, options_for_routing(self.options, options))
-        if found is None:
-            return moe(x, self.weights, **self._options(options))
-        key, tensors = (found[0], self.numerics, self.weights), found[1]
-        if (repeated := self._repeated.get(key)) and repeated.usable:
-            return repeated(tensors)
-        merged = self._options(options)
-        y = moe(x, self.weights, **merged)
-        if repeated is None:
-            self._remember(key, tensors, merged, y)
-        return y
-
-    def _remember(self, key: Any, tensors: list[Array], options: dict[str, Any], y: Array) -> None:
-        numerics, dtype, context = (
-            options.pop(k, None) for k in ("numerics", "out_dtype", "context")
-        )
-        options.pop("y", None)
-        made = LayerCall(tensors[0], self.weights, options, dtype, context)
-        made.add_y(y)
-        if len(self._repeated) >= _MOST_REPEATED_CALLS:
-            self._repeated.clear()
-        self._repeated[key] = RepeatedCall(made, numerics, tensors, y)
+        return layer_output(x, self.weights, self._options(options))
 
     def outputs(self, x: Array | None, outputs: Any = None, **options: Any) -> dict[str, Array]:
         """As `moe_outputs`."""
@@ -182,4 +160,6 @@ def options_for_routing(own: dict[str, Any], given: dict[str, Any]) -> dict[str,
         replaced = ROUTE_KEYS - ({"routed_scaling_factor"} if scaled else set())
     else:
         replaced = _OF_GATE if given.get("logits") is not None else set()
-    return {key: value for key, value in own.items() if key not in replaced} | given
+    if not replaced.isdisjoint(own):
+        own = {key: value for key, value in own.items() if key not in replaced}
+    return own | given

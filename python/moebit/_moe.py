@@ -18,6 +18,7 @@ from moebit._layout import permuted_rows
 from moebit._library import c, choice_value, choices
 from moebit._numerics import NumericsLike, numerics_struct
 from moebit._parts import PARTS
+from moebit._repeat import remember, signature
 from moebit._route import RouteOptions, route_fields, slot_count
 from moebit._weights import Weights
 
@@ -240,9 +241,27 @@ def moe(
     Routing comes from `logits` or `gate_weight` with `top_k`, from `topk_ids` with `topk_weights`,
     or from `topk_packed`. With quantized tokens in `x_data` and `x_scale`, `x` is None.
     """
+    named = {"out_dtype": out_dtype, "y": y, "numerics": numerics, "context": context}
+    return layer_output(x, weights, {**named, **options})
+
+
+def layer_output(x: Array | None, weights: Weights, options: dict[str, Any]) -> Array:
+    """`moe`, with all its keywords in a dictionary that it may empty."""
+    key, addresses = signature(x, options) if isinstance(weights, Weights) else (None, [])
+    repeated = key and weights._repeated.get(key)
+    if repeated and repeated.lock.acquire(blocking=False):
+        try:
+            return repeated(options.get("context") or weights.context, x, options, addresses)
+        finally:
+            repeated.lock.release()
+    out_dtype, given, numerics, context = (
+        options.pop(name, None) for name in ("out_dtype", "y", "numerics", "context")
+    )
     layer = LayerCall(x, weights, options, out_dtype, context)
-    y = layer.add_y(y)
+    y = layer.add_y(given)
     layer.call.run("moe", layer.arguments(numerics))
+    if key and x is not None and y.shape == x.shape:
+        remember(weights, key, layer.call, addresses + [y.data_ptr()] * (given is None), y)
     return y
 
 

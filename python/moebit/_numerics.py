@@ -69,7 +69,7 @@ class Numerics:
         return isinstance(other, Numerics) and str(self) == str(other)
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(self._text)
 
 
 NumericsLike: TypeAlias = Numerics | str | None

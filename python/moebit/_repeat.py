@@ -4,39 +4,50 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moebit._arrays import Array, is_array
-from moebit._context import call
+from moebit._arrays import Array, mark_written
+from moebit._call import Call
+from moebit._context import Context, call
 from moebit._library import c, headers
-from moebit._moe import LayerCall
+from moebit._numerics import Numerics
+from moebit._weights import Weights
 
 _TENSOR = headers.named("moebit_tensor")
 _WRITTEN = ("y", "expert_load")
+_CONSTANTS = {bool, int, float, str, Numerics}
+_MOST_CALLS = 256  # one for each batch size that an engine pads to
 
 
-def signature(x: Array, options: Mapping[str, Any]) -> tuple[Any, list[Array]] | None:
-    """All that the structs depend on but the tensors' addresses, and those tensors.
+def signature(x: Array, options: Mapping[str, Any]) -> tuple[Any, list[int]]:
+    """All that the structs depend on but the tensors' addresses, and those addresses.
 
-    It is None unless all arrays are dense PyTorch tensors that the call only reads.
+    The first is None unless all arrays are dense PyTorch tensors.
     """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(x, torch.Tensor):
-        return None
+        return None, []
     key: list[Any] = []
-    tensors = []
+    addresses = []
     for name, value in (("x", x), *options.items()):
-        if isinstance(value, torch.Tensor):
-            if name in _WRITTEN or not value.is_contiguous() or value.is_neg():
-                return None
-            key += (name, value.shape, value.dtype, value.device)
-            tensors.append(value)
-        elif is_array(value) or isinstance(value, list | tuple):
-            return None
-        else:
+        if type(value) in _CONSTANTS:
             key += (name, type(value), value)
-    return tuple(key), tensors
+        elif value is None:
+            key.append(name)
+        elif isinstance(value, torch.Tensor):
+            address = value.data_ptr()
+            if not value.is_contiguous() or value.is_neg() or address % value.itemsize:
+                return None, []
+            key += (name, value.shape, value.dtype, value.device)
+            addresses.append(address)
+        elif isinstance(value, Weights | Context | torch.dtype):
+            key += (name, value if isinstance(value, torch.dtype) else weakref.ref(value))
+        else:
+            return None, []
+    return tuple(key), addresses
 
 
 def _views(struct: Any) -> Iterator[Any]:
@@ -49,31 +60,34 @@ def _views(struct: Any) -> Iterator[Any]:
 
 
 class RepeatedCall:
-    """The structs of a call that has succeeded."""
+    """The structs of a call that has succeeded. They suit every context that the weights do."""
 
-    def __init__(self, made: LayerCall, numerics: Any, tensors: list[Array], y: Array) -> None:
-        self._made, self._context = made.call, made.call.context
-        self._arguments = made.call.fill("moe_args", made.arguments(numerics))
-        self._pointer, self._dtype = ctypes.pointer(self._arguments), y.dtype
-        views, addresses = list(_views(self._arguments)), [t.data_ptr() for t in (*tensors, y)]
-        self._views = [[view for view in views if view.data == at] for at in addresses]
-        # An address tells a tensor's views only if it is that tensor's alone, and was not copied.
-        self.usable = (
-            all(self._views)
-            and len(set(addresses)) == len(addresses)
-            and y.shape == tensors[0].shape
-        )
-        made.call.forget([*tensors, y])
+    def __init__(self, struct: Any, views: list[tuple[Any, int]], dtype: Any) -> None:
+        self._pointer, self._views, self._dtype = ctypes.pointer(struct), views, dtype
+        self.lock = threading.Lock()
 
-    def __call__(self, tensors: list[Array]) -> Array:
-        y = sys.modules["torch"].empty_like(tensors[0], dtype=self._dtype)
-        call(self._context, self._run, [*tensors, y])
+    def __call__(
+        self, context: Context, x: Array, options: Mapping[str, Any], addresses: list[int]
+    ) -> Array:
+        if (y := options.get("y")) is None:
+            y = sys.modules["torch"].empty_like(x, dtype=self._dtype)
+            addresses.append(y.data_ptr())
+        for view, index in self._views:
+            view.data = addresses[index]
+        call(context, c.moe, self._pointer)
+        for name in _WRITTEN:
+            if options.get(name) is not None:
+                mark_written(options[name])
         return y
 
-    def _run(self, handle: Any, tensors: list[Array]) -> int:
-        """Runs under the context's lock, which so guards the structs too."""
-        for views, tensor in zip(self._views, tensors, strict=True):
-            address = tensor.data_ptr()
-            for view in views:
-                view.data = address
-        return int(c.moe(handle, self._pointer))
+
+def remember(weights: Weights, key: Any, made: Call, addresses: list[int], y: Array) -> None:
+    """An address tells a tensor's views only if it is that tensor's alone, and was not copied."""
+    if len(set(addresses)) < len(addresses):
+        return
+    views = [view for view in _views(made.structs[0]) if view.data]
+    if {view.data for view in views} == set(addresses):
+        if len(weights._repeated) >= _MOST_CALLS:
+            weights._repeated.clear()
+        indexed = [(view, addresses.index(view.data)) for view in views]
+        weights._repeated[key] = RepeatedCall(made.structs[0], indexed, y.dtype)

@@ -112,6 +112,7 @@ class Weights:
         self.per_token_scale = bool(options.get("per_token_scale"))
         self.shards = options.get("shards") or 1
         self.nbytes: int = c.weights_bytes(handle)
+        self._repeated: dict[Any, Any] = {}  # see _repeat.py
 
     def _create(self, call: Call, fields: Mapping[str, Any]) -> None:
         call.run("weights_create", fields, self._handle)
