@@ -28,6 +28,7 @@ add_world(comm_callback test_comm ref fork=2 callback all_to_all hybrid refusals
 add_world(comm_lost_callback test_comm_lost cpu fork=3 callback)
 if(MOEBIT_HAVE_CUDA)
   moebit_add_test(comm_cuda_graphs SOURCES graphs.c LIBRARIES test_support CUDA::toolkit)
+  moebit_add_test(comm_nccl_blocking SOURCES nccl_blocking.c LIBRARIES test_world)
   add_world(comm_cuda test_comm cuda 1,3,8 emulated)
   foreach(transport callback peer nccl)
     add_world(comm_cuda_${transport} test_comm cuda fork=2 ${transport})
