@@ -30,10 +30,11 @@ static bool has_plain_activation(const moebit_layer &layer)
 static bool has_fused_requantizer(const moebit_context *context, const moebit_layer &layer)
 {
     const moebit_recipe recipe = layer.requantize.recipe;
+    if (layer.gemm1.plan.promoted && blackwell::serves(context, layer.gemm1.b))
+        return false;
     if (layer.requantize.out.format == MOEBIT_FORMAT_FP8_BLOCK)
-        return !blackwell::serves(context, layer.gemm1.b) &&
-               (recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_VLLM_FUSED ||
-                recipe == MOEBIT_RECIPE_VLLM_TRITON);
+        return recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_VLLM_FUSED ||
+               recipe == MOEBIT_RECIPE_VLLM_TRITON;
     return has_fused_quantizer(context, layer.requantize, layer.gemm2);
 }
 

@@ -42,6 +42,8 @@ static const probe_instruction instructions[] = {
     {"tcgen05-layer-nvfp4", PROBE_TCGEN05, FORMATS(NVFP4, NVFP4), 64, NATIVE, true},
     {"tcgen05-layer-mxfp4", PROBE_TCGEN05, FORMATS(MXFP4, MXFP8), 32, NATIVE, true},
     {"tcgen05-layer-mxfp8", PROBE_TCGEN05, FORMATS(MXFP8, MXFP8), 32, NATIVE, true},
+    {"tcgen05-layer-e4m3", PROBE_TCGEN05, FORMATS(E4M3, E4M3), 32, NATIVE, true},
+    {"tcgen05-layer-bf16", PROBE_TCGEN05, FORMATS(BF16, BF16), 16, NATIVE, true},
     {"tcgen05-nvfp4-k96", PROBE_TCGEN05_K96, FORMATS(NVFP4, NVFP4), 96, MOEBIT_INSTRUCTION_K96,
      false},
 };

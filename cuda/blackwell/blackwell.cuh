@@ -1,7 +1,7 @@
 /* What the rest of the backend sees of the native Blackwell kernels.
  *
  * They do the jobs of tiled/job.cuh. Weights are the A operand and tokens the B operand, and both
- * reach the block-scaled instructions as they were quantized. */
+ * reach the instructions as they were quantized. */
 #ifndef MOEBIT_CUDA_BLACKWELL_BLACKWELL_CUH
 #define MOEBIT_CUDA_BLACKWELL_BLACKWELL_CUH
 
@@ -12,13 +12,12 @@ namespace moebit::blackwell
 {
 
 using quantizer_kernel = void (*)(moebit_quantize_job, unsigned);
-using experts_runner = void(moebit_context *, const experts_job &, moebit_format weights,
-                            int64_t routes);
+using experts_runner = void(moebit_context *, const experts_job &, int64_t routes);
 
 /* One family's kernels, on its instructions or on their twins. */
 struct kernel_set {
     const char *name;
-    experts_runner *run_experts, *run_fp8_block;
+    experts_runner *run_experts, *run_promoted;
     quantizer_kernel (*choose_quantizer)(const moebit_quantize_job &); /* for FP4; or null */
 };
 
@@ -36,19 +35,26 @@ struct native_state {
 
 __host__ __device__ constexpr moebit_format token_format(moebit_format weights)
 {
-    return weights == MOEBIT_FORMAT_NVFP4 ? MOEBIT_FORMAT_NVFP4 : MOEBIT_FORMAT_MXFP8;
+    return weights == MOEBIT_FORMAT_MXFP4 ? MOEBIT_FORMAT_MXFP8 : weights;
+}
+
+/* A scale for a tensor or a row is no part of the multiplication. */
+inline moebit_format kernel_format(moebit_format weights)
+{
+    return moebit_has_outer_scale(weights) ? MOEBIT_FORMAT_E4M3 : weights;
 }
 
 /* Whether such weights are packed in slabs, for these kernels. */
 inline bool serves(const moebit_context *context, const moebit_matrices &weights)
 {
-    const moebit_format format = weights.plain.format;
+    const moebit_format format = weights.plain.format, tokens = weights.partner;
+    const packing layout = packing_of(weights);
     if (!state_of(context)->native)
         return false;
-    if (format == MOEBIT_FORMAT_FP8_BLOCK)
-        return weights.partner == format && packing_of(weights) == packing::fp8;
-    return weights.partner == token_format(format) &&
-           (format == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(format));
+    if (layout == packing::fp8)
+        return moebit_is_plain_fp8(tokens) && moebit_element_of(tokens) == MOEBIT_ELEMENT_E4M3;
+    return tokens == token_format(format) &&
+           (format == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(format) || layout == packing::bf16);
 }
 
 /* state.cu. Opening leaves state->native null on other GPUs. */
@@ -66,6 +72,12 @@ moebit_operand quantize_tokens(moebit_context *context, moebit_quantize_job job)
 moebit_operand take_tokens(moebit_context *context, moebit_format format, int64_t rows,
                            int64_t cols);
 moebit_operand tokens_for(moebit_context *context, const moebit_gemm_job &job);
+
+inline void run_experts(moebit_context *context, const experts_job &job, int64_t routes)
+{
+    const kernel_set &kernels = state_of(context)->native->kernels;
+    (job.gemm.plan.promoted ? kernels.run_promoted : kernels.run_experts)(context, job, routes);
+}
 
 } // namespace moebit::blackwell
 

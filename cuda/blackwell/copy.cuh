@@ -22,20 +22,28 @@ __device__ __forceinline__ void fence_async_proxy()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* By one thread, as its arrival. Addresses and `bytes` are multiples of 16. */
+/* What TMA knows of a tensor in global memory. It is a kernel's parameter. */
+struct alignas(128) tensor_map {
+    uint8_t bytes[128];
+};
+
+/* The phase then also waits for so many bytes of bulk copies, begun before this or after. */
+__device__ __forceinline__ void arrive_expecting(mbarrier &landed, int bytes)
+{
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&landed)),
+        "r"(bytes)
+        : "memory");
+}
+
+/* By one thread. Addresses and `bytes` are multiples of 16. */
 __device__ __forceinline__ void copy_in_bulk(void *to, const void *from, int bytes,
                                              mbarrier &landed)
 {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-                 "cp.async.bulk." MOEBIT_BULK_TARGET ".global.mbarrier::complete_tx::bytes "
+    asm volatile("cp.async.bulk." MOEBIT_BULK_TARGET ".global.mbarrier::complete_tx::bytes "
                  "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes), "r"(shared_address(&landed))
                  : "memory");
-}
-
-__device__ __forceinline__ void copy_8_bytes(uint32_t to, const void *from)
-{
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
 }
 
 } // namespace moebit::blackwell

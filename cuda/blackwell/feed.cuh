@@ -9,53 +9,41 @@
 namespace moebit::blackwell
 {
 
-/* By a whole warp, each lane of which arrives once. */
-template <typename Chunk, bool pads_e2m1>
-__device__ __forceinline__ void copy_slabs(uint8_t *to, const uint8_t *from, int slabs,
-                                           mbarrier &landed)
-{
-    constexpr slab_shape shape(Chunk::weights);
-    if constexpr (pads_e2m1 && shape.piece_bytes == 8) {
-#pragma unroll 8
-        for (int at = 8 * lane_index(); at < shape.code_bytes(); at += 8 * MOEBIT_WARP)
-            copy_8_bytes(shared_address(to + 2 * at), from + at);
-        static_assert(scale_tile_bytes == 16 * MOEBIT_WARP && Chunk::slabs == 1);
-        copy_16_bytes(shared_address(to + 2 * shape.code_bytes() + 16 * lane_index()),
-                      from + shape.code_bytes() + 16 * lane_index());
-        landed.arrive_after_copies();
-    } else if (lane_index() == 0) {
-        copy_in_bulk(to, from, slabs * shape.bytes(), landed);
-    } else {
-        landed.arrive();
-    }
-}
-
-template <typename Chunk, typename Family>
-__device__ __forceinline__ void stream_tile(const gemm_phase &phase, const tile &work,
-                                            shared_state<Family> &shared,
+/* By one thread. Each slab is counted at its size in global memory, even if it is padded. */
+template <typename Chunk, typename Family, typename Instructions>
+__device__ __forceinline__ void stream_tile(Instructions &core, const native_job &job,
+                                            const tile &work, shared_state<Family> &shared,
                                             stage_position<Family> &position)
 {
     constexpr slab_shape shape(Chunk::weights);
-    const int64_t group = int64_t{work.expert} * phase.groups + work.group;
-    const uint8_t *from = phase.weights + group * shape.slabs(phase.depth) * shape.bytes();
+    const gemm_phase &phase = job.experts.phases[work.phase];
+    int64_t slab = (int64_t{work.expert} * phase.groups + work.group) * shape.slabs(phase.depth);
     const stage_position<Family> first = position;
     int chunks = 0;
     Chunk::each(phase.depth, [&](int slabs) {
+        uint8_t *to = shared.stages[position.index].weights;
+        mbarrier &landed = shared.full[position.index];
+        int mapped = 0;
         shared.empty[position.index].wait(position.parity ^ 1);
-        copy_slabs<Chunk, Family::pads_e2m1>(shared.stages[position.index].weights, from, slabs,
-                                             shared.full[position.index]);
-        from += slabs * shape.bytes();
+        if constexpr (Family::pads_e2m1 && Chunk::weights == MOEBIT_FORMAT_MXFP4) {
+            core.copy_box(to, job.maps[work.phase], static_cast<int>(slab), landed);
+            mapped = shape.code_bytes();
+        }
+        arrive_expecting(landed, slabs * shape.bytes());
+        copy_in_bulk(to + 2 * mapped, phase.weights + slab * shape.bytes() + mapped,
+                     slabs * shape.bytes() - mapped, landed);
+        slab += slabs;
         chunks++;
         position.advance();
     });
     /* The next tile is drawn only once this one is under way, or one block would hoard them. */
     if (chunks <= Family::stages)
         shared.empty[first.index].wait(first.parity);
-    __syncwarp();
 }
 
-template <typename Family>
-__device__ __forceinline__ void stream_weights(const native_job &job, shared_state<Family> &shared)
+template <typename Family, typename Instructions>
+__device__ __forceinline__ void stream_weights(Instructions &core, const native_job &job,
+                                               shared_state<Family> &shared)
 {
     using tiles = schedule<Family::routes, 1>;
     const tiles plan(job.experts, shared.table);
@@ -66,15 +54,16 @@ __device__ __forceinline__ void stream_weights(const native_job &job, shared_sta
             shared.tile_free[at.index].wait(at.parity ^ 1);
             shared.tiles[at.index] = work;
             shared.tile_posted[at.index].arrive();
+            if (work.phase >= 0)
+                Family::formats::with_chunk(job.weights, [&](auto chunk) {
+                    stream_tile<decltype(chunk)>(core, job, work, shared, position);
+                });
         }
+        __syncwarp();
         if (work.phase < 0)
             break;
-        with_chunk_of(job.weights, [&](auto chunk) {
-            stream_tile<decltype(chunk)>(job.experts.phases[work.phase], work, shared, position);
-        });
     }
     plan.finish();
-    wait_for_own_copies();
 }
 
 /* Routes are gathered, multiplied and read back in eights. */
@@ -118,7 +107,7 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
         for (int i = 0; i < scale_passes * Chunk::slabs; i++) {
             const int pass = i / Chunk::slabs, slab = i % Chunk::slabs;
             const int row = pass * gather_threads + thread;
-            if (row < width && slab < slabs)
+            if (scales && row < width && slab < slabs)
                 copy_4_bytes(shared_address(to.token_scales[slab]) + scale_word_offset(row),
                              row_address(scales + (chunk * Chunk::slabs + slab) * slab_scales,
                                          scale_rows[pass], phase.scale_stride));
@@ -135,11 +124,9 @@ __device__ __forceinline__ void gather_tokens(const native_job &job, shared_stat
     const int thread = static_cast<int>(threadIdx.x) - unit_threads;
     stage_position<Family> position;
     shared.each_tile([&](const tile &work) {
-        /* Both MX formats have the same tokens. */
-        if (job.weights == MOEBIT_FORMAT_NVFP4)
-            gather_tile<chunk_of<MOEBIT_FORMAT_NVFP4>>(job.experts, work, shared, position, thread);
-        else
-            gather_tile<chunk_of<MOEBIT_FORMAT_MXFP8>>(job.experts, work, shared, position, thread);
+        Family::formats::with_chunk(job.weights, [&](auto chunk) {
+            gather_tile<decltype(chunk)>(job.experts, work, shared, position, thread);
+        });
     });
     wait_for_own_copies();
 }

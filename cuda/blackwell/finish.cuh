@@ -10,10 +10,24 @@ namespace moebit::blackwell
 
 using batch_sums = float[unit_strips][batch_routes / 2];
 
+/* `codes(i)` is the lane's two elements of its route i. */
+template <typename Pair, int count, typename Codes>
+__device__ __forceinline__ void stage_codes(float *exchange, const batch<count> &h, Codes codes)
+{
+    finish_memory &memory = *reinterpret_cast<finish_memory *>(exchange);
+    if (threadIdx.x < batch_routes)
+        memory.rows[threadIdx.x] = h.lane_row;
+    const int pair = h.unit % group_units * (strip_rows / 2) + lane_index() / 4;
+#pragma unroll
+    for (int i = 0; i < count; i++)
+        reinterpret_cast<Pair *>(memory.codes[8 * (i / 2) + 2 * (lane_index() % 4) + i % 2])[pair] =
+            static_cast<Pair>(codes(i));
+}
+
 template <typename Conversion> struct native_requantizer {
     template <moebit_format format, int count>
-    static __device__ __forceinline__ void store_as(const experts_job &job, float encode,
-                                                    float *exchange, const batch<count> &h)
+    static __device__ __forceinline__ void store_blocks(const experts_job &job, float encode,
+                                                        float *exchange, const batch<count> &h)
     {
         constexpr bool nvfp4 = format == MOEBIT_FORMAT_NVFP4;
         constexpr int block_units = slab_shape(format).block / strip_rows;
@@ -26,27 +40,20 @@ template <typename Conversion> struct native_requantizer {
             own.byte = moebit_mx_block_scale(MOEBIT_RECIPE_FLASHINFER, false, amax, true);
             own.factor = moebit_mx_factor(MOEBIT_RECIPE_FLASHINFER, own.byte);
         }
-        const int line = lane_index() / 4, own_row = h.row(line);
+        const int own_row = h.row(lane_index() / 4);
         if (own_row >= 0 && h.unit % block_units == 0)
             reinterpret_cast<uint8_t *>(
                 job.h_scales)[int64_t{own_row} * next.scale_stride + h.unit / block_units] =
                 own.byte;
-        finish_memory &memory = *reinterpret_cast<finish_memory *>(exchange);
-        if (threadIdx.x < batch_routes)
-            memory.rows[threadIdx.x] = h.lane_row;
-#pragma unroll
-        for (int i = 0; i < count; i++) {
+        stage_codes<std::conditional_t<nvfp4, uint8_t, uint16_t>>(exchange, h, [&](int i) {
             const float factor = __shfl_sync(all_lanes, own.factor, 4 * i + lane_index() % 4);
             const float even = h.at[0][0][i], odd = h.at[0][1][i];
-            const int pair = h.unit % group_units * (strip_rows / 2) + line;
-            uint8_t *out = reinterpret_cast<uint8_t *>(
-                memory.codes[8 * (i / 2) + 2 * (lane_index() % 4) + i % 2]);
             if constexpr (nvfp4)
-                out[pair] = static_cast<uint8_t>(
-                    Conversion::e2m1_pair(scale_element(even, factor), scale_element(odd, factor)));
+                return Conversion::e2m1_pair(scale_element(even, factor),
+                                             scale_element(odd, factor));
             else
-                reinterpret_cast<uint16_t *>(out)[pair] = mxfp8_codes(even, odd, factor);
-        }
+                return mxfp8_codes(even, odd, factor);
+        });
     }
 
     template <int count>
@@ -54,9 +61,15 @@ template <typename Conversion> struct native_requantizer {
                                                  float *exchange, const batch<count> &h)
     {
         if (job.act_format == MOEBIT_FORMAT_NVFP4)
-            store_as<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, h);
-        else
-            store_as<MOEBIT_FORMAT_MXFP8>(job, encode, exchange, h);
+            store_blocks<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, h);
+        else if (job.act_format == MOEBIT_FORMAT_MXFP8)
+            store_blocks<MOEBIT_FORMAT_MXFP8>(job, encode, exchange, h);
+        else if (job.act_format == MOEBIT_FORMAT_FP8_TENSOR)
+            stage_codes<uint16_t>(exchange, h, [&](int i) {
+                return clamped_fp8_codes(h.at[0][0][i] * encode, h.at[0][1][i] * encode);
+            });
+        else if (job.act_format == MOEBIT_FORMAT_BF16) /* a unit fills a sector by itself */
+            requantize<MOEBIT_FORMAT_BF16>(job, 1, exchange, h);
     }
 };
 
@@ -67,7 +80,8 @@ __device__ __forceinline__ void synchronize_units()
     asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(unit_threads) : "memory");
 }
 
-/* Eight bytes for each thread, of what the warps have left in `memory`. */
+/* Eight bytes for each thread, of what the warps have left in `memory`. Afterwards every warp's
+ * part of the batch is stored, staged or not. */
 __device__ __forceinline__ void store_staged_codes(const experts_job &job, int group,
                                                    const finish_memory &memory)
 {
@@ -77,7 +91,8 @@ __device__ __forceinline__ void store_staged_codes(const experts_job &job, int g
     static_assert(unit_threads == 8 * batch_routes);
     synchronize_units();
     const int row = memory.rows[route];
-    if (row >= 0 && piece < pieces && byte < next.token_bytes)
+    if (job.act_format != MOEBIT_FORMAT_BF16 && row >= 0 && piece < pieces &&
+        byte < next.token_bytes)
         *reinterpret_cast<uint2 *>(static_cast<uint8_t *>(job.h) +
                                    int64_t{row} * next.token_stride + byte) =
             memory.codes[route][piece];

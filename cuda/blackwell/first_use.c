@@ -13,7 +13,7 @@
 #define SHORT_DEPTH 288
 #define LONG_DEPTH 1568
 #define MOST_TENSORS 8
-#define MOST_BYTES (1 << 18) /* in a tensor */
+#define MOST_BYTES (1 << 19) /* in a tensor */
 
 /* A trial runs once on each side, which makes the same inputs. After a failure it does nothing. */
 typedef struct side {
@@ -32,6 +32,7 @@ typedef struct side {
 typedef struct trial {
     const char *name;
     moebit_tensor (*run)(side *);
+    moebit_format only; /* or none, for all */
 } trial;
 
 static uint32_t draw(side *on, uint32_t limit)
@@ -62,29 +63,53 @@ static moebit_tensor make_output(side *on, moebit_dtype dtype, int64_t rows, int
     return upload(on, dtype, rows, cols);
 }
 
+/* From so many binades, of which the lowest starts at `least`. */
+static void draw_bf16(side *on, int count, uint32_t least, uint32_t binades)
+{
+    for (int i = 0; i < count; i++) {
+        const uint32_t magnitude = least + draw(on, binades << 7);
+        ((uint16_t *)on->host)[i] = (uint16_t)(draw(on, 2) << 15 | magnitude);
+    }
+}
+
+static moebit_tensor make_bf16(side *on, int rows, int cols, uint32_t least)
+{
+    draw_bf16(on, rows * cols, least, 4);
+    return upload(on, MOEBIT_DTYPE_BF16, rows, cols);
+}
+
 /* One-hot rows have a 1.5 at k = 7 row mod K, which meets every block and every place in one. */
 static moebit_tensor make_codes(side *on, moebit_format format, int rows, int cols, bool one_hot)
 {
     const moebit_format_traits *traits = moebit_format_describe(format);
-    const int row_bytes = cols / traits->packing;
+    const int width = cols / traits->packing;
     /* No NaN. Without block scales, only the elements can spread a sum's terms past the grid. */
-    const uint32_t fp8_mask = format == MOEBIT_FORMAT_FP8_BLOCK ? 0xF7 : 0xBF;
-    for (int i = 0; i < rows * row_bytes; i++) {
-        const uint32_t byte = draw(on, 256);
-        on->host[i] = (uint8_t)(one_hot ? 0 : traits->packing == 1 ? byte & fp8_mask : byte);
-    }
+    const uint32_t fp8_mask =
+        format == MOEBIT_FORMAT_FP8_BLOCK || format == MOEBIT_FORMAT_E4M3 ? 0xF7 : 0xBF;
+    if (one_hot)
+        memset(on->host, 0, MOST_BYTES);
+    else if (format == MOEBIT_FORMAT_BF16)
+        draw_bf16(on, rows * cols, 0x3A00, 14);
+    else
+        for (int i = 0; i < rows * width; i++)
+            on->host[i] = (uint8_t)(draw(on, 256) & (traits->packing == 1 ? fp8_mask : 0xFF));
     for (int row = 0; one_hot && row < rows; row++) {
-        const int k = 7 * row % cols;
-        on->host[row * row_bytes + k / traits->packing] =
-            (uint8_t)(traits->packing == 1 ? 0x3C : 3 << 4 * (k % 2));
+        const int k = 7 * row % cols, at = row * width + k / traits->packing;
+        if (format == MOEBIT_FORMAT_BF16)
+            ((uint16_t *)on->host)[at] = 0x3FC0;
+        else
+            on->host[at] = (uint8_t)(traits->packing == 1 ? 0x3C : 3 << 4 * (k % 2));
     }
-    return upload(on, traits->dtype, rows, row_bytes);
+    return upload(on, traits->dtype, rows, width);
 }
 
 /* Around 1, from so many binades. */
 static moebit_tensor make_scales(side *on, moebit_format format, int rows, int cols, int binades)
 {
-    const int blocks = cols / moebit_format_describe(format)->block;
+    const int block = moebit_format_describe(format)->block;
+    if (block == 0)
+        return (moebit_tensor){0};
+    const int blocks = cols / block;
     if (format == MOEBIT_FORMAT_FP8_BLOCK) {
         for (int i = 0; i < rows * blocks; i++)
             ((uint32_t *)on->host)[i] = (uint32_t)(127 - binades / 2) * (1u << 23) +
@@ -110,7 +135,7 @@ static moebit_tensor make_weight_scales(side *on, int rows, int cols, int binade
 static int in_whole_blocks(const side *on, int count)
 {
     const int block = moebit_format_describe(on->weights)->block;
-    return (count + block - 1) / block * block;
+    return block == 0 ? count : (count + block - 1) / block * block;
 }
 
 static moebit_tensor run_dot(side *on, int tokens, int depth, bool hot_tokens, bool hot_weights)
@@ -146,19 +171,24 @@ static moebit_tensor dense_sums(side *on)
     return run_dot(on, 12, LONG_DEPTH, false, false);
 }
 
+static moebit_tensor promoted_sums(side *on)
+{
+    on->numerics.promotion = MOEBIT_PROMOTION_128;
+    return dense_sums(on);
+}
+
 static moebit_tensor stack(moebit_tensor rows, int count)
 {
+    if (rows.dtype == MOEBIT_DTYPE_NONE)
+        return rows;
     return moebit_tensor_3d(rows.data, rows.dtype, count, rows.shape[0] / count, rows.shape[1]);
 }
 
-static moebit_tensor make_bf16(side *on, int rows, int cols, uint32_t least)
+static moebit_tensor make_ones(side *on, int count)
 {
-    uint16_t *codes = (uint16_t *)on->host;
-    for (int i = 0; i < rows * cols; i++) {
-        const uint32_t magnitude = least + draw(on, 0x200);
-        codes[i] = (uint16_t)(draw(on, 2) << 15 | magnitude);
-    }
-    return upload(on, MOEBIT_DTYPE_BF16, rows, cols);
+    for (int i = 0; i < count; i++)
+        ((float *)on->host)[i] = 1;
+    return moebit_tensor_1d(upload(on, MOEBIT_DTYPE_F32, 1, count).data, MOEBIT_DTYPE_F32, count);
 }
 
 static moebit_tensor small_layer(side *on)
@@ -167,6 +197,10 @@ static moebit_tensor small_layer(side *on)
               intermediate = in_whole_blocks(on, 96), tokens = 20;
     moebit_weights_args given;
     moebit_weights_defaults(&given, sizeof given);
+    if (on->weights == MOEBIT_FORMAT_E4M3) {
+        on->weights = on->tokens = MOEBIT_FORMAT_FP8_TENSOR;
+        given.w13_input_scale = given.w2_input_scale = make_ones(on, experts);
+    }
     given.format = on->weights;
     given.act_format = on->tokens;
     const int w13_rows = experts * 2 * intermediate, w2_rows = experts * hidden;
@@ -283,8 +317,11 @@ static moebit_status run_trials(moebit_context *context, moebit_format format, c
     moebit_status status = moebit_context_create(&config, &reference.context, &error);
     if (status != MOEBIT_OK)
         (void)snprintf(cause, MOEBIT_FIRST_USE_CAUSE_BYTES, "%.100s", error.message);
-    for (; status == MOEBIT_OK && trials->run; trials++)
-        status = compare_sides(&subject, &reference, trials, cause);
+    for (; status == MOEBIT_OK && trials->run; trials++) {
+        side sides[] = {subject, reference}; /* which a trial may change */
+        if (trials->only == MOEBIT_FORMAT_NONE || trials->only == format)
+            status = compare_sides(&sides[0], &sides[1], trials, cause);
+    }
     moebit_context_destroy(reference.context);
     free(subject.host);
     return status;
@@ -293,17 +330,18 @@ static moebit_status run_trials(moebit_context *context, moebit_format format, c
 moebit_status moebit_check_conversion(moebit_context *subject, moebit_format format,
                                       char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
 {
-    static const trial trials[] = {{"conversion to E2M1", every_bf16}, {0}};
+    static const trial trials[] = {{"conversion to E2M1", .run = every_bf16}, {0}};
     return run_trials(subject, format, trials, cause);
 }
 
 moebit_status moebit_check_experts(moebit_context *subject, moebit_format format,
                                    char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
 {
-    static const trial trials[] = {{"one-hot weights", one_hot_weights},
-                                   {"one-hot tokens", one_hot_tokens},
-                                   {"dense sums", dense_sums},
-                                   {"a small layer", small_layer},
+    static const trial trials[] = {{"one-hot weights", .run = one_hot_weights},
+                                   {"one-hot tokens", .run = one_hot_tokens},
+                                   {"dense sums", .run = dense_sums},
+                                   {"promoted sums", promoted_sums, MOEBIT_FORMAT_E4M3},
+                                   {"a small layer", .run = small_layer},
                                    {0}};
     return run_trials(subject, format, trials, cause);
 }

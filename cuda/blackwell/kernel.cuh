@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Family::threads, 1)
     Family::start(core, shared);
     const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x) / MOEBIT_WARP, 0);
     if (warp == weights_warp)
-        stream_weights(job, shared);
+        stream_weights(core, job, shared);
     else if (warp >= unit_warps && warp < weights_warp)
         gather_tokens(job, shared);
     else
@@ -36,8 +36,7 @@ __global__ void __launch_bounds__(Family::threads, 1)
 }
 
 template <typename Family, typename Instructions>
-void run_experts(moebit_context *context, const experts_job &experts, moebit_format weights,
-                 int64_t routes)
+void run_experts(moebit_context *context, const experts_job &experts, int64_t routes)
 {
     constexpr int shared_bytes = sizeof(shared_state<Family>);
     static_assert(shared_bytes <= Family::shared_bytes);
@@ -52,9 +51,15 @@ void run_experts(moebit_context *context, const experts_job &experts, moebit_for
     const int64_t blocks = moebit_least(
         tile_rows * (experts.phases[0].groups + experts.phases[1].groups), state.multiprocessors);
     void *twin_memory = take<uint8_t>(context, blocks * Instructions::bytes);
-    native_job job = {experts, weights, make_setup(&state.native->report, twin_memory)};
-    if (weights == MOEBIT_FORMAT_FP8_BLOCK) /* the gatherers count bytes */
+    native_job job = {experts,
+                      kernel_format(experts.gemm.b.plain.format),
+                      make_setup(&state.native->report, twin_memory),
+                      {}};
+    if (experts.gemm.plan.promoted) /* the gatherers count bytes */
         job.experts.phases[0].scale_stride *= sizeof(float);
+    if constexpr (Family::pads_e2m1)
+        if (job.weights == MOEBIT_FORMAT_MXFP4 && moebit_running(context))
+            Family::template map_weights<Instructions>(context, job);
     job.setup.planted = state.native->planted;
     launch(context, experts_kernel<Family, Instructions>,
            {blocks, Family::threads, shared_bytes, true}, job);

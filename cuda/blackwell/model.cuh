@@ -22,7 +22,7 @@ class instruction_model
 {
     moebit_mma_model model;
     moebit_reading reading;
-    bool reverses_scales, minds_signs;
+    planted_fault planted;
 
   public:
     __device__ instruction_model(const instruction_setup &setup, mma_kind kind,
@@ -31,25 +31,26 @@ class instruction_model
                 : kind == mma_kind::f16 ? setup.sixteen_bit
                                         : setup.eight_bit),
           reading(is_four_bit(kind) ? MOEBIT_READ_GROUPED : MOEBIT_READ_NATIVE),
-          reverses_scales(setup.planted == planted_fault::reversed_scales),
-          minds_signs(setup.planted == planted_fault::signed_scales)
+          planted(setup.planted)
     {
         if (long_step)
             model.products = MOEBIT_LONG_STEP;
-        if (setup.planted == planted_fault::coarse_sums)
+        if (planted == planted_fault::coarse_sums)
             model.result_bits--;
     }
 
     /* A row's scales start at `byte` of a register or of a cell of tensor memory. */
     __device__ uint32_t select_scales(uint32_t word, int byte) const
     {
-        return (reverses_scales ? __byte_perm(word, 0, 0x0123) : word) >> 8 * byte;
+        return (planted == planted_fault::reversed_scales ? __byte_perm(word, 0, 0x0123) : word) >>
+               8 * byte;
     }
 
     /* Not inlined, like the next, or every kernel would take minutes to compile. */
     __device__ __noinline__ void decode(operand_row row, decoded_row &decoded) const
     {
-        if (minds_signs && row.format == MOEBIT_FORMAT_NVFP4 && (row.scales & 0x80808080))
+        if (planted == planted_fault::signed_scales && row.format == MOEBIT_FORMAT_NVFP4 &&
+            (row.scales & 0x80808080))
             row.scales = UINT64_MAX; /* NaN */
         const moebit_operand operand = {row.format, MOEBIT_SCALE_LAYOUT_LINEAR,
                                         1,          reinterpret_cast<uint8_t *>(row.words),
@@ -62,7 +63,8 @@ class instruction_model
 
     __device__ __noinline__ float step(const decoded_row &a, const decoded_row &b, float c) const
     {
-        return moebit_mma_step(&model, a.factors, b.factors, model.products, c);
+        const float sum = moebit_mma_step(&model, a.factors, b.factors, model.products, c);
+        return planted == planted_fault::negated_sums ? -sum : sum;
     }
 };
 

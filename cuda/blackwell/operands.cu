@@ -43,7 +43,7 @@ static __device__ void pack_at(const pack_job *job, int64_t position, int64_t by
                     slab_offset(matrices, job->expert, group, col / shape.cols());
     slab[shape.code_offset(within, static_cast<int>(byte % shape.row_bytes()))] =
         inside ? job->plain.data[row * job->plain.data_stride + byte] : 0;
-    if (col % shape.block == 0)
+    if (shape.has_scales && col % shape.block == 0)
         slab[shape.code_bytes() + scale_word_offset(within) + col / shape.block % slab_scales] =
             inside ? hardware_scale(job->plain, row, col / shape.block) : 0;
 }
@@ -54,7 +54,7 @@ void pack(moebit_context *context, const moebit_matrices &matrices, int64_t expe
     const slab_shape shape(plain.format);
     const pack_job job = {moebit_round_up(matrices.rows, group_rows),
                           shape.slabs(matrices.cols) * shape.row_bytes(), matrices, expert, plain};
-    if (passes_first_use(context, plain.format))
+    if (passes_first_use(context, kernel_format(plain.format)))
         each_position<pack_job, pack_at>(context, &job);
 }
 

@@ -1,5 +1,6 @@
-/* Block FP8 for either family. Its stages are those of MXFP8, with one fp32 scale in the place of
- * a row's four bytes. Each chunk is a chain from zero, which is added to the sums with its scales.
+/* Promoted FP8 for either family. Its stages are those of MXFP8, with any fp32 scale in the place
+ * of a row's four bytes. Each chunk is a chain from zero, which is added to the sums with its
+ * scales.
  *
  * A block of h spans two tiles, so these kernels run one GEMM at a time. */
 #ifndef MOEBIT_CUDA_BLACKWELL_PROMOTE_CUH
@@ -10,12 +11,13 @@
 namespace moebit::blackwell
 {
 
-using fp8_chunk = chunk_of<MOEBIT_FORMAT_MXFP8>;
+using fp8_chunk = chunk_of<MOEBIT_FORMAT_E4M3>;
 
 /* What a lane needs to promote its share of a chunk. */
 class chunk_scales
 {
     const uint8_t *of_tokens;
+    const bool tokens_scaled;
     float of_weights[unit_strips][2];
 
     static __device__ float at(const uint8_t *tile, int row)
@@ -25,14 +27,17 @@ class chunk_scales
 
   public:
     template <int routes>
-    __device__ __forceinline__ explicit chunk_scales(const stage<routes> &in)
-        : of_tokens(in.token_scales[0])
+    __device__ __forceinline__ chunk_scales(const native_job &job, const stage<routes> &in)
+        : of_tokens(in.token_scales[0]),
+          tokens_scaled(job.experts.phases[0].token_scales != nullptr)
     {
         constexpr slab_shape shape(fp8_chunk::weights);
         const int first = threadIdx.x / MOEBIT_WARP * unit_rows + lane_index() / 4;
 #pragma unroll
         for (int k = 0; k < 2 * unit_strips; k++)
-            of_weights[k / 2][k % 2] = at(in.weights + shape.code_bytes(), first + 8 * k);
+            of_weights[k / 2][k % 2] = job.weights == MOEBIT_FORMAT_FP8_BLOCK
+                                           ? at(in.weights + shape.code_bytes(), first + 8 * k)
+                                           : 1.0f;
     }
 
     /* `chains` are for the routes from 8 j on. */
@@ -43,7 +48,8 @@ class chunk_scales
 #pragma unroll
         for (int k = 0; k < 4 * unit_strips; k++) {
             const int strip = k / 4, i = k % 4;
-            const float token = at(of_tokens, 8 * j + 2 * (lane_index() % 4) + i % 2);
+            const float token =
+                tokens_scaled ? at(of_tokens, 8 * j + 2 * (lane_index() % 4) + i % 2) : 1.0f;
             float &sum = sums[strip][4 * j + i];
             sum = moebit_promote(order, {token, of_weights[strip][i / 2]}, chains[strip][i], sum);
         }

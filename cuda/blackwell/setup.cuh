@@ -45,6 +45,7 @@ enum class fault {
     missing_fence,
     bad_instruction_descriptor,
     bad_matrix_descriptor,
+    bad_tensor_map,
     bad_operand,
     too_many_in_flight,
 };
@@ -76,6 +77,8 @@ inline const char *describe(fault kind)
         return "an instruction descriptor is invalid";
     case fault::bad_matrix_descriptor:
         return "a shared-memory descriptor is invalid";
+    case fault::bad_tensor_map:
+        return "a tensor map is invalid, or its box was copied from or to a wrong place";
     case fault::bad_operand:
         return "an mma.sync has stray bits in its E2M1 bytes, or an invalid scale selector";
     case fault::too_many_in_flight:
@@ -91,7 +94,8 @@ enum class planted_fault {
     coarse_sums,
     lost_commit,
     other_ex2,
-    signed_scales
+    signed_scales,
+    negated_sums
 };
 
 struct instruction_setup {

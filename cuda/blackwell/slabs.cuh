@@ -1,10 +1,10 @@
 /* Weights as both Blackwell families read them, at their original size.
  *
- * An expert is [group of 128 rows][slab]. A slab has the columns that four scales cover: first
- * [piece][row] its codes, then its scales as one tile of the 128x4 layout. A piece is half of what
- * an instruction reads of a row, which makes this tcgen05's layout without a swizzle. Rows are
- * dealt as in packed.cuh, and missing rows and columns are zero. Block FP8 is laid out as MXFP8,
- * with a row's fp32 scale in its four bytes. */
+ * An expert is [group of 128 rows][slab]. A slab has the columns that four scales cover, or 128
+ * bytes of each row: first [piece][row] its codes, then any scales as one tile of the 128x4 layout.
+ * A piece is half of what an instruction reads of a row, which makes this tcgen05's layout without
+ * a swizzle. MXFP4 has whole rows instead, which TMA needs. Rows are dealt as in packed.cuh, and
+ * missing rows and columns are zero. Block FP8 has a row's fp32 scale in its four bytes. */
 #ifndef MOEBIT_CUDA_BLACKWELL_SLABS_CUH
 #define MOEBIT_CUDA_BLACKWELL_SLABS_CUH
 
@@ -17,14 +17,18 @@ constexpr int slab_scales = 4; /* of a row */
 constexpr int scale_tile_bytes = group_rows * slab_scales;
 
 struct slab_shape {
-    int block;  /* columns to a scale */
+    int block;  /* a quarter of the columns, which is as many as share a scale byte */
     int pieces; /* of a row */
     int piece_bytes;
+    bool has_scales;
 
     __host__ __device__ constexpr explicit slab_shape(moebit_format format)
-        : block(format == MOEBIT_FORMAT_NVFP4 ? MOEBIT_NVFP4_BLOCK : MOEBIT_MX_BLOCK),
-          pieces(format == MOEBIT_FORMAT_NVFP4 ? 2 : 8),
-          piece_bytes(format == MOEBIT_FORMAT_MXFP4 ? 8 : 16)
+        : block(format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_BF16 ? 16 : 32),
+          pieces(format == MOEBIT_FORMAT_MXFP4   ? 1
+                 : format == MOEBIT_FORMAT_NVFP4 ? 2
+                                                 : 8),
+          piece_bytes(format == MOEBIT_FORMAT_MXFP4 ? 64 : 16),
+          has_scales(moebit_format_block(format) != 0)
     {
     }
 
@@ -50,7 +54,7 @@ struct slab_shape {
 
     __host__ __device__ constexpr int bytes() const
     {
-        return code_bytes() + scale_tile_bytes;
+        return code_bytes() + (has_scales ? scale_tile_bytes : 0);
     }
 
     __host__ __device__ constexpr int code_offset(int row, int byte) const
@@ -101,12 +105,12 @@ __device__ inline moebit_factor slab_factor(const moebit_matrices &matrices, moe
     uint8_t *slab = static_cast<uint8_t *>(matrices.packed) +
                     slab_offset(matrices, expert, place.unit / group_units, col / shape.cols());
     const int k = static_cast<int>(col % shape.cols()), packing = moebit_is_fp4(format) ? 2 : 1;
-    /* The one byte and its scale, as an operand of their own. */
+    /* The one element and its scale, as an operand of their own. */
     const moebit_operand single = {
         format,
         MOEBIT_SCALE_LAYOUT_LINEAR,
         1,
-        slab + shape.code_offset(row_in_group(place), k / packing),
+        slab + shape.code_offset(row_in_group(place), k * shape.row_bytes() / shape.cols()),
         0,
         slab + shape.code_bytes() + scale_word_offset(row_in_group(place)) + k / shape.block,
         0};

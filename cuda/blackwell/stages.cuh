@@ -3,6 +3,7 @@
 #define MOEBIT_CUDA_BLACKWELL_STAGES_CUH
 
 #include "cuda/blackwell/blackwell.cuh"
+#include "cuda/blackwell/copy.cuh"
 #include "cuda/blackwell/slabs.cuh"
 #include "cuda/tiled/pipeline.cuh"
 
@@ -19,9 +20,12 @@ constexpr int chunk_instructions = swizzle_row_bytes / instruction_bytes;
 /* A chunk is 128 bytes of each token. */
 template <moebit_format format> struct chunk_of {
     static constexpr moebit_format weights = format, tokens = token_format(format);
-    static constexpr mma_kind kind =
-        format == MOEBIT_FORMAT_NVFP4 ? mma_kind::mxf4nvf4 : mma_kind::mxf8f6f4;
-    static constexpr int slab_instructions = slab_scales / scale_count(kind);
+    static constexpr mma_kind kind = format == MOEBIT_FORMAT_NVFP4  ? mma_kind::mxf4nvf4
+                                     : moebit_is_mx(format)         ? mma_kind::mxf8f6f4
+                                     : format == MOEBIT_FORMAT_BF16 ? mma_kind::f16
+                                                                    : mma_kind::f8f6f4;
+    static constexpr bool scaled = scale_count(kind) > 0; /* by the instruction */
+    static constexpr int slab_instructions = slab_shape(tokens).row_bytes() / instruction_bytes;
     static constexpr int slabs = chunk_instructions / slab_instructions;
 
     /* Calls `work` with the number of slabs in each chunk; the last may be short. */
@@ -33,18 +37,19 @@ template <moebit_format format> struct chunk_of {
     }
 };
 
-/* One kernel serves all block-scaled formats, so that its epilogue, which is most of it, is
- * compiled once. Block FP8 is fed as MXFP8 is. */
-template <typename Work>
-__device__ __forceinline__ void with_chunk_of(moebit_format weights, Work work)
-{
-    if (weights == MOEBIT_FORMAT_NVFP4)
-        work(chunk_of<MOEBIT_FORMAT_NVFP4>{});
-    else if (weights == MOEBIT_FORMAT_MXFP4)
-        work(chunk_of<MOEBIT_FORMAT_MXFP4>{});
-    else
-        work(chunk_of<MOEBIT_FORMAT_MXFP8>{});
-}
+/* A kernel serves several formats, so that its epilogue, which is most of it, is compiled once. */
+template <moebit_format... formats> struct format_list {
+    template <typename Work>
+    static __device__ __forceinline__ void with_chunk(moebit_format weights, Work work)
+    {
+        (void)((weights == formats && (work(chunk_of<formats>{}), true)) || ...);
+    }
+};
+
+/* Those whose sums can be one chain of instructions, and those that can be promoted. */
+using chained_formats = format_list<MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8,
+                                    MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_BF16>;
+using promoted_formats = format_list<MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_E4M3>;
 
 /* NVFP4 has the most slabs in a chunk, and the most bytes. */
 constexpr int most_chunk_slabs = chunk_of<MOEBIT_FORMAT_NVFP4>::slabs;
@@ -68,6 +73,7 @@ struct native_job {
     experts_job experts;
     moebit_format weights;
     instruction_setup setup;
+    tensor_map maps[2]; /* of each phase's weights, if they are padded */
 };
 
 template <typename Family> using stage_position = ring_position<Family::stages>;
@@ -85,7 +91,7 @@ template <typename Family> struct shared_state {
     __device__ __forceinline__ void init()
     {
         for (int i = 0; i < Family::stages; i++) {
-            full[i].init(gather_threads + MOEBIT_WARP);
+            full[i].init(gather_threads + 1);
             empty[i].init(Family::stage_readers);
         }
         for (int i = 0; i < queued_tiles; i++) {

@@ -77,7 +77,7 @@ bool passes_first_use(moebit_context *context, moebit_format weights)
     return moebit_ok(context);
 }
 
-/* If they differ, the native kernels only multiply, and the stages between run the models. */
+/* If they differ, the experts kernels only multiply, and the stages between run the models. */
 bool check_approximations(moebit_context *context)
 {
     native_state &native = *state_of(context)->native;
@@ -86,8 +86,9 @@ bool check_approximations(moebit_context *context)
     if (!moebit_ok(context) || !check(context, cudaStreamSynchronize(stream_of(context)),
                                       "compare the approximate instructions with their models"))
         return false;
-    if (native.approximations_differ) {
+    if (native.approximations_differ)
         context->backend.fused_layer = nullptr;
+    if (native.approximations_differ && native.kernels.name) {
         (void)snprintf(native.name, sizeof native.name, "%s, with ex2 and rcp in software",
                        native.kernels.name);
         native.kernels.name = native.name;
@@ -120,11 +121,13 @@ void open(moebit_context *context)
     cuda_state &state = *state_of(context);
     const moebit_isa isa = context->config.isa;
     const kernel_set kernels = choose_kernels(isa, state.capability);
-    if (!kernels.name && (isa == MOEBIT_ISA_SM100_TWINS || isa == MOEBIT_ISA_SM120_TWINS))
+    if (!kernels.name && (isa == MOEBIT_ISA_SM100_TWINS || isa == MOEBIT_ISA_SM120_TWINS)) {
         moebit_fail(context, MOEBIT_UNSUPPORTED,
                     "this build has no twins; add them to MOEBIT_CUDA_ARCHS");
-    if (!kernels.name)
         return;
+    }
+    if (!kernels.name && (state.uses_sm90 || !state.starts_early))
+        return; /* the models are sm_90's own, and code for older GPUs runs them */
     if (state.capability < least_twin_capability) {
         moebit_fail(context, MOEBIT_UNSUPPORTED,
                     "the %s need sm_%d or later, and this GPU is sm_%d", kernels.name,
@@ -136,16 +139,19 @@ void open(moebit_context *context)
         return;
     state.native = static_cast<native_state *>(pinned);
     *state.native = {kernels, fault::none, 0, planted_fault::none, false, {}};
-    /* Quantizing needs no weights, and must not wait for the host later. */
-    if (check_approximations(context))
+    const bool compared = check_approximations(context);
+    if (!kernels.name)
+        close(context);
+    else if (compared) /* quantizing needs no weights, and must not wait for the host later */
         passes(context, moebit_check_conversion, MOEBIT_FORMAT_NVFP4);
 }
 
 void close(moebit_context *context)
 {
-    native_state *native = state_of(context)->native;
+    native_state *&native = state_of(context)->native;
     if (native && cudaFreeHost(native) != cudaSuccess)
         (void)cudaGetLastError();
+    native = nullptr;
 }
 
 void report_fault(moebit_context *context)

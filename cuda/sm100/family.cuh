@@ -19,7 +19,8 @@ struct family {
                          retiring_warp = issuing_warp + 1;
     static constexpr int threads = (retiring_warp + 1) * MOEBIT_WARP;
     static constexpr int stage_readers = MOEBIT_WARP;
-    static constexpr bool pads_e2m1 = true; /* 8 bytes of codes in every 16 */
+    static constexpr bool pads_e2m1 = true; /* see tensor_map.cuh */
+    using formats = blackwell::chained_formats;
 
     /* Each stage has its own columns for the scales of both operands. */
     static constexpr int scale_columns = 2 * blackwell::most_chunk_slabs * scale_tile_columns;
@@ -44,6 +45,20 @@ struct family {
     };
     using shared_state = blackwell::shared_state<family>;
 
+    template <typename Instructions>
+    static void map_weights(moebit_context *context, blackwell::native_job &job)
+    {
+        constexpr blackwell::slab_shape shape(MOEBIT_FORMAT_MXFP4);
+        for (int i = 0; i < (job.experts.part == experts_part::both ? 2 : 1); i++) {
+            const gemm_phase &phase = job.experts.phases[i];
+            const int64_t groups = int64_t{job.experts.experts} * phase.groups;
+            if (!Instructions::encode(
+                    context, codes_of_slabs(phase.weights, groups * shape.slabs(phase.depth)),
+                    &job.maps[i]))
+                return;
+        }
+    }
+
     template <typename Instructions, typename Shared>
     static __device__ __forceinline__ void start(Instructions &core, Shared &shared)
     {
@@ -62,9 +77,9 @@ struct family {
         bool accumulates;
     };
 
-    template <typename Chunk, typename Instructions>
-    static __device__ __forceinline__ void
-    issue_chunk(Instructions &core, const blackwell::stage<routes> &in, int slabs, chunk_target to)
+    template <typename Chunk, typename Instructions, typename Stage>
+    static __device__ __forceinline__ void issue_chunk(Instructions &core, const Stage &in,
+                                                       int slabs, chunk_target to)
     {
         /* Padded, MXFP4 takes the room of MXFP8. */
         constexpr blackwell::slab_shape shape(Chunk::tokens);
@@ -75,7 +90,7 @@ struct family {
             return to.scales + (2 * slab + operand) * scale_tile_columns;
         };
 #pragma unroll
-        for (int slab = 0; slab < Chunk::slabs && slab < slabs; slab++) {
+        for (int slab = 0; Chunk::scaled && slab < Chunk::slabs && slab < slabs; slab++) {
             core.copy_scales(scales(slab, 0),
                              scales_descriptor(weights(slab) + shape.code_bytes()));
             core.copy_scales(scales(slab, 1),
@@ -87,8 +102,10 @@ struct family {
             if (slab < slabs)
                 core.template mma<Chunk::kind>(
                     {to.sums,
-                     plain_descriptor(weights(slab) + 2 * step * shape.piece_stride(),
-                                      shape.piece_stride()),
+                     Chunk::weights == MOEBIT_FORMAT_MXFP4
+                         ? swizzled_descriptor(weights(slab) + step * blackwell::instruction_bytes)
+                         : plain_descriptor(weights(slab) + 2 * step * shape.piece_stride(),
+                                            shape.piece_stride()),
                      swizzled_descriptor(shared_address(in.tokens) +
                                          i * blackwell::instruction_bytes),
                      instruction_descriptor(Chunk::kind, Chunk::weights, Chunk::tokens, to.width,
@@ -109,7 +126,7 @@ struct family {
             own.sums_free[sums.index].wait(sums.parity ^ 1);
             chunk_target to = {base + sums.index * routes, 0,
                                static_cast<uint32_t>(blackwell::tile_width(work)), false};
-            blackwell::with_chunk_of(job.weights, [&](auto chunk) {
+            formats::with_chunk(job.weights, [&](auto chunk) {
                 using Chunk = decltype(chunk);
                 Chunk::each(job.experts.phases[work.phase].depth, [&](int slabs) {
                     shared.full[filled.index].wait(filled.parity);
@@ -145,7 +162,7 @@ struct family {
         blackwell::stage_position<family> oldest;
         ring_position<2> sums;
         shared.each_tile([&](const tile &work) {
-            blackwell::with_chunk_of(job.weights, [&](auto chunk) {
+            formats::with_chunk(job.weights, [&](auto chunk) {
                 decltype(chunk)::each(job.experts.phases[work.phase].depth, [&](int) {
                     own.issued[oldest.index].wait(oldest.parity);
                     waiter.wait(core, own.committed[oldest.index], oldest.parity);

@@ -1,4 +1,4 @@
-/* The tcgen05 instructions of sm_100a and sm_103a. twin.cuh has the same in software.
+/* The tcgen05 and TMA instructions of sm_100a and sm_103a. twin.cuh has the same in software.
  *
  * Every thread of the block makes one `hardware` first thing, and keeps it to the end. */
 #ifndef MOEBIT_CUDA_SM100_INSTRUCTIONS_CUH
@@ -7,6 +7,7 @@
 #include "cuda/blackwell/convert.cuh"
 #include "cuda/blackwell/copy.cuh"
 #include "cuda/sm100/descriptors.cuh"
+#include "cuda/sm100/tensor_map.cuh"
 
 namespace moebit::sm100
 {
@@ -23,6 +24,19 @@ struct hardware : blackwell::hardware_conversion {
     static constexpr size_t bytes = 0;
 
     __device__ explicit hardware(const instruction_setup &) {}
+
+    static bool encode(moebit_context *context, const code_tensor &tensor,
+                       blackwell::tensor_map *map);
+
+    /* By one thread, to a multiple of 1024. `landed` counts the codes' bytes, without the gaps. */
+    __device__ void copy_box(void *to, const blackwell::tensor_map &from, int plane,
+                             mbarrier &landed)
+    {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1, {%2, %2, %3}], [%4];" ::"r"(shared_address(to)),
+                     "l"(&from), "r"(0), "r"(plane), "r"(shared_address(&landed))
+                     : "memory");
+    }
 
     /* The next three are for one whole warp. `base` is in shared memory. */
     __device__ void allocate(uint32_t *base, uint32_t columns)

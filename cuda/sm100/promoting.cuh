@@ -1,5 +1,5 @@
-/* Block FP8 on sm_100. Each stage has an accumulator of its own for its chain. The four warps that
- * keep the sums in registers promote it, and then release the stage. */
+/* Promoted FP8 on sm_100. Each stage has an accumulator of its own for its chain. The four warps
+ * that keep the sums in registers promote it, and then release the stage. */
 #ifndef MOEBIT_CUDA_SM100_PROMOTING_CUH
 #define MOEBIT_CUDA_SM100_PROMOTING_CUH
 
@@ -12,6 +12,8 @@ namespace moebit::sm100
 struct promoting_family : family {
     static constexpr int routes = 64, stages = 7;
     static constexpr int stage_readers = blackwell::unit_threads;
+    static constexpr bool pads_e2m1 = false;
+    using formats = blackwell::promoted_formats;
     static_assert(stages * routes <= tensor_memory_columns);
 
     struct shared_part {
@@ -46,22 +48,6 @@ struct promoting_family : family {
     }
 
     template <typename Instructions>
-    static __device__ __forceinline__ void
-    issue_chain(Instructions &core, const blackwell::stage<routes> &in, uint32_t chain, int width)
-    {
-        constexpr blackwell::slab_shape shape(blackwell::fp8_chunk::weights);
-        constexpr moebit_format e4m3 = MOEBIT_FORMAT_E4M3;
-#pragma unroll
-        for (int i = 0; i < blackwell::chunk_instructions; i++)
-            core.template mma<mma_kind::f8f6f4>(
-                {chain,
-                 plain_descriptor(shared_address(in.weights) + 2 * i * shape.piece_stride(),
-                                  shape.piece_stride()),
-                 swizzled_descriptor(shared_address(in.tokens) + i * blackwell::instruction_bytes),
-                 instruction_descriptor(mma_kind::f8f6f4, e4m3, e4m3, width), 0, 0, i > 0});
-    }
-
-    template <typename Instructions>
     static __device__ __forceinline__ void issue_chains(Instructions &core, const experts_job &job,
                                                         shared_state &shared)
     {
@@ -71,8 +57,10 @@ struct promoting_family : family {
             core.fence_shared_memory();
             core.fence_after_sync();
             if (lane_index() == 0) {
-                issue_chain(core, shared.stages[at.index], own.base + at.index * routes,
-                            blackwell::tile_width(work));
+                issue_chunk<blackwell::fp8_chunk>(
+                    core, shared.stages[at.index], 1,
+                    {own.base + at.index * routes, 0,
+                     static_cast<uint32_t>(blackwell::tile_width(work)), false});
                 core.commit(own.committed[at.index]);
             }
             __syncwarp();
@@ -99,12 +87,12 @@ struct promoting_family : family {
     }
 
     template <moebit_scale_order order, typename Instructions>
-    static __device__ __forceinline__ void add_chain(Instructions &core, shared_state &shared,
-                                                     position at, int width,
-                                                     float (&sums)[unit_strips][routes / 2])
+    static __device__ __forceinline__ void
+    add_chain(Instructions &core, const blackwell::native_job &job, shared_state &shared,
+              position at, int width, float (&sums)[unit_strips][routes / 2])
     {
         shared.full[at.index].wait(at.parity); /* for the scales */
-        const blackwell::chunk_scales scales(shared.stages[at.index]);
+        const blackwell::chunk_scales scales(job, shared.stages[at.index]);
         const uint32_t unit = tensor_address(shared.own.base, threadIdx.x / MOEBIT_WARP * unit_rows,
                                              at.index * routes);
         shared.own.chain_ready[at.index].wait(at.parity);
@@ -126,20 +114,20 @@ struct promoting_family : family {
     }
 
     template <typename Instructions>
-    static __device__ __forceinline__ void promote_tiles(Instructions &core, const experts_job &job,
-                                                         shared_state &shared)
+    static __device__ __forceinline__ void
+    promote_tiles(Instructions &core, const blackwell::native_job &job, shared_state &shared)
     {
         position at;
         shared.each_tile([&](const tile &work) {
             float sums[unit_strips][routes / 2] = {};
-            blackwell::with_scale_order(job.gemm.plan.scale_order, [&](auto order) {
-                blackwell::fp8_chunk::each(job.phases[0].depth, [&](int) {
-                    add_chain<decltype(order)::value>(core, shared, at, blackwell::tile_width(work),
-                                                      sums);
+            blackwell::with_scale_order(job.experts.gemm.plan.scale_order, [&](auto order) {
+                blackwell::fp8_chunk::each(job.experts.phases[0].depth, [&](int) {
+                    add_chain<decltype(order)::value>(core, job, shared, at,
+                                                      blackwell::tile_width(work), sums);
                     at.advance();
                 });
             });
-            blackwell::finish_from_registers<void>(job, work, shared.finishing, sums);
+            blackwell::finish_from_registers<void>(job.experts, work, shared.finishing, sums);
         });
     }
 
@@ -152,7 +140,7 @@ struct promoting_family : family {
         else if (warp == retiring_warp)
             retire_chains(core, job, shared);
         else
-            promote_tiles(core, job.experts, shared);
+            promote_tiles(core, job, shared);
     }
 };
 

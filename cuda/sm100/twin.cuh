@@ -1,5 +1,5 @@
-/* The tcgen05 instructions in software, with the interface of instructions.cuh. An instruction
- * that breaks a rule is reported and does nothing.
+/* The tcgen05 and TMA instructions in software, with the interface of instructions.cuh. An
+ * instruction that breaks a rule is reported and does nothing.
  *
  * It asks a little more than hardware does: one thread of a block issues all copies and
  * multiplications, with both fences anew after each commit, and one warp waits for them. */
@@ -176,6 +176,39 @@ class twin : public blackwell::twin_conversion
         setup.require(
             all_columns(0, tensor_memory_columns, [](column_state &at) { return !at.allocated; }),
             fault::not_deallocated);
+    }
+
+    static bool encode(moebit_context *, const code_tensor &tensor, blackwell::tensor_map *map)
+    {
+        static_assert(sizeof tensor <= sizeof *map);
+        memcpy(map, &tensor, sizeof tensor);
+        return true;
+    }
+
+    /* The gaps get codes of -6. A copy that breaks a rule is counted too, or the block would hang.
+     */
+    __device__ __noinline__ void copy_box(void *to, const blackwell::tensor_map &from, int plane,
+                                          mbarrier &landed)
+    {
+        const code_tensor &tensor = reinterpret_cast<const code_tensor &>(from);
+        const int pieces = static_cast<int>(tensor.box[0] * tensor.box[1] / 16);
+        if (setup.require(tensor.is_valid() && tensor.box[1] <= tensor.sizes[1] &&
+                              static_cast<uint64_t>(plane) < tensor.sizes[2] &&
+                              shared_address(to) % 1024 == 0,
+                          fault::bad_tensor_map)) {
+            const uint8_t *first = tensor.first + plane * tensor.strides[1];
+#pragma unroll 8
+            for (int i = 0; i < pieces; i++) {
+                const uint2 codes = __ldg(
+                    reinterpret_cast<const uint2 *>(first + i / 8 * tensor.strides[0]) + i % 8);
+                static_cast<uint4 *>(to)[i ^ i / 8 % 8] = {codes.x, codes.y, UINT32_MAX,
+                                                           UINT32_MAX};
+            }
+        }
+        asm volatile("mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(
+                         shared_address(&landed)),
+                     "r"(8 * pieces)
+                     : "memory");
     }
 
     /* From the top, so that a kernel which takes the base for 0 fails. With no room, hardware

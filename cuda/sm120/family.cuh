@@ -4,14 +4,27 @@
 
 #include "cuda/blackwell/kernel.cuh"
 #include "cuda/sm120/instructions.cuh"
-#include "cuda/tiled/multiply.cuh"
 
 namespace moebit::sm120
 {
 
+/* Scales of 1 where a format has none. */
+template <typename Chunk>
 __device__ __forceinline__ uint32_t load_scales(const uint8_t *tile, int row)
 {
-    return *reinterpret_cast<const uint32_t *>(tile + blackwell::scale_word_offset(row));
+    return Chunk::scaled
+               ? *reinterpret_cast<const uint32_t *>(tile + blackwell::scale_word_offset(row))
+               : 0x7F7F7F7F;
+}
+
+/* Plain FP8 takes the instruction of MXFP8. */
+template <typename Chunk, typename Instructions>
+__device__ __forceinline__ void multiply(Instructions &core, float *d, const mma_operands &in)
+{
+    if constexpr (Chunk::kind == mma_kind::f8f6f4)
+        core.template mma<mma_kind::mxf8f6f4, MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8>(d, in);
+    else
+        core.template mma<Chunk::kind, Chunk::weights, Chunk::tokens>(d, in);
 }
 
 /* The 16 rows from `first_row` on, for one of a slab's instructions. */
@@ -20,18 +33,23 @@ __device__ __forceinline__ fragment load_weights(const uint8_t *slab, int first_
                                                  int instruction)
 {
     constexpr blackwell::slab_shape shape(format);
-    const uint8_t *pieces = slab + 2 * instruction * shape.piece_stride();
     if constexpr (format == MOEBIT_FORMAT_MXFP4) {
+        /* Narrower loads of these rows would meet in the same banks. */
+        const uint32_t own_bytes = 0x10 + 0x22 * (lane_index() % 4);
         fragment a;
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            a.registers[i] = spread_e2m1(*reinterpret_cast<const uint16_t *>(
-                pieces + shape.code_offset(first_row + i % 2 * 8 + lane_index() / 4,
-                                           i / 2 * 8 + lane_index() % 4 * 2)));
+        for (int half = 0; half < 2; half++) {
+            const uint4 codes = *reinterpret_cast<const uint4 *>(
+                slab +
+                shape.code_offset(first_row + 8 * half + lane_index() / 4, 16 * instruction));
+            a.registers[half] = spread_e2m1(__byte_perm(codes.x, codes.y, own_bytes) & 0xFFFF);
+            a.registers[half + 2] = spread_e2m1(__byte_perm(codes.z, codes.w, own_bytes) & 0xFFFF);
+        }
         return a;
     } else {
         return load_token_fragments(shared_address(
-            pieces + shape.code_offset(first_row + lane_index() % 16, lane_index() / 16 * 16)));
+            slab + 2 * instruction * shape.piece_stride() +
+            shape.code_offset(first_row + lane_index() % 16, lane_index() / 16 * 16)));
     }
 }
 
@@ -40,6 +58,7 @@ struct family {
     static constexpr int threads = (blackwell::weights_warp + 1) * MOEBIT_WARP;
     static constexpr int stage_readers = blackwell::unit_threads;
     static constexpr bool pads_e2m1 = false;
+    using formats = blackwell::chained_formats;
 
     struct shared_part {
         __device__ void init() {}
@@ -80,8 +99,8 @@ struct family {
             if (slab_of(i) >= slabs)
                 continue;
             a[i][strip] = load_weights<Chunk::weights>(slab, row, step_of(i));
-            a_scales[i][strip] = load_scales(slab + shape.code_bytes(),
-                                             row + lane_index() / 4 + lane_index() % 2 * 8);
+            a_scales[i][strip] = load_scales<Chunk>(slab + shape.code_bytes(),
+                                                    row + lane_index() / 4 + lane_index() % 2 * 8);
         }
 #pragma unroll
         for (int j = 0; j < routes / 8; j++) {
@@ -93,12 +112,12 @@ struct family {
                 const int i = k / unit_strips, strip = k % unit_strips;
                 const uint32_t *own = a[i][strip].registers;
                 if (slab_of(i) < slabs)
-                    core.template mma<Chunk::kind, Chunk::weights, Chunk::tokens>(
-                        &sums[strip][4 * j],
+                    multiply<Chunk>(
+                        core, &sums[strip][4 * j],
                         {{own[0], own[1], own[2], own[3]},
                          {b.registers[2 * i], b.registers[2 * i + 1]},
                          a_scales[i][strip],
-                         load_scales(in.token_scales[slab_of(i)], 8 * j + lane_index() / 4),
+                         load_scales<Chunk>(in.token_scales[slab_of(i)], 8 * j + lane_index() / 4),
                          static_cast<uint16_t>(step_of(i))});
             }
         }
@@ -111,7 +130,7 @@ struct family {
         blackwell::stage_position<family> position;
         shared.each_tile([&](const tile &work) {
             tile_sums sums = {};
-            blackwell::with_chunk_of(job.weights, [&](auto chunk) {
+            formats::with_chunk(job.weights, [&](auto chunk) {
                 using Chunk = decltype(chunk);
                 Chunk::each(job.experts.phases[work.phase].depth, [&](int slabs) {
                     shared.full[position.index].wait(position.parity);

@@ -1,9 +1,10 @@
-/* The block-scaled mma.sync of sm_120a and sm_121a. twin.cuh has the same in software. */
+/* The mma.sync instructions of sm_120a and sm_121a. twin.cuh has the same in software. */
 #ifndef MOEBIT_CUDA_SM120_INSTRUCTIONS_CUH
 #define MOEBIT_CUDA_SM120_INSTRUCTIONS_CUH
 
 #include "cuda/blackwell/convert.cuh"
 #include "cuda/blackwell/setup.cuh"
+#include "cuda/tiled/multiply.cuh"
 
 namespace moebit::sm120
 {
@@ -45,8 +46,10 @@ struct hardware : blackwell::hardware_conversion {
     template <mma_kind kind, moebit_format a, moebit_format b>
     __device__ __forceinline__ void mma(float *d, const mma_operands &in) const
     {
-        static_assert(blackwell::scale_count(kind) > 0);
-        if constexpr (kind == mma_kind::mxf4nvf4)
+        static_assert(kind != mma_kind::f8f6f4);
+        if constexpr (kind == mma_kind::f16)
+            moebit::mma<a == MOEBIT_FORMAT_FP16>(d, {{in.a[0], in.a[1], in.a[2], in.a[3]}}, in.b);
+        else if constexpr (kind == mma_kind::mxf4nvf4)
             MOEBIT_BLOCK_SCALED("m16n8k64", "mxf4nvf4", "4X", "e2m1.e2m1.f32.ue4m3");
         else if constexpr (kind == mma_kind::mxf4)
             MOEBIT_BLOCK_SCALED("m16n8k64", "mxf4", "2X", "e2m1.e2m1.f32.ue8m0");

@@ -1,4 +1,4 @@
-/* The block-scaled mma.sync in software: it gathers the rows from the warp's fragments. */
+/* The mma.sync instructions in software: each gathers the rows from the warp's fragments. */
 #ifndef MOEBIT_CUDA_SM120_TWIN_CUH
 #define MOEBIT_CUDA_SM120_TWIN_CUH
 
@@ -80,7 +80,8 @@ class twin : public blackwell::twin_conversion
                                            moebit_format b_format, float4 c, mma_operands in) const
     {
         const blackwell::instruction_model model(setup, kind);
-        setup.require(in.scale_byte < 4 && in.scale_byte % blackwell::scale_count(kind) == 0,
+        setup.require(in.scale_byte < 4 &&
+                          in.scale_byte % max(blackwell::scale_count(kind), 1) == 0,
                       fault::bad_operand);
         blackwell::decoded_row a_rows[2], b_rows[2];
 #pragma unroll 1

@@ -46,7 +46,7 @@ gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job)
         plan.depth > INT32_MAX / 4 || tiles > most_tiles)
         return gemm_method::none;
     const bool native = blackwell::serves(context, job.b);
-    if (native && job.b.plain.format != MOEBIT_FORMAT_FP8_BLOCK)
+    if (native && moebit_scaling_of(job.b.plain.format) == MOEBIT_SCALING_BLOCK)
         return moebit_plan_uses(&plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
                        moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit)
                    ? gemm_method::native
@@ -183,13 +183,9 @@ static void run_checked(moebit_context *context, const experts_job &job, experts
 
 void run_experts(moebit_context *context, const experts_job &job, experts_launch size)
 {
+    if (blackwell::serves(context, job.gemm.b))
+        return blackwell::run_experts(context, job, size.routes);
     const gemm_method method = method_of(context, job.gemm);
-    if (method == gemm_method::native)
-        state_of(context)->native->kernels.run_experts(context, job, job.gemm.b.plain.format,
-                                                       size.routes);
-    if (method == gemm_method::fp8 && state_of(context)->native)
-        return state_of(context)->native->kernels.run_fp8_block(
-            context, job, MOEBIT_FORMAT_FP8_BLOCK, size.routes);
     if (method == gemm_method::wide)
         run_wide(context, job, size);
 #ifdef MOEBIT_HAVE_SM90

@@ -5,6 +5,9 @@
 
 #include <string.h>
 
+#define NATIVE_FORMATS \
+    MICROSCALED_FORMATS, MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_BF16
+
 static moebit_backend_table sound;
 
 static void expect_finding(moebit_first_use_check *check, moebit_format format, const char *words)
@@ -22,7 +25,7 @@ TEST(a_sound_backend_passes)
     sound = context->backend;
     expect_finding(moebit_check_conversion, MOEBIT_FORMAT_NVFP4, NULL);
     EACH_CHOICE (format, format)
-        if (IS_ONE_OF(format, MICROSCALED_FORMATS, MOEBIT_FORMAT_FP8_BLOCK))
+        if (IS_ONE_OF(format, NATIVE_FORMATS))
             expect_finding(moebit_check_experts, format, NULL);
 }
 
@@ -39,12 +42,25 @@ static void gemm_with_a_coarser_grid(moebit_context *on, const moebit_gemm_job *
 TEST(another_accumulation_shows_in_the_dense_sums)
 {
     EACH_CHOICE (format, format) {
-        if (!IS_ONE_OF(format, MICROSCALED_FORMATS, MOEBIT_FORMAT_FP8_BLOCK))
+        if (!IS_ONE_OF(format, NATIVE_FORMATS))
             continue;
         context->backend.packed_bytes = NULL;
         context->backend.gemm = gemm_with_a_coarser_grid;
         expect_finding(moebit_check_experts, format, "dense sums: ");
     }
+}
+
+static void gemm_that_never_promotes(moebit_context *on, const moebit_gemm_job *job)
+{
+    moebit_gemm_job changed = *job;
+    changed.plan.promoted = false;
+    sound.gemm(on, &changed);
+}
+
+TEST(plain_fp8_is_tried_with_promotion_too)
+{
+    context->backend.gemm = gemm_that_never_promotes;
+    expect_finding(moebit_check_experts, MOEBIT_FORMAT_E4M3, "promoted sums: ");
 }
 
 static void gemm_with_a_wrong_result(moebit_context *on, const moebit_gemm_job *job)
@@ -82,6 +98,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_sound_backend_passes),
         cmocka_unit_test(another_accumulation_shows_in_the_dense_sums),
+        cmocka_unit_test(plain_fp8_is_tried_with_promotion_too),
         cmocka_unit_test(one_wrong_result_is_placed),
         cmocka_unit_test(a_wrong_conversion_shows_alone_and_in_the_layer),
     };

@@ -4,6 +4,7 @@
  * kernel and twin cannot agree on a misreading. No GPU is needed. */
 #include "cuda/blackwell/slabs.cuh"
 #include "cuda/sm100/decode.cuh"
+#include "cuda/sm100/tensor_map.cuh"
 #include "cuda/sm120/twin.cuh"
 
 #include <initializer_list>
@@ -85,7 +86,7 @@ static void matrix_descriptors_are_those_of_cutlass(void **)
     constexpr uint32_t start = 0x2C400; /* goes into bits 13:0, without its last four */
     assert_int_equal(sm100::swizzled_descriptor(start), cutlass_swizzled + 0x2C40);
     assert_int_equal(sm100::scales_descriptor(start), 0x0000400800010000 + 0x2C40);
-    for (const moebit_format format : {nvfp4, mxfp8})
+    for (const moebit_format format : {nvfp4, mxfp8, MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_BF16})
         assert_int_equal(
             sm100::plain_descriptor(start, blackwell::slab_shape(format).piece_stride()),
             cutlass_plain + 0x2C40);
@@ -102,6 +103,25 @@ static void slabs_are_the_layout_without_a_swizzle(void **)
             assert_int_equal(blackwell::slab_shape(nvfp4).code_offset(row, byte), want);
         }
     }
+}
+
+static void the_map_of_mxfp4_keeps_the_drivers_rules(void **)
+{
+    alignas(64) static uint8_t slab[64];
+    const sm100::code_tensor good = sm100::codes_of_slabs(slab, 3);
+    assert_true(good.is_valid());
+    for (int row = 0; row < 128; row++)
+        assert_int_equal(blackwell::slab_shape(mxfp4).code_offset(row, 63),
+                         row * good.strides[0] + 63);
+    sm100::code_tensor bad[] = {good, good, good, good, good, good};
+    bad[0].first += 16;
+    bad[1].sizes[0] = 64;
+    bad[2].sizes[2] = 0;
+    bad[3].strides[1] += 16;
+    bad[4].box[0] = 256;
+    bad[5].box[1] = 264;
+    for (const sm100::code_tensor &tensor : bad)
+        assert_false(tensor.is_valid());
 }
 
 /* Layout_K_SW32_Atom and its like: Swizzle<bits, 4, 3> on rows that lie one after another. */
@@ -183,6 +203,7 @@ int main()
         cmocka_unit_test(the_twin_refuses_what_a_kind_does_not_have),
         cmocka_unit_test(matrix_descriptors_are_those_of_cutlass),
         cmocka_unit_test(slabs_are_the_layout_without_a_swizzle),
+        cmocka_unit_test(the_map_of_mxfp4_keeps_the_drivers_rules),
         cmocka_unit_test(the_twin_undoes_each_swizzle),
         cmocka_unit_test(scales_lie_where_cutlass_has_them),
         cmocka_unit_test(a_load_spreads_cells_as_cutlass_says),

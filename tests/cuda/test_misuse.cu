@@ -178,6 +178,77 @@ static void each_mistake_is_named(void **)
     }
 }
 
+constexpr int box_bytes = 128 * 128;
+
+struct copied_box {
+    fault report;
+    uint8_t bytes[box_bytes];
+};
+
+template <typename Instructions>
+static __global__ void box_kernel(const __grid_constant__ instruction_setup setup,
+                                  const __grid_constant__ blackwell::tensor_map map, int plane,
+                                  int offset, int counted, copied_box *out)
+{
+    __shared__ alignas(1024) uint8_t box[box_bytes + 128];
+    __shared__ mbarrier landed;
+    Instructions core(setup);
+    landed.init(1);
+    blackwell::fence_async_proxy();
+    core.copy_box(box + offset, map, plane, landed);
+    blackwell::arrive_expecting(landed, counted);
+    landed.wait(0);
+    memcpy(out->bytes, box, box_bytes);
+}
+
+template <typename Instructions>
+static copied_box copy_box(const blackwell::tensor_map &map, int plane, int offset, int counted)
+{
+    copied_box *device = nullptr, host = {};
+    void *memory = nullptr;
+    assert_int_equal(cudaMalloc(&device, sizeof host), cudaSuccess);
+    assert_int_equal(cudaMalloc(&memory, sm100::twin::bytes), cudaSuccess);
+    assert_int_equal(cudaMemset(device, 0, sizeof host), cudaSuccess);
+    box_kernel<Instructions><<<1, 1>>>(blackwell::make_setup(&device->report, memory), map, plane,
+                                       offset, counted, device);
+    assert_int_equal(cudaMemcpy(&host, device, sizeof host, cudaMemcpyDeviceToHost), cudaSuccess);
+    assert_int_equal(cudaFree(memory), cudaSuccess);
+    assert_int_equal(cudaFree(device), cudaSuccess);
+    return host;
+}
+
+/* Only a Blackwell's TMA leaves the gaps, so the real instruction gets bytes that have them. */
+static void the_twin_copies_a_box_as_tma_does(void **)
+{
+    constexpr int slab_bytes = blackwell::slab_shape(MOEBIT_FORMAT_MXFP4).bytes();
+    static uint8_t host[6 * slab_bytes];
+    uint8_t *codes = nullptr, *with_gaps = host + 2 * slab_bytes;
+    memset(host, 0xFF, sizeof host);
+    for (int i = 0; i < 2 * slab_bytes; i++)
+        with_gaps[i / 8 * 16 + i % 8] = host[i] = static_cast<uint8_t>(i % 251);
+    assert_int_equal(cudaMalloc(&codes, sizeof host), cudaSuccess);
+    assert_int_equal(cudaMemcpy(codes, host, sizeof host, cudaMemcpyHostToDevice), cudaSuccess);
+
+    const sm100::code_tensor tensor = sm100::codes_of_slabs(codes, 2);
+    const cuuint64_t strides[] = {2 * tensor.strides[0], 2 * tensor.strides[1]};
+    const cuuint32_t steps[] = {1, 1, 1};
+    blackwell::tensor_map real, twin;
+    assert_int_equal(sm100::tiled_encoder()(
+                         reinterpret_cast<CUtensorMap *>(&real), CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                         tensor.rank, codes + 2 * slab_bytes, tensor.sizes, strides, tensor.box,
+                         steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                     CUDA_SUCCESS);
+    sm100::twin::encode(nullptr, tensor, &twin);
+    const copied_box want = copy_box<sm100::hardware>(real, 1, 0, box_bytes);
+    const copied_box got = copy_box<sm100::twin>(twin, 1, 0, box_bytes / 2);
+    assert_true(got.report == fault::none);
+    assert_memory_equal(got.bytes, want.bytes, box_bytes);
+    assert_true(copy_box<sm100::twin>(twin, 2, 0, box_bytes / 2).report == fault::bad_tensor_map);
+    assert_true(copy_box<sm100::twin>(twin, 1, 128, box_bytes / 2).report == fault::bad_tensor_map);
+    assert_int_equal(cudaFree(codes), cudaSuccess);
+}
+
 int main()
 {
     int major = 0;
@@ -187,6 +258,7 @@ int main()
     const CMUnitTest tests[] = {
         cmocka_unit_test(correct_kernels_get_their_sums),
         cmocka_unit_test(each_mistake_is_named),
+        cmocka_unit_test(the_twin_copies_a_box_as_tma_does),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

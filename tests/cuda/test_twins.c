@@ -12,6 +12,9 @@ static const format_pair native_pairs[] = {
     {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, false},
     {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, false},
     {MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8, false},
+    {MOEBIT_FORMAT_FP8_TENSOR, MOEBIT_FORMAT_FP8_TENSOR, false},
+    {MOEBIT_FORMAT_FP8_TOKEN, MOEBIT_FORMAT_FP8_TOKEN, false},
+    {MOEBIT_FORMAT_BF16, MOEBIT_FORMAT_BF16, false},
 };
 
 static const format_pair block_fp8 = {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false};
@@ -108,6 +111,14 @@ TEST(block_fp8_is_promoted_in_each_order)
     assert_as_on_cpu(block_fp8, 5, "hopper");
 }
 
+TEST(fp8_is_promoted_whichever_side_has_scales)
+{
+    const moebit_format tensor = MOEBIT_FORMAT_FP8_TENSOR, block = MOEBIT_FORMAT_FP8_BLOCK;
+    assert_as_on_cpu((format_pair){tensor, tensor, false}, 70, "blackwell promotion=128");
+    assert_as_on_cpu((format_pair){tensor, block, false}, 9, "blackwell");
+    assert_as_on_cpu((format_pair){block, tensor, false}, 9, "blackwell");
+}
+
 TEST(too_little_shared_memory_is_unsupported)
 {
     const layer l = new_layer(native_pairs[0], MOEBIT_ACTIVATION_SILU);
@@ -130,7 +141,7 @@ TEST(the_weights_keep_their_size_and_take_other_numerics)
         assert_ok(moebit_weights_create(context, &l.weights, &weights));
         const size_t given = bytes_of(l.weights.w13) + bytes_of(l.weights.w13_scale) +
                              bytes_of(l.weights.w2) + bytes_of(l.weights.w2_scale);
-        assert_in_range(moebit_weights_bytes(weights), given, given + 4096);
+        assert_in_range(moebit_weights_bytes(weights), given, given + 16384);
         moebit_weights_destroy(context, weights);
     }
 }
@@ -174,7 +185,8 @@ static void expect_refusal(format_pair pair, twin_fault fault, const char *words
 TEST(first_use_finds_hardware_unlike_the_kernels_idea_of_it)
 {
     for (int i = 0; i < COUNT(native_pairs); i++) {
-        expect_refusal(native_pairs[i], TWINS_REVERSE_SCALES, "one-hot weights: ");
+        if (moebit_format_block(native_pairs[i].weights) != 0)
+            expect_refusal(native_pairs[i], TWINS_REVERSE_SCALES, "one-hot weights: ");
         expect_refusal(native_pairs[i], TWINS_SUM_COARSELY, "dense sums: ");
     }
     expect_refusal(block_fp8, TWINS_SUM_COARSELY, "dense sums: ");
@@ -206,7 +218,23 @@ TEST(the_sign_of_a_scale_does_not_reach_the_instructions)
     assert_same_y(on, &l);
 }
 
-/* This also shows that the layer runs on the native kernels. */
+/* Arithmetic that is changed after the first use reaches the result. */
+TEST(each_layer_runs_on_the_native_kernels)
+{
+    for (int i = 0; i < COUNT(native_pairs); i++) {
+        const layer want = on_cpu(native_pairs[i], 5, "blackwell");
+        const device_layer on = to_device(&want);
+        const moebit_tensor y = new_like(want.moe.y);
+        plant_in_twins(context, TWINS_NEGATE_SUMS);
+        assert_ok(moebit_moe(context, &on.moe));
+        assert_ok(moebit_copy(context, y.data, on.moe.y.data, bytes_of(y)));
+        assert_memory_not_equal(y.data, want.moe.y.data, bytes_of(y));
+        plant_in_twins(context, TWINS_SOUND);
+        assert_ok(moebit_moe(context, &on.moe));
+        assert_same_y(on, &want);
+    }
+}
+
 TEST(a_later_fault_is_reported_once)
 {
     if (isa != MOEBIT_ISA_SM100_TWINS)
@@ -239,12 +267,14 @@ int main(void)
     const struct CMUnitTest tests[] = {
         ON_TWINS(two_blocks_take_many_tiles),
         ON_TWINS(block_fp8_is_promoted_in_each_order),
+        ON_TWINS(fp8_is_promoted_whichever_side_has_scales),
         ON_TWINS(too_little_shared_memory_is_unsupported),
         ON_TWINS(the_weights_keep_their_size_and_take_other_numerics),
         ON_TWINS(the_layer_replays_from_a_graph),
         ON_TWINS(first_use_finds_hardware_unlike_the_kernels_idea_of_it),
         ON_TWINS(one_result_of_ex2_unlike_the_model_keeps_the_instructions_out),
         ON_TWINS(the_sign_of_a_scale_does_not_reach_the_instructions),
+        ON_TWINS(each_layer_runs_on_the_native_kernels),
         ON_TWINS(a_later_fault_is_reported_once),
     };
     cpu = new_context(MOEBIT_BACKEND_CPU, MOEBIT_ISA_AUTO, 1);

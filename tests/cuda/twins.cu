@@ -7,9 +7,9 @@
 void plant_in_twins(moebit_context *twins, twin_fault fault)
 {
     using planted = moebit::blackwell::planted_fault;
-    const planted faults[] = {planted::none,        planted::reversed_scales,
-                              planted::coarse_sums, planted::lost_commit,
-                              planted::other_ex2,   planted::signed_scales};
+    const planted faults[] = {
+        planted::none,      planted::reversed_scales, planted::coarse_sums, planted::lost_commit,
+        planted::other_ex2, planted::signed_scales,   planted::negated_sums};
     moebit::state_of(twins)->native->planted = faults[fault];
 }
 

@@ -15,6 +15,7 @@ typedef enum twin_fault {
     TWINS_LOSE_COMMITS,
     TWINS_OTHER_EX2,
     TWINS_MIND_SIGNS_OF_SCALES,
+    TWINS_NEGATE_SUMS,
 } twin_fault;
 
 void plant_in_twins(moebit_context *twins, twin_fault fault);

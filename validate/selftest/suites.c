@@ -29,6 +29,10 @@ static const tuned_case blackwell_cases[] = {
     {PAIR(MXFP4, MXFP8), "blackwell", 20, {0}},
     {PAIR(MXFP8, MXFP8), "blackwell", 20, {0}},
     {PAIR(FP8_BLOCK, FP8_BLOCK), "blackwell", 20, {0}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "blackwell", 20, {0}},
+    {PAIR(FP8_TOKEN, FP8_TOKEN), "blackwell", 20, {0}},
+    {PAIR(BF16, BF16), "blackwell", 20, {0}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "blackwell", 20, {"promotion", "128"}},
 };
 
 /* Where runs are proven exact, and the rest takes a way back. */
@@ -83,7 +87,7 @@ static const moebit_selftest_group tuned_suites[] = {
     {"tuned-dot", &moebit_dot_operation, 60, CASES(plain_cases)},
     {"tuned-moe", &moebit_moe_operation, 120, CASES(plain_cases)},
     {"blackwell-dot", &moebit_dot_operation, 40, CASES(blackwell_cases)},
-    {"blackwell-moe", &moebit_moe_operation, 60, CASES(blackwell_cases)},
+    {"blackwell-moe", &moebit_moe_operation, 80, CASES(blackwell_cases)},
     {"checked-dot", &moebit_dot_operation, 45, CASES(checked_cases)},
     {"checked-moe", &moebit_moe_operation, 45, CASES(checked_cases)},
     {"formats-dot", &moebit_dot_operation, 58, CASES(format_cases)},
