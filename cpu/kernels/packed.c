@@ -239,7 +239,8 @@ static void add_strip(const moebit_cpu_tile *tile)
 {
     packed_tile *state = tile->scratch;
     const moebit_dot_plan *plan = &tile->job->plan;
-    const bool cuts = plan->accumulate != MOEBIT_ACCUMULATE_EXACT && !has_coarse_grid(&plan->model);
+    const bool cuts = plan->accumulate != MOEBIT_ACCUMULATE_EXACT &&
+                      !has_coarse_grid(&plan->model) && state->strip.type != MOEBIT_ELEMENT_INT4;
     const int64_t chain = plan->promoted ? INTERVAL : plan->slice;
     memset(state->sums, 0, (size_t)tile->count * sizeof *state->sums);
     for (int64_t first = 0; first < plan->depth; first += chain) {

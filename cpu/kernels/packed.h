@@ -43,7 +43,7 @@ typedef struct packed_strip {
 typedef struct packed_method {
     /* Fills a route's part of `tokens` from its spans; false if it cannot. May be NULL. */
     bool (*start)(const packed_strip *, int32_t route);
-    /* Adds elements [first, end) to the chains, and rounds toward zero for a model. */
+    /* Adds elements [first, end) to the chains, under the rounding that packed.c sets. */
     void (*extend)(const packed_strip *, int64_t first, int64_t end);
     bool parts_lanes; /* its exact sums' halves are the even and the odd lanes */
 } packed_method;
@@ -52,7 +52,7 @@ typedef struct packed_method {
 #define by_steps KERNEL(by_steps)
 #define exact_by_limbs KERNEL(exact_by_limbs)
 #define steps_by_limbs KERNEL(steps_by_limbs)
-#define take_steps KERNEL(take_steps)
+#define take_fp4_step KERNEL(take_fp4_step)
 extern const packed_method by_doubles, by_steps, exact_by_limbs, steps_by_limbs;
 
 #if defined(MOEBIT_KERNELS_AVX2) || defined(MOEBIT_KERNELS_AVX512)
@@ -65,10 +65,8 @@ INLINE bool has_coarse_grid(const moebit_mma_model *model)
     return model->grid_bits + 7 <= FLT_MANT_DIG;
 }
 
-/* The model's steps that start in [first, end), for the routes listed, of which there is one at
- * least. */
-void take_steps(const packed_strip *strip, int64_t first, int64_t end, const int32_t *routes,
-                int32_t count);
+/* The model's step from element k, for the routes listed, of which there is one at least. */
+void take_fp4_step(const packed_strip *strip, int64_t k, const int32_t *routes, int32_t count);
 
 /* The value of each lane's lowest set bit; infinity for a zero. */
 INLINE vfloat lowest_bits(vfloat x)

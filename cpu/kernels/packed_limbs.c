@@ -52,7 +52,7 @@ INLINE int32_t cut_piece(vfloat *values, float unit, int32_t raise, piece *to)
         whole[i] = v_to_int(values[i] * v_inverse_power(v_all(unit)));
         values[i] -= v_from_int(whole[i]) * unit;
         sum += whole[i];
-        sizes += vi_max(whole[i], -whole[i]);
+        sizes += vi_abs(whole[i]);
     }
     const vint evens = v_evens(whole[0], whole[BLOCK_VECTORS - 1]);
     const vint odds = v_odds(whole[0], whole[BLOCK_VECTORS - 1]);
@@ -267,7 +267,7 @@ INLINE void add_steps(const packed_strip *shared, moebit_scales_type type, int b
                                              sums[route][v].chain);
         }
         if (left_count > 0)
-            take_steps(shared, k, k + 1, left, left_count);
+            take_fp4_step(shared, k, left, left_count);
     }
 }
 

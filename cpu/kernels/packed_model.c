@@ -11,12 +11,18 @@ typedef struct step_weights {
     vbyte exponents[SPAN / 4][STRIP_VECTORS]; /* the fields of four elements */
 } step_weights;
 
-/* Only INT4 has products with its scale that BF16 cannot hold. */
-INLINE vint as_bf16(decoder format, vfloat value)
+/* Only INT4 has products with its scale that BF16 cannot hold. Adding 2^16 times a product to it
+ * and taking that away again rounds it, if the mode is to nearest. */
+INLINE vfloat decode_bf16(decoder format, weight_chunk weights, int i, int vector, vfloat scale)
 {
-    const vuint bits = (vuint)value;
-    return format.type == MOEBIT_ELEMENT_INT4 ? (vint)(bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF
-                                              : (vint)bits;
+    if (format.type != MOEBIT_ELEMENT_INT4)
+        return decode_weight(format, weights, i, vector, scale);
+    const vint word = weight_word(weights, i / 8, vector) ^ (int32_t)0x88888888;
+    const vfloat q = v_from_int(vi_shift_left(word, 28 - i % 8 * 4) & (int32_t)0xF0000000);
+    const vfloat raised = scale * 0x1p-12f;
+    if (format.careful)
+        return v_mul_add(q * raised, v_all(0x1p-16f), q * raised) - q * raised;
+    return v_mul_add(q, -raised, q * (raised * 0x1.0001p0f));
 }
 
 /* The exponent fields of four BF16 values: those of `even` in bytes 0 and 2. */
@@ -49,16 +55,20 @@ INLINE void decode_step(decoder format, const packed_strip *strip, int64_t k, in
 {
     const int bits = moebit_element_width(format.type);
     const weight_chunk weights = weights_at(strip, bits, k);
-    const bool has_subnormals = format.careful || format.type == MOEBIT_ELEMENT_E2M1;
+    const bool has_subnormals = (format.type == MOEBIT_ELEMENT_E4M3 && format.careful) ||
+                                format.type == MOEBIT_ELEMENT_E2M1;
+    const moebit_scales_type scales = format.type != MOEBIT_ELEMENT_INT4 ? strip->scales
+                                      : format.careful                   ? MOEBIT_SCALES_F16
+                                                                         : MOEBIT_SCALES_BF16;
     ROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        const vfloat scale = weight_scale(strip->scales, weights, 0, v);
+        const vfloat scale = weight_scale(scales, weights, 0, v);
         UNROLLED
         for (int first = 0; first < count; first += 4) {
             vint values[4];
             UNROLLED
             for (int i = 0; i < 4; i++) {
-                values[i] = as_bf16(format, decode_weight(format, weights, first + i, v, scale));
+                values[i] = (vint)decode_bf16(format, weights, first + i, v, scale);
                 step->values[first + i][v] = (vfloat)values[i];
             }
             step->exponents[first / 4][v] =
@@ -75,6 +85,13 @@ INLINE void decode_step(decoder format, const packed_strip *strip, int64_t k, in
         }
     }
 }
+
+/* Of the model. The first and the last are constants wherever they are used. */
+typedef struct step_shape {
+    int products;
+    int32_t grid_bits, result_bits;
+    bool coarse, to_nearest;
+} step_shape;
 
 /* A route's part in a step. */
 typedef struct route_step {
@@ -95,8 +112,7 @@ INLINE void raise_tops(const step_weights *weights, route_step route, int i, vby
     }
 }
 
-INLINE void find_grid(const moebit_mma_model *model, route_step route, const vbyte *tops,
-                      vfloat *to_grid)
+INLINE void find_grid(step_shape shape, route_step route, const vbyte *tops, vfloat *to_grid)
 {
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
@@ -104,15 +120,23 @@ INLINE void find_grid(const moebit_mma_model *model, route_step route, const vby
         most = vb_max(most, (vbyte)((vuint)most << 8));
         const vint products = (vint)(((vuint)most >> 1) + (LEAST_FIELD << 23));
         const vfloat top = v_power((vfloat)vi_max(products, (vint)v_abs(route.sums[v].chain)));
-        to_grid[v] = (vfloat)(((254u + (unsigned)model->grid_bits) << 23) - (vuint)top);
+        to_grid[v] = (vfloat)(((254u + (unsigned)shape.grid_bits) << 23) - (vuint)top);
     }
+}
+
+/* Toward zero in any mode: without the bit that follows its leading 24, a number rounds down. */
+INLINE vfloat truncated(vint x)
+{
+    const vint size = vi_abs(x);
+    return (vfloat)((vint)v_from_int(size & ~vi_shift_right(size, 24)) | (x & INT32_MIN));
 }
 
 /* Takes a route's step. Meanwhile it finds the grid of the `next`, if any, which has a long
  * chain of dependent instructions; the last route prefetches. */
-INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights, int count,
-                      route_step route, const route_step *next, prefetcher ahead, vfloat *to_grid)
+INLINE void add_terms(step_shape shape, const step_weights *weights, route_step route,
+                      const route_step *next, prefetcher ahead, vfloat *to_grid)
 {
+    const int count = shape.products;
     vuint halves[STRIP_VECTORS][2]; /* of the sum: the whole may pass 2^31 */
     vbyte tops[STRIP_VECTORS];
     vfloat next_grid[STRIP_VECTORS];
@@ -128,7 +152,7 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
         if (next && i < count / 4)
             raise_tops(weights, *next, i, tops);
         if (next && i == count / 2)
-            find_grid(model, *next, tops, next_grid);
+            find_grid(shape, *next, tops, next_grid);
         UNROLLED
         for (int v = 0; v < STRIP_VECTORS; v++) {
             halves[v][i % 2] +=
@@ -139,9 +163,11 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
         const vuint sum = halves[v][0] + halves[v][1];
-        vint cut = (vint)v_from_int((vint)sum);
-        if (has_coarse_grid(model))
-            cut &= -(1 << (23 - model->result_bits));
+        vint cut = (vint)(shape.to_nearest ? truncated((vint)sum) : v_from_int((vint)sum));
+        if (shape.to_nearest) /* 16 terms and the chain pass 2^31 by less than 2^26 */
+            route.sums[v].overflows |= (vint)((vuint)vi_abs((vint)sum) + (1 << 26));
+        else if (shape.coarse)
+            cut &= -(1 << (23 - shape.result_bits));
         else
             route.sums[v].overflows |= (vint)((sum ^ halves[v][0]) & (sum ^ halves[v][1]));
         route.sums[v].chain = (vfloat)cut * v_inverse_power(to_grid[v]);
@@ -150,56 +176,111 @@ INLINE void add_terms(const moebit_mma_model *model, const step_weights *weights
     }
 }
 
-INLINE route_step route_at(const packed_strip *strip, uint64_t k, int32_t route)
+/* The routes that take a step: those listed, or else the first `count`. */
+typedef struct route_list {
+    const int32_t *routes;
+    int32_t count;
+} route_list;
+
+INLINE route_step route_at(const packed_strip *strip, uint64_t k, route_list list, int32_t i)
 {
+    const int32_t route = list.routes ? list.routes[i] : i;
     const token_span *token = &strip->spans[k / SPAN * strip->routes + route];
     return (route_step){token->values + k % SPAN, token->exponents + k % SPAN, strip->sums[route]};
 }
 
-INLINE void step_routes(const packed_strip *shared, int products, int64_t first, int64_t end,
-                        const int32_t *routes, int32_t count)
+INLINE void find_first_grid(const packed_strip *strip, step_shape shape,
+                            const step_weights *weights, int64_t k, route_list list,
+                            vfloat *to_grid)
 {
-    const packed_strip strip = *shared;
-    const moebit_mma_model model = strip.plan->model;
-    for (int64_t k = first; k < end; k += products) {
-        const prefetcher ahead = prefetcher_at(&strip, k);
-        step_weights weights;
-        WITH_DECODER(&strip, k, decode_step, &strip, k, products, &weights);
-        IN_MEMORY(weights);
-        route_step route = route_at(&strip, (uint64_t)k, routes[0]);
-        vbyte tops[STRIP_VECTORS];
-        vfloat to_grid[STRIP_VECTORS];
-        UNROLLED
-        for (int i = 0; i < products / 4; i++)
-            raise_tops(&weights, route, i, tops);
-        find_grid(&model, route, tops, to_grid);
-        for (int32_t i = 1; i < count; i++) {
-            const route_step next = route_at(&strip, (uint64_t)k, routes[i]);
-            add_terms(&model, &weights, products, route, &next, ahead, to_grid);
-            route = next;
-            IN_MEMORY(weights);
-        }
-        add_terms(&model, &weights, products, route, NULL, ahead, to_grid);
-    }
+    const route_step route = route_at(strip, (uint64_t)k, list, 0);
+    vbyte tops[STRIP_VECTORS];
+    UNROLLED
+    for (int i = 0; i < shape.products / 4; i++)
+        raise_tops(weights, route, i, tops);
+    find_grid(shape, route, tops, to_grid);
 }
 
-void take_steps(const packed_strip *strip, int64_t first, int64_t end, const int32_t *routes,
-                int32_t count)
+INLINE void step_routes(const packed_strip *strip, step_shape shape, step_weights *weights,
+                        int64_t k, route_list list, vfloat *to_grid)
 {
-    if (strip->plan->model.products == 8)
-        step_routes(strip, 8, first, end, routes, count);
-    else if (strip->plan->model.products == 16)
-        step_routes(strip, 16, first, end, routes, count);
+    const prefetcher ahead = prefetcher_at(strip, k);
+    route_step route = route_at(strip, (uint64_t)k, list, 0);
+    for (int32_t i = 1; i < list.count; i++) {
+        const route_step next = route_at(strip, (uint64_t)k, list, i);
+        add_terms(shape, weights, route, &next, ahead, to_grid);
+        route = next;
+        IN_MEMORY(*weights);
+    }
+    add_terms(shape, weights, route, NULL, ahead, to_grid);
+}
+
+INLINE step_shape shape_of(const packed_strip *strip, int products, bool int4)
+{
+    const moebit_mma_model *model = &strip->plan->model;
+    return (step_shape){products, model->grid_bits, model->result_bits, has_coarse_grid(model),
+                        int4};
+}
+
+INLINE void take_one_step(const packed_strip *strip, int products, int64_t k, route_list list)
+{
+    const step_shape shape = shape_of(strip, products, false);
+    step_weights weights;
+    vfloat to_grid[STRIP_VECTORS];
+    decode_step((decoder){MOEBIT_ELEMENT_E2M1, false}, strip, k, products, &weights);
+    IN_MEMORY(weights);
+    find_first_grid(strip, shape, &weights, k, list, to_grid);
+    step_routes(strip, shape, &weights, k, list, to_grid);
+}
+
+void take_fp4_step(const packed_strip *strip, int64_t k, const int32_t *routes, int32_t count)
+{
+    if (strip->plan->model.products == 16)
+        take_one_step(strip, 16, k, (route_list){routes, count});
     else
-        step_routes(strip, 32, first, end, routes, count);
+        take_one_step(strip, 32, k, (route_list){routes, count});
+}
+
+/* A step's first grid waits for the sums of the last, so the next is decoded meanwhile. */
+INLINE void take_steps(const packed_strip *shared, int products, bool int4, int64_t first,
+                       int64_t end)
+{
+    const packed_strip strip = *shared;
+    const step_shape shape = shape_of(&strip, products, int4);
+    const route_list all = {NULL, strip.routes};
+    step_weights both[2];
+    for (int64_t k = first - products, next = first; k < end; k = next, next += products) {
+        step_weights *weights = &both[(uint64_t)k / products % 2],
+                     *following = &both[(uint64_t)next / products % 2];
+        vfloat to_grid[STRIP_VECTORS] = {0};
+        if (k >= first)
+            find_first_grid(&strip, shape, weights, k, all, to_grid);
+        if (next < end && !int4)
+            WITH_DECODER(&strip, next, decode_step, &strip, next, products, following);
+        else if (next < end && strip.scales == MOEBIT_SCALES_BF16)
+            decode_step((decoder){MOEBIT_ELEMENT_INT4, false}, &strip, next, products, following);
+        else if (next < end)
+            decode_step((decoder){MOEBIT_ELEMENT_INT4, true}, &strip, next, products, following);
+        IN_MEMORY(both);
+        if (k >= first)
+            step_routes(&strip, shape, weights, k, all, to_grid);
+    }
 }
 
 static void extend(const packed_strip *strip, int64_t first, int64_t end)
 {
-    int32_t all[PACKED_ROUTES] = {0};
-    for (int32_t route = 0; route < strip->routes; route++)
-        all[route] = route;
-    take_steps(strip, first, end, all, strip->routes);
+    const int32_t products = strip->plan->model.products;
+    const bool int4 = strip->type == MOEBIT_ELEMENT_INT4;
+    if (products == 8 && int4)
+        take_steps(strip, 8, true, first, end);
+    else if (int4)
+        take_steps(strip, 16, true, first, end);
+    else if (products == 8)
+        take_steps(strip, 8, false, first, end);
+    else if (products == 16)
+        take_steps(strip, 16, false, first, end);
+    else
+        take_steps(strip, 32, false, first, end);
 }
 
 const packed_method by_steps = {.extend = extend};

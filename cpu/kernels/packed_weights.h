@@ -71,7 +71,7 @@ INLINE weight_chunk advance(const packed_strip *strip, int bits, weight_chunk we
 /* A constant wherever it is used. */
 typedef struct decoder {
     moebit_element_type type;
-    bool careful; /* see moebit_chunk_header */
+    bool careful; /* E4M3: see moebit_chunk_header. INT4 in a model: its scales are FP16 */
 } decoder;
 
 /* Calls function(decoder, ...) for the span of element k. */

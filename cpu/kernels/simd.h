@@ -56,7 +56,7 @@ typedef int64_t vlong __attribute__((vector_size(4 * LANES)));
 
 /* Each defines:
  *   v_min, v_max, vd_min, vd_max   which give their second argument if either is NaN
- *   vi_min, vi_max, vb_max, v_fma, vd_trunc, v_any (is any sign bit set?)
+ *   vi_min, vi_max, vi_abs, vb_max, v_fma, vd_trunc, v_any (is any sign bit set?)
  *   v_mul_add, vd_mul_add          fused only if that is faster: for exact products
  *   v_widen, v_narrow              between floats and their two halves as doubles
  *   vi_widen, v_from_longs         likewise for integers; the second rounds once

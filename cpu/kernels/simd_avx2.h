@@ -34,6 +34,11 @@ INLINE vint vi_max(vint a, vint b)
     return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+INLINE vint vi_abs(vint x)
+{
+    return (vint)_mm256_abs_epi32((__m256i)x);
+}
+
 INLINE vbyte vb_max(vbyte a, vbyte b)
 {
     return (vbyte)_mm256_max_epu8((__m256i)a, (__m256i)b);

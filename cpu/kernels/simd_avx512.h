@@ -34,6 +34,11 @@ INLINE vint vi_max(vint a, vint b)
     return (vint)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
+INLINE vint vi_abs(vint x)
+{
+    return (vint)_mm512_abs_epi32((__m512i)x);
+}
+
 INLINE vbyte vb_max(vbyte a, vbyte b)
 {
     return (vbyte)_mm512_max_epu8((__m512i)a, (__m512i)b);

@@ -43,6 +43,11 @@ INLINE vint vi_max(vint a, vint b)
     return ((a > b) & a) | (~(a > b) & b);
 }
 
+INLINE vint vi_abs(vint x)
+{
+    return vi_max(x, (vint)(0 - (vuint)x));
+}
+
 INLINE vbyte vb_max(vbyte a, vbyte b)
 {
     for (int i = 0; i < 4 * LANES; i++)

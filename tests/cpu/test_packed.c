@@ -124,6 +124,7 @@ static const pairing pairings[] = {
     PAIR(NVFP4, BF16, "hopper"),
     PAIR(INT4, BF16, "exact"),
     PAIR(INT4, BF16, "hopper"),
+    PAIR(INT4_G128, BF16, "accumulate=sm80"),
     PAIR(INT4_G128_FP16, BF16, "exact"),
     PAIR(INT4_G128_FP16, MXFP8, "blackwell"),
     PAIR(MXFP8, MXFP8, "exact"),
@@ -236,6 +237,45 @@ TEST(large_products_cut_a_small_one)
     assert_bits(get(d, 19, 0), 0.875f);
 }
 
+/* Row r has the rth significand as its scale, and every code twice. */
+static matrix every_int4_weight(moebit_format format, int64_t significands, uint64_t one)
+{
+    const matrix b = {format, new_matrix(MOEBIT_DTYPE_U8, significands, 16),
+                      new_matrix(moebit_format_describe(format)->scale_dtype, significands, 1)};
+    for (int64_t row = 0; row < significands; row++) {
+        set_code(b.scale, row, 0, one + (uint64_t)row);
+        for (uint64_t pair = 0; pair < 16; pair++)
+            set_code(b.data, row, (int64_t)pair, (0x10 + 0x22 * (pair % 8)));
+    }
+    return b;
+}
+
+TEST(a_model_rounds_every_int4_weight_to_bf16)
+{
+    const moebit_tensor x = new_matrix(MOEBIT_DTYPE_F32, 16, 32);
+    fill(x, 0);
+    for (int row = 0; row < 16; row++)
+        set(x, row, row, 1);
+    const matrix a = quantized(x, MOEBIT_FORMAT_BF16);
+    assert_dots_agree(dot_of(a, every_int4_weight(MOEBIT_FORMAT_INT4, 128, 0x3F80), "hopper"));
+    assert_dots_agree(
+        dot_of(a, every_int4_weight(MOEBIT_FORMAT_INT4_FP16, 1024, 0x3C00), "hopper"));
+}
+
+/* Sixteen of the largest products need the accumulator's help to pass 2^31 units of the grid. */
+TEST(a_step_of_16_products_may_overflow_32_bits)
+{
+    const moebit_tensor x = new_matrix(MOEBIT_DTYPE_F32, 4, 32);
+    fill(x, 0);
+    for (int i = 0; i < 4 * 17; i++)
+        set(x, i / 17, 15 + i % 17, (i / 17 % 2 ? -255.0f : 255.0f) / (i % 17 ? 128 : 256));
+    const matrix b = every_int4_weight(MOEBIT_FORMAT_INT4, 128, 0x3F80);
+    memset(b.data.data, 0x99, (size_t)128 * 16);
+    const moebit_tensor d =
+        assert_dots_agree(dot_of(quantized(x, MOEBIT_FORMAT_BF16), b, "hopper"));
+    assert_bits(get(d, 0, 127), 16.5f * 255 * 255 / (128 * 128));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -243,6 +283,8 @@ int main(void)
         cmocka_unit_test(sizes_around_the_tiles_and_spans),
         cmocka_unit_test(nan_and_infinity_stay_in_their_rows),
         cmocka_unit_test(exact_sums_that_a_double_rounds_wrongly),
+        cmocka_unit_test(a_model_rounds_every_int4_weight_to_bf16),
+        cmocka_unit_test(a_step_of_16_products_may_overflow_32_bits),
         cmocka_unit_test(large_products_cut_a_small_one),
     };
     return RUN_AGAINST_REF(tests);
