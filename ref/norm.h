@@ -75,28 +75,43 @@ MOEBIT_INLINE float moebit_norm_rstd(const moebit_norm_job *job, float squares)
     return job->approx_rsqrt ? moebit_rsqrt_approx(variance) : moebit_rsqrt(variance);
 }
 
+/* What a variant rounds on the way to its result. */
+typedef struct moebit_norm_roundings {
+    bool weighted; /* the input, and its product with the gain, which then comes first */
+    bool unit;     /* the input times rstd */
+} moebit_norm_roundings;
+
+MOEBIT_INLINE moebit_norm_roundings moebit_norm_roundings_of(moebit_norm_variant variant)
+{
+    moebit_norm_roundings rounds = {false, false};
+    switch (variant) {
+    case MOEBIT_NORM_NONE:
+    case MOEBIT_NORM_SINGLE_ROUNDING:
+        break;
+    case MOEBIT_NORM_ROUND_THEN_WEIGHT:
+        rounds.unit = true;
+        break;
+    case MOEBIT_NORM_WEIGHT_FIRST:
+        rounds.weighted = true;
+        break;
+    }
+    return rounds;
+}
+
 /* Before the last rounding. */
 MOEBIT_INLINE float moebit_norm_value(const moebit_norm_job *job, float input, float gain,
                                       float rstd)
 {
     const bool flush = job->flush;
-    bool rounds = false;
-    switch (job->variant) {
-    case MOEBIT_NORM_NONE:
-    case MOEBIT_NORM_SINGLE_ROUNDING:
-        break;
-    case MOEBIT_NORM_ROUND_THEN_WEIGHT:
-        rounds = true;
-        break;
-    case MOEBIT_NORM_WEIGHT_FIRST: {
+    const moebit_norm_roundings rounds = moebit_norm_roundings_of(job->variant);
+    if (rounds.weighted) {
         const float product = moebit_round_to(job->rounding, input) * gain;
         return moebit_mul(flush, moebit_round_to(job->rounding, product), rstd);
-    }
     }
     if (job->weight_before_norm)
         return moebit_mul(flush, moebit_mul(flush, input, gain), rstd);
     const float unit = moebit_mul(flush, input, rstd);
-    return moebit_mul(flush, rounds ? moebit_round_to(job->rounding, unit) : unit, gain);
+    return moebit_mul(flush, rounds.unit ? moebit_round_to(job->rounding, unit) : unit, gain);
 }
 
 /* Writes one column of both outputs, which may be the inputs. */
