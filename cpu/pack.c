@@ -84,63 +84,103 @@ typedef struct fp4_row {
     bool odd;
 } fp4_row;
 
-/* Stores the scale of the block at element k. Returns its S, or 0 if it has none. */
-static uint32_t pack_scale(const packing *job, int64_t row, int64_t k, const fp4_row *known,
-                           uint8_t *strip, moebit_chunk_place place)
+/* One row's part of a chunk. It is a copy, since every store of a byte would reload the job. */
+typedef struct scale_run {
+    moebit_operand plain;
+    int64_t row, first, blocks; /* the first block, and their number */
+    int64_t strip_rows;
+    uint8_t *scales, *codes; /* of the row's lane */
+} scale_run;
+
+/* The OR of some S, and the largest. */
+typedef struct scale_integers {
+    uint32_t all, largest;
+} scale_integers;
+
+static scale_integers with(scale_integers seen, uint32_t integer)
 {
-    const moebit_strip_layout *layout = &job->layout;
-    const int64_t lane = row % layout->rows, block = k % MOEBIT_CHUNK >> layout->block_shift;
-    uint8_t *to = strip + place.scales + (block * layout->rows + lane) * layout->scale_bytes;
-    switch (moebit_scales_type_of(job->plain->format)) {
-    case MOEBIT_SCALES_E4M3: {
-        const uint32_t integer = moebit_scale_integer(
-            *moebit_scale_byte(job->plain, row, k / MOEBIT_NVFP4_BLOCK) & 0x7F);
+    return (scale_integers){seen.all | integer, integer > seen.largest ? integer : seen.largest};
+}
+
+static scale_integers pack_e4m3_scales(scale_run run)
+{
+    scale_integers seen = {0, 0};
+    for (int64_t i = 0; i < run.blocks; i++) {
+        const uint32_t integer =
+            moebit_scale_integer(*moebit_scale_byte(&run.plain, run.row, run.first + i) & 0x7F);
         if (integer != 0)
-            *to = moebit_pack_scale(integer);
-        for (int word = 0; word < 2 && integer == 0; word++)
-            memset(word_at(job, strip + place.codes, 2 * block + word, lane), 0, MOEBIT_WORD_BYTES);
-        return integer;
+            run.scales[i * run.strip_rows] = moebit_pack_scale(integer);
+        for (int64_t word = 2 * i; integer == 0 && word < 2 * i + 2; word++)
+            memset(run.codes + word * run.strip_rows * MOEBIT_WORD_BYTES, 0, MOEBIT_WORD_BYTES);
+        seen = with(seen, integer);
     }
-    case MOEBIT_SCALES_E8M0:
-        *to = *moebit_scale_byte(job->plain, row, k / MOEBIT_MX_BLOCK);
-        if (!moebit_is_fp4(job->plain->format))
-            return 0;
+    return seen;
+}
+
+static scale_integers pack_e8m0_scales(scale_run run, int32_t base)
+{
+    const bool fp4 = moebit_is_fp4(run.plain.format);
+    const uint8_t *codes = run.plain.data + run.row * run.plain.data_stride;
+    scale_integers seen = {0, 0};
+    for (int64_t i = 0; i < run.blocks; i++) {
+        uint8_t byte = *moebit_scale_byte(&run.plain, run.row, run.first + i);
         /* Zeros come with any scale, and an ordinary one keeps the kernels' arithmetic in range. */
-        if (*to != 0xFF && moebit_mxfp4_block_is_zero(row_codes(job, row) + k / 2))
-            *to = known->base ? (uint8_t)known->base : 127;
-        return known->base ? 1u << (*to - known->base + MOEBIT_BASE_UNIT) : 0;
-    case MOEBIT_SCALES_F32: {
-        const float scale = moebit_operand_interval_scale(job->plain, row, k);
-        memcpy(to, &scale, sizeof scale);
-        return 0;
+        if (fp4 && byte != 0xFF &&
+            moebit_mxfp4_block_is_zero(codes + (run.first + i) * MOEBIT_MX_BLOCK / 2))
+            byte = base ? (uint8_t)base : 127;
+        run.scales[i * run.strip_rows] = byte;
+        seen = with(seen, base ? 1u << (byte - base + MOEBIT_BASE_UNIT) : 0);
     }
+    return seen;
+}
+
+static scale_integers pack_scale_run(scale_run run, int32_t base)
+{
+    const int64_t block = moebit_format_block(run.plain.format);
+    switch (moebit_scales_type_of(run.plain.format)) {
+    case MOEBIT_SCALES_E4M3:
+        return pack_e4m3_scales(run);
+    case MOEBIT_SCALES_E8M0:
+        return pack_e8m0_scales(run, base);
+    case MOEBIT_SCALES_F32:
+        for (int64_t i = 0; i < run.blocks; i++) {
+            const float scale =
+                moebit_operand_interval_scale(&run.plain, run.row, (run.first + i) * block);
+            memcpy(run.scales + i * run.strip_rows * sizeof scale, &scale, sizeof scale);
+        }
+        break;
     case MOEBIT_SCALES_BF16:
-    case MOEBIT_SCALES_F16:
-        memcpy(to, moebit_scale_word(job->plain, row, k), sizeof(uint16_t));
-        return 0;
+    case MOEBIT_SCALES_F16: {
+        const uint16_t *words = moebit_scale_word(&run.plain, run.row, run.first * block);
+        for (int64_t i = 0; i < run.blocks; i++)
+            memcpy(run.scales + i * run.strip_rows * sizeof *words, words + i, sizeof *words);
+        break;
+    }
     case MOEBIT_SCALES_NONE:
         break;
     }
-    return 0;
+    return (scale_integers){0, 0};
 }
 
 static void pack_scales(const packing *job, int64_t row, int64_t chunk, fp4_row *known,
                         uint8_t *strip)
 {
-    const moebit_chunk_place place = moebit_chunk_at(&job->layout, chunk);
-    uint32_t all = 0, largest = 0;
-    for (int32_t k = 0; k < place.count; k += 1 << job->layout.block_shift) {
-        const uint32_t integer =
-            pack_scale(job, row, chunk * MOEBIT_CHUNK + k, known, strip, place);
-        all |= integer;
-        largest = integer > largest ? integer : largest;
-    }
+    const moebit_strip_layout *layout = &job->layout;
+    const moebit_chunk_place place = moebit_chunk_at(layout, chunk);
+    const int64_t lane = row % layout->rows;
+    const scale_run run = {*job->plain,
+                           row,
+                           chunk * MOEBIT_CHUNK >> layout->block_shift,
+                           ((place.count - 1) >> layout->block_shift) + 1,
+                           layout->rows,
+                           strip + place.scales + lane * layout->scale_bytes,
+                           word_at(job, strip + place.codes, 0, lane)};
+    const scale_integers seen = pack_scale_run(run, known->base);
     if (!moebit_is_fp4(job->plain->format))
         return;
-    const int64_t lane = row % job->layout.rows;
-    const moebit_scale_range range = moebit_measure_scales(all, largest, &known->unit);
+    const moebit_scale_range range = moebit_measure_scales(seen.all, seen.largest, &known->unit);
     moebit_chunk_header *header = (moebit_chunk_header *)(strip + place.header);
-    known->odd = known->odd || largest == moebit_scale_integer(MOEBIT_NAN_SCALE);
+    known->odd = known->odd || seen.largest == moebit_scale_integer(MOEBIT_NAN_SCALE);
     header->units[lane] = (uint8_t)range.unit;
     header->odd_rows |= (uint64_t)known->odd << lane;
     header->spread = (uint8_t)moebit_most(header->spread, range.spread);

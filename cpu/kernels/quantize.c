@@ -179,25 +179,32 @@ INLINE vint fp8_code(moebit_fp8_encoding encoding, vfloat x)
     return encoding.clamps ? v_e4m3_clamped(y) : v_e4m3_encode(y);
 }
 
-/* Columns [first, end) of fp8_token or fp8_block, which share a scale. */
+/* Columns [first, end) of fp8_token or fp8_block, which share a scale. The first row of a block
+ * does them all, so that its amax is found once. */
 static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t first, int64_t end)
 {
     const moebit_operand *out = &job->out;
+    if (out->block_rows > 1 && row % out->block_rows != 0)
+        return;
     const moebit_recipe recipe = job->recipe;
-    const source_row source = open_row(&job->source, row);
     const bool by_token = moebit_has_row_scales(out->format);
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
     const float amax = by_token ? job->amax[row] : moebit_quantize_block_amax(job, row, block);
     const float scale = by_token ? moebit_fp8_token_scale(amax, job->amax_limit)
                                  : moebit_fp8_block_scale(recipe, job->scale_type, amax);
-    if (first == block * MOEBIT_FP8_BLOCK && row % out->block_rows == 0)
+    if (first == block * MOEBIT_FP8_BLOCK)
         ((float *)out->scales)[row / out->block_rows * out->scale_stride + block] =
             moebit_source_is_live(&job->source, row) ? scale : 0.0f;
     const moebit_fp8_encoding encoding =
         moebit_fp8_encoding_of(recipe, job->scale_type, amax, scale);
-    uint8_t *data = out->data + row * out->data_stride;
-    for (int64_t col = first; col < end; col += LANES)
-        v_store_codes(data + col, 1, end - col, fp8_code(encoding, read_row(&source, col, end)));
+    for (const int64_t end_row = moebit_least(row + out->block_rows, job->rows); row < end_row;
+         row++) {
+        const source_row source = open_row(&job->source, row);
+        uint8_t *data = out->data + row * out->data_stride;
+        for (int64_t col = first; col < end; col += LANES)
+            v_store_codes(data + col, 1, end - col,
+                          fp8_code(encoding, read_row(&source, col, end)));
+    }
 }
 
 INLINE vint int4_codes(moebit_int4_scale scale, vfloat x)
