@@ -3,7 +3,7 @@
 
 #include "cpu/nvfp4.h"
 
-#define MOST_GROWTH 1.08 /* from headers and padding, which tell only in very small matrices */
+#define MOST_GROWTH 1.25 /* from headers and padding: 1.11 for the 96 columns of a shard */
 #define TASK_ROWS 128    /* a multiple of every strip */
 
 typedef struct packing {

@@ -87,7 +87,9 @@ static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, cons
     const int64_t depth = job->plan.depth;
     const bool exact = job->plan.accumulate == MOEBIT_ACCUMULATE_EXACT;
     const bool native = job->plan.reading == MOEBIT_READ_NATIVE;
-    const float least = native ? moebit_pow2(moebit_least_element_exponent(a.format)) : 0;
+    const float least = native ? moebit_pow2(moebit_least_element_exponent(a.format))
+                        : job->plan.reading == MOEBIT_READ_AS_FP16 ? 0x1p-14f
+                                                                   : 0;
     const bool swaps = !exact && moebit_element_of(job->b.plain.format) == MOEBIT_ELEMENT_BF16;
     vdouble squares[2] = {vd_all(0), vd_all(0)};
     vint unit = (vint)v_all(INFINITY);
@@ -235,12 +237,19 @@ static void extend_live(const packed_tile *state, int64_t first, int64_t end)
     }
 }
 
+/* The other models truncate by themselves, since they also have something to round to nearest. */
+static bool wants_toward_zero(const packed_strip *strip)
+{
+    const moebit_dot_plan *plan = strip->plan;
+    return plan->accumulate != MOEBIT_ACCUMULATE_EXACT && !has_coarse_grid(&plan->model) &&
+           plan->reading != MOEBIT_READ_AS_FP16 && strip->type != MOEBIT_ELEMENT_INT4;
+}
+
 static void add_strip(const moebit_cpu_tile *tile)
 {
     packed_tile *state = tile->scratch;
     const moebit_dot_plan *plan = &tile->job->plan;
-    const bool cuts = plan->accumulate != MOEBIT_ACCUMULATE_EXACT &&
-                      !has_coarse_grid(&plan->model) && state->strip.type != MOEBIT_ELEMENT_INT4;
+    const bool cuts = wants_toward_zero(&state->strip);
     const int64_t chain = plan->promoted ? INTERVAL : plan->slice;
     memset(state->sums, 0, (size_t)tile->count * sizeof *state->sums);
     for (int64_t first = 0; first < plan->depth; first += chain) {
@@ -307,7 +316,8 @@ static bool takes(const moebit_context *context, const moebit_gemm_job *job)
            (cpu->rounds_toward_zero &&
             (has_coarse_grid(&plan->model) || plan->model.result_bits == 23) &&
             (products == 8 || products == 16 || products == 32) &&
-            (plan->reading == MOEBIT_READ_NATIVE || plan->reading == MOEBIT_READ_AS_BF16));
+            (plan->reading == MOEBIT_READ_NATIVE || plan->reading == MOEBIT_READ_AS_BF16 ||
+             plan->reading == MOEBIT_READ_AS_FP16));
 }
 
 /* Whole blocks of fp8_block go to one thread, which can then requantize them. */

@@ -112,23 +112,31 @@ INLINE void raise_tops(const step_weights *weights, route_step route, int i, vby
     }
 }
 
+/* `most` has the largest exponent of the products in the top byte of each lane. */
+INLINE vfloat to_grid_of(step_shape shape, vbyte most, vfloat chain)
+{
+    const vint products = (vint)(((vuint)most >> 1) + (LEAST_FIELD << 23));
+    const vfloat top = v_power((vfloat)vi_max(products, (vint)v_abs(chain)));
+    return (vfloat)(((254u + (unsigned)shape.grid_bits) << 23) - (vuint)top);
+}
+
 INLINE void find_grid(step_shape shape, route_step route, const vbyte *tops, vfloat *to_grid)
 {
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
-        vbyte most = vb_max(tops[v], (vbyte)((vuint)tops[v] << 16));
-        most = vb_max(most, (vbyte)((vuint)most << 8));
-        const vint products = (vint)(((vuint)most >> 1) + (LEAST_FIELD << 23));
-        const vfloat top = v_power((vfloat)vi_max(products, (vint)v_abs(route.sums[v].chain)));
-        to_grid[v] = (vfloat)(((254u + (unsigned)shape.grid_bits) << 23) - (vuint)top);
+        const vbyte most = vb_max(tops[v], (vbyte)((vuint)tops[v] << 16));
+        to_grid[v] =
+            to_grid_of(shape, vb_max(most, (vbyte)((vuint)most << 8)), route.sums[v].chain);
     }
 }
 
-/* Toward zero in any mode: without the bit that follows its leading 24, a number rounds down. */
-INLINE vfloat truncated(vint x)
+/* The sum of up to 16 terms and a chain, toward zero in any mode: without the bit that follows its
+ * leading 24, a number rounds down. Such a sum passes 2^31 by less than 2^26. */
+INLINE vfloat truncated(vuint sum, vint *overflows)
 {
-    const vint size = vi_abs(x);
-    return (vfloat)((vint)v_from_int(size & ~vi_shift_right(size, 24)) | (x & INT32_MIN));
+    const vint size = vi_abs((vint)sum);
+    *overflows |= (vint)((vuint)size + (1 << 26));
+    return (vfloat)((vint)v_from_int(size & ~vi_shift_right(size, 24)) | ((vint)sum & INT32_MIN));
 }
 
 /* Takes a route's step. Meanwhile it finds the grid of the `next`, if any, which has a long
@@ -163,9 +171,9 @@ INLINE void add_terms(step_shape shape, const step_weights *weights, route_step 
     UNROLLED
     for (int v = 0; v < STRIP_VECTORS; v++) {
         const vuint sum = halves[v][0] + halves[v][1];
-        vint cut = (vint)(shape.to_nearest ? truncated((vint)sum) : v_from_int((vint)sum));
-        if (shape.to_nearest) /* 16 terms and the chain pass 2^31 by less than 2^26 */
-            route.sums[v].overflows |= (vint)((vuint)vi_abs((vint)sum) + (1 << 26));
+        vint cut = (vint)v_from_int((vint)sum);
+        if (shape.to_nearest)
+            cut = (vint)truncated(sum, &route.sums[v].overflows);
         else if (shape.coarse)
             cut &= -(1 << (23 - shape.result_bits));
         else
@@ -215,11 +223,11 @@ INLINE void step_routes(const packed_strip *strip, step_shape shape, step_weight
     add_terms(shape, weights, route, NULL, ahead, to_grid);
 }
 
-INLINE step_shape shape_of(const packed_strip *strip, int products, bool int4)
+INLINE step_shape shape_of(const packed_strip *strip, int products, bool to_nearest)
 {
     const moebit_mma_model *model = &strip->plan->model;
     return (step_shape){products, model->grid_bits, model->result_bits, has_coarse_grid(model),
-                        int4};
+                        to_nearest};
 }
 
 INLINE void take_one_step(const packed_strip *strip, int products, int64_t k, route_list list)
@@ -267,11 +275,62 @@ INLINE void take_steps(const packed_strip *shared, int products, bool int4, int6
     }
 }
 
+/* moebit_mma_lowered_step(): each half is a step from zero over two of every four elements. */
+INLINE void add_lowered(step_shape shape, const step_weights *weights, route_step route,
+                        prefetcher ahead)
+{
+    vbyte tops[STRIP_VECTORS];
+    vfloat parts[STRIP_VECTORS] = {0};
+    UNROLLED
+    for (int i = 0; i < SPAN / 4; i++)
+        raise_tops(weights, route, i, tops);
+    UNROLLED
+    for (int half = 0; half < 2; half++) {
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            const vuint most = (vuint)vb_max(tops[v], (vbyte)((vuint)tops[v] << 8));
+            const vfloat to_grid = to_grid_of(shape, (vbyte)(half ? most : most << 16), parts[v]);
+            vuint sum = (vuint)v_to_int(parts[v] * to_grid);
+            UNROLLED
+            for (int i = 0; i < SPAN / 2; i++) {
+                const int k = 2 * half + i + (i & ~1);
+                if (v == 0 && half == 0)
+                    prefetch_element(ahead, 2 * i);
+                sum += (vuint)v_to_int(weights->values[k][v] * route.values[k] * to_grid);
+                IN_ORDER(sum);
+            }
+            parts[v] = truncated(sum, &route.sums[v].overflows) * v_inverse_power(to_grid);
+        }
+    }
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        route.sums[v].chain += parts[v];
+}
+
+static void take_lowered_steps(const packed_strip *strip, int64_t first, int64_t end)
+{
+    const step_shape shape = shape_of(strip, SPAN, true);
+    for (int64_t k = first; k < end; k += SPAN) {
+        step_weights weights;
+        if (needs_care(strip, k))
+            decode_step((decoder){MOEBIT_ELEMENT_E4M3, true}, strip, k, SPAN, &weights);
+        else
+            decode_step((decoder){MOEBIT_ELEMENT_E4M3, false}, strip, k, SPAN, &weights);
+        for (int32_t i = 0; i < strip->routes; i++) {
+            IN_MEMORY(weights);
+            add_lowered(shape, &weights, route_at(strip, (uint64_t)k, (route_list){0}, i),
+                        prefetcher_at(strip, k));
+        }
+    }
+}
+
 static void extend(const packed_strip *strip, int64_t first, int64_t end)
 {
     const int32_t products = strip->plan->model.products;
     const bool int4 = strip->type == MOEBIT_ELEMENT_INT4;
-    if (products == 8 && int4)
+    if (strip->plan->reading == MOEBIT_READ_AS_FP16)
+        take_lowered_steps(strip, first, end);
+    else if (products == 8 && int4)
         take_steps(strip, 8, true, first, end);
     else if (int4)
         take_steps(strip, 16, true, first, end);

@@ -123,7 +123,7 @@ TEST(the_router_weight_on_the_input)
     }
 }
 
-TEST(prepared_weights_grow_by_a_tenth_at_most)
+TEST(prepared_weights_grow_by_a_quarter_at_most)
 {
     for (int64_t size = 112; size <= 1040; size += 112) {
         describe("size %d", (int)size);
@@ -131,7 +131,7 @@ TEST(prepared_weights_grow_by_a_tenth_at_most)
         moebit_weights *weights = NULL;
         assert_int_equal(moebit_weights_create(variants[0], &l.weights, &weights), MOEBIT_OK);
         assert_in_range(moebit_weights_bytes(weights), 1,
-                        LAYER_EXPERTS * (3 * size * size * 9 / 16 * 11 / 10 + 512 /* of scales */));
+                        LAYER_EXPERTS * (3 * size * size * 9 / 16 * 5 / 4 + 512 /* of scales */));
         moebit_weights_destroy(variants[0], weights);
     }
 }
@@ -145,7 +145,7 @@ int main(void)
         cmocka_unit_test(any_multiple_of_the_block),
         cmocka_unit_test(an_expert_with_several_tiles_beside_empty_ones),
         cmocka_unit_test(the_router_weight_on_the_input),
-        cmocka_unit_test(prepared_weights_grow_by_a_tenth_at_most),
+        cmocka_unit_test(prepared_weights_grow_by_a_quarter_at_most),
     };
     return RUN_AGAINST_REF(tests);
 }

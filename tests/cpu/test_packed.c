@@ -132,6 +132,8 @@ static const pairing pairings[] = {
     PAIR(MXFP8, MXFP4, "blackwell split_k=3"),
     PAIR(FP8_BLOCK, FP8_BLOCK, "exact"),
     PAIR(FP8_BLOCK, FP8_BLOCK, "hopper"),
+    PAIR(FP8_BLOCK, FP8_BLOCK, "hopper instruction=mma_sync"),
+    PAIR(E4M3, E5M2, "blackwell instruction=mma_sync"),
     PAIR(E4M3, E4M3, "blackwell"),
     PAIR(E4M3, E5M2, "accumulate=sm89"),
     PAIR(BF16, BF16, "exact"),
