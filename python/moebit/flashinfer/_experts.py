@@ -17,6 +17,7 @@ from moebit._moe import ROUTE_KEYS
 from ._checks import dense
 from ._digest import digest, digest_experts
 from ._graph import recording
+from ._writes import WriteWatch
 
 # A function from one set of moebit.Weights's arguments to the next, and its further arguments.
 Step = tuple[Any, ...]
@@ -29,7 +30,8 @@ class _Entry:
     weights: moebit.Weights
     contents: bytes  # of all but the matrices on the host,
     experts: list[bytes]  # which have a digest for each expert
-    places: Hashable
+    watches: list[WriteWatch]  # and a watch each
+    places: Hashable = ()
     captured: bool = False
 
 
@@ -87,12 +89,13 @@ class Experts:
     def prepared(self, routing: Mapping[str, Any], numerics: Any = None) -> moebit.Weights:
         """Up to date for a call with these arguments of moebit.moe.
 
-        On the host it reads only the experts that the call will, which are few for few tokens.
+        On the host it reads no matrix unless one may have been written to, and then only the
+        experts that the call will.
         """
         named, key = self._sorted()
         first, count = named[0][1], len(named[0][1])
         places = tuple((t.data_ptr(), t.is_inference() or t._version) for _, t in named)
-        stacks = [t.view(count, -1) for name, t in named if name in MATRICES and t.is_cpu]
+        stacks = [t for name, t in named if name in MATRICES and t.is_cpu]
         others = [t for name, t in named if not (name in MATRICES and t.is_cpu)]
         contents = None if capturing(first) else digest(others)
         with _lock:
@@ -107,19 +110,25 @@ class Experts:
                 entry.captured = True
                 return entry.weights
             current = entry is not None and entry.contents == contents
-            if entry is not None and current and stacks:
+            if entry and current and any(map(WriteWatch.written, entry.watches, stacks)):
                 used = _experts_used(routing, numerics, entry.weights)
-                now = digest_experts(stacks, used, entry.weights.context.threads)
+                now = digest_experts(_by_expert(stacks, count), used, entry.weights.context.threads)
                 current = now == [entry.experts[expert] for expert in used]
             if entry is None or not current:
                 if entry is not None and shelf.entries.pop(key).captured:
                     shelf.outdated.append(entry)
                 del entry  # its memory goes before the new copy is made
+                watches = [WriteWatch(stack) for stack in stacks]
                 weights = moebit.Weights(**self.arguments())
-                digests = digest_experts(stacks, range(count), weights.context.threads)
-                entry = shelf.entries[key] = _Entry(weights, contents, digests, ())
+                threads = weights.context.threads
+                digests = digest_experts(_by_expert(stacks, count), range(count), threads)
+                entry = shelf.entries[key] = _Entry(weights, contents, digests, watches)
             entry.places = places
             return entry.weights
+
+
+def _by_expert(stacks: list[Tensor], count: int) -> list[Tensor]:
+    return [stack.view(count, -1) for stack in stacks]
 
 
 def _experts_used(routing: Mapping[str, Any], numerics: Any, weights: moebit.Weights) -> list[int]:

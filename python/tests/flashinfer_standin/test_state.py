@@ -3,6 +3,9 @@
 import gc
 import importlib
 import importlib.util
+import io
+import mmap
+import os
 import sys
 import types
 import weakref
@@ -12,11 +15,13 @@ from flashinfer_engine import checkpoint, fi, on_device, torch, trtllm_nvfp4_cal
 from support import assert_same_bits
 
 import moebit
+from moebit.flashinfer import _writes
 
 
 @pytest.fixture
 def prepared(monkeypatch):
     """Weak references to the weights that are prepared during a test."""
+    monkeypatch.setattr(_writes, "LEAST_BYTES", 2 * mmap.PAGESIZE)
     made, prepare = [], moebit.Weights
 
     def counted(**arguments):
@@ -92,6 +97,43 @@ def test_an_expert_is_read_when_a_token_first_needs_it(prepared, form):
     after = run(arguments, 2, 6)
     assert len(prepared) == 2 and not torch.equal(after, before)
     assert_same_bits(after, run(cloned(arguments), 2, 6))
+
+
+@pytest.fixture
+def watched():
+    """A tensor that starts and ends within a page, and its watch."""
+    tensor = torch.ones(1 << 20, dtype=torch.uint8)[100:-100]
+    watch = _writes.WriteWatch(tensor)
+    if watch.written(tensor):
+        pytest.skip("the kernel marks no written pages here")
+    return tensor, watch
+
+
+@pytest.mark.parametrize("place", [0, 500_000, -1])
+def test_a_watch_sees_a_write_by_the_kernel_also_after_another_has_begun(watched, place):
+    tensor, watch = watched
+    tensor._base[:100] = tensor._base[-100:] = 0
+    assert watch.written(tensor.clone()) and not watch.written(tensor)
+    with io.FileIO("/dev/zero") as zeros:
+        zeros.readinto(tensor.numpy()[place:][:1])
+    later = _writes.WriteWatch(tensor)
+    assert watch.written(tensor) and not later.written(tensor)
+
+
+def test_a_watch_vouches_for_nothing_that_another_process_can_write(watched):
+    shared = watched[0].clone().share_memory_()
+    watch = _writes.WriteWatch(shared)
+    assert shared.all() and watch.written(shared)
+    if not (child := os.fork()):
+        os._exit(watched[1].written(watched[0]))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_weights_that_nothing_wrote_to_are_not_read(watched, prepared, monkeypatch):
+    arguments = trtllm_nvfp4_call(checkpoint())
+    first = layer(arguments)
+    monkeypatch.delattr(fi._experts, "digest_experts")
+    assert_same_bits(layer(arguments), first)
 
 
 def test_threads_digest_as_one_does(monkeypatch):
