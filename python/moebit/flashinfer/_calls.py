@@ -14,14 +14,18 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+def _no_case(*_: object) -> Any:
+    raise NotImplementedError("the call is made of several operations, which no one case holds")
+
+
 @dataclass(frozen=True)
 class Call(Generic[Result]):
     op: str
     run: Callable[[], Result]
     # The keys and tensors of the case. NotImplementedError if no case can hold the call.
-    inputs: Callable[[], Mapping[str, Any]]
+    inputs: Callable[[], Mapping[str, Any]] = _no_case
     # The case's results, without "out.", from what the FlashInfer function returned.
-    results: Callable[[Result], Mapping[str, Tensor]]
+    results: Callable[[Result], Mapping[str, Tensor]] = _no_case
 
 
 # Each entry point's translation, by its name.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import moebit
 
+from ._arithmetic import divide, scale_rows
 from ._calls import Call, entry_point, present
 from ._checks import HALVES, expect, require
 from ._graph import replayable
@@ -116,7 +117,8 @@ def _to_fp8(out: Tensor, inputs: dict[str, Any], scale: Tensor | float) -> None:
     if out.dtype == torch.float8_e4m3fn:
         moebit.quantize(normed.y, "fp8_tensor", global_decode_scale=scale, data=out)
     else:  # the library has no scaled E5M2
-        moebit.quantize(normed.y * scale.reciprocal(), "e5m2", data=out)
+        scaled = scale_rows(normed.y.flatten(0, -2), divide(1, scale))
+        moebit.quantize(scaled.view(x.shape), "e5m2", data=out)
     if "residual" in inputs:
         inputs["residual"].copy_(normed.residual_out)
 

@@ -1,5 +1,7 @@
 """Finalize fused with an all-reduce."""
 
+import sys
+
 import pytest
 from flashinfer_engine import (
     c_results,
@@ -99,3 +101,28 @@ def test_the_plain_all_reduce_and_its_norm(fp32_acc):
     options = {"fp32_acc": fp32_acc, "residual_in": residual, "rms_gamma": gain}
     norms = [comm.allreduce_fusion(*pair, 1, **options) for pair in pairs]
     assert_same_bits(norms[0], fi.rmsnorm(expected + residual, gain))
+
+
+def test_tensor_parallel_rows_are_summed_before_their_norm(monkeypatch):
+    module = sys.modules[comm.tp_moe_finalize_rmsnorm.__module__]
+    rows, weights, gain = random(4, 20, 4104), random(2, 8, seed=1), random(4096, seed=2)
+    row_maps = torch.stack([torch.arange(20).roll(3 * rank)[:16] for rank in range(4)]).int()
+    row_maps[1, 5], outputs, workspaces = -1, random(4, 2, 4096), [{} for _ in range(4)]
+    calls = [(rows[r], weights, row_maps[r].view(2, 8), gain, outputs[r]) for r in range(4)]
+    monkeypatch.setattr(module.dist, "get_world_size", lambda group: 4)
+    for rank, workspace in enumerate(workspaces):
+        monkeypatch.setattr(module, "_workspace", workspace)
+        monkeypatch.setattr(module.dist, "get_rank", lambda group, rank=rank: rank)
+        assert not comm.supports_tp_moe_finalize_rmsnorm(*calls[rank])
+        assert comm.init_tp_moe_finalize_rmsnorm()
+    norm = {"eps": 1e-5, "gain_center": 1.0, "weight_before_norm": False}
+    for call, workspace in zip(calls, workspaces, strict=True):
+        monkeypatch.setattr(module, "_workspace", workspace)
+        comm.tp_moe_finalize_rmsnorm(*call, **norm)
+
+    parts = [rows[r, row_maps[r], :4096].float() * (row_maps[r, :, None] >= 0) for r in range(4)]
+    order = torch.arange(16).int().view(2, 8)
+    norm |= {"variant": "expert_norm", "norm_weight": gain, "numerics": "cutedsl"}
+    for output in outputs:
+        assert_same_bits(output, moebit.finalize(sum(parts).bfloat16(), order, weights, **norm).y)
+    assert not comm.supports_tp_moe_finalize_rmsnorm(rows[0, :, :2048], *calls[0][1:])

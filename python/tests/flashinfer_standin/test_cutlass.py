@@ -19,6 +19,7 @@ from support import assert_same_bits
 
 import moebit
 from moebit.flashinfer.cute_dsl.blockscaled_gemm import grouped_gemm_nt_masked
+from moebit.flashinfer.fused_moe._fp16 import staged_layer
 from moebit.testing import watch_flashinfer
 
 KINDS = fi.ActivationType
@@ -247,3 +248,47 @@ def test_the_masked_gemm_fuses_the_activation_and_its_quantizer():
     quantized = fi.scaled_fp4_grouped_quantize(out, mask, 1 / a2)
     assert_same_bits(codes, quantized[0])
     assert_same_bits(scales.permute(3, 4, 1, 5, 2, 0), quantized[1])
+
+
+@pytest.mark.parametrize(("sm_count", "blocks"), [(4, 4), (None, 6)])
+def test_each_thread_block_of_the_masked_gemm_signals_each_group(sm_count, blocks):
+    mask, signals = torch.tensor([6, 0, 2], dtype=torch.int32), torch.ones(3, dtype=torch.uint32)
+    operands = [fi.mxfp8_grouped_quantize(random(3, rows, 128), mask) for rows in (6, 256)]
+    out = random(3, 6, 256).permute(1, 2, 0)
+    options = MXFP8 | {"c_dtype": "bfloat16", "dst_signals": signals, "sm_count": sm_count}
+    grouped_gemm_nt_masked(*operands, out, mask, **options)
+    assert signals.tolist() == [1 + blocks] * 3
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"activation": "swiglu_oai", "swiglu_alpha": 1.5, "swiglu_beta": 1, "swiglu_limit": 1},
+        {"activation": "gelu_tanh"},
+        {"activation": "relu2"},
+    ],
+    ids=lambda keys: keys["activation"],
+)
+def test_the_stages_for_fp16_are_those_of_the_bf16_layer(keys):
+    case = routed(format="bf16", **keys)
+    rows = case["w13"].shape[1]
+    case = case.replace(w13_bias=random(4, rows).float(), w2_bias=random(4, 256, seed=1).float())
+    call = call_of(case, slice(1, 3))
+    given = keys | {"format": "bf16"}
+    for stem, name in (("fc1", "w13"), ("fc2", "w2")):
+        given |= {name: call[f"{stem}_expert_weights"]}
+        given |= {f"{name}_bias": call[f"{stem}_expert_biases"]}
+    options = {name: case[name] for name in ("topk_ids", "topk_weights")}
+    options |= {"x_data": case["x"], "local_expert_offset": 1, "out_dtype": "bf16"}
+    y = staged_layer(given, options, None, moebit.Numerics("cutlass"))
+    assert_same_bits(y, c_results(case, numerics="cutlass", **kept(slice(1, 3)))["y"])
+
+
+def test_fp16_weights_keep_their_bits():
+    """With the identity, and whole numbers of 11 bits, nothing rounds."""
+    x, eye = torch.arange(2048 - 32, 2048).half().view(2, 16), torch.eye(16).half()
+    w1, w2 = torch.stack([eye, eye.flip(0)]), torch.stack([eye, eye * 1025 / 1024])
+    x[1] = 2.0 ** torch.arange(-8, 8)
+    ids, identity = torch.tensor([[0], [1]], dtype=torch.int32), KINDS.Identity
+    (y,) = fi.cutlass_fused_moe(x, ids, None, w1, w2, x.dtype, [], activation_type=identity)
+    assert_same_bits(y, torch.stack([x[0], x[1].flip(0) * (1025 / 1024)]))

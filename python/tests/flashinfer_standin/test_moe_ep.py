@@ -125,3 +125,28 @@ def test_the_one_sided_exchange_sends_a_token_once_to_each_owner():
         for rank, got in zip(ranks, received, strict=True)
     ]
     assert_same_bits(torch.stack(answers), (codes * torch.tensor([[1.0], [2]])).bfloat16())
+
+
+def test_the_two_sided_exchange_leaves_no_gaps_and_sends_a_padded_row_nowhere():
+    params = ep.MoEEpCommParams(4, 2, 8, 64, invalid_expert_id=7)
+    ranks = [
+        ep.create_communication(ep.BootstrapConfig(2, rank), params, ep.NVLinkTwoSidedConfig())
+        for rank in range(2)
+    ]
+    ids = torch.tensor([[[0, 1], [4, 4], [1, 2]], [[3, 2], [0, 3], [2, 3]]])
+    x, weights, counts = random(2, 3, 64), random(2, 3, 2), torch.arange(8).int().view(2, 4)
+    received = [
+        rank.dispatch(
+            x[r], ids[r], weights[r], runtime_max_tokens_per_rank=3, eplb_local_stats=counts[r]
+        )
+        for r, rank in enumerate(ranks)
+    ]
+    assert received[0].topk_ids.tolist() == [[0, 1], [1, 2], [0, 3], *[[7, 7]] * 3]
+    assert_same_bits(received[1].hidden_states[:4], x.flatten(0, 1)[2:])
+    assert_same_bits(received[1].topk_weights[:4], weights.flatten(0, 1)[2:].float())
+    assert_same_bits(received[1].eplb_gathered_stats, counts)
+    with pytest.raises(RuntimeError, match="twice"):
+        ranks[0].dispatch(x[0], ids[0])
+    answers = [rank.combine(received[r].hidden_states * (r + 1)) for r, rank in enumerate(ranks)]
+    factors = torch.tensor([[1.0, 0, 3], [2, 3, 2]])[..., None]
+    assert torch.equal(torch.stack(answers), (x * factors).bfloat16())

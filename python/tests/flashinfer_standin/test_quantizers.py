@@ -7,6 +7,7 @@ from flashinfer_engine import E4M3, LINEAR, c_results, fi, random, shuffled, tor
 from support import assert_same_bits
 
 import moebit
+from moebit.flashinfer import _arithmetic
 
 VECTORS = Path(__file__).parents[3] / "tests" / "vectors"
 RECORDED = sorted(VECTORS.glob("quantize/*[vx]fp[48]-flashinfer*"))
@@ -267,3 +268,12 @@ def test_out_scale_multiplies_only_the_tokens_scales():
     scaled = fi.nvfp4_quantize(x, 1 / 2688, out_scale=torch.tensor(4.0), **options)
     for made, expected in zip(scaled, (*plain[:2], 4 * plain[2]), strict=True):
         assert_same_bits(made, expected)
+
+
+def test_the_librarys_single_operations_are_ieees():
+    x = torch.tensor([[0.0, -0.0, 1e-40, -1.1, 3e38, 7.3]]).expand(3, 6)
+    factors = torch.tensor([3.3, -0.7, 0.0])
+    assert_same_bits(_arithmetic.scale_rows(x, factors), x * factors[:, None])
+    assert_same_bits(_arithmetic.add(x, x.flip(1), -x), x + x.flip(1) - x)
+    divisors = random(64, dtype=torch.float32)
+    assert_same_bits(_arithmetic.divide(7, divisors), torch.full((64,), 7.0) / divisors)

@@ -364,3 +364,52 @@ def test_routes_of_the_wrong_kind_are_refused():
             fi.trtllm_fp4_block_scale_routed_moe(routes, **arguments)
     with pytest.raises(TypeError, match="unless a tuple"):
         fi.trtllm_fp4_block_scale_routed_moe([ids, weights], **arguments)
+
+
+def test_an_nvfp4_lora_delta_is_rounded_in_the_units_of_the_sums():
+    case = one_scale_for_gate_and_up(checkpoint())
+    arguments, routes = trtllm_nvfp4_call(case), tuple(routes_of(case))
+    del arguments["routing_logits"]
+    bias, units = random(256, seed=1), arguments["output1_scale_gate_scalar"][:, None]
+    delta = bias.roll(128).expand(5, 2, 256).contiguous()
+    y, *_ = fi.trtllm_fp4_block_scale_routed_moe(routes, **arguments, gemm1_lora_delta=delta)
+    in_units = (bias.float() * (1 / units)).bfloat16().float()
+    arguments["gemm1_bias"] = shuffled(case.replace(w13_bias=in_units), "w13")[2]
+    assert_same_bits(y, fi.trtllm_fp4_block_scale_routed_moe(routes, **arguments)[0])
+
+
+def routing_tables(ids, weights, first, experts, tile):
+    """As an engine's kernel may fill them: the last expert and the last route come first."""
+    rows, tokens, batches, limits = torch.full_like(ids, -1), [], [], []
+    for expert in reversed(range(experts)):
+        for routes in (ids == first + expert).nonzero().flip(0).split(tile):
+            for token, slot in routes.tolist():
+                rows[token, slot] = len(tokens)
+                tokens.append(token)
+            batches, limits = [*batches, expert], [*limits, len(tokens)]
+            tokens += [-1] * (len(batches) * tile - len(tokens))
+    lists = ([len(tokens)], [*tokens, 0], [0], [0], batches, limits, [len(batches)])
+    total, tokens, *rest = (torch.tensor(table, dtype=torch.int32) for table in lists)
+    slot = fi.fused_moe.core.TrtllmMoERoutingMetadataSlot
+    return slot(tile, total, rows.view(-1), tokens, weights, *rest)
+
+
+def test_the_layer_follows_routing_metadata_and_not_its_ids():
+    case = checkpoint()
+    arguments = trtllm_fp4_arguments(case, slice(1, 4))
+    arguments |= nvfp4_tokens(case["x"], static_scales(case)[0])
+    ids, weights = routes_of(case)
+    slot, layer = routing_tables(ids, weights, 1, 3, 2), fi.trtllm_fp4_block_scale_routed_moe
+    stale = arguments | {"topk_ids": (ids.roll(1, 0), weights * 2), "routing_metadata": slot}
+    assert_same_bits(layer(**stale)[0], layer((ids, weights), **arguments)[0])
+
+    rows, given_weights, row_map = layer(**stale, do_finalize=False)
+    assert given_weights is weights and row_map is slot.expanded_idx_to_permuted_idx
+    own_rows, _, own_map = layer((ids, weights), **arguments, do_finalize=False)
+    assert_same_bits(rows[row_map[row_map >= 0]], own_rows[own_map[own_map >= 0]])
+
+    for table in (slot.cta_idx_xy_to_mn_limit, slot.permuted_idx_to_token_idx, slot.tensors()[-1]):
+        table -= 1
+        with pytest.raises(RuntimeError, match="no CTA computes"):
+            layer(**stale)
+        table += 1

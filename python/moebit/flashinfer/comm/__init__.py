@@ -3,6 +3,11 @@ from ._workspace import AllReduceFusionWorkspace
 from .allreduce import allreduce_fusion, create_allreduce_fusion_workspace
 from .mapping import Mapping
 from .mnnvl_cutedsl_ar import MNNVLCuteDSLAllReduceFusionWorkspace
+from .tp_moe_finalize_rmsnorm import (
+    init_tp_moe_finalize_rmsnorm,
+    supports_tp_moe_finalize_rmsnorm,
+    tp_moe_finalize_rmsnorm,
+)
 from .trtllm_ar import (
     AllReduceFusionPattern,
     QuantizationSFLayout,
@@ -30,6 +35,7 @@ __all__ = [
     "QuantizationSFLayout",
     "allreduce_fusion",
     "create_allreduce_fusion_workspace",
+    "init_tp_moe_finalize_rmsnorm",
     "mnnvl",
     "mnnvl_cutedsl_moe_finalize",
     "moe_a2a_active_rank_mask",
@@ -39,6 +45,8 @@ __all__ = [
     "moe_a2a_initialize",
     "moe_a2a_sanitize_expert_ids",
     "moe_a2a_wrap_payload_tensor_in_workspace",
+    "supports_tp_moe_finalize_rmsnorm",
+    "tp_moe_finalize_rmsnorm",
     "trtllm_create_ipc_workspace_for_all_reduce_fusion",
     "trtllm_destroy_ipc_workspace_for_all_reduce_fusion",
     "trtllm_moe_finalize_allreduce_fusion",

@@ -1,5 +1,6 @@
 """The masked grouped GEMM, computed as the first half of a layer with one route to a row."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import moebit
 
 from .._calls import present
 from .._checks import dense, expect, multiple, refuse, require
+from .._device import B200
 from .._experts import Experts
 from .._graph import replayable
 from .._numerics import numerics_of
@@ -22,6 +24,7 @@ from ..tllm_enums import (
     DEFAULT_SWIGLU_LIMIT,
     ActivationType,
 )
+from ..utils import ceil_div
 from .utils import scales_in_memory
 
 FORMATS = {
@@ -49,6 +52,15 @@ def _with_second_gemm(given: dict[str, Any], width: int) -> dict[str, Any]:
     data = first.new_zeros(groups, rows, width // traits.packing, dtype=torch.uint8)
     scale = data.new_zeros(groups, swizzled_size(rows, width // traits.block))
     return given | {"w2": data.view(first.dtype), "w2_scale": scale}
+
+
+def _block_count(
+    shape: Sequence[int], tile: Sequence[int], cluster: Sequence[int], sm_count: int | None
+) -> int:
+    """The thread blocks that the kernel starts for products of [groups, rows, columns]."""
+    size, sms = cluster[0] * cluster[1], B200.multi_processor_count
+    tiles = ceil_div(shape[1], 128 * cluster[0]) * ceil_div(shape[2], tile[1] * cluster[1])
+    return int(size * min(shape[0] * tiles, sms // size, sm_count or sms))
 
 
 @replayable
@@ -84,12 +96,15 @@ def grouped_gemm_nt_masked(
     nvfp4_4over6: NVFP44Over6Config | None = UNSET,
     alpha: Tensor | None = None,
     alpha_dtype: str | None = None,
-    mma_tiler_mn: object = None,
-    cluster_shape_mn: object = None,
+    mma_tiler_mn: Sequence[int] = (128, 128),
+    cluster_shape_mn: Sequence[int] = (1, 1),
 ) -> None:
-    """out[:m, :, g] = alpha[g] * lhs[:m, :, g] @ rhs[:, :, g].T, where m is masked_m[g]."""
-    if is_combine_fusion or is_swap_ab or dst_signals is not None:
-        raise refuse("the masked GEMM's combine fusion, swapped operands or signals")
+    """out[:m, :, g] = alpha[g] * lhs[:m, :, g] @ rhs[:, :, g].T, where m is masked_m[g].
+
+    Each of the kernel's thread blocks adds 1 to dst_signals[g] when it has passed group g.
+    """
+    if is_combine_fusion or is_swap_ab:
+        raise refuse("the masked GEMM's is_combine_fusion or is_swap_ab")
     format = FORMATS.get((ab_dtype, sf_dtype, sf_vec_size))
     quantized = c_dtype == "float4_e2m1fn"
     if format is None or not (quantized or c_dtype in OUTPUTS):
@@ -104,6 +119,7 @@ def grouped_gemm_nt_masked(
     (groups, rows, depth), width = a.shape, b.shape[1] // (1 + gated)
     expect("rhs, with its last axis first,", b, b.dtype, [groups, b.shape[1], depth])
     expect("masked_m", masked_m, torch.int32, [groups])
+    expect("dst_signals", dst_signals, (torch.int32, torch.uint32), [groups])
     multiple("the width of the output", width, 64 if gated or quantized else traits.block)
     dtype = torch.uint8 if quantized else OUTPUTS[c_dtype]
     expect("out", out, dtype, [rows, width // (1 + quantized), groups])
@@ -130,13 +146,16 @@ def grouped_gemm_nt_masked(
     made = moebit.moe_outputs(None, weights, [stage], numerics=numerics_of("cutedsl"), **options)
     if not quantized:
         out.permute(2, 0, 1)[valid] = made[stage].to(dtype)
-        return
-    if out_scale is None or out_global_scale is None:
+    elif out_scale is None or out_global_scale is None:
         raise ValueError("an NVFP4 output needs out_scale and out_global_scale")
-    halves = made[stage].new_zeros(groups, rows, width, dtype=torch.bfloat16)
-    halves[valid] = made[stage].bfloat16()
-    encode = out_global_scale.reshape(-1).expand(groups)
-    data, scales = scaled_fp4_grouped_quantize(halves, masked_m, encode, nvfp4_4over6)
-    out.copy_(data)
-    shape = [groups, swizzled_size(rows, width // 16)]
-    scales_in_memory("out_scale", out_scale, shape).copy_(scales_in_memory("", scales, shape))
+    else:
+        halves = made[stage].new_zeros(groups, rows, width, dtype=torch.bfloat16)
+        halves[valid] = made[stage].bfloat16()
+        encode = out_global_scale.reshape(-1).expand(groups)
+        data, scales = scaled_fp4_grouped_quantize(halves, masked_m, encode, nvfp4_4over6)
+        out.copy_(data)
+        shape = [groups, swizzled_size(rows, width // 16)]
+        scales_in_memory("out_scale", out_scale, shape).copy_(scales_in_memory("", scales, shape))
+    if dst_signals is not None:
+        blocks = _block_count((groups, rows, b.shape[1]), mma_tiler_mn, cluster_shape_mn, sm_count)
+        dst_signals.view(torch.int32).add_(blocks)

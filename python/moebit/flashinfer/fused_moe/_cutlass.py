@@ -16,6 +16,7 @@ from .._switches import UNSET, NVFP44Over6Config
 from ..quantization._scales import swizzled_size
 from ..tllm_enums import ActivationType
 from ._case import layer_case
+from ._fp16 import staged_layer
 from ._request import STEP_LIMIT
 from ._sm90 import undo_interleave
 
@@ -41,6 +42,7 @@ _NVFP4_SCALES = ("fc1_input_scale", *_MX_SCALES[:2], "fc2_input_scale", *_MX_SCA
 W4A16, BLOCK_FP8 = ("mxfp4", "bf16"), ("fp8_block", "fp8_block")
 FORMATS = {
     ("bf16", "bf16"): ((), 16),
+    ("fp16", "fp16"): ((), 16),
     ("fp8_tensor", "fp8_tensor"): (("w1_alpha", "fc2_input_scale", "w2_alpha", None), 32),
     ("nvfp4", "nvfp4"): (_NVFP4_SCALES, 32),
     ("mxfp4", "mxfp8"): (_MX_SCALES, 128),
@@ -66,9 +68,7 @@ def _formats(call: Mapping[str, Any]) -> tuple[str, str]:
         return "nvfp4", "nvfp4"
     if weights == torch.int64 and tokens == E4M3:
         raise refuse("CUTLASS with MXFP4 weights and per-tensor FP8 tokens")
-    if weights == torch.float16:
-        raise refuse("CUTLASS with FP16 weights")
-    names = {torch.bfloat16: "bf16", E4M3: "fp8_tensor"}
+    names = {torch.bfloat16: "bf16", torch.float16: "fp16", E4M3: "fp8_tensor"}
     require(weights == tokens and weights in names, f"no kernel takes {weights} x {tokens}")
     return names[weights], names[weights]
 
@@ -187,6 +187,9 @@ def _translate(call: Mapping[str, Any]) -> Call[list[Tensor]]:
         "local_expert_offset": local * call["ep_rank"],
         "out_dtype": "bf16" if dtype == torch.bfloat16 else "f16",
     }
+    if format == "fp16":
+        require(dtype == torch.float16, f"no kernel makes {dtype} of FP16 weights")
+        return Call("moe", lambda: [staged_layer(given, options, output, numerics)])
     experts = Experts(given, ((undo_interleave,),) if (format, act_format) == W4A16 else ())
     return Call(
         "moe",

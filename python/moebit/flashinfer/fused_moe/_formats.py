@@ -22,6 +22,7 @@ from ._steps import (
     drop_padding,
     join_shards,
     offset_mxint4,
+    scale_default_limit,
     shard_rows,
     shard_tensors,
 )
@@ -192,16 +193,16 @@ def fp4_operands(request: Request) -> Operands:
     )
     multiple("the hidden size", hidden, DEPTH_TILE * (2 if per_token and not gated else 1))
     multiple("intermediate_size", inner, TILE // 2 if gated and format == "nvfp4" else TILE)
-    unit = scalars.get("output1_scale_gate_scalar")
     given = {
         **_common(request, format, act_format),
         **_fp4_matrices(request, hidden, format),
         **_biases(request, hidden),
         **scalars,
-        **request.activation_options(True, format == "nvfp4", unit),
+        **request.activation_options(True, format == "nvfp4"),
         "per_token_scale": per_token,
     }
-    return _without_padding(request, given, ((join_shards,),), 64 if act_format == "bf16" else 256)
+    steps = ((join_shards,), (scale_default_limit,))
+    return _without_padding(request, given, steps, 64 if act_format == "bf16" else 256)
 
 
 def fp8_tensor_operands(request: Request) -> Operands:
@@ -216,9 +217,9 @@ def fp8_tensor_operands(request: Request) -> Operands:
         **_common(request, "fp8_tensor", "fp8_tensor"),
         **_plain_matrices(request, E4M3, 128),
         **_scalars(request, required=True),
-        **request.activation_options(unit=request.output1_scale_gate_scalar),
+        **request.activation_options(),
     }
-    return Operands(Experts(given), {"x_data": x}, x.shape[1])
+    return Operands(Experts(given, ((scale_default_limit,),)), {"x_data": x}, x.shape[1])
 
 
 def fp8_block_operands(request: Request) -> Operands:

@@ -8,6 +8,7 @@ from .._calls import Call, entry_point
 from .._switches import UNSET, NVFP44Over6Config
 from ..tllm_enums import ActivationType, SfLayout
 from ._formats import fp4_operands
+from ._metadata import TrtllmMoERoutingMetadataSlot
 from ._request import Request, Routes, Shards
 from ._trtllm import listed
 
@@ -102,7 +103,7 @@ def trtllm_fp4_block_scale_routed_moe(
     hidden_states_scale_layout: SfLayout | None = None,
     workspace_buffer: Tensor | None = None,
     nvfp4_4over6: NVFP44Over6Config | None = UNSET,
-    routing_metadata: object = None,
+    routing_metadata: TrtllmMoERoutingMetadataSlot | None = None,
     localized_weights: Shards | None = None,
     localized_streams: Sequence[object] | None = None,
     localized_sm_count: object = None,

@@ -18,6 +18,7 @@ from ..tllm_enums import (
     SfLayout,
     WeightLayout,
 )
+from ._metadata import TrtllmMoERoutingMetadataSlot, routes_in
 from ._routing import check_limits, router_options
 
 Routes: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -85,7 +86,7 @@ class Request:
     do_finalize: bool
     output: Tensor | None
     fc2_input_out: Sequence[Tensor] | None = None
-    routing_metadata: object = None
+    routing_metadata: TrtllmMoERoutingMetadataSlot | None = None
     tile_tokens_dim: int | None = None
 
     @classmethod
@@ -125,7 +126,13 @@ class Request:
         if self.hidden_states_scale_layout not in (None, SfLayout.layout_linear):
             raise refuse("TRT-LLM-gen with swizzled hidden_states_scale")
         if self.routing_metadata is not None:
-            raise refuse("routing_metadata, the private tables of FlashInfer's routing kernels")
+            others = (self.gemm1_lora_delta, self.fc2_input_out, self.localized_weights)
+            require(
+                not self.shared and all(other is None for other in others),
+                "routing_metadata goes with none of gemm1_lora_delta, fused shared experts, "
+                "fc2_input_out and localized_weights",
+                ValueError,
+            )
         self._check_replay()
         self._check_experts()
         require(self.hidden_states.ndim == 2, "hidden_states must be [tokens, hidden size]")
@@ -166,9 +173,9 @@ class Request:
         )
 
     def activation_options(
-        self, takes_situ: bool = False, takes_step: bool = True, unit: Tensor | None = None
+        self, takes_situ: bool = False, takes_step: bool = True
     ) -> dict[str, Any]:
-        """The arguments of moebit.Weights for the activation. `unit` is that of the gate's sums."""
+        """The arguments of moebit.Weights for the activation, before `scale_default_limit`."""
         alpha, beta, limit = self.gemm1_alpha, self.gemm1_beta, self.gemm1_clamp_limit
         name = ACTIVATIONS[self.activation]
         given = present(gemm1_alpha=alpha, gemm1_beta=beta, gemm1_clamp_limit=limit)
@@ -178,8 +185,7 @@ class Request:
             require(takes_step, "there is no SwigluStep kernel for these formats", ValueError)
             only = "ActivationType.SwigluStep accepts gemm1_clamp_limit only"
             require(alpha is None and beta is None, only, ValueError)
-            default = STEP_LIMIT if unit is None else STEP_LIMIT / unit
-            return {"activation": name, "swiglu_limit": default if limit is None else limit}
+            return {"activation": name, "swiglu_limit": STEP_LIMIT if limit is None else limit}
         require(
             not given or name == "silu" or (name == "situ" and takes_situ),
             f"{', '.join(given)}: only for ActivationType.Swiglu, not {self.activation.name}",
@@ -203,6 +209,9 @@ class Request:
             local_expert_offset=self.local_expert_offset,
             router_weight_on_input="accumulator" if self.use_routing_scales_on_input else None,
         )
+        if (slot := self.routing_metadata) is not None:
+            ids, weights = routes_in(slot, self.tokens, self.top_k, self.local_expert_offset)
+            return options | {"topk_ids": ids, "topk_weights": weights}
         if isinstance(self.topk_ids, tuple):
             ids, weights = self.topk_ids
             expect("the ids of topk_ids", ids, torch.int32, error=AssertionError)

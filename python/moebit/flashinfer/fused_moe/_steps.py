@@ -8,6 +8,7 @@ from torch import Tensor
 
 import moebit
 
+from .._arithmetic import divide
 from .._checks import require
 from .._experts import MATRICES
 
@@ -48,6 +49,14 @@ def join_shards(given: dict[str, Any]) -> dict[str, Any]:
     """Shards are whole tiles of rows, so each kernel's layout of the whole is theirs in turn."""
     joined = {name: torch.cat(given[name], 1) for name in MATRICES if len(given[name]) > 1}
     return given | {name: given[name][0] for name in MATRICES} | joined
+
+
+def scale_default_limit(given: dict[str, Any]) -> dict[str, Any]:
+    """A limit that is a number is a real one, and TRT-LLM-gen's are in units of the gate's sums."""
+    limit, unit = given.get("swiglu_limit"), given.get("output1_scale_gate_scalar")
+    if isinstance(limit, float) and unit is not None:
+        return given | {"swiglu_limit": divide(limit, unit)}
+    return given
 
 
 def offset_mxint4(given: dict[str, Any]) -> dict[str, Any]:

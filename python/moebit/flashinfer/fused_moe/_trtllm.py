@@ -8,6 +8,7 @@ from torch import Tensor
 
 import moebit
 
+from .._arithmetic import add, divide, scale_rows
 from .._calls import Call
 from .._checks import expect, refuse, require
 from .._numerics import numerics_of, nvfp4_recipe
@@ -63,7 +64,7 @@ class Layer:
 
     def _sums_with_delta(self, weights: moebit.Weights, delta: Tensor) -> Tensor:
         """GEMM1's sums plus the LoRA term, whose columns are up and then gate."""
-        request = self.request
+        request, delta = self.request, delta.flatten(0, 1)
         options = self.routing | self.operands.tokens
         made = moebit.moe_outputs(
             None, weights, ("gemm1", "topk_ids_out"), numerics=self.numerics, **options
@@ -72,9 +73,9 @@ class Layer:
             # FlashInfer brings the term to the units of the sums in this way.
             local = made["topk_ids_out"] - request.local_expert_offset
             scales = self.operands.experts.given["output1_scale_gate_scalar"]
-            factors = scales.reciprocal()[local.clamp(0, request.experts - 1)]
-            delta = (delta.float() * factors.unsqueeze(-1)).bfloat16()
-        return made["gemm1"] + delta.flatten(0, 1).roll(request.intermediate_size, 1)
+            factors = divide(1, scales)[local.clamp(0, request.experts - 1)]
+            delta = scale_rows(delta, factors, torch.bfloat16)
+        return add(made["gemm1"], delta.roll(request.intermediate_size, 1))
 
     def _deliver(self, y: Tensor) -> Tensor:
         """Columns of padding are dropped, or zeroed where `output` has them."""
@@ -116,6 +117,11 @@ class Layer:
             place[tuple(map(slice, rows.shape))] = rows
         if request.do_finalize:
             results = [self._deliver(made["y"])]
+        elif (slot := request.routing_metadata) is not None:
+            row_map, count = slot.expanded_idx_to_permuted_idx, len(slot.permuted_idx_to_token_idx)
+            by_route = moebit.unpermute_rows(made["gemm2"], made["row_map"])
+            rows = moebit.permute_rows(by_route, row_map.view_as(made["row_map"]), count - 1)
+            return [rows, slot.expert_weights, row_map]
         elif isinstance(request.topk_ids, tuple):
             results = [made["gemm2"], request.topk_ids[1]]
         else:

@@ -26,6 +26,7 @@ from ._layout import (
     get_w2_permute_indices_with_cache,
     reorder_rows_for_gated_act_gemm,
 )
+from ._metadata import TrtllmMoERoutingMetadataSlot
 from ._trtllm import trtllm_fused_moe_workspace_size
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Fp8QuantizationType",
     "RoutingInputMode",
     "RoutingMethodType",
+    "TrtllmMoERoutingMetadataSlot",
     "WeightLayout",
     "_maybe_get_cached_w3_w1_permute_indices",
     "convert_to_block_layout",

@@ -1,10 +1,12 @@
-"""Expert parallelism: the one-sided all-to-all, and the MegaMoE layers."""
+"""Expert parallelism: the all-to-alls, and the MegaMoE layers."""
 
 from ._alltoall import (
     MoEEpCommParams,
     MoEEpDispatchResult,
     NVLinkOneSidedAlltoAll,
     NVLinkOneSidedConfig,
+    NVLinkTwoSidedAlltoAll,
+    NVLinkTwoSidedConfig,
     create_communication,
 )
 from ._config import (
@@ -44,6 +46,8 @@ __all__ = [
     "Mxfp8CutedslMegaMoeConfig",
     "NVLinkOneSidedAlltoAll",
     "NVLinkOneSidedConfig",
+    "NVLinkTwoSidedAlltoAll",
+    "NVLinkTwoSidedConfig",
     "Nvfp4CutedslMegaMoeConfig",
     "PrequantizedMoEWeights",
     "Sm90PullFp8MegaMoeConfig",

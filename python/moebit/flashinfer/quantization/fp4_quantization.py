@@ -8,6 +8,7 @@ from torch import Tensor
 
 import moebit
 
+from .._arithmetic import divide, scale_rows
 from .._calls import Call, entry_point, present
 from .._checks import HALVES, dense_bytes, expect, refuse, require
 from .._numerics import case_keys, numerics_of, nvfp4_recipe
@@ -51,8 +52,7 @@ def _format_of(sf_vec_size: int, ue8m0: bool) -> str:
 def check_backend(backend: str, batch_invariant: bool, error: type[Exception]) -> None:
     known = backend in ("auto", "cuda", "cute-dsl")
     require(known, f'backend must be "auto", "cuda" or "cute-dsl", not {backend!r}', error)
-    if batch_invariant:
-        raise refuse("the batch-invariant quantizers' own arithmetic")
+    require(backend == "auto" or not batch_invariant, 'batch_invariant needs "auto"', ValueError)
 
 
 @dataclass
@@ -72,10 +72,14 @@ class _Quantizer:
     def __post_init__(self) -> None:
         check_backend(self.backend, self.batch_invariant, ValueError)
         require(self.x.ndim >= 2, "the input must have at least 2 axes")
-        if self.x.dtype == torch.float8_e4m3fn or self.x.dtype == torch.float32:
+        if self.batch_invariant:
+            expect("the input", self.x, (*HALVES, torch.float32), error=ValueError)
+        elif self.x.dtype in (torch.float8_e4m3fn, torch.float32):
             raise refuse(f"the FP4 quantizers' own arithmetic for {self.x.dtype} input")
-        expect("the input", self.x, HALVES)
-        self.transposed = self.backend != "cute-dsl" and self.x.stride(-2) == 1 < self.x.stride(-1)
+        else:
+            expect("the input", self.x, HALVES)
+        follows_strides = self.backend != "cute-dsl" and not self.batch_invariant
+        self.transposed = follows_strides and self.x.stride(-2) == 1 < self.x.stride(-1)
         if self.transposed:
             self.x = self.x.mT
         width, block = self.x.shape[-1], moebit.describe_format(self.format).block
@@ -83,6 +87,11 @@ class _Quantizer:
         self.rows = self.x.flatten(0, -2)
         default = "vllm" if self.backend == "cute-dsl" else "flashinfer"
         recipe = nvfp4_recipe(default, self.four_over_six) if self.format == "nvfp4" else {}
+        if self.batch_invariant:
+            plain = "scale_max" not in recipe and self.token_factor is None
+            require(plain, "batch_invariant takes neither 4-over-6 nor out_scale", ValueError)
+            recipe = {"recipe": "flashinfer_ieee" if self.format == "nvfp4" else "rceil"}
+            self.global_scale = 1.0 if self.global_scale is None else self.global_scale
         self.numerics = numerics_of("trtllm", **recipe)
 
     def _encode_scales(self) -> Tensor | None:
@@ -101,7 +110,7 @@ class _Quantizer:
         if not self.inverted:
             return scale
         ieee = "ieee" in str(self.numerics.overrides["recipe"])
-        return scale.reciprocal() if ieee else moebit.evaluate(scale, "rcp_approx")
+        return divide(1, scale) if ieee else moebit.evaluate(scale, "rcp_approx")
 
     def _quantize(self, layout: str) -> moebit.Quantized:
         scales = self._encode_scales()
@@ -124,8 +133,8 @@ class _Quantizer:
             order = row_order(data, SHUFFLE_TILE).to(data.device)
             scale = shuffle_matrix_sf_a(scale, SHUFFLE_TILE).view(len(data), -1)
             data, token_scale = data[order], None if token_scale is None else token_scale[order]
-        if self.token_factor is not None:
-            token_scale = token_scale * self.token_factor.reshape(1)
+        if token_scale is not None and self.token_factor is not None:
+            token_scale = scale_rows(token_scale[:, None], self.token_factor.float())[:, 0]
         results: tuple[Tensor, ...] = (data.view(*self.x.shape[:-1], data.shape[-1]), scale)
         if self.transposed:
             results = (results[0].mT, results[1].mT)

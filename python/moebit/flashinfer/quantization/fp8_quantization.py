@@ -39,12 +39,12 @@ def mxfp8_quantize(
     width = input.shape[-1]
     require(width % BLOCK == 0, f"{width} columns are no multiple of {BLOCK}", AssertionError)
     layout = layout_of(is_sf_swizzled_layout) if sf_swizzle_layout is None else sf_swizzle_layout
-    on_host = input.is_cpu and input.dtype == torch.float32
+    on_host = input.is_cpu and input.dtype == torch.float32 and not batch_invariant
     if on_host:
         require(layout != SfLayout.layout_8x4, "the host has no 8x4 layout", NotImplementedError)
     else:
-        expect("input", input, HALVES)
-    numerics = numerics_of("trtllm")
+        expect("input", input, (*HALVES, torch.float32) if batch_invariant else HALVES)
+    numerics = numerics_of("trtllm", **({"recipe": "rceil"} if batch_invariant else {}))
     options: dict[str, Any] = {
         "x": input,
         "format": "mxfp8",

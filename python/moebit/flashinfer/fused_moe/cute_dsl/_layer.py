@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 import moebit
+from moebit._activate import activate
 
+from ..._arithmetic import scale_rows
 from ..._calls import TRANSLATIONS, Call, entry_point, present
-from ..._checks import HALVES, dense_bytes, expect, multiple, refuse, require
+from ..._checks import HALVES, dense_bytes, expect, multiple, require
 from ..._experts import MATRICES, Experts, Step
 from ..._numerics import numerics_of, nvfp4_recipe
 from ..._switches import UNSET, NVFP44Over6Config
@@ -58,8 +60,6 @@ def _activation(call: Mapping[str, Any]) -> dict[str, Any]:
         clamped == (limit is not None), "clamped_relu2_limit goes with ClampedRelu2", ValueError
     )
     expect("clamped_relu2_limit", limit, torch.float32, [1], ValueError)
-    if call["routing_weights_before_fc2"]:
-        raise refuse("the roundings of routing_weights_before_fc2")
     if clamped:
         return {"activation": ACTIVATIONS[activation], "swiglu_limit": float(limit)}
     if activation != ActivationType.Swiglu:
@@ -143,6 +143,21 @@ def _tokens(call: Mapping[str, Any], act_format: str, dtype: torch.dtype) -> dic
     )
 
 
+def _weighted_before_fc2(call: Mapping[str, Any], experts: Experts, options: Any) -> Tensor:
+    """The kernel rounds each step of the activation to BF16, which no activation form does."""
+    half, limit = torch.bfloat16, call["clamped_relu2_limit"]
+    numerics = numerics_of("cutedsl", scale_folding="real")
+    weights, routed = experts.prepared(options), options["topk_weights"]
+    options = options | {"topk_weights": torch.ones_like(routed), "numerics": numerics}
+    sums = moebit.moe_outputs(None, weights, ["gemm1"], **options)["gemm1"]
+    ratios = scale_rows(moebit.quantize(sums, "bf16").data, moebit.evaluate(limit, "rcp_approx"))
+    clamped = scale_rows(moebit.evaluate(ratios, "tanh_approx"), limit, half)
+    squares = activate(clamped, None, "exact intermediate=bf16", activation="relu2")
+    h = scale_rows(moebit.quantize(squares, "bf16").data, routed, half).float()
+    options |= {"first_stage": "requantize", "activation": h, "x_data": None, "x_scale": None}
+    return moebit.moe(None, weights, y=call["moe_output"], **options)
+
+
 def _translate(call: Mapping[str, Any]) -> Call[Tensor]:
     format, act_format, dtype = mode_of(call["quant_mode"])
     options = _tokens(call, act_format, dtype)
@@ -152,6 +167,20 @@ def _translate(call: Mapping[str, Any]) -> Call[Tensor]:
     shape = [len(call["x"]), call["w2_weight"].shape[1]]
     expect("moe_output", output, out_dtype, shape, AssertionError)
     options["out_dtype"] = "bf16" if out_dtype == torch.bfloat16 else "f16"
+    if call["routing_weights_before_fc2"]:
+        require(
+            act_format == "nvfp4"
+            and out_dtype == torch.bfloat16
+            and call["clamped_relu2_limit"] is not None
+            and not call["swap_ab"]
+            and call["per_token_scale"] is call["localized_weights"] is None,
+            "routing_weights_before_fc2 needs W4A4, ClampedRelu2 and BF16 output, and goes with "
+            "none of swap_ab, per_token_scale and localized_weights",
+            ValueError,
+        )
+        multiple("the hidden size", shape[1], 128, ValueError)
+        multiple("the intermediate size", call["w1_weight"].shape[1], 128, ValueError)
+        return Call("moe", lambda: _weighted_before_fc2(call, experts, options))
     recipe = nvfp4_recipe(None, call["nvfp4_4over6"]) if "x_token_scale" in options else {}
     numerics = numerics_of(
         "cutedsl_swap_ab" if call["swap_ab"] and act_format != "bf16" else "cutedsl", **recipe

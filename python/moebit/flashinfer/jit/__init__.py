@@ -1,1 +1,0 @@
-"""The names that engines import from FlashInfer's compiler front end. Nothing is compiled."""
