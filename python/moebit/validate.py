@@ -132,7 +132,8 @@ def _flashinfer(options: argparse.Namespace) -> tuple[Iterator[Row], dict[str, s
 def _vllm(options: argparse.Namespace) -> tuple[Iterator[Row], dict[str, str]]:
     plugin = importlib.import_module("moebit.vllm")
     quiet = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-    os.environ.update(plugin.LOCAL_ONLY | quiet | os.environ)
+    every_backend = {"VLLM_USE_FLASHINFER_MOE_INT4": "1"}
+    os.environ.update(plugin.LOCAL_ONLY | quiet | every_backend | os.environ)
     on_host = options.stand_in or os.environ.get(plugin.SWITCH) == "1"
     gpu = not on_host and _import("torch", "torch").cuda.device_count() > 0
     if not gpu:

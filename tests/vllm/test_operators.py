@@ -68,6 +68,47 @@ def test_grouped_routing(scoring, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_a_token_of_nans_gets_the_first_experts_and_no_weight(scoring):
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+    logits = torch.tensor([[0.0, 0, 5, 5], [torch.nan] * 4])
+    weights, ids, _ = fused_topk(logits, logits, 2, True, scoring_func=scoring)
+    assert (ids.tolist(), weights.tolist()) == ([[2, 3], [0, 1]], [[0.5, 0.5], [0, 0]])
+
+
+def test_grouped_routing_passes_over_a_logit_that_is_not_finite():
+    logits, bias = torch.tensor([[torch.inf, torch.nan, 1, 1]]), torch.tensor([9.0, 9, 0, 0])
+    weights, ids = torch.ops._moe_C.grouped_topk(logits, 1, 1, 3, True, 2.0, bias, 1)
+    assert (ids.tolist(), weights.tolist()) == ([[2, 3, 0]], [[1, 1, 0]])
+
+
+def test_muse_sparks_router():
+    from vllm.model_executor.layers.fused_moe.router.muse_spark_routing import muse_spark_routing
+
+    logits, bias = torch.randn(5, 256), torch.randn(256) / 9
+    weights, ids = muse_spark_routing(logits, bias, torch.int64, 2.5)
+    assert torch.equal(ids, (logits.sigmoid() + bias).topk(8).indices)
+    scores = logits.sigmoid().gather(1, ids)
+    torch.testing.assert_close(weights, 2.5 * scores / scores.sum(1, True))
+
+
+def test_operators_and_the_stand_in_can_be_compiled():
+    import flashinfer
+    from vllm import _custom_ops
+
+    def step(x, scale):
+        h = x.new_empty(len(x), x.shape[1] // 2)
+        torch.ops._C.silu_and_mul(h, x)
+        return *_custom_ops.scaled_fp4_quant(h, scale), flashinfer.rmsnorm(h, h[0].clone())
+
+    given = torch.randn(3, 128).bfloat16(), torch.ones(1)
+    for got, eager in zip(
+        torch.compile(step, backend="aot_eager")(*given), step(*given), strict=True
+    ):
+        assert torch.equal(got.view(torch.uint8), eager.view(torch.uint8))
+
+
 def test_vllm_is_left_alone_unless_asked():
     program = (
         "import sys, vllm.platforms as p\n"

@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 import moebit
 from moebit import validate
 from moebit.testing import Mismatch, check_layer
+from moebit.testing._layer import with_tokens
 from moebit.vllm import _tiny
 
 
@@ -18,7 +20,7 @@ def run(tmp_path, *arguments):
     return status, json.loads((tmp_path / "report/report.json").read_text())["results"]
 
 
-def test_the_sweep_finds_three_bugs_of_vllm_and_nothing_else(tmp_path):
+def test_the_sweep_finds_the_faults_of_vllm_and_nothing_else(tmp_path):
     status, rows = run(tmp_path)
     assert status == 1
     failed = {
@@ -29,11 +31,19 @@ def test_the_sweep_finds_three_bugs_of_vllm_and_nothing_else(tmp_path):
     clamp = failed.pop(("bf16-clamped", "flashinfer_trtllm"))
     assert (clamp["verdict"], clamp["causes"][0]) == ("wrong", "A1")
     assert moebit.Case.load(clamp["file"]).judge().causes[0].id == "A1"
-    groups = failed.pop(("modelopt-fp8-grouped", "flashinfer_trtllm"))
-    assert "topk_group (0)" in groups["detail"]
-    assert "trtllm_fp8_moe.py" in groups["detail"]
+    for variant in ("grouped", "rescaled"):
+        groups = failed.pop((f"modelopt-fp8-{variant}", "flashinfer_trtllm"))
+        assert "topk_group (0)" in groups["detail"]
+        assert "trtllm_fp8_moe.py" in groups["detail"]
+    # For INT4 it passes neither the limit nor the factor on, and does not pad.
+    for variant, cause in (("clamped", "A1"), ("grouped", "R1")):
+        assert failed.pop((f"compressed-int4-{variant}", "flashinfer_trtllm"))["causes"][0] == cause
+    assert "no multiple" in failed.pop(("compressed-int4-padded", "flashinfer_trtllm"))["detail"]
     # vLLM asks CUTLASS for Geglu, which is the exact GELU there, and not for GegluTanh.
     assert failed.pop(("modelopt-nvfp4-gelu_tanh", "flashinfer_cutlass"))["verdict"] == "consistent"
+    scales = failed.pop(("block-fp8-ue8m0", "flashinfer_trtllm"))
+    assert scales["verdict"] == "wrong"
+    assert "f32 scales, not the checkpoint's ue8m0" in scales["detail"]
     assert not failed
     passed = {row["case"].rpartition("-")[0] for row in rows if row["verdict"] == "identical"}
     assert passed == _tiny.FORMS.keys()
@@ -82,18 +92,50 @@ def test_a_checkpoint_is_judged_on_each_backend_that_takes_it(tmp_path):
     assert len(rows) == 3
 
 
+def test_the_factor_is_applied_where_the_models_class_applies_it(tmp_path):
+    """So a model like Kimi-K2.5 does not meet the INT4 backend's loss of it."""
+    _tiny.Tiny("compressed-int4", router="grouped").save(folder := tmp_path / "model", 1)
+    change_config(folder, lambda config: config.update(model_type="kimi_k2"))
+    status, [row] = run(tmp_path, folder, "--backend", "flashinfer_trtllm")
+    assert (status, row["verdict"]) == (0, "identical")
+
+
 def change_config(folder, change):
     config = json.loads((folder / "config.json").read_text())
     change(config)
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def test_a_backend_may_keep_fp32_scales_for_a_ue8m0_model(tmp_path):
+@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
+def test_a_checkpoints_type_of_scales_is_held(tmp_path, monkeypatch, scale_fmt):
+    """With DeepGEMM, as on a real B200, vLLM gives the tokens ue8m0 scales on any backend."""
+    for module in ("vllm.model_executor.layers.quantization.utils.fp8_utils", "moebit.vllm._sweep"):
+        monkeypatch.setattr(f"{module}.is_deep_gemm_e8m0_used", lambda: True)
     _tiny.Tiny("block-fp8").save(folder := tmp_path / "model", 1)
-    change_config(folder, lambda config: config["quantization_config"].update(scale_fmt="ue8m0"))
+    change_config(folder, lambda config: config["quantization_config"].update(scale_fmt=scale_fmt))
     status, [row] = run(tmp_path, folder, "--backend", "flashinfer_trtllm")
-    assert (status, row["verdict"]) == (0, "identical")
-    assert "not the checkpoint's ue8m0" in row["detail"]
+    assert (status, row["verdict"]) == (1, "wrong")
+    assert "VLLM_USE_DEEP_GEMM_E8M0" in row["detail"]
+
+
+def test_a_backend_that_does_not_quantize_the_tokens_is_wrong(tmp_path, monkeypatch):
+    from moebit.vllm._layer import VllmLayer
+
+    _tiny.Tiny("modelopt-nvfp4").save(folder := tmp_path / "model", 1)
+    case = moebit.Checkpoint(folder).read(routed_only=True)
+    layer = moebit.Layer.from_case(case.replace(act_format="bf16").upgrade())
+    monkeypatch.setattr(VllmLayer, "act_format", "bf16")
+    monkeypatch.setattr(VllmLayer, "__call__", lambda _, x, logits: layer(x, logits=logits))
+    _, [row] = run(tmp_path, folder, "--backend", "flashinfer_trtllm")
+    assert row["verdict"] == "wrong"
+
+
+def test_the_default_type_and_device_do_not_change_the_tokens(tmp_path):
+    _tiny.Tiny("bf16").save(folder := tmp_path / "model", 1)
+    case = moebit.Checkpoint(folder).read().to_torch()
+    with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
+        x = with_tokens(case, 4, 0)["x"]
+    assert torch.equal(x, with_tokens(case, 4, 0)["x"])
 
 
 def test_names_that_only_the_model_maps_are_no_error_of_vllm(tmp_path):

@@ -31,10 +31,11 @@ def with_tokens(layer: Case, tokens: int, seed: int, own_gate: bool = False) -> 
     """The layer with tokens of unequal sizes, and its gate's logits unless it is `own_gate`."""
     torch = importlib.import_module("torch")
     random, gate = torch.Generator().manual_seed(seed), to_torch(layer["gate_weight"]).float()
-    sizes = torch.logspace(0, -1, tokens)[:, None] * _largest_input(layer) / _PEAK_DEVIATIONS
-    x = (torch.randn(tokens, gate.shape[1], generator=random) * sizes).bfloat16()
+    host = {"device": "cpu", "dtype": torch.float32}  # engines change PyTorch's defaults
+    sizes = torch.logspace(0, -1, tokens, **host) * _largest_input(layer) / _PEAK_DEVIATIONS
+    x = (torch.randn(tokens, gate.shape[1], generator=random, **host) * sizes[:, None]).bfloat16()
     if "hash_table" in layer:
-        ids = torch.randint(len(layer["hash_table"]), (tokens,), generator=random)
+        ids = torch.randint(len(layer["hash_table"]), (tokens,), generator=random, device="cpu")
         layer = layer.replace(token_ids=ids)
     if own_gate:
         return layer.replace(x=x)

@@ -23,6 +23,7 @@ LOCAL_ONLY = {
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 _until_exit = contextlib.ExitStack()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import moebit
@@ -55,7 +58,7 @@ class NotTakenError(Exception):
 @functools.cache
 def start() -> Any:
     """Sets up one rank, and gives its device."""
-    device = torch.device(current_platform.device_type)
+    device = torch.empty(0, device=current_platform.device_type).device  # a GPU's has its index
     if not model_parallel_is_initialized():
         with set_current_vllm_config(VllmConfig()), tempfile.TemporaryDirectory() as folder:
             init_distributed_environment(
@@ -140,29 +143,38 @@ class VllmLayer:
             options["ckpt_names"] = ("w1", "w2", "w3")
         elif case["w13"].shape[1] == about.intermediate_size:  # no gate
             options["ckpt_names"] = ("up_proj", "down_proj", None)
-        self._config = VllmConfig()
-        self._config.compilation_config.max_cudagraph_capture_size = 0
-        self._config.kernel_config.moe_backend = backend
-        try:
-            with set_current_vllm_config(self._config), device:
-                self.module = FusedMoEFactory(
-                    about.num_experts,
-                    about.top_k,
-                    about.stored_hidden_size,
-                    about.stored_intermediate_size,
-                    params_dtype=torch.bfloat16,
-                    quant_config=_quantization(folder),
-                    prefix=prefix,
-                    has_bias="w13_bias" in case,
-                    router_logits_dtype=torch.float32,
-                    **options,
-                )
-        except (ValueError, NotImplementedError) as error:
-            raise NotTakenError(str(error)) from error
+        sizes = (about.stored_hidden_size, about.stored_intermediate_size)
+        options |= {"prefix": prefix, "has_bias": "w13_bias" in case}
+        # A model's gate gives either type of logits, and some backends take only one.
+        for self._logits_dtype in (torch.float32, torch.bfloat16):
+            self._config = VllmConfig()
+            self._config.compilation_config.max_cudagraph_capture_size = 0
+            self._config.kernel_config.moe_backend = backend
+            try:
+                with self._loading(), device:
+                    self.module = FusedMoEFactory(
+                        about.num_experts,
+                        about.top_k,
+                        *sizes,
+                        params_dtype=torch.bfloat16,
+                        quant_config=_quantization(folder),
+                        router_logits_dtype=self._logits_dtype,
+                        **options,
+                    )
+                return
+            except (ValueError, NotImplementedError) as error:
+                if "logits dtype torch.float32" not in str(error):
+                    raise NotTakenError(str(error)) from error
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """The defaults under which vLLM's loader builds a model and prepares its weights."""
+        with set_current_vllm_config(self._config), set_default_torch_dtype(torch.bfloat16):
+            yield
 
     def load(self) -> None:
         experts = self.module.routed_experts
-        with set_current_vllm_config(self._config):
+        with self._loading():
             try:
                 loaded = list(experts.load_weights(self._tensors.items()))
             except AttributeError as error:
@@ -178,7 +190,7 @@ class VllmLayer:
 
     @property
     def act_format(self) -> str:
-        """A checkpoint of weights alone leaves it to the backend how tokens are quantized."""
+        """How the backend says that it quantizes tokens."""
         settings = self.module.routed_experts.quant_method.moe_quant_config
         if settings is None or settings.quant_dtype is None:
             return "bf16"
@@ -189,7 +201,9 @@ class VllmLayer:
         return "fp8_token" if settings.per_act_token_quant else "fp8_tensor"
 
     def __call__(self, x: Tensor, logits: Tensor, token_ids: Tensor = None) -> Tensor:
+        logits = logits.to(self._logits_dtype)
         with (
+            torch.inference_mode(),
             set_current_vllm_config(self._config),
             set_forward_context(None, self._config, num_tokens=len(x)),
         ):

@@ -21,7 +21,9 @@ _libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "
 def _operator(schema: str, library: str = "_C") -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         _libraries[library].define(schema)
-        _libraries[library].impl(schema.partition("(")[0], function, "CompositeExplicitAutograd")
+        # A composite would also get the fake tensors of torch.compile, which have no memory.
+        key = "CPU" if "Tensor" in schema else "CompositeExplicitAutograd"
+        _libraries[library].impl(schema.partition("(")[0], function, key)
         return function
 
     return register
@@ -127,9 +129,14 @@ def _(
 
 
 def _route(logits: Tensor, top_k: int, padding: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    ids, weights = moebit.route(
-        logits.contiguous(), top_k, routing_method="grouped_topk", numerics=NUMERICS, **options
-    )
+    """A NaN score counts as 0, and scores that are all 0 are not renormalized."""
+    spoilt = torch.zeros(len(logits), dtype=torch.bool)
+    if "scoring" not in options:  # a softmax
+        spoilt = ~logits.amax(-1).isfinite()
+    logits = logits.masked_fill(logits.isnan(), -math.inf).masked_fill(spoilt[:, None], 0)
+    options.setdefault("numerics", NUMERICS)
+    ids, weights = moebit.route(logits, top_k, routing_method="grouped_topk", **options)
+    weights[spoilt[:, None] | weights.isnan()] = 0
     if padding is not None:
         ids[padding[: len(ids)]], weights[padding[: len(ids)]] = -1, 0
     return weights, ids
@@ -187,17 +194,35 @@ def _(*given: Any) -> None:
 )
 def _(scores: Tensor, *given: Any) -> tuple[Tensor, Tensor]:
     groups, kept, top_k, renormalize, factor, bias, sigmoid, *padding = given
-    return _route(
-        scores,
-        top_k,
-        padding[0] if padding else None,
-        n_group=groups,
-        topk_group=kept,
-        scoring="sigmoid" if sigmoid else "none",
-        renormalize=renormalize,
-        routed_scaling_factor=factor,
-        routing_bias=bias,
-    )
+    options = {"n_group": groups, "topk_group": kept, "scoring": "sigmoid" if sigmoid else "none"}
+    options |= {"renormalize": renormalize, "routed_scaling_factor": factor}
+    padded = padding[0] if padding else None
+    weights, ids = _route(scores, top_k, padded, routing_bias=bias, **options)
+    # An expert whose logit is not finite comes last, whatever its bias, and has no weight.
+    for token in (~scores.isfinite().all(-1) & (ids[:, 0] >= 0)).nonzero()[:, 0].tolist():
+        out = ~scores[token].isfinite()
+        row = scores[token].masked_fill(out, -math.inf if sigmoid else 0)[None]
+        last = bias.float().masked_fill(out, -(2.0**100))
+        (weights[token],), (ids[token],) = _route(row, top_k, None, routing_bias=last, **options)
+        if renormalize and out.all():
+            weights[token] = 1 / top_k
+    return weights, ids
+
+
+@_operator(
+    "muse_spark_routing(Tensor! weights, Tensor! ids, Tensor logits, Tensor bias, float multiplier,"
+    " float route_scale, float division_eps, Tensor? is_padding) -> ()",
+    "_moe_C",
+)
+def _(weights: Tensor, ids: Tensor, logits: Tensor, bias: Tensor, *given: Any) -> None:
+    multiplier, factor, eps, padding = given
+    if eps > 1e-15:  # the library's is 1e-20, and either is lost beside a sum above 1e-7
+        raise _refuse(f"a router that adds {eps:g} to its sum")
+    options = {"logit_scale": multiplier, "routed_scaling_factor": factor, "routing_bias": bias}
+    options["numerics"] = f"{NUMERICS} router_sigmoid=exp division=approx normalize=factor_first"
+    made = _route(logits, ids.shape[1], padding, scoring="sigmoid", renormalize=True, **options)
+    weights.copy_(made[0])
+    ids.copy_(made[1])
 
 
 # Activations.

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
+from unittest import mock
 
+import torch
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 
 KV_CACHE_BYTES = 256 << 20
@@ -11,6 +14,16 @@ KV_CACHE_BYTES = 256 << 20
 
 def _answer(value: object) -> Any:
     return classmethod(lambda cls, *args, **kwargs: value)
+
+
+@functools.cache
+def _let_int4_weights_lie_on_the_host() -> None:
+    """This step of their preparation is plain PyTorch, but asserts that they are on a GPU."""
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    name = "convert_packed_uint4b8_to_signed_int4_inplace"
+    as_on_gpu = mock.patch.object(torch.Tensor, "is_cuda", True)
+    setattr(quant_utils, name, as_on_gpu(getattr(quant_utils, name)))
 
 
 class HostB200(NonNvmlCudaPlatform):
@@ -47,6 +60,7 @@ class HostB200(NonNvmlCudaPlatform):
         """Compilation, graphs and the warm-up of kernels all need the GPU itself."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        _let_int4_weights_lie_on_the_host()
         compilation = vllm_config.compilation_config
         compilation.max_cudagraph_capture_size = 0
         if vllm_config.model_config is None:

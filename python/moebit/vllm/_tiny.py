@@ -48,6 +48,9 @@ FORMS: dict[str, dict[str, Any] | None] = {
     "compressed-mxfp4": _compressed(
         "mxfp4-pack-quantized", False, strategy="group", group_size=32, scale_dtype="torch.uint8"
     ),
+    "compressed-int4": _compressed(
+        "pack-quantized", False, type="int", strategy="group", group_size=32
+    ),
     "block-fp8": {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
@@ -67,6 +70,10 @@ def _stored(form: str, weight: Tensor, largest: Tensor, largest_input: Tensor) -
         scale = largest / _FP8_RANGE
         codes = moebit.quantize(weight, "fp8_tensor", global_decode_scale=float(scale)).data
         return {"weight": codes, "weight_scale": scale, "input_scale": largest_input / _FP8_RANGE}
+    if form == "compressed-int4":
+        made = moebit.quantize(weight.bfloat16(), "int4")
+        words, shape = made.data.view(torch.int32), torch.tensor(weight.shape)
+        return {"weight_packed": words, "weight_scale": made.scale, "weight_shape": shape}
     name = "weight_packed" if form.startswith("compressed") else "weight"
     if not form.endswith("nvfp4"):
         made = moebit.quantize(weight, form.rpartition("-")[2])
@@ -154,7 +161,10 @@ class Tiny:
 
 
 def sweep() -> list[Tiny]:
-    """Each form with each router, a clamp and padded sizes, and NVFP4 with each activation."""
+    """Each form with each router, a clamp and padded sizes, and NVFP4 with each activation.
+
+    The routed scaling factor goes to the kernel in "grouped", and on the output in "rescaled".
+    """
     layers = []
     for form in FORMS:
         hidden, width = {"block-fp8": (384, 128), "modelopt-nvfp4": (320, 176)}.get(
@@ -163,10 +173,12 @@ def sweep() -> list[Tiny]:
         layers += [
             Tiny(form),
             Tiny(form, "unnormalized", "unnormalized"),
-            Tiny(form, "grouped", "grouped"),
+            Tiny(form, "grouped", "grouped", keys={"apply_routed_scale_to_output": None}),
+            Tiny(form, "rescaled", "grouped"),
             Tiny(form, "clamped", keys={"swiglu_limit": 1.0}),
             Tiny(form, "padded", hidden=hidden, width=width),
         ]
+    layers.append(Tiny("block-fp8", "ue8m0", keys={"scale_type": "ue8m0"}))
     activations: dict[str, dict[str, float]] = {
         "swiglu_oai": {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 2.0},
         "swiglu_step": {"swiglu_limit": 7.0},
