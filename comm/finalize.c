@@ -1,6 +1,7 @@
 /* Finalize fused with an all-reduce or an all-gather. */
 #include "comm/reduce.h"
 
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
 #include "moebit/parallel.h"
 
@@ -11,8 +12,11 @@ static bool check(moebit_comm *comm, moebit_reduction *reduction, const moebit_f
     moebit_finalize_args *args = &reduction->args;
     moebit_finalize_defaults(args, sizeof *args);
     if (!moebit_adopt(context, args, sizeof *args, given) ||
-        !moebit_resolve(context, args->numerics, &reduction->numerics))
+        !moebit_resolve(context, args->numerics, &reduction->numerics) ||
+        !moebit_expect_overrides_read(context, args->numerics, &reduction->numerics,
+                                      moebit_options_of_finalizer(&reduction->numerics, args)))
         return false;
+    args->numerics = &reduction->numerics;
     moebit_finalize_plan plan = {.args = *args,
                                  .numerics = reduction->numerics,
                                  .tokens = moebit_tensor_rows(moebit_finalize_output(args)),

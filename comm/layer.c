@@ -1,6 +1,9 @@
 /* The layer across ranks: its checks, and the schemes that all-reduce. */
 #include "comm/layer.h"
 
+#include "common/layer/overrides.h"
+#include "common/options/presets.h"
+
 static const char *scheme_name(const moebit_layer_call *call)
 {
     return moebit_choice_name("scheme", (int)call->rank_share.parallel.scheme);
@@ -18,6 +21,7 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
     moebit_replicas_defaults(&call->replicas, sizeof call->replicas);
     moebit_finalize_defaults(&reduction->args, sizeof reduction->args);
     if (!moebit_adopt(context, args, sizeof *args, given) ||
+        !moebit_moe_check_overrides(context, args) ||
         (args->numerics && !moebit_adopt(context, &reduction->numerics, sizeof reduction->numerics,
                                          args->numerics)) ||
         (args->route && !moebit_adopt(context, &call->route, sizeof call->route, args->route)) ||
@@ -27,6 +31,7 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
          !moebit_adopt(context, &reduction->args, sizeof reduction->args, args->finalize)))
         return false;
     args->numerics = &reduction->numerics;
+    call->route.numerics = reduction->args.numerics = NULL;
     args->route = args->route ? &call->route : NULL;
     args->replicas = args->replicas ? &call->replicas : NULL;
     if (args->shard_streams && args->weights)
@@ -35,6 +40,13 @@ static bool copy_arguments(moebit_context *context, moebit_layer_call *call,
     args->finalize = &reduction->args;
     reduction->args.y = args->y;
     return true;
+}
+
+/* Each step of a rank reads only some of the overrides, and takes them as part of a preset. */
+static bool complete_numerics(moebit_context *context, moebit_layer_call *call)
+{
+    const moebit_numerics given = call->reduction.numerics;
+    return moebit_resolve(context, &given, &call->reduction.numerics);
 }
 
 /* Every rank holds a shared expert that is kept apart, and its output becomes shared_output. */
@@ -191,7 +203,8 @@ moebit_status moebit_parallel_moe(moebit_comm *comm, const moebit_parallel *para
         copy_arguments(comm->context, call, args) &&
         (call->rank_share.parallel.scheme != MOEBIT_SCHEME_HYBRID ||
          moebit_choose_hybrid_path(comm, call)) &&
-        run_shared_expert(comm, call) && expect_whole_layer(comm->context, &call->plan.args) &&
+        complete_numerics(comm->context, call) && run_shared_expert(comm, call) &&
+        expect_whole_layer(comm->context, &call->plan.args) &&
         check_weighted_tokens(comm->context, call) &&
         moebit_moe_check(comm->context, &call->plan) && check_origin(comm, call) &&
         check_experts(comm->context, call) && check_scheme(comm->context, call)) {

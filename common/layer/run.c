@@ -2,6 +2,7 @@
 #include "common/layer/ids.h"
 #include "common/layer/jobs.h"
 #include "common/layer/multiply.h"
+#include "common/layer/overrides.h"
 #include "common/layer/routing.h"
 #include "common/ops/quantize.h"
 
@@ -190,7 +191,9 @@ static moebit_status call(moebit_context *context, const moebit_moe_args *args,
 {
     moebit_moe_plan plan;
     moebit_moe_defaults(&plan.args, sizeof plan.args);
-    if (!moebit_begin(context, "moe") || !moebit_adopt(context, &plan.args, sizeof plan.args, args))
+    if (!moebit_begin(context, "moe") ||
+        !moebit_adopt(context, &plan.args, sizeof plan.args, args) ||
+        !moebit_moe_check_overrides(context, &plan.args))
         return moebit_end(context);
     if (moebit_block_argument(&plan.args))
         act(context, moebit_block_compose, &plan.args);

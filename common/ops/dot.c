@@ -1,6 +1,7 @@
 #include "common/options/mma_models.h"
 
 #include "common/ops/quantized_tensor.h"
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
 #include "moebit/dot.h"
 
@@ -51,7 +52,10 @@ static bool plan(moebit_context *context, const moebit_dot_args *args, moebit_ge
         !moebit_expect_choice(context, "pairing", (int)args->pairing) ||
         !check_operand(context, &a,
                        (operand_names){"a_format", "a", "a_scale", "the width of a"}) ||
-        !check_operand(context, &b, (operand_names){"b_format", "b", "b_scale", "the width of b"}))
+        !check_operand(context, &b,
+                       (operand_names){"b_format", "b", "b_scale", "the width of b"}) ||
+        !moebit_expect_overrides_read(context, args->numerics, &numerics,
+                                      moebit_options_of_dot(&numerics, a.format, b.format)))
         return false;
     const bool paired = args->pairing == MOEBIT_PAIRING_ROWS;
     if (a.cols != b.cols)

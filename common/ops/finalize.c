@@ -1,6 +1,7 @@
 #include "common/ops/finalize.h"
 
 #include "common/ops/norm.h"
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
 
 void moebit_finalize_defaults(moebit_finalize_args *args, size_t size)
@@ -154,6 +155,8 @@ static bool check(moebit_context *context, moebit_finalize_plan *plan)
 {
     const moebit_finalize_args *args = &plan->args;
     if (!moebit_resolve(context, args->numerics, &plan->numerics) ||
+        !moebit_expect_overrides_read(context, args->numerics, &plan->numerics,
+                                      moebit_options_of_finalizer(&plan->numerics, args)) ||
         !moebit_expect_tensor(context, "rows", &args->rows, MOEBIT_FLOATS) ||
         !moebit_expect_tensor(context, "row_map", &args->row_map, MOEBIT_I32))
         return false;

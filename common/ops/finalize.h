@@ -2,6 +2,7 @@
 #ifndef MOEBIT_COMMON_OPS_FINALIZE_H
 #define MOEBIT_COMMON_OPS_FINALIZE_H
 
+#include "common/options/unread.h"
 #include "common/runtime/arguments.h"
 
 typedef struct moebit_finalize_plan {
@@ -32,9 +33,6 @@ static inline bool moebit_adds_by_arrival(const moebit_finalize_plan *plan)
     return plan->numerics.combine == MOEBIT_COMBINE_ATOMIC ||
            plan->numerics.combine == MOEBIT_COMBINE_SORTED;
 }
-
-/* How a variant adds a token's rows, if the numerics ask for `combine`. */
-moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine);
 
 /* Takes the plan's arguments, numerics and extents. Checks all but rows, row_map and weights, and
  * settles the variants, `combine` and the rounding. */

@@ -92,23 +92,6 @@ static bool check_norm(moebit_context *context, moebit_finalize_args *args)
                                  "without a norm_variant"));
 }
 
-moebit_combine moebit_combine_of(moebit_finalize_variant variant, moebit_combine combine)
-{
-    switch (variant) {
-    case MOEBIT_FINALIZE_TRTLLM:
-        return combine;
-    case MOEBIT_FINALIZE_CUTEDSL_ATOMIC:
-        return MOEBIT_COMBINE_ATOMIC;
-    case MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE:
-    case MOEBIT_FINALIZE_TRTLLM_ALLREDUCE:
-    case MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE:
-    case MOEBIT_FINALIZE_EXPERT_NORM:
-    case MOEBIT_FINALIZE_BOUNDARY:
-        break;
-    }
-    return MOEBIT_COMBINE_ORDERED;
-}
-
 bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan)
 {
     moebit_finalize_args *args = &plan->args;

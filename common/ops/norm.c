@@ -2,8 +2,8 @@
 
 #include "common/layout/arrange.h"
 #include "common/ops/quantize.h"
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
-#include "common/options/unread.h"
 #include "common/runtime/shapes.h"
 
 #define WIDEST_VECTOR 8
@@ -190,7 +190,10 @@ static bool check(moebit_context *context, norm_plan *plan)
     moebit_unread unread = {0};
     moebit_unread_by_norm(args, &unread);
     const moebit_named_tensor by_token[] = {{"x", &args->x}, {"residual", &args->residual}, {0}};
+    const moebit_option_mask read =
+        moebit_options_of_norm(true) | moebit_options_of_quantizer(&plan->numerics, args->format);
     if (!moebit_expect_read(context, &unread) ||
+        !moebit_expect_overrides_read(context, args->numerics, &plan->numerics, read) ||
         !moebit_expect_vector(context, "weight", &args->weight) ||
         (args->column_shards == 1 && !moebit_expect_same_rows(context, by_token)))
         return false;

@@ -1,8 +1,8 @@
 #include "common/ops/quantize.h"
 
 #include "common/layout/arrange.h"
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
-#include "common/options/unread.h"
 #include "moebit/quantize.h"
 
 #define MAX_ALIGNMENT (1 << 20)
@@ -166,7 +166,9 @@ static bool check(moebit_context *context, quantize_plan *plan)
         return false;
     moebit_unread unread = {0};
     moebit_unread_by_quantizer(args, &unread);
-    if (!moebit_expect_read(context, &unread))
+    if (!moebit_expect_read(context, &unread) ||
+        !moebit_expect_overrides_read(context, args->numerics, &plan->numerics,
+                                      moebit_options_of_quantizer(&plan->numerics, args->format)))
         return false;
     if (!plan->numerics.recipe)
         plan->numerics.recipe = moebit_preset_recipe(plan->numerics.preset, args->format);

@@ -3,9 +3,9 @@
 #include "common/ops/norm.h"
 #include "common/ops/quantized_tensor.h"
 #include "common/options/mma_models.h"
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
 #include "common/options/routing_methods.h"
-#include "common/options/unread.h"
 #include "common/runtime/shapes.h"
 
 void moebit_route_defaults(moebit_route_args *args, size_t size)
@@ -278,6 +278,8 @@ static bool check(moebit_context *context, moebit_route_plan *plan)
 {
     const moebit_route_args *args = &plan->args;
     if (!moebit_resolve(context, args->numerics, &plan->numerics) ||
+        !moebit_expect_overrides_read(context, args->numerics, &plan->numerics,
+                                      moebit_options_of_router(&plan->numerics, args)) ||
         !moebit_route_check(context, plan))
         return false;
     const int32_t slots = args->top_k + args->num_shared_experts;

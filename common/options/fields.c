@@ -1,4 +1,5 @@
 /* The fields of moebit_numerics by name. */
+#include "common/options/overrides.h"
 #include "common/options/presets.h"
 
 static const moebit_option *find_field(const moebit_numerics *numerics, const char *key)
@@ -73,4 +74,31 @@ bool moebit_resolve(moebit_context *context, const moebit_numerics *given,
             moebit_option_set(numerics, field, moebit_option_get(&preset, field));
     }
     return true;
+}
+
+bool moebit_has_overrides(const moebit_numerics *given)
+{
+    FOR_EACH_OPTION (field)
+        if (given && field->offset < given->size && moebit_option_get(given, field) != 0)
+            return true;
+    return false;
+}
+
+bool moebit_expect_overrides_read(moebit_context *context, const moebit_numerics *given,
+                                  const moebit_numerics *resolved, moebit_option_mask read)
+{
+    if (!moebit_has_overrides(given))
+        return true;
+    moebit_numerics stated = {.size = sizeof stated, .preset = resolved->preset};
+    bool complete = true;
+    FOR_EACH_OPTION (field) {
+        if (field->offset >= given->size)
+            continue;
+        moebit_option_set(&stated, field, moebit_option_get(given, field));
+        complete &= moebit_option_get(given, field) == moebit_option_get(resolved, field);
+    }
+    moebit_unread unread = {0};
+    if (!complete)
+        moebit_unread_override(&stated, read, &unread);
+    return moebit_expect_read(context, &unread);
 }

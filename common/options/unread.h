@@ -121,9 +121,13 @@ static inline void moebit_unread_by_router(const moebit_route_args *args, bool f
 static inline void moebit_unread_by_activation(const moebit_weights_args *args,
                                                moebit_unread *found)
 {
-#define MOEBIT_CONSTANT(name, trait, usual)                               \
-    {                                                                     \
-#name, trait, args->name.value != (usual), &args->name.per_expert \
+/* Beside a tensor, a value of 0 is what an initializer leaves. */
+#define MOEBIT_CONSTANT(name, trait, usual)                                                  \
+    {                                                                                        \
+#name, trait,                                                                        \
+            args->name.value != (usual) &&                                                   \
+                (args->name.value != 0 || args->name.per_expert.dtype == MOEBIT_DTYPE_NONE), \
+            &args->name.per_expert                                                           \
     }
     const moebit_optional_argument rows[] = {
         MOEBIT_CONSTANT(swiglu_alpha, MOEBIT_READS_ALPHA_BETA, 1),
@@ -137,9 +141,12 @@ static inline void moebit_unread_by_activation(const moebit_weights_args *args,
     moebit_unread_by_choice(found, "activation", (int)args->activation,
                             moebit_activation_value_reads, rows);
     bool shaped = false;
-    for (const moebit_optional_argument *row = rows; row->name; row++)
-        shaped |= row->trait == MOEBIT_READS_ALPHA_BETA &&
-                  (row->stated || row->tensor->dtype != MOEBIT_DTYPE_NONE);
+    for (const moebit_optional_argument *row = rows; row->name; row++) {
+        const bool per_expert = row->tensor->dtype != MOEBIT_DTYPE_NONE;
+        moebit_unread_key(found, row->stated && per_expert, row->name,
+                          "as a key or value beside one for each expert; give one of them");
+        shaped |= row->trait == MOEBIT_READS_ALPHA_BETA && (row->stated || per_expert);
+    }
     moebit_unread_key(found, args->activation == MOEBIT_ACTIVATION_SWIGLU_OAI && !shaped,
                       "activation",
                       "as swiglu_oai with swiglu_alpha 1 and swiglu_beta 0, which is silu; give "
@@ -185,6 +192,25 @@ static inline void moebit_unread_by_norm(const moebit_norm_args *args, moebit_un
                       "scale_layout", "without a format");
 }
 
+/* How a variant adds a token's rows, if the numerics ask for `combine`. */
+static inline moebit_combine moebit_combine_of(moebit_finalize_variant variant,
+                                               moebit_combine combine)
+{
+    switch (variant) {
+    case MOEBIT_FINALIZE_TRTLLM:
+        return combine;
+    case MOEBIT_FINALIZE_CUTEDSL_ATOMIC:
+        return MOEBIT_COMBINE_ATOMIC;
+    case MOEBIT_FINALIZE_CUTEDSL_TWO_STAGE:
+    case MOEBIT_FINALIZE_TRTLLM_ALLREDUCE:
+    case MOEBIT_FINALIZE_CUTEDSL_ALLREDUCE:
+    case MOEBIT_FINALIZE_EXPERT_NORM:
+    case MOEBIT_FINALIZE_BOUNDARY:
+        break;
+    }
+    return MOEBIT_COMBINE_ORDERED;
+}
+
 /* `combine` is the one in force, or 0 if that is not known. */
 static inline void moebit_unread_by_finalizer(const moebit_finalize_args *args,
                                               moebit_combine combine, moebit_unread *found)
@@ -207,9 +233,8 @@ static inline void moebit_unread_by_finalizer(const moebit_finalize_args *args,
                       "without a residual");
     moebit_unread_key(found, args->residual_scale != 1 && boundary && !residual, "residual_scale",
                       "without a residual");
-    const bool by_combine =
-        args->variant == MOEBIT_FINALIZE_TRTLLM && (!combine || combine == MOEBIT_COMBINE_ATOMIC);
-    if (args->variant != MOEBIT_FINALIZE_CUTEDSL_ATOMIC && !by_combine)
+    if (moebit_combine_of(args->variant, combine ? combine : MOEBIT_COMBINE_ATOMIC) !=
+        MOEBIT_COMBINE_ATOMIC)
         moebit_unread_tensor(found, &args->arrival, "arrival",
                              "on a sum in slot order; choose the variant cutedsl_atomic");
 }

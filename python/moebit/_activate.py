@@ -9,7 +9,7 @@ import numpy as np
 
 from moebit._context import Context, context_for
 from moebit._moe import moe_outputs
-from moebit._numerics import NumericsLike
+from moebit._numerics import NumericsLike, shared
 from moebit._weights import Weights
 
 _WIDTH = 128
@@ -46,6 +46,6 @@ def activate(gate: Any, up: Any, numerics: NumericsLike, **options: Any) -> Any:
         gemm1=rows,
         topk_ids=torch.zeros(len(rows), 1, dtype=torch.int32, device=device),
         topk_weights=torch.ones(len(rows), 1, device=device),
-        numerics=numerics,
+        numerics=shared(numerics or "exact"),
     )
     return made["activation"].flatten()[:count].view(gate.shape)

@@ -12,7 +12,7 @@ from moebit._errors import InvalidError, UnsupportedError
 from moebit._fields import fields_of, unknown_argument
 from moebit._library import choice_value
 from moebit._moe import ROUTE_KEYS, LayerOptions, layer_output, moe_outputs
-from moebit._numerics import Numerics, NumericsLike
+from moebit._numerics import Numerics, NumericsLike, shared
 from moebit._parts import PART_KEYS, PARTS, part_arguments
 from moebit._weights import Weights, WeightsOptions
 
@@ -138,6 +138,9 @@ class Layer:
         if given.get("numerics") is not None:
             numerics = Numerics(given["numerics"]).keeping_format(numerics)
         options = options_for_routing(self.options, given)
+        # The overrides of a router go with it where the call replaces it.
+        if numerics is self.numerics and not self.options.keys() <= options.keys():
+            numerics = shared(numerics)
         options["numerics"] = numerics
         return options
 

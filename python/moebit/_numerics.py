@@ -72,11 +72,24 @@ class Numerics:
         return hash(self._text)
 
 
+class SharedNumerics(Numerics):
+    """Numerics for several calls, each of which may read only some of the overrides."""
+
+    __slots__ = ()
+
+
+shared = functools.lru_cache(maxsize=256)(SharedNumerics)
+
 NumericsLike: TypeAlias = Numerics | str | None
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def numerics_struct(numerics: Numerics | str, native_preset: str) -> Any:
     parsed = Numerics(numerics)
     preset = native_preset if parsed.preset == "native" else parsed.preset
-    return fill("numerics", preset=preset, **parsed.overrides)
+    made = fill("numerics", preset=preset, **parsed.overrides)
+    if isinstance(numerics, SharedNumerics) and parsed.overrides:
+        # The library takes numerics that make every choice as a preset.
+        for key in fields_of("numerics").keys() - {"size", "preset"}:
+            setattr(made, key, c.numerics_in_force(made, encoded(key)))
+    return made

@@ -13,12 +13,12 @@ from moebit._arrays import Array, mark_written
 from moebit._call import Call
 from moebit._context import Context, call
 from moebit._library import c, headers
-from moebit._numerics import Numerics
+from moebit._numerics import Numerics, SharedNumerics
 from moebit._weights import Weights
 
 _TENSOR = headers.named("moebit_tensor")
 _WRITTEN = ("y", "expert_load")
-_CONSTANTS = {bool, int, float, str, Numerics}
+_CONSTANTS = {bool, int, float, str, Numerics, SharedNumerics}
 _MOST_CALLS = 256  # one for each batch size that an engine pads to
 
 

@@ -61,6 +61,30 @@ def test_an_option_that_is_not_read_is_refused(case, options):
             attempt()
 
 
+@pytest.mark.parametrize(
+    "override", ["scale_type=ue8m0", "tanh=approx", "bias2=after", "rsqrt=approx"]
+)
+def test_an_override_that_is_not_read_is_refused(case, override):
+    key, value = override.split("=")
+    for attempt in (
+        lambda: y_of(case, numerics=override),
+        lambda: moebit.quantize(case["x"], numerics=override),
+        lambda: moebit.route(case["logits"], 2, numerics=override),
+        case.replace(**{key: value}).run,
+    ):
+        with pytest.raises(moebit.InvalidError, match=f"{key} has no effect"):
+            attempt()
+    assert_same_bits(case.replace(**{key: value}).upgrade().run()["out.y"], y_of(case))
+
+
+def test_a_routers_override_goes_with_the_router(case):
+    layer = moebit.Layer.from_case(case, numerics="weights_type=bf16")
+    routes = moebit.route(case["logits"], 2, numerics="weights_type=bf16")._asdict()
+    assert_same_bits(layer(case["x"], **routes), layer(case["x"], logits=case["logits"]))
+    with pytest.raises(moebit.InvalidError, match="needs a router"):
+        moebit.moe(case["x"], layer.weights, numerics="weights_type=bf16", **routes)
+
+
 def test_an_unknown_tensor_is_refused_unless_it_is_the_users(case):
     bias = np.ones((8, 256), "f")
     with pytest.raises(moebit.InvalidError, match="did you mean w13_bias"):

@@ -83,7 +83,7 @@ def test_the_unfinalized_triple(routed, numerics, weighted):
     rows, row_map, weights = layer.outputs(case["x"], names, tile_tokens_dim=8, **options).values()
     assert len(rows) == moebit.permuted_rows(10, 4, 8)
     assert moebit.rows_are_weighted(layer.weights, numerics=numerics) == weighted
-    y = moebit.finalize(rows, row_map, None if weighted else weights, numerics=numerics).y
+    y = moebit.finalize(rows, row_map, None if weighted else weights).y
     assert_same_bits(y, layer(case["x"], **options))
 
 

@@ -1,6 +1,7 @@
 /* Every key and tensor changes a case's results or is refused. The sweeps take their keys, tensors
  * and methods from the registry, so new ones are swept too. */
 #include "common/options/activations.h"
+#include "io/text.h"
 #include "moebit/case_inputs.h"
 #include "moebit/interrupt.h"
 #include "tests/case/cases.h"
@@ -195,6 +196,83 @@ TEST(every_key_and_tensor_changes_every_method_or_is_refused)
     assert_int_equal(on.ignored, 0);
 }
 
+/* Under the preset `exact`. Some methods get what more of the options need. */
+static const struct {
+    const char *op, *keys, *method;
+} numerics_sweeps[] = {
+    {"route", "", "routing_method"},      {"route", "routing_method=grouped_topk", "scoring"},
+    {"quantize", "", "format"},           {"norm", "", "format"},
+    {"finalize", "", "variant"},          {"dot", "b_format=e4m3", "a_format"},
+    {"moe", "format=bf16", "activation"}, {"moe", "accumulate=sm90 num_shared_experts=1", "format"},
+};
+
+/* These are read, but move a bit only on rare values, on long sums or with scales that are no
+ * powers of two. The oracle's tests have such inputs. */
+static bool needs_rare_inputs(const char *key)
+{
+    static const char *const keys[] = {
+        "subnormals", "overflow",  "bias_type",     "sum_order",       "norm_tree", "norm_mean",
+        "rsqrt",      "promotion", "scale_folding", "activation_form", "split_k",   "warp_split",
+        "stream_k1",  "stream_k2", "accumulate",    "intermediate",    NULL};
+    return moebit_find_word(keys, key) >= 0;
+}
+
+/* An option is heeded if any of its values is. One value alone may state what holds anyway. */
+static void try_option(trial *on, const char *key)
+{
+    const char *const *names = moebit_choices(key);
+    const int plain = moebit_numerics_in_force(&on->settings.numerics, key);
+    const bool rare = needs_rare_inputs(key);
+    int accepted = 0, refused = 0, heeded = 0;
+    for (int value = 1; !heeded && (names ? names[value] != NULL : value < 3); value++) {
+        if (value == plain)
+            continue;
+        assert_done(moebit_case_set(on->file, key, names ? names[value] : "2", &error));
+        const bool read = moebit_case_check_inputs(on->file, &error) == MOEBIT_OK;
+        const uint64_t changed = !read ? 0 : rare ? on->plain : digest(on->file);
+        accepted += changed != 0;
+        refused += changed == 0;
+        heeded += changed != 0 && changed != on->plain;
+    }
+    assert_done(moebit_file_set(on->file, key, NULL, &error));
+    on->refused += !accepted;
+    on->heeded += heeded;
+    if (!accepted || heeded || rare || (accepted == 1 && refused > 0))
+        return;
+    on->ignored++;
+    print_error("%s %s ignores %s\n", on->settings.operation->name, on->method, key);
+}
+
+TEST(every_option_of_the_numerics_changes_every_method_or_is_refused)
+{
+    trial on = {0};
+    for (int i = 0; i < COUNT(numerics_sweeps); i++) {
+        const moebit_operation *operation = NULL;
+        assert_done(moebit_find_operation(numerics_sweeps[i].op, NULL, &operation, &error));
+        moebit_fields fields;
+        moebit_list_fields(operation, &fields);
+        const moebit_field *method = moebit_find_key(&fields, numerics_sweeps[i].method);
+        for (int value = 0; (on.method = moebit_choices(method->enumeration)[value]); value++) {
+            if (!(moebit_field_values(method) & MOEBIT_BIT(value)))
+                continue;
+            const bool layered = operation->numerics & MOEBIT_READS_EXPERTS;
+            char keys[128];
+            snprintf(keys, sizeof keys, "%s %s=%s", numerics_sweeps[i].keys, method->name,
+                     on.method);
+            on.file = generated(operation->name, keys, layered ? "128,128,4,3" : SHAPE, 4);
+            assert_done(moebit_settings_read(on.file, &on.settings, &error));
+            on.plain = digest(on.file);
+            const char *key = NULL;
+            for (int k = 0; (key = moebit_numerics_key(k)); k++)
+                if (!moebit_file_get(on.file, key))
+                    try_option(&on, key);
+            moebit_settings_release(&on.settings);
+        }
+    }
+    assert_true(on.refused > 2000 && on.heeded > 200);
+    assert_int_equal(on.ignored, 0);
+}
+
 static moebit_file *layer_with(const char *key, const char *value)
 {
     moebit_file *file = generated("moe", "", SHAPE, 2);
@@ -253,6 +331,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_key_and_tensor_changes_every_method_or_is_refused),
+        cmocka_unit_test(every_option_of_the_numerics_changes_every_method_or_is_refused),
         cmocka_unit_test(an_option_under_another_name_is_refused_and_a_note_is_not),
         cmocka_unit_test(a_call_can_be_interrupted_at_any_point),
     };

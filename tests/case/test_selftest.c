@@ -95,8 +95,8 @@ TEST(a_value_that_was_never_drawn_is_a_gap)
     moebit_coverage coverage = {0};
     for (int64_t number = 0; number < 400; number++) {
         moebit_round round = round_of(&suite, 0, number);
-        const char *model = moebit_file_get(round.generator.file, "accumulate");
-        if (round.generator.data == MOEBIT_DATA_SPREAD || (model && strcmp(model, "sm89") == 0))
+        if (round.generator.data == MOEBIT_DATA_SPREAD ||
+            round.generator.settings.numerics.accumulate == MOEBIT_ACCUMULATE_SM89)
             continue;
         assert_done(
             moebit_cover(&coverage, &round, results_of(round.generator.file, true, true), &error));

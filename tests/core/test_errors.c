@@ -27,6 +27,39 @@ static moebit_tensor values(int64_t rows, int64_t cols)
     return normal(new_matrix(MOEBIT_DTYPE_BF16, rows, cols), 1);
 }
 
+TEST(an_override_that_a_call_does_not_read_is_refused)
+{
+    moebit_quantize_args good = quantize_args_for(MOEBIT_FORMAT_NVFP4, values(3, 32), "");
+    REFUSES(quantize, data, bad.numerics = overrides_of("scale_type=ue8m0"), "of fp8_block");
+    REFUSES(quantize, data, bad.numerics = overrides_of("scale_max=256"), "4-over-6");
+    REFUSES(quantize, data, bad.numerics = overrides_of("hopper gemm1_out=bf16"), "a layer");
+    /* What the preset chooses may be repeated, and a whole set of choices is a preset. */
+    good.numerics = overrides_of("cutlass gemm1_out=bf16 scale_type=f32");
+    assert_ok(moebit_quantize(context, &good));
+    good.numerics = numerics_of("scale_type=ue8m0");
+    assert_ok(moebit_quantize(context, &good));
+}
+
+TEST(a_layer_refuses_what_it_would_pass_over)
+{
+    layer l = new_layer(format_pairs[0], MOEBIT_ACTIVATION_SILU);
+    moebit_weights *weights = NULL;
+    assert_ok(moebit_weights_create(context, &l.weights, &weights));
+    moebit_moe_args good = l.moe;
+    good.weights = weights;
+    REFUSES(moe, y, bad.numerics = overrides_of("tanh=approx"), "activation with a tanh");
+    REFUSES(moe, y, bad.numerics = overrides_of("weights_type=bf16"), "a router");
+    REFUSES(moe, y, bad.numerics = overrides_of("rsqrt=approx"), "a norm");
+    moebit_finalize_args sum;
+    moebit_finalize_defaults(&sum, sizeof sum);
+    sum.numerics = overrides_of("combine=atomic");
+    REFUSES(moe, y, bad.finalize = &sum, "give them to the layer");
+    moebit_weights_destroy(context, weights);
+
+    l.weights.swiglu_limit = (moebit_parameter){7, vector_of(MOEBIT_DTYPE_F32, 1, VALUES(3))};
+    assert_invalid(moebit_weights_create(context, &l.weights, &weights), "one for each expert");
+}
+
 TEST(tensors_and_structs_are_checked)
 {
     moebit_quantize_args good = quantize_args_for(MOEBIT_FORMAT_NVFP4, values(3, 32), "");
@@ -239,6 +272,8 @@ TEST(a_context_checks_its_configuration)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(an_override_that_a_call_does_not_read_is_refused),
+        cmocka_unit_test(a_layer_refuses_what_it_would_pass_over),
         cmocka_unit_test(tensors_and_structs_are_checked),
         cmocka_unit_test(an_older_callers_shorter_struct_gets_the_defaults),
         cmocka_unit_test(quantize_checks_its_options),

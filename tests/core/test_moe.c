@@ -81,14 +81,14 @@ static moebit_tensor one_per_expert(float least, float most)
 TEST(activation_constants_may_differ_by_expert)
 {
     layer l = nvfp4_layer(MOEBIT_ACTIVATION_SWIGLU_OAI);
-    l.weights.swiglu_alpha.per_expert = one_per_expert(1, 2);
-    l.weights.swiglu_beta.per_expert = one_per_expert(-1, 1);
-    l.weights.swiglu_limit.per_expert = one_per_expert(0.5f, 2);
+    l.weights.swiglu_alpha = (moebit_parameter){1, one_per_expert(1, 2)};
+    l.weights.swiglu_beta = (moebit_parameter){0, one_per_expert(-1, 1)};
+    l.weights.swiglu_limit = (moebit_parameter){INFINITY, one_per_expert(0.5f, 2)};
     assert_matches_oracle(l, "");
 
     l = nvfp4_layer(MOEBIT_ACTIVATION_SITU);
-    l.weights.situ_beta.per_expert = one_per_expert(1, 4);
-    l.weights.situ_linear_beta.per_expert = one_per_expert(1, 25);
+    l.weights.situ_beta = (moebit_parameter){0, one_per_expert(1, 4)};
+    l.weights.situ_linear_beta = (moebit_parameter){0, one_per_expert(1, 25)};
     l.weights.swiglu_limit.value = 1;
     assert_matches_oracle(l, "");
     l.weights.situ_linear_beta = (moebit_parameter){0};

@@ -128,11 +128,11 @@ static moebit_tensor divided_by_expert(moebit_tensor tensor, moebit_tensor divis
     return result;
 }
 
-static void divide_parameter(moebit_parameter *parameter, moebit_tensor divisors)
+static void divide_parameter(moebit_parameter *parameter, float usual, moebit_tensor divisors)
 {
     moebit_tensor values = new_matrix(MOEBIT_DTYPE_F32, LAYER_EXPERTS, 1);
     fill(values, parameter->value);
-    parameter->per_expert = divided_by_expert(values, divisors);
+    *parameter = (moebit_parameter){usual, divided_by_expert(values, divisors)};
 }
 
 /* As a caller of TRT-LLM-gen prepares its arguments. */
@@ -151,9 +151,9 @@ static layer in_trtllm_terms(layer plain)
     l.weights.w13_bias = divided_by_expert(w->w13_bias, first);
     l.weights.w2_bias = divided_by_expert(w->w2_bias, second);
     if (isfinite(w->swiglu_limit.value))
-        divide_parameter(&l.weights.swiglu_limit, first);
+        divide_parameter(&l.weights.swiglu_limit, INFINITY, first);
     if (w->swiglu_beta.value != 0)
-        divide_parameter(&l.weights.swiglu_beta, first);
+        divide_parameter(&l.weights.swiglu_beta, 0, first);
     return l;
 }
 

@@ -148,6 +148,11 @@ TEST(every_format_and_activation_gives_one_result)
             expect_agreement("moe", joined(formats[f], activations[a]), "256,128,3,2", 3, 8);
 }
 
+static bool has_input_scales(const char *keys)
+{
+    return moebit_file_find(generated("moe", keys, "128,128,3,2", 1), "w2_input_scale");
+}
+
 TEST(so_does_every_form_of_the_layer)
 {
     static const char *const forms[] = {
@@ -165,7 +170,8 @@ TEST(so_does_every_form_of_the_layer)
         "local_expert_offset=1 num_shared_experts=2 routed_scale=2.5"};
     for (int f = 0; f < COUNT(formats); f++)
         for (int i = 0; i < COUNT(forms); i++)
-            if (!strstr(formats[f], "fp8_block") || !strstr(forms[i], "layout"))
+            if ((!strstr(formats[f], "fp8_block") || !strstr(forms[i], "layout")) &&
+                (!strstr(forms[i], "input_scales") || has_input_scales(formats[f])))
                 expect_agreement("moe", joined(formats[f], forms[i]), "128,128,3,2", 2, 4);
 }
 

@@ -112,7 +112,7 @@ moebit_numerics *new_numerics(moebit_preset preset)
     return numerics;
 }
 
-moebit_numerics *numerics_of(const char *text)
+moebit_numerics *overrides_of(const char *text)
 {
     moebit_numerics *numerics = new_numerics(MOEBIT_PRESET_EXACT);
     char *copy = scratch(strlen(text) + 1);
@@ -129,6 +129,15 @@ moebit_numerics *numerics_of(const char *text)
         if (moebit_numerics_set(numerics, key, value) != MOEBIT_OK)
             fail_case("%s=%s is no option", key, name);
     }
+    return numerics;
+}
+
+moebit_numerics *numerics_of(const char *text)
+{
+    moebit_numerics *numerics = overrides_of(text);
+    const char *key = NULL;
+    for (int i = 0; strchr(text, '=') && (key = moebit_numerics_key(i)); i++)
+        moebit_numerics_set(numerics, key, moebit_numerics_in_force(numerics, key));
     return numerics;
 }
 

@@ -56,6 +56,9 @@ void expect_status(moebit_status got, moebit_status want, const char *words, con
 moebit_numerics *new_numerics(moebit_preset preset);
 
 /* A preset's name and overrides, as in "hopper split_k=2 rsqrt=exact". Without a name, exact. */
+moebit_numerics *overrides_of(const char *text);
+
+/* The same as a whole preset, so that a sweep may have overrides that a call does not read. */
 moebit_numerics *numerics_of(const char *text);
 
 /* Flush-to-zero and denormals-are-zero for this thread, as torch.set_flush_denormal sets them. */

@@ -102,6 +102,13 @@ moebit_status moebit_numerics_parse(moebit_numerics *numerics, const char *key, 
     return MOEBIT_OK;
 }
 
+void moebit_complete_numerics(moebit_numerics *numerics)
+{
+    const char *key = NULL;
+    for (int i = 0; (key = moebit_numerics_key(i)); i++)
+        moebit_numerics_set(numerics, key, moebit_numerics_in_force(numerics, key));
+}
+
 static void *default_arguments(const moebit_operation *operation)
 {
     void *arguments = calloc(1, operation->arguments_size);

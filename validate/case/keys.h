@@ -37,4 +37,7 @@ bool moebit_is_numerics_key(const char *key);
 moebit_status moebit_numerics_parse(moebit_numerics *numerics, const char *key, const char *text,
                                     moebit_error *error);
 
+/* States each choice of the preset that does not depend on the operation. */
+void moebit_complete_numerics(moebit_numerics *numerics);
+
 #endif

@@ -3,6 +3,7 @@
 #include "io/c_environment.h"
 #include "io/safetensors.h"
 #include "validate/case/key_values.h"
+#include "validate/ops/moe/ranks.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -189,6 +190,12 @@ moebit_status moebit_runner_execute(moebit_context *context, const moebit_file *
         .error = error};
     moebit_c_environment saved = moebit_c_environment_enter();
     runner.status = moebit_settings_read(file, &runner.settings, error);
+    /* A user's case was refused for the overrides that it does not read. The judge's variants may
+     * have some, which the core takes as part of a whole preset. The scheme hybrid changes the
+     * preset, and so must know the overrides. */
+    if (moebit_runner_ok(&runner) &&
+        moebit_choice_key(file, MOEBIT_PARALLEL_KEY, "scheme", -1) != MOEBIT_SCHEME_HYBRID)
+        moebit_complete_numerics(&runner.settings.numerics);
     if (moebit_runner_ok(&runner))
         runner.status = moebit_file_create(&runner.spare, error);
     for (int i = 0; moebit_runner_ok(&runner) && i < runner.settings.fields.count; i++)

@@ -33,7 +33,7 @@ static moebit_status quantize(const moebit_import *job, const stack *s, int32_t 
     moebit_numerics numerics;
     moebit_numerics_defaults(&numerics, sizeof numerics);
     numerics.recipe = job->options.recipe ? job->options.recipe : usual_recipe(format);
-    numerics.scale_type = job->input.scale_type;
+    numerics.scale_type = format == MOEBIT_FORMAT_FP8_BLOCK ? job->input.scale_type : 0;
     moebit_quantize_args args;
     moebit_quantize_defaults(&args, sizeof args);
     args.numerics = &numerics;

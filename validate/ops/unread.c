@@ -1,7 +1,7 @@
 /* What each operation does not read: the core's rules, and those that only a case can break. */
 #include "validate/ops/unread.h"
 
-#include "common/numerics/recipe_nvfp4.h"
+#include "common/options/overrides.h"
 #include "validate/ops/moe/moe.h"
 
 bool moebit_is_four_over_six(int recipe)
@@ -108,15 +108,10 @@ static void unread_by_parts(const moebit_file *file, const moebit_layer_argument
     }
 }
 
-static bool has_part_with(const moebit_file *file, const moebit_settings *settings,
-                          moebit_format act_format)
+static bool has_given_routes(const moebit_layer_arguments *layer)
 {
-    for (int shared = 0; shared < 2 && settings->operation == &moebit_moe_operation; shared++) {
-        const moebit_weights_args part = part_in_force(file, settings->arguments, shared);
-        if (moebit_present(&part.w13) && part.act_format == act_format)
-            return true;
-    }
-    return false;
+    return (moebit_present(&layer->call.topk_ids) || moebit_present(&layer->call.topk_packed)) &&
+           !moebit_layer_routes(layer);
 }
 
 static void unread_by_layer(const moebit_file *file, const moebit_settings *settings,
@@ -127,14 +122,14 @@ static void unread_by_layer(const moebit_file *file, const moebit_settings *sett
     moebit_weights_args weights = layer->weights;
     if (weights.layout == MOEBIT_WEIGHT_LAYOUT_GATE_UP)
         weights.layout = layer->w13_layout;
+    moebit_prefer_per_expert(&weights);
     moebit_unread_by_weights(&weights, found);
     unread_by_parts(file, layer, found);
     moebit_unread_key(found,
                       layer->scale_layout != MOEBIT_SCALE_LAYOUT_LINEAR &&
                           moebit_format_describe(weights.format)->block == 0,
                       "scale_layout", "on weights without block scales");
-    const bool given = moebit_present(&call->topk_ids) || moebit_present(&call->topk_packed);
-    if (given && !moebit_layer_routes(layer))
+    if (has_given_routes(layer))
         unread_beside_routes(layer, found);
     else
         moebit_unread_by_router(&layer->route, call->apply_routed_scale_to_output, found);
@@ -181,31 +176,59 @@ static void overridden_by_tensor(const moebit_file *file, const moebit_settings 
     }
 }
 
+static moebit_expert_traits traits_of(moebit_weights_args weights, bool present)
+{
+    return (moebit_expert_traits){present ? weights.format : MOEBIT_FORMAT_NONE,
+                                  weights.act_format,
+                                  weights.activation,
+                                  moebit_has_token_scales(&weights),
+                                  moebit_present(&weights.w13_bias),
+                                  moebit_present(&weights.w2_bias)};
+}
+
+static moebit_option_mask options_of_layer(const moebit_file *file, const moebit_numerics *numerics,
+                                           const moebit_layer_arguments *layer)
+{
+    moebit_weights_args latent = part_in_force(file, layer, false);
+    latent.activation = MOEBIT_ACTIVATION_IDENTITY;
+    const moebit_layer_traits traits = {
+        &layer->call,
+        has_given_routes(layer) ? NULL : &layer->route,
+        &layer->finalize,
+        traits_of(layer->weights, true),
+        traits_of(part_in_force(file, layer, true), moebit_present(&layer->shared.w13)),
+        traits_of(latent, moebit_present(&latent.w13)),
+        layer->route.num_shared_experts > 0};
+    return moebit_options_of_layer(numerics, &traits);
+}
+
+static moebit_option_mask options_read(const moebit_file *file, const moebit_settings *settings)
+{
+    const moebit_operation *operation = settings->operation;
+    const void *args = settings->arguments;
+    moebit_numerics numerics = settings->numerics;
+    moebit_complete_numerics(&numerics);
+    if (operation == &moebit_moe_operation)
+        return options_of_layer(file, &numerics, args);
+    if (operation == &moebit_route_operation)
+        return moebit_options_of_router(&numerics, args);
+    if (operation == &moebit_finalize_operation)
+        return moebit_options_of_finalizer(&numerics, args);
+    if (operation == &moebit_quantize_operation)
+        return moebit_options_of_quantizer(&numerics, ((const moebit_quantize_args *)args)->format);
+    if (operation == &moebit_norm_operation)
+        return moebit_options_of_norm(true) |
+               moebit_options_of_quantizer(&numerics, ((const moebit_norm_args *)args)->format);
+    if (operation == &moebit_dot_operation)
+        return moebit_options_of_dot(&numerics, ((const moebit_dot_args *)args)->a_format,
+                                     ((const moebit_dot_args *)args)->b_format);
+    return 0;
+}
+
 static void unread_numerics(const moebit_file *file, const moebit_settings *settings,
                             moebit_unread *found)
 {
-    const moebit_operation *operation = settings->operation;
-    const moebit_numerics *numerics = &settings->numerics;
-    const moebit_field *key =
-        operation->recipe_key ? moebit_find_key(&settings->fields, operation->recipe_key) : NULL;
-    const int format = key ? moebit_key_get(key, settings->arguments) : MOEBIT_FORMAT_NONE;
-    const bool four_over_six =
-        moebit_is_four_over_six(moebit_numerics_in_force(numerics, "recipe")) ||
-        moebit_is_four_over_six(moebit_numerics_in_force(numerics, "requantize_recipe"));
-    FOR_EACH_OPTION (option) {
-        if (moebit_numerics_get(numerics, option->key) == 0)
-            continue;
-        moebit_unread_key(found, !(operation->numerics & option->parts), option->key,
-                          "on this operation; leave it out");
-        moebit_unread_key(found, option->need == MOEBIT_NEEDS_4OVER6 && !four_over_six, option->key,
-                          "without a 4-over-6 recipe; give recipe=flashinfer_4over6 too");
-    }
-    moebit_unread_key(found,
-                      numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0 &&
-                          format != MOEBIT_FORMAT_FP8_BLOCK &&
-                          !has_part_with(file, settings, MOEBIT_FORMAT_FP8_BLOCK) &&
-                          numerics->gemm1_out != MOEBIT_GEMM1_OUT_FP8_BLOCK,
-                      "scale_type", "unless something is quantized to fp8_block");
+    moebit_unread_override(&settings->numerics, options_read(file, settings), found);
 }
 
 /* The arguments of route and finalize begin with the core's struct. */

@@ -59,11 +59,21 @@ static void cover_settings(moebit_coverage *coverage, const moebit_settings *set
                 moebit_file_find(field->type == MOEBIT_FIELD_INPUT ? file : results, field->name) !=
                 NULL;
     }
-    coverage->presets |= MOEBIT_BIT(settings->numerics.preset);
-    const char *key = NULL;
-    for (int i = 0; i < MOEBIT_MAX_NUMERICS_KEYS && (key = moebit_numerics_key(i)); i++) {
-        int value = moebit_numerics_get(&settings->numerics, key);
-        coverage->numerics[i] |= MOEBIT_BIT(moebit_choices(key) ? value : value > 1);
+}
+
+/* A case keeps only the overrides that it reads. Those that define a format count only then; a
+ * sweep of the default length would leave some of the others to chance. */
+static void cover_numerics(moebit_coverage *coverage, const moebit_numerics *drawn,
+                           const moebit_numerics *kept)
+{
+    coverage->presets |= MOEBIT_BIT(kept->preset);
+    FOR_EACH_OPTION (option) {
+        const bool of_format =
+            option->need == MOEBIT_NEEDS_4OVER6 || option->need == MOEBIT_NEEDS_FP8_BLOCK;
+        const int value = moebit_numerics_get(of_format ? kept : drawn, option->key);
+        const size_t field =
+            (option->offset - offsetof(moebit_numerics, accumulate)) / sizeof value;
+        coverage->numerics[field] |= MOEBIT_BIT(moebit_choices(option->key) ? value : value > 1);
     }
 }
 
@@ -78,8 +88,10 @@ moebit_status moebit_cover(moebit_coverage *coverage, const moebit_round *round,
     cover_traits(coverage, round);
     moebit_settings settings;
     moebit_status status = moebit_settings_read(round->generator.file, &settings, error);
-    if (status == MOEBIT_OK)
+    if (status == MOEBIT_OK) {
         cover_settings(coverage, &settings, round->generator.file, results);
+        cover_numerics(coverage, &round->generator.settings.numerics, &settings.numerics);
+    }
     moebit_settings_release(&settings);
     return status;
 }

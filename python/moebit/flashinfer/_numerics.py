@@ -3,6 +3,7 @@
 import functools
 
 import moebit
+from moebit._numerics import SharedNumerics
 
 from ._switches import (
     NO_FAST_MATH,
@@ -26,7 +27,7 @@ def set_numerics(**overrides: str | int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _parse(preset: str, *fields: tuple[str, str | int]) -> moebit.Numerics:
-    return moebit.Numerics(preset, **dict(fields))
+    return SharedNumerics(preset, **dict(fields))
 
 
 def numerics_of(preset: str, **fields: str) -> moebit.Numerics:

@@ -37,6 +37,22 @@ static inline bool moebit_has_token_scales(const moebit_weights_args *weights)
     return weights->per_token_scale || moebit_has_row_scales(weights->act_format);
 }
 
+/* A constant that a case has for each expert leaves the key of its name to the shared expert. */
+static inline void moebit_prefer_per_expert(moebit_weights_args *weights)
+{
+    moebit_weights_args usual;
+    moebit_weights_defaults(&usual, sizeof usual);
+#define PREFER(name)                               \
+    if (moebit_present(&weights->name.per_expert)) \
+    weights->name.value = usual.name.value
+    PREFER(swiglu_alpha);
+    PREFER(swiglu_beta);
+    PREFER(swiglu_limit);
+    PREFER(situ_beta);
+    PREFER(situ_linear_beta);
+#undef PREFER
+}
+
 /* weights.c. The first makes layer->weights what the library takes, and the second prepares
  * them too. It gives NULL if the runner fails. */
 void moebit_describe_whole_experts(moebit_runner *runner, moebit_layer_arguments *layer);
