@@ -47,6 +47,8 @@ static const step steps[] = {
     BENCH("nvfp4"),
     BENCH("mxfp4"),
     BENCH("fp8_block"),
+    BENCH("fp8_tensor"),
+    BENCH("bf16"),
     {"flashinfer", {"-c", VALIDATE_FLASHINFER}, "-o", false, true},
     {0},
 };
