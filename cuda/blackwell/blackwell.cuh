@@ -6,6 +6,7 @@
 #define MOEBIT_CUDA_BLACKWELL_BLACKWELL_CUH
 
 #include "cuda/blackwell/setup.cuh"
+#include "cuda/blackwell/slabs.cuh"
 #include "cuda/tiled/job.cuh"
 
 namespace moebit::blackwell
@@ -27,16 +28,11 @@ kernel_set sm100_kernels(), sm100_twin_kernels(), sm120_kernels(), sm120_twin_ke
 struct native_state {
     kernel_set kernels;
     volatile fault report;
-    unsigned checked_formats; /* a bit for each format of weights that has passed its first use */
+    unsigned checked_formats[2]; /* by padding, a bit for each that has passed its first use */
     planted_fault planted;
     volatile bool approximations_differ; /* from the models, so no kernel here may use them */
     char name[96];                       /* of the kernels, if so */
 };
-
-__host__ __device__ constexpr moebit_format token_format(moebit_format weights)
-{
-    return weights == MOEBIT_FORMAT_MXFP4 ? MOEBIT_FORMAT_MXFP8 : weights;
-}
 
 /* A scale for a tensor or a row is no part of the multiplication. */
 inline moebit_format kernel_format(moebit_format weights)
@@ -53,8 +49,9 @@ inline bool serves(const moebit_context *context, const moebit_matrices &weights
         return false;
     if (layout == packing::fp8)
         return moebit_is_plain_fp8(tokens) && moebit_element_of(tokens) == MOEBIT_ELEMENT_E4M3;
-    return tokens == token_format(format) &&
-           (format == MOEBIT_FORMAT_NVFP4 || moebit_is_mx(format) || layout == packing::bf16);
+    return is_padded(weights) ||
+           (tokens == format &&
+            (moebit_is_fp4(format) || moebit_is_mx(format) || layout == packing::bf16));
 }
 
 /* state.cu. Opening leaves state->native null on other GPUs. */
@@ -62,7 +59,7 @@ void open(moebit_context *context);
 void close(moebit_context *context);
 bool check_approximations(moebit_context *context);
 void report_fault(moebit_context *context);
-bool passes_first_use(moebit_context *context, moebit_format weights);
+bool passes_first_use(moebit_context *context, const moebit_matrices &weights);
 
 /* operands.cu. The last two are as in tiled/job.cuh. */
 size_t packed_bytes(const moebit_matrices &matrices);

@@ -15,7 +15,7 @@ __device__ __forceinline__ void stream_tile(Instructions &core, const native_job
                                             const tile &work, shared_state<Family> &shared,
                                             stage_position<Family> &position)
 {
-    constexpr slab_shape shape(Chunk::weights);
+    constexpr slab_shape shape(Chunk::weights, Chunk::padded);
     const gemm_phase &phase = job.experts.phases[work.phase];
     int64_t slab = (int64_t{work.expert} * phase.groups + work.group) * shape.slabs(phase.depth);
     const stage_position<Family> first = position;
@@ -25,7 +25,7 @@ __device__ __forceinline__ void stream_tile(Instructions &core, const native_job
         mbarrier &landed = shared.full[position.index];
         int mapped = 0;
         shared.empty[position.index].wait(position.parity ^ 1);
-        if constexpr (Family::pads_e2m1 && Chunk::weights == MOEBIT_FORMAT_MXFP4) {
+        if constexpr (Family::pads_e2m1 && Chunk::padded) {
             core.copy_box(to, job.maps[work.phase], static_cast<int>(slab), landed);
             mapped = shape.code_bytes();
         }
@@ -55,7 +55,7 @@ __device__ __forceinline__ void stream_weights(Instructions &core, const native_
             shared.tiles[at.index] = work;
             shared.tile_posted[at.index].arrive();
             if (work.phase >= 0)
-                Family::formats::with_chunk(job.weights, [&](auto chunk) {
+                Family::formats::with_chunk(job, [&](auto chunk) {
                     stream_tile<decltype(chunk)>(core, job, work, shared, position);
                 });
         }
@@ -124,7 +124,7 @@ __device__ __forceinline__ void gather_tokens(const native_job &job, shared_stat
     const int thread = static_cast<int>(threadIdx.x) - unit_threads;
     stage_position<Family> position;
     shared.each_tile([&](const tile &work) {
-        Family::formats::with_chunk(job.weights, [&](auto chunk) {
+        Family::formats::with_chunk(job, [&](auto chunk) {
             gather_tile<decltype(chunk)>(job.experts, work, shared, position, thread);
         });
     });

@@ -29,15 +29,15 @@ template <typename Conversion> struct native_requantizer {
     static __device__ __forceinline__ void store_blocks(const experts_job &job, float encode,
                                                         float *exchange, const batch<count> &h)
     {
-        constexpr bool nvfp4 = format == MOEBIT_FORMAT_NVFP4;
+        constexpr bool fp4 = moebit_is_fp4(format);
         constexpr int block_units = slab_shape(format).block / strip_rows;
         const gemm_phase &next = job.phases[1];
         const float amax = block_amax<block_units * strip_rows>(h, exchange);
         moebit_nvfp4_scale own;
-        if constexpr (nvfp4) {
+        if constexpr (format == MOEBIT_FORMAT_NVFP4) {
             own = moebit_nvfp4_scale_flashinfer(amax, encode);
         } else {
-            own.byte = moebit_mx_block_scale(MOEBIT_RECIPE_FLASHINFER, false, amax, true);
+            own.byte = moebit_mx_block_scale(MOEBIT_RECIPE_FLASHINFER, fp4, amax, true);
             own.factor = moebit_mx_factor(MOEBIT_RECIPE_FLASHINFER, own.byte);
         }
         const int own_row = h.row(lane_index() / 4);
@@ -45,10 +45,10 @@ template <typename Conversion> struct native_requantizer {
             reinterpret_cast<uint8_t *>(
                 job.h_scales)[int64_t{own_row} * next.scale_stride + h.unit / block_units] =
                 own.byte;
-        stage_codes<std::conditional_t<nvfp4, uint8_t, uint16_t>>(exchange, h, [&](int i) {
+        stage_codes<std::conditional_t<fp4, uint8_t, uint16_t>>(exchange, h, [&](int i) {
             const float factor = __shfl_sync(all_lanes, own.factor, 4 * i + lane_index() % 4);
             const float even = h.at[0][0][i], odd = h.at[0][1][i];
-            if constexpr (nvfp4)
+            if constexpr (fp4)
                 return Conversion::e2m1_pair(scale_element(even, factor),
                                              scale_element(odd, factor));
             else
@@ -62,6 +62,8 @@ template <typename Conversion> struct native_requantizer {
     {
         if (job.act_format == MOEBIT_FORMAT_NVFP4)
             store_blocks<MOEBIT_FORMAT_NVFP4>(job, encode, exchange, h);
+        else if (job.act_format == MOEBIT_FORMAT_MXFP4)
+            store_blocks<MOEBIT_FORMAT_MXFP4>(job, encode, exchange, h);
         else if (job.act_format == MOEBIT_FORMAT_MXFP8)
             store_blocks<MOEBIT_FORMAT_MXFP8>(job, encode, exchange, h);
         else if (job.act_format == MOEBIT_FORMAT_FP8_TENSOR)
@@ -86,7 +88,7 @@ __device__ __forceinline__ void store_staged_codes(const experts_job &job, int g
                                                    const finish_memory &memory)
 {
     const gemm_phase &next = job.phases[1];
-    const int pieces = unit_warps * strip_rows / (job.act_format == MOEBIT_FORMAT_NVFP4 ? 16 : 8);
+    const int pieces = unit_warps * strip_rows / (moebit_is_fp4(job.act_format) ? 16 : 8);
     const int route = threadIdx.x / 8, piece = threadIdx.x % 8, byte = 8 * (group * pieces + piece);
     static_assert(unit_threads == 8 * batch_routes);
     synchronize_units();

@@ -239,11 +239,11 @@ static moebit_tensor every_bf16(side *on)
     moebit_quantize_args quantize;
     moebit_quantize_defaults(&quantize, sizeof quantize);
     quantize.numerics = &on->numerics;
-    quantize.format = on->weights;
+    quantize.format = on->tokens;
     quantize.x = upload(on, MOEBIT_DTYPE_BF16, rows, cols);
     quantize.data = make_output(on, MOEBIT_DTYPE_U8, rows, cols / 2);
     quantize.scale =
-        make_output(on, MOEBIT_DTYPE_U8, rows, cols / moebit_format_describe(on->weights)->block);
+        make_output(on, MOEBIT_DTYPE_U8, rows, cols / moebit_format_describe(on->tokens)->block);
     ATTEMPT(on, moebit_quantize(on->context, &quantize));
     return quantize.data;
 }
@@ -293,13 +293,13 @@ static moebit_status compare_sides(side *subject, side *reference, const trial *
 }
 
 /* Up to the first that fails. */
-static moebit_status run_trials(moebit_context *context, moebit_format format, const trial *trials,
-                                char *cause)
+static moebit_status run_trials(moebit_context *context, moebit_format weights,
+                                moebit_format tokens, const trial *trials, char *cause)
 {
     side subject = {
         .context = context,
-        .weights = format,
-        .tokens = format == MOEBIT_FORMAT_MXFP4 ? MOEBIT_FORMAT_MXFP8 : format,
+        .weights = weights,
+        .tokens = tokens,
         .host = malloc(2 * MOST_BYTES),
     };
     if (!subject.host) {
@@ -319,7 +319,7 @@ static moebit_status run_trials(moebit_context *context, moebit_format format, c
         (void)snprintf(cause, MOEBIT_FIRST_USE_CAUSE_BYTES, "%.100s", error.message);
     for (; status == MOEBIT_OK && trials->run; trials++) {
         side sides[] = {subject, reference}; /* which a trial may change */
-        if (trials->only == MOEBIT_FORMAT_NONE || trials->only == format)
+        if (trials->only == MOEBIT_FORMAT_NONE || trials->only == weights)
             status = compare_sides(&sides[0], &sides[1], trials, cause);
     }
     moebit_context_destroy(reference.context);
@@ -327,15 +327,16 @@ static moebit_status run_trials(moebit_context *context, moebit_format format, c
     return status;
 }
 
-moebit_status moebit_check_conversion(moebit_context *subject, moebit_format format,
+moebit_status moebit_check_conversion(moebit_context *subject, moebit_format weights,
+                                      moebit_format tokens,
                                       char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
 {
     static const trial trials[] = {{"conversion to E2M1", .run = every_bf16}, {0}};
-    return run_trials(subject, format, trials, cause);
+    return run_trials(subject, weights, tokens, trials, cause);
 }
 
-moebit_status moebit_check_experts(moebit_context *subject, moebit_format format,
-                                   char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
+moebit_status moebit_check_experts(moebit_context *subject, moebit_format weights,
+                                   moebit_format tokens, char cause[MOEBIT_FIRST_USE_CAUSE_BYTES])
 {
     static const trial trials[] = {{"one-hot weights", .run = one_hot_weights},
                                    {"one-hot tokens", .run = one_hot_tokens},
@@ -343,5 +344,5 @@ moebit_status moebit_check_experts(moebit_context *subject, moebit_format format
                                    {"promoted sums", promoted_sums, MOEBIT_FORMAT_E4M3},
                                    {"a small layer", .run = small_layer},
                                    {0}};
-    return run_trials(subject, format, trials, cause);
+    return run_trials(subject, weights, tokens, trials, cause);
 }

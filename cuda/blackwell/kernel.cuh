@@ -53,12 +53,13 @@ void run_experts(moebit_context *context, const experts_job &experts, int64_t ro
     void *twin_memory = take<uint8_t>(context, blocks * Instructions::bytes);
     native_job job = {experts,
                       kernel_format(experts.gemm.b.plain.format),
+                      is_padded(experts.gemm.b),
                       make_setup(&state.native->report, twin_memory),
                       {}};
     if (experts.gemm.plan.promoted) /* the gatherers count bytes */
         job.experts.phases[0].scale_stride *= sizeof(float);
     if constexpr (Family::pads_e2m1)
-        if (job.weights == MOEBIT_FORMAT_MXFP4 && moebit_running(context))
+        if (job.padded && moebit_running(context))
             Family::template map_weights<Instructions>(context, job);
     job.setup.planted = state.native->planted;
     launch(context, experts_kernel<Family, Instructions>,

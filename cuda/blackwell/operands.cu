@@ -34,7 +34,7 @@ struct pack_job {
 static __device__ void pack_at(const pack_job *job, int64_t position, int64_t byte)
 {
     const moebit_matrices &matrices = job->matrices;
-    const slab_shape shape(matrices.plain.format);
+    const slab_shape shape(matrices);
     const int within = static_cast<int>(position % group_rows);
     const int64_t group = position / group_rows, col = byte * shape.cols() / shape.row_bytes();
     const int64_t row = row_at(matrices.rows, matrices.gated, place_in_group(group, within));
@@ -51,10 +51,10 @@ static __device__ void pack_at(const pack_job *job, int64_t position, int64_t by
 void pack(moebit_context *context, const moebit_matrices &matrices, int64_t expert,
           const moebit_operand &plain)
 {
-    const slab_shape shape(plain.format);
+    const slab_shape shape(matrices);
     const pack_job job = {moebit_round_up(matrices.rows, group_rows),
                           shape.slabs(matrices.cols) * shape.row_bytes(), matrices, expert, plain};
-    if (passes_first_use(context, kernel_format(plain.format)))
+    if (passes_first_use(context, matrices))
         each_position<pack_job, pack_at>(context, &job);
 }
 

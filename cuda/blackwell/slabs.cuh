@@ -3,8 +3,9 @@
  * An expert is [group of 128 rows][slab]. A slab has the columns that four scales cover, or 128
  * bytes of each row: first [piece][row] its codes, then any scales as one tile of the 128x4 layout.
  * A piece is half of what an instruction reads of a row, which makes this tcgen05's layout without
- * a swizzle. MXFP4 has whole rows instead, which TMA needs. Rows are dealt as in packed.cuh, and
- * missing rows and columns are zero. Block FP8 has a row's fp32 scale in its four bytes. */
+ * a swizzle. MXFP4 that meets MXFP8 is padded to a byte a code as it is loaded, and has whole rows
+ * instead, which TMA needs. Rows are dealt as in packed.cuh, and missing rows and columns are zero.
+ * Block FP8 has a row's fp32 scale in its four bytes. */
 #ifndef MOEBIT_CUDA_BLACKWELL_SLABS_CUH
 #define MOEBIT_CUDA_BLACKWELL_SLABS_CUH
 
@@ -16,19 +17,28 @@ namespace moebit::blackwell
 constexpr int slab_scales = 4; /* of a row */
 constexpr int scale_tile_bytes = group_rows * slab_scales;
 
+__host__ __device__ inline bool is_padded(const moebit_matrices &matrices)
+{
+    return matrices.plain.format == MOEBIT_FORMAT_MXFP4 && matrices.partner == MOEBIT_FORMAT_MXFP8;
+}
+
 struct slab_shape {
     int block;  /* a quarter of the columns, which is as many as share a scale byte */
     int pieces; /* of a row */
     int piece_bytes;
     bool has_scales;
 
-    __host__ __device__ constexpr explicit slab_shape(moebit_format format)
+    __host__ __device__ constexpr explicit slab_shape(moebit_format format, bool padded = false)
         : block(format == MOEBIT_FORMAT_NVFP4 || format == MOEBIT_FORMAT_BF16 ? 16 : 32),
-          pieces(format == MOEBIT_FORMAT_MXFP4   ? 1
-                 : format == MOEBIT_FORMAT_NVFP4 ? 2
-                                                 : 8),
-          piece_bytes(format == MOEBIT_FORMAT_MXFP4 ? 64 : 16),
-          has_scales(moebit_format_block(format) != 0)
+          pieces(padded                  ? 1
+                 : moebit_is_fp4(format) ? block / 8
+                                         : 8),
+          piece_bytes(padded ? 64 : 16), has_scales(moebit_format_block(format) != 0)
+    {
+    }
+
+    __host__ __device__ explicit slab_shape(const moebit_matrices &matrices)
+        : slab_shape(matrices.plain.format, is_padded(matrices))
     {
     }
 
@@ -78,7 +88,7 @@ __host__ __device__ inline int scale_word_offset(int row)
 __host__ __device__ inline int64_t slab_offset(const moebit_matrices &matrices, int64_t expert,
                                                int64_t group, int64_t slab)
 {
-    const slab_shape shape(matrices.plain.format);
+    const slab_shape shape(matrices);
     const int64_t groups = moebit_ceil_div(matrices.rows, group_rows);
     return ((expert * groups + group) * shape.slabs(matrices.cols) + slab) * shape.bytes();
 }
@@ -100,7 +110,7 @@ __device__ inline moebit_factor slab_factor(const moebit_matrices &matrices, moe
                                             int64_t expert, int64_t row, int64_t col)
 {
     const moebit_format format = matrices.plain.format;
-    const slab_shape shape(format);
+    const slab_shape shape(matrices);
     const row_place place = place_of(matrices.rows, matrices.gated, row);
     uint8_t *slab = static_cast<uint8_t *>(matrices.packed) +
                     slab_offset(matrices, expert, place.unit / group_units, col / shape.cols());

@@ -4,7 +4,6 @@
 
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/blackwell/copy.cuh"
-#include "cuda/blackwell/slabs.cuh"
 #include "cuda/tiled/pipeline.cuh"
 
 namespace moebit::blackwell
@@ -18,12 +17,14 @@ constexpr int weights_warp = unit_warps + gather_threads / MOEBIT_WARP;
 constexpr int chunk_instructions = swizzle_row_bytes / instruction_bytes;
 
 /* A chunk is 128 bytes of each token. */
-template <moebit_format format> struct chunk_of {
-    static constexpr moebit_format weights = format, tokens = token_format(format);
-    static constexpr mma_kind kind = format == MOEBIT_FORMAT_NVFP4  ? mma_kind::mxf4nvf4
-                                     : moebit_is_mx(format)         ? mma_kind::mxf8f6f4
-                                     : format == MOEBIT_FORMAT_BF16 ? mma_kind::f16
-                                                                    : mma_kind::f8f6f4;
+template <moebit_format format, bool padded_ = false> struct chunk_of {
+    static constexpr bool padded = padded_;
+    static constexpr moebit_format weights = format, tokens = padded ? MOEBIT_FORMAT_MXFP8 : format;
+    static constexpr mma_kind kind = tokens == MOEBIT_FORMAT_NVFP4   ? mma_kind::mxf4nvf4
+                                     : tokens == MOEBIT_FORMAT_MXFP4 ? mma_kind::mxf4
+                                     : tokens == MOEBIT_FORMAT_MXFP8 ? mma_kind::mxf8f6f4
+                                     : tokens == MOEBIT_FORMAT_BF16  ? mma_kind::f16
+                                                                     : mma_kind::f8f6f4;
     static constexpr bool scaled = scale_count(kind) > 0; /* by the instruction */
     static constexpr int slab_instructions = slab_shape(tokens).row_bytes() / instruction_bytes;
     static constexpr int slabs = chunk_instructions / slab_instructions;
@@ -36,20 +37,6 @@ template <moebit_format format> struct chunk_of {
             work(min(left, slabs));
     }
 };
-
-/* A kernel serves several formats, so that its epilogue, which is most of it, is compiled once. */
-template <moebit_format... formats> struct format_list {
-    template <typename Work>
-    static __device__ __forceinline__ void with_chunk(moebit_format weights, Work work)
-    {
-        (void)((weights == formats && (work(chunk_of<formats>{}), true)) || ...);
-    }
-};
-
-/* Those whose sums can be one chain of instructions, and those that can be promoted. */
-using chained_formats = format_list<MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8,
-                                    MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_BF16>;
-using promoted_formats = format_list<MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_E4M3>;
 
 /* NVFP4 has the most slabs in a chunk, and the most bytes. */
 constexpr int most_chunk_slabs = chunk_of<MOEBIT_FORMAT_NVFP4>::slabs;
@@ -72,9 +59,29 @@ struct finish_memory {
 struct native_job {
     experts_job experts;
     moebit_format weights;
+    bool padded;
     instruction_setup setup;
     tensor_map maps[2]; /* of each phase's weights, if they are padded */
 };
+
+/* A kernel serves several formats, so that its epilogue, which is most of it, is compiled once. */
+template <typename... Chunks> struct format_list {
+    template <typename Work>
+    static __device__ __forceinline__ void with_chunk(const native_job &job, Work work)
+    {
+        (void)((job.weights == Chunks::weights && job.padded == Chunks::padded &&
+                (work(Chunks{}), true)) ||
+               ...);
+    }
+};
+
+/* Those whose sums can be one chain of instructions, and those that can be promoted. */
+using chained_formats =
+    format_list<chunk_of<MOEBIT_FORMAT_NVFP4>, chunk_of<MOEBIT_FORMAT_MXFP4>,
+                chunk_of<MOEBIT_FORMAT_MXFP4, true>, chunk_of<MOEBIT_FORMAT_MXFP8>,
+                chunk_of<MOEBIT_FORMAT_E4M3>, chunk_of<MOEBIT_FORMAT_BF16>>;
+using promoted_formats =
+    format_list<chunk_of<MOEBIT_FORMAT_FP8_BLOCK>, chunk_of<MOEBIT_FORMAT_E4M3>>;
 
 template <typename Family> using stage_position = ring_position<Family::stages>;
 

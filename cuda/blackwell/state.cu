@@ -40,7 +40,8 @@ static kernel_set choose_kernels([[maybe_unused]] moebit_isa isa, [[maybe_unused
 
 /* A call is in progress on the context, so the check runs on a second one. That shares the stream
  * and what the state points to, and has its own workspace and error. */
-static bool passes(moebit_context *context, moebit_first_use_check *check, moebit_format format)
+static bool passes(moebit_context *context, moebit_first_use_check *check, moebit_format format,
+                   moebit_format tokens)
 {
     moebit_context *subject = static_cast<moebit_context *>(calloc(1, sizeof *subject));
     if (!subject)
@@ -52,7 +53,7 @@ static bool passes(moebit_context *context, moebit_first_use_check *check, moebi
     state.multiprocessors = first_use_blocks;
     subject->state = &state;
     char cause[MOEBIT_FIRST_USE_CAUSE_BYTES];
-    const moebit_status status = check(subject, format, cause);
+    const moebit_status status = check(subject, format, tokens, cause);
     moebit_context_destroy(subject);
     if (status == MOEBIT_OK)
         return true;
@@ -63,16 +64,18 @@ static bool passes(moebit_context *context, moebit_first_use_check *check, moebi
                        remedy);
 }
 
-bool passes_first_use(moebit_context *context, moebit_format weights)
+bool passes_first_use(moebit_context *context, const moebit_matrices &weights)
 {
-    unsigned &checked = state_of(context)->native->checked_formats;
-    const unsigned bit = 1u << weights;
+    const moebit_format format = kernel_format(weights.plain.format);
+    unsigned &checked = state_of(context)->native->checked_formats[is_padded(weights)];
+    const unsigned bit = 1u << format;
     if (checked & bit)
         return true;
     if (!expect_no_capture(context, "check a kernel for its first use"))
         return false;
     checked |= bit; /* since the check packs weights itself */
-    if (!passes(context, moebit_check_experts, weights))
+    if (!passes(context, moebit_check_experts, format,
+                is_padded(weights) ? weights.partner : format))
         checked &= ~bit;
     return moebit_ok(context);
 }
@@ -138,12 +141,12 @@ void open(moebit_context *context)
     if (!check(context, cudaMallocHost(&pinned, sizeof(native_state)), "allocate pinned memory"))
         return;
     state.native = static_cast<native_state *>(pinned);
-    *state.native = {kernels, fault::none, 0, planted_fault::none, false, {}};
+    *state.native = {kernels, fault::none, {}, planted_fault::none, false, {}};
     const bool compared = check_approximations(context);
     if (!kernels.name)
         close(context);
     else if (compared) /* quantizing needs no weights, and must not wait for the host later */
-        passes(context, moebit_check_conversion, MOEBIT_FORMAT_NVFP4);
+        passes(context, moebit_check_conversion, MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4);
 }
 
 void close(moebit_context *context)

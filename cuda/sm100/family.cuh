@@ -48,7 +48,7 @@ struct family {
     template <typename Instructions>
     static void map_weights(moebit_context *context, blackwell::native_job &job)
     {
-        constexpr blackwell::slab_shape shape(MOEBIT_FORMAT_MXFP4);
+        constexpr blackwell::slab_shape shape(MOEBIT_FORMAT_MXFP4, true);
         for (int i = 0; i < (job.experts.part == experts_part::both ? 2 : 1); i++) {
             const gemm_phase &phase = job.experts.phases[i];
             const int64_t groups = int64_t{job.experts.experts} * phase.groups;
@@ -102,14 +102,14 @@ struct family {
             if (slab < slabs)
                 core.template mma<Chunk::kind>(
                     {to.sums,
-                     Chunk::weights == MOEBIT_FORMAT_MXFP4
+                     Chunk::padded
                          ? swizzled_descriptor(weights(slab) + step * blackwell::instruction_bytes)
                          : plain_descriptor(weights(slab) + 2 * step * shape.piece_stride(),
                                             shape.piece_stride()),
                      swizzled_descriptor(shared_address(in.tokens) +
                                          i * blackwell::instruction_bytes),
                      instruction_descriptor(Chunk::kind, Chunk::weights, Chunk::tokens, to.width,
-                                            step),
+                                            step * blackwell::scale_count(Chunk::kind)),
                      scales(slab, 0), scales(slab, 1), to.accumulates || i > 0});
         }
     }
@@ -126,7 +126,7 @@ struct family {
             own.sums_free[sums.index].wait(sums.parity ^ 1);
             chunk_target to = {base + sums.index * routes, 0,
                                static_cast<uint32_t>(blackwell::tile_width(work)), false};
-            formats::with_chunk(job.weights, [&](auto chunk) {
+            formats::with_chunk(job, [&](auto chunk) {
                 using Chunk = decltype(chunk);
                 Chunk::each(job.experts.phases[work.phase].depth, [&](int slabs) {
                     shared.full[filled.index].wait(filled.parity);
@@ -162,7 +162,7 @@ struct family {
         blackwell::stage_position<family> oldest;
         ring_position<2> sums;
         shared.each_tile([&](const tile &work) {
-            formats::with_chunk(job.weights, [&](auto chunk) {
+            formats::with_chunk(job, [&](auto chunk) {
                 decltype(chunk)::each(job.experts.phases[work.phase].depth, [&](int) {
                     own.issued[oldest.index].wait(oldest.parity);
                     waiter.wait(core, own.committed[oldest.index], oldest.parity);

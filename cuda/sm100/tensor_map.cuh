@@ -1,4 +1,4 @@
-/* The tensor from which TMA loads MXFP4 weights. mxf8f6f4 reads 16 codes from the first 8 of every
+/* The tensor from which TMA loads padded weights. mxf8f6f4 reads 16 codes from the first 8 of every
  * 16 bytes, and TMA leaves those gaps as it copies. It also swizzles rows of 128 bytes. */
 #ifndef MOEBIT_CUDA_SM100_TENSOR_MAP_CUH
 #define MOEBIT_CUDA_SM100_TENSOR_MAP_CUH
@@ -36,7 +36,7 @@ struct code_tensor {
 /* A box is the codes of one slab. */
 inline code_tensor codes_of_slabs(const uint8_t *first, uint64_t slabs)
 {
-    constexpr blackwell::slab_shape shape(MOEBIT_FORMAT_MXFP4);
+    constexpr blackwell::slab_shape shape(MOEBIT_FORMAT_MXFP4, true);
     static_assert(shape.pieces == 1);
     return {const_cast<uint8_t *>(first),
             {shape.cols(), group_rows, slabs},

@@ -28,12 +28,12 @@ __device__ __forceinline__ void multiply(Instructions &core, float *d, const mma
 }
 
 /* The 16 rows from `first_row` on, for one of a slab's instructions. */
-template <moebit_format format>
+template <typename Chunk>
 __device__ __forceinline__ fragment load_weights(const uint8_t *slab, int first_row,
                                                  int instruction)
 {
-    constexpr blackwell::slab_shape shape(format);
-    if constexpr (format == MOEBIT_FORMAT_MXFP4) {
+    constexpr blackwell::slab_shape shape(Chunk::weights, Chunk::padded);
+    if constexpr (Chunk::padded) {
         /* Narrower loads of these rows would meet in the same banks. */
         const uint32_t own_bytes = 0x10 + 0x22 * (lane_index() % 4);
         fragment a;
@@ -98,7 +98,7 @@ struct family {
             const uint8_t *slab = in.weights + slab_of(i) * shape.bytes();
             if (slab_of(i) >= slabs)
                 continue;
-            a[i][strip] = load_weights<Chunk::weights>(slab, row, step_of(i));
+            a[i][strip] = load_weights<Chunk>(slab, row, step_of(i));
             a_scales[i][strip] = load_scales<Chunk>(slab + shape.code_bytes(),
                                                     row + lane_index() / 4 + lane_index() % 2 * 8);
         }
@@ -118,7 +118,7 @@ struct family {
                          {b.registers[2 * i], b.registers[2 * i + 1]},
                          a_scales[i][strip],
                          load_scales<Chunk>(in.token_scales[slab_of(i)], 8 * j + lane_index() / 4),
-                         static_cast<uint16_t>(step_of(i))});
+                         static_cast<uint16_t>(step_of(i) * blackwell::scale_count(Chunk::kind))});
             }
         }
     }
@@ -130,7 +130,7 @@ struct family {
         blackwell::stage_position<family> position;
         shared.each_tile([&](const tile &work) {
             tile_sums sums = {};
-            formats::with_chunk(job.weights, [&](auto chunk) {
+            formats::with_chunk(job, [&](auto chunk) {
                 using Chunk = decltype(chunk);
                 Chunk::each(job.experts.phases[work.phase].depth, [&](int slabs) {
                     shared.full[position.index].wait(position.parity);

@@ -22,7 +22,7 @@ struct promoting_family : family {
         fragment a[steps][unit_strips];
 #pragma unroll
         for (int k = 0; k < steps * unit_strips; k++)
-            a[k / unit_strips][k % unit_strips] = load_weights<MOEBIT_FORMAT_E4M3>(
+            a[k / unit_strips][k % unit_strips] = load_weights<blackwell::fp8_chunk>(
                 in.weights, threadIdx.x / MOEBIT_WARP * unit_rows + k % unit_strips * strip_rows,
                 k / unit_strips);
         const blackwell::chunk_scales scales(job, in);

@@ -47,8 +47,9 @@ gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job)
         return gemm_method::none;
     const bool native = blackwell::serves(context, job.b);
     if (native && moebit_scaling_of(job.b.plain.format) == MOEBIT_SCALING_BLOCK)
-        return moebit_plan_uses(&plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
-                       moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit)
+        return (moebit_is_fp4(job.a.format)
+                    ? moebit_plan_uses(&plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit)
+                    : moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit))
                    ? gemm_method::native
                    : gemm_method::none;
     const bool sm90 = state_of(context)->uses_sm90;

@@ -138,7 +138,7 @@ static __global__ void tcgen05_kernel(moebit_dot_args args, bool as_layer,
     const int warp = threadIdx.x / MOEBIT_WARP;
     const int row = first_pair / sm100::mma_rows * sm100::mma_rows + threadIdx.x;
     const int turn = as_layer ? blockIdx.x % 4 : 0, scale_byte = scale_byte_of(kind, turn);
-    const bool from_tma = as_layer && args.a_format == MOEBIT_FORMAT_MXFP4;
+    const bool from_tma = as_layer && !fills_instruction(args.a);
     const placement of_a = {long_step || from_tma, from_tma ? turn : 0, scale_byte,
                             as_layer ? filler : 0};
     const placement of_b = {long_step || as_layer, turn, scale_byte, of_a.filler};

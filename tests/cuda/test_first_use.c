@@ -13,7 +13,7 @@ static moebit_backend_table sound;
 static void expect_finding(moebit_first_use_check *check, moebit_format format, const char *words)
 {
     char cause[MOEBIT_FIRST_USE_CAUSE_BYTES] = "";
-    const moebit_status status = check(context, format, cause);
+    const moebit_status status = check(context, format, format, cause);
     context->backend = sound;
     if (status != (words ? MOEBIT_DEVICE_ERROR : MOEBIT_OK) || (words && !strstr(cause, words)))
         fail_case("%s: status %d, \"%s\"", moebit_choice_name("format", (int)format), status,
@@ -24,6 +24,8 @@ TEST(a_sound_backend_passes)
 {
     sound = context->backend;
     expect_finding(moebit_check_conversion, MOEBIT_FORMAT_NVFP4, NULL);
+    char cause[MOEBIT_FIRST_USE_CAUSE_BYTES];
+    assert_ok(moebit_check_experts(context, MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, cause));
     EACH_CHOICE (format, format)
         if (IS_ONE_OF(format, NATIVE_FORMATS))
             expect_finding(moebit_check_experts, format, NULL);

@@ -86,7 +86,7 @@ static void matrix_descriptors_are_those_of_cutlass(void **)
     constexpr uint32_t start = 0x2C400; /* goes into bits 13:0, without its last four */
     assert_int_equal(sm100::swizzled_descriptor(start), cutlass_swizzled + 0x2C40);
     assert_int_equal(sm100::scales_descriptor(start), 0x0000400800010000 + 0x2C40);
-    for (const moebit_format format : {nvfp4, mxfp8, MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_BF16})
+    for (const moebit_format format : {nvfp4, mxfp4, mxfp8, MOEBIT_FORMAT_E4M3, MOEBIT_FORMAT_BF16})
         assert_int_equal(
             sm100::plain_descriptor(start, blackwell::slab_shape(format).piece_stride()),
             cutlass_plain + 0x2C40);
@@ -100,6 +100,7 @@ static void slabs_are_the_layout_without_a_swizzle(void **)
             const int want = offset({{8, 16}, {16, 128}}, row) + offset({{16, 1}, {8, 2048}}, byte);
             assert_int_equal(sm100::decoded_matrix(cutlass_plain).address(row, byte), want);
             assert_int_equal(blackwell::slab_shape(mxfp8).code_offset(row, byte), want);
+            assert_int_equal(blackwell::slab_shape(mxfp4).code_offset(row, byte), want);
             assert_int_equal(blackwell::slab_shape(nvfp4).code_offset(row, byte), want);
         }
     }
@@ -111,7 +112,7 @@ static void the_map_of_mxfp4_keeps_the_drivers_rules(void **)
     const sm100::code_tensor good = sm100::codes_of_slabs(slab, 3);
     assert_true(good.is_valid());
     for (int row = 0; row < 128; row++)
-        assert_int_equal(blackwell::slab_shape(mxfp4).code_offset(row, 63),
+        assert_int_equal(blackwell::slab_shape(mxfp4, true).code_offset(row, 63),
                          row * good.strides[0] + 63);
     sm100::code_tensor bad[] = {good, good, good, good, good, good};
     bad[0].first += 16;

@@ -11,6 +11,7 @@
 static const format_pair native_pairs[] = {
     {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4, false},
     {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, false},
+    {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP4, false},
     {MOEBIT_FORMAT_MXFP8, MOEBIT_FORMAT_MXFP8, false},
     {MOEBIT_FORMAT_FP8_TENSOR, MOEBIT_FORMAT_FP8_TENSOR, false},
     {MOEBIT_FORMAT_FP8_TOKEN, MOEBIT_FORMAT_FP8_TOKEN, false},
@@ -117,6 +118,11 @@ TEST(fp8_is_promoted_whichever_side_has_scales)
     assert_as_on_cpu((format_pair){tensor, tensor, false}, 70, "blackwell promotion=128");
     assert_as_on_cpu((format_pair){tensor, block, false}, 9, "blackwell");
     assert_as_on_cpu((format_pair){block, tensor, false}, 9, "blackwell");
+}
+
+TEST(mxfp4_on_the_8_bit_instruction_is_not_taken_for_the_4_bit_one)
+{
+    assert_as_on_cpu(native_pairs[2], 5, "blackwell instruction=mxf8f6f4");
 }
 
 TEST(too_little_shared_memory_is_unsupported)
@@ -268,6 +274,7 @@ int main(void)
         ON_TWINS(two_blocks_take_many_tiles),
         ON_TWINS(block_fp8_is_promoted_in_each_order),
         ON_TWINS(fp8_is_promoted_whichever_side_has_scales),
+        ON_TWINS(mxfp4_on_the_8_bit_instruction_is_not_taken_for_the_4_bit_one),
         ON_TWINS(too_little_shared_memory_is_unsupported),
         ON_TWINS(the_weights_keep_their_size_and_take_other_numerics),
         ON_TWINS(the_layer_replays_from_a_graph),

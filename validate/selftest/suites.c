@@ -33,6 +33,7 @@ static const tuned_case blackwell_cases[] = {
     {PAIR(FP8_TOKEN, FP8_TOKEN), "blackwell", 20, {0}},
     {PAIR(BF16, BF16), "blackwell", 20, {0}},
     {PAIR(FP8_TENSOR, FP8_TENSOR), "blackwell", 20, {"promotion", "128"}},
+    {PAIR(MXFP4, MXFP4), "blackwell", 20, {0}},
 };
 
 /* Where runs are proven exact, and the rest takes a way back. */
@@ -86,8 +87,8 @@ static const tuned_case format_cases[] = {
 static const moebit_selftest_group tuned_suites[] = {
     {"tuned-dot", &moebit_dot_operation, 60, CASES(plain_cases)},
     {"tuned-moe", &moebit_moe_operation, 120, CASES(plain_cases)},
-    {"blackwell-dot", &moebit_dot_operation, 40, CASES(blackwell_cases)},
-    {"blackwell-moe", &moebit_moe_operation, 80, CASES(blackwell_cases)},
+    {"blackwell-dot", &moebit_dot_operation, 45, CASES(blackwell_cases)},
+    {"blackwell-moe", &moebit_moe_operation, 90, CASES(blackwell_cases)},
     {"checked-dot", &moebit_dot_operation, 45, CASES(checked_cases)},
     {"checked-moe", &moebit_moe_operation, 45, CASES(checked_cases)},
     {"formats-dot", &moebit_dot_operation, 58, CASES(format_cases)},
