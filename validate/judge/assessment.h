@@ -6,6 +6,7 @@
 
 #define MOEBIT_MAX_CAUSES 5
 #define MOEBIT_ROWS_FOR_STATISTICS 6
+#define MOEBIT_FAR_OCTAVES 4 /* a scale that is so far off saturates h */
 
 /* score.c. The elements of w2 that a token of a layer meets; 0 for any other result. */
 double moebit_weights_of_a_token(const moebit_stage_result *result);
@@ -17,6 +18,9 @@ bool moebit_is_large(const moebit_stage_result *result);
  * only the choices that matter most. */
 moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
                                             moebit_hypothesis *hypothesis, bool brief);
+
+/* In a large layer, moves it to roundings of the activation that pass the screen, if any do. */
+bool moebit_find_roundings(const moebit_stage_result *result, moebit_hypothesis *hypothesis);
 
 /* The nearest numerics, less the choices that bring the result nearer by no more than chance. */
 moebit_numerics moebit_without_noise(const moebit_stage_result *result,
@@ -44,13 +48,21 @@ int64_t moebit_break_ties(moebit_stage_result *result, const moebit_hypothesis *
 typedef struct moebit_allowance {
     float distance;
     float excess;  /* what is left, or the cost of the flips, over its limit: the larger */
+    float cost;    /* the second of those, or the same for their slope */
+    float unseen;  /* how far the activations may have moved without being told from noise */
     float lumps;   /* the part of it that may lie in one direction */
     float flipped; /* what flipped codes typically add, before they are taken out */
     int64_t flips; /* that were taken out */
     bool changed;  /* also by a scale that has moved */
     bool peaked;   /* some element's error is too large on its own */
     bool examined; /* for flipped codes */
+    bool crowded;  /* its token has too many ties to be sure of */
 } moebit_allowance;
+
+static inline bool moebit_is_within(const moebit_allowance *allowance)
+{
+    return allowance->excess <= 1 && !allowance->peaked;
+}
 
 typedef struct moebit_assessment {
     moebit_numerics stated; /* where the search started */

@@ -2,6 +2,7 @@
 #include "validate/judge/assessment.h"
 #include "validate/judge/faults/faults.h"
 #include "validate/judge/faults/guesses.h"
+#include "validate/judge/screen.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -77,36 +78,61 @@ static moebit_judge_step first_step(const moebit_stage_result *result,
     return MOEBIT_STEP_OTHER;
 }
 
-/* In a large layer, a model must first bring the worst token nearer, which is cheaper to try. */
-typedef struct screen {
-    moebit_stage_result result; /* not focused if there is no screening */
-    double baseline;
-} screen;
-
-static screen screen_for(const moebit_stage_result *result, const moebit_assessment *assessment)
-{
-    screen first = {*result, 0};
-    moebit_judge_state *judge = result->judge;
-    first.result.focus = moebit_pool_take(judge, &judge->pool, result->tokens, sizeof(bool));
-    first.result.focused &= first.result.focus && assessment->wrong_rows > 0;
-    if (first.result.focused) {
-        first.result.focus[moebit_token_of(result, moebit_worst_row(result, result->row_errors))] =
-            true;
-        first.baseline = moebit_score_of(&first.result, &assessment->nearest).distance;
-    }
-    return first;
-}
-
 static bool is_costly(const moebit_fault_model *model)
 {
     return model->traits & MOEBIT_FAULT_COSTLY;
+}
+
+/* In a large layer, a model must first bring the worst token nearer, which is cheaper to try. */
+typedef struct worst_token {
+    moebit_stage_result result; /* not focused if nothing is tried on it */
+    double baseline;
+    moebit_screen screen;
+} worst_token;
+
+static void open_worst(worst_token *worst, const moebit_stage_result *result,
+                       const moebit_assessment *assessment, const moebit_hypothesis *start)
+{
+    moebit_judge_state *judge = result->judge;
+    *worst = (worst_token){.result = *result};
+    bool *focus = moebit_pool_take(judge, &judge->pool, result->tokens, sizeof(bool));
+    worst->result.focus = focus;
+    worst->result.focused =
+        focus && (moebit_is_large(result) || (result->focused && assessment->wrong_rows > 0));
+    if (!worst->result.focused)
+        return;
+    focus[moebit_token_of(result, moebit_worst_row(result, result->row_errors))] = true;
+    worst->baseline = moebit_score_of(&worst->result, &assessment->nearest).distance;
+    moebit_screen_open(&worst->screen, &worst->result, start);
+}
+
+/* Zeros would leave a distance of 1, and so say nothing. */
+static bool is_nearer(double distance, double limit, double baseline)
+{
+    return distance < limit * fmin(baseline, 1);
+}
+
+static bool helps(const worst_token *worst, const moebit_hypothesis *hypothesis, double limit)
+{
+    if (!worst->result.focused)
+        return true;
+    const moebit_fault_model *model = hypothesis->model;
+    /* The trial is for models that change every route alike, as those of weights and sums do. */
+    bool of_sums = is_costly(model) && !(model->steps & ~MOEBIT_GEMMS);
+    if (!(model->steps & MOEBIT_AT(ROUTE))) {
+        moebit_trial trial = moebit_screen_try(&worst->screen, hypothesis, limit);
+        if ((trial.costly || (of_sums && trial.applies)) && !trial.promising &&
+            (trial.changes || !trial.applies))
+            return false;
+    }
+    return is_nearer(moebit_score_of(&worst->result, hypothesis).distance, limit, worst->baseline);
 }
 
 /* The traits of the models that the result's looks rule out. In a large layer, each one that edits
  * weights costs as much as packing them. */
 static uint32_t excluded_traits(const moebit_stage_result *result)
 {
-    bool gross = false, related = !result->focused;
+    bool gross = false, related = !result->focused && !moebit_is_large(result);
     for (int64_t row = 0; row < result->rows; row++) {
         moebit_row_error error = result->row_errors[row];
         gross |= error.distance >= GROSS;
@@ -116,7 +142,7 @@ static uint32_t excluded_traits(const moebit_stage_result *result)
     return (gross ? 0 : MOEBIT_FAULT_GROSS) | (related ? 0 : MOEBIT_FAULT_RESCALES);
 }
 
-static void try_models(const moebit_stage_result *result, const screen *first,
+static void try_models(const moebit_stage_result *result, const worst_token *worst,
                        moebit_hypothesis hypothesis, bool costly, double baseline, ranking *list)
 {
     /* Two sources of noise hide each other, so a small error may not shrink at once. */
@@ -128,19 +154,29 @@ static void try_models(const moebit_stage_result *result, const screen *first,
         for (hypothesis.model = catalogue[i]; hypothesis.model->id; hypothesis.model++) {
             if (is_costly(hypothesis.model) != costly || hypothesis.model->traits & excluded ||
                 first_step(result, hypothesis.model) == MOEBIT_STEP_OTHER ||
-                (first->result.focused && !(moebit_score_of(&first->result, &hypothesis).distance <
-                                            limit * first->baseline)))
+                !helps(worst, &hypothesis, limit))
                 continue;
             moebit_fault_note note = {0};
             moebit_stage_result noted = *result;
             noted.note = &note;
             moebit_hypothesis_score score = moebit_score_of(&noted, &hypothesis);
-            if (score.distance < limit * baseline)
+            if (is_nearer(score.distance, limit, baseline))
                 rank(list, (candidate){hypothesis, score.distance, score.circumstantial, note});
         }
 }
 
-static void refine(const moebit_stage_result *result, bool costly, ranking *list)
+/* In a large layer, a model that reproduces the result is near enough, and one that leaves most of
+ * the error must gain from the right roundings. */
+static bool is_worth_refining(const worst_token *worst, candidate *at, double baseline)
+{
+    if (!worst->screen.terms)
+        return true;
+    return at->distance < PART * baseline ? at->distance > REPRODUCES * baseline
+                                          : moebit_find_roundings(&worst->result, &at->hypothesis);
+}
+
+static void refine(const moebit_stage_result *result, const worst_token *worst, bool costly,
+                   double baseline, ranking *list)
 {
     ranking refined = {0};
     for (int i = 0; i < list->count; i++) {
@@ -148,13 +184,13 @@ static void refine(const moebit_stage_result *result, bool costly, ranking *list
         bool near = i == 0 || at.distance < fmin(NEAR, 2 * list->best[0].distance);
         /* A fit is as near as it gets already. */
         bool fitted = at.hypothesis.model->traits & MOEBIT_FAULT_FITTED;
-        if (i < REFINED && near && !fitted && is_costly(at.hypothesis.model) == costly) {
+        if (i < REFINED && near && !fitted && is_costly(at.hypothesis.model) == costly &&
+            is_worth_refining(worst, &at, baseline)) {
             moebit_hypothesis_score score = moebit_find_nearest(result, &at.hypothesis, true);
-            at = score.distance < at.distance
-                     ? (candidate){at.hypothesis, score.distance, score.circumstantial, at.note}
-                     : list->best[i];
+            at.distance = score.distance;
+            at.circumstantial = score.circumstantial;
         }
-        rank(&refined, at);
+        rank(&refined, at.distance < list->best[i].distance ? at : list->best[i]);
     }
     *list = refined;
 }
@@ -211,15 +247,17 @@ static ranking rank_models(const moebit_stage_result *result, const moebit_asses
         start = assessment->nearest;
     start.numerics = unfolded(result, start.numerics);
 
-    screen first = screen_for(result, assessment);
+    worst_token worst;
+    open_worst(&worst, result, assessment, &start);
     ranking list = {0};
     for (int costly = 0; costly < 2 && baseline > 0; costly++) {
         if (list.count && !list.best[0].circumstantial &&
             reproduces(list.best[0].distance, baseline, assessment))
             break;
-        try_models(result, &first, start, costly, baseline, &list);
-        refine(result, costly, &list);
+        try_models(result, &worst, start, costly, baseline, &list);
+        refine(result, &worst, costly, baseline, &list);
     }
+    moebit_screen_close(&worst.screen);
     return list;
 }
 

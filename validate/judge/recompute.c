@@ -3,6 +3,7 @@
 
 #include "validate/case/runner.h"
 
+#include <math.h>
 #include <string.h>
 
 moebit_tensor moebit_edit(moebit_recomputation *run, const char *name)
@@ -39,6 +40,7 @@ bool moebit_recompute_step(moebit_recomputation *run, const moebit_file *inputs,
     moebit_judge_state *judge = run->judge;
     if (!moebit_judge_ok(judge))
         return false;
+    run->prepared_anew |= run->reweighted;
     moebit_runner_options options = {.used_experts_only = run->reweighted,
                                      .prepared = run->reweighted ? NULL : &judge->prepared,
                                      .all_outputs = !judge->layer};
@@ -81,9 +83,17 @@ static void drop_unfocused(moebit_recomputation *run)
 {
     moebit_tensor ids = moebit_tensor_named(run->judge, run->results, "out.topk_ids");
     int64_t top_k = moebit_tensor_cols(&ids);
-    for (int64_t i = 0; ids.data && i < moebit_count_elements(&ids); i++)
-        if (!run->result->focus[i / top_k])
-            ((int32_t *)ids.data)[i] = -1;
+    const float *weights = moebit_tensor_named(run->judge, run->results, "out.topk_weights").data;
+    int32_t *id = ids.data;
+    for (int64_t first = 0; id && weights && first < moebit_count_elements(&ids); first += top_k) {
+        int64_t heaviest = first;
+        for (int64_t at = first; at < first + top_k; at++)
+            heaviest = fabsf(weights[at]) > fabsf(weights[heaviest]) ? at : heaviest;
+        for (int64_t at = first; at < first + top_k; at++)
+            if (!run->result->focus[first / top_k] ||
+                (run->result->heaviest_only && at != heaviest))
+                id[at] = -1;
+    }
 }
 
 /* Ranks cannot stop between the steps, and prepare their weights each time. So models, and the

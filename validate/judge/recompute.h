@@ -55,6 +55,7 @@ struct moebit_recomputation {
     moebit_file *results; /* of all steps so far */
     moebit_pool pool;
     bool reweighted;             /* the current step needs its weights prepared anew */
+    bool prepared_anew;          /* some step has had them */
     bool *unpredicted;           /* by token: the model says that it is wrong, but not how */
     moebit_tensor contributions; /* of moebit_split_sum */
     moebit_tensor values;        /* as the stored values; absent if the hypothesis does not apply */

@@ -7,9 +7,8 @@
 #define UNPREDICTED_DISTANCE 0.04f /* behind a model that says what the result is */
 #define PLAINLY_WRONG 0.2f         /* noise does not count as unpredicted */
 #define REFUTED_DISTANCE 1.0f      /* of a row that should be wrong, and is not */
-#define FAR_OCTAVES 4
-#define FOCUS_PRODUCTS 8e7 /* a few milliseconds */
-#define LARGE 2e6          /* elements of w2 for each token */
+#define FOCUS_PRODUCTS 8e7         /* a few milliseconds */
+#define LARGE 2e6                  /* elements of w2 for each token */
 #define LEAST_FOCUS 2
 #define MOST_FOCUS 64
 
@@ -36,7 +35,7 @@ static float credited_distance(const moebit_recomputation *run, int64_t row, boo
     }
     /* A scale that is far off saturates h, and then any rounding changes the result. */
     bool right_size =
-        unchanged.octaves > FAR_OCTAVES && row_error.octaves > 0 && row_error.octaves < 1;
+        unchanged.octaves > MOEBIT_FAR_OCTAVES && row_error.octaves > 0 && row_error.octaves < 1;
     return right_size && !row_error.nonfinite ? row_error.distance / 2 : row_error.distance;
 }
 

@@ -18,9 +18,11 @@ typedef struct moebit_stage_result {
         *row_errors;                /* by row: to the nearest variant, once that is known */
     struct moebit_fault_note *note; /* optional: where the model that is being tried may write */
     moebit_tensor row_map;          /* optional: where the kernel stored the row of each route */
+    bool rounded_tokens;            /* x was computed, so a kernel's may be a few roundings off */
     int64_t tokens, rows, cols;
-    bool *focus;  /* by token: those that a search looks at */
-    bool focused; /* whether only those are computed and measured */
+    bool *focus;        /* by token: those that a search looks at */
+    bool focused;       /* whether only those are computed and measured */
+    bool heaviest_only; /* and of each only the route with the largest weight */
 } moebit_stage_result;
 
 /* The format of a quantized result, or none. */

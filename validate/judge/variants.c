@@ -1,19 +1,22 @@
 /* The search for the legitimate variant nearest to a stored result. */
 #include "common/numerics/recipe_nvfp4.h"
 #include "validate/judge/assessment.h"
+#include "validate/judge/screen.h"
 
 #include "common/options/activations.h"
 
+#include <math.h>
 #include <string.h>
 
 #define PASSES 3
 #define REMEMBERED 256
-#define PROGRESS 0.98  /* a smaller gain is chance */
-#define TELLING 0.7    /* and a choice that gains less is not worth naming */
-#define UNRELATED 0.7  /* a mean root distance at which nearer means nothing */
-#define HOPELESS 0.35  /* one that no rounding accounts for */
-#define LAST_BITS 0.05 /* one that leaves no flipped codes */
-#define NEARLY 0.15    /* and one that the order of a sum may */
+#define PROGRESS 0.98     /* a smaller gain is chance */
+#define TELLING 0.7       /* and a choice that gains less is not worth naming */
+#define UNRELATED 0.7     /* a mean root distance at which nearer means nothing */
+#define HOPELESS 0.35     /* one that no rounding accounts for */
+#define LAST_BITS 0.05    /* one that leaves no flipped codes */
+#define NEARLY 0.15       /* and one that the order of a sum may */
+#define OTHER_EXPERT 0.25 /* and the least that another choice of experts gives */
 
 typedef struct search {
     const moebit_stage_result *result;
@@ -22,6 +25,8 @@ typedef struct search {
     moebit_numerics *tried; /* spelt out; room for REMEMBERED, or NULL */
     int tried_count;
     bool large;
+    moebit_screen screen;
+    bool screening; /* the screen is open, and on the best */
 } search;
 
 /* The best only gets better, so numerics that were tried once need no second try. */
@@ -111,6 +116,35 @@ static double least_progress(const search *state, const moebit_numerics *numeric
                : PROGRESS;
 }
 
+static bool route_alike(const moebit_numerics *a, const moebit_numerics *b)
+{
+    FOR_EACH_OPTION (option)
+        if (option->steps & MOEBIT_AT(ROUTE) &&
+            moebit_numerics_in_force(a, option->key) != moebit_numerics_in_force(b, option->key))
+            return false;
+    return true;
+}
+
+/* While many codes differ, a choice that matters shows in every route. */
+static bool is_worth_computing(search *state, const moebit_hypothesis *candidate)
+{
+    bool reroutes = state->result->first == MOEBIT_STEP_ROUTE && state->score.root > OTHER_EXPERT &&
+                    !route_alike(&candidate->numerics, &state->best->numerics);
+    if (!state->large || state->score.root <= 2 * LAST_BITS || reroutes)
+        return true;
+    if (!state->screening)
+        moebit_screen_open(&state->screen, state->result, state->best);
+    state->screening = true;
+    /* Under a model, only a choice that takes the noise away is of use. */
+    return moebit_screen_try(&state->screen, candidate, candidate->model ? TELLING : PROGRESS).pays;
+}
+
+static void drop_screen(search *state)
+{
+    moebit_screen_close(&state->screen);
+    state->screening = false;
+}
+
 static bool consider(search *state, moebit_numerics numerics)
 {
     const moebit_judge_state *judge = state->result->judge;
@@ -119,10 +153,13 @@ static bool consider(search *state, moebit_numerics numerics)
         !is_new(state, numerics))
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
+    if (!is_worth_computing(state, &candidate))
+        return false;
     moebit_hypothesis_score score = moebit_score_of(state->result, &candidate);
     if (!(score.root < least_progress(state, &numerics) * state->score.root &&
           score.root < UNRELATED))
         return false;
+    drop_screen(state);
     *state->best = candidate;
     state->score = score;
     return true;
@@ -326,6 +363,14 @@ static bool may_help(const search *state, const moebit_option *option)
     return state->score.root < (state->large && !moves_choices ? 2 * LAST_BITS : HOPELESS);
 }
 
+bool moebit_find_roundings(const moebit_stage_result *result, moebit_hypothesis *hypothesis)
+{
+    search state = {result, hypothesis, {INFINITY, INFINITY, false}, .large = true};
+    bool found = vary_roundings(&state);
+    drop_screen(&state);
+    return found;
+}
+
 moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
                                             moebit_hypothesis *hypothesis, bool brief)
 {
@@ -350,6 +395,7 @@ moebit_hypothesis_score moebit_find_nearest(const moebit_stage_result *result,
                 (is_searched(option) && !brief && may_help(&state, option)))
                 better |= vary(&state, option);
     }
+    drop_screen(&state);
     if (!brief && memcmp(&start, &hypothesis->numerics, sizeof start) != 0) {
         simplify(&state, state.score.root);
         restate(&state, &start);
