@@ -18,3 +18,11 @@ def test_a_route_of_negligible_weight_gets_no_factor():
     detail = case.with_results({"y": y}).judge().detail
     [factor] = re.findall(r"expert \d+ times ([^,)]+)", detail)
     assert 0.52 < float(factor) < 0.81
+
+
+def test_a_scale_fault_is_not_said_to_be_one_of_the_weights():
+    case = moebit.Case.generate("moe", shape="512,128,64,8", tokens=4)
+    factors = np.linspace(0.6, 0.9, 64, dtype="f")
+    kernel = case.replace(w2_global_scale=case["w2_global_scale"] * factors)
+    detail = case.with_results(kernel.run().results).judge(causes=False).detail
+    assert "right but for their sizes (token" in detail

@@ -10,17 +10,18 @@
 #define NOISE_LIMIT 3     /* times a typical row's */
 #define LEAST_FITTED 0.75 /* of the wrong tokens */
 #define LEAST_ALIKE 0.95  /* of the squared errors */
+#define LEAST_UNLIKE 0.3  /* likewise */
 #define LEAST_GAIN 0.05
 #define MOST_SPREAD 0.05 /* of the factors that count as one, over their size */
 #define SMALL_SIZE 0.01  /* squared */
 #define LEAST_SIZE 1e-3  /* squared; a route below it in both results is fitted to noise */
 #define LISTED 4
+#define ONE_FACTOR "one factor"
 
 typedef enum grouping {
     ALL_ROUTES,
     BY_TOKEN,
     BY_EXPERT,
-    BY_ROUTE,
 } grouping;
 
 typedef struct factors {
@@ -70,15 +71,20 @@ static bool fit_token(const factors *found, const moebit_assessment *assessment,
            left <= pow(NOISE_LIMIT * assessment->noise, 2) * squared(actual, cols);
 }
 
-/* Whether the routes of each group have one factor. Groups of one route would say nothing. */
-static bool are_alike(const factors *found, grouping by, moebit_pool *pool)
+/* Sums over the routes, each by its size. */
+typedef struct variation {
+    double gains, factors; /* squared */
+    double within;         /* of the gains, around their group's mean */
+    int64_t routes, groups;
+} variation;
+
+static variation variation_of(const factors *found, grouping by, moebit_pool *pool)
 {
     moebit_judge_state *judge = found->result->judge;
     int64_t count =
         moebit_most(found->result->tokens, moebit_expert_count(judge, found->result->inputs));
     double(*sums)[2] = moebit_pool_take(judge, pool, count, sizeof *sums);
-    double total = 0, alike = 0, size = 0;
-    int64_t routes = 0, groups = 0;
+    variation all = {0};
     for (int64_t route = 0; sums && route < found->routes; route++) {
         int64_t group = by == BY_EXPERT  ? found->ids[route]
                         : by == BY_TOKEN ? route / found->slots
@@ -87,17 +93,43 @@ static bool are_alike(const factors *found, grouping by, moebit_pool *pool)
             continue;
         sums[group][0] += found->sizes[route];
         sums[group][1] += found->sizes[route] * found->gains[route];
-        total += found->sizes[route] * pow(found->gains[route], 2);
-        size += found->sizes[route] * pow(1 + found->gains[route], 2);
-        routes++;
+        all.gains += found->sizes[route] * pow(found->gains[route], 2);
+        all.factors += found->sizes[route] * pow(1 + found->gains[route], 2);
+        all.routes++;
     }
+    all.within = all.gains;
     for (int64_t group = 0; sums && group < count; group++)
         if (sums[group][0] > 0) {
-            alike += pow(sums[group][1], 2) / sums[group][0];
-            groups++;
+            all.within -= pow(sums[group][1], 2) / sums[group][0];
+            all.groups++;
         }
-    return routes >= 2 * groups && alike >= LEAST_ALIKE * total &&
-           total - alike <= MOST_SPREAD * MOST_SPREAD * size;
+    return all;
+}
+
+/* Groups of one route would say nothing. */
+static bool are_alike(variation all)
+{
+    return all.routes >= 2 * all.groups && all.within <= (1 - LEAST_ALIKE) * all.gains &&
+           all.within <= MOST_SPREAD * MOST_SPREAD * all.factors;
+}
+
+/* A scale gives an expert about one factor in every token, and a weight does not. */
+static bool are_unlike(variation all)
+{
+    const double repeated = (double)(all.routes - all.groups) / (double)all.routes;
+    return repeated > 0 && all.within > LEAST_UNLIKE * repeated * all.gains;
+}
+
+static const char *kind_of(const factors *found, moebit_pool *pool)
+{
+    if (are_alike(variation_of(found, ALL_ROUTES, pool)))
+        return ONE_FACTOR;
+    if (are_alike(variation_of(found, BY_TOKEN, pool)))
+        return "a factor for each token";
+    const variation by_expert = variation_of(found, BY_EXPERT, pool);
+    return are_alike(by_expert)    ? "a factor for each expert"
+           : are_unlike(by_expert) ? "other weights"
+                                   : "their sizes";
 }
 
 static bool is_negligible(const factors *found, int64_t route)
@@ -132,8 +164,6 @@ static void say_token(const factors *found, int64_t token, char *text, size_t si
 void moebit_find_factors(const moebit_stage_result *result, moebit_assessment *assessment,
                          const moebit_tensor *contributions, const int32_t *ids)
 {
-    static const char *const texts[] = {"one factor", "a factor for each token",
-                                        "a factor for each expert", "other weights"};
     moebit_pool pool = {0};
     factors found = {result, ids, contributions->shape[0],
                      .routes = contributions->shape[0] * result->tokens};
@@ -148,12 +178,10 @@ void moebit_find_factors(const moebit_stage_result *result, moebit_assessment *a
         fitted += counts && fits;
     }
     if (fitted > 0 && (double)fitted >= LEAST_FITTED * (double)wrong) {
-        grouping by = ALL_ROUTES;
-        while (by < BY_ROUTE && !are_alike(&found, by, &pool))
-            by++;
+        const char *kind = kind_of(&found, &pool);
         snprintf(assessment->pattern, sizeof assessment->pattern,
-                 "the experts' terms are right but for %s", texts[by]);
-        if (by != ALL_ROUTES)
+                 "the experts' terms are right but for %s", kind);
+        if (strcmp(kind, ONE_FACTOR) != 0)
             say_token(&found, moebit_worst_row(result, assessment->row_errors), assessment->pattern,
                       sizeof assessment->pattern);
     }
