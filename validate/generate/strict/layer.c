@@ -82,6 +82,8 @@ static void read_keys(moebit_strict *strict)
         format == MOEBIT_FORMAT_BF16 || moebit_has_float_scales(format) || weights->per_token_scale;
     strict->factor = layer->route.routed_scaling_factor * layer->finalize.routed_scale;
     const moebit_numerics *numerics = &generator->settings.numerics;
+    strict->narrow_sums =
+        moebit_numerics_in_force(numerics, "stream_k_sum") == MOEBIT_PRECISION_BF16;
     strict->pow2_scales =
         format == MOEBIT_FORMAT_FP8_BLOCK && numerics->scale_type == MOEBIT_SCALE_TYPE_UE8M0;
     strict->on_grid = moebit_nvfp4_is_4over6(numerics->recipe);

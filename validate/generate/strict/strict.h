@@ -30,6 +30,7 @@ typedef struct moebit_strict {
     /* h keeps 8 bits, or its largest element becomes an fp32 scale. Rounding gate and up to BF16
      * would then show, so they are exact in BF16. */
     bool fine;
+    bool narrow_sums;   /* the case says that slices of K are added in BF16 */
     bool pow2_scales;   /* of fp8_block activations */
     bool four_over_six; /* for h */
     bool on_grid;       /* the tokens, so that no other scale of a block has less error */

@@ -2,7 +2,8 @@
  *
  * There are up to 64 patterns, which further tokens repeat with other routes. Where the format
  * allows, a token begins and ends with 16 large values, its ballast. Their products cancel in an
- * fp32 sum but not in a 16-bit one, which exposes a kernel that accumulates in 16 bits. */
+ * fp32 sum but not in a 16-bit one, which exposes a kernel that accumulates in 16 bits.
+ * Where the case allows such sums, a token has a single run, which no slice of K cuts. */
 #include "validate/generate/strict/strict.h"
 
 #include "common/numerics/recipe.h"
@@ -72,17 +73,17 @@ static void place_runs(moebit_strict *strict)
     int64_t edge = block > MOEBIT_RUN ? block / MOEBIT_RUN : 1;
     strict->run_length = (int)moebit_least(strict->hidden, MOEBIT_RUN);
     int64_t places = strict->hidden / strict->run_length;
-    int64_t spare = strict->hidden % strict->run_length;
+    int64_t spare = strict->narrow_sums ? 0 : strict->hidden % strict->run_length;
     /* FP8 accumulators are too narrow for it, and it would decide a token's own scale. */
-    strict->ballast = places >= 4 * edge && spare == 0 && !weights->per_token_scale &&
-                      strict->act_format != MOEBIT_FORMAT_FP8_TENSOR &&
+    strict->ballast = places >= 4 * edge && spare == 0 && !strict->narrow_sums &&
+                      !weights->per_token_scale && strict->act_format != MOEBIT_FORMAT_FP8_TENSOR &&
                       !moebit_has_float_scales(strict->act_format);
     edge = strict->ballast ? edge : 0;
     places -= 2 * edge;
 
     int64_t patterns = moebit_least(moebit_most(strict->generator->tokens, 1), MOEBIT_MAX_PATTERNS);
     strict->pattern_count = (int)(patterns = moebit_least(patterns, places));
-    strict->run_count = places >= 2 * patterns ? 2 : 1;
+    strict->run_count = places >= 2 * patterns && !strict->narrow_sums ? 2 : 1;
     int64_t runs = patterns * strict->run_count;
     for (int64_t i = 0; i < runs; i++)
         strict->patterns[i % patterns].starts[i / patterns] =
