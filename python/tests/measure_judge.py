@@ -9,6 +9,7 @@ import collections
 import itertools
 import re
 
+from torch_block import BLOCKS, Block
 from torch_layer import FAULTS, STYLES, TUNING_FAULTS, Layer
 
 import moebit
@@ -19,27 +20,34 @@ LEAST_FAULT = 0.02
 FIRST_SEED, FIRST_TUNING_SEED = 1000, 0
 
 
-def runs(shape, tokens, form, seed, faults, every=1, **options):
+def fits_one_expert(name, fault):
+    return fault[0] not in ("logits", "weights") and "slot" not in name
+
+
+def runs(shape, tokens, form, seed, faults, every=1, least=LEAST_FAULT, block=None, **options):
     """Yields each correct style, then each fault that is large enough in a style that changes with
     the seed: its name, its size and the judgement. `every` thins out both lists."""
-    case = moebit.Case.generate(
-        "moe",
-        shape=shape,
-        tokens=tokens,
-        seed=seed,
-        data="realistic",
-        format=form,
-        activation="silu",
-    )
-    layer, styles = Layer(case), list(STYLES)
+    inputs = {"shape": shape, "tokens": tokens, "seed": seed, "data": "realistic"}
+    if block:
+        case = Block.generate(block, form, **inputs)
+        layer = Block(case, "shared" if "shared_w13" in case.tensors and seed % 2 else "routed")
+        if layer.faulty == "shared":
+            faults = {name: fault for name, fault in faults.items() if fits_one_expert(name, fault)}
+    else:
+        case = moebit.Case.generate("moe", format=form, activation="silu", **inputs)
+        layer = Layer(case)
+    styles = list(STYLES)
     plan = [(style, None) for style in styles]
     plan += [(styles[(seed + i) % len(styles)], fault) for i, fault in enumerate(faults)]
-    for style, fault in plan[seed % every :: every]:
-        size = layer.size_of(faults[fault]) if fault else 0
-        if not fault or size >= LEAST_FAULT:
+    plan = plan[seed % every :: every]
+    sizes = {fault: layer.size_of(faults[fault]) for _, fault in plan if fault}
+    # Decoding the weights takes longer than a run, so styles that decode alike follow each other.
+    for style, fault in sorted(plan, key=lambda run: STYLES[run[0]].decoding):
+        size = sizes.get(fault, 0)
+        if not fault or size >= least:
             y = layer(STYLES[style], faults.get(fault))
             name = f"{fault} in {style}" if fault else style
-            yield name, size, case.with_results({"y": y}).judge(**options)
+            yield name, size, case.with_results({layer.result: y}).judge(**options)
 
 
 def hidden_size(judgement):
@@ -54,16 +62,18 @@ def main():
     parser.add_argument("--formats", nargs="+", default=FORMATS)
     parser.add_argument("--seeds", type=int, default=2, help="for each shape, size and format")
     parser.add_argument("--every", type=int, default=1, help="take one run in so many")
+    parser.add_argument("--block", choices=BLOCKS, help="what surrounds the layer")
+    parser.add_argument("--first-seed", type=int)
     parser.add_argument("--tuning", action="store_true")
     args = parser.parse_args()
-    seeds = itertools.count(FIRST_TUNING_SEED if args.tuning else FIRST_SEED)
+    seeds = itertools.count(args.first_seed or (FIRST_TUNING_SEED if args.tuning else FIRST_SEED))
     faults = TUNING_FAULTS if args.tuning else FAULTS
     for shape, tokens in itertools.product(args.shapes, args.tokens):
         counts = {False: collections.Counter(), True: collections.Counter()}
         for form, _ in itertools.product(args.formats, range(args.seeds)):
             seed = next(seeds)
             for name, size, judgement in runs(
-                shape, tokens, form, seed, faults, args.every, causes=False
+                shape, tokens, form, seed, faults, args.every, block=args.block, causes=False
             ):
                 counts[size > 0][judgement.verdict] += 1
                 passes = judgement.verdict in ("identical", "consistent")

@@ -185,3 +185,61 @@ def test_the_partial_sums_of_stream_k_are_named_wherever_it_cuts(torch):
     assert judgement.verdict == "wrong" and "stream-K" in judgement.causes[0].description
     case = moebit.Case.generate("moe", data="realistic", **keys)
     assert case.with_results({"y": StreamK(case)(Style())}).judge().verdict == "consistent"
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys"),
+    [
+        ("512,256,3,2", {"format": "nvfp4"}),
+        ("512,256,3,2", {"format": "nvfp4", "act_format": "bf16"}),
+        ("512,256,3,2", {"format": "mxfp4", "act_format": "bf16", "activation": "swiglu_oai"}),
+        ("512,256,3,2", {"format": "mxfp8"}),
+        ("512,256,3,2", {"format": "fp8_token"}),
+        ("201,70,3,2", {"format": "bf16"}),
+    ],
+)
+def test_strict_inputs_hold_for_slices_in_bf16_that_the_case_states(shape, keys):
+    slices = {"stream_k1": 64, "stream_k2": 64, "stream_k_sum": "bf16"}
+    case = moebit.Case.generate("moe", shape=shape, data="strict", **keys, **slices)
+    y = case.replace(**dict.fromkeys(slices)).run().results["y"]
+    for length in (64, 128):
+        sliced = case.replace(stream_k1=length).run().results["y"]
+        assert sliced.tobytes() == y.tobytes()
+
+
+def test_inputs_that_expose_slices_in_bf16_do_not_accuse_a_kernel_that_states_them():
+    case = moebit.Case.generate("moe", shape="1024,128,3,2", data="strict", act_format="bf16")
+    y = case.replace(stream_k1=128, stream_k_sum="bf16").run().results["y"]
+    stated = case.replace(stream_k1=256, stream_k_sum="bf16")
+    assert "on strict inputs" not in stated.with_results({"y": y}).judge().detail
+
+
+def test_a_factor_is_not_taken_for_flips_and_the_stated_bound_is_true(torch):
+    import measure_judge
+
+    factors = {f"y times {f}": ("y", lambda y, f=f: y * f) for f in (0.975, 0.985, 1.01, 1.025)}
+    factors |= {f"up times {f}": ("up", lambda u, f=f: u * f) for f in (0.985, 1.025)}
+    missed = 0
+    for seed, form in ((108, "fp8_block"), (109, "fp8_token"), (110, "fp8_tensor")):
+        runs = measure_judge.runs("tiny", 1, form, seed, factors, least=0, causes=False)
+        for name, size, judgement in runs:
+            if size and judgement.verdict in PASSES:
+                missed += size > 0.02
+                assert size <= measure_judge.hidden_size(judgement), f"{name}: {judgement}"
+    assert missed <= 4  # of 9
+
+
+def test_a_large_layer_names_the_faults_that_it_tries_on_one_route_first(torch):
+    from torch_layer import STYLES, Layer
+
+    case = moebit.Case.generate("moe", shape="1024,256,8,8", tokens=3, data="realistic", seed=7)
+    tensors = case.to_torch().tensors
+    faults = {
+        "S1": {"w13_global_scale": tensors["w13_global_scale"][:, :1].repeat(1, 2)},
+        "S4": {"w2_global_scale": tensors["w2_global_scale"] ** 2},
+        "B4": {"w2_scale": tensors["w2_scale"].view(torch.uint8).roll(1, -1)},
+    }
+    for cause, changes in faults.items():
+        y = Layer(case.replace(**changes))(STYLES["bfloat16"])
+        assert case.with_results({"y": y}).judge().causes[0].id == cause
+    assert judged(case, case.replace(gemm1_out="bf16", combine="rounded")).verdict == "identical"

@@ -23,6 +23,15 @@ class Style:
     reciprocal: bool = False  # the quantizer multiplies, and does not divide
     tanh: bool = False  # the sigmoid is made from a tanh of 11 bits
     chunk: int = 0  # K is summed in pieces of this length
+    pieces: torch.dtype = F64  # what each of those is rounded to
+    early_weights: bool = False  # the router's weight multiplies the decoded h, not the row
+    whole_softmax: bool = False  # over all experts, and the chosen ones are renormalized
+    up_first: bool = False  # (gate * up) * sigmoid(gate), with exp and a division
+    narrow_ratio: bool = False  # the quantizer of h divides in BF16
+
+    @property
+    def decoding(self):
+        return str(self.operands), self.late_scales, self.narrow_scales
 
 
 STYLES = {
@@ -36,6 +45,11 @@ STYLES = {
     "float16": Style(F16, F16, F16),
     "tiled": Style(late_scales=True, reciprocal=True, chunk=64, weights=BF16),
     "fast sigmoid": Style(sums=BF16, tanh=True, late_scales=True, reciprocal=True),
+    "weights before GEMM2": Style(BF16, BF16, BF16, total=BF16, early_weights=True),
+    "softmax of all": Style(BF16, BF16, BF16, BF16, whole_softmax=True),
+    "up first": Style(sums=BF16, activation=BF16, up_first=True, late_scales=True),
+    "split K": Style(BF16, BF16, chunk=128, pieces=BF16, total=F16),
+    "bfloat16 quantizer": Style(BF16, BF16, BF16, narrow_ratio=True),
 }
 
 
@@ -54,9 +68,9 @@ def noisy(tensor, size):
     return tensor * (1 + size * noise).to(tensor.dtype)
 
 
-def coarse(tensor, bits):
+def coarse(tensor, bits, rounding=torch.round):
     fraction, exponent = torch.frexp(tensor.float())
-    return torch.ldexp((fraction * 2**bits).round() / 2**bits, exponent).to(tensor.dtype)
+    return torch.ldexp(rounding(fraction * 2**bits) / 2**bits, exponent).to(tensor.dtype)
 
 
 def neighbours_exchanged(tensor, first):
@@ -117,6 +131,28 @@ FAULTS = {
     "last column unwritten": ("y", lambda y: changed(y, LAST, 0)),
     "offset on the output": ("y", lambda y: y + 0.025 * y.std(-1, keepdim=True)),
     "columns blurred": ("y", lambda y: y + 0.025 * y.roll(1, -1)),
+    "largest weight 6% too small": ("weights", lambda w: scaled(w, (ALL, 0), 0.94)),
+    "last token's weights sharpened": (
+        "weights",
+        lambda w: changed(w, -1, (1.2 * w[-1].log()).softmax(-1)),
+    ),
+    "small inputs flushed": ("x", lambda x: x * (x.abs() > 0.08 * x.std(-1, keepdim=True))),
+    "gate clamped below": ("gate", lambda g: g.clamp(min=-1.2 * g.std())),
+    "up 2.5% too large": ("up", lambda u: u * 1.025),
+    "odd ups 4% too large": ("up", lambda u: scaled(u, (..., slice(1, None, 2)), 1.04)),
+    "activations cut to 5 bits": ("a", lambda a: coarse(a, 5, torch.trunc)),
+    "largest activation 10% too small": (
+        "a",
+        lambda a: torch.where(a.abs() == a.abs().amax(-1, keepdim=True), 0.9 * a, a),
+    ),
+    "second half of the columns 3% too small": (
+        "rows",
+        lambda r: r * torch.tensor([1, 0.97]).repeat_interleave(r.shape[-1] // 2),
+    ),
+    "stale values in the output": (
+        "y",
+        lambda y: y + 0.025 * y.std(-1, keepdim=True) * noisy(torch.ones_like(y), 1).sub(1),
+    ),
 }
 
 
@@ -130,7 +166,7 @@ def round_e4m3(values):
     return values.clamp(-448, 448).to(E4M3).float()
 
 
-def quantize(values, form, outer, reciprocal):
+def quantize(values, form, outer, reciprocal, ratios=F32):
     """Codes and their scales, both of the shape of `values` and without the global scale."""
     values = values.float()
     block = {"nvfp4": 16, "mxfp8": 32, "fp8_block": 128}.get(form, values.shape[-1])
@@ -144,18 +180,27 @@ def quantize(values, form, outer, reciprocal):
     }.get(form, lambda: torch.ones_like(largest))()
     whole = scale * outer
     ratio = (blocks * (1 / whole) if reciprocal else blocks / whole).nan_to_num(0, 0, 0)
+    ratio = ratio.to(ratios).float()
     rounding = {"nvfp4": round_e2m1, "bf16": lambda v: v.bfloat16().float()}.get(form, round_e4m3)
     return rounding(ratio).flatten(-2), scale.expand_as(blocks).flatten(-2)
 
 
 class Layer:
-    """The layer of a case from `Case.generate` with SiLU, softmax routing and no biases."""
+    """The layer of a case from `Case.generate` with SiLU, softmax routing and no biases, or the
+    one expert behind a prefix."""
 
-    def __init__(self, case):
-        self.tensors = case.to_torch().tensors
-        self.form, self.act_form = case.metadata["format"], case.metadata["act_format"]
+    result = "y"
+
+    def __init__(self, case, prefix=""):
+        tensors = case.to_torch().tensors.items()
+        self.tensors = {n.removeprefix(prefix): t for n, t in tensors if n.startswith(prefix)}
+        self.form = case.metadata[f"{prefix}format"]
+        self.act_form = case.metadata[f"{prefix}act_format"]
+        if prefix:
+            ones = torch.ones(len(case["x"]), 1)
+            self.tensors |= {"topk_ids": 0 * ones.long(), "topk_weights": ones}
         self.top_k = int(case.metadata.get("top_k", 0))
-        self.matrices = {}
+        self.decoding, self.matrices, self.right = None, {}, None
 
     def matrix(self, name, expert):
         """Codes, their scales, and a global scale for each row."""
@@ -184,16 +229,20 @@ class Layer:
         return (codes * scale).to(style.operands)
 
     def gemm(self, operand, outer, name, expert, style):
-        key = name, expert, style.operands, style.late_scales, style.narrow_scales
-        if key not in self.matrices:
-            codes, scale, factor = self.matrix(name, expert)
-            self.matrices[key] = self.decoded(codes, scale, factor, style), factor.T
-        matrix, factor = self.matrices[key]
         wide = F64 if style.operands == F64 else F32
+        if self.decoding != style.decoding:
+            self.decoding, self.matrices = style.decoding, {}
+        if (name, expert) not in self.matrices:
+            codes, scale, factor = self.matrix(name, expert)
+            self.matrices[name, expert] = (
+                self.decoded(codes, scale, factor, style).to(wide),
+                factor.T,
+            )
+        matrix, factor = self.matrices[name, expert]
         pieces = (
             side.to(wide).split(style.chunk or side.shape[1], 1) for side in (operand, matrix)
         )
-        sums = sum(a @ b.T for a, b in zip(*pieces, strict=True))
+        sums = sum((a @ b.T).to(style.pieces).to(wide) for a, b in zip(*pieces, strict=True))
         return (sums * (factor * outer) if style.late_scales else sums).to(style.sums)
 
     def experts(self, operand, outer, name, ids, style):
@@ -207,29 +256,40 @@ class Layer:
         outer = self.tensors.get(f"{name}_input_scale", torch.ones(1)).max()
         if form is None:
             return (values / outer if style.late_scales else values).to(style.operands), outer
-        return self.decoded(*quantize(values, form, outer, style.reciprocal), outer, style), outer
+        ratios = BF16 if style.narrow_ratio and name == "w2" else F32
+        codes, scales = quantize(values, form, outer, style.reciprocal, ratios)
+        return self.decoded(codes, scales, outer, style), outer
 
-    def __call__(self, style, fault=None, requantize=True):
+    def __call__(self, style, fault=None, requantize=True, x=None):
         def at(place, tensor):
             return fault[1](tensor) if fault and fault[0] == place else tensor
 
         if "logits" in self.tensors:
-            logits, ids = at("logits", self.tensors["logits"]).topk(self.top_k)
-            weights = logits.float().softmax(-1)
+            logits = at("logits", self.tensors["logits"])
+            chosen, ids = logits.topk(self.top_k)
+            weights = chosen.float().softmax(-1)
+            if style.whole_softmax:
+                weights = logits.float().softmax(-1).to(style.weights).gather(-1, ids)
+                weights = weights / weights.sum(-1, keepdim=True)
         else:
             ids, weights = self.tensors["topk_ids"], self.tensors["topk_weights"]
         weights = at("weights", weights.to(style.weights))
-        x, outer = self.operand(self.tensors["x"], "w13", style, self.act_form)
+        x, outer = self.operand(self.tensors["x"] if x is None else x, "w13", style, self.act_form)
         x = at("x", x)[:, None].expand(*ids.shape, -1)
         gate, up = self.experts(x, outer, "w13", ids, style).to(style.activation).chunk(2, -1)
         gate, up = at("gate", gate), at("up", up)
         if style.tanh:
-            gated = gate * (0.5 * coarse(torch.tanh(0.5 * gate), 11) + 0.5)
+            activation = gate * (0.5 * coarse(torch.tanh(0.5 * gate), 11) + 0.5) * up
+        elif style.up_first:
+            activation = gate * up / (1 + torch.exp(-gate))
         else:
-            gated = functional.silu(gate)
+            activation = functional.silu(gate) * up
         form = self.act_form if requantize else None
-        h, outer = self.operand(at("a", gated * up), "w2", style, form)
-        rows = at("rows", self.experts(at("h", h), outer, "w2", ids, style))
+        h, outer = self.operand(at("a", activation), "w2", style, form)
+        h = at("h", h)
+        if style.early_weights:
+            h, weights = (h * weights[..., None]).to(h.dtype), torch.ones_like(weights)
+        rows = at("rows", self.experts(h, outer, "w2", ids, style))
         y = sum(
             (weights[:, k, None].float() * rows[:, k]).to(style.total) for k in range(ids.shape[1])
         )
@@ -237,5 +297,7 @@ class Layer:
 
     def size_of(self, fault):
         """How far the fault would move y if nothing were requantized."""
-        right, wrong = (self(Style(), each, requantize=False) for each in (None, fault))
-        return float((wrong - right).norm() / right.norm())
+        if self.right is None:
+            self.right = self(Style(), requantize=False)
+        wrong = self(Style(), fault, requantize=False)
+        return float((wrong - self.right).norm() / self.right.norm())

@@ -19,7 +19,7 @@
 static bool disturb(moebit_recomputation *run)
 {
     moebit_judge_step step = run->step;
-    bool scattered = step == MOEBIT_STEP_ACTIVATION || step == MOEBIT_STEP_NORM;
+    bool scattered = step != MOEBIT_STEP_REQUANTIZE;
     const char *name = step == MOEBIT_STEP_ACTIVATION   ? "gemm1"
                        : step == MOEBIT_STEP_REQUANTIZE ? "activation"
                                                         : "x";
@@ -39,6 +39,7 @@ static bool disturb(moebit_recomputation *run)
 static const moebit_fault_model perturbations[] = {
     PROBE(ACTIVATION, 0x1p-8f),  PROBE(ACTIVATION, -0x1p-8f), PROBE(REQUANTIZE, 0x1p-7f),
     PROBE(REQUANTIZE, -0x1p-7f), PROBE(NORM, 0x1p-7f),        PROBE(NORM, -0x1p-7f),
+    PROBE(QUANTIZE, 0x1p-9f),    PROBE(QUANTIZE, -0x1p-9f),
 };
 
 static bool probe_applies(const moebit_stage_result *result, const moebit_fault_model *perturbation)
@@ -46,6 +47,10 @@ static bool probe_applies(const moebit_stage_result *result, const moebit_fault_
     if (perturbation->steps == MOEBIT_AT(NORM))
         return result->last == MOEBIT_STEP_NORM &&
                moebit_result_format(result) != MOEBIT_FORMAT_NONE;
+    /* Other tokens are given, but latent ones are computed. */
+    if (perturbation->steps == MOEBIT_AT(QUANTIZE) &&
+        !moebit_file_find(result->inputs, "latent_w13"))
+        return false;
     /* Even without a quantizer behind it, since out.gemm1 may be narrower than what the kernel
      * used. */
     return result->judge->layer && perturbation->steps <= MOEBIT_BIT(result->last) &&
@@ -194,6 +199,12 @@ void moebit_hold_to_strict(const moebit_stage_result *result, moebit_assessment 
     coarse.numerics.gemm1_out = MOEBIT_GEMM1_OUT_BF16;
     coarse.numerics.intermediate = coarse.numerics.weights_type = MOEBIT_PRECISION_BF16;
     coarse.numerics.sigmoid = MOEBIT_SIGMOID_TANH_APPROX;
+    /* A case may state slices in BF16, and still have inputs that were made to expose them. */
+    if (moebit_numerics_in_force(&result->judge->stated, "stream_k_sum") == MOEBIT_PRECISION_BF16) {
+        fine.numerics.stream_k_sum = MOEBIT_PRECISION_F32;
+        coarse.numerics.stream_k_sum = MOEBIT_PRECISION_BF16;
+        coarse.numerics.stream_k1 = coarse.numerics.stream_k2 = MOEBIT_STREAM_K_64;
+    }
     moebit_recomputation first, second;
     bool strict = moebit_recompute(result, &fine, &first);
     strict = moebit_recompute(result, &coarse, &second) && strict;

@@ -128,11 +128,23 @@ static float median_of(const moebit_stage_result *result, const moebit_assessmen
     return moebit_median(work, count);
 }
 
+/* A fault may lie in what is left, may be taken for flips, and may cancel the kernel's roundings.
+ */
+static float hidden_in(const moebit_assessment *assessment, int64_t row, float floor)
+{
+    const moebit_allowance *allowed = &assessment->allowances[row];
+    const moebit_row_error *raw = &assessment->row_errors[row];
+    const float sloped = fabsf(raw->slope - 1) + allowed->distance;
+    return fminf(raw->distance + floor,
+                 fmaxf(fmaxf(HIDDEN * allowed->distance, sloped), allowed->unseen));
+}
+
 /* In a large layer, only the furthest rows have been examined. Another is no further than one that
  * passed, or else is held to what flips add to the examined ones. */
 static moebit_verdict judge_rows(const moebit_stage_result *result, moebit_assessment *assessment,
                                  bool explained)
 {
+    const float floor = assessment->worst > 0 ? floor_of(result) : 0;
     float passed = 0;
     bool doubtful = false;
     for (int64_t row = 0; row < result->rows; row++) {
@@ -144,15 +156,16 @@ static moebit_verdict judge_rows(const moebit_stage_result *result, moebit_asses
         doubtful |= allowed->excess > 1;
         passed = assessment->wrong[row] ? passed : fmaxf(passed, raw);
         assessment->hidden =
-            fmaxf(assessment->hidden, explained ? fminf(raw, HIDDEN * allowed->distance) : left);
-        doubtful |= explained && left > MOST_HIDDEN;
+            fmaxf(assessment->hidden, explained ? hidden_in(assessment, row, floor) : left + floor);
+        doubtful |=
+            (explained || moebit_file_find(result->inputs, "latent_w13")) && left > MOST_HIDDEN;
     }
     for (int64_t row = 0; explained && row < result->rows; row++) {
         float raw = assessment->row_errors[row].distance;
         if (assessment->allowances[row].examined)
             continue;
         assessment->wrong[row] |= raw > fmaxf(passed, UNSEEN * assessment->noise);
-        assessment->hidden = fmaxf(assessment->hidden, raw);
+        assessment->hidden = fmaxf(assessment->hidden, raw + floor);
     }
     return doubtful ? MOEBIT_VERDICT_UNDECIDED : MOEBIT_VERDICT_CONSISTENT;
 }

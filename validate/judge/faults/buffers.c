@@ -73,7 +73,7 @@ static bool lose_fitting_contributions(moebit_recomputation *run)
     const float *actual = result->actual.data;
     moebit_tensor rows = moebit_edit(run, "gemm2");
     int64_t slots = moebit_tensor_rows(&rows) / result->tokens, cols = result->cols;
-    int64_t lost = 0, kept = 0;
+    int64_t width = moebit_tensor_cols(&rows), lost = 0, kept = 0;
     float *error = moebit_pool_take(run->judge, &run->pool, cols, sizeof *error);
     for (int64_t token = 0; y && rows.data && error && token < result->tokens; token++) {
         double gains[MOEBIT_MAX_SLOTS];
@@ -85,8 +85,8 @@ static bool lose_fitting_contributions(moebit_recomputation *run)
         for (int64_t slot = 0; slot < run->contributions.shape[0]; slot++) {
             bool gone = fabs(gains[slot] + 1) < 1.0 / 3;
             if (gone)
-                memset((uint16_t *)rows.data + (token * slots + slot) * cols, 0,
-                       (size_t)cols * sizeof(uint16_t));
+                memset((uint16_t *)rows.data + (token * slots + slot) * width, 0,
+                       (size_t)width * sizeof(uint16_t));
             lost += gone;
             kept += !gone && (gains[slot] != 0 || result->row_errors[token].slope != 0);
         }

@@ -10,39 +10,60 @@
 #define SWEEPS 6                   /* contributions are nearly orthogonal */
 #define COLUMNS_PER_CONTRIBUTION 8 /* with fewer, anything could be fitted */
 
-/* Sums with the rows of one slot alone, less the sum with none. */
-static bool split_sum(moebit_recomputation *run)
+/* The sum with the rows of one slot alone, or for -1 with none, as F32; NULL if there is none. */
+static const float *sum_of_slot(moebit_recomputation *run, const moebit_file *given,
+                                moebit_tensor all, int64_t slot, moebit_pool *pool)
 {
     moebit_judge_state *judge = run->judge;
+    moebit_tensor rows = moebit_new_tensor(judge, pool, all), y = {0};
+    const int64_t routes = moebit_tensor_rows(&all), slots = routes / run->result->tokens;
+    const size_t bytes = (size_t)moebit_tensor_cols(&all) * moebit_dtype_size(all.dtype);
+    for (int64_t route = slot; rows.data && slot >= 0 && route < routes; route += slots)
+        memcpy((char *)rows.data + (size_t)route * bytes,
+               (const char *)all.data + (size_t)route * bytes, bytes);
+    moebit_file *inputs = moebit_alias(judge, given), *results = NULL;
+    MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
+    moebit_put_tensor(judge, inputs, "gemm2", rows);
+    if (moebit_recompute_step(run, inputs, results))
+        y = moebit_widened(judge, pool, moebit_tensor_named(judge, results, "out.y"));
+    moebit_file_close(results);
+    moebit_file_close(inputs);
+    return y.data;
+}
+
+static bool has_a_row_for_each_route(const moebit_recomputation *run)
+{
+    moebit_tensor all = moebit_input(run, "gemm2"), ids = moebit_input(run, "topk_ids");
+    int64_t slots = moebit_tensor_cols(&ids) + moebit_count_key(run->inputs, "num_shared_experts");
+    return moebit_tensor_rows(&all) == slots * run->result->tokens &&
+           moebit_count_key(run->inputs, "tile_tokens_dim") == 0;
+}
+
+/* It keeps the terms' directions, but not their sizes. */
+static bool normalizes_the_sum(const moebit_recomputation *run)
+{
+    return moebit_file_find(run->inputs, "latent_out_norm_weight");
+}
+
+static bool split_sum(moebit_recomputation *run)
+{
     const moebit_stage_result *result = run->result;
     moebit_tensor all = moebit_input(run, "gemm2"), ids = moebit_input(run, "topk_ids");
     int64_t top_k = moebit_tensor_cols(&ids), count = result->tokens * result->cols;
-    int64_t slots = top_k + moebit_count_key(run->inputs, "num_shared_experts");
-    if (moebit_count_elements(&all) != slots * count ||
-        moebit_count_key(run->inputs, "tile_tokens_dim") != 0)
+    if (!has_a_row_for_each_route(run) || normalizes_the_sum(run))
         return false;
-    moebit_tensor rows = moebit_edit(run, "gemm2");
     run->contributions = moebit_new_tensor(
-        judge, &run->pool,
+        run->judge, &run->pool,
         moebit_tensor_3d(NULL, MOEBIT_DTYPE_F32, top_k, result->tokens, result->cols));
-    size_t bytes = (size_t)result->cols * moebit_dtype_size(rows.dtype);
-    const float *rest = NULL;
-    for (int64_t slot = -1; run->contributions.data && slot < top_k; slot++) {
-        memset(rows.data, 0, moebit_count_bytes(&rows));
-        for (int64_t route = slot; slot >= 0 && route < result->tokens * slots; route += slots)
-            memcpy((char *)rows.data + (size_t)route * bytes,
-                   (const char *)all.data + (size_t)route * bytes, bytes);
-        if (!moebit_recompute_step(run, run->inputs, run->results))
-            return false;
-        moebit_tensor y = moebit_tensor_named(judge, run->results, "out.y");
-        if (slot < 0)
-            rest = moebit_widened(judge, &run->pool, y).data;
-        for (int64_t i = 0; rest && slot >= 0 && i < count; i++)
-            ((float *)run->contributions.data)[slot * count + i] =
-                (float)moebit_element_value(&y, i) - rest[i];
+    const float *rest = sum_of_slot(run, run->inputs, all, -1, &run->pool), *y = rest;
+    for (int64_t slot = 0; y && slot < top_k; slot++) {
+        moebit_pool pool = {0};
+        y = sum_of_slot(run, run->inputs, all, slot, &pool);
+        for (int64_t i = 0; y && i < count; i++)
+            ((float *)run->contributions.data)[slot * count + i] = y[i] - rest[i];
+        moebit_pool_release(&pool);
     }
-    moebit_put_tensor(judge, run->inputs, "gemm2", all);
-    return true;
+    return y != NULL;
 }
 
 const moebit_fault_model moebit_split_sum = {.steps = MOEBIT_AT(FINALIZE), .before = split_sum};
@@ -52,7 +73,8 @@ typedef struct survey {
     moebit_recomputation *run;
     int64_t *tokens, token_count;
     int64_t routed, experts, top_k;
-    float *rows; /* [token_count, experts, cols] */
+    float *rows;       /* [token_count, experts, cols] */
+    const float *rest; /* [tokens, cols]: the sum without any of them */
     /* Of the token that is being fitted. */
     float *work; /* [experts, cols] */
     int64_t taken[MOEBIT_MAX_SLOTS], taken_count;
@@ -63,12 +85,31 @@ static bool weights_the_input(const moebit_recomputation *run)
     return moebit_choice_key(run->inputs, "router_weight_on_input", "router_weight_on_input", 0);
 }
 
+/* Keeps a slot's rows as an expert's. Latent ones go through `summed`, which has weights of 1. */
+static bool keep_rows(const survey *of, const moebit_file *summed, moebit_tensor rows, int64_t slot,
+                      int64_t expert)
+{
+    const moebit_stage_result *result = of->run->result;
+    const int64_t cols = result->cols, slots = moebit_tensor_rows(&rows) / result->tokens;
+    const bool latent = moebit_file_find(summed, "latent_w2");
+    moebit_pool pool = {0};
+    const float *y = latent ? sum_of_slot(of->run, summed, rows, slot, &pool) : NULL;
+    const bool done = latent ? y != NULL : rows.data != NULL;
+    for (int64_t i = 0; done && i < of->token_count; i++)
+        for (int64_t col = 0, token = of->tokens[i]; col < cols; col++)
+            of->rows[(i * of->experts + expert) * cols + col] =
+                latent ? y[token * cols + col] - of->rest[token * cols + col]
+                       : (float)moebit_element_value(&rows, (token * slots + slot) * cols + col);
+    moebit_pool_release(&pool);
+    return done;
+}
+
 /* Runs the experts on those tokens, K at a time. */
 static bool run_every_expert(const survey *of)
 {
     moebit_recomputation *run = of->run;
     moebit_judge_state *judge = run->judge;
-    int64_t cols = run->result->cols, slots = of->top_k + of->experts - of->routed;
+    int64_t slots = of->top_k + of->experts - of->routed;
     moebit_file *inputs = moebit_case_up_to_gemm2(run), *results = NULL;
     MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
     moebit_tensor ids = moebit_widened(judge, &run->pool, moebit_input(run, "topk_ids"));
@@ -76,6 +117,8 @@ static bool run_every_expert(const survey *of)
     moebit_tensor ones = moebit_widened(judge, &run->pool, moebit_input(run, "topk_weights"));
     for (int64_t i = 0; ones.data && i < moebit_count_elements(&ones); i++)
         ((float *)ones.data)[i] = 1;
+    moebit_file *summed = moebit_alias(judge, run->inputs);
+    moebit_put_tensor(judge, summed, "topk_weights", ones);
     if (!weights_the_input(run))
         moebit_put_tensor(judge, inputs, "topk_weights", ones);
     bool done = moebit_judge_ok(judge);
@@ -87,14 +130,12 @@ static bool run_every_expert(const survey *of)
                 (int32_t)(first + i % count);
         done = moebit_recompute_step(run, inputs, results);
         moebit_tensor rows = moebit_tensor_named(judge, results, "out.gemm2");
-        for (int64_t i = 0; done && rows.data && i < of->token_count * slots; i++) {
-            int64_t slot = i % slots, route = of->tokens[i / slots] * slots + slot;
-            int64_t expert = slot < of->top_k ? first + slot : of->experts - slots + slot;
-            for (int64_t col = 0; (slot < count || slot >= of->top_k) && col < cols; col++)
-                of->rows[(i / slots * of->experts + expert) * cols + col] =
-                    (float)moebit_element_value(&rows, route * cols + col);
-        }
+        for (int64_t slot = 0; done && slot < slots; slot++)
+            if (slot < count || slot >= of->top_k)
+                done = keep_rows(of, summed, rows, slot,
+                                 slot < of->top_k ? first + slot : of->experts - slots + slot);
     }
+    moebit_file_close(summed);
     moebit_file_close(results);
     moebit_file_close(inputs);
     return done;
@@ -179,18 +220,26 @@ typedef struct terms {
     char example[96];
 } terms;
 
+/* What the experts have added to a stored token. */
+static float *stored_sum(const survey *of, int64_t token, float *sum)
+{
+    const moebit_stage_result *result = of->run->result;
+    for (int64_t col = 0, at = token * result->cols; col < result->cols; col++, at++)
+        sum[col] = ((const float *)result->actual.data)[at] - of->rest[at];
+    return sum;
+}
+
 static void examine_terms(const survey *of, int64_t token, const float *rows, terms *found)
 {
     const moebit_stage_result *result = of->run->result;
     int64_t cols = result->cols, routed = 0;
-    float *left = memcpy(of->work, (const float *)result->actual.data + token * cols,
-                         (size_t)cols * sizeof *left);
+    float *left = stored_sum(of, token, of->work);
     double gains[MOEBIT_MAX_SLOTS] = {0};
     for (int64_t i = 0; i < SWEEPS * of->taken_count; i++)
         gains[i % of->taken_count] +=
             take_out(left, rows + of->taken[i % of->taken_count] * cols, cols);
     moebit_tensor weights = moebit_input(of->run, "topk_weights");
-    bool scaled = weights_the_input(of->run) ||
+    bool scaled = weights_the_input(of->run) || normalizes_the_sum(of->run) ||
                   moebit_flag_key(of->run->inputs, "apply_routed_scale_to_output", false);
     for (int64_t i = 0; i < of->taken_count; i++) {
         routed += of->taken[i] < of->routed;
@@ -236,8 +285,6 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
     const moebit_stage_result *result = run->result;
     if (!judge->layer || result->first > MOEBIT_STEP_GEMM1 || strcmp(result->name, "out.y") != 0)
         return false;
-    if (moebit_file_find(run->inputs, "latent_w2")) /* y is then no sum of the experts' rows */
-        return false;
     moebit_tensor ids = moebit_input(run, "topk_ids");
     survey of = {run, .routed = moebit_expert_count(judge, result->inputs),
                  .top_k = moebit_tensor_cols(&ids)};
@@ -252,7 +299,10 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
     of.rows = moebit_pool_take(judge, &run->pool, of.token_count * each, sizeof *of.rows);
     of.work = moebit_pool_take(judge, &run->pool, each, sizeof *of.work);
     float *left = moebit_pool_take(judge, &run->pool, cols, sizeof *left);
-    if (!left || of.token_count == 0 || of.top_k == 0 || !run_every_expert(&of))
+    if (!left || of.token_count == 0 || of.top_k == 0)
+        return false;
+    of.rest = sum_of_slot(run, run->inputs, moebit_input(run, "gemm2"), -1, &run->pool);
+    if (!of.rest || !run_every_expert(&of))
         return false;
 
     float *y = moebit_edit_result(run, "out.y").data;
@@ -260,8 +310,7 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
     for (int64_t i = 0; y && i < of.token_count; i++) {
         int64_t token = of.tokens[i];
         const float *actual = (const float *)result->actual.data + token * cols;
-        memcpy(left, actual, (size_t)cols * sizeof *left);
-        bool foreign = pursue(&of, token, of.rows + i * each, left);
+        bool foreign = pursue(&of, token, of.rows + i * each, stored_sum(&of, token, left));
         if (!(foreign || run->unpredicted[token]) ||
             sqrt(dot(left, left, cols) / (double)cols) >
                 MOST_LEFT * result->row_errors[token].distance * result->row_errors[token].rms)

@@ -16,9 +16,9 @@ extern const moebit_fault_model moebit_scale_faults[], moebit_quantizer_faults[]
     moebit_block_scale_faults[], moebit_kernel_layout_faults[], moebit_router_faults[],
     moebit_shared_faults[], moebit_stream_k_faults[], moebit_marlin_faults[];
 
-/* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. The last two
- * settle those of the scales the other way. */
-extern const moebit_fault_model moebit_tie_probes[4];
+/* Not faults: the tokens' quantizer settles its doubtful ties upwards, and downwards. The next two
+ * settle those of the scales the other way, and the last two those of the scales alone. */
+extern const moebit_fault_model moebit_tie_probes[6];
 
 /* expert_fit.c. Not a fault: leaves what each routed slot adds to out.y in the recomputation's
  * `contributions`, as F32 [K, T, H]. */

@@ -5,6 +5,8 @@
 #define E4M3_OVERFLOW 464.0f /* from here on, rounding gives more than 448 */
 #define E2M1_OVERFLOW 7.0f
 #define TIE_SLOP 0x1p-22f
+#define ROUNDED_SLOP 0x1.4p-7f /* of tokens that were computed in BF16, */
+#define ROUNDED_REACH 0.005f   /* and of their RMS */
 
 typedef enum flaw {
     UNCLAMPED_SCALE,
@@ -20,6 +22,8 @@ typedef enum flaw {
     LEANS_DOWN,
     ELEMENTS_UP, /* and the scale down */
     ELEMENTS_DOWN,
+    SCALE_UP, /* and the elements neither way */
+    SCALE_DOWN,
 } flaw;
 
 typedef struct quantizer {
@@ -27,6 +31,8 @@ typedef struct quantizer {
     flaw flaw;
     bool fp4;
     float largest;
+    float slop;  /* how far from a tie a value may go either way */
+    float reach; /* and further in this row, in its own units, if the values are sums */
 } quantizer;
 
 static float magnitude_of(const quantizer *q, uint32_t code)
@@ -60,6 +66,8 @@ static uint32_t flawed_code(const quantizer *q, float value, uint32_t code)
     case LEANS_DOWN:
     case ELEMENTS_UP:
     case ELEMENTS_DOWN:
+    case SCALE_UP:
+    case SCALE_DOWN:
         break;
     }
     return code;
@@ -86,20 +94,26 @@ static bool lean_block(const quantizer *q, const float *x, float encode, int64_t
 {
     const moebit_blocks *out = &q->out;
     int64_t count = moebit_least(out->block, out->cols - first);
-    float slop = q->flaw == LEANS_UP || q->flaw == ELEMENTS_UP ? 2 * TIE_SLOP : -2 * TIE_SLOP;
-    float lean = 1 + slop, scale_lean = q->flaw >= ELEMENTS_UP ? 1 - slop : lean, amax = 0;
+    const int elements = (q->flaw == LEANS_UP || q->flaw == ELEMENTS_UP) -
+                         (q->flaw == LEANS_DOWN || q->flaw == ELEMENTS_DOWN);
+    const bool scale_up = q->flaw == LEANS_UP || q->flaw == ELEMENTS_DOWN || q->flaw == SCALE_UP;
+    float lean = 1 + (float)elements * q->slop, scale_lean = 1 + (scale_up ? q->slop : -q->slop),
+          amax = 0;
     for (int64_t i = 0; i < count; i++)
         amax = fmaxf(amax, fabsf(x[i]));
     float wanted = amax * encode / q->largest;
-    bool rescaled = out->format == MOEBIT_FORMAT_NVFP4 &&
-                    moebit_e4m3_encode(wanted * lean) != moebit_e4m3_encode(wanted / lean);
+    bool rescaled =
+        out->format == MOEBIT_FORMAT_NVFP4 &&
+        moebit_e4m3_encode(wanted * scale_lean) != moebit_e4m3_encode(wanted / scale_lean);
     if (rescaled)
         rescale(q, moebit_block_of(out, row, first), amax * encode * scale_lean);
     float scale = moebit_block_scale(out, row, first);
-    bool exact = ((moebit_bits(encode) | moebit_bits(scale)) & ~MOEBIT_INF_BITS) == 0;
+    bool exact = q->slop < ROUNDED_SLOP &&
+                 ((moebit_bits(encode) | moebit_bits(scale)) & ~MOEBIT_INF_BITS) == 0;
     bool changed = rescaled;
     for (int64_t i = 0; scale != 0 && (rescaled || !exact) && i < count; i++) {
-        float value = x[i] * encode / scale * lean;
+        float size = fmaxf(fabsf(x[i]) + (float)elements * q->reach, 0);
+        float value = copysignf(size, x[i]) * encode / scale * lean;
         uint32_t code = q->fp4 ? moebit_e2m1_encode(value) : moebit_e4m3_encode(value);
         changed |= code != moebit_code_at(out, row, first + i);
         moebit_put_code(out, row, first + i, code);
@@ -179,6 +193,14 @@ static moebit_tensor source_of(moebit_recomputation *run, int64_t rows)
     return weighted;
 }
 
+static float rms_of(const float *values, int64_t count)
+{
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += (double)values[i] * values[i];
+    return (float)sqrt(sum / (double)count);
+}
+
 static bool spoil(moebit_recomputation *run)
 {
     moebit_judge_state *judge = run->judge;
@@ -191,8 +213,11 @@ static bool spoil(moebit_recomputation *run)
     int layout = layer ? 0 : moebit_choice_key(run->inputs, "scale_layout", "scale_layout", 0);
     quantizer q = {
         moebit_blocks_named(judge, run->results, tokens ? "out.x" : "out.h", format, layout),
-        (flaw)moebit_parameter_of(run), moebit_is_fp4(format),
-        moebit_is_fp4(format) ? MOEBIT_E2M1_MAX : MOEBIT_E4M3_MAX};
+        (flaw)moebit_parameter_of(run),
+        moebit_is_fp4(format),
+        moebit_is_fp4(format) ? MOEBIT_E2M1_MAX : MOEBIT_E4M3_MAX,
+        run->result->rounded_tokens ? ROUNDED_SLOP : 2 * TIE_SLOP,
+        0};
     moebit_tensor x = source_of(run, q.out.rows);
     if (!x.data || moebit_count_elements(&x) != q.out.rows * q.out.cols)
         return false;
@@ -209,6 +234,8 @@ static bool spoil(moebit_recomputation *run)
                                 : 1;
         if (moebit_present(&q.out.token_scale))
             encode = 1 / (float)moebit_element_value(&q.out.token_scale, row);
+        if (run->result->rounded_tokens)
+            q.reach = ROUNDED_REACH * rms_of((float *)x.data + row * q.out.cols, q.out.cols);
         bool spoilt = false;
         for (int64_t col = 0; expert >= 0 && col < q.out.cols; col += q.out.block)
             spoilt |= (q.flaw >= LEANS_UP ? lean_block : spoil_block)(
@@ -247,11 +274,13 @@ static bool reformat(moebit_recomputation *run)
             text, MOEBIT_FAULT_FLIPS_CODES                                                      \
     }
 
-const moebit_fault_model moebit_tie_probes[4] = {
+const moebit_fault_model moebit_tie_probes[6] = {
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_UP},
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = LEANS_DOWN},
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = ELEMENTS_UP},
     {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = ELEMENTS_DOWN},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = SCALE_UP},
+    {.steps = MOEBIT_AT(QUANTIZE), .after = spoil, .parameter = SCALE_DOWN},
 };
 
 const moebit_fault_model moebit_quantizer_faults[] = {

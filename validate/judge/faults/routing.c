@@ -141,7 +141,7 @@ static bool leave_bias_unweighted(moebit_recomputation *run)
     moebit_judge_state *judge = run->judge;
     moebit_tensor bias = moebit_input(run, "w2_bias"), ids = moebit_input(run, "topk_ids");
     moebit_tensor weights = moebit_input(run, "topk_weights");
-    if (!judge->layer || !bias.data)
+    if (!judge->layer || !bias.data || moebit_file_find(run->inputs, "latent_w2"))
         return false;
     moebit_tensor y = moebit_edit_result(run, "out.y");
     int64_t hidden = moebit_tensor_cols(&y), top_k = moebit_tensor_cols(&ids);

@@ -142,6 +142,7 @@ int64_t moebit_list_doubts(const moebit_trace *trace, int64_t route, const float
             double size = sizes[doubt.channel];
             element of = {moebit_is_fp4(h->format), trace->units[route] * trace->activation[at],
                           trace->units[route] * trace->spread[at], trace->decoded[at]};
+            noise->spread += isfinite(of.spread) ? size * pow(of.spread, 2) : 0;
             of.spread = hypotf(of.spread, drift * of.wanted);
             drifted += size * pow(USUAL * drift * of.ours, 2);
             if (!moebit_is_quantized(h->format))

@@ -52,10 +52,9 @@ static bool measure_factors(moebit_down *down)
 }
 
 /* A layer of that expert alone is prepared, which undoes whatever layout the case has. */
-static moebit_weights *plain_expert(const moebit_down *down, int32_t expert)
+static moebit_weights *plain_expert(moebit_judge_state *judge, moebit_context *plain,
+                                    const moebit_file *whole, int32_t expert, int64_t hidden)
 {
-    moebit_judge_state *judge = down->trace->result.judge;
-    const moebit_file *whole = down->trace->result.inputs;
     moebit_file *alone = NULL, *results = NULL;
     MOEBIT_JUDGE_CALL(judge, moebit_case_create("moe", NULL, &alone, judge->error));
     MOEBIT_JUDGE_CALL(judge, moebit_file_create(&results, judge->error));
@@ -82,9 +81,9 @@ static moebit_weights *plain_expert(const moebit_down *down, int32_t expert)
     moebit_put_tensor(judge, alone, "topk_weights", moebit_tensor_2d(&one, MOEBIT_DTYPE_F32, 1, 1));
     moebit_put_tensor(
         judge, alone, "x",
-        moebit_new_tensor(judge, &pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, 1, down->cols)));
+        moebit_new_tensor(judge, &pool, moebit_tensor_2d(NULL, MOEBIT_DTYPE_BF16, 1, hidden)));
     moebit_weights *weights = NULL;
-    MOEBIT_JUDGE_CALL(judge, moebit_runner_execute(down->plain, alone,
+    MOEBIT_JUDGE_CALL(judge, moebit_runner_execute(plain, alone,
                                                    &(moebit_runner_options){.prepared = &weights},
                                                    results, judge->error));
     moebit_file_close(results);
@@ -93,16 +92,35 @@ static moebit_weights *plain_expert(const moebit_down *down, int32_t expert)
     return weights;
 }
 
+static moebit_context *plain_context(moebit_judge_state *judge)
+{
+    moebit_context_config config;
+    moebit_context_defaults(&config, sizeof config);
+    config.backend = MOEBIT_BACKEND_REF;
+    moebit_context *context = NULL;
+    MOEBIT_JUDGE_CALL(judge, moebit_context_create(&config, &context, judge->error));
+    return context;
+}
+
+const float *moebit_read_w2(moebit_judge_state *judge, const moebit_file *inputs, int64_t rows,
+                            int64_t cols)
+{
+    moebit_context *plain = plain_context(judge);
+    moebit_weights *weights = plain_expert(judge, plain, inputs, 0, rows);
+    float *matrix = moebit_pool_take(judge, &judge->pool, rows * cols, sizeof *matrix);
+    if (matrix)
+        moebit_decode_w2(weights, matrix);
+    moebit_weights_destroy(plain, weights);
+    moebit_context_destroy(plain);
+    return matrix;
+}
+
 bool moebit_down_open(moebit_down *down, moebit_trace *trace)
 {
     moebit_judge_state *judge = trace->result.judge;
     moebit_pool *pool = &trace->run.pool;
     int64_t cols = trace->result.cols;
-    *down = (moebit_down){trace, .cols = cols};
-    moebit_context_config config;
-    moebit_context_defaults(&config, sizeof config);
-    config.backend = MOEBIT_BACKEND_REF;
-    MOEBIT_JUDGE_CALL(judge, moebit_context_create(&config, &down->plain, judge->error));
+    *down = (moebit_down){trace, plain_context(judge), .cols = cols};
     moebit_tensor rows = moebit_tensor_named(judge, trace->run.results, "out.gemm2");
     if (moebit_count_elements(&rows) != trace->routes * cols)
         return false;
@@ -135,7 +153,8 @@ float moebit_down_read(moebit_down *down, int64_t route)
     if (trace->experts[route] < 0 || down->factors[route] == 0)
         return 0;
     int64_t channels = trace->channels;
-    moebit_weights *weights = plain_expert(down, (int32_t)trace->experts[route]);
+    moebit_weights *weights = plain_expert(judge, down->plain, trace->result.inputs,
+                                           (int32_t)trace->experts[route], down->cols);
     moebit_pool pool = {0};
     float *terms = moebit_pool_take(judge, &pool, channels, sizeof *terms);
     if (terms)

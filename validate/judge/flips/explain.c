@@ -2,14 +2,12 @@
  * may have left then. */
 #include "validate/judge/assessment.h"
 #include "validate/judge/flips/flips.h"
+#include "validate/judge/flips/parts.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* Relative to the largest of a row, its terms and their products. Operands, rows and weights in
- * BF16 give 0.004 together, and each addition in BF16 gives 0.0017. */
-#define ROUNDINGS 0.006
-#define ADDITION 0.002
+#define ADDITION 0.002 /* in BF16, which gives 0.0017 */
 #define H_ROUNDINGS 0.002
 #define CHANCE 3.0 /* standard errors */
 #define PEAK 6.0f  /* the largest of many errors, against their RMS */
@@ -23,6 +21,8 @@
 #define MOST_OF_TIES \
     0.25f             /* that ties in x leave when they are settled amiss; such a row is in doubt */
 #define TELLING 0.75f /* of a distance is left, at most, by flips that are no chance */
+#define MOST_SLOPE 0.016 /* from scales and weights in BF16 */
+#define UNSEEN 1.4 /* spreads, by which activations may move for their flips to cost as usual */
 #define LEAST_COLS 64
 #define MOST_COST 0.4      /* of the flips, on average and for each column */
 #define HOPELESS 0.9f      /* a distance that no flips account for */
@@ -36,6 +36,7 @@ typedef struct explainer {
     moebit_trace trace;
     moebit_down down;
     bool linear;   /* the rows come after GEMM2; otherwise they are h */
+    bool partial;  /* the error may hold the flips of another part */
     int64_t slots; /* routes in a row */
     moebit_doubt *doubts;
     float *error; /* of one row, in units of its RMS */
@@ -43,8 +44,8 @@ typedef struct explainer {
     float *reach; /* by column: the root sum of squares of what is added up in it */
 } explainer;
 
-/* A norm is not linear, and a further quantizer has flips of its own. */
-static bool is_explainable(const moebit_stage_result *result, const moebit_numerics *numerics)
+/* A further quantizer has flips of its own. */
+bool moebit_has_plain_flips(const moebit_stage_result *result, const moebit_numerics *numerics)
 {
     const moebit_judge_state *judge = result->judge;
     bool quantizes_sums =
@@ -54,13 +55,8 @@ static bool is_explainable(const moebit_stage_result *result, const moebit_numer
         result->last == MOEBIT_STEP_FINALIZE &&
         (moebit_numerics_in_force(numerics, "combine_dtype") != MOEBIT_COMBINE_DTYPE_BF16 ||
          (judge->split && moebit_flag_key(judge->split, "fp8_combine", false)));
-    bool other_parts =
-        moebit_file_find(result->inputs, "latent_w2") ||
-        moebit_is_quantized(moebit_choice_key(result->inputs, "shared_act_format", "format", 0));
-    quantizes_rows |= other_parts && result->last == MOEBIT_STEP_FINALIZE;
     return judge->layer && result->first <= MOEBIT_STEP_REQUANTIZE &&
-           result->last >= MOEBIT_STEP_REQUANTIZE && strcmp(result->name, "out.norm") != 0 &&
-           !quantizes_sums && !quantizes_rows;
+           result->last >= MOEBIT_STEP_REQUANTIZE && !quantizes_sums && !quantizes_rows;
 }
 
 static void copy_directions(explainer *with, moebit_doubt *doubts, int64_t count, float gain,
@@ -123,6 +119,11 @@ static double smooth_variance(const moebit_noise *noise)
 }
 
 /* Flips that a correct kernel makes now and then are a fault if there are too many of them. */
+static double most_cost(const moebit_noise *noise)
+{
+    return USUAL_COSTS * noise->cost + COST_CHANCE * sqrt(noise->cost) + RARE_COST;
+}
+
 static moebit_allowance count_flips(const explainer *with, int64_t count, const moebit_noise *noise)
 {
     moebit_allowance found = {.examined = true};
@@ -134,9 +135,27 @@ static moebit_allowance count_flips(const explainer *with, int64_t count, const 
         found.changed |= doubts[i].change != 0;
         cost += doubts[i].cost + doubts[i].scale_costs[doubts[i].scale];
     }
-    found.excess =
-        (float)(cost / (USUAL_COSTS * noise->cost + COST_CHANCE * sqrt(noise->cost) + RARE_COST));
+    found.excess = found.cost = (float)(cost / most_cost(noise));
     return found;
+}
+
+/* Flips go either way, but a factor on the row may have been taken for many that all go one way.
+ * Gives the slope of the whole error over what roundings and flips of those sizes may give it. */
+static float slope_excess(const explainer *with, int64_t count, const moebit_noise *noise,
+                          const float *expected, float rms)
+{
+    const int64_t cols = with->result->cols;
+    const double whole = (double)rms * (double)cols;
+    double slope = moebit_dot_floats(with->error, expected, cols) / whole;
+    double variance = sqrt(noise->smooth_squares) / (double)cols;
+    for (const moebit_doubt *at = with->doubts; at < with->doubts + count; at++) {
+        double part = at->change != 0
+                          ? at->change * moebit_dot_floats(at->direction, expected, cols) / whole
+                          : 0;
+        slope += part;
+        variance += part * part;
+    }
+    return (float)(fabs(slope) / hypot(MOST_SLOPE, CHANCE * sqrt(variance)));
 }
 
 static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
@@ -149,6 +168,11 @@ static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
     load_error(with, row, expected, rms);
     moebit_fit_doubts(with->doubts, count, with->error, cols);
     moebit_allowance found = count_flips(with, count, &noise);
+    found.excess = found.cost =
+        fmaxf(found.cost, slope_excess(with, count, &noise, expected + row * cols, rms));
+    /* The flips of a shift cost as its square. */
+    found.unseen = (float)(UNSEEN * sqrt(noise.spread / (double)cols * most_cost(&noise) /
+                                         fmax(noise.cost, RARE_COST)));
     moebit_pool_release(&pool);
 
     double basis = 0, largest = 0;
@@ -157,7 +181,7 @@ static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
         basis += (double)with->reach[col] / (double)cols;
         largest = fmax(largest, fabsf(with->error[col]) / sqrtf(fmaxf(size, 1)));
     }
-    double roundings = pow(ROUNDINGS, 2) + pow(ADDITION, 2) * (double)with->slots;
+    double roundings = pow(MOEBIT_ROUNDINGS, 2) + pow(ADDITION, 2) * (double)with->slots;
     roundings *= fmax(basis, 1) * (1 + CHANCE * sqrt(2 / (double)cols));
     /* Too few columns do not tell the flips apart. */
     double unfitted = cols < LEAST_COLS || noise.cost > MOST_COST * (double)cols ? noise.flips : 0;
@@ -187,7 +211,7 @@ static moebit_allowance explain_h(explainer *with, int64_t route, float rms)
 
 static bool is_within(const moebit_assessment *assessment, int64_t row)
 {
-    return assessment->allowances[row].excess <= 1 && !assessment->allowances[row].peaked;
+    return moebit_is_within(&assessment->allowances[row]);
 }
 
 /* A second look at a row stands only if it leaves less. */
@@ -209,7 +233,8 @@ static void explain_row(explainer *with, int64_t row)
         return;
     assessment->allowances[row] = found;
     /* Beside a fault, flips that account for little are chance, and would blur its shape. */
-    bool flipped = found.changed && (found.excess <= 1 || left < TELLING * raw.distance);
+    bool flipped =
+        found.changed && (with->partial || found.excess <= 1 || left < TELLING * raw.distance);
     float *explained = assessment->explained.data;
     for (int64_t col = 0, at = row * cols; col < cols; col++, at++)
         explained[at] = flipped && isfinite(actual[at] - expected[at])
@@ -225,27 +250,22 @@ static bool needs_explaining(const moebit_assessment *assessment, int64_t row)
     return (raw->distance > floor || raw->peak > PEAK * floor) && !raw->nonfinite && raw->rms > 0;
 }
 
-typedef struct ranked_row {
-    float distance;
-    int64_t row;
-} ranked_row;
-
 static int by_falling_distance(const void *a, const void *b)
 {
-    const ranked_row *left = a, *right = b;
+    const moebit_ranked_row *left = a, *right = b;
     return left->distance != right->distance ? (left->distance < right->distance ? 1 : -1)
                                              : (left->row < right->row ? -1 : 1);
 }
 
 /* The rows that are worth the work, the furthest first, and their tokens. */
-static int64_t choose_rows(const explainer *with, ranked_row *rows, bool *focus)
+static int64_t choose_rows(const explainer *with, moebit_ranked_row *rows, bool *focus)
 {
     const moebit_stage_result *result = with->result;
     int64_t count = 0;
     for (int64_t row = 0; row < result->rows; row++) {
         float distance = with->assessment->row_errors[row].distance;
         if (needs_explaining(with->assessment, row) && (distance < HOPELESS || !with->linear))
-            rows[count++] = (ranked_row){distance, row};
+            rows[count++] = (moebit_ranked_row){distance, row};
     }
     qsort(rows, (size_t)count, sizeof *rows, by_falling_distance);
     double tokens = fmax(LEAST_TOKENS, MOST_WEIGHTS / moebit_weights_of_a_token(result));
@@ -258,12 +278,12 @@ static int64_t choose_rows(const explainer *with, ranked_row *rows, bool *focus)
 }
 
 /* Ranks may quantize otherwise than the one rank that is traced. */
-static bool traces_expected(const explainer *with, const ranked_row *rows, int64_t count)
+static bool traces_expected(const explainer *with, const moebit_ranked_row *rows, int64_t count)
 {
     for (int64_t i = 0; with->result->judge->split && i < count; i++)
         if (moebit_measure_row(with->result, with->trace.run.values.data,
                                with->assessment->expected.data, rows[i].row)
-                .distance > ROUNDINGS)
+                .distance > MOEBIT_ROUNDINGS)
             return false;
     return true;
 }
@@ -293,7 +313,7 @@ static void close_explainer(explainer *with)
 }
 
 /* Marks the tokens of the rows that do not pass. NULL if all do. */
-static bool *failing_tokens(const explainer *with, const ranked_row *rows, int64_t count,
+static bool *failing_tokens(const explainer *with, const moebit_ranked_row *rows, int64_t count,
                             moebit_pool *pool)
 {
     bool *tokens = moebit_pool_take(with->result->judge, pool, with->result->tokens, sizeof(bool));
@@ -305,7 +325,7 @@ static bool *failing_tokens(const explainer *with, const ranked_row *rows, int64
 }
 
 /* Another look at the rows of `tokens` that do not pass, where it starts from other values. */
-static void look_again(explainer *again, const explainer *first, const ranked_row *rows,
+static void look_again(explainer *again, const explainer *first, const moebit_ranked_row *rows,
                        int64_t count, const bool *tokens)
 {
     for (int64_t i = 0; i < count && moebit_judge_ok(again->result->judge); i++) {
@@ -317,7 +337,7 @@ static void look_again(explainer *again, const explainer *first, const ranked_ro
 }
 
 /* Rows that do not pass get a second look if their token has ties, with those settled. */
-static void explain_tied_rows(explainer *with, const ranked_row *rows, int64_t count)
+static void explain_tied_rows(explainer *with, const moebit_ranked_row *rows, int64_t count)
 {
     moebit_judge_state *judge = with->result->judge;
     moebit_assessment *assessment = with->assessment;
@@ -329,7 +349,8 @@ static void explain_tied_rows(explainer *with, const ranked_row *rows, int64_t c
                 moebit_settle_token_ties(&with->trace, with->linear ? &with->down : NULL, tokens,
                                          crowded, settled, &pool);
     for (int i = 0; i < MOEBIT_SETTLEMENTS; i++) {
-        explainer again = {&settled[i], assessment, .linear = with->linear};
+        explainer again = {&settled[i], assessment, .linear = with->linear,
+                           .partial = with->partial};
         bool *failing = tied && settled[i].inputs ? failing_tokens(with, rows, count, &pool) : NULL;
         for (int64_t token = 0; failing && token < with->result->tokens; token++)
             failing[token] &= tokens[token];
@@ -339,26 +360,23 @@ static void explain_tied_rows(explainer *with, const ranked_row *rows, int64_t c
         close_explainer(&again);
         moebit_file_close(settled[i].inputs);
     }
-    for (const ranked_row *at = rows; tied && at < rows + count; at++)
-        if (crowded[moebit_token_of(with->result, at->row)] && !is_within(assessment, at->row) &&
-            assessment->left[at->row].distance < MOST_OF_TIES)
-            assessment->allowances[at->row] = (moebit_allowance){
-                .excess = nextafterf(1, 2), .lumps = MOST_OF_TIES, .examined = true};
+    for (const moebit_ranked_row *at = rows; tied && at < rows + count; at++)
+        assessment->allowances[at->row].crowded |= crowded[moebit_token_of(with->result, at->row)];
     moebit_pool_release(&pool);
 }
 
 /* The search may have ended on a recipe that is nearer by chance, so the rows that do not pass get
  * another look under the numerics that it started from. */
-static void explain_as_stated(const explainer *with, const ranked_row *rows, int64_t count)
+static void explain_as_stated(const explainer *with, const moebit_ranked_row *rows, int64_t count)
 {
     moebit_assessment *assessment = with->assessment;
     if (memcmp(&assessment->stated, &assessment->nearest.numerics, sizeof assessment->stated) ==
             0 ||
-        !is_explainable(with->result, &assessment->stated))
+        !moebit_has_plain_flips(with->result, &assessment->stated))
         return;
     moebit_pool pool = {0};
     bool *tokens = failing_tokens(with, rows, count, &pool);
-    explainer again = {with->result, assessment, .linear = with->linear};
+    explainer again = {with->result, assessment, .linear = with->linear, .partial = with->partial};
     if (tokens && open_explainer(&again, &assessment->stated, tokens)) {
         look_again(&again, with, rows, count, tokens);
         explain_tied_rows(&again, rows, count);
@@ -367,25 +385,48 @@ static void explain_as_stated(const explainer *with, const ranked_row *rows, int
     moebit_pool_release(&pool);
 }
 
-/* Gives the number of rows that it came to. In a large layer a few wrong ones settle the matter. */
-static int64_t explain_in_batches(explainer *with, const ranked_row *rows, int64_t count)
+static void explain_batch(explainer *with, const moebit_ranked_row *rows, int64_t count,
+                          bool thorough)
+{
+    for (int64_t i = 0; i < count && moebit_judge_ok(with->result->judge); i++)
+        explain_row(with, rows[i].row);
+    if (!thorough)
+        return;
+    explain_tied_rows(with, rows, count);
+    explain_as_stated(with, rows, count);
+}
+
+static void doubt_if_crowded(moebit_assessment *assessment, int64_t row)
+{
+    if (assessment->allowances[row].crowded && !is_within(assessment, row) &&
+        assessment->left[row].distance < MOST_OF_TIES)
+        assessment->allowances[row] =
+            (moebit_allowance){.excess = nextafterf(1, 2), .lumps = MOST_OF_TIES, .examined = true};
+}
+
+/* Gives the number of rows that it came to, or -1 if the parts of `whole` cannot be explained. In a
+ * large layer a few wrong ones settle the matter. */
+static int64_t explain_in_batches(explainer *with, moebit_assembly *whole,
+                                  const moebit_ranked_row *rows, int64_t count)
 {
     bool large = with->linear && moebit_is_large(with->result);
     int64_t done = 0, wrong = 0;
     while (done < count && wrong < ENOUGH_WRONG && moebit_judge_ok(with->result->judge)) {
         int64_t batch = large && done == 0 ? moebit_least(count, ENOUGH_WRONG) : count - done;
-        for (int64_t i = done; i < done + batch && moebit_judge_ok(with->result->judge); i++)
-            explain_row(with, rows[i].row);
-        explain_tied_rows(with, rows + done, batch);
-        explain_as_stated(with, rows + done, batch);
-        for (; batch > 0; batch--)
-            wrong += with->assessment->allowances[rows[done++].row].excess > PLAINLY_WRONG;
+        if (!whole)
+            explain_batch(with, rows + done, batch, true);
+        else if (!moebit_assembly_explain(whole, rows + done, batch))
+            return -1;
+        for (; batch > 0; batch--, done++) {
+            doubt_if_crowded(with->assessment, rows[done].row);
+            wrong += with->assessment->allowances[rows[done].row].excess > PLAINLY_WRONG;
+        }
     }
     with->assessment->cut_short = done < count;
     return done;
 }
 
-static void locate_worst(explainer *with, const ranked_row *rows, int64_t count)
+static void locate_worst(explainer *with, const moebit_ranked_row *rows, int64_t count)
 {
     moebit_assessment *assessment = with->assessment;
     int64_t worst = -1;
@@ -400,26 +441,65 @@ static void locate_worst(explainer *with, const ranked_row *rows, int64_t count)
     moebit_locate(&with->down, worst, with->error, assessment->origin, sizeof assessment->origin);
 }
 
+bool moebit_explain_part(const moebit_stage_result *result, moebit_assessment *assessment,
+                         const moebit_ranked_row *rows, int64_t count, bool thorough)
+{
+    moebit_judge_state *judge = result->judge;
+    explainer with = {result, assessment, assessment->expected.data, .linear = true,
+                      .partial = true};
+    bool *focus = moebit_pool_take(judge, &judge->pool, result->tokens, sizeof *focus);
+    for (int64_t i = 0; focus && i < count; i++) {
+        focus[rows[i].row] = true;
+        assessment->allowances[rows[i].row] = (moebit_allowance){0};
+    }
+    bool done = focus && open_explainer(&with, &assessment->nearest.numerics, focus);
+    if (done)
+        explain_batch(&with, rows, count, thorough);
+    if (done && thorough && !*assessment->origin)
+        locate_worst(&with, rows, count);
+    close_explainer(&with);
+    return done && moebit_judge_ok(judge);
+}
+
+static bool explain_plain(explainer *with, const moebit_ranked_row *rows, int64_t count,
+                          bool *focus)
+{
+    bool done = open_explainer(with, &with->assessment->nearest.numerics, focus) &&
+                traces_expected(with, rows, count);
+    if (done)
+        locate_worst(with, rows, explain_in_batches(with, NULL, rows, count));
+    close_explainer(with);
+    return done;
+}
+
+static bool explain_in_parts(explainer *with, const moebit_ranked_row *rows, int64_t count)
+{
+    moebit_assessment *assessment = with->assessment;
+    moebit_assembly *whole = moebit_assembly_open(with->result, assessment);
+    bool done = whole && explain_in_batches(with, whole, rows, count) >= 0;
+    moebit_assembly_close(whole);
+    if (!done)
+        memcpy(assessment->explained.data, assessment->expected.data,
+               moebit_count_bytes(&assessment->expected));
+    return done;
+}
+
 bool moebit_explain(const moebit_stage_result *result, moebit_assessment *assessment, float floor)
 {
-    if (!is_explainable(result, &assessment->nearest.numerics))
+    const bool in_parts = moebit_has_parts(result);
+    if (!in_parts && !moebit_has_plain_flips(result, &assessment->nearest.numerics))
         return false;
     moebit_judge_state *judge = result->judge;
     explainer with = {result, assessment, assessment->expected.data,
                       .linear = result->last > MOEBIT_STEP_REQUANTIZE};
-    ranked_row *rows = moebit_pool_take(judge, &judge->pool, result->rows, sizeof *rows);
+    moebit_ranked_row *rows = moebit_pool_take(judge, &judge->pool, result->rows, sizeof *rows);
     bool *focus = moebit_pool_take(judge, &judge->pool, result->tokens, sizeof *focus);
     if (!focus)
         return false;
     for (int64_t row = 0; row < result->rows; row++)
         assessment->allowances[row] = (moebit_allowance){.distance = floor};
     int64_t count = choose_rows(&with, rows, focus);
-    bool done = count == 0 || (open_explainer(&with, &assessment->nearest.numerics, focus) &&
-                               traces_expected(&with, rows, count));
-    if (done && count > 0) {
-        count = explain_in_batches(&with, rows, count);
-        locate_worst(&with, rows, count);
-    }
-    close_explainer(&with);
+    bool done = count == 0 || (in_parts ? explain_in_parts(&with, rows, count)
+                                        : explain_plain(&with, rows, count, focus));
     return done && moebit_judge_ok(judge);
 }

@@ -16,6 +16,10 @@
     3 /* that an element may have under a scale: the nearest and its neighbours \
        */
 
+/* Relative to the largest of a row, its terms and their products. Operands, rows and weights in
+ * BF16 give 0.004 together. */
+#define MOEBIT_ROUNDINGS 0.006
+
 /* trace.c */
 
 typedef struct moebit_other_scale {
@@ -75,6 +79,7 @@ typedef struct moebit_doubt {
 typedef struct moebit_noise {
     double flips;          /* from the doubts */
     double cost;           /* what their choices cost on average */
+    double spread;         /* of the activations, were they not quantized */
     double smooth;         /* from changes that are too small or too many to be fitted */
     double smooth_squares; /* the sum of the squares of that one's terms */
 } moebit_noise;
@@ -112,6 +117,10 @@ void moebit_down_release(moebit_down *down);
 
 /* Reads the route's w2, and gives the factor from its products to the result; 0 if it has none. */
 float moebit_down_read(moebit_down *down, int64_t route);
+
+/* The w2 of a case's first expert, decoded without its global scale, or NULL. */
+const float *moebit_read_w2(moebit_judge_state *judge, const moebit_file *inputs, int64_t rows,
+                            int64_t cols);
 
 #define MOEBIT_SETTLEMENTS 8
 

@@ -9,6 +9,10 @@
 #define MOST_TIES 128
 #define FEW_TIES 16 /* in a large layer */
 #define FEW_SETTLEMENTS 3
+#define ROUNDED_COST                                                            \
+    1.5f /* the log odds against a near-tie of a computed x going the other way \
+          */
+#define MOST_STEPS 24
 #define CROWDED 24      /* one element in so many */
 #define SATURATED 1.35f /* an activation this many times its h has been clamped */
 
@@ -17,11 +21,13 @@ typedef struct settler {
     const moebit_numerics *numerics;
     moebit_blocks best, trial, ours;
     moebit_blocks sides[2][2]; /* the ties of scales, then those of elements: up, or down */
+    moebit_blocks rescaled[2]; /* the ties of scales alone */
     float *values[2][2];       /* decoded */
     int64_t rows;              /* of x, for each token */
     float *distances;          /* by token: the least so far */
     int64_t most;              /* ties of a token that are tried */
     int64_t *places, *counts;  /* of those, by token */
+    bool *toggled;             /* by place: in the fit so far */
 } settler;
 
 static moebit_blocks copy_of(moebit_judge_state *judge, moebit_pool *pool, moebit_blocks blocks)
@@ -129,7 +135,7 @@ static void toggle(settler *state, int64_t token, int64_t tie)
     int scale = scale_side(state, trial, at);
     if (place < 0) {
         bool back = scale != scale_side(state, &state->ours, at);
-        copy_elements(trial, back ? &state->ours : &state->sides[!scale][!scale], at,
+        copy_elements(trial, back ? &state->ours : &state->rescaled[!scale], at,
                       block_end(trial, at));
         return;
     }
@@ -184,31 +190,45 @@ static bool toggle_all(settler *state, int64_t tie)
     return any && moebit_judge_ok(state->settled->judge);
 }
 
-/* `moved[tie]` are the activations with that tie alone toggled. */
-static void measure_ties(settler *state, const float **moved, moebit_pool *pool)
+static const float *trial_activations(const settler *state, moebit_pool *pool)
 {
     moebit_stage_result activation = *state->settled;
     activation.name = "out.activation";
     activation.last = MOEBIT_STEP_ACTIVATION;
     activation.actual = (moebit_tensor){0};
-    for (int64_t tie = 0; tie < state->most && toggle_all(state, tie); tie++) {
-        moebit_recomputation run;
-        if (moebit_recompute(&activation, &(moebit_hypothesis){.numerics = *state->numerics}, &run))
-            moved[tie] = moebit_widened(activation.judge, pool, run.values).data;
-        moebit_recomputation_release(&run);
-        toggle_all(state, tie);
-    }
+    moebit_recomputation run;
+    const float *values =
+        moebit_recompute(&activation, &(moebit_hypothesis){.numerics = *state->numerics}, &run)
+            ? moebit_widened(activation.judge, pool, run.values).data
+            : NULL;
+    moebit_recomputation_release(&run);
+    return values;
 }
 
-/* Adds `factor` times what a route makes of activations `to` less ours; without them, of ours
- * less h. */
+/* `moved[tie]` are the activations with that tie alone toggled. Gives those with none. */
+static const float *measure_ties(settler *state, const float **moved, moebit_pool *pool)
+{
+    const int64_t each = state->trial.rows * state->trial.cols;
+    const moebit_blocks start = copy_of(state->settled->judge, pool, state->trial);
+    for (int64_t token = 0; token < state->settled->tokens; token++)
+        state->settled->focus[token] = state->counts[token] > 0;
+    const float *base = trial_activations(state, pool);
+    for (int64_t tie = 0; tie < state->most && toggle_all(state, tie); tie++) {
+        moved[tie] = trial_activations(state, pool);
+        copy_elements(&state->trial, &start, 0, each);
+    }
+    return base;
+}
+
+/* Adds `factor` times what a route makes of activations `to` less `from`, or else less h. */
 static void carry(const moebit_trace *trace, const moebit_down *down, int64_t route,
-                  const float *to, float factor, float *work, float *sum)
+                  const float *to, const float *from, float factor, float *work, float *sum)
 {
     const int64_t channels = trace->channels, first = route * channels;
     for (int64_t i = 0; i < channels; i++) {
         float unit = trace->units[route], ours = unit * trace->activation[first + i];
-        float h = trace->decoded[first + i], change = to ? unit * to[first + i] - ours : ours - h;
+        float h = trace->decoded[first + i],
+              change = unit * to[first + i] - (from ? unit * from[first + i] : h);
         work[i] = isfinite(change) && (h == 0 || fabsf(ours) < SATURATED * fabsf(h)) ? change : 0;
     }
     for (int64_t col = 0; col < trace->result.cols; col++)
@@ -220,11 +240,12 @@ static void carry(const moebit_trace *trace, const moebit_down *down, int64_t ro
 /* With h left unquantized the result is smooth, and nearly linear in the ties. Comparing whole
  * computations would not do: the flips of h that a tie brings are larger than the tie itself. */
 static void fit_token(settler *state, const moebit_trace *trace, moebit_down *down,
-                      const float *const *moved, int64_t token)
+                      const float *base, const float *const *moved, int64_t token)
 {
     const moebit_stage_result *result = state->settled;
     int64_t count = state->counts[token], slots = trace->routes / result->tokens;
     int64_t rows = result->rows / result->tokens, width = rows * result->cols;
+    bool *toggled = state->toggled + token * state->most;
     moebit_pool pool = {0};
     moebit_doubt *doubts = moebit_pool_take(result->judge, &pool, count, sizeof *doubts);
     float *directions = moebit_pool_take(result->judge, &pool, count * width, sizeof(float));
@@ -240,14 +261,16 @@ static void fit_token(settler *state, const moebit_trace *trace, moebit_down *do
         int64_t route = token * slots + slot, offset = slot % rows * result->cols;
         float factor = (down ? moebit_down_read(down, route) : 1) / rms;
         if (factor != 0)
-            carry(trace, down, route, NULL, -factor, work, error + offset);
+            carry(trace, down, route, base, NULL, -factor, work, error + offset);
         for (int64_t tie = 0; factor != 0 && tie < count && moved[tie]; tie++)
-            carry(trace, down, route, moved[tie], factor, work, directions + tie * width + offset);
+            carry(trace, down, route, moved[tie], base, factor, work,
+                  directions + tie * width + offset);
     }
     for (int64_t tie = 0; error && tie < count; tie++) {
         const float *direction = directions + tie * width;
+        const float cost = result->rounded_tokens ? ROUNDED_COST : 0;
         doubts[tie] = (moebit_doubt){.changes = {{0, 1}},
-                                     .costs = {{0, 0, INFINITY}},
+                                     .costs = {{0, toggled[tie] ? -cost : cost, INFINITY}},
                                      .scale_costs = {0, INFINITY},
                                      .group = 1,
                                      .size = moebit_dot_floats(direction, direction, width),
@@ -256,23 +279,28 @@ static void fit_token(settler *state, const moebit_trace *trace, moebit_down *do
     if (error)
         moebit_fit_doubts(doubts, count, error, width);
     for (int64_t tie = 0; error && tie < count; tie++)
-        if (doubts[tie].change != 0)
+        if (doubts[tie].change != 0) {
             toggle(state, token, tie);
+            toggled[tie] = !toggled[tie];
+        }
     moebit_pool_release(&pool);
 }
 
-/* Leaves the fitted codes in the trial. */
+/* Leaves the fitted codes in the trial. A scale that moves changes what its elements' ties do,
+ * which a second fit makes up for where that is common. */
 static void fit_ties(settler *state, const moebit_trace *trace, moebit_down *down)
 {
     moebit_stage_result *result = state->settled;
     keep_better(state);
-    moebit_pool pool = {0};
-    const float *moved[MOST_TIES] = {0};
-    measure_ties(state, moved, &pool);
-    for (int64_t token = 0; token < result->tokens; token++)
-        if ((result->focus[token] = state->counts[token] > 0))
-            fit_token(state, trace, down, moved, token);
-    moebit_pool_release(&pool);
+    const bool twice = result->rounded_tokens && state->ours.format == MOEBIT_FORMAT_NVFP4;
+    for (int fit = 0; fit <= twice; fit++) {
+        moebit_pool pool = {0};
+        const float *moved[MOST_TIES] = {0}, *base = measure_ties(state, moved, &pool);
+        for (int64_t token = 0; base && token < result->tokens; token++)
+            if ((result->focus[token] = state->counts[token] > 0))
+                fit_token(state, trace, down, base, moved, token);
+        moebit_pool_release(&pool);
+    }
 }
 
 /* Goes on from there by whole computations, which tell more where few ties are left to settle. */
@@ -287,6 +315,39 @@ static void search_ties(settler *state)
     }
     for (int64_t tie = 0; tie < state->most && toggle_all(state, tie); tie++)
         keep_better(state);
+}
+
+static double total_distance(const settler *state)
+{
+    double sum = 0;
+    for (int64_t token = 0; token < state->settled->tokens; token++)
+        sum += state->counts[token] > 0 ? state->distances[token] : 0;
+    return sum;
+}
+
+/* Few of the near-ties of a computed x go the other way. So this starts from our codes, and toggles
+ * the tie that gains most, for as long as one gains. It leaves its choice in `best`. */
+static void descend(settler *state)
+{
+    const int64_t each = state->ours.rows * state->ours.cols;
+    copy_elements(&state->trial, &state->ours, 0, each);
+    for (int64_t token = 0; token < state->settled->tokens; token++) {
+        state->settled->focus[token] = state->counts[token] > 0;
+        state->distances[token] = INFINITY;
+    }
+    keep_better(state);
+    double before = INFINITY;
+    for (int step = 0; step < MOST_STEPS && total_distance(state) < before; step++) {
+        before = total_distance(state);
+        moebit_pool pool = {0};
+        const moebit_blocks start = copy_of(state->settled->judge, &pool, state->best);
+        for (int64_t tie = 0; start.data.data && tie < state->most; tie++) {
+            copy_elements(&state->trial, &start, 0, each);
+            if (toggle_all(state, tie))
+                keep_better(state);
+        }
+        moebit_pool_release(&pool);
+    }
 }
 
 static moebit_file *starting_from(moebit_judge_state *judge, const moebit_file *fed,
@@ -309,31 +370,36 @@ bool moebit_settle_token_ties(const moebit_trace *trace, moebit_down *down, bool
         return false;
     const moebit_file *fed = trace->inputs[MOEBIT_STEP_GEMM1];
     moebit_blocks ours = moebit_blocks_named(judge, fed, "x", trace->h.format, trace->h.layout);
-    bool large = moebit_is_large(&trace->result);
+    const bool large = moebit_is_large(&trace->result);
+    const bool rounded = trace->result.rounded_tokens;
     settler state = {settled,
                      &trace->run.hypothesis.numerics,
                      copy_of(judge, pool, ours),
                      copy_of(judge, pool, ours),
                      ours,
                      .rows = ours.rows / settled->tokens,
-                     .most = large ? FEW_TIES : MOST_TIES};
+                     .most = large && !rounded ? FEW_TIES : MOST_TIES};
     for (int probe = 0; probe < 4; probe++) {
         int elements = probe % 2, scales = probe < 2 ? elements : !elements;
         state.sides[scales][elements] = leaning(trace, &ours, probe, pool);
         state.values[scales][elements] =
             moebit_decoded(judge, pool, &state.sides[scales][elements]).data;
     }
+    for (int side = 0; side < 2; side++)
+        state.rescaled[side] = leaning(trace, &ours, 4 + side, pool);
     state.distances = moebit_pool_take(judge, pool, settled->tokens, sizeof(float));
     state.counts = moebit_pool_take(judge, pool, settled->tokens, sizeof(int64_t));
     state.places = moebit_pool_take(judge, pool, settled->tokens * state.most, sizeof(int64_t));
+    state.toggled = moebit_pool_take(judge, pool, settled->tokens * state.most, sizeof(bool));
     settled->focus = moebit_pool_take(judge, pool, settled->tokens, sizeof(bool));
     bool any = false;
     for (int64_t token = 0; settled->focus && token < settled->tokens; token++) {
         if (tokens[token])
             list_ties(&state, token);
         any |= settled->focus[token] = tokens[token] = state.counts[token] > 0;
-        crowded[token] = moebit_is_fp4(ours.format) &&
-                         state.counts[token] >= moebit_least(state.most, ours.cols / CROWDED);
+        crowded[token] =
+            moebit_is_fp4(ours.format) &&
+            state.counts[token] >= (rounded ? 1 : moebit_least(state.most, ours.cols / CROWDED));
         state.distances[token] = INFINITY;
     }
     if (!any)
@@ -350,7 +416,11 @@ bool moebit_settle_token_ties(const moebit_trace *trace, moebit_down *down, bool
         toggle_all(&state, count - 2);
     }
     search_ties(&state);
-    choices[1] = state.trial;
+    choices[1] = copy_of(judge, pool, state.trial);
+    if (rounded && moebit_is_fp4(ours.format)) {
+        descend(&state);
+        choices[count - 1] = state.best;
+    }
     moebit_file_close(settled->inputs);
     for (int i = 0; i < count; i++) {
         settled[i] = settled[0];

@@ -11,6 +11,7 @@
  * rounding moves a value by 0.0017 of it. */
 #define SUM_SPREAD 0.0033f
 #define ACTIVATION_SPREAD 0.003f
+#define ROUNDED_SUM_SPREAD 0.006f /* with tokens that were computed, whose smallest flips stay */
 #define SIGN_DRAWS 3
 #define STRIDE 3.0f /* spreads, over which the activation's slope is taken */
 #define SCALE_LEVELS 9
@@ -121,6 +122,7 @@ static bool measure_terms(moebit_trace *trace)
     float *variances = moebit_pool_take(judge, &trace->run.pool, count, sizeof(float));
     moebit_pool pool = {0};
     moebit_random random = {0};
+    const float spread = trace->result.rounded_tokens ? ROUNDED_SUM_SPREAD : SUM_SPREAD;
     const float *last = NULL;
     for (int draw = 0; variances && draw < SIGN_DRAWS && (last || !draw); draw++) {
         const float *drawn =
@@ -128,7 +130,7 @@ static bool measure_terms(moebit_trace *trace)
                               with_random_signs(judge, &pool, x, &random), "out.gemm1", &pool);
         /* A difference has no bias in it, and twice the variance. */
         for (int64_t i = 0; drawn && last && i < count; i++) {
-            float error = SUM_SPREAD * (drawn[i] - last[i]);
+            float error = spread * (drawn[i] - last[i]);
             variances[i] += error * error / (2 * (SIGN_DRAWS - 1));
         }
         last = drawn;
