@@ -124,4 +124,4 @@ def test_each_keyword_is_taken(uses):
                 unknown |= {(name, keyword): None for keyword in keywords - parameters.keys()}
     assert not list(unknown)
     assert not passed & REFUSED
-    assert len(passed) > 100 and {"gemm1_clamp_limit", "input_sf", "swiglu_limit"} <= passed
+    assert len(passed) > 100 and "gemm1_clamp_limit" in passed

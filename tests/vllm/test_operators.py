@@ -83,6 +83,18 @@ def test_grouped_routing_passes_over_a_logit_that_is_not_finite():
     assert (ids.tolist(), weights.tolist()) == ([[2, 3, 0]], [[1, 1, 0]])
 
 
+def test_image_tokens_are_routed_by_their_own_bias():
+    from vllm import _custom_ops
+
+    weights, ids = torch.empty(3, 1), torch.empty(3, 1, dtype=torch.int32)
+    given = (weights, ids, ids.clone(), torch.zeros(3, 4), True, 1.0, torch.eye(4)[1])
+    tokens = torch.tensor([9, 14, 15], dtype=torch.int32)
+    _custom_ops.topk_hash_softplus_sqrt(
+        *given, tokens, bias_vl=torch.eye(4)[3], image_sentinel_lo=10
+    )
+    assert ids.flatten().tolist() == [1, 3, 1]
+
+
 def test_muse_sparks_router():
     from vllm.model_executor.layers.fused_moe.router.muse_spark_routing import muse_spark_routing
 
@@ -107,6 +119,15 @@ def test_operators_and_the_stand_in_can_be_compiled():
         torch.compile(step, backend="aot_eager")(*given), step(*given), strict=True
     ):
         assert torch.equal(got.view(torch.uint8), eager.view(torch.uint8))
+
+
+def test_a_test_that_names_the_gpu_gets_the_host():
+    from vllm.v1.worker.workspace import WorkspaceManager
+
+    manager = WorkspaceManager(torch.device("cuda:0"))
+    with torch._C.DisableTorchFunction():  # as inside a custom operator
+        assert manager.get_simultaneous(((4,), torch.float32))[0].is_cpu
+    assert not torch.distributed.is_backend_available("nccl")
 
 
 def test_vllm_is_left_alone_unless_asked():

@@ -1,6 +1,7 @@
 """A digest of tensors' contents. Version counters would miss writes through `.data`, through
 NumPy, by kernels, and to inference tensors."""
 
+import ctypes
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -45,14 +46,13 @@ def condense(data: Tensor) -> Tensor:
 
 
 def digest(tensors: Iterable[Tensor]) -> bytes:
-    """Reads every byte, and waits for the GPU if any lies there."""
+    """Reads every byte of dense tensors, and waits for the GPU if any lies there."""
     hasher, on_gpu = _hasher(), []
     for tensor in tensors:
-        data = tensor.detach().view(-1).view(torch.uint8)
-        if data.is_cpu:
-            hasher.update(data.numpy())
+        if tensor.is_cpu:
+            hasher.update(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
         else:
-            on_gpu.append(condense(data))
+            on_gpu.append(condense(tensor.detach().view(-1).view(torch.uint8)))
     if on_gpu:
         hasher.update(torch.cat(on_gpu).cpu().numpy())
     return bytes(hasher.digest())

@@ -17,7 +17,7 @@ from io import FileIO
 
 from torch import Tensor
 
-LEAST_BYTES = 1 << 18  # less is digested as quickly
+LEAST_BYTES = 1 << 18  # less is compared with a copy as quickly
 
 # From <linux/userfaultfd.h> and <linux/fs.h>.
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
@@ -46,9 +46,11 @@ class WriteWatch:
         self._place = (tensor.data_ptr(), tensor.nbytes)
         self._start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         self._end = sum(self._place) // mmap.PAGESIZE * mmap.PAGESIZE
-        self._clean = self._private = False
-        # A GPU's writes to pinned memory pass the page tables by.
-        if not tensor.is_cpu or tensor.nbytes < LEAST_BYTES or tensor.is_pinned():
+        self._clean = self._private = tensor.nbytes < LEAST_BYTES
+        if self._clean:
+            self._start = self._end = tensor.data_ptr()
+        self._rim = self._read_rim()
+        if self._clean or tensor.is_pinned():  # a GPU's writes pass the page tables by
             return
         for other in list(_watches):
             if other._start < self._end and self._start < other._end:
@@ -57,11 +59,11 @@ class WriteWatch:
             pages = struct.pack("4Q", self._start, self._end - self._start, _MODE_WP, 0)
             fcntl.ioctl(_files(os.getpid())[0], _UFFDIO_REGISTER, pages)
             self._scan(_PAGE_IS_WRITTEN, clear=True)
-            self._clean, self._rim = True, self._read_rim()
+            self._clean = True
             _watches.add(self)
 
     def _read_rim(self) -> bytes:
-        """The bytes in the first and last page, which other data shares."""
+        """The bytes outside the watched pages: other data shares the first and the last."""
         first, last = self._place[0], sum(self._place)
         head = ctypes.string_at(first, self._start - first)
         return head + ctypes.string_at(self._end, last - self._end)
@@ -88,7 +90,8 @@ class WriteWatch:
         """Every page must have been read since the watch began, which shows its kind."""
         if (tensor.data_ptr(), tensor.nbytes) != self._place:
             return True
-        self._poll()
+        if self._start < self._end:
+            self._poll()
         return not self._clean or self._read_rim() != self._rim
 
 

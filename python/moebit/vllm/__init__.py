@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 import types
+from unittest import mock
 
 from moebit._errors import UnsupportedError
 from vllm_moebit import SWITCH
@@ -55,6 +56,10 @@ def install() -> None:
 
     flashinfer.install()
     _until_exit.enter_context(flashinfer.as_b200())
+    # vLLM then takes gloo, also where it is asked for NCCL.
+    _until_exit.enter_context(
+        mock.patch("torch.distributed.is_backend_available", lambda name: name == "gloo")
+    )
     for name in _EXTENSIONS:
         sys.modules[f"vllm.{name}"] = types.ModuleType(f"vllm.{name}")
     # A part of the real FlashInfer under a name of its own, which vLLM would import on sight.

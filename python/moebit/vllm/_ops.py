@@ -14,6 +14,7 @@ from moebit._activate import activate
 Tensor = Any
 NUMERICS = "vllm_fused_experts"  # the preset that is made of these kernels
 QUANTIZER = f"{NUMERICS} recipe=vllm"
+IMAGE_TOKENS = 5  # the ids that stand for parts of an image
 
 _libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
 
@@ -178,13 +179,20 @@ def _(*given: Any) -> None:
 )
 def _(*given: Any) -> None:
     logits, renormalize, factor, bias, token_ids, table, padding, *for_images = given[3:]
-    if for_images and for_images[0] is not None:
-        raise _refuse("a routing bias for image tokens")
-    options = {"renormalize": renormalize, "routed_scaling_factor": factor}
-    options |= (
-        {"routing_bias": bias} if table is None else {"hash_table": table, "token_ids": token_ids}
-    )
-    _route_into(given[:3], logits, padding, scoring="sqrtsoftplus", **options)
+    image_bias, lowest = (*for_images, *(None, 0)[len(for_images) :])
+    options = {"scoring": "sqrtsoftplus", "renormalize": renormalize}
+    options["routed_scaling_factor"] = factor
+    text = {"routing_bias": bias}
+    if image_bias is not None:
+        images = (token_ids >= lowest) & (token_ids < lowest + IMAGE_TOKENS)
+        token_ids = token_ids.masked_fill(images, 0)  # they may lie beyond the table
+    if table is not None:
+        text = {"hash_table": table, "token_ids": token_ids}
+    _route_into(given[:3], logits, padding, **text, **options)
+    if image_bias is not None:
+        made = _route(logits, given[0].shape[1], padding, routing_bias=image_bias, **options)
+        for output, routed in zip(given[:2], made, strict=True):
+            output.copy_(routed.where(images[:, None], output.to(routed.dtype)))
 
 
 @_operator(

@@ -17,10 +17,14 @@ def _answer(value: object) -> Any:
 
 
 @functools.cache
-def _let_int4_weights_lie_on_the_host() -> None:
-    """This step of their preparation is plain PyTorch, but asserts that they are on a GPU."""
+def _keep_tensors_on_the_host() -> None:
+    """Two places that as_b200() does not reach. Their modules need the platform to be chosen."""
     from vllm.model_executor.layers.quantization.utils import quant_utils
+    from vllm.v1.worker.workspace import WorkspaceManager
 
+    # It allocates inside a custom operator, where PyTorch turns the mode of as_b200() off.
+    WorkspaceManager._device = property(lambda _: torch.device("cpu"), lambda _, device: None)
+    # This step is plain PyTorch, but asserts that the weights are on a GPU.
     name = "convert_packed_uint4b8_to_signed_int4_inplace"
     as_on_gpu = mock.patch.object(torch.Tensor, "is_cuda", True)
     setattr(quant_utils, name, as_on_gpu(getattr(quant_utils, name)))
@@ -60,7 +64,7 @@ class HostB200(NonNvmlCudaPlatform):
         """Compilation, graphs and the warm-up of kernels all need the GPU itself."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        _let_int4_weights_lie_on_the_host()
+        _keep_tensors_on_the_host()
         compilation = vllm_config.compilation_config
         compilation.max_cudagraph_capture_size = 0
         if vllm_config.model_config is None:

@@ -129,6 +129,13 @@ def test_a_watch_vouches_for_nothing_that_another_process_can_write(watched):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
+def test_a_small_tensor_is_compared_with_a_copy():
+    watch = _writes.WriteWatch(tensor := torch.ones(1000))
+    assert not watch.written(tensor)
+    tensor.numpy()[500] = 2
+    assert watch.written(tensor)
+
+
 def test_weights_that_nothing_wrote_to_are_not_read(watched, prepared, monkeypatch):
     arguments = trtllm_nvfp4_call(checkpoint())
     first = layer(arguments)

@@ -14,7 +14,7 @@ from .._experts import MATRICES, Experts, Step
 from ..quantization._scales import swizzled_size
 from ..tllm_enums import ActivationType, Fp8QuantizationType, WeightLayout
 from ..utils import round_up
-from ._request import Request
+from ._request import SCALARS, Request
 from ._routing import check_block_fp8_limits
 from ._steps import (
     BLOCK_BYTES,
@@ -31,7 +31,6 @@ E4M3 = torch.float8_e4m3fn
 # Rows of a tile of scales, and the depth of a tile of the block-scaled kernels' GEMM1.
 TILE, DEPTH_TILE = 128, 256
 MATRIX_ARGUMENTS = ("gemm1_weights", "gemm1_weights_scale", "gemm2_weights", "gemm2_weights_scale")
-SCALARS = ("output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar")
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,9 @@ def _without_padding(
     traits = moebit.describe_format(given["act_format"])
     hidden, inner = request.hidden_states.shape[1] * traits.packing, request.intermediate_size
     valid = (request.valid_hidden_size or hidden, request.valid_intermediate_size or inner)
+    tokens = {"x_data": request.hidden_states}
+    if traits.block:
+        tokens["x_scale"] = _token_scales(request, hidden // traits.block)
     if valid != (hidden, inner):
         block = moebit.describe_format(given["format"]).block
         require(
@@ -76,10 +78,7 @@ def _without_padding(
         if valid[0] % block or valid[1] % block:
             raise refuse(f"valid sizes {valid} that are not multiples of {block}")
         steps += ((drop_padding, *valid, request.activation.is_gated),)
-    tokens = {"x_data": request.hidden_states[:, : valid[0] // traits.packing]}
-    if traits.block:
-        scales = _token_scales(request, hidden // traits.block)
-        tokens["x_scale"] = scales[:, : valid[0] // traits.block]
+        tokens = {name: t[:, : t.shape[1] * valid[0] // hidden] for name, t in tokens.items()}
     tokens |= present(x_token_scale=request.per_token_scale)
     return Operands(Experts(given, steps), tokens, valid[0], tile_limit)
 

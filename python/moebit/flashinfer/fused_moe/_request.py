@@ -1,6 +1,5 @@
 """The arguments that the TRT-LLM-gen entry points share, and the checks on them."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -33,6 +32,8 @@ ACTIVATIONS = {
     ActivationType.Identity: "identity",
 }
 STEP_LIMIT = 7.0  # of SwigluStep, unless one is given
+SCALARS = ("output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar")
+_SPELLINGS = {name.replace("scale", "scales"): name for name in SCALARS}  # of per-tensor FP8
 
 
 @dataclass(kw_only=True)
@@ -92,10 +93,8 @@ class Request:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
         """From an entry point's locals(). Those that are no field only steer the scheduling."""
-        # The per-tensor FP8 functions spell the three scalars with "scales".
-        named = {name.replace("_scales_", "_scale_"): value for name, value in arguments.items()}
-        named |= arguments
-        request = cls(**{f.name: named[f.name] for f in dataclasses.fields(cls) if f.name in named})
+        named = {_SPELLINGS.get(name, name): value for name, value in arguments.items()}
+        request = cls(**{name: named[name] for name in named.keys() & cls.__dataclass_fields__})
         request.check()
         return request
 
@@ -224,8 +223,8 @@ class Request:
         if self.topk_ids is not None:
             expect("topk_ids, unless a tuple,", self.topk_ids, torch.int32, error=AssertionError)
             expect("topk_ids", self.topk_ids, torch.int32, shape)
-            unowned = self.topk_ids >> 16 >= self.num_experts
-            return options | {"topk_packed": self.topk_ids | unowned.int() * -(1 << 16)}
+            words, unowned = self.topk_ids, self.topk_ids >= self.num_experts << 16
+            return options | {"topk_packed": torch.where(unowned, words | -(1 << 16), words)}
 
         require(self.routing_logits is not None, "the routing is missing", TypeError)
         expect("routing_logits", self.routing_logits, FLOATS, [self.tokens, self.num_experts])
