@@ -37,8 +37,7 @@ static const cli_flag flags[] = {
     {"widest-input-scales", NULL,
      "keep the widest input scales of all experts, not each one's own"},
     {"format", "F",
-     "nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block, int4 or bf16 (default: as "
-     "stored if the checkpoint is a quantized one, else nvfp4)"},
+     "nvfp4, mxfp4, mxfp8, fp8_tensor, fp8_token, fp8_block, int4 or bf16 (default: as stored)"},
     {"recipe", "NAME", "the weights' quantizer (default: modelopt, rceil, vllm or deepgemm)"},
     {"activations", "FILE", "safetensors with the layer's input; new scales fit all its tokens"},
     {"tokens", "N", "tokens in the case (default: all given, or 16 generated)"},
@@ -87,11 +86,6 @@ static moebit_status read_options(import_job *job, moebit_error *error)
 static moebit_status read_layer(import_job *job, moebit_error *error)
 {
     job->layer.size = sizeof job->layer;
-    MOEBIT_PROPAGATE(
-        moebit_checkpoint_describe(job->checkpoint, &job->options, &job->layer, error));
-    if (job->options.format || job->layer.quantized)
-        return MOEBIT_OK;
-    job->options.format = MOEBIT_FORMAT_NVFP4;
     return moebit_checkpoint_describe(job->checkpoint, &job->options, &job->layer, error);
 }
 
@@ -232,9 +226,6 @@ static moebit_status make_case(import_job *job, moebit_error *error)
     const char *const inputs[] = {args->operands[0], given, cli_text(args, "family", NULL)};
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
         MOEBIT_PROPAGATE(cli_protect(cli_text(args, "output", NULL), inputs[i], error));
-    const char *output = cli_text(args, "output", NULL);
-    MOEBIT_PROPAGATE(cli_protect(output, args->operands[0], error));
-    MOEBIT_PROPAGATE(cli_protect(output, cli_text(args, "activations", NULL), error));
     MOEBIT_PROPAGATE(cli_only_if(args, !cli_has(args, "activations"),
                                  (const char *[]){"seed", NULL}, "to generated tokens", error));
     MOEBIT_PROPAGATE(cli_open_context(args, &job->context, error));

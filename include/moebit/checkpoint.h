@@ -89,7 +89,6 @@ typedef struct moebit_checkpoint_layer {
     int64_t shared_intermediate_size;
     int64_t hash_table_rows; /* if not 0, the case needs `token_ids` below this, beside `x` */
     moebit_format shared_format;
-    bool quantized; /* the configuration names a scheme, or a part of the layer is quantized */
 } moebit_checkpoint_layer;
 
 /* Reads only headers. `options` may be NULL, here and below. */

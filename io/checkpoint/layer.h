@@ -31,7 +31,6 @@ typedef struct moebit_stored_layer {
     int32_t first_local, local;   /* the routed experts that were asked for */
     int32_t shared_elsewhere;     /* those among `experts` that another rank's part holds */
     moebit_part first_part;       /* up, if there is no gate */
-    bool quantized;               /* some module is, among those that were left out too */
     moebit_linear router, shared_router;
     const moebit_entry *vectors[MOEBIT_VECTOR_COUNT], *hash_table;
     moebit_stored_expert *experts;     /* all routed ones, then the shared ones */

@@ -110,7 +110,6 @@ static moebit_status complete(const moebit_reader *r, moebit_module *module, boo
         return invalid("%s has the type %s, but its %s is missing",
                        module->tensors[MOEBIT_ROLE_WEIGHT]->name,
                        module->tensors[MOEBIT_ROLE_WEIGHT]->type, lacking);
-    r->layer->quantized |= moebit_is_quantized(linear->format);
     if (moebit_is_quantized(linear->format))
         MOEBIT_PROPAGATE(moebit_scheme_of_module(r->checkpoint, module->path, linear->format,
                                                  &linear->input, error));

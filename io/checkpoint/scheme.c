@@ -45,12 +45,6 @@ static json_t *quantization(const moebit_checkpoint *checkpoint)
     return settings ? settings : setting(checkpoint, "compression_config");
 }
 
-bool moebit_scheme_is_stated(const moebit_checkpoint *checkpoint)
-{
-    return json_object_size(quantization(checkpoint)) > 0 ||
-           moebit_checkpoint_modelopt_file(checkpoint);
-}
-
 /* The object with quant_algo, or NULL. The separate file comes first, since a model that was FP8
  * before keeps that configuration. */
 static json_t *modelopt_settings(const moebit_checkpoint *checkpoint)

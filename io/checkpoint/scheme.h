@@ -11,9 +11,6 @@ moebit_status moebit_scheme_check(const moebit_checkpoint *checkpoint, moebit_er
 /* The rows and columns that share an FP8 scale, if the configuration states them. */
 bool moebit_scheme_block(const moebit_checkpoint *checkpoint, int64_t block[2]);
 
-/* Whether the configuration names any scheme. */
-bool moebit_scheme_is_stated(const moebit_checkpoint *checkpoint);
-
 /* Holds a module whose tensors are in `format` against the configuration. */
 moebit_status moebit_scheme_of_module(const moebit_checkpoint *checkpoint, const char *path,
                                       moebit_format format, moebit_input_scheme *input,

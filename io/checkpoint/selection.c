@@ -72,7 +72,6 @@ static moebit_stored_layer layer_of_one(const moebit_stored_layer *layer,
         .routed = 1,
         .local = 1,
         .first_part = moebit_is_gated(activation.kind) ? MOEBIT_PART_GATE : MOEBIT_PART_UP,
-        .quantized = layer->quantized,
         .experts = expert,
     };
     moebit_route_defaults(&one.model.route, sizeof one.model.route);

@@ -63,7 +63,6 @@ class LayerDescription:
     shared_intermediate_size: int  # of a shared expert that is kept apart, or 0
     shared_format: str
     hash_table_rows: int  # if not 0, the layer needs `token_ids`
-    quantized: bool
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ TEST(weights_are_quantized_expert_by_expert)
         moebit_format format;
         const char *options, *recipe, *keys;
     } forms[] = {
-        {MOEBIT_FORMAT_NVFP4, "", "recipe=modelopt", "format=nvfp4 act_format=nvfp4"},
+        {MOEBIT_FORMAT_NVFP4, "--format nvfp4", "recipe=modelopt", "format=nvfp4 act_format=nvfp4"},
         {MOEBIT_FORMAT_MXFP4, "--format mxfp4 --recipe ocp", "recipe=ocp",
          "act_format=mxfp8 recipe=-"},
         {MOEBIT_FORMAT_MXFP8, "--format mxfp8 --numerics hopper", "", "numerics=hopper"},
@@ -212,7 +212,7 @@ TEST(an_expert_of_zeros_gets_usable_scales)
     fill(zeros, 0);
     add_tensor(&model, "experts.4.down_proj.weight", zeros);
     save_model(&model, "model", QWEN_CONFIG);
-    const moebit_file *file = imported("");
+    const moebit_file *file = imported("--format nvfp4");
     assert_bits(get(view_of(file, "w2_global_scale"), 0, 4), 1);
     assert_int_equal(get_code(view_of(file, "w2_scale"), 4 * HIDDEN, 0), 0x38);
 }
@@ -224,12 +224,12 @@ TEST(activation_scales_fit_all_the_given_tokens)
     moebit_tensor x = normal(new_stack(MOEBIT_DTYPE_BF16, 3, 100, HIDDEN), 1);
     set(x, 299, 5, -20);
     save_tokens("tokens", "hidden_states", x);
-    const moebit_file *file = imported("--activations tokens --tokens 2");
+    const moebit_file *file = imported("--format nvfp4 --activations tokens --tokens 2");
     assert_same("x", view_of(file, "x"), moebit_tensor_2d(x.data, x.dtype, 2, HIDDEN));
     assert_bits(get(view_of(file, "w13_input_scale"), 0, 0), 20.0f / 2688);
     float intermediate_scale = get(view_of(file, "w2_input_scale"), 0, 0);
 
-    assert_same("x", view_of(imported("--activations tokens"), "x"), x);
+    assert_same("x", view_of(imported("--format nvfp4 --activations tokens"), "x"), x);
     const char *messages = NULL;
     assert_int_equal(run_moebit("run case -o stages --stages", &messages), 0);
     assert_bits(intermediate_scale, amax_of(view_of(opened("stages"), "out.activation")) / 2688);
@@ -243,8 +243,10 @@ TEST(generated_tokens_follow_the_seed_and_dynamic_scales_need_no_calibration)
     assert_int_equal(rows_of(x), 16);
     assert_same("x", view_of(imported("--seed 5 --tokens 3"), "x"), slice(x, 0, 3));
     assert_false(same_bits(view_of(imported("--seed 6"), "x"), x));
-    assert_null(moebit_file_find(imported("--set per_token_scale=1"), "w13_input_scale"));
-    assert_null(moebit_file_find(imported("--set act_format=bf16"), "w2_input_scale"));
+    assert_null(
+        moebit_file_find(imported("--format nvfp4 --set per_token_scale=1"), "w13_input_scale"));
+    assert_null(
+        moebit_file_find(imported("--format nvfp4 --set act_format=bf16"), "w2_input_scale"));
 }
 
 int main(void)

@@ -106,7 +106,7 @@ static void assert_tensor_refused(const char *name, moebit_tensor tensor, const 
     tiny_model model = new_qwen();
     add_tensor(&model, name, tensor);
     save_model(&model, "model", QWEN_CONFIG);
-    assert_fails("model", cause);
+    assert_fails("model --format nvfp4", cause);
 }
 
 TEST(bad_tensors)
@@ -143,19 +143,20 @@ TEST(bad_options_and_activations)
     save_qwen();
     assert_fails("model --format fp8_block", "(64, 32) must be multiples of 128");
     assert_fails("model --format e5m2", "cannot be e5m2");
-    assert_fails("model --recipe ocp", "no recipe ocp for nvfp4");
+    assert_fails("model --format nvfp4 --recipe ocp", "no recipe ocp for nvfp4");
+    assert_fails("model --recipe modelopt", "give the format");
     assert_fails("model --set colour=red", "colour");
     assert_fails("model --activations model/model.safetensors", "a tensor named x");
     moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 4, HIDDEN), 1);
     save_tokens("tokens", "x", x);
     assert_fails("model --activations tokens --tokens 5", "has 4 tokens");
     save_tokens("tokens", "x", slice(x, 0, 0));
-    assert_fails("model --activations tokens", "no token to calibrate on");
+    assert_fails("model --format nvfp4 --activations tokens", "no token to calibrate on");
     save_tokens("tokens", "x", moebit_tensor_2d(x.data, x.dtype, 8, HIDDEN / 2));
     assert_fails("model --activations tokens", "rows of 32");
     set(x, 2, 2, INFINITY);
     save_tokens("tokens", "x", x);
-    assert_fails("model --activations tokens", "a NaN or an infinity");
+    assert_fails("model --format nvfp4 --activations tokens", "a NaN or an infinity");
 }
 
 int main(void)

@@ -85,9 +85,9 @@ def test_other_activations_drop_what_belonged_to_the_old(tmp_path, form):
     assert "scale_type" in moebit(*words, "--set", "scale_type=ue8m0", status=2).stderr
 
 
-def test_a_layer_that_a_quantized_checkpoint_left_in_bf16(tmp_path):
+def test_bf16_weights_are_quantized_only_on_request(tmp_path):
     model = Model("bf16", 32, 32)
-    assert imported(model.save(tmp_path))[1]["format"] == "nvfp4"
+    assert imported(model.save(tmp_path))[1]["format"] == "bf16"
     model.config["quantization_config"] = {"quant_algo": "NVFP4", "ignore": ["model.layers.1*"]}
     assert imported(model.save(tmp_path))[1]["format"] == "bf16"
     assert imported(tmp_path, "--format", "mxfp8")[1]["format"] == "mxfp8"

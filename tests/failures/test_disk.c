@@ -13,7 +13,7 @@
 static const use uses[] = {
     {.line = "run codes -o out/file"},
     {.line = "gen norm --tokens 1 -o out/file"},
-    {.line = "import model --tokens 1 --experts 0,2 -o out/file"},
+    {.line = "import model --format nvfp4 --tokens 1 --experts 0,2 -o out/file"},
     {.line = "check wrong-codes --html out/file", .status = 1},
     {.line = "shrink codes --against recipe=flashinfer_ieee_4over6 --trials 2 -o out/file"},
     {.line = "fuzz quantize --against recipe=vllm_ref --trials 2 -o out/file", .status = 1},

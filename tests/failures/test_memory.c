@@ -83,7 +83,7 @@ TEST(reading_checkpoints)
 {
     static const use uses[] = {
         {.line = "lint model --json"},
-        {.line = "import model --tokens 1 --experts 0,2 --json" TO_FILE},
+        {.line = "import model --format nvfp4 --tokens 1 --experts 0,2 --json" TO_FILE},
         {.line = "check imported --checkpoint model --json"},
     };
     try_uses(uses, COUNT(uses), callers);

@@ -112,6 +112,8 @@ static moebit_status settle_format(moebit_import *job, const moebit_linear **kep
     }
     if (job->options.recipe && *kept && !*job->prefix)
         return invalid("the weights are %s already, so no recipe applies", name_of(job->format));
+    if (job->options.recipe && job->format == MOEBIT_FORMAT_BF16 && !*job->prefix)
+        return invalid("no recipe applies to bf16; give the format to quantize to");
     return MOEBIT_OK;
 }
 
@@ -223,7 +225,7 @@ static moebit_status settle_sizes(moebit_layer_import *all, moebit_error *error)
     return MOEBIT_OK;
 }
 
-static void describe(const moebit_checkpoint *checkpoint, moebit_layer_import *all)
+static void describe(moebit_layer_import *all)
 {
     const moebit_import *routed = &all->routed;
     const moebit_stored_layer *layer = &routed->layer;
@@ -246,7 +248,6 @@ static void describe(const moebit_checkpoint *checkpoint, moebit_layer_import *a
         .shared_intermediate_size = all->shared.intermediate,
         .hash_table_rows = layer->hash_table ? layer->hash_table->shape[0] : 0,
         .shared_format = all->shared.format,
-        .quantized = moebit_scheme_is_stated(checkpoint) || layer->quantized,
     };
     snprintf(all->about.block, sizeof all->about.block, "%s", layer->block.start);
 }
@@ -272,7 +273,7 @@ moebit_status moebit_import_plan(moebit_checkpoint *checkpoint,
     if (moebit_expert_width(&routed->layer.latent))
         MOEBIT_PROPAGATE(plan_latent(checkpoint, all, error));
     MOEBIT_PROPAGATE(settle_sizes(all, error));
-    describe(checkpoint, all);
+    describe(all);
     return MOEBIT_OK;
 }
 
