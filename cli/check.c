@@ -5,6 +5,8 @@
 #include "cli/checkpoint.h"
 #include "io/safetensors.h"
 #include "io/text.h"
+#include "validate/case/case_keys.h"
+#include "validate/case/inputs.h"
 #include "validate/case/registry.h"
 
 #include <dirent.h>
@@ -26,7 +28,10 @@ typedef struct tally {
     int verdicts[MOEBIT_VERDICT_WRONG + 1];
     int failures[CLI_UNDECIDED + 1]; /* files that could not be judged, by exit status */
     int files;
-    const char *path; /* of the case in hand */
+    bool several;               /* cases, of which each may read only some of the overrides */
+    uint64_t passed_over, read; /* a bit for each key of the numerics that --set gives */
+    int declined;               /* beside those */
+    const char *path;           /* of the case in hand */
     time_t last_heard;
     moebit_judgement **judgements; /* with their titles, for the page; notes have no findings */
     char **titles;
@@ -90,6 +95,28 @@ static moebit_status keep_note(tally *all, moebit_verdict verdict, const char *n
     return keep(all, note, error);
 }
 
+/* --set describes a kernel, so among several cases an override holds for those that read it. */
+static moebit_status override(tally *all, moebit_file *file, moebit_error *error)
+{
+    moebit_file *before = NULL, *given = NULL;
+    if (!all->several || !cli_has(all->args, "set"))
+        return cli_override(all->args, all->context, file, error);
+    moebit_status status = moebit_file_alias(file, &before, error);
+    if (status == MOEBIT_OK)
+        status = cli_override(all->args, all->context, file, error);
+    if (status == MOEBIT_OK)
+        status = moebit_file_alias(file, &given, error);
+    if (status == MOEBIT_OK)
+        status = moebit_remove_unread_overrides(file, before, error);
+    const char *key = NULL;
+    for (int i = 0; status == MOEBIT_OK && (key = moebit_numerics_key(i)); i++)
+        if (moebit_file_get(given, key))
+            *(moebit_file_get(file, key) ? &all->read : &all->passed_over) |= UINT64_C(1) << i;
+    moebit_file_close(before);
+    moebit_file_close(given);
+    return status;
+}
+
 static moebit_status judge(tally *all, const char *path, moebit_file *file, moebit_error *error)
 {
     moebit_judge_options options;
@@ -99,7 +126,7 @@ static moebit_status judge(tally *all, const char *path, moebit_file *file, moeb
     options.user = all;
     all->path = path;
     all->last_heard = time(NULL);
-    MOEBIT_PROPAGATE(cli_override(all->args, all->context, file, error));
+    MOEBIT_PROPAGATE(override(all, file, error));
     bool settled = false;
     moebit_verdict verdict = MOEBIT_VERDICT_WRONG;
     MOEBIT_PROPAGATE(
@@ -154,13 +181,37 @@ static void count(tally *all, const char *path, moebit_status status, moebit_err
     all->files++;
 }
 
-/* Saving a case's tensors anew loses its metadata, and its results must not go unseen for that. */
-static bool may_be_case(const moebit_file *file)
+static bool holds_results(const moebit_file *file)
 {
     for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));)
         if (moebit_is_output_name(at->name) || strcmp(at->name, "y") == 0)
             return true;
-    return moebit_is_case(file) || moebit_file_get(file, CLI_ARCHIVE_KEY);
+    return false;
+}
+
+/* Saving a case's tensors anew loses its metadata, and its results must not go unseen for that. */
+static bool may_be_case(const moebit_file *file)
+{
+    return holds_results(file) || moebit_is_case(file) || moebit_file_get(file, CLI_ARCHIVE_KEY);
+}
+
+static void note_declined(tally *all, const char *path, const char *reason)
+{
+    moebit_error error;
+    char detail[256];
+    snprintf(detail, sizeof detail, "the kernel declines it: %.200s", reason);
+    all->path = path;
+    all->declined++;
+    moebit_status status = keep_note(all, MOEBIT_VERDICT_UNDECIDED, NULL, detail, &error);
+    if (status == MOEBIT_OK && all->args->json)
+        status =
+            cli_print_json(json_pack("{s:o, s:n, s:o, s:b}", "file", cli_json_text(path), "verdict",
+                                     "detail", cli_json_text(detail), "declined", 1),
+                           &error);
+    else if (status == MOEBIT_OK)
+        cli_print("%-10s %s: %s", "declined", path, reason);
+    if (status != MOEBIT_OK)
+        count(all, path, status, &error);
 }
 
 static bool has_case_name(const char *path)
@@ -192,6 +243,7 @@ static void check_archive(tally *all, const char *path, const moebit_file *archi
         return;
     }
     const int before = all->files;
+    all->several = true;
     for (const moebit_entry *at = NULL; (at = moebit_file_next(archive, at));)
         if (!has_case_name(at->name) && !all->args->json)
             cli_print_log(at);
@@ -210,6 +262,9 @@ static void check_file(tally *all, const char *path, bool named)
     moebit_status status = moebit_file_open(path, &file, &error);
     if (status == MOEBIT_OK && moebit_file_get(file, CLI_ARCHIVE_KEY))
         check_archive(all, path, file);
+    else if (status == MOEBIT_OK && moebit_file_get(file, MOEBIT_DECLINED_KEY) &&
+             !holds_results(file))
+        note_declined(all, path, moebit_file_get(file, MOEBIT_DECLINED_KEY));
     else if (status == MOEBIT_OK && !named && !may_be_case(file))
         cli_note("%s: skipped, since it is not a case", path);
     else
@@ -266,10 +321,11 @@ static void check_path(tally *all, const char *path, const trail *parent)
     for (const trail *at = parent; at; at = at->parent)
         if (at->about.st_dev == here.about.st_dev && at->about.st_ino == here.about.st_ino)
             return;
-    int before = all->files;
+    int before = all->files + all->declined;
+    all->several = true;
     check_directory(all, path, &here);
     moebit_error error;
-    if (!parent && all->files == before)
+    if (!parent && all->files + all->declined == before)
         count(all, path, moebit_error_set(&error, MOEBIT_INVALID, "this directory holds no case"),
               &error);
 }
@@ -277,12 +333,23 @@ static void check_path(tally *all, const char *path, const trail *parent)
 static cli_exit summarize(const tally *all)
 {
     const int *verdicts = all->verdicts;
-    if (all->files > 1)
-        cli_note("%d identical, %d consistent, %d undecided, %d wrong, %d not judged",
+    char declined[32] = "";
+    if (all->declined)
+        snprintf(declined, sizeof declined, ", %d declined", all->declined);
+    if (all->files == 0) {
+        cli_note("nothing was judged, since the kernel declines every case");
+        return CLI_BAD_INPUT;
+    }
+    if (all->files + all->declined > 1)
+        cli_note("%d identical, %d consistent, %d undecided, %d wrong, %d not judged%s",
                  verdicts[MOEBIT_VERDICT_IDENTICAL], verdicts[MOEBIT_VERDICT_CONSISTENT],
                  verdicts[MOEBIT_VERDICT_UNDECIDED], verdicts[MOEBIT_VERDICT_WRONG],
-                 all->files - all->failures[CLI_FINE]);
-    if (all->failures[CLI_BAD_INPUT])
+                 all->files - all->failures[CLI_FINE], declined);
+    const uint64_t unread = all->passed_over & ~all->read;
+    for (int i = 0; moebit_numerics_key(i); i++)
+        if (unread >> i & 1)
+            cli_note("--set %s has no effect on any of these cases", moebit_numerics_key(i));
+    if (all->failures[CLI_BAD_INPUT] || unread)
         return CLI_BAD_INPUT;
     if (verdicts[MOEBIT_VERDICT_WRONG])
         return CLI_CHECK_FAILED;
@@ -305,7 +372,7 @@ static moebit_status check_page_name(const cli_args *args, moebit_error *error)
 static cli_exit run(const cli_args *args)
 {
     moebit_error error;
-    tally all = {.args = args};
+    tally all = {.args = args, .several = args->operand_count > 1};
     moebit_status status = check_page_name(args, &error);
     if (status == MOEBIT_OK)
         status = cli_open_context(args, &all.context, &error);

@@ -34,8 +34,8 @@ static moebit_status generate(const cli_args *args, moebit_context *context, moe
     return cli_save_case(args, file, cli_text(args, "output", NULL), error);
 }
 
-static moebit_status write_suite_case(const cli_args *args, int index, uint64_t seed,
-                                      moebit_error *error)
+static moebit_status write_suite_case(const cli_args *args, const moebit_file *keys, int index,
+                                      uint64_t seed, int *written, moebit_error *error)
 {
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/%02d-%s.safetensors", cli_text(args, "suite", NULL), index,
@@ -45,6 +45,12 @@ static moebit_status write_suite_case(const cli_args *args, int index, uint64_t 
     moebit_status status =
         (cli_has(args, "one-scale") ? moebit_suite_case_with_one_scale
                                     : moebit_suite_case)(index, seed, &file, error);
+    if (status == MOEBIT_OK && keys && !moebit_suite_selects(keys, true, file)) {
+        moebit_file_close(file);
+        return MOEBIT_OK;
+    }
+    if (status == MOEBIT_OK && ++*written == 1)
+        status = cli_make_folder(cli_text(args, "suite", NULL), error);
     if (status == MOEBIT_OK)
         status = cli_about(path, moebit_file_save(file, path, error), error);
     if (status == MOEBIT_OK && args->json)
@@ -58,22 +64,38 @@ static moebit_status write_suite_case(const cli_args *args, int index, uint64_t 
     return status;
 }
 
+static moebit_status write_selection(const cli_args *args, moebit_file *keys, moebit_error *error)
+{
+    uint64_t seed = 0;
+    int written = 0;
+    MOEBIT_PROPAGATE(cli_seed(args, &seed, error));
+    if (keys) {
+        MOEBIT_PROPAGATE(cli_override(args, NULL, keys, error));
+        MOEBIT_PROPAGATE(cli_apply_format(args, keys, error));
+    }
+    for (int index = 0; index < moebit_suite_count(); index++)
+        MOEBIT_PROPAGATE(write_suite_case(args, keys, index, seed, &written, error));
+    return written
+               ? MOEBIT_OK
+               : moebit_error_set(error, MOEBIT_INVALID, "the suite has no case with these keys");
+}
+
 static moebit_status write_suite(const cli_args *args, moebit_error *error)
 {
-    static const char *const fixed[] = {"output", "shape",  "tokens", "format",  "data",
-                                        "strict", "poison", "set",    "numerics"};
+    static const char *const fixed[] = {"output", "shape",  "tokens",  "data",
+                                        "strict", "poison", "numerics"};
     for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)
         if (cli_has(args, fixed[i]))
             return moebit_error_set(error, MOEBIT_INVALID, "--suite takes no --%s", fixed[i]);
+    MOEBIT_PROPAGATE(cli_only_if(args, args->operand_count > 0,
+                                 (const char *[]){"format", "set", NULL},
+                                 "to the suite of one operation, as in gen moe --suite", error));
+    moebit_file *keys = NULL;
     if (args->operand_count)
-        return moebit_error_set(error, MOEBIT_INVALID, "--suite takes no operation");
-    uint64_t seed = 0;
-    MOEBIT_PROPAGATE(cli_seed(args, &seed, error));
-    const char *directory = cli_text(args, "suite", NULL);
-    MOEBIT_PROPAGATE(cli_make_folder(directory, error));
-    for (int index = 0; index < moebit_suite_count(); index++)
-        MOEBIT_PROPAGATE(write_suite_case(args, index, seed, error));
-    return MOEBIT_OK;
+        MOEBIT_PROPAGATE(moebit_case_create(args->operands[0], NULL, &keys, error));
+    const moebit_status status = write_selection(args, keys, error);
+    moebit_file_close(keys);
+    return status;
 }
 
 static cli_exit run(const cli_args *args)
@@ -121,7 +143,8 @@ const cli_command cli_gen_command = {
             {"one-scale", NULL,
              "give an expert's gate and up one global scale, as most kernels need"},
             {"suite", "DIR",
-             "write the set of cases that triggers the known faults, in place of OP"},
+             "write the cases that trigger the known faults; OP, --format and --set choose among "
+             "them"},
             {0}},
     .run = run,
 };

@@ -1,6 +1,7 @@
 #include "cli/ranks.h"
 
 #include "moebit/case.h"
+#include "validate/case/case_keys.h"
 #include "validate/ops/moe/ranks.h"
 
 #include <stdio.h>
@@ -39,6 +40,32 @@ static moebit_status record_ranks(const cli_args *args, const cli_ranks *ranks, 
     return MOEBIT_OK;
 }
 
+/* Results that moebit can make again are no loss. A kernel's are, or those with a source. */
+static moebit_status protect_results(const cli_args *args, moebit_context *context,
+                                     const moebit_file *file, moebit_error *error)
+{
+    const char *path = args->operands[0];
+    bool holds = false, foreign = false;
+    for (const moebit_entry *at = NULL; (at = moebit_file_next(file, at));)
+        holds |= moebit_is_output_name(at->name);
+    if (!holds || cli_has(args, "replace") ||
+        cli_protect(cli_text(args, "output", NULL), path, NULL) == MOEBIT_OK)
+        return MOEBIT_OK;
+    for (const char *key = NULL; (key = moebit_file_next_key(file, key));)
+        foreign |= moebit_describes_results(key);
+    moebit_report report = {.size = sizeof report, .verdict = MOEBIT_VERDICT_WRONG};
+    const moebit_status status =
+        foreign ? MOEBIT_OK : moebit_case_check(context, file, &report, error);
+    if (status != MOEBIT_OK && status != MOEBIT_INVALID)
+        return status;
+    if (status == MOEBIT_OK && report.verdict == MOEBIT_VERDICT_IDENTICAL)
+        return MOEBIT_OK;
+    return moebit_error_set(error, MOEBIT_INVALID,
+                            "%.300s holds results that are not moebit's own, and they would be "
+                            "lost; write to another file, or give --replace",
+                            path);
+}
+
 static moebit_status compute(const cli_args *args, const cli_ranks *ranks, moebit_file *file,
                              moebit_error *error)
 {
@@ -51,6 +78,7 @@ static moebit_status compute(const cli_args *args, const cli_ranks *ranks, moebi
     options.comm = ranks->comm;
     if (options.results_only)
         MOEBIT_PROPAGATE(cli_protect(cli_text(args, "output", NULL), path, error));
+    MOEBIT_PROPAGATE(protect_results(args, ranks->context, file, error));
     MOEBIT_PROPAGATE(cli_about(path, cli_override(args, ranks->context, file, error), error));
     MOEBIT_PROPAGATE(cli_about(path, record_ranks(args, ranks, file, error), error));
 
@@ -105,6 +133,7 @@ const cli_command cli_run_command = {
     .flags =
         (const cli_flag[]){
             {"output", "OUT", "the file to write; may be CASE, unless the inputs are left out"},
+            {"replace", NULL, "let OUT be CASE although that holds a kernel's results"},
             {"stages", NULL, "add the intermediates"},
             {"results-only", NULL, "leave the inputs out"},
             {"parallel", "SCHEME",

@@ -126,6 +126,8 @@ static void fill(moebit_context *context, void *to, int byte, size_t width, size
 
 static void synchronize(moebit_context *context)
 {
+    if (!expect_no_capture(context, "wait for results"))
+        return;
     check(context, cudaStreamSynchronize(stream_of(context)), "finish the queued work");
     blackwell::report_fault(context);
 }

@@ -1,6 +1,7 @@
 #include "common/ops/norm.h"
 
 #include "common/layout/arrange.h"
+#include "common/ops/global_scale.h"
 #include "common/ops/quantize.h"
 #include "common/options/overrides.h"
 #include "common/options/presets.h"
@@ -159,6 +160,7 @@ static bool check_quantizer(moebit_context *context, norm_plan *plan)
         plan->numerics.recipe == MOEBIT_RECIPE_VLLM_NORM)
         plan->numerics.norm_mean = MOEBIT_NORM_MEAN_MULTIPLY;
     return moebit_expect_recipe(context, plan->numerics.recipe, args->format) &&
+           moebit_expect_global_scale(context, "global_scale", &args->global_scale) &&
            moebit_expect_blocks(context, &plan->out, "the width of x") &&
            moebit_expect_quantized(context, &plan->out, "y", "y_scale", 0);
 }

@@ -1,6 +1,7 @@
 #include "common/ops/quantize.h"
 
 #include "common/layout/arrange.h"
+#include "common/ops/global_scale.h"
 #include "common/options/overrides.h"
 #include "common/options/presets.h"
 #include "moebit/quantize.h"
@@ -11,6 +12,7 @@ typedef struct quantize_plan {
     moebit_quantize_args args;
     moebit_numerics numerics;
     moebit_quantized out;
+    float fitted; /* the encode multiplier in place of the default of 1, or 0 */
 } quantize_plan;
 
 bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
@@ -137,6 +139,11 @@ static bool check_global_scales(moebit_context *context, const moebit_quantize_a
                               "give one of global_scale, global_decode_scale and per_token_base");
     if (!nvfp4 && per_token)
         return moebit_invalid(context, "per_token_base does not apply to %s", format);
+    if (per_token && !(args->per_token_base > 0 && isfinite(args->per_token_base)))
+        return moebit_invalid(context, "per_token_base (%g) must be positive and finite",
+                              args->per_token_base);
+    if (!(args->amax_limit > 0))
+        return moebit_invalid(context, "amax_limit (%g) must be positive", args->amax_limit);
     if (given && !moebit_has_global_scale(args->format))
         return moebit_invalid(context, "%s has no global scale", format);
     if (wanted && (!nvfp4 || per_token))
@@ -145,6 +152,8 @@ static bool check_global_scales(moebit_context *context, const moebit_quantize_a
     return moebit_expect_flat(context, "global_scale", &args->global_scale, scalar, 1) &&
            moebit_expect_flat(context, "global_decode_scale", &args->global_decode_scale, scalar,
                               1) &&
+           moebit_expect_global_scale(context, "global_scale", &args->global_scale) &&
+           moebit_expect_global_scale(context, "global_decode_scale", &args->global_decode_scale) &&
            moebit_expect_flat(context, "global_scale_out", &args->global_scale_out, scalar, 1) &&
            moebit_expect_flat(context, "global_decode_scale_out", &args->global_decode_scale_out,
                               scalar, 1) &&
@@ -207,6 +216,12 @@ static void compose(moebit_context *context, const void *opaque)
     job.amax_limit = args->amax_limit;
     job.encode = moebit_address_of(&args->global_scale);
     job.decode = moebit_address_of(&args->global_decode_scale);
+    if (plan->fitted != 0) {
+        float *encode = moebit_take(context, 1, sizeof *encode);
+        if (moebit_running(context))
+            context->backend.copy(context, encode, &plan->fitted, sizeof *encode);
+        job.encode = encode;
+    }
     job.token_scale = moebit_address_of(&args->token_scale);
     job.encode_out = moebit_address_of(&args->global_scale_out);
     job.decode_out = moebit_address_of(&args->global_decode_scale_out);
@@ -224,12 +239,51 @@ static void compose(moebit_context *context, const void *opaque)
     moebit_close_scales(context, &plan->out, &out);
 }
 
+static bool has_default_scale(const quantize_plan *plan)
+{
+    const moebit_quantize_args *args = &plan->args;
+    return args->format == MOEBIT_FORMAT_NVFP4 && args->per_token_base == 0 &&
+           !moebit_present(&args->global_scale) && !moebit_present(&args->global_decode_scale) &&
+           !moebit_nvfp4_derives_global(plan->numerics.recipe);
+}
+
+/* Another scale than 1 is of use only to a caller who learns it. Such a call cannot be refused, so
+ * it may try 1 first, whose scale bytes mostly spare it the survey. */
+static void quantize_to_fit(moebit_context *context, quantize_plan *plan)
+{
+    const moebit_quantize_args *args = &plan->args;
+    const bool reports =
+        moebit_present(&args->global_scale_out) || moebit_present(&args->global_decode_scale_out);
+    if (reports) {
+        moebit_execute(context, compose, plan);
+        if (!moebit_ok(context) || moebit_scales_are_in_range(context, &args->scale))
+            return;
+    }
+    const float fitting = moebit_fitting_global_scale(context, &args->x);
+    if (!moebit_ok(context) || (fitting == 1 && reports))
+        return;
+    if (fitting != 1 && !reports) {
+        moebit_fail(context, MOEBIT_INVALID,
+                    "x is too %s for nvfp4's default global scale of 1; give global_scale (%g fits "
+                    "x), or in C ask for global_scale_out",
+                    fitting > 1 ? "small" : "large", fitting);
+        return;
+    }
+    plan->fitted = fitting == 1 ? 0 : fitting;
+    moebit_execute(context, compose, plan);
+}
+
 moebit_status moebit_quantize(moebit_context *context, const moebit_quantize_args *args)
 {
     quantize_plan plan;
+    plan.fitted = 0;
     moebit_quantize_defaults(&plan.args, sizeof plan.args);
-    if (moebit_begin(context, "quantize") &&
-        moebit_adopt(context, &plan.args, sizeof plan.args, args) && check(context, &plan))
+    if (!moebit_begin(context, "quantize") ||
+        !moebit_adopt(context, &plan.args, sizeof plan.args, args) || !check(context, &plan))
+        return moebit_end(context);
+    if (!has_default_scale(&plan))
         moebit_execute(context, compose, &plan);
+    else if (moebit_await_values(context))
+        quantize_to_fit(context, &plan);
     return moebit_end(context);
 }

@@ -177,6 +177,34 @@ static bool read_parameters(moebit_context *context, const moebit_weights_source
                          PARAMETER(situ_linear_beta, situ_linear_beta, NOT_NEGATIVE), given)));
 }
 
+/* The default w2_input_scale of 1 flushes a block of h whose maximum is below 6 * 2^-9. This
+ * foresees that for tokens of unit size, as a norm leaves them, from the weights' global scales. */
+static bool expect_room_for_h(moebit_context *context, const moebit_weights_source *source,
+                              const given_scales *given)
+{
+    const moebit_weights_args *args = source->args;
+    if (args->format != MOEBIT_FORMAT_NVFP4 || args->act_format != MOEBIT_FORMAT_NVFP4 ||
+        args->per_token_scale || !moebit_present(&args->w13_global_scale) ||
+        moebit_present(&args->w2_input_scale) || moebit_present(&args->w13_bias) ||
+        !moebit_is_gated(args->activation))
+        return true;
+    const double peak_over_rms = 4.5, block_peak_of_h = 1.5; /* of Gaussian weights and tokens */
+    const double hidden = 2 * (double)args->w13.shape[2];
+    double largest = 0;
+    for (int32_t i = 0; i < source->kept; i++) {
+        double scales = fabs((double)given[i].w13[GATE] * given[i].w13[UP]);
+        scales = args->scale_terms == MOEBIT_SCALE_TERMS_COMPRESSED_TENSORS ? 1 / scales : scales;
+        largest = fmax(largest, block_peak_of_h * hidden * scales *
+                                    pow(MOEBIT_NVFP4_RANGE / peak_over_rms, 2));
+    }
+    return largest == 0 || largest >= MOEBIT_E2M1_MAX * MOEBIT_LEAST_BLOCK_SCALE ||
+           moebit_invalid(context,
+                          "these weights are so small that the default w2_input_scale of 1 would "
+                          "flush the intermediate (about %.1g) to zero; give that scale or "
+                          "per_token_scale",
+                          largest);
+}
+
 given_scales *moebit_read_scales(moebit_context *context, const moebit_weights_source *source)
 {
     given_scales *given = malloc((size_t)source->kept * sizeof *given);
@@ -188,7 +216,7 @@ given_scales *moebit_read_scales(moebit_context *context, const moebit_weights_s
         given[i] =
             (given_scales){.input13 = {1, 1}, .input2 = {1, 1}, .alpha = {1}, .limit = {INFINITY}};
     if (expect_one_kind(context, source->args) && read_scales(context, source, given) &&
-        read_parameters(context, source, given))
+        read_parameters(context, source, given) && expect_room_for_h(context, source, given))
         return given;
     free(given);
     return NULL;

@@ -241,6 +241,10 @@ static moebit_tensor every_bf16(side *on)
     quantize.numerics = &on->numerics;
     quantize.format = on->tokens;
     quantize.x = upload(on, MOEBIT_DTYPE_BF16, rows, cols);
+    if (quantize.format == MOEBIT_FORMAT_NVFP4) {
+        *(float *)on->host = 1;
+        quantize.global_scale = upload(on, MOEBIT_DTYPE_F32, 1, 1);
+    }
     quantize.data = make_output(on, MOEBIT_DTYPE_U8, rows, cols / 2);
     quantize.scale =
         make_output(on, MOEBIT_DTYPE_U8, rows, cols / moebit_format_describe(on->tokens)->block);

@@ -10,8 +10,8 @@
 MOEBIT_API moebit_status moebit_case_check_inputs(const moebit_file *file, moebit_error *error);
 
 /* Gives the prefix "user." to all that the above refuses. Release 1.0 ignored those, so one of its
- * cases then has the results that it had there. It also states an NVFP4 global scale of 1
- * that moebit_case_run would not assume. After a failure, close the file. */
+ * cases then has the results that it had there. It also states the NVFP4 scales of 1
+ * that moebit_case_run may refuse to assume. After a failure, close the file. */
 MOEBIT_API moebit_status moebit_case_upgrade(moebit_file *file, moebit_error *error);
 
 /* Replaces the case's results with the out.* tensors of `results` or, if it has none, with all its

@@ -20,4 +20,10 @@ MOEBIT_API moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file
 MOEBIT_API moebit_status moebit_suite_case_with_one_scale(int index, uint64_t seed,
                                                           moebit_file **file, moebit_error *error);
 
+/* Whether a case of the suite is one for a kernel with these `keys`, which are a case without
+ * tensors: it has their operation, and sets none of them otherwise. With `plain`, keys that name a
+ * format also stand for the plain layer or quantizer in all that they leave out: the format's usual
+ * activations, SiLU, linear scales in a checkpoint's terms, one rank, and no shared expert. */
+MOEBIT_API bool moebit_suite_selects(const moebit_file *keys, bool plain, const moebit_file *file);
+
 #endif

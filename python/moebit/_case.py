@@ -179,8 +179,9 @@ class Case:
             checked(c.case_upgrade, handle)
             names = {k: k if c.file_find(handle, encoded(k)) else f"user.{k}" for k in self.tensors}
             tensors = {names[name]: array for name, array in self.tensors.items()}
-            if "global_scale" not in tensors and c.file_find(handle, b"global_scale"):
-                tensors["global_scale"] = scalar(None, 1.0)
+            for name in {"global_scale", "w2_input_scale"} - tensors.keys():
+                if c.file_find(handle, encoded(name)):
+                    tensors[name] = scalar(None, 1.0)
             return self._of(_file.metadata_of(handle), tensors)
 
     def run(self, *, stages: bool = False, context: Context | None = None) -> Case:

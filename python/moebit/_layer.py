@@ -31,7 +31,7 @@ _Layer = TypeVar("_Layer", bound="Layer")
 _STRUCTS = ("weights_args", "route_args", "moe_args", "finalize_args", "replicas_args", "parallel")
 # Keys that are read apart, or that say nothing of the layer.
 _ELSEWHERE = {"moebit", "op", "numerics", "scale_layout", "source", "inputs"}
-_ELSEWHERE |= {"compare", "compare_matched", "matched_intermediate", "partial"}
+_ELSEWHERE |= {"compare", "compare_matched", "matched_intermediate", "partial", "declined"}
 
 
 def _kind_of(key: str) -> str:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import sys
+import numbers
 from typing import NamedTuple
 
-import numpy as np
-
-from moebit._arrays import Array, DType, is_torch, shape_of, to_numpy
+from moebit._arrays import Array, DType, shape_of
 from moebit._call import Call, array_of
 from moebit._context import Context
 from moebit._errors import InvalidError
@@ -24,28 +22,6 @@ class Quantized(NamedTuple):
     token_scale: Array | None = None  # with per_token_base
     global_scale: Array | None = None  # nvfp4 otherwise: the encode multiplier in use
     global_decode_scale: Array | None = None  # and the decode multiplier
-
-
-_E2M1_MAX, _E4M3_MAX, _E4M3_LEAST = 6, 448, 2**-9
-_E4M3_MAX_BYTE = 0x7E
-_NEGLIGIBLE = 0.01  # of the norm: a tenth of what rounding to E2M1 loses anyway
-
-
-def _fitting_global_scale(x: Array, scale: Array) -> float | None:
-    """None if the global scale of 1, which gave `scale`, clips no block and flushes little."""
-    if is_torch(x) and x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
-        raise InvalidError("quantize: in a CUDA graph nvfp4 needs a global_scale, such as 1.0")
-    codes = to_numpy(scale).view(np.uint8)
-    if not codes.size or (codes.min() > 1 and codes.max() < _E4M3_MAX_BYTE):
-        return None
-    values = np.abs(to_numpy(x).astype(np.float32)).reshape(-1, describe_format("nvfp4").block)
-    maxima = values.max(axis=1)
-    maxima = maxima[np.isfinite(maxima) & (maxima > 0)]
-    flushed = maxima[maxima < _E2M1_MAX * _E4M3_LEAST]
-    lost, whole = (np.linalg.norm(part.astype(np.float64)) for part in (flushed, maxima))
-    if lost <= _NEGLIGIBLE * whole and np.all(maxima <= _E2M1_MAX * _E4M3_MAX):
-        return None
-    return min(_E2M1_MAX * _E4M3_MAX / float(maxima.max()), 2.0**126)
 
 
 def quantize(
@@ -95,11 +71,10 @@ def quantize(
         "global_scale": global_scale,
         "global_decode_scale": global_decode_scale,
     }
+    for name in ("global_scale", "global_decode_scale"):  # the library reads no device memory
+        if isinstance(given := inputs[name], numbers.Real) and not float(given) > 0:
+            raise InvalidError(f"quantize: {name} ({given}) must be positive")
     call.run("quantize", inputs | outputs)
-    if "global_scale_out" in outputs and global_scale is None and global_decode_scale is None:
-        fitting = _fitting_global_scale(x, outputs["scale"].array)
-        if fitting is not None and float(outputs["global_scale_out"].array[0]) == 1:
-            call.run("quantize", inputs | outputs | {"global_scale": fitting})
     names = ("data", "scale", "token_scale", "global_scale_out", "global_decode_scale_out")
     return Quantized(*(array_of(outputs.get(name)) for name in names))
 

@@ -225,12 +225,106 @@ def test_a_layer_passes_over_the_users_names(case):
 def test_a_case_does_not_lose_small_weights():
     w = (np.random.default_rng(0).standard_normal((32, 64)) * 0.002).astype("f")
     case = moebit.Case("quantize", x=w, format="nvfp4")
-    with pytest.raises(moebit.InvalidError, match="give the tensor global_scale"):
+    with pytest.raises(moebit.InvalidError, match=r"too small .* give global_scale"):
         case.run()
     assert case.replace(recipe="modelopt").run()["out.x_scale"].view("u1").all()
     old = moebit.quantize(w, "nvfp4", global_scale=1.0)
     assert np.array_equal(case.upgrade().run()["out.x"], old.data)
     assert case.with_results({"x": old.data, "x_scale": old.scale}).judge().verdict == "identical"
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, float("nan")])
+def test_a_global_scale_must_be_positive(case, scale):
+    given = {"x": case["x"], "format": "nvfp4", "global_scale": np.float32([scale])}
+    for attempt in (
+        lambda: moebit.quantize(case["x"], global_decode_scale=scale),
+        lambda: moebit.quantize(**given),
+        lambda: moebit.norm(**given),
+        moebit.Case("quantize", **given).run,
+    ):
+        with pytest.raises(moebit.InvalidError, match="must be positive"):
+            attempt()
+
+
+def test_small_weights_do_not_give_a_layer_of_zeros():
+    w13, w2 = (moebit.quantize(normal(2, n, 128, dtype="f") * 0.002) for n in (256, 128))
+    tensors = {"w13": w13.data, "w13_scale": w13.scale, "w13_global_scale": w13.global_decode_scale}
+    tensors |= {"w2": w2.data, "w2_scale": w2.scale, "w2_global_scale": w2.global_decode_scale}
+    call = {"x": normal(4, 128), "logits": normal(4, 2), "top_k": 1}
+    keys = {"format": "nvfp4", "act_format": "nvfp4", "activation": "silu"}
+    case = moebit.Case("moe", **tensors, **call, **keys, routing_method="renormalize")
+    for attempt in (lambda: moebit.Weights(**tensors), case.run):
+        with pytest.raises(moebit.InvalidError, match="default w2_input_scale of 1"):
+            attempt()
+    flushed = case.upgrade().run()["out.y"]
+    assert case.with_results({"y": flushed}).judge().verdict == "identical"
+    y = moebit.moe(weights=moebit.Weights(**tensors, per_token_scale=True), **call).astype("f")
+    assert np.linalg.norm(flushed.astype("f") - y) > 0.5 * np.linalg.norm(y)
+
+
+def test_a_format_alone_stands_for_the_plain_layer():
+    def kernel(case):
+        experts = {name: case[name] for name in case.inputs if name.startswith("w")}
+        routing = {k: v for k, v in case.inputs.items() if k not in experts}
+        layer = moebit.Layer.from_case(case, num_shared_experts=None)
+        layer.weights = moebit.Weights(**experts)  # NVFP4 x NVFP4 and SiLU, whatever the keys say
+        return layer(**routing)
+
+    report = check_kernel(kernel, "moe", format="nvfp4", rounds=4)
+    assert {"strict-nvfp4", "dense-nvfp4", "strict-router"} <= set(report.passed)
+    assert {"strict-situ", "dense-nvfp4-bf16", "strict-factor"} <= set(report.left_out)
+    with pytest.raises(Mismatch):
+        check_kernel(kernel, "moe", format="nvfp4", plain=False, max_kinds=1, max_trials=1)
+
+
+def test_a_quantizer_gets_every_type_of_input():
+    def narrowing(case):
+        return moebit.quantize(case["x"].astype(normal(1).dtype), "mxfp8")[:2]
+
+    with pytest.raises(Mismatch, match=r"quantize-mxfp8-f(16|32)"):
+        check_kernel(narrowing, "quantize", format="mxfp8", max_trials=1)
+
+
+def test_a_kernels_override_holds_for_the_cases_that_read_it(command):
+    def kernel(case):
+        return case.run().results
+
+    assert len(check_kernel(kernel, "route", numerics="router_sigmoid=tanh").passed) > 10
+    with pytest.raises(moebit.InvalidError, match="scale_type has no effect"):
+        check_kernel(kernel, "quantize", format="mxfp8", numerics="scale_type=ue8m0")
+    for name in ("sigmoid", "topk"):
+        moebit.Case.generate("route", routing_method=name).run().save(name)
+    command("check sigmoid topk --set router_sigmoid=tanh")
+    assert "no effect" in command("check sigmoid topk --set router_exp=approx", 2)
+    assert "no effect" in command("check topk --set router_sigmoid=tanh", 2)
+
+
+def test_a_kernel_takes_its_part_of_the_suite(command):
+    command("gen quantize --suite cases --format mxfp8")
+    first, *others = sorted(Path("cases").iterdir())
+    assert [moebit.Case.load(path).metadata["format"] for path in others] == ["mxfp8"] * 2
+    command(f"run {first} -o {first}")
+    command("check cases", 2)
+    for path in others:
+        command(f"add {path} --decline only-bf16")
+    assert "2 declined" in command("check cases --html page")
+    assert "declines it: only-bf16" in Path("page").read_text()
+    assert "nothing was judged" in command(f"check {others[0]}", 2)
+    command(f"add {first} --decline late", 2)
+    moebit.add_results(others[0], moebit.Case.load(others[0]).run().results)
+    assert "2 identical" in command("check cases")
+    assert "declined" not in moebit.Case.load(others[0]).metadata
+    command("gen moe --suite none --format e5m2", 2)
+
+
+def test_run_keeps_a_kernels_results(command, case):
+    case.with_results({"y": y_of(case, numerics="cutlass")}).save("case")
+    before = Path("case").read_bytes()
+    assert "would be lost" in command("run case -o case", 2)
+    assert Path("case").read_bytes() == before
+    command("run case -o case --replace")
+    command("run case -o case --numerics hopper --stages")  # its own results are no loss
+    command("run case -o case --numerics exact")
 
 
 def test_undecided_is_no_pass(case, monkeypatch):

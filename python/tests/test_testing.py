@@ -69,6 +69,7 @@ def test_a_right_kernel_passes(place):
         device=place,
         exact=True,
         rounds=2,
+        plain=False,
         **NVFP4,
     )
     assert seen == {place or "cpu"}

@@ -70,7 +70,7 @@ static void assert_same_outputs(moebit_quantize_args got, moebit_quantize_args w
 
 static void assert_matches_oracle(moebit_quantize_args args)
 {
-    args = with_quantize_outputs(args);
+    args = with_quantize_outputs(with_unit_scale(args));
     oracle_quantize(&args);
     assert_same_outputs(quantized(args), args);
 }
@@ -115,9 +115,57 @@ TEST(a_static_scale_may_come_in_either_direction)
             for_each_input(&recipes[i], check_static_scales);
 }
 
+TEST(the_default_scale_loses_no_values)
+{
+    const float sizes[] = {1e-6f, 0.002f, 1, 1e5f};
+    for (int i = 0; i < 2 * COUNT(sizes); i++) {
+        const float size = sizes[i / 2];
+        describe("deviation %g", size);
+        const moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 5, 64), size);
+        float amax = 0;
+        for (int64_t at = 0; at < 5 * 64; at++)
+            amax = fmaxf(amax, fabsf(get(x, at / 64, at % 64)));
+        moebit_quantize_args args = quantize_args_for(MOEBIT_FORMAT_NVFP4, x, ""), fitted = args;
+        args.scale_layout = fitted.scale_layout =
+            i % 2 ? MOEBIT_SCALE_LAYOUT_128X4 : MOEBIT_SCALE_LAYOUT_LINEAR;
+        fitted.global_scale = scalar_of(size == 1 ? 1 : 2688 / amax);
+        assert_same_outputs(quantized(args), quantized(fitted));
+
+        /* A caller who would not learn the scale is refused. */
+        args = with_quantize_outputs(args);
+        args.global_scale_out = args.global_decode_scale_out = ABSENT;
+        if (size == 1) {
+            assert_ok(moebit_quantize(context, &args));
+            assert_same("data", args.data, quantized(fitted).data);
+        } else {
+            assert_invalid(moebit_quantize(context, &args), size < 1 ? "too small" : "too large");
+            assert_untouched("data", args.data);
+        }
+    }
+}
+
+TEST(a_scale_must_be_positive)
+{
+    const float scales[] = {0, -0.0f, -3, NAN};
+    const moebit_tensor x = normal(new_matrix(MOEBIT_DTYPE_F32, 1, 16), 1);
+    for (int i = 0; i < 4 * COUNT(scales); i++) {
+        moebit_quantize_args args =
+            quantize_args_for(i & 1 ? MOEBIT_FORMAT_NVFP4 : MOEBIT_FORMAT_FP8_TENSOR, x, "");
+        *(i & 2 ? &args.global_scale : &args.global_decode_scale) = scalar_of(scales[i / 4]);
+        assert_invalid(moebit_quantize(context, &args), "must be positive");
+    }
+    moebit_quantize_args args = quantize_args_for(MOEBIT_FORMAT_NVFP4, x, "");
+    args.per_token_base = -1;
+    args = with_quantize_outputs(args);
+    assert_invalid(moebit_quantize(context, &args), "per_token_base");
+    args = quantize_args_for(MOEBIT_FORMAT_FP8_TOKEN, x, "");
+    args.amax_limit = 0;
+    assert_invalid(moebit_quantize(context, &args), "amax_limit");
+}
+
 TEST(kernels_take_any_global_scale)
 {
-    const float scales[] = {0, 0x1p-130f, 0x1p127f, FLT_MAX, INFINITY, NAN, -3};
+    const float scales[] = {0x1p-130f, 0x1p127f, FLT_MAX, INFINITY};
     const char *const kernels[] = {"recipe=flashinfer", "recipe=flashinfer_ieee", "recipe=vllm"};
     moebit_tensor x = sample(new_matrix(MOEBIT_DTYPE_BF16, 16, 64), SAMPLE_EXTREME);
     for (int i = 0; i < COUNT(scales) * COUNT(kernels); i++) {
@@ -286,6 +334,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_recipe_matches_the_oracle),
         cmocka_unit_test(a_static_scale_may_come_in_either_direction),
+        cmocka_unit_test(the_default_scale_loses_no_values),
+        cmocka_unit_test(a_scale_must_be_positive),
         cmocka_unit_test(kernels_take_any_global_scale),
         cmocka_unit_test(per_token_scales_match_the_oracle),
         cmocka_unit_test(megamoe_rounds_the_exact_quotient_and_gives_zero_no_sign),

@@ -70,7 +70,8 @@ static void assert_quantizers_agree(moebit_quantize_args args)
 
 static void try_recipe(moebit_format format, const char *numerics)
 {
-    static const float global_scales[] = {1, 37.5f, 0x1p-39f, 0x1p39f, 0x1p-120f, 0x1p120f, 0};
+    static const float global_scales[] = {1,         37.5f,    0x1p-39f, 0x1p39f,
+                                          0x1p-120f, 0x1p120f, 0x1p127f};
     for (int round = 0; round < 3 * SAMPLE_KINDS; round++) {
         describe("format %d, %s, round %d", format, numerics, round);
         int64_t cols = round == 0 ? LONG_ROW : 32 * (int64_t)random_between(1, 20);
@@ -81,6 +82,7 @@ static void try_recipe(moebit_format format, const char *numerics)
         assert_quantizers_agree(args);
         if (format != MOEBIT_FORMAT_NVFP4)
             continue;
+        assert_quantizers_agree(with_unit_scale(args));
         args.scale_layout = RANDOM_OF(MOEBIT_SCALE_LAYOUT_LINEAR, MOEBIT_SCALE_LAYOUT_128X4,
                                       MOEBIT_SCALE_LAYOUT_8X4);
         args.global_scale = scalar_of(global_scales[random_between(0, COUNT(global_scales) - 1)]);

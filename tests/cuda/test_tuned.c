@@ -45,7 +45,7 @@ static void assert_norm_as_on_cpu(moebit_norm_args want)
 TEST(norm_and_quantize_of_wide_rows)
 {
     const int64_t widths[] = {64, 2112, 7168, 8192}, rows = 640;
-    const float encodes[] = {448, 1, 0x1p-6f, 0x1p-30f, -3};
+    const float encodes[] = {448, 1, 0x1p-6f, 0x1p-30f, 3};
     for (int i = 0; i < COUNT(widths) * COUNT(encodes); i++) {
         const int64_t cols = widths[i / COUNT(encodes)];
         const float encode = encodes[i % COUNT(encodes)];

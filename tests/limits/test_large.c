@@ -174,9 +174,11 @@ static void quantize(moebit_format format, moebit_scale_layout layout, const cha
     const int64_t rows = layout == MOEBIT_SCALE_LAYOUT_LINEAR ? ROWS : 3 * 128;
     moebit_quantize_args args = quantize_args_for(format, tokens(rows), numerics);
     args.scale_layout = layout;
-    args = quantized(args);
+    args = quantized(with_unit_scale(args));
     args.global_scale_out = args.global_decode_scale_out = ABSENT;
     begin_large(rows * COLS);
+    if (format == MOEBIT_FORMAT_NVFP4)
+        move(&args.global_scale);
     enlarge(&args.x);
     expect(&args.data, enlarge);
     expect(&args.scale, format == MOEBIT_FORMAT_FP8_TENSOR ? move : repeat);

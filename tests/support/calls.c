@@ -36,6 +36,16 @@ moebit_quantize_args with_quantize_outputs(moebit_quantize_args args)
     return args;
 }
 
+moebit_quantize_args with_unit_scale(moebit_quantize_args args)
+{
+    const int recipe = moebit_numerics_in_force(args.numerics, "recipe");
+    if (args.format == MOEBIT_FORMAT_NVFP4 && args.per_token_base == 0 &&
+        !args.global_scale.dtype && !args.global_decode_scale.dtype &&
+        recipe != MOEBIT_RECIPE_MODELOPT && recipe != MOEBIT_RECIPE_COMPRESSED_TENSORS)
+        args.global_scale = scalar_of(1);
+    return args;
+}
+
 moebit_quantize_args quantized(moebit_quantize_args args)
 {
     args = with_quantize_outputs(args);

@@ -126,9 +126,9 @@ moebit_status moebit_case_run(moebit_context *context, const moebit_file *file,
     *result = NULL;
     MOEBIT_PROPAGATE(moebit_sized_read(&wanted, sizeof wanted, options, error));
     MOEBIT_PROPAGATE(moebit_case_check_inputs(file, error));
-    MOEBIT_PROPAGATE(moebit_expect_global_scale(file, error));
     moebit_runner_options runner = {.all_outputs = wanted.stages,
                                     .used_experts_only = wanted.results_only,
+                                    .checks_default_scales = true,
                                     .comm = wanted.comm};
     MOEBIT_PROPAGATE(moebit_file_create(result, error));
     moebit_status status = copy_case(file, !wanted.results_only, *result, error);

@@ -14,7 +14,7 @@
 
 enum {
     IDENTITY_KEYS = 3,
-    RESULT_KEYS = 4
+    RESULT_KEYS = 5
 };
 static const char *const general_keys[] = {"moebit",
                                            "op",
@@ -23,6 +23,7 @@ static const char *const general_keys[] = {"moebit",
                                            "compare_matched",
                                            "matched_intermediate",
                                            "source",
+                                           MOEBIT_DECLINED_KEY,
                                            MOEBIT_PRESET_KEY,
                                            MOEBIT_PARTIAL_KEY,
                                            MOEBIT_INPUTS_KEY,

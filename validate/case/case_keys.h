@@ -7,6 +7,9 @@
 /* Set if the results are known to lack the operation's output. */
 #define MOEBIT_PARTIAL_KEY "partial"
 
+/* Why a kernel does not take the case, in place of its results. */
+#define MOEBIT_DECLINED_KEY "declined"
+
 /* Those of the numerics and then the rest, from 0; NULL after the last. */
 const char *moebit_common_key(int index);
 

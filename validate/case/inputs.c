@@ -1,21 +1,17 @@
 /* Refusing, removing or setting aside the keys and tensors that have no effect on a case. */
 #include "validate/case/inputs.h"
 
+#include "common/numerics/recipe_nvfp4.h"
 #include "io/safetensors.h"
 #include "io/text.h"
 #include "validate/case/case_keys.h"
-#include "validate/case/elements.h"
 #include "validate/case/key_values.h"
 #include "validate/case/names.h"
 #include "validate/generate/data_kinds.h"
 #include "validate/ops/unread.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
-
-#define LEAST_AMAX (6 * 0x1p-7)
-#define LEAST_ELEMENTS 1024
 
 /* Called for each such name. `user` is the walk's. */
 typedef moebit_status visit(void *user, const moebit_unread *found, moebit_error *error);
@@ -171,43 +167,52 @@ moebit_status moebit_remove_unread(moebit_file *file, const moebit_file *stated,
     return edit_unread((edit){file, stated}, remove_drawn, error);
 }
 
-/* Whether NVFP4's default global scale of 1 would leave every block a scale of two bits or less.
- * A few blocks alone may be meant to show that. */
-static bool needs_global_scale(const moebit_file *file)
+static moebit_status remove_override(void *user, const moebit_unread *found, moebit_error *error)
+{
+    const edit *job = user;
+    const bool kept = job->stated && moebit_file_get(job->stated, found->name);
+    return moebit_is_numerics_key(found->name) && !kept ? take_out(job->file, found, error)
+                                                        : MOEBIT_OK;
+}
+
+moebit_status moebit_remove_unread_overrides(moebit_file *file, const moebit_file *stated,
+                                             moebit_error *error)
+{
+    return edit_unread((edit){file, stated}, remove_override, error);
+}
+
+static bool is_nvfp4(const moebit_file *file, const char *key)
+{
+    return moebit_choice_key(file, key, "format", 0) == MOEBIT_FORMAT_NVFP4;
+}
+
+/* The NVFP4 scale that the case leaves at its default of 1, or NULL. */
+static const char *default_scale(const moebit_file *file)
 {
     const char *op = moebit_file_get(file, "op");
     const int recipe = moebit_choice_key(file, "recipe", "recipe", 0);
-    moebit_tensor x;
-    if (!op || !moebit_same_word(op, "quantize") ||
-        moebit_choice_key(file, "format", "format", 0) != MOEBIT_FORMAT_NVFP4 ||
-        recipe == MOEBIT_RECIPE_MODELOPT || recipe == MOEBIT_RECIPE_COMPRESSED_TENSORS ||
-        moebit_number_key(file, "per_token_base", 0) != 0 ||
-        moebit_file_find(file, "global_scale") || moebit_file_find(file, "global_decode_scale") ||
-        moebit_file_view(file, "x", &x, NULL) != MOEBIT_OK || !moebit_is_float(x.dtype))
-        return false;
-    const int64_t count = moebit_count_elements(&x);
-    double amax = 0;
-    for (int64_t i = 0; i < count && amax < LEAST_AMAX; i++)
-        amax = fmax(amax, fabs(moebit_element_value(&x, i)));
-    return count >= LEAST_ELEMENTS && amax > 0 && amax < LEAST_AMAX;
+    bool per_token = false;
+    if (moebit_file_get(file, "per_token_scale"))
+        (void)moebit_parse_flag("", moebit_file_get(file, "per_token_scale"), &per_token, NULL);
+    if (!op || !is_nvfp4(file, "format"))
+        return NULL;
+    if (moebit_same_word(op, "moe") && is_nvfp4(file, "act_format") && !per_token &&
+        moebit_file_find(file, "w13_global_scale") && !moebit_file_find(file, "w2_input_scale"))
+        return "w2_input_scale";
+    if (moebit_same_word(op, "quantize") && !moebit_nvfp4_derives_global((moebit_recipe)recipe) &&
+        moebit_number_key(file, "per_token_base", 0) == 0 &&
+        !moebit_file_find(file, "global_scale") && !moebit_file_find(file, "global_decode_scale"))
+        return "global_scale";
+    return NULL;
 }
 
-moebit_status moebit_expect_global_scale(const moebit_file *file, moebit_error *error)
+moebit_status moebit_state_default_scale(moebit_file *file, moebit_error *error)
 {
-    if (!needs_global_scale(file))
-        return MOEBIT_OK;
-    return moebit_error_set(error, MOEBIT_INVALID,
-                            "quantize: x is too small for nvfp4's default global scale of 1; give "
-                            "the tensor global_scale, or derive it with recipe=modelopt "
-                            "(`moebit upgrade` states the 1)");
-}
-
-moebit_status moebit_state_global_scale(moebit_file *file, moebit_error *error)
-{
-    if (!needs_global_scale(file))
+    const char *name = default_scale(file);
+    if (!name)
         return MOEBIT_OK;
     moebit_tensor one = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1);
-    MOEBIT_PROPAGATE(moebit_file_add(file, "global_scale", &one, error));
+    MOEBIT_PROPAGATE(moebit_file_add(file, name, &one, error));
     *(float *)one.data = 1;
     return MOEBIT_OK;
 }
@@ -235,6 +240,6 @@ static moebit_status state_experts(moebit_file *file, moebit_error *error)
 moebit_status moebit_case_upgrade(moebit_file *file, moebit_error *error)
 {
     MOEBIT_PROPAGATE(edit_unread((edit){file, NULL}, set_aside, error));
-    MOEBIT_PROPAGATE(moebit_state_global_scale(file, error));
+    MOEBIT_PROPAGATE(moebit_state_default_scale(file, error));
     return state_experts(file, error);
 }

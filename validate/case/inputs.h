@@ -8,9 +8,12 @@
 moebit_status moebit_remove_unread(moebit_file *file, const moebit_file *stated,
                                    moebit_error *error);
 
-/* For a quantize case whose values NVFP4's default global scale would lose: the first refuses it,
- * and the second states that scale. */
-moebit_status moebit_expect_global_scale(const moebit_file *file, moebit_error *error);
-moebit_status moebit_state_global_scale(moebit_file *file, moebit_error *error);
+/* Removes the overrides of the numerics that the case does not read, but none that `stated` has
+ * too. That may be NULL. */
+moebit_status moebit_remove_unread_overrides(moebit_file *file, const moebit_file *stated,
+                                             moebit_error *error);
+
+/* Adds the NVFP4 scale of 1 that the case leaves out, so that it runs whatever its values are. */
+moebit_status moebit_state_default_scale(moebit_file *file, moebit_error *error);
 
 #endif

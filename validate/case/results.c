@@ -53,6 +53,7 @@ moebit_status moebit_case_set_results(moebit_file *file, const moebit_file *resu
         replaced |= moebit_file_find(file, fields.at[i].name) != NULL;
         moebit_file_remove(file, fields.at[i].name);
     }
+    MOEBIT_PROPAGATE(moebit_file_set(file, MOEBIT_DECLINED_KEY, NULL, error));
     for (int i = 0; replaced && moebit_common_key(i); i++)
         if (moebit_describes_results(moebit_common_key(i)))
             MOEBIT_PROPAGATE(moebit_file_set(file, moebit_common_key(i), NULL, error));

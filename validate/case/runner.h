@@ -11,6 +11,9 @@ typedef struct moebit_runner_options {
     bool all_outputs;       /* the optional ones too */
     bool stored_outputs;    /* the optional ones that the case holds */
     bool used_experts_only; /* prepare no others */
+    /* A scale that a case leaves out is 1. With this, the core refuses a 1 that loses the values.
+     */
+    bool checks_default_scales;
     moebit_buffer_checks buffer_checks;
     /* If not NULL, a layer's weights are kept here for later runs, and the caller destroys them. */
     moebit_weights **prepared;
@@ -54,6 +57,13 @@ bool moebit_runner_has_rank(moebit_runner *runner, const char *name, const moebi
             (runner)->status = moebit_context_status(                                          \
                 (runner)->context, function((runner)->context, __VA_ARGS__), (runner)->error); \
     } while (0)
+
+/* A scale of 1 in host memory. */
+static inline moebit_tensor moebit_unit_scale(void)
+{
+    static const float one = 1;
+    return moebit_tensor_1d(&one, MOEBIT_DTYPE_F32, 1);
+}
 
 /* For inputs that are MOEBIT_ON_HOST. */
 void moebit_runner_stage(moebit_runner *runner, const char *name, moebit_tensor *tensor,

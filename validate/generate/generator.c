@@ -194,7 +194,7 @@ moebit_status moebit_make_case(moebit_generator *generator, moebit_error *error)
     if (moebit_generator_ok(generator))
         generator->status = moebit_remove_unread(generator->file, stated, error);
     if (moebit_generator_ok(generator))
-        generator->status = moebit_state_global_scale(generator->file, error);
+        generator->status = moebit_state_default_scale(generator->file, error);
     moebit_file_close(stated);
     moebit_settings_release(&generator->settings);
     moebit_context_destroy(generator->converter);

@@ -34,6 +34,7 @@ typedef struct moebit_generator {
     bool huge_outliers; /* 1,000 times the rest, and not 50 */
     moebit_route_pattern routes;
     bool realistic, edges, strict; /* kinds that are built on Gaussian data */
+    moebit_dtype input_type;       /* of a quantizer, in place of BF16; or none */
     bool poisoned;
     bool one_scale;     /* for gate and up */
     bool strict_router; /* a strict layer has logits, and not ids and weights */

@@ -14,6 +14,8 @@ enum {
     UNCALIBRATED = 1 << 3, /* that expert's input scales are 0 */
     ROUTER = 1 << 4,       /* a strict layer has logits */
     ONE_SCALE = 1 << 5,    /* for gate and up, as the kernels of these formats need */
+    FROM_F16 = 1 << 6,     /* a quantizer's input */
+    FROM_F32 = 1 << 7,
 };
 
 typedef struct probe {
@@ -45,6 +47,14 @@ typedef struct probe {
             "all of both GEMMs in " text                                \
     }
 #define PAIR(name, keys, text) STRICT_PAIR(name, keys, text), DENSE_PAIR(name, keys, text)
+#define QUANTIZER(name, keys, flag, text)                                       \
+    {                                                                           \
+        "quantize-" name, "quantize", "256,16,1,1", 24, EDGES, flag, keys, text \
+    }
+#define OTHER_INPUTS(name, keys)                                                               \
+    QUANTIZER(name "-f16", keys, FROM_F16, "FP16 input, its subnormals and its narrow range"), \
+        QUANTIZER(name "-f32", keys, FROM_F32,                                                 \
+                  "fp32 input that must not be rounded to 16 bits first")
 #define ROUTE(name, keys, shape)                                             \
     {                                                                        \
         "route-" name, "route", shape, 16, DENSE, 0, "routing_method=" keys, \
@@ -187,6 +197,12 @@ static const probe probes[] = {
     ROUTE("sqrtsoftplus", "grouped_topk scoring=sqrtsoftplus routed_scaling_factor=1.5",
           "16,16,256,6"),
     ROUTE("logit-bias-renorm", "logit_bias_sigmoid_renorm routed_scaling_factor=2.5", "16,16,64,4"),
+    OTHER_INPUTS("nvfp4", ""),
+    OTHER_INPUTS("mxfp4", "format=mxfp4"),
+    OTHER_INPUTS("mxfp8", "format=mxfp8"),
+    OTHER_INPUTS("fp8-tensor", "format=fp8_tensor"),
+    OTHER_INPUTS("fp8-token", "format=fp8_token"),
+    OTHER_INPUTS("fp8-block", "format=fp8_block"),
 };
 
 /* These follow, for the methods that have no case above. */
@@ -253,6 +269,8 @@ static moebit_status fill(const probe *wanted, uint64_t seed, bool one_scale, mo
                                   .one_scale = one_scale || wanted->flags & ONE_SCALE,
                                   .strict_router = wanted->flags & ROUTER};
     moebit_choose_data(&generator, wanted->data);
+    if (wanted->flags & (FROM_F16 | FROM_F32))
+        generator.input_type = wanted->flags & FROM_F16 ? MOEBIT_DTYPE_F16 : MOEBIT_DTYPE_F32;
     if (wanted->flags & (ONE_EXPERT | INVALID_IDS))
         generator.routes =
             wanted->flags & ONE_EXPERT ? MOEBIT_ROUTES_ONE_EXPERT : MOEBIT_ROUTES_INVALID_IDS;

@@ -56,6 +56,18 @@ static moebit_tensor global_output(moebit_runner *runner, const arguments *args,
                                 derived ? 0 : MOEBIT_OPTIONAL);
 }
 
+/* The core would choose another scale than 1 for a call that asks which it took. */
+static void settle_default_scale(moebit_runner *runner, arguments *args)
+{
+    if (moebit_present(&args->global_scale) || moebit_present(&args->global_decode_scale) ||
+        derives_global_scale(runner->file, args, runner->numerics))
+        return;
+    if (runner->options->checks_default_scales)
+        MOEBIT_RUNNER_CALL(runner, moebit_quantize, args);
+    args->global_scale = moebit_unit_scale();
+    moebit_runner_stage(runner, "global_scale", &args->global_scale, 0);
+}
+
 static void run(moebit_runner *runner, void *given)
 {
     arguments *args = given;
@@ -73,6 +85,7 @@ static void run(moebit_runner *runner, void *given)
         args->token_scale = moebit_runner_output(
             runner, "out.token_scale", moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, plain.shape[0]), 0);
     } else if (args->format == MOEBIT_FORMAT_NVFP4) {
+        settle_default_scale(runner, args);
         args->global_scale_out =
             global_output(runner, args, "out.global_scale", MOEBIT_RECIPE_COMPRESSED_TENSORS);
         args->global_decode_scale_out =
@@ -119,10 +132,14 @@ static void make_global_scale(moebit_generator *generator, const arguments *args
     const char *name = decode ? "global_decode_scale" : "global_scale";
     moebit_tensor one = moebit_tensor_1d(NULL, MOEBIT_DTYPE_F32, 1);
     if (moebit_describe_data(generator->data).has_specials &&
-        moebit_draw_one_in(generator, 4, false))
+        moebit_draw_one_in(generator, 4, false)) {
         moebit_make_values(generator, name, one, 1);
-    else
+        float *scale = moebit_made_tensor(generator, name).data;
+        if (scale && !(*scale > 0))
+            *scale = *scale < 0 ? -*scale : INFINITY;
+    } else {
         moebit_make_around(generator, name, one, decode ? 1 / encode : encode, 0);
+    }
 }
 
 static void make(moebit_generator *generator, void *given)
@@ -135,7 +152,8 @@ static void make(moebit_generator *generator, void *given)
     if (ragged && moebit_draw_one_in(generator, 2, true))
         step = 1;
     int64_t cols = moebit_draw_width(generator, step, 400, generator->shape.hidden);
-    moebit_dtype dtype = moebit_draw_float_type(generator, MOEBIT_DTYPE_BF16);
+    moebit_dtype dtype = moebit_draw_float_type(
+        generator, generator->input_type ? generator->input_type : MOEBIT_DTYPE_BF16);
     moebit_make_values(generator, "x", moebit_tensor_2d(NULL, dtype, generator->tokens, cols), 1);
     make_global_scale(generator, args);
 }

@@ -67,6 +67,9 @@ static moebit_status draw_case(const moebit_file *model, const moebit_fuzz_optio
     draw_shape(&random, operation, &generator->shape);
     moebit_data data = draw_data(&random, operation, options->exact, generator->randomized);
     moebit_choose_data(generator, options->data < 0 ? data : (moebit_data)options->data);
+    static const moebit_dtype types[] = {MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_BF16, MOEBIT_DTYPE_F16,
+                                         MOEBIT_DTYPE_F32};
+    generator->input_type = types[moebit_random_between(&random, 0, COUNT(types) - 1)];
     if (options->shape)
         MOEBIT_PROPAGATE(moebit_shape_parse(options->shape, &generator->shape, error));
     MOEBIT_PROPAGATE(moebit_file_alias(model, &generator->file, error));

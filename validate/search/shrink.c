@@ -5,6 +5,7 @@
 #include "io/c_environment.h"
 #include "io/safetensors.h"
 #include "validate/case/elements.h"
+#include "validate/case/inputs.h"
 #include "validate/case/registry.h"
 #include "validate/search/subset.h"
 
@@ -184,6 +185,8 @@ static moebit_status shrink_case(moebit_context *context, const moebit_file *fil
     moebit_attempt attempt = {0};
     moebit_file *inputs = NULL;
     moebit_status status = moebit_join_case(file, NULL, &inputs, error);
+    if (status == MOEBIT_OK) /* a part of the values may not fit it */
+        status = moebit_state_default_scale(inputs, error);
     if (status == MOEBIT_OK)
         status = moebit_try_kernel(context, inputs, &wanted, true, &attempt, error);
     if (status == MOEBIT_OK && attempt.end < MOEBIT_ATTEMPT_PASSED) {

@@ -253,6 +253,8 @@ def _layers(case: moebit.Case) -> Iterator[Invocation]:
 
 def _quantizers(case: moebit.Case) -> Iterator[Invocation]:
     format, tensors = case.metadata["format"], case.to_torch().tensors
+    if tensors["x"].dtype == torch.float32:  # the kernels take 16 bits
+        return
     swizzled = case.metadata.get("scale_layout") == "128x4"
     for backend in ("cuda", "cute-dsl"):
         arguments = {"input": tensors["x"], "is_sf_swizzled_layout": swizzled, "backend": backend}

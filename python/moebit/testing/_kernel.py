@@ -19,11 +19,11 @@ from moebit._errors import InvalidError, UnsupportedError
 from moebit._fields import fill, read
 from moebit._judgement import Judgement
 from moebit._library import c, checked, choice_value, headers, struct
-from moebit._numerics import NumericsLike
+from moebit._numerics import Numerics, NumericsLike
 from moebit._results import Results, named_results
 from moebit.testing._assert import Mismatch, UndecidedWarning
 from moebit.testing._recipes import fitting_recipes
-from moebit.testing._suite import suite
+from moebit.testing._suite import selects, suite
 
 
 @dataclass
@@ -33,6 +33,7 @@ class KernelReport:
     random_passed: int = 0
     undecided: list[str] = field(default_factory=list)  # with allow_undecided
     recipes: dict[str, list[str]] = field(default_factory=dict)  # of a quantizer, by format
+    left_out: list[str] = field(default_factory=list)  # cases of the format that are not plain
 
 
 class _Subject:
@@ -181,6 +182,12 @@ class _Failures:
         raise first
 
 
+def _under(case: Case, numerics: NumericsLike) -> Case:
+    """A kernel's numerics, less the overrides that this case does not read."""
+    case = case.replace(numerics=numerics)
+    return case.replace(**dict.fromkeys(case.metadata.keys() - case.upgrade().metadata.keys()))
+
+
 def check_kernel(
     kernel: Callable[[Case], Results],
     op: str = "moe",
@@ -192,6 +199,7 @@ def check_kernel(
     seed: int = 0,
     rounds: int = 0,
     one_scale: bool = False,
+    plain: bool = True,
     max_trials: int | None = None,
     max_kinds: int = 8,
     backend: str = "cpu",
@@ -203,7 +211,10 @@ def check_kernel(
     results as `assert_matches` takes them. It raises NotImplementedError for a case that it does
     not take. A wrong result or other exception is shrunk, in up to `max_trials` runs, and the
     search goes on until it has `max_kinds` kinds of failure. One `Mismatch` lists each of them.
-    Cases across ranks are run only if `parallel` is among the keys.
+    A `format` stands for the plain layer in all that the keys leave out: the format's usual
+    activations, SiLU, linear scales, one rank and no shared expert. With `plain=False` the kernel
+    gets the other layers of that format too. Cases across ranks are run only if `parallel` is
+    among the keys.
     If nothing is wrong but a case is undecided, that fails too, or with `allow_undecided` warns.
     """
     __tracebackhide__ = True
@@ -215,10 +226,15 @@ def check_kernel(
     first_undecided: Case | None = None
     failures = _Failures(max_kinds)
     quantized: list[Case] = []
+    unread = set(Numerics(numerics or "exact").overrides)
     for name, purpose, case in suite(op, seed=seed, one_scale=one_scale, **keys):
         if "parallel" in case.metadata and "parallel" not in keys:
             continue
-        case = case.replace(numerics=numerics) if numerics else case
+        if not selects(Case(op, **keys), case, plain):
+            report.left_out.append(name)
+            continue
+        case = _under(case, numerics) if numerics else case
+        unread -= case.metadata.keys()
         while not failures.full:  # a quantizer may have several faults in one case
             subject = _Subject(kernel, device, quantized)
             try:
@@ -238,6 +254,9 @@ def check_kernel(
                 report.passed.append(name)
             if not found.failing or case.op != "quantize":
                 break
+    if unread and not rounds and (report.passed or report.undecided):
+        failures.raise_all()
+        raise InvalidError(f"{', '.join(sorted(unread))} has no effect on any case of the suite")
     model, first_round = Case(op, numerics=numerics, **keys), 0
     while first_round != rounds and not failures.full:
         subject = _Subject(kernel, device, quantized)

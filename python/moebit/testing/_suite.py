@@ -28,18 +28,16 @@ def suite(
     """
     if op is None and keys:
         raise TypeError("keys belong to an operation; give op")
-    wanted = {} if op is None else Case(op, **keys).metadata
+    wanted = None if op is None else Case(op, **keys)
     make = c.suite_case_with_one_scale if one_scale else c.suite_case
     for index in range(c.suite_count()):
         handle = ctypes.c_void_p()
         checked(make, index, integer("seed", seed, ctypes.c_uint64), handle)
         case = Case._of(*_file.adopt(handle))
-        if all(_same(case.metadata.get(key, value), value) for key, value in wanted.items()):
+        if wanted is None or selects(wanted, case, plain=False):
             yield SuiteCase(text(c.suite_name(index)), text(c.suite_purpose(index)), case)
 
 
-def _same(first: str, second: str) -> bool:
-    try:
-        return float(first) == float(second)
-    except ValueError:
-        return first.lower() == second.lower()
+def selects(keys: Case, case: Case, plain: bool) -> bool:
+    with _file.as_file(keys.metadata, {}) as wanted, _file.as_file(case.metadata, {}) as file:
+        return bool(c.suite_selects(wanted, plain, file))

@@ -53,6 +53,16 @@ static inline void moebit_prefer_per_expert(moebit_weights_args *weights)
 #undef PREFER
 }
 
+/* States the w2_input_scale of 1 that a case means by none, unless the core is to check it. */
+static inline void moebit_settle_input_scale(const moebit_runner *runner,
+                                             moebit_weights_args *weights)
+{
+    if (!runner->options->checks_default_scales && !moebit_present(&weights->w2_input_scale) &&
+        moebit_present(&weights->w13_global_scale) && weights->act_format == MOEBIT_FORMAT_NVFP4 &&
+        !weights->per_token_scale)
+        weights->w2_input_scale = moebit_unit_scale();
+}
+
 /* weights.c. The first makes layer->weights what the library takes, and the second prepares
  * them too. It gives NULL if the runner fails. */
 void moebit_describe_whole_experts(moebit_runner *runner, moebit_layer_arguments *layer);

@@ -100,6 +100,7 @@ static moebit_weights *prepare(moebit_runner *runner, const char *prefix,
     if (!moebit_runner_ok(runner))
         return NULL;
     moebit_inherit_keys(runner->file, fields, routed, part);
+    moebit_settle_input_scale(runner, part);
     moebit_weights *weights = NULL;
     moebit_error why;
     runner->status = moebit_context_status(

@@ -43,6 +43,7 @@ void moebit_describe_whole_experts(moebit_runner *runner, moebit_layer_arguments
     moebit_weights_args *args = &layer->weights;
     settle_layout(runner, layer);
     moebit_prefer_per_expert(args);
+    moebit_settle_input_scale(runner, args);
     if (moebit_present(&layer->keep)) {
         if (layer->keep.dtype != MOEBIT_DTYPE_I32 || layer->keep.rank != 1)
             moebit_runner_refuse(runner, "keep must be a list of integers");
