@@ -20,6 +20,7 @@ from moebit._case import Case
 from moebit._context import chosen_context, context_for
 from moebit._errors import InvalidError
 from moebit._gradients import Differentiable
+from moebit._graphs import Captures
 from moebit._layer import Layer, layer_arguments, takes_real
 from moebit._master_weights import quantize_experts
 from moebit._numerics import Numerics, NumericsLike
@@ -111,7 +112,7 @@ class MoE(torch.nn.Module):
     """
 
     layer: Layer
-    _stale: Array
+    _captures: Captures
     _version = 2  # version 1 left the numbers out of its state
 
     def __init__(
@@ -134,8 +135,7 @@ class MoE(torch.nn.Module):
         self._out_dtype = dtype and getattr(torch, _arrays.type_name(dtype))
         self._numerics = Numerics(numerics or "exact")
         own = w13.device if _arrays.is_torch(w13) else "cpu"
-        self._flags: list[Array] = []  # one for each set of weights that a graph has captured
-        self._captured: Layer | None = None
+        self._ended: list[object] = []  # what old graphs still read
         self._prepare(self._tensors, torch.empty(0, device=own if device is None else device))
 
     @classmethod
@@ -148,14 +148,14 @@ class MoE(torch.nn.Module):
         context = chosen_context(None, device) if device == HOST else context_for(None, device)
         options = self._options | constants
         layer = Layer(**tensors, **options, numerics=self._numerics, context=context)
-        if self._captured is not None and self._captured is self.layer:
-            self._flags.append(self._stale.fill_(True))
+        if hasattr(self, "layer") and self._captures.any:
+            self._captures.end()
+            self._ended.append((self._captures, self.layer))
             warnings.warn(
-                "graphs that captured this module now give NaN; capture them again", stacklevel=4
+                "graphs that captured this module cannot be replayed; capture them again",
+                stacklevel=4,
             )
-        self.layer, self._options = layer, options
-        with torch.inference_mode(False):
-            self._stale = torch.zeros((), dtype=torch.bool, device=like.device)
+        self.layer, self._options, self._captures = layer, options, Captures(like.device)
         self._tensors, self.device, self._number = tensors, like.device, next(_numbers)
         _layers[self._number] = self._differentiable = Differentiable(layer, options | tensors)
 
@@ -189,9 +189,7 @@ class MoE(torch.nn.Module):
         traced = torch.is_grad_enabled() and any(map(_needs_gradient, inputs))
         y = (_operator if traced else _run)(*inputs)
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            # A replay cannot raise. So its weights are kept, with a flag that spoils its result.
-            self._captured = self.layer
-            y.masked_fill_(self._stale, torch.nan)
+            self._captures.add(self.layer, y)
         return y
 
     def extra_repr(self) -> str:
@@ -247,12 +245,12 @@ class MoE(torch.nn.Module):
             errors.append(f"{prefix}: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
-        prepared = ("layer", "_differentiable", "_captured", "_stale", "_flags")
+        prepared = ("layer", "_differentiable", "_captures", "_ended")
         return {key: value for key, value in super().__getstate__().items() if key not in prepared}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._flags, self._captured = [], None
+        self._ended = []
         on_host = {name: tensor.cpu() for name, tensor in self._tensors.items()}
         self._prepare(on_host, torch.empty(0, device=self.device))
 

@@ -111,8 +111,19 @@ def test_experts_that_exist_nowhere_are_refused(case):
     layer, (ids, weights) = moebit.Layer.from_case(case), moebit.route(case["logits"], 2)
     with pytest.raises(moebit.InvalidError, match="there are 8 experts"):
         layer(case["x"], topk_ids=ids + 8, topk_weights=weights)
+    too_far = np.arange(1, 9, dtype=np.int32)
+    for attempt in (lambda: y_of(case, expert_map=too_far), case.replace(expert_map=too_far).run):
+        with pytest.raises(moebit.InvalidError, match="sends the id 7 to the index 8"):
+            attempt()
     with pytest.raises(moebit.InvalidError, match="the router has 16"):
         moebit.moe(case["x"], layer.weights, logits=np.tile(case["logits"], 2), top_k=2)
+
+
+def test_a_case_is_refused_for_its_ids_on_a_gpu_too(gpu, case):
+    ids, weights = moebit.route(case["logits"], 2)
+    given = case.replace(logits=None, topk_ids=ids + 8, topk_weights=weights)
+    with pytest.raises(moebit.InvalidError, match="there are 8 experts"):
+        given.run(context=moebit.Context("cuda"))
 
 
 def test_a_shape_must_fit_by_more_than_its_count(case):
@@ -433,7 +444,7 @@ def test_the_module_is_its_state(torch, case):
         assert_same_bits(other(x, logits=logits), first(x, logits=logits))
 
 
-def test_a_replay_with_replaced_weights_gives_nan(torch, gpu, case):
+def test_a_replay_with_replaced_weights_fails(torch, gpu, case):
     from moebit.nn import MoE
 
     block, graph = MoE.from_case(case).to(gpu), torch.cuda.CUDAGraph()
@@ -445,8 +456,17 @@ def test_a_replay_with_replaced_weights_gives_nan(torch, gpu, case):
     assert_same_bits(y, expected)
     with pytest.warns(UserWarning, match="capture them again"):
         block.load_state_dict(block.state_dict())
-    graph.replay()
+    if hasattr(graph, "get_currently_capturing_graph"):
+        with pytest.raises(RuntimeError, match="capture it again"):
+            graph.replay()
+    torch.cuda.CUDAGraph.replay(graph)
     assert y.isnan().all()
+    graph.reset()
+    block(x, logits=logits)
+    with torch.cuda.graph(graph):
+        y = block(x, logits=logits)
+    graph.replay()
+    assert_same_bits(y, expected)
 
 
 def test_one_tiny_block_leaves_the_global_scale_at_one():

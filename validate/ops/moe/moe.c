@@ -1,5 +1,6 @@
 #include "validate/ops/moe/moe.h"
 
+#include "common/layer/unowned_ids.h"
 #include "validate/ops/unread.h"
 
 #include <inttypes.h>
@@ -174,6 +175,35 @@ static moebit_tensor connect(moebit_runner *runner, moebit_layer_arguments *laye
     return slots;
 }
 
+/* While they are on the host, so that every backend refuses the same cases. */
+static void check_ids(moebit_runner *runner, const moebit_layer_arguments *layer)
+{
+    const moebit_moe_args *call = &layer->call;
+    const moebit_weights_args *weights = &layer->weights;
+    const moebit_tensor *map = &call->expert_map;
+    const int64_t kept = weights->keep                  ? weights->keep_count
+                         : moebit_present(&layer->keep) ? moebit_count_elements(&layer->keep)
+                                                        : weights->w13.shape[0];
+    const int64_t local = kept - weights->num_shared_experts;
+    const int64_t experts = call->replicas
+                                ? moebit_tensor_rows(&layer->replicas.logical_to_physical)
+                            : call->num_experts   ? call->num_experts
+                            : moebit_present(map) ? moebit_count_elements(map)
+                                                  : call->local_expert_offset + local;
+    const bool packed = moebit_present(&call->topk_packed);
+    moebit_id_fault fault = {""};
+    moebit_tensor ids;
+    if (map->dtype == MOEBIT_DTYPE_I32)
+        fault = moebit_find_unowned_entry(map, local);
+    if (!*fault.message &&
+        moebit_file_view(runner->file, packed ? "topk_packed" : "topk_ids", &ids, NULL) ==
+            MOEBIT_OK &&
+        moebit_is_index(ids.dtype))
+        fault = moebit_find_unowned_id(&ids, packed, experts);
+    if (*fault.message)
+        moebit_runner_refuse(runner, "%s", fault.message);
+}
+
 static void run_unsplit(moebit_runner *runner, moebit_layer_arguments *layer, moebit_tensor slots)
 {
     moebit_weights *weights = moebit_prepare_experts(runner, layer);
@@ -201,6 +231,8 @@ void moebit_run_layer(moebit_runner *runner, void *arguments)
     moebit_weights *parts[2];
     moebit_prepare_parts(runner, layer, parts);
     bool split = moebit_has_ranks(runner, &layer->ranks);
+    if (moebit_runner_ok(runner) && !split)
+        check_ids(runner, layer);
     if (moebit_runner_ok(runner) && runner->options->used_experts_only && !split)
         moebit_keep_used_experts(runner, layer, slots);
     if (!split || moebit_ranks_show_stages(runner, &layer->ranks)) {
