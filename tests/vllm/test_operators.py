@@ -130,6 +130,12 @@ def test_a_test_that_names_the_gpu_gets_the_host():
     assert not torch.distributed.is_backend_available("nccl")
 
 
+def test_usage_reports_are_off():
+    from vllm.usage.usage_lib import is_usage_stats_enabled
+
+    assert not is_usage_stats_enabled()
+
+
 def test_vllm_is_left_alone_unless_asked():
     program = (
         "import sys, vllm.platforms as p\n"

@@ -29,10 +29,10 @@ def routed(**keys):
     return with_routes(case, ids, weights)
 
 
-def layers_of(case, config, **settings):
+def layers_of(case, config, ranks=4, **settings):
     layers = []
-    for rank in range(4):
-        experts, scales = share(case, rank, 4), {}
+    for rank in range(ranks):
+        experts, scales = share(case, rank, ranks), {}
         if config in (NVFP4, W4A16):
             a1, a2 = (
                 case[f"{name}_input_scale"].max() if config is NVFP4 else 1 for name in MATRICES[:2]
@@ -40,12 +40,14 @@ def layers_of(case, config, **settings):
             scales["fc1_alpha"] = a1 * case["w13_global_scale"][experts]
             scales["fc2_alpha"] = a2 * case["w2_global_scale"][experts]
         if config is NVFP4:
-            scales |= {"input_norm_const": float(1 / a1), "fc1_norm_const": (1 / a2).repeat(2)}
+            scales |= {
+                "input_norm_const": float(1 / a1),
+                "fc1_norm_const": (1 / a2).repeat(8 // ranks),
+            }
         pack = ep.MoEWeightPack(*(case[name][experts].clone() for name in MATRICES))
         backend = ep.MegaConfig(config(**SIZES, **scales, **settings))
-        layers.append(
-            ep.MoEEpMegaLayer(ep.BootstrapConfig(4, rank), ep.FleetParams(8, 3, 256), pack, backend)
-        )
+        place = ep.BootstrapConfig(ranks, rank), ep.FleetParams(8, 5, 256)
+        layers.append(ep.MoEEpMegaLayer(*place, pack, backend))
     return layers
 
 
@@ -76,6 +78,8 @@ def test_four_ranks_have_the_bits_of_one(config, settings, keys, numerics):
     case = routed(**keys)
     y = run(layers_of(case, config, **settings), case)
     assert_same_bits(y, c_results(case, numerics=numerics)["y"])
+    (alone,) = layers_of(case, config, 1, **settings)
+    assert_same_bits(alone(ep.MoEEpTensors(case["x"], case["topk_ids"], case["topk_weights"])), y)
 
 
 def test_the_transformed_weights_are_the_layers_own():

@@ -64,7 +64,7 @@ def expert_parallel_step(case, exchange, tokens, longest, mode):
         quantized = nvfp4_tokens(quantized[0], encode).values()
     data, scales, *by_row = quantized
     arguments = trtllm_fp4_arguments(case, share(case, exchange.ep_rank, ranks))
-    if mode == "swizzled":  # for CUTLASS, which the library has and the stand-in has not
+    if mode == "swizzled":  # as CUTLASS takes them
         experts = share(case, exchange.ep_rank, ranks)
         stored = {name: t for name, t in case.tensors.items() if name.startswith(("w13", "w2"))}
         y = moebit.moe(
@@ -144,35 +144,15 @@ def test_ranks_in_processes(tmp_path, monkeypatch):
     torch.multiprocessing.spawn(process_of_two, (tmp_path / "store",), nprocs=2)
 
 
-def test_the_free_functions_on_a_shared_workspace():
-    size = comm.moe_a2a_get_workspace_size_per_rank(4, 16, 64 + 8, 64, 3)
-    assert comm.moe_a2a_get_workspace_size_per_rank(4, 16, 0, 0) == 3200
-    workspace = torch.empty(4, size, dtype=torch.uint8)
-    metainfo, *_ = (comm.moe_a2a_initialize(workspace, rank, 4, 16, 3) for rank in range(4))
-    assert metainfo[:8].tolist() == [0, 4, 8, 24, 128, 256, 384, 1792]
-    x, ids = random(4, 2, 32), torch.tensor([[0, 7], [2, 3]], dtype=torch.int32)
-    sent = []
-    for rank in range(4):
-        statistics = torch.full((3,), rank, dtype=torch.int32)
-        place = (workspace, metainfo, 3, rank, 4, 2)
-        sent.append(comm.moe_a2a_dispatch(ids, [x[rank], ids], *place, 8, None, statistics))
-        comm.moe_a2a_sanitize_expert_ids(sent[rank][0][1], workspace, metainfo, rank, 99)
-    assert sent[1][0][1][2].tolist() == [[2, 3], [99, 99], [99, 99]]
-    assert sent[0][2].tolist() == [[rank] * 3 for rank in range(4)]
-
-    outputs, scales = [], torch.empty(4, 2, 1, dtype=torch.uint8)
-    for rank, ((tokens, _), offset, _) in enumerate(sent):
-        start = rank * size + offset
-        answers = comm.moe_a2a_wrap_payload_tensor_in_workspace(
-            workspace, [4, 3], start, start + tokens.nbytes, x.dtype
-        )
-        place = (workspace, metainfo, 3, rank, 4, 2, offset)
-        outputs.append(
-            comm.moe_a2a_combine(answers.copy_(tokens), 2, *place, True, E4M3, scales[rank])
-        )
-    expected = fi.mxfp8_quantize(x * torch.tensor([[2], [1]]), False)
-    assert_same_bits(torch.stack(outputs), expected[0])
-    assert_same_bits(scales.flatten(), expected[1])
+def test_statistics_are_gathered_and_rows_without_a_token_marked():
+    x, ids = random(2, 32), torch.tensor([[0, 7], [2, 3]], dtype=torch.int32)
+    exchanges = [all_to_all(r, 4, hidden_size=32, eplb_stats_num_experts=3) for r in range(4)]
+    received = [
+        exchange.dispatch(ids, [x, ids], 3, 99, 1, torch.full((3,), rank, dtype=torch.int32))
+        for rank, exchange in enumerate(exchanges)
+    ]
+    assert received[1][1][2].tolist() == [[2, 3], [99, 99], [99, 99]]
+    assert exchanges[0].eplb_gathered_stats.tolist() == [[rank] * 3 for rank in range(4)]
 
 
 def test_the_all_to_alls_phases_and_mistakes():
@@ -185,7 +165,7 @@ def test_the_all_to_alls_phases_and_mistakes():
     with pytest.raises(AssertionError, match="exceeds max_num_tokens"):
         exchange.dispatch(ids, [x], TOKEN_LIMIT + 1)
     with pytest.raises(ValueError, match="enable_rank_mask"):
-        exchange.dispatch(ids, [x], 2, active_rank_mask=comm.moe_a2a_active_rank_mask([0], 1))
+        exchange.dispatch(ids, [x], 2, active_rank_mask=torch.ones(1, dtype=torch.int64))
     with pytest.raises(RuntimeError, match="but needs"):
         exchange.dispatch(ids, [x.float()] * 2, TOKEN_LIMIT)
     (received,) = exchange.dispatch(ids, [x], 2)

@@ -15,16 +15,7 @@ from .trtllm_ar import (
     trtllm_destroy_ipc_workspace_for_all_reduce_fusion,
     trtllm_moe_finalize_allreduce_fusion,
 )
-from .trtllm_moe_alltoall import (
-    MoeAlltoAll,
-    moe_a2a_active_rank_mask,
-    moe_a2a_combine,
-    moe_a2a_dispatch,
-    moe_a2a_get_workspace_size_per_rank,
-    moe_a2a_initialize,
-    moe_a2a_sanitize_expert_ids,
-    moe_a2a_wrap_payload_tensor_in_workspace,
-)
+from .trtllm_moe_alltoall import MoeAlltoAll, moe_a2a_get_workspace_size_per_rank
 
 __all__ = [
     "AllReduceFusionPattern",
@@ -38,13 +29,7 @@ __all__ = [
     "init_tp_moe_finalize_rmsnorm",
     "mnnvl",
     "mnnvl_cutedsl_moe_finalize",
-    "moe_a2a_active_rank_mask",
-    "moe_a2a_combine",
-    "moe_a2a_dispatch",
     "moe_a2a_get_workspace_size_per_rank",
-    "moe_a2a_initialize",
-    "moe_a2a_sanitize_expert_ids",
-    "moe_a2a_wrap_payload_tensor_in_workspace",
     "supports_tp_moe_finalize_rmsnorm",
     "tp_moe_finalize_rmsnorm",
     "trtllm_create_ipc_workspace_for_all_reduce_fusion",

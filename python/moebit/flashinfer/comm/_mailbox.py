@@ -1,31 +1,18 @@
-"""One rank's side of the all-to-all, with its results where FlashInfer's workspace has them."""
+"""One rank's side of the all-to-all, with what it receives in its workspace."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import moebit
 
-from .._checks import HALVES, dense_bytes, expect, refuse, require
-from .._numerics import numerics_of, nvfp4_recipe
-from ..quantization._scales import layout_name
+from .._checks import HALVES, expect, refuse, require
 from ..utils import round_up
 from ._ranks import Member, Step
 
 ALIGNMENT = 128
-MAX_TOP_K = 22
 MAX_PAYLOADS = 6
-
-
-def offsets_of(ranks: int, max_tokens: int, statistics: int) -> list[int]:
-    """Where four counters, two sets of flags, two tables, statistics and payloads start."""
-    offsets = [0, 4, 8, 8 + 4 * ranks]
-    table = max_tokens * MAX_TOP_K
-    for words in (ranks, ranks, ranks, table, table, ranks * statistics):
-        offsets.append(round_up(offsets[-1] + 4 * words, ALIGNMENT))
-    return offsets
 
 
 def view_of(memory: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -46,10 +33,7 @@ def check_mask(mask: Tensor | None, enabled: bool, ranks: int) -> None:
 class Mailbox:
     def __init__(self, member: Member, max_tokens: int, statistics: int) -> None:
         self.member, self.max_tokens, self.statistics = member, max_tokens, statistics
-        self.offsets = offsets_of(member.ranks, max_tokens, statistics)
-
-    def _counts(self, memory: Tensor) -> Tensor:
-        return view_of(memory, self.offsets[3], [self.member.ranks], torch.int32)
+        self._counts: list[Tensor] = []  # the tokens from each rank, once they have come
 
     def dispatch(
         self,
@@ -62,7 +46,7 @@ class Mailbox:
         statistics: Tensor | None,
     ) -> tuple[list[Tensor], int, Tensor | None]:
         """The received payloads, the offset of the combine region, and all ranks' statistics."""
-        ranks, start, received = self.member.ranks, self.offsets[-1], []
+        ranks, start, received = self.member.ranks, 0, []
         expect("token_selected_experts", ids, torch.int32, [len(ids), top_k])
         require(
             0 < rows <= self.max_tokens, f"{rows} tokens a rank are not in [1, {self.max_tokens}]"
@@ -79,24 +63,24 @@ class Mailbox:
         def send(comm: moebit.Comm) -> None:
             sent = [payload.contiguous().view(torch.uint8) for payload in payloads]
             places = [place.view(torch.uint8) for place in received]
-            counts.append(comm.dispatch(ids, sent, num_experts, rows, received=places)[1])
+            self._counts = [comm.dispatch(ids, sent, num_experts, rows, received=places)[1]]
 
-        counts: list[Tensor] = []
-        steps: list[Step] = [send, lambda _: self._counts(memory).copy_(counts[0])]
+        steps: list[Step] = [send]
         gathered = None
         if statistics is not None:
             expect("eplb_local_stats", statistics, torch.int32, [self.statistics])
-            gathered = view_of(memory, self.offsets[-2], [ranks, self.statistics], torch.int32)
+            gathered = statistics.new_empty(ranks, self.statistics)
             steps.append(lambda comm: comm.all_gather(statistics[None], y=gathered))
         self.member.run(ids, *steps)
         return received, round_up(start, ALIGNMENT), gathered
 
-    def sanitize(self, memory: Tensor, ids: Tensor, invalid_id: int) -> None:
+    def sanitize(self, ids: Tensor, invalid_id: int) -> None:
         """Fills the rows that no token was sent to."""
         expect("the payload of expert ids", ids, torch.int32)
         rows = torch.arange(ids.shape[1], device=ids.device)[:, None]
-        counts = self._counts(memory)[:, None, None]
-        self.member.when_done(lambda: ids.masked_fill_(rows >= counts, invalid_id))
+        self.member.when_done(
+            lambda: ids.masked_fill_(rows >= self._counts[0][:, None, None], invalid_id)
+        )
 
     def combine(
         self,
@@ -107,10 +91,6 @@ class Mailbox:
         payload: Tensor,
         runtime_max_tokens_per_rank: int,
         payload_in_workspace: bool,
-        output_dtype: torch.dtype | None,
-        output_scales: Tensor | None,
-        output_scalar_scale: float,
-        sf_layout: int,
         output: Tensor | None,
         use_low_precision: bool,
     ) -> Tensor:
@@ -122,41 +102,10 @@ class Mailbox:
             not payload_in_workspace or payload.data_ptr() == region.data_ptr(),
             "payload_in_workspace is set, but the payload is not the workspace's combine region",
         )
-        summed = torch.bfloat16 if use_low_precision else payload.dtype
-        dtype = output_dtype or summed
-        shape = [tokens, hidden // 2 if dtype == torch.uint8 else hidden]
-        expect("output", output, dtype, shape)
-        result = payload.new_empty(shape, dtype=dtype) if output is None else output
-        quantizer = None
-        if output_scales is None:
-            require(dtype == summed, f"without output_scales the output is {summed}, not {dtype}")
-        else:
-            quantizer = _quantizer(result, output_scales, output_scalar_scale, sf_layout, hidden)
-        y = result if quantizer is None else payload.new_empty([tokens, hidden], dtype=summed)
+        dtype = torch.bfloat16 if use_low_precision else payload.dtype
+        expect("output", output, dtype, [tokens, hidden])
+        y = payload.new_empty([tokens, hidden], dtype=dtype) if output is None else output
         self.member.run(
             payload, lambda comm: comm.combine_rows(payload, fp8=use_low_precision, y=y)
         )
-        if quantizer is not None:
-            self.member.when_done(lambda: moebit.quantize(y, **quantizer))
-        return result
-
-
-def _quantizer(
-    data: Tensor, scales: Tensor, global_scale: float, layout: int, hidden: int
-) -> dict[str, Any]:
-    """The types of the two outputs tell the format."""
-    expect("a quantized output", data, (torch.float8_e4m3fn, torch.uint8))
-    if data.dtype == torch.float8_e4m3fn:
-        format = "mxfp8"
-    else:
-        format = "mxfp4" if scales.dtype == torch.uint8 else "nvfp4"
-    name, block = layout_name(layout), moebit.describe_format(format).block
-    shape = moebit.padded_scale_shape(name, len(data), hidden // block)
-    return {
-        "format": format,
-        "scale_layout": name,
-        "global_scale": global_scale if format == "nvfp4" else None,
-        "numerics": numerics_of("trtllm", **(nvfp4_recipe() if format == "nvfp4" else {})),
-        "data": data,
-        "scale": dense_bytes("output_scales", scales, shape),
-    }
+        return y

@@ -1,15 +1,13 @@
-"""The all-to-all of expert parallelism, as a class that keeps its phase and as free functions."""
+"""The all-to-all of expert parallelism. `moe_ep` has its later interface."""
 
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._checks import expect, require
-from ..tllm_enums import SfLayout
+from .._checks import require
 from ..utils import round_up
-from ._mailbox import ALIGNMENT, Mailbox, check_mask, offsets_of, view_of
+from ._mailbox import ALIGNMENT, Mailbox, check_mask, view_of
 from ._ranks import Member
 from .mapping import Mapping
 from .mnnvl import MnnvlConfig
@@ -24,131 +22,7 @@ def moe_a2a_get_workspace_size_per_rank(
 ) -> int:
     row_bytes = (total_dispatch_payload_size_per_token, combine_payload_size_per_token)
     regions = (round_up(ep_size * max_num_tokens * size, ALIGNMENT) for size in row_bytes)
-    return offsets_of(ep_size, max_num_tokens, eplb_stats_num_experts)[-1] + sum(regions)
-
-
-def moe_a2a_active_rank_mask(active_ranks: Iterable[int], ep_size: int) -> Tensor:
-    ranks = {int(rank) for rank in active_ranks}
-    require(ranks <= set(range(ep_size)), f"a rank is outside [0, {ep_size})", AssertionError)
-    return torch.tensor([sum(1 << rank for rank in ranks)], dtype=torch.uint64, device="cpu")
-
-
-def moe_a2a_wrap_payload_tensor_in_workspace(
-    workspace: Tensor,
-    leading_shape: Sequence[int],
-    slice_start: int,
-    slice_end: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The offsets count bytes from the start of `workspace`, which is [ranks, size] or one row."""
-    rows = torch.atleast_2d(workspace).view(torch.uint8)
-    rank, start = divmod(slice_start, rows.stride(0))
-    values = view_of(rows[rank], start, [(slice_end - slice_start) // dtype.itemsize], dtype)
-    return values.view(*leading_shape, -1)
-
-
-# By the workspace's address, and the rank.
-_mailboxes: dict[tuple[int, int], Mailbox] = {}
-
-
-def moe_a2a_initialize(
-    workspace: Tensor,
-    ep_rank: int,
-    ep_size: int,
-    max_num_tokens: int,
-    eplb_stats_num_experts: int = 0,
-) -> Tensor:
-    """Returns the offsets of the workspace's fields. A rank uses only its own row."""
-    expect("workspace", workspace, torch.uint8, [ep_size, workspace.shape[-1]])
-    key = (workspace.data_ptr(), ep_rank)
-    member = Member(("all-to-all at", key[0]), ep_rank, ep_size)
-    mailbox = _mailboxes[key] = Mailbox(member, max_num_tokens, eplb_stats_num_experts)
-    weakref.finalize(workspace.untyped_storage(), _mailboxes.pop, key, None).atexit = False
-    workspace[ep_rank].zero_()
-    return torch.tensor(mailbox.offsets, dtype=torch.int64, device="cpu")
-
-
-def _mailbox_of(workspace: Tensor, ep_rank: int) -> Mailbox:
-    key = (workspace.data_ptr(), ep_rank)
-    require(key in _mailboxes, f"moe_a2a_initialize has not seen rank {ep_rank} of this workspace")
-    return _mailboxes[key]
-
-
-def moe_a2a_dispatch(
-    token_selected_experts: Tensor,
-    input_payloads: Sequence[Tensor],
-    workspace: Tensor,
-    metainfo: Tensor,
-    runtime_max_tokens_per_rank: int,
-    ep_rank: int,
-    ep_size: int,
-    top_k: int,
-    num_experts: int,
-    enable_pdl: bool | None = None,
-    eplb_local_stats: Tensor | None = None,
-    enable_rank_mask: bool = False,
-    active_rank_mask: Tensor | None = None,
-) -> tuple[list[Tensor], int, Tensor | None]:
-    check_mask(active_rank_mask, enable_rank_mask, ep_size)
-    return _mailbox_of(workspace, ep_rank).dispatch(
-        workspace[ep_rank],
-        token_selected_experts,
-        input_payloads,
-        runtime_max_tokens_per_rank,
-        top_k,
-        num_experts,
-        eplb_local_stats,
-    )
-
-
-def moe_a2a_sanitize_expert_ids(
-    expert_ids: Tensor,
-    workspace: Tensor,
-    metainfo: Tensor,
-    ep_rank: int,
-    invalid_expert_id: int,
-    enable_pdl: bool | None = None,
-) -> None:
-    _mailbox_of(workspace, ep_rank).sanitize(workspace[ep_rank], expert_ids, invalid_expert_id)
-
-
-def moe_a2a_combine(
-    payload: Tensor,
-    local_num_tokens: int,
-    workspace: Tensor,
-    metainfo: Tensor,
-    runtime_max_tokens_per_rank: int,
-    ep_rank: int,
-    ep_size: int,
-    top_k: int,
-    combine_payload_offset: int,
-    payload_in_workspace: bool = False,
-    output_dtype: torch.dtype | None = None,
-    output_scales: Tensor | None = None,
-    output_scalar_scale: float = 1.0,
-    sf_layout: SfLayout = SfLayout.layout_linear,
-    output: Tensor | None = None,
-    *,
-    use_low_precision: bool = False,
-    enable_pdl: bool | None = None,
-    enable_rank_mask: bool = False,
-    active_rank_mask: Tensor | None = None,
-) -> Tensor:
-    check_mask(active_rank_mask, enable_rank_mask, ep_size)
-    return _mailbox_of(workspace, ep_rank).combine(
-        workspace[ep_rank],
-        combine_payload_offset,
-        local_num_tokens,
-        payload=payload,
-        runtime_max_tokens_per_rank=runtime_max_tokens_per_rank,
-        payload_in_workspace=payload_in_workspace,
-        output_dtype=output_dtype,
-        output_scales=output_scales,
-        output_scalar_scale=output_scalar_scale,
-        sf_layout=sf_layout,
-        output=output,
-        use_low_precision=use_low_precision,
-    )
+    return sum(regions)
 
 
 class MoeAlltoAll:
@@ -232,7 +106,7 @@ class MoeAlltoAll:
             if expert_id_payload_index is None:
                 raise AssertionError("invalid_token_expert_id needs expert_id_payload_index")
             received_ids = received[expert_id_payload_index]
-            self._mailbox.sanitize(self._memory, received_ids, invalid_token_expert_id)
+            self._mailbox.sanitize(received_ids, invalid_token_expert_id)
         return received
 
     def combine(
@@ -240,12 +114,8 @@ class MoeAlltoAll:
         payload: Tensor,
         runtime_max_tokens_per_rank: int,
         payload_in_workspace: bool = False,
-        output_dtype: torch.dtype | None = None,
-        output_scales: Tensor | None = None,
-        output_scalar_scale: float = 1.0,
-        sf_layout: SfLayout = SfLayout.layout_linear,
-        output: Tensor | None = None,
         *,
+        output: Tensor | None = None,
         use_low_precision: bool = False,
         active_rank_mask: Tensor | None = None,
     ) -> Tensor:
@@ -258,10 +128,6 @@ class MoeAlltoAll:
             payload=payload,
             runtime_max_tokens_per_rank=runtime_max_tokens_per_rank,
             payload_in_workspace=payload_in_workspace,
-            output_dtype=output_dtype,
-            output_scales=output_scales,
-            output_scalar_scale=output_scalar_scale,
-            sf_layout=sf_layout,
             output=output,
             use_low_precision=use_low_precision,
         )

@@ -10,6 +10,7 @@ import moebit
 from moebit._activate import activate
 
 from .._arithmetic import add
+from .._numerics import numerics_of
 
 CONSTANTS = ("swiglu_alpha", "swiglu_beta", "swiglu_limit", "situ_beta", "situ_linear_beta")
 
@@ -32,7 +33,7 @@ def _expert(x: Tensor, given: Mapping[str, Any], expert: int, numerics: Any) -> 
     h = activate(
         halves[-1],
         halves[0] if len(halves) == 2 else None,
-        f"{numerics} gemm1_out=fp32 intermediate=fp32",
+        numerics_of("cutlass", gemm1_out="fp32", intermediate="fp32"),
         activation=given["activation"],
         **constants,
     )

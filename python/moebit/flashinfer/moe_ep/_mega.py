@@ -157,6 +157,9 @@ class MoEEpMegaLayer(torch.nn.Module):
         sent["topk_ids"] = t.topk_ids.int().masked_fill(t.topk_ids >= self._fleet.num_experts, -1)
         place = {"num_experts": self._fleet.num_experts}
         place["local_expert_offset"] = self._member.rank * self._local
+        if self._member.ranks == 1:
+            weights = self._experts(t).prepared(sent)
+            return moebit.moe(None, weights, y=y, numerics=numerics, **sent)
         exchange = _Exchange(self._experts(t), sent, place, numerics)
         self._member.run(y, exchange.count, exchange.dispatch, exchange.multiply)
         self._member.when_done(lambda: exchange.finalize(y))
