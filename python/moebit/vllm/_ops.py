@@ -178,8 +178,8 @@ def _(*given: Any) -> None:
     "_moe_C",
 )
 def _(*given: Any) -> None:
-    logits, renormalize, factor, bias, token_ids, table, padding, *for_images = given[3:]
-    image_bias, lowest = (*for_images, *(None, 0)[len(for_images) :])
+    logits, renormalize, factor, bias, token_ids, table, padding = given[3:10]
+    image_bias, lowest = given[10:] + (None, 0)[len(given) - 10 :]  # PyTorch drops defaults
     options = {"scoring": "sqrtsoftplus", "renormalize": renormalize}
     options["routed_scaling_factor"] = factor
     text = {"routing_bias": bias}
