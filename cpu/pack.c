@@ -151,7 +151,8 @@ static scale_integers pack_scale_run(scale_run run, int32_t base)
         break;
     case MOEBIT_SCALES_BF16:
     case MOEBIT_SCALES_F16: {
-        const uint16_t *words = moebit_scale_word(&run.plain, run.row, run.first * block);
+        const uint16_t *words =
+            (const uint16_t *)run.plain.scales + run.row * run.plain.scale_stride + run.first;
         for (int64_t i = 0; i < run.blocks; i++)
             memcpy(run.scales + i * run.strip_rows * sizeof *words, words + i, sizeof *words);
         break;
