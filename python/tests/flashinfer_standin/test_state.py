@@ -105,7 +105,7 @@ def watched():
     tensor = torch.ones(1 << 20, dtype=torch.uint8)[100:-100]
     watch = _writes.WriteWatch(tensor)
     if watch.written(tensor):
-        pytest.skip("the kernel marks no written pages here")
+        pytest.xfail("the kernel marks no written pages here")
     return tensor, watch
 
 
