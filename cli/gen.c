@@ -1,5 +1,6 @@
 #include "cli/cli.h"
 
+#include "io/safetensors.h"
 #include "moebit/suite.h"
 
 #include <limits.h>
@@ -34,50 +35,66 @@ static moebit_status generate(const cli_args *args, moebit_context *context, moe
     return cli_save_case(args, file, cli_text(args, "output", NULL), error);
 }
 
-static moebit_status write_suite_case(const cli_args *args, const moebit_file *keys, int index,
-                                      uint64_t seed, int *written, moebit_error *error)
+typedef struct selection {
+    const cli_args *args;
+    const moebit_file *keys; /* or NULL */
+    moebit_file *unread;     /* those that no case has had yet */
+    uint64_t seed;
+    int written;
+} selection;
+
+static moebit_status save_suite_case(selection *chosen, int index, const moebit_file *file,
+                                     moebit_error *error)
 {
+    const char *folder = cli_text(chosen->args, "suite", NULL);
     char path[PATH_MAX];
-    if (snprintf(path, sizeof path, "%s/%02d-%s.safetensors", cli_text(args, "suite", NULL), index,
+    if (snprintf(path, sizeof path, "%s/%02d-%s.safetensors", folder, index,
                  moebit_suite_name(index)) >= (int)sizeof path)
         return moebit_error_set(error, MOEBIT_INVALID, "the path after --suite is too long");
-    moebit_file *file = NULL;
-    moebit_status status =
-        (cli_has(args, "one-scale") ? moebit_suite_case_with_one_scale
-                                    : moebit_suite_case)(index, seed, &file, error);
-    if (status == MOEBIT_OK && keys && !moebit_suite_selects(keys, true, file)) {
-        moebit_file_close(file);
-        return MOEBIT_OK;
-    }
-    if (status == MOEBIT_OK && ++*written == 1)
-        status = cli_make_folder(cli_text(args, "suite", NULL), error);
-    if (status == MOEBIT_OK)
-        status = cli_about(path, moebit_file_save(file, path, error), error);
-    if (status == MOEBIT_OK && args->json)
-        status = cli_print_json(json_pack("{s:o, s:s, s:s}", "file", cli_json_text(path), "op",
-                                          moebit_file_get(file, "op"), "purpose",
-                                          moebit_suite_purpose(index)),
-                                error);
-    else if (status == MOEBIT_OK)
-        cli_print("%s: %s", path, moebit_suite_purpose(index));
-    moebit_file_close(file);
-    return status;
+    for (const char *key = NULL; chosen->keys && (key = moebit_file_next_key(file, key));)
+        MOEBIT_PROPAGATE(moebit_file_set(chosen->unread, key, NULL, error));
+    if (chosen->written++ == 0)
+        MOEBIT_PROPAGATE(cli_make_folder(folder, error));
+    MOEBIT_PROPAGATE(cli_about(path, moebit_file_save(file, path, error), error));
+    if (chosen->args->json)
+        return cli_print_json(json_pack("{s:o, s:s, s:s}", "file", cli_json_text(path), "op",
+                                        moebit_file_get(file, "op"), "purpose",
+                                        moebit_suite_purpose(index)),
+                              error);
+    cli_print("%s: %s", path, moebit_suite_purpose(index));
+    return MOEBIT_OK;
 }
 
-static moebit_status write_selection(const cli_args *args, moebit_file *keys, moebit_error *error)
+static moebit_status write_selection(selection *chosen, moebit_error *error)
 {
-    uint64_t seed = 0;
-    int written = 0;
-    MOEBIT_PROPAGATE(cli_seed(args, &seed, error));
-    if (keys) {
-        MOEBIT_PROPAGATE(cli_override(args, NULL, keys, error));
-        MOEBIT_PROPAGATE(cli_apply_format(args, keys, error));
+    for (int index = 0; index < moebit_suite_count(); index++) {
+        moebit_file *file = NULL;
+        moebit_status status = moebit_suite_case_for(
+            chosen->keys, index, chosen->seed, cli_has(chosen->args, "one-scale"), &file, error);
+        if (status == MOEBIT_UNSUPPORTED) {
+            cli_note("%s is left out: %s", moebit_suite_name(index), error->message);
+            continue;
+        }
+        if (file && (!chosen->keys || moebit_suite_is_plain(chosen->keys, file)))
+            status = save_suite_case(chosen, index, file, error);
+        moebit_file_close(file);
+        MOEBIT_PROPAGATE(status);
     }
-    for (int index = 0; index < moebit_suite_count(); index++)
-        MOEBIT_PROPAGATE(write_suite_case(args, keys, index, seed, &written, error));
-    return written
-               ? MOEBIT_OK
-               : moebit_error_set(error, MOEBIT_INVALID, "the suite has no case with these keys");
+    const char *key = chosen->keys ? moebit_file_next_key(chosen->unread, NULL) : NULL;
+    if (!chosen->written)
+        return moebit_error_set(error, MOEBIT_INVALID, "the suite has no case with these keys");
+    return key ? moebit_error_set(error, MOEBIT_INVALID,
+                                  "%.60s has no effect on any of these cases", key)
+               : MOEBIT_OK;
+}
+
+static moebit_status choose_keys(const cli_args *args, moebit_file **keys, moebit_file **copy,
+                                 moebit_error *error)
+{
+    MOEBIT_PROPAGATE(moebit_case_create(args->operands[0], NULL, keys, error));
+    MOEBIT_PROPAGATE(cli_override(args, NULL, *keys, error));
+    MOEBIT_PROPAGATE(cli_apply_format(args, *keys, error));
+    return moebit_file_alias(*keys, copy, error);
 }
 
 static moebit_status write_suite(const cli_args *args, moebit_error *error)
@@ -90,10 +107,15 @@ static moebit_status write_suite(const cli_args *args, moebit_error *error)
     MOEBIT_PROPAGATE(cli_only_if(args, args->operand_count > 0,
                                  (const char *[]){"format", "set", NULL},
                                  "to the suite of one operation, as in gen moe --suite", error));
+    selection chosen = {.args = args};
     moebit_file *keys = NULL;
-    if (args->operand_count)
-        MOEBIT_PROPAGATE(moebit_case_create(args->operands[0], NULL, &keys, error));
-    const moebit_status status = write_selection(args, keys, error);
+    moebit_status status = cli_seed(args, &chosen.seed, error);
+    if (status == MOEBIT_OK && args->operand_count)
+        status = choose_keys(args, &keys, &chosen.unread, error);
+    chosen.keys = keys;
+    if (status == MOEBIT_OK)
+        status = write_selection(&chosen, error);
+    moebit_file_close(chosen.unread);
     moebit_file_close(keys);
     return status;
 }

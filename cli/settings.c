@@ -4,6 +4,7 @@
 #include "moebit/case.h"
 #include "moebit/case_inputs.h"
 #include "validate/case/inputs.h"
+#include "validate/case/key_values.h"
 #include "validate/case/keys.h"
 
 #include <dirent.h>
@@ -128,10 +129,17 @@ moebit_status cli_apply_format(const cli_args *args, moebit_file *file, moebit_e
     MOEBIT_PROPAGATE(moebit_case_operation(file, &operation, error));
     moebit_fields fields;
     moebit_list_fields(operation, &fields);
-    for (size_t i = 0; format && i < sizeof keys / sizeof *keys; i++)
-        if (moebit_find_key(&fields, keys[i]) && !moebit_file_get(file, keys[i]))
-            MOEBIT_PROPAGATE(moebit_case_set(file, keys[i], format, error));
-    return MOEBIT_OK;
+    bool applied = !format;
+    for (size_t i = 0; format && i < sizeof keys / sizeof *keys; i++) {
+        if (!moebit_find_key(&fields, keys[i]) || !moebit_key_agrees(file, keys[i], format))
+            continue;
+        MOEBIT_PROPAGATE(moebit_case_set(file, keys[i], format, error));
+        applied = true;
+    }
+    return applied ? MOEBIT_OK
+                   : moebit_error_set(error, MOEBIT_INVALID,
+                                      "--format has no effect, since %s has no format that is open",
+                                      moebit_operation_label(operation));
 }
 
 static bool same_file(const struct stat *a, const struct stat *b)

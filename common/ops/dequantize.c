@@ -1,4 +1,5 @@
 #include "common/layout/arrange.h"
+#include "common/runtime/shapes.h"
 #include "moebit/quantize.h"
 
 typedef struct dequantize_plan {
@@ -51,12 +52,15 @@ static void dequantize(moebit_context *context, const moebit_dequantize_args *ar
         .data = args->data,
         .scale = outer ? (moebit_tensor){0} : args->scale,
     };
+    const bool linear = args->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR && args->block_rows == 1;
+    const moebit_named_tensor by_row[] = {
+        {"data", &args->data}, {"y", &args->y}, {linear ? "scale" : NULL, &x.scale}, {0}};
     if (!moebit_expect_format(context, "format", args->format) ||
         !moebit_measure_quantized(context, &x, "data") ||
         !moebit_expect_blocks(context, &x, "the width of data") ||
         !moebit_expect_quantized(context, &x, "data", "scale", 0) ||
         (outer && !moebit_expect_outer_scale(context, args->format, &args->scale, x.rows)) ||
-        !check_global_scales(context, args, x.rows) ||
+        !check_global_scales(context, args, x.rows) || !moebit_expect_same_rows(context, by_row) ||
         !moebit_expect_matrix(context, "y", &args->y, MOEBIT_FLOATS, x.rows, x.cols))
         return;
 

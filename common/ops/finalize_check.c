@@ -104,6 +104,16 @@ bool moebit_finalize_check(moebit_context *context, moebit_finalize_plan *plan)
     if (plan->ranks != 1 && !moebit_finalize_has_ranks(args->variant))
         return moebit_invalid(context, "%s is for one rank, not %d", variant_name(args),
                               plan->ranks);
+    const struct {
+        const char *name;
+        float value;
+    } factors[] = {{"routed_scale", args->routed_scale},
+                   {"branch_scale", args->branch_scale},
+                   {"residual_scale", args->residual_scale}};
+    for (size_t i = 0; i < sizeof factors / sizeof *factors; i++)
+        if (!isfinite(factors[i].value))
+            return moebit_invalid(context, "%s (%g) must be finite", factors[i].name,
+                                  factors[i].value);
     moebit_unread unread = {0};
     moebit_unread_by_finalizer(args, plan->numerics.combine, &unread);
     if (!moebit_expect_read(context, &unread) ||

@@ -4,6 +4,7 @@
 #include "common/ops/global_scale.h"
 #include "common/options/overrides.h"
 #include "common/options/presets.h"
+#include "common/runtime/shapes.h"
 #include "moebit/quantize.h"
 
 #define MAX_ALIGNMENT (1 << 20)
@@ -196,11 +197,15 @@ static bool check(moebit_context *context, quantize_plan *plan)
         .data = args->data,
         .scale = outer ? (moebit_tensor){0} : args->scale,
     };
+    const bool linear = args->scale_layout == MOEBIT_SCALE_LAYOUT_LINEAR && args->block_rows == 1;
+    const moebit_named_tensor by_row[] = {
+        {"x", &args->x}, {"data", &args->data}, {linear ? "scale" : NULL, &plan->out.scale}, {0}};
     return moebit_expect_recipe(context, plan->numerics.recipe, args->format) &&
            moebit_expect_blocks(context, &plan->out, "the width of x") &&
            moebit_expect_quantized(context, &plan->out, "data", "scale", 0) &&
            (!outer ||
             moebit_expect_outer_scale(context, args->format, &args->scale, plan->out.rows)) &&
+           moebit_expect_same_rows(context, by_row) &&
            check_global_scales(context, args, plan->out.rows);
 }
 

@@ -60,6 +60,9 @@ static bool check_constants(moebit_context *context, const moebit_route_args *ar
 {
     if (!isfinite(args->logit_scale))
         return moebit_invalid(context, "logit_scale (%g) must be finite", args->logit_scale);
+    if (!isfinite(args->routed_scaling_factor))
+        return moebit_invalid(context, "routed_scaling_factor (%g) must be finite",
+                              args->routed_scaling_factor);
     if (args->gate_norm_eps != 1e-6f && !moebit_present(&args->gate_norm_weight))
         return moebit_invalid(context, "gate_norm_eps needs gate_norm_weight");
     if (args->group_keys != 0 &&

@@ -16,14 +16,17 @@ MOEBIT_API const char *moebit_suite_purpose(int index); /* the faults that it is
 MOEBIT_API moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file,
                                            moebit_error *error);
 
-/* The same, but an expert's gate and up share their global scale, as most kernels need. */
-MOEBIT_API moebit_status moebit_suite_case_with_one_scale(int index, uint64_t seed,
-                                                          moebit_file **file, moebit_error *error);
+/* The same for one kernel, whose `keys` are a case without tensors, or NULL for any. The case gets
+ * those keys that it reads. `*file` is NULL if it has another operation or sets one of them
+ * otherwise, and the status is MOEBIT_UNSUPPORTED if it cannot be made with them. With `one_scale`,
+ * an expert's gate and up share their global scale, as most kernels need. */
+MOEBIT_API moebit_status moebit_suite_case_for(const moebit_file *keys, int index, uint64_t seed,
+                                               bool one_scale, moebit_file **file,
+                                               moebit_error *error);
 
-/* Whether a case of the suite is one for a kernel with these `keys`, which are a case without
- * tensors: it has their operation, and sets none of them otherwise. With `plain`, keys that name a
- * format also stand for the plain layer or quantizer in all that they leave out: the format's usual
- * activations, SiLU, linear scales in a checkpoint's terms, one rank, and no shared expert. */
-MOEBIT_API bool moebit_suite_selects(const moebit_file *keys, bool plain, const moebit_file *file);
+/* Keys that name a format stand for the plain layer or quantizer in all that they leave out: the
+ * format's usual activations, SiLU, linear scales in a checkpoint's terms, one rank, and no shared
+ * expert. Whether the case is such a one; always true without a format. */
+MOEBIT_API bool moebit_suite_is_plain(const moebit_file *keys, const moebit_file *file);
 
 #endif

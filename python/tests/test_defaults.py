@@ -132,6 +132,18 @@ def test_a_shape_must_fit_by_more_than_its_count(case):
     x, logits = case["x"].reshape(2, 8, -1), case["logits"].reshape(8, 2, -1)
     with pytest.raises(moebit.InvalidError, match="one order"):
         moebit.Layer.from_case(case)(x, logits=logits)
+    codes, scales, *_ = moebit.quantize(x)
+    with pytest.raises(moebit.InvalidError, match="one order"):
+        moebit.dequantize(codes, scales.reshape(8, 2, -1))
+    with pytest.raises(moebit.InvalidError, match="one order"):
+        moebit.quantize(x, data=codes.reshape(8, 2, -1))
+
+
+def test_a_factor_must_be_finite(case):
+    for given in ({}, {"routing_method": "deepseek_v3"}):
+        name = "routed_scaling_factor" if given else "routed_scale"
+        with pytest.raises(moebit.InvalidError, match=f"{name} .nan. must be finite"):
+            y_of(case, **given, **{name: float("nan")})
 
 
 def test_a_preset_keeps_the_format(command):
@@ -286,6 +298,32 @@ def test_a_format_alone_stands_for_the_plain_layer():
     assert {"strict-situ", "dense-nvfp4-bf16", "strict-factor"} <= set(report.left_out)
     with pytest.raises(Mismatch):
         check_kernel(kernel, "moe", format="nvfp4", plain=False, max_kinds=1, max_trials=1)
+
+
+@pytest.mark.parametrize(
+    ("op", "key", "keys"),
+    [
+        ("quantize", "recipe", {"format": "nvfp4", "recipe": "flashinfer_4over6"}),
+        ("quantize", "scale_type", {"format": "fp8_block", "scale_type": "ue8m0"}),
+        ("moe", "swiglu_limit", {"format": "mxfp8", "swiglu_limit": 0.5}),
+    ],
+)
+def test_a_kernel_is_held_to_the_keys_that_it_is_checked_with(op, key, keys):
+    assert check_kernel(lambda case: case.run().results, op, **keys).passed
+    with pytest.raises(Mismatch):
+        ignoring = lambda case: case.replace(**{key: None}).run().results  # noqa: E731
+        check_kernel(ignoring, op, max_trials=1, max_kinds=1, **keys)
+
+
+def test_a_key_that_no_case_of_the_suite_reads_is_refused(command):
+    with pytest.raises(moebit.InvalidError, match="routed_scaling_factor has no effect"):
+        check_kernel(
+            lambda case: case.run().results, "route", routing_method="topk", routed_scaling_factor=2
+        )
+    assert "no effect" in command("gen quantize --suite a --format mxfp8 --set scale_max=256", 2)
+    assert "no effect" in command("gen route -o case --format mxfp8", 2)
+    command("gen quantize --suite b --format fp8_block --set scale_type=ue8m0")
+    assert {moebit.Case.load(p).metadata["scale_type"] for p in Path("b").iterdir()} == {"ue8m0"}
 
 
 def test_a_quantizer_gets_every_type_of_input():
@@ -467,6 +505,24 @@ def test_a_replay_with_replaced_weights_fails(torch, gpu, case):
         y = block(x, logits=logits)
     graph.replay()
     assert_same_bits(y, expected)
+
+
+def test_a_graph_that_pytorch_names_refuses_its_replay(torch, monkeypatch):
+    from moebit._graphs import Captures
+
+    class Graph:
+        get_currently_capturing_graph = staticmethod(lambda: graph)
+        replay = capture_begin = lambda self: "done"
+
+    graph, captures = Graph(), Captures("cpu")
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    captures.add(object(), torch.zeros(2))
+    assert graph.replay() == "done"
+    captures.end()
+    with pytest.raises(RuntimeError, match="capture it again"):
+        graph.replay()
+    graph.capture_begin()
+    assert graph.replay() == "done"
 
 
 def test_one_tiny_block_leaves_the_global_scale_at_one():

@@ -79,8 +79,13 @@ def test_a_right_kernel_passes(place):
 
 
 def test_cases_across_ranks_come_on_request():
-    report = check_kernel(right, parallel="ep", **NVFP4)
-    assert "ranks-ep" in report.declined
+    def split(case):
+        if "num_shared_experts" not in case.metadata:
+            raise NotImplementedError("the others only take time")
+        return case.run().results
+
+    assert "ranks-ep" in check_kernel(split, parallel="ep", **NVFP4).passed
+    assert "ranks-ep" not in check_kernel(split, plain=False, **NVFP4).passed
 
 
 def test_a_fault_is_shrunk_and_named():

@@ -156,7 +156,7 @@ TEST(gate_and_up_have_unequal_scales_unless_one_is_asked_for)
     assert_true(scales[0] != scales[1]);
     for (int index = 0; index < moebit_suite_count(); index++) {
         describe("%s", moebit_suite_name(index));
-        assert_done(moebit_suite_case_with_one_scale(index, 1, &file, &error));
+        assert_done(moebit_suite_case_for(NULL, index, 1, true, &file, &error));
         for (int i = 0; i < 2; i++) {
             const char *name = i ? "w13_input_scale" : "w13_global_scale";
             moebit_tensor pairs =

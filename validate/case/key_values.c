@@ -32,3 +32,15 @@ int moebit_choice_key(const moebit_file *file, const char *key, const char *enum
     int value = text ? moebit_find_word(moebit_choices(enumeration), text) : -1;
     return value < 0 ? fallback : value;
 }
+
+bool moebit_key_agrees(const moebit_file *file, const char *key, const char *wanted)
+{
+    const char *value = moebit_file_get(file, key);
+    float first = 0, second = 0;
+    if (!value || !wanted)
+        return !value;
+    if (moebit_parse_float(key, value, &first, NULL) == MOEBIT_OK &&
+        moebit_parse_float(key, wanted, &second, NULL) == MOEBIT_OK)
+        return first == second;
+    return moebit_same_word(wanted, value);
+}

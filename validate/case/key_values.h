@@ -10,4 +10,7 @@ bool moebit_flag_key(const moebit_file *file, const char *key, bool fallback);
 int moebit_choice_key(const moebit_file *file, const char *key, const char *enumeration,
                       int fallback);
 
+/* Whether the file lacks the key or has this value, in any spelling. NULL agrees with no value. */
+bool moebit_key_agrees(const moebit_file *file, const char *key, const char *wanted);
+
 #endif

@@ -2,6 +2,9 @@
 
 #include "common/options/routing_methods.h"
 #include "io/c_environment.h"
+#include "io/safetensors.h"
+#include "validate/case/inputs.h"
+#include "validate/case/key_values.h"
 #include "validate/generate/data_kinds.h"
 
 #include <stdio.h>
@@ -280,24 +283,70 @@ static moebit_status fill(const probe *wanted, uint64_t seed, bool one_scale, mo
     for (int i = 0; wanted->flags & UNCALIBRATED && i < 2; i++) {
         moebit_tensor scales =
             moebit_made_tensor(&generator, i ? "w2_input_scale" : "w13_input_scale");
+        if (!scales.data) /* a kernel's keys may have left the case without them */
+            continue;
         size_t each = moebit_count_bytes(&scales) / (size_t)generator.shape.experts;
         memset((char *)scales.data + seed % (uint64_t)generator.shape.experts * each, 0, each);
     }
     return generator.status;
 }
 
-static moebit_status make(int index, uint64_t seed, bool one_scale, moebit_file **file,
-                          moebit_error *error)
+/* `keys` may be NULL. */
+static moebit_status make(const probe *wanted, const moebit_file *keys, uint64_t seed,
+                          bool one_scale, moebit_file **file, moebit_error *error)
+{
+    moebit_c_environment saved = moebit_c_environment_enter();
+    moebit_status status = keys ? moebit_file_alias(keys, file, error)
+                                : moebit_case_create(wanted->op, NULL, file, error);
+    if (status == MOEBIT_OK)
+        status = fill(wanted, seed, one_scale, *file, error);
+    moebit_c_environment_leave(&saved);
+    return status;
+}
+
+/* Not every case has the sizes or the kind of data that some keys need, which running it tells. */
+static moebit_status remake(const probe *wanted, const moebit_file *keys, uint64_t seed,
+                            bool one_scale, moebit_file **file, moebit_error *error)
+{
+    moebit_context *context = NULL;
+    moebit_file *results = NULL;
+    moebit_file_close(*file);
+    *file = NULL;
+    moebit_status status = make(wanted, keys, seed, one_scale, file, error);
+    if (status == MOEBIT_OK)
+        status = moebit_remove_unread(*file, NULL, error);
+    if (status == MOEBIT_OK)
+        status = moebit_context_create(NULL, &context, error);
+    if (status == MOEBIT_OK)
+        status = moebit_case_run(context, *file, NULL, &results, error);
+    moebit_file_close(results);
+    moebit_context_destroy(context);
+    if (status != MOEBIT_INVALID)
+        return status;
+    if (error)
+        error->status = MOEBIT_UNSUPPORTED;
+    return MOEBIT_UNSUPPORTED;
+}
+
+moebit_status moebit_suite_case_for(const moebit_file *keys, int index, uint64_t seed,
+                                    bool one_scale, moebit_file **file, moebit_error *error)
 {
     *file = NULL;
     const probe *wanted = probe_at(index);
     if (!wanted)
         return moebit_error_set(error, MOEBIT_INVALID, "the suite has no case %d", index);
-    MOEBIT_PROPAGATE(moebit_case_create(wanted->op, NULL, file, error));
-    moebit_c_environment saved = moebit_c_environment_enter();
-    moebit_status status = fill(wanted, seed, one_scale, *file, error);
-    moebit_c_environment_leave(&saved);
-    if (status != MOEBIT_OK) {
+    if (keys && !moebit_key_agrees(keys, "op", wanted->op))
+        return MOEBIT_OK;
+    moebit_status status = make(wanted, NULL, seed, one_scale, file, error);
+    bool agrees = true, lacks = false;
+    for (const char *key = NULL;
+         status == MOEBIT_OK && keys && (key = moebit_file_next_key(keys, key));) {
+        agrees &= moebit_key_agrees(*file, key, moebit_file_get(keys, key));
+        lacks |= !moebit_file_get(*file, key);
+    }
+    if (agrees && lacks)
+        status = remake(wanted, keys, seed, one_scale, file, error);
+    if (status != MOEBIT_OK || !agrees) {
         moebit_file_close(*file);
         *file = NULL;
     }
@@ -306,11 +355,5 @@ static moebit_status make(int index, uint64_t seed, bool one_scale, moebit_file 
 
 moebit_status moebit_suite_case(int index, uint64_t seed, moebit_file **file, moebit_error *error)
 {
-    return make(index, seed, false, file, error);
-}
-
-moebit_status moebit_suite_case_with_one_scale(int index, uint64_t seed, moebit_file **file,
-                                               moebit_error *error)
-{
-    return make(index, seed, true, file, error);
+    return moebit_suite_case_for(NULL, index, seed, false, file, error);
 }

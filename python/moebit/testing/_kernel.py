@@ -19,11 +19,11 @@ from moebit._errors import InvalidError, UnsupportedError
 from moebit._fields import fill, read
 from moebit._judgement import Judgement
 from moebit._library import c, checked, choice_value, headers, struct
-from moebit._numerics import Numerics, NumericsLike
+from moebit._numerics import NumericsLike
 from moebit._results import Results, named_results
 from moebit.testing._assert import Mismatch, UndecidedWarning
 from moebit.testing._recipes import fitting_recipes
-from moebit.testing._suite import selects, suite
+from moebit.testing._suite import cases_for
 
 
 @dataclass
@@ -33,7 +33,7 @@ class KernelReport:
     random_passed: int = 0
     undecided: list[str] = field(default_factory=list)  # with allow_undecided
     recipes: dict[str, list[str]] = field(default_factory=dict)  # of a quantizer, by format
-    left_out: list[str] = field(default_factory=list)  # cases of the format that are not plain
+    left_out: list[str] = field(default_factory=list)  # not plain, or not possible with the keys
 
 
 class _Subject:
@@ -182,12 +182,6 @@ class _Failures:
         raise first
 
 
-def _under(case: Case, numerics: NumericsLike) -> Case:
-    """A kernel's numerics, less the overrides that this case does not read."""
-    case = case.replace(numerics=numerics)
-    return case.replace(**dict.fromkeys(case.metadata.keys() - case.upgrade().metadata.keys()))
-
-
 def check_kernel(
     kernel: Callable[[Case], Results],
     op: str = "moe",
@@ -226,15 +220,10 @@ def check_kernel(
     first_undecided: Case | None = None
     failures = _Failures(max_kinds)
     quantized: list[Case] = []
-    unread = set(Numerics(numerics or "exact").overrides)
-    for name, purpose, case in suite(op, seed=seed, one_scale=one_scale, **keys):
+    model = Case(op, numerics=numerics, **keys)
+    for name, purpose, case in cases_for(model, seed, one_scale, report.left_out, plain):
         if "parallel" in case.metadata and "parallel" not in keys:
             continue
-        if not selects(Case(op, **keys), case, plain):
-            report.left_out.append(name)
-            continue
-        case = _under(case, numerics) if numerics else case
-        unread -= case.metadata.keys()
         while not failures.full:  # a quantizer may have several faults in one case
             subject = _Subject(kernel, device, quantized)
             try:
@@ -254,10 +243,7 @@ def check_kernel(
                 report.passed.append(name)
             if not found.failing or case.op != "quantize":
                 break
-    if unread and not rounds and (report.passed or report.undecided):
-        failures.raise_all()
-        raise InvalidError(f"{', '.join(sorted(unread))} has no effect on any case of the suite")
-    model, first_round = Case(op, numerics=numerics, **keys), 0
+    first_round = 0
     while first_round != rounds and not failures.full:
         subject = _Subject(kernel, device, quantized)
         left = {"seed": seed, "first_round": first_round, "rounds": rounds - first_round}

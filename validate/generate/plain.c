@@ -1,7 +1,6 @@
-/* The cases of the suite that are for one kernel. */
+/* The cases of the suite that a kernel means by its format alone. */
 #include "moebit/suite.h"
 
-#include "io/text.h"
 #include "validate/case/key_values.h"
 #include "validate/ops/ops.h"
 
@@ -15,20 +14,10 @@ static const char *const plain_keys[][2] = {
     {"num_shared_experts", "0"},   {"local_expert_offset", "0"}, {"parallel", NULL},
 };
 
-static bool agrees(const moebit_file *file, const char *key, const char *wanted)
+bool moebit_suite_is_plain(const moebit_file *keys, const moebit_file *file)
 {
-    const char *value = moebit_file_get(file, key);
-    float first = 0, second = 0;
-    if (!value || !wanted)
-        return !value;
-    if (moebit_parse_float(key, value, &first, NULL) == MOEBIT_OK &&
-        moebit_parse_float(key, wanted, &second, NULL) == MOEBIT_OK)
-        return first == second;
-    return moebit_same_word(wanted, value);
-}
-
-static bool is_plain(const moebit_file *keys, const moebit_file *file)
-{
+    if (!moebit_file_get(keys, "format"))
+        return true;
     /* Tokens that come swizzled or quantized go together, and so do ranks and their share. */
     const bool quantized =
         moebit_file_get(keys, "first_stage") || moebit_file_get(keys, "x_scale_layout");
@@ -38,19 +27,12 @@ static bool is_plain(const moebit_file *keys, const moebit_file *file)
         const bool follows = (quantized && (strcmp(key, "first_stage") == 0 ||
                                             strcmp(key, "x_scale_layout") == 0)) ||
                              (split && strcmp(key, "num_shared_experts") == 0);
-        if (!follows && !moebit_file_get(keys, key) && !agrees(file, key, plain_keys[i][1]))
+        if (!follows && !moebit_file_get(keys, key) &&
+            !moebit_key_agrees(file, key, plain_keys[i][1]))
             return false;
     }
     const moebit_format format = (moebit_format)moebit_choice_key(keys, "format", "format", 0);
     return moebit_file_get(keys, "act_format") ||
-           agrees(file, "act_format",
-                  moebit_choice_name("format", (int)moebit_usual_act_format(format)));
-}
-
-bool moebit_suite_selects(const moebit_file *keys, bool plain, const moebit_file *file)
-{
-    for (const char *key = NULL; (key = moebit_file_next_key(keys, key));)
-        if (!agrees(file, key, moebit_file_get(keys, key)))
-            return false;
-    return !plain || !moebit_file_get(keys, "format") || is_plain(keys, file);
+           moebit_key_agrees(file, "act_format",
+                             moebit_choice_name("format", (int)moebit_usual_act_format(format)));
 }
