@@ -75,30 +75,23 @@ template <typename Conversion> struct native_requantizer {
     }
 };
 
-__device__ __forceinline__ void synchronize_units()
-{
-    constexpr int barrier = 15; /* the epilogue's own count up from 1 */
-    __syncwarp();
-    asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(unit_threads) : "memory");
-}
-
 /* Eight bytes for each thread, of what the warps have left in `memory`. Afterwards every warp's
  * part of the batch is stored, staged or not. */
 __device__ __forceinline__ void store_staged_codes(const experts_job &job, int group,
-                                                   const finish_memory &memory)
+                                                   finish_memory &memory)
 {
     const gemm_phase &next = job.phases[1];
     const int pieces = unit_warps * strip_rows / (moebit_is_fp4(job.act_format) ? 16 : 8);
     const int route = threadIdx.x / 8, piece = threadIdx.x % 8, byte = 8 * (group * pieces + piece);
     static_assert(unit_threads == 8 * batch_routes);
-    synchronize_units();
+    memory.meet(0);
     const int row = memory.rows[route];
     if (job.act_format != MOEBIT_FORMAT_BF16 && row >= 0 && piece < pieces &&
         byte < next.token_bytes)
         *reinterpret_cast<uint2 *>(static_cast<uint8_t *>(job.h) +
                                    int64_t{row} * next.token_stride + byte) =
             memory.codes[route][piece];
-    synchronize_units();
+    memory.meet(1);
 }
 
 /* By the warps that have a unit each. `fetch` gives the sums of the routes from `first` on. */

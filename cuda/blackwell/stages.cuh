@@ -54,6 +54,14 @@ struct finish_memory {
     float exchange[unit_threads]; /* first, since the shared epilogue passes on only this */
     int rows[batch_routes];
     uint2 codes[batch_routes][unit_warps * strip_rows / 8 + 1]; /* one more, to spread the banks */
+    mbarrier met; /* racecheck loses a named barrier that waits while the epilogue's own complete */
+
+    /* All of the units' threads, twice for each batch. */
+    __device__ __forceinline__ void meet(uint32_t parity)
+    {
+        met.arrive();
+        met.wait(parity);
+    }
 };
 
 struct native_job {
@@ -105,6 +113,7 @@ template <typename Family> struct shared_state {
             tile_posted[i].init(1);
             tile_free[i].init(Family::threads - MOEBIT_WARP);
         }
+        finishing.met.init(unit_threads);
         own.init();
     }
 
