@@ -1,7 +1,8 @@
 #!/bin/sh
 # Checks that the library has machine code of every kernel for both Blackwell families, and the
-# native instructions for every target. The kernels with those must use no local memory, so spill
-# nothing, must not call into the driver, and must have no FP64 in their tuned epilogue.
+# native instructions for every target. No kernel of the fused layer may run the models of ex2 and
+# rcp. The experts kernels must not call into the driver, and must have no FP64 in their tuned
+# epilogue. The native ones must use no local memory, so spill nothing.
 # Usage: test_binary.sh LIBRARY TOOLKIT_BIN_DIR
 set -eu
 
@@ -21,7 +22,7 @@ done
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 failed=0
-block_scaled=6family # in the experts kernel's name; block FP8's has no activation
+chained=6family # in a native experts kernel's name; the promoting one has no activation
 
 complain() {
     echo "$target: $1"
@@ -63,30 +64,44 @@ for target in sm_100 sm_120; do
     echo "$target: $(wc -l <"$work/portable") portable kernels have machine code"
 done
 
-for target in sm_100a sm_103a sm_120a sm_121a; do
+for target in sm_100a sm_103a sm_120a sm_121a sm_100 sm_120; do
     # By name, since asking for sm_100a gives the code for sm_100 too.
     (cd "$work" && cuobjdump --extract-elf $target.cubin "$library" >/dev/null)
+    : >"$work/code"
     for cubin in "$work"/*$target.cubin; do
-        cuobjdump --dump-sass "$cubin"
-    done >"$work/code"
+        if grep -Eq '(experts|prologue|activate)_kernel' "$cubin" &&
+            grep -Eq 'moebit_(ex2|rcp|tanh)_approx' "$cubin"; then
+            complain "a kernel of the fused layer runs the models of the approximations"
+        fi
+        if grep -q experts_kernel "$cubin"; then
+            cuobjdump --dump-sass "$cubin" >>"$work/code"
+        fi
+    done
     grep -q "code for $target\$" "$work/code" || complain "no code"
     case $target in
-    sm_10*)
+    sm_10?a)
         expect experts_kernel UTCQMMA UTCBAR LDTM.16dp256bit
-        expect $block_scaled UTCOMMA UTCCP
+        expect $chained UTCOMMA UTCHMMA UTCCP UTMALDG.3D
         ;;
-    *)
+    sm_12?a)
         expect experts_kernel QMMA.SF.16832.F32.E4M3.E4M3.E8
-        expect $block_scaled OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X QMMA.SF.16832.F32.E2M1.E4M3.E8
+        expect $chained OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X QMMA.SF.16832.F32.E2M1.E4M3.E8 \
+            HMMA.16816.F32.BF16
         ;;
     esac
-    expect experts_kernel UBLKCP ACQBULK
-    expect $block_scaled F2FP.SATFINITE.E2M1 MUFU.EX2 MUFU.RCP
+    case $target in
+    *a)
+        expect experts_kernel UBLKCP ACQBULK
+        expect $chained F2FP.SATFINITE.E2M1 MUFU.EX2 MUFU.RCP
+        expect streaming_kernel F2FP.SATFINITE.E2M1
+        ;;
+    *) expect experts_kernel HMMA.16816.F32.BF16 ACQBULK MUFU.EX2 MUFU.RCP ;;
+    esac
     if fp64_in experts_kernel | head -n 5 | grep .; then
         complain "the tuned epilogue has FP64"
     fi
-    expect streaming_kernel F2FP.SATFINITE.E2M1
-    if grep -E '[[:space:]](LDL|STL)[.[:space:]]' "$work/code"; then
+    if [ $target != ${target%a} ] &&
+        grep -E '[[:space:]](LDL|STL)[.[:space:]]' "$work/code" | head -n 5 | grep .; then
         complain "a kernel uses local memory"
     fi
     # As ptxas does for a bulk copy to shared::cluster on sm_120.
