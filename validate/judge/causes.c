@@ -171,8 +171,11 @@ static bool is_worth_refining(const worst_token *worst, candidate *at, double ba
 {
     if (!worst->screen.terms)
         return true;
-    return at->distance < PART * baseline ? at->distance > REPRODUCES * baseline
-                                          : moebit_find_roundings(&worst->result, &at->hypothesis);
+    if (at->distance < PART * baseline)
+        return at->distance > REPRODUCES * baseline;
+    /* Another quantizer takes some of any fault's flips away. */
+    return !(at->hypothesis.model->traits & MOEBIT_FAULT_FLIPS_CODES) &&
+           moebit_find_roundings(&worst->result, &at->hypothesis);
 }
 
 static void refine(const moebit_stage_result *result, const worst_token *worst, bool costly,

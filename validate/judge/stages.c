@@ -3,6 +3,7 @@
 #include "common/numerics/formats.h"
 #include "validate/judge/faults/faults.h"
 #include "validate/judge/quantizer/review.h"
+#include "validate/judge/screen.h"
 
 #define CONVINCING 0.25  /* of the nearest variant's distance is left by a fault, at most */
 #define BEYOND_CHANCE 12 /* flipped codes; any noise may flip the same few as a fault does */
@@ -113,11 +114,15 @@ static bool hints_at_a_function(moebit_stage_result *result, const moebit_assess
         return false;
     moebit_focus_on(result, assessment->row_errors);
     double limit = CONVINCING * moebit_score_of(result, &assessment->nearest).distance;
+    moebit_screen screen;
+    moebit_screen_open(&screen, result, &(moebit_hypothesis){.numerics = assessment->named});
     bool hints = false;
     for (moebit_hypothesis other = {assessment->named, moebit_function_faults};
          other.model->id && !hints; other.model++)
         hints = other.model->steps == MOEBIT_AT(ACTIVATION) &&
+                moebit_screen_try(&screen, &other, CONVINCING).promising &&
                 moebit_score_of(result, &other).distance < limit;
+    moebit_screen_close(&screen);
     result->focused = false;
     return hints;
 }

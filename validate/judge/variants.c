@@ -346,8 +346,10 @@ static void vary_presets(search *state)
             moebit_numerics numerics = {.size = sizeof numerics, .preset = preset};
             if (moebit_preset_suits(state->result, preset) != suits)
                 continue;
-            if (!suits && state->large)
+            if (!suits && state->large) {
                 numerics.accumulate = MOEBIT_ACCUMULATE_EXACT;
+                numerics.stream_k1 = numerics.stream_k2 = MOEBIT_STREAM_K_NONE;
+            }
             consider(state, numerics);
         }
 }

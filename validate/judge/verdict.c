@@ -89,13 +89,16 @@ static void approach(moebit_stage_result *result, moebit_assessment *assessment)
             return;
         moebit_focus_on(result, assessment->row_errors);
         bool partial = result->focused;
+        const moebit_numerics before = assessment->nearest.numerics;
         moebit_find_nearest(result, &assessment->nearest, round > 0);
-        if (!measure_rows(result, assessment))
+        result->focused = false;
+        bool moved = memcmp(&before, &assessment->nearest.numerics, sizeof before) != 0;
+        if (moved && !measure_rows(result, assessment))
             return;
         int64_t ties =
             round ? 0 : moebit_break_ties(result, &assessment->nearest, assessment->row_errors);
         assessment->ties += ties;
-        if ((ties && !measure_rows(result, assessment)) || !(partial || ties))
+        if ((ties && !measure_rows(result, assessment)) || !((partial && moved) || ties))
             return;
     }
 }

@@ -27,7 +27,7 @@
 #define MOST_COST 0.4      /* of the flips, on average and for each column */
 #define HOPELESS 0.9f      /* a distance that no flips account for */
 #define PLAINLY_WRONG 1.5f /* times what is allowed */
-#define ENOUGH_WRONG 4
+#define ENOUGH_WRONG 2
 
 typedef struct explainer {
     const moebit_stage_result *result;
@@ -412,7 +412,7 @@ static int64_t explain_in_batches(explainer *with, moebit_assembly *whole,
     bool large = with->linear && moebit_is_large(with->result);
     int64_t done = 0, wrong = 0;
     while (done < count && wrong < ENOUGH_WRONG && moebit_judge_ok(with->result->judge)) {
-        int64_t batch = large && done == 0 ? moebit_least(count, ENOUGH_WRONG) : count - done;
+        int64_t batch = moebit_least(count - done, large ? moebit_most(done, ENOUGH_WRONG) : count);
         if (!whole)
             explain_batch(with, rows + done, batch, true);
         else if (!moebit_assembly_explain(whole, rows + done, batch))
