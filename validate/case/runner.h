@@ -17,7 +17,8 @@ typedef struct moebit_runner_options {
     moebit_buffer_checks buffer_checks;
     /* If not NULL, a layer's weights are kept here for later runs, and the caller destroys them. */
     moebit_weights **prepared;
-    struct moebit_comm *comm; /* as in moebit_run_options */
+    moebit_weights **prepared_parts; /* likewise two: the shared expert's, and the latent ones */
+    struct moebit_comm *comm;        /* as in moebit_run_options */
 } moebit_runner_options;
 
 typedef struct moebit_runner {

@@ -204,6 +204,8 @@ static moebit_status judge_as_stated(moebit_context *context, const moebit_file 
     moebit_status status = moebit_judge_ok(&judge) ? judge_case(&judge, own, whole) : judge.status;
     moebit_c_environment_leave(&saved);
     moebit_weights_destroy(judge.context, judge.prepared);
+    moebit_weights_destroy(judge.context, judge.prepared_parts[0]);
+    moebit_weights_destroy(judge.context, judge.prepared_parts[1]);
     if (judge.context != context)
         moebit_context_destroy(judge.context);
     moebit_file_close(own);

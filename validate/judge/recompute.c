@@ -43,6 +43,7 @@ bool moebit_recompute_step(moebit_recomputation *run, const moebit_file *inputs,
     run->prepared_anew |= run->reweighted;
     moebit_runner_options options = {.used_experts_only = run->reweighted,
                                      .prepared = run->reweighted ? NULL : &judge->prepared,
+                                     .prepared_parts = judge->prepared_parts,
                                      .all_outputs = !judge->layer};
     moebit_status status =
         moebit_runner_execute(judge->context, inputs, &options, results, judge->error);

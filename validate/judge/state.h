@@ -25,7 +25,7 @@ typedef struct moebit_judge_state {
     const moebit_file
         *split; /* the case, if it has the key `parallel`; stage results lack such keys */
     moebit_numerics stated; /* as the case has them */
-    moebit_weights *prepared;
+    moebit_weights *prepared, *prepared_parts[2];
     moebit_pool pool;    /* lasts as long as the judge */
     moebit_pool *report; /* lasts as long as the judgement */
     const char *task;

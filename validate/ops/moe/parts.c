@@ -114,8 +114,13 @@ void moebit_prepare_parts(moebit_runner *runner, moebit_layer_arguments *layer,
                           moebit_weights *made[2])
 {
     layer->latent.activation = MOEBIT_ACTIVATION_IDENTITY;
-    layer->call.shared = made[0] =
-        prepare(runner, "shared", moebit_shared_fields, &layer->weights, &layer->shared);
-    layer->call.latent = made[1] =
-        prepare(runner, "latent", moebit_latent_fields, &layer->weights, &layer->latent);
+    made[0] = made[1] = NULL;
+    moebit_weights **kept =
+        runner->options->prepared_parts ? runner->options->prepared_parts : made;
+    if (!kept[0])
+        kept[0] = prepare(runner, "shared", moebit_shared_fields, &layer->weights, &layer->shared);
+    if (!kept[1])
+        kept[1] = prepare(runner, "latent", moebit_latent_fields, &layer->weights, &layer->latent);
+    layer->call.shared = moebit_present(&layer->shared.w13) ? kept[0] : NULL;
+    layer->call.latent = moebit_present(&layer->latent.w13) ? kept[1] : NULL;
 }
