@@ -145,8 +145,9 @@ static uint32_t excluded_traits(const moebit_stage_result *result)
 static void try_models(const moebit_stage_result *result, const worst_token *worst,
                        moebit_hypothesis hypothesis, bool costly, double baseline, ranking *list)
 {
-    /* Two sources of noise hide each other, so a small error may not shrink at once. */
-    double limit = costly && baseline < NEAR ? 1 / PROMISING : PROMISING;
+    /* Two sources of noise hide each other, so a small error may not shrink at once, unless the
+     * rows are long enough to show a slight gain. */
+    double limit = costly && baseline < NEAR && !worst->screen.terms ? 1 / PROMISING : PROMISING;
     bool one_will_do = result->rows * result->cols >= UNAMBIGUOUS;
     uint32_t excluded = excluded_traits(result);
     for (size_t i = 0; catalogue[i] && !(one_will_do && list->count && list->best[0].distance == 0);

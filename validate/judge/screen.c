@@ -91,9 +91,8 @@ static void weigh_token(const moebit_screen *screen, const float *values, int64_
     trial->pays |= change - 2 * along < (limit * limit - 1) * share * error;
     along += CHANCE * sqrt(error * change / (double)count);
     /* Where h is saturated, no more than the size can be right. */
-    trial->promising |= fabs(log2(stored / ours)) / 2 > MOEBIT_FAR_OCTAVES ||
-                        (limit > 1 ? change - 2 * along < (limit * limit - 1) * share * error
-                                   : along > LEAST_RETURN * change);
+    trial->promising |=
+        fabs(log2(stored / ours)) / 2 > MOEBIT_FAR_OCTAVES || along > LEAST_RETURN * change;
 }
 
 moebit_trial moebit_screen_try(const moebit_screen *screen, const moebit_hypothesis *hypothesis,
