@@ -133,12 +133,12 @@ static float median_of(const moebit_stage_result *result, const moebit_assessmen
 
 /* A fault may lie in what is left, may be taken for flips, and may cancel the kernel's roundings.
  */
-static float hidden_in(const moebit_assessment *assessment, int64_t row, float floor)
+static float hidden_in(const moebit_assessment *assessment, int64_t row)
 {
     const moebit_allowance *allowed = &assessment->allowances[row];
     const moebit_row_error *raw = &assessment->row_errors[row];
     const float sloped = fabsf(raw->slope - 1) + allowed->distance;
-    return fminf(raw->distance + floor,
+    return fminf(raw->distance + allowed->distance,
                  fmaxf(fmaxf(HIDDEN * allowed->distance, sloped), allowed->unseen));
 }
 
@@ -159,7 +159,7 @@ static moebit_verdict judge_rows(const moebit_stage_result *result, moebit_asses
         doubtful |= allowed->excess > 1;
         passed = assessment->wrong[row] ? passed : fmaxf(passed, raw);
         assessment->hidden =
-            fmaxf(assessment->hidden, explained ? hidden_in(assessment, row, floor) : left + floor);
+            fmaxf(assessment->hidden, explained ? hidden_in(assessment, row) : left + floor);
         doubtful |=
             (explained || moebit_file_find(result->inputs, "latent_w13")) && left > MOST_HIDDEN;
     }

@@ -158,6 +158,13 @@ static float slope_excess(const explainer *with, int64_t count, const moebit_noi
     return (float)(fabs(slope) / hypot(MOST_SLOPE, CHANCE * sqrt(variance)));
 }
 
+/* The flips of a shift cost as its square, and may by luck cost less where they are few. */
+static float unseen_shift(const moebit_noise *noise, int64_t cols)
+{
+    const double usual = fmax(noise->cost, RARE_COST), luck = 1 + CHANCE / sqrt(usual);
+    return (float)(UNSEEN * luck * sqrt(noise->spread / (double)cols * most_cost(noise) / usual));
+}
+
 static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
 {
     const float *expected = with->expected;
@@ -170,9 +177,7 @@ static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
     moebit_allowance found = count_flips(with, count, &noise);
     found.excess = found.cost =
         fmaxf(found.cost, slope_excess(with, count, &noise, expected + row * cols, rms));
-    /* The flips of a shift cost as its square. */
-    found.unseen = (float)(UNSEEN * sqrt(noise.spread / (double)cols * most_cost(&noise) /
-                                         fmax(noise.cost, RARE_COST)));
+    found.unseen = unseen_shift(&noise, cols);
     moebit_pool_release(&pool);
 
     double basis = 0, largest = 0;
@@ -430,11 +435,14 @@ static void locate_worst(explainer *with, const moebit_ranked_row *rows, int64_t
 {
     moebit_assessment *assessment = with->assessment;
     int64_t worst = -1;
-    for (int64_t i = 0; i < count; i++)
-        if (!is_within(assessment, rows[i].row) &&
-            (worst < 0 ||
-             assessment->left[rows[i].row].distance > assessment->left[worst].distance))
-            worst = rows[i].row;
+    for (const moebit_ranked_row *at = rows; at < rows + count; at++) {
+        const moebit_row_error *left = &assessment->left[at->row];
+        /* A factor on the row lies wherever its largest channels are. */
+        bool factor = fabsf(left->slope - 1) > TELLING * left->distance;
+        if (!is_within(assessment, at->row) && !factor &&
+            (worst < 0 || left->distance > assessment->left[worst].distance))
+            worst = at->row;
+    }
     if (worst < 0 || !with->linear)
         return;
     load_error(with, worst, assessment->explained.data, assessment->left[worst].rms);

@@ -142,7 +142,7 @@ static bool open_parts(moebit_assembly *whole)
     if (!moebit_file_find(result->inputs, "shared_w13"))
         return routed->has_flips;
     float *rest = computed(result, result->inputs, "out.y", &numerics).data;
-    for (int64_t at = 0; rest && at < result->rows * result->cols; at++)
+    for (int64_t at = 0; rest && term && at < result->rows * result->cols; at++)
         rest[at] -= term[at];
     moebit_file *shared = moebit_case_of_shared(result, &numerics);
     return open_part(whole, shared, MOEBIT_STEP_QUANTIZE, &numerics) &&
