@@ -2,6 +2,7 @@
 #ifndef MOEBIT_COMMON_JOBS_GEMM_H
 #define MOEBIT_COMMON_JOBS_GEMM_H
 
+#include "common/jobs/experts.h"
 #include "common/jobs/operand.h"
 
 /* A stack of matrices, either plain or in the layout of the backend that packed them. */
@@ -13,8 +14,21 @@ typedef struct moebit_matrices {
     moebit_format partner; /* of the operand that they will meet, which may decide the layout */
 } moebit_matrices;
 
+/* How a kernel's warps and its stream-K cut K into parts, as ref/partial_sums.h defines them. */
+typedef struct moebit_split {
+    int32_t warps, turn; /* warps take turns of so many elements; 0 if there is one part */
+    bool last_first;     /* the order in which the warps' sums are added */
+    int64_t slice;       /* at least K without stream-K */
+
+    /* With `bf16` each slice takes its expert's scale, and is rounded. */
+    bool bf16;
+    const moebit_expert_scales *scales;
+    int64_t gate_cols; /* of GEMM1; 0 for GEMM2 */
+} moebit_split;
+
 typedef struct moebit_gemm_job {
     moebit_dot_plan plan;
+    moebit_split split; /* only for a backend that `splits` */
     moebit_operand a;
     moebit_matrices b;
     int64_t routes; /* rows of d */

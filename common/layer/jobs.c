@@ -1,5 +1,6 @@
 #include "common/layer/jobs.h"
 
+#include "common/layer/multiply.h"
 #include "common/ops/quantize.h"
 #include "common/options/mma_models.h"
 
@@ -220,6 +221,7 @@ void moebit_describe_experts(moebit_chunk *part)
         .out_rows = permuted ? part->row_map.data : NULL,
         .clears = kept && !permuted,
     };
+    moebit_describe_splits(numerics, layer);
 }
 
 void moebit_complete_intermediates(moebit_context *context, moebit_chunk *part)

@@ -4,10 +4,11 @@
 
 #include "common/layer/jobs.h"
 
-bool moebit_multiplies_in_parts(const moebit_moe_plan *plan);
+/* Sets each GEMM's split, and tells the stage after it whether the sums have their scale. */
+void moebit_describe_splits(const moebit_numerics *numerics, moebit_layer *layer);
 
-/* Each also tells the stage after it whether the sums have their global scale already. */
-void moebit_multiply_gate_up(moebit_context *context, moebit_chunk *part);
-void moebit_multiply_down(moebit_context *context, moebit_chunk *part);
+/* `pieces` are the shards of its weights. */
+void moebit_multiply(moebit_context *context, const moebit_chunk *part,
+                     const moebit_gemm_job *whole, const moebit_matrices *pieces);
 
 #endif

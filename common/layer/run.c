@@ -44,15 +44,17 @@ bool moebit_moe_rows_are_weighted(const moebit_moe_args *args)
     return args && moebit_weight_site_of(args) != MOEBIT_SITE_SUM;
 }
 
-static bool may_fuse(const moebit_moe_plan *plan)
+static bool may_fuse(const moebit_context *context, const moebit_chunk *part)
 {
+    const moebit_moe_plan *plan = part->plan;
+    const bool whole = part->layer.gemm1.split.warps == 0 && part->layer.gemm2.split.warps == 0;
     const moebit_moe_args *args = &plan->args;
     const bool wants_x = moebit_moe_runs(plan, MOEBIT_STAGE_QUANTIZE) &&
                          (moebit_present(&args->x_data) || moebit_present(&args->x_scale) ||
                           moebit_present(&args->x_token_scale));
     return moebit_moe_runs(plan, MOEBIT_STAGE_GEMM1) && moebit_moe_runs(plan, MOEBIT_STAGE_GEMM2) &&
            plan->numerics.gemm1_out != MOEBIT_GEMM1_OUT_FP8_BLOCK && !wants_x &&
-           !moebit_multiplies_in_parts(plan) && args->weights->shards == 1 &&
+           (whole || context->backend.splits) && args->weights->shards == 1 &&
            !moebit_present(&args->gemm1) && !moebit_present(&args->activation) &&
            !moebit_present(&args->h) && !moebit_present(&args->h_scale) &&
            !moebit_present(&args->h_token_scale);
@@ -88,7 +90,7 @@ static void run_stages(moebit_context *context, moebit_chunk *part)
     if (moebit_moe_runs(plan, MOEBIT_STAGE_GEMM1)) {
         layer->gemm1.d = part->gemm1.data;
         layer->gemm1.d_stride = moebit_stride(&part->gemm1);
-        moebit_multiply_gate_up(context, part);
+        moebit_multiply(context, part, &layer->gemm1, plan->args.weights->w13_pieces);
         MOEBIT_RUN(context, gate_up, &layer->gate_up);
         if (plan->numerics.gemm1_out == MOEBIT_GEMM1_OUT_FP8_BLOCK)
             round_to_fp8_block(context, part);
@@ -100,7 +102,7 @@ static void run_stages(moebit_context *context, moebit_chunk *part)
     if (moebit_moe_runs(plan, MOEBIT_STAGE_GEMM2)) {
         layer->gemm2.d = moebit_take(context, part->routes * layer->down.cols, sizeof(float));
         layer->down.sums = (moebit_view){layer->gemm2.d, layer->gemm2.d_stride, MOEBIT_DTYPE_F32};
-        moebit_multiply_down(context, part);
+        moebit_multiply(context, part, &layer->gemm2, plan->args.weights->w2_pieces);
         MOEBIT_RUN(context, down, &layer->down);
     }
 }
@@ -128,7 +130,7 @@ static void run_chunk(moebit_context *context, moebit_chunk *part)
     moebit_describe_routing(context, part);
     moebit_slice_intermediates(context, part);
     moebit_describe_experts(part);
-    if (!context->backend.fused_layer || !may_fuse(part->plan) ||
+    if (!context->backend.fused_layer || !may_fuse(context, part) ||
         !context->backend.fused_layer(context, &part->layer))
         run_stages(context, part);
     if (moebit_moe_runs(part->plan, MOEBIT_STAGE_FINALIZE))

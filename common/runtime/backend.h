@@ -86,6 +86,9 @@ typedef struct moebit_backend_table {
     void (*route)(moebit_context *, const moebit_route_job *);
     void (*permute)(moebit_context *, const moebit_permute_job *);
     void (*gemm)(moebit_context *, const moebit_gemm_job *);
+    /* Optional: whether `gemm` takes the job with its split. If not, each part is a job of its own.
+     * A backend that has this also takes or declines split sums in `fused_layer`. */
+    bool (*splits)(const moebit_context *, const moebit_gemm_job *);
     /* Optional: jobs of one shape side by side, on `streams` unless that is NULL. */
     void (*gemm_shards)(moebit_context *, const moebit_gemm_job *jobs, int32_t count,
                         void *const *streams);
@@ -97,6 +100,11 @@ typedef struct moebit_backend_table {
     /* The norm's x is the sum's y, which is owed only if `keep_sum`. */
     bool (*fused_finalize_norm)(moebit_context *, const moebit_finalize_job *,
                                 const moebit_norm_job *, bool keep_sum);
+
+    /* Optional, for the selftest: calls `note` for each tuned path that the context has, and says
+     * whether it was taken since the context was opened. */
+    void (*list_paths)(moebit_context *, void (*note)(void *, const char *name, bool taken),
+                       void *opaque);
 } moebit_backend_table;
 
 /* Each fills the whole table. */
