@@ -89,6 +89,7 @@ void moebit_cpu_backend(moebit_backend_table *table)
     table->packed_bytes = moebit_cpu_packed_bytes;
     table->pack = moebit_cpu_pack;
     table->gemm = gemm;
+    table->splits = moebit_cpu_splits;
     table->gemm_shards = moebit_cpu_multiply_shards;
     table->fused_layer = moebit_cpu_fused_layer;
 }

@@ -31,6 +31,7 @@ typedef struct moebit_cpu_packing {
 typedef struct moebit_cpu_gemm {
     /* NULL if it takes every job. One that cannot read strips declines a job whose b is packed. */
     bool (*takes)(const moebit_context *, const moebit_gemm_job *);
+    bool splits;                       /* it follows job->split */
     const moebit_cpu_packing *packing; /* for a plain b, before each job; NULL if it stays plain */
     int32_t tile_routes;               /* the most in a tile */
     int32_t panel_cols;                /* a range of columns is best a multiple of this */
@@ -129,6 +130,8 @@ typedef struct moebit_cpu_epilogue {
     const void *work;
     bool halves;
 } moebit_cpu_epilogue;
+
+bool moebit_cpu_splits(const moebit_context *context, const moebit_gemm_job *job);
 
 /* `epilogue` may be NULL. */
 void moebit_cpu_multiply(moebit_context *context, const moebit_gemm_job *job,

@@ -88,6 +88,11 @@ static const moebit_cpu_gemm *choose_kernel(const moebit_context *context,
     return kernels->gemms[at];
 }
 
+bool moebit_cpu_splits(const moebit_context *context, const moebit_gemm_job *job)
+{
+    return job->split.warps == 0 || choose_kernel(context, job)->splits;
+}
+
 /* For matrices that are kept plain because packing would make them too large. */
 static void pack_used_experts(moebit_context *context, const moebit_cpu_packing *packing,
                               moebit_gemm_job *job)

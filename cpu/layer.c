@@ -79,6 +79,8 @@ bool moebit_cpu_fused_layer(moebit_context *context, const moebit_layer *given)
     /* The GEMMs start at whole vectors of columns, and the up half is run from its first column. */
     if (given->gate_up.cols > given->activate.cols && given->activate.cols % WIDEST_VECTOR != 0)
         return false;
+    if (!moebit_cpu_splits(context, &given->gemm1) || !moebit_cpu_splits(context, &given->gemm2))
+        return false;
     fusion fused = {moebit_cpu_kernels_of(context), *given, NULL};
     moebit_layer *layer = &fused.layer;
     moebit_run_routing(context, layer);

@@ -44,7 +44,8 @@ static inline moebit_nvfp4_sum moebit_nvfp4_sum_of(const moebit_gemm_job *job)
 {
     const moebit_dot_plan *plan = &job->plan;
     if (!moebit_is_fp4(job->a.format) || job->b.plain.format != job->a.format || job->c ||
-        job->paired || plan->depth == 0 || plan->depth > MOEBIT_NVFP4_MAX_DEPTH)
+        job->paired || job->split.warps > 0 || plan->depth == 0 ||
+        plan->depth > MOEBIT_NVFP4_MAX_DEPTH)
         return MOEBIT_NVFP4_OTHER;
     if (plan->accumulate == MOEBIT_ACCUMULATE_EXACT)
         return MOEBIT_NVFP4_EXACT;

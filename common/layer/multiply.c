@@ -60,6 +60,18 @@ void moebit_describe_splits(const moebit_numerics *numerics, moebit_layer *layer
     layer->down.scaled = layer->gemm2.split.bf16;
 }
 
+/* The job of the shard that has the columns from `col` on. */
+static moebit_gemm_job shard_of(const moebit_gemm_job *whole, const moebit_matrices *piece,
+                                int64_t col)
+{
+    moebit_gemm_job job = *whole;
+    job.b = *piece;
+    job.d += col;
+    if (job.split.gate_cols > 0 && col >= job.split.gate_cols)
+        job.split.gate_cols = -1; /* none, but 0 would mean GEMM2 */
+    return job;
+}
+
 /* Gate and up take turns, so that the sums of a shard are one run of columns. */
 static void multiply(moebit_context *context, const moebit_moe_plan *plan,
                      const moebit_gemm_job *whole, const moebit_matrices *pieces)
@@ -72,11 +84,8 @@ static void multiply(moebit_context *context, const moebit_moe_plan *plan,
     for (int64_t col = 0; col < whole->b.rows;) {
         const size_t mark = context->workspace.used;
         moebit_gemm_job jobs[MOEBIT_MAX_SHARDS];
-        for (int32_t i = 0; i < shards; i++, col += pieces++->rows) {
-            jobs[i] = *whole;
-            jobs[i].b = *pieces;
-            jobs[i].d += col;
-        }
+        for (int32_t i = 0; i < shards; i++, col += pieces++->rows)
+            jobs[i] = shard_of(whole, pieces, col);
         if (context->backend.gemm_shards)
             context->backend.gemm_shards(context, jobs, shards, plan->args.shard_streams);
         else
@@ -119,8 +128,10 @@ void moebit_multiply(moebit_context *context, const moebit_chunk *part,
                      const moebit_gemm_job *whole, const moebit_matrices *pieces)
 {
     const moebit_split split = whole->split;
-    if (split.warps == 0 || (part->plan->args.weights->shards == 1 && context->backend.splits &&
-                             context->backend.splits(context, whole))) {
+    const moebit_gemm_job first_job =
+        part->plan->args.weights->shards == 1 ? *whole : shard_of(whole, pieces, 0);
+    if (split.warps == 0 ||
+        (context->backend.splits && context->backend.splits(context, &first_job))) {
         multiply(context, part->plan, whole, pieces);
         return;
     }

@@ -5,18 +5,23 @@
  * others or that meet them, and those whose exact sum lies too near a rounding boundary. */
 #include "cpu/kernels/packed.h"
 
-#include "cpu/kernels/views.h"
+#include "cpu/kernels/parts.h"
 #include "cpu/rounding.h"
 
 #define LEAST_PLAIN_ROUTES 4 /* that repay the packing of a plain b */
 
-/* The scratch. It goes on with the spans, the method's tokens, `live` and the general GEMM's
- * scratch. */
+#define HELD_PARTS (2 * MOST_WARPS) /* are added at once, since changing the rounding is slow */
+
+/* The scratch. It goes on with the spans, the method's tokens, a masked token and the general
+ * GEMM's scratch. */
 typedef struct packed_tile {
     dot_sums sums[PACKED_ROUTES][STRIP_VECTORS];
+    vfloat parts[PACKED_ROUTES][STRIP_VECTORS][HELD_PARTS];
+    vfloat totals[PACKED_ROUTES][STRIP_VECTORS];
     moebit_row_sizes sizes[PACKED_ROUTES];
     int64_t rows[PACKED_ROUTES]; /* of a */
     bool redo[PACKED_ROUTES][STRIP_VECTORS];
+    moebit_split split;
     packed_strip strip;
     const packed_method *method;
 } packed_tile;
@@ -29,7 +34,8 @@ static size_t tokens_end(int64_t routes, int64_t depth)
 
 static size_t own_bytes(int64_t routes, int64_t depth)
 {
-    return tokens_end(routes, depth) + (size_t)moebit_round_up(depth / SPAN + 1, LINE_BYTES);
+    return tokens_end(routes, depth) +
+           (size_t)moebit_round_up(depth * (int64_t)sizeof(float), LINE_BYTES);
 }
 
 static size_t scratch_bytes(int64_t routes, int64_t depth)
@@ -64,24 +70,9 @@ INLINE vfloat read_elements(const moebit_operand *a, int64_t row, int64_t k, int
                                     (lanes & 7) * 4);
 }
 
-/* Zeros add nothing to a sum, and the parts of a GEMM that warps or stream-K split are mostly
- * zeros. Tokens with block scales are not looked at, since a scale may be NaN. */
-static bool is_live(const moebit_cpu_tile *tile, const int64_t *rows, int64_t k)
-{
-    static const uint8_t zeros[SPAN * sizeof(float)];
-    const moebit_operand *a = &tile->job->a;
-    const int64_t bits = moebit_element_width(moebit_element_of(a->format));
-    const int64_t bytes = moebit_least(SPAN, tile->job->plan.depth - k) * bits / 8;
-    bool live = moebit_scaling_of(a->format) == MOEBIT_SCALING_BLOCK;
-    for (int32_t route = 0; route < tile->count && !live; route++)
-        live = memcmp(a->data + rows[route] * a->data_stride + k * bits / 8, zeros,
-                      (size_t)bytes) != 0;
-    return live;
-}
-
 /* Fills a route's spans. */
-static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, const bool *live,
-                                   token_span *span, int32_t stride)
+static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, token_span *span,
+                                   int32_t stride)
 {
     const moebit_operand a = job->a;
     const int64_t depth = job->plan.depth;
@@ -94,8 +85,6 @@ static moebit_row_sizes read_token(const moebit_gemm_job *job, int64_t row, cons
     vdouble squares[2] = {vd_all(0), vd_all(0)};
     vint unit = (vint)v_all(INFINITY);
     for (int64_t first = 0; first < depth; first += SPAN, span += stride) {
-        if (!live[first / SPAN])
-            continue;
         for (int64_t i = 0, k = first; i < SPAN_VECTORS; i++, k += LANES) {
             const float scale = k < depth ? moebit_operand_block_scale(&a, row, k) : 1;
             vfloat values = k < depth ? read_elements(&a, row, k, depth - k) * scale : v_all(0);
@@ -134,11 +123,9 @@ static void start(const moebit_cpu_tile *tile)
     token_span *spans = (token_span *)(state + 1);
     const moebit_strip_layout layout = moebit_strip_layout_of(STRIP_ROWS, &job->b);
     const int64_t last = moebit_chunk_count(layout.depth) - 1;
-    bool *live = (bool *)tile->scratch + tokens_end(tile->count, layout.depth);
     for (int32_t route = 0; route < tile->count; route++)
         state->rows[route] = tile->routes[route] / job->routes_per_row;
-    for (int64_t k = 0; k < layout.depth; k += SPAN)
-        live[k / SPAN] = is_live(tile, state->rows, k);
+    state->split = split_of(job);
     state->method = choose_method(job);
     state->strip = (packed_strip){
         .plan = &job->plan,
@@ -150,14 +137,14 @@ static void start(const moebit_cpu_tile *tile)
         .codes = {moebit_chunk_at(&layout, 0).codes,
                   moebit_chunk_at(&layout, last).codes - last * layout.chunk_bytes},
         .routes = tile->count,
-        .live = live,
+        .ahead = state->split.slice < layout.depth ? layout.strip_bytes : AHEAD_BYTES,
         .spans = spans,
         .tokens = spans + tile->count * moebit_ceil_div(job->plan.depth, SPAN),
         .sums = state->sums,
     };
     for (int32_t route = 0; route < tile->count; route++) {
         moebit_row_sizes *sizes = &state->sizes[route];
-        *sizes = read_token(job, state->rows[route], live, spans + route, tile->count);
+        *sizes = read_token(job, state->rows[route], spans + route, tile->count);
         if (!(sizes->norm < MOST_NORM)) /* zeros are harmless, whatever the method */
             for (int64_t span = 0; span * SPAN < job->plan.depth; span++)
                 memset(&spans[span * tile->count + route], 0, sizeof *spans);
@@ -227,14 +214,18 @@ NOT_INLINED void end_chains(const moebit_cpu_tile *tile, int64_t first, int64_t 
     }
 }
 
-static void extend_live(const packed_tile *state, int64_t first, int64_t end)
+/* Adds what the part has of elements [first, end). */
+static void extend_part(const packed_tile *state, gemm_part part, int64_t first, int64_t end)
 {
-    const bool *live = state->strip.live, *last = live + moebit_ceil_div(end, SPAN);
-    for (const bool *at = live + first / SPAN; (at = memchr(at, true, (size_t)(last - at)));) {
-        const bool *dead = memchr(at, false, (size_t)(last - at));
-        state->method->extend(&state->strip, (at - live) * SPAN, dead ? (dead - live) * SPAN : end);
-        at = dead ? dead : last;
-    }
+    const int64_t turn = state->split.turn, round = turn * state->split.warps;
+    first = moebit_most(first, part.first);
+    end = moebit_least(end, part.end);
+    if (state->split.warps == 1 && first < end)
+        state->method->extend(&state->strip, first, end);
+    for (int64_t k = (first & -round) + part.warp * turn; state->split.warps > 1 && k < end;
+         k += round)
+        if (k >= first)
+            state->method->extend(&state->strip, k, moebit_least(k + turn, end));
 }
 
 /* The other models truncate by themselves, since they also have something to round to nearest. */
@@ -245,21 +236,95 @@ static bool wants_toward_zero(const packed_strip *strip)
            plan->reading != MOEBIT_READ_AS_FP16 && strip->type != MOEBIT_ELEMENT_INT4;
 }
 
-static void add_strip(const moebit_cpu_tile *tile)
+static bool has_one_chain(const moebit_dot_plan *plan)
 {
-    packed_tile *state = tile->scratch;
+    return plan->accumulate != MOEBIT_ACCUMULATE_EXACT && !plan->promoted &&
+           plan->slice >= plan->depth;
+}
+
+/* Leaves the part's sums as `slices`. An interval that the part lacks is not promoted. */
+static void run_chains(const moebit_cpu_tile *tile, gemm_part part)
+{
+    const packed_tile *state = tile->scratch;
     const moebit_dot_plan *plan = &tile->job->plan;
     const bool cuts = wants_toward_zero(&state->strip);
     const int64_t chain = plan->promoted ? INTERVAL : plan->slice;
-    memset(state->sums, 0, (size_t)tile->count * sizeof *state->sums);
     for (int64_t first = 0; first < plan->depth; first += chain) {
         const int64_t end = moebit_least(first + chain, plan->depth);
+        if ((end <= part.first || first >= part.end) && !chain_end_at(plan, end).ends_slice)
+            continue;
         if (cuts)
             moebit_round_toward_zero(true);
-        extend_live(state, first, end);
+        extend_part(state, part, first, end);
         if (cuts)
             moebit_round_toward_zero(false);
         end_chains(tile, first, end);
+    }
+}
+
+/* Promoting a zero would show only in a sum that is -0 or not finite. */
+INLINE vint may_lack_promotions(vfloat sum)
+{
+    return ((vint)sum == INT32_MIN) | ~(v_abs(sum) <= FLT_MAX);
+}
+
+static void hold_part(const moebit_cpu_tile *tile, gemm_part part, int32_t place)
+{
+    packed_tile *state = tile->scratch;
+    const moebit_dot_plan *plan = &tile->job->plan;
+    const bool one_chain = has_one_chain(plan);
+    const bool skips = plan->promoted && state->split.slice < plan->depth;
+    if (one_chain)
+        extend_part(state, part, 0, plan->depth);
+    else
+        run_chains(tile, part);
+    for (int32_t route = 0, count = tile->count; route < count; route++) {
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            dot_sums *sums = &state->sums[route][v];
+            state->parts[route][v][place] = one_chain ? sums->chain : sums->slices;
+            sums->chain = v_all(0);
+            if (skips)
+                sums->overflows |= may_lack_promotions(sums->slices);
+        }
+    }
+}
+
+/* Not inlined: see rounding.h. */
+NOT_INLINED void add_parts(packed_tile *state, int32_t count, const vfloat *scales, bool starts)
+{
+    const moebit_split split = state->split;
+    for (int32_t route = 0; route < state->strip.routes; route++) {
+        for (int v = 0; v < STRIP_VECTORS; v++) {
+            vfloat total = starts ? v_all(-0.0f) : state->totals[route][v];
+            for (int32_t i = 0; i < count; i += split.warps)
+                total = add_slice(&split, &state->parts[route][v][i], scales[v], total);
+            state->totals[route][v] = total;
+        }
+    }
+}
+
+static void add_strip(const moebit_cpu_tile *tile, int64_t col)
+{
+    packed_tile *state = tile->scratch;
+    const moebit_split *split = &state->split;
+    const int64_t depth = tile->job->plan.depth, last = last_slice(split, depth);
+    const bool cuts = has_one_chain(&tile->job->plan) && wants_toward_zero(&state->strip);
+    vfloat scales[STRIP_VECTORS];
+    for (int v = 0; v < STRIP_VECTORS; v++)
+        scales[v] = slice_scales(split, tile->expert, col + v * LANES);
+    memset(state->sums, 0, (size_t)tile->count * sizeof *state->sums);
+    for (int64_t first = last; first >= 0;) {
+        const bool starts = first == last;
+        int32_t held = 0;
+        if (cuts)
+            moebit_round_toward_zero(true);
+        for (; first >= 0 && held < HELD_PARTS; first -= split->slice)
+            for (int32_t i = 0; i < split->warps; i++)
+                hold_part(tile, part_at(split, depth, first, i), held++);
+        if (cuts)
+            moebit_round_toward_zero(false);
+        add_parts(state, held, scales, starts);
     }
 }
 
@@ -269,16 +334,21 @@ static void store_vector(const moebit_cpu_tile *tile, int vector, int64_t first,
     const packed_tile *state = tile->scratch;
     int32_t left[PACKED_ROUTES], count = 0;
     for (int32_t route = 0; route < tile->count; route++) {
-        const dot_sums *sums = &state->sums[route][vector];
-        if (state->redo[route][vector] || v_any(sums->overflows))
+        if (state->redo[route][vector] || v_any(state->sums[route][vector].overflows))
             left[count++] = route;
         else
             v_store_codes(tile->sums[route] + first, 4, end - first,
-                          (vint)v_canonical(sums->slices));
+                          (vint)v_canonical(state->totals[route][vector]));
     }
-    if (count > 0)
-        run_general(tile, left, count, first, end,
-                    (uint8_t *)tile->scratch + own_bytes(tile->count, tile->job->plan.depth));
+    if (count == 0)
+        return;
+    uint8_t *masked = (uint8_t *)tile->scratch + tokens_end(tile->count, tile->job->plan.depth),
+            *scratch = (uint8_t *)tile->scratch + own_bytes(tile->count, tile->job->plan.depth);
+    if (tile->job->split.warps == 0)
+        run_general(tile, left, count, first, end, scratch);
+    else
+        for (int32_t i = 0; i < count; i++)
+            run_general_in_parts(tile, left[i], first, end, masked, scratch);
 }
 
 static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
@@ -296,7 +366,7 @@ static void run(const moebit_cpu_tile *tile, int64_t first, int64_t end)
             any |= ordinary;
         }
         if (any)
-            add_strip(tile);
+            add_strip(tile, col);
         for (int64_t from = moebit_most(first, col); from < moebit_least(col + STRIP_ROWS, end);
              from += LANES)
             store_vector(tile, (int)((from - col) / LANES), from, moebit_least(from + LANES, end));
@@ -323,6 +393,7 @@ static bool takes(const moebit_context *context, const moebit_gemm_job *job)
 /* Whole blocks of fp8_block go to one thread, which can then requantize them. */
 const moebit_cpu_gemm KERNEL(gemm_packed) = {
     .takes = takes,
+    .splits = true,
     .packing = &moebit_cpu_strips,
     .tile_routes = PACKED_ROUTES,
     .panel_cols = MOEBIT_FP8_BLOCK,

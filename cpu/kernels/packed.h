@@ -34,7 +34,7 @@ typedef struct packed_strip {
     int64_t codes[2]; /* their offset in the other chunks, and in the last */
     const uint8_t *weights;
     int32_t routes;
-    const bool *live;  /* for each span: whether it is read at all */
+    int64_t ahead;     /* bytes to prefetch; a whole strip if this one is read backward */
     token_span *spans; /* for each span and route */
     void *tokens;      /* the method's own form of them */
     dot_sums (*sums)[STRIP_VECTORS];

@@ -45,7 +45,7 @@ static bool start(const packed_strip *strip, int32_t route)
 {
     wide_span *tokens = strip->tokens;
     for (int64_t k = 0, at = route; k < strip->plan->depth; k += SPAN, at += strip->routes)
-        for (int i = 0; i < 2 * SPAN_VECTORS && strip->live[k / SPAN]; i++)
+        for (int i = 0; i < 2 * SPAN_VECTORS; i++)
             tokens[at].vectors[i / 2][i % 2] =
                 v_widen(strip->spans[at].vectors[i / 2], i % 2) * LOWERED;
     return true;

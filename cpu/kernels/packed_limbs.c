@@ -84,8 +84,6 @@ static bool start_exact(const packed_strip *strip, int32_t route)
     const int64_t spares_end = spare + blocks;
     bool fits = true;
     for (int64_t block = 0; block < blocks; block++) {
-        if (!strip->live[block / 2])
-            continue;
         vfloat values[BLOCK_VECTORS];
         for (int i = 0; i < BLOCK_VECTORS; i++)
             values[i] = block_of(strip, block, route)[i] * LIFT;
@@ -119,8 +117,6 @@ static bool start_steps(const packed_strip *strip, int32_t route)
     const int blocks = model->products / BLOCK;
     const float headroom = moebit_pow2(model->grid_bits - weight_width(strip->format));
     for (int64_t first = 0; first < strip->plan->depth / BLOCK; first += blocks) {
-        if (!strip->live[first / 2])
-            continue;
         piece *to = (piece *)strip->tokens + first * strip->routes + route * blocks;
         vfloat values[SPAN_VECTORS];
         memcpy(values, block_of(strip, first, route), (size_t)blocks * BLOCK * sizeof(float));

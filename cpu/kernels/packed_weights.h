@@ -34,7 +34,7 @@ typedef struct prefetcher {
 INLINE prefetcher prefetcher_at(const packed_strip *strip, int64_t k)
 {
     const uint64_t bytes = (uint64_t)strip->layout.chunk_bytes;
-    return (prefetcher){strip->weights + AHEAD_BYTES + k * bytes / MOEBIT_CHUNK,
+    return (prefetcher){strip->weights + strip->ahead + k * bytes / MOEBIT_CHUNK,
                         (int64_t)(bytes / MOEBIT_CHUNK)};
 }
 

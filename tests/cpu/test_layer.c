@@ -4,6 +4,8 @@
 #include "tests/support/layer.h"
 #include "tests/support/samples.h"
 
+#include <math.h>
+
 static const char *const presets[] = {"exact",  "hopper",  "blackwell",
                                       "trtllm", "cutedsl", "cutlass"};
 
@@ -53,16 +55,54 @@ TEST(every_format_pair_and_preset)
     }
 }
 
+static const char *const splits[] = {"marlin_stream_k",
+                                     "humming_stream_k",
+                                     "marlin warp_split=4x32",
+                                     "humming warp_split=4x64 stream_k1=128 split_k=2",
+                                     "exact warp_split=2x32 stream_k2=64",
+                                     "blackwell stream_k1=64 stream_k2=128 stream_k_sum=bf16"};
+
+/* Tokens that are not finite take the way back. */
 TEST(gemms_in_parts)
 {
-    static const char *const splits[] = {"marlin_stream_k", "humming_stream_k",
-                                         "marlin warp_split=4x32"};
     const format_pair pair = {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_BF16, false};
-    const layer l = resized(new_layer(pair, MOEBIT_ACTIVATION_SILU), 352, 288, 5);
+    const layer l = resized(new_layer(pair, MOEBIT_ACTIVATION_SILU), 624, 80, 3);
+    set(l.moe.x, 1, 40, INFINITY);
+    set(l.moe.x, 2, 600, 0x1p50f);
     for (int i = 0; i < COUNT(splits); i++) {
         describe("%s", splits[i]);
         assert_layers_agree(l, splits[i]);
     }
+}
+
+TEST(every_format_pair_in_parts)
+{
+    for (int i = 0; i < 2 * FORMAT_PAIRS; i++) {
+        const char *split = splits[(i + i / FORMAT_PAIRS * 3) % COUNT(splits)];
+        const layer l =
+            new_sized_layer(format_pairs[i % FORMAT_PAIRS], MOEBIT_ACTIVATION_SILU, 256, 128);
+        describe("pair %d, %s", i % FORMAT_PAIRS, split);
+        assert_layers_agree(with_tokens(l, 2), split);
+    }
+}
+
+/* Gate and up have different scales, which a slice in BF16 takes. */
+TEST(shards_in_parts)
+{
+    const format_pair pair = {MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_BF16, false};
+    layer l = new_sized_layer(pair, MOEBIT_ACTIVATION_SILU, 256, 256);
+    l.weights.shards = 2;
+    assert_layers_agree(with_tokens(l, 2), "hopper stream_k1=128 stream_k2=128 stream_k_sum=bf16");
+}
+
+/* The parts that lack its interval multiply it by zero. */
+TEST(an_infinite_block_scale_in_parts)
+{
+    const format_pair pair = {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false};
+    const layer l = new_sized_layer(pair, MOEBIT_ACTIVATION_SILU, 128, 256);
+    for (int expert = 0; expert < LAYER_EXPERTS; expert++)
+        set(l.weights.w2_scale, expert, 0, INFINITY);
+    assert_layers_agree(with_tokens(l, 2), "hopper stream_k2=128");
 }
 
 /* The activation itself is compared, since quantizing it hides its low bits. */
@@ -141,6 +181,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_format_pair_and_preset),
         cmocka_unit_test(gemms_in_parts),
+        cmocka_unit_test(every_format_pair_in_parts),
+        cmocka_unit_test(shards_in_parts),
+        cmocka_unit_test(an_infinite_block_scale_in_parts),
         cmocka_unit_test(every_activation),
         cmocka_unit_test(any_multiple_of_the_block),
         cmocka_unit_test(an_expert_with_several_tiles_beside_empty_ones),
