@@ -10,7 +10,8 @@
 #define LOOKS 3 /* at each part; the last is thorough */
 #define NORM_ROUNDINGS 0.0035
 #define PROJECTION_ROUNDINGS 0.0045
-#define PEAK 9.0f /* the largest of many errors of unequal sizes, against their RMS */
+#define MOST_OF_FP8_TIES 2.0f /* times what is allowed */
+#define PEAK 9.0f             /* the largest of many errors of unequal sizes, against their RMS */
 
 typedef struct part {
     moebit_stage_result result; /* its stored values are what the whole's error suggests */
@@ -286,6 +287,20 @@ static bool look_at(moebit_assembly *whole, part *of, const moebit_ranked_row *r
     return done;
 }
 
+/* The near-ties of latent tokens are settled amiss in about one token of thirty, which in FP8
+ * leaves little. They are no excuse for more than that. */
+static void limit_doubts(moebit_assembly *whole, const moebit_ranked_row *failing, int64_t count,
+                         int64_t examined)
+{
+    const bool fp4 =
+        moebit_is_fp4(moebit_choice_key(whole->result->inputs, "act_format", "format", 0));
+    for (const moebit_ranked_row *at = failing; at < failing + count; at++) {
+        moebit_allowance *allowed = &whole->assessment->allowances[at->row];
+        if (count > 2 + examined / 5 || (!fp4 && allowed->excess > MOST_OF_FP8_TIES))
+            allowed->crowded = false;
+    }
+}
+
 bool moebit_assembly_explain(moebit_assembly *whole, const moebit_ranked_row *rows, int64_t count)
 {
     moebit_judge_state *judge = whole->result->judge;
@@ -310,10 +325,8 @@ bool moebit_assembly_explain(moebit_assembly *whole, const moebit_ranked_row *ro
         count = kept;
     }
     judge->split = split;
-    /* The near-ties of latent tokens are settled amiss in about one token of thirty. */
-    const bool too_many = whole->parts->result.rounded_tokens && count > 2 + given / 5;
-    for (int64_t i = 0; too_many && i < count; i++)
-        assessment->allowances[failing[i].row].crowded = false;
+    if (whole->parts->result.rounded_tokens)
+        limit_doubts(whole, failing, count, given);
     if (done && count > 0 && !*assessment->origin)
         memcpy(assessment->origin, whole->parts->assessment.origin, sizeof assessment->origin);
     return done;

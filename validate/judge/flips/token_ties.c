@@ -398,8 +398,9 @@ bool moebit_settle_token_ties(const moebit_trace *trace, moebit_down *down, bool
             list_ties(&state, token);
         any |= settled->focus[token] = tokens[token] = state.counts[token] > 0;
         crowded[token] =
-            moebit_is_fp4(ours.format) &&
-            state.counts[token] >= (rounded ? 1 : moebit_least(state.most, ours.cols / CROWDED));
+            rounded ? tokens[token]
+                    : moebit_is_fp4(ours.format) &&
+                          state.counts[token] >= moebit_least(state.most, ours.cols / CROWDED);
         state.distances[token] = INFINITY;
     }
     if (!any)
