@@ -6,8 +6,8 @@ function(moebit_add_kernels targets)
 endfunction()
 
 moebit_add_kernels("${MOEBIT_CUDA_GENERAL}"
-  backend.cu elementwise.cu emulate.cu finalize.cu gate.cu gemm.cu layer.cu norm.cu
-  norm_quantize.cu pack.cu permute.cu quantize.cu route.cu shards.cu
+  backend.cu elementwise.cu finalize.cu gate.cu gemm.cu layer.cu norm.cu
+  norm_quantize.cu pack.cu permute.cu quantize.cu route.cu shards.cu emulated/models.cu emulated/tensor_cores.cu
   blackwell/operands.cu blackwell/state.cu tiled/dispatch.cu)
 set(with_checked_instructions ${MOEBIT_CUDA_GENERAL})
 if(MOEBIT_HAVE_BLACKWELL)
@@ -27,6 +27,7 @@ endfunction()
 moebit_add_family(90 SM90 "backend.cu;tiled/dispatch.cu"
   sm90/bf16.cu sm90/fp8.cu sm90/int4.cu sm90/mxfp4.cu sm90/mxfp8.cu sm90/nvfp4.cu sm90/nvfp4_any.cu
   sm90/checked_mxfp4.cu sm90/checked_mxfp4_short.cu sm90/checked_nvfp4.cu
+  sm90/checked_nvfp4_long.cu
   sm90/promoted_input_first.cu sm90/promoted_together.cu sm90/promoted_weight_first.cu)
 moebit_add_family(100 SM100 blackwell/state.cu sm100/hardware.cu)
 moebit_add_family(120 SM120 blackwell/state.cu sm120/hardware.cu)

@@ -132,6 +132,24 @@ static void synchronize(moebit_context *context)
     blackwell::report_fault(context);
 }
 
+/* Which paths other GPUs reach has not been tried. */
+static void list_paths(moebit_context *context, void (*note)(void *, const char *, bool),
+                       void *opaque)
+{
+    cuda_state &state = *state_of(context);
+    if (state.capability != 90 || state.native)
+        return;
+    taken_paths by_kernels = {};
+    (void)moebit_copy(context, &by_kernels, &state.counters->taken, sizeof by_kernels);
+    (void)moebit_synchronize(context);
+#define MOEBIT_NOTE(value, name) \
+    note(opaque, name, state.taken[path::value] || by_kernels[path::value]);
+    MOEBIT_PORTABLE_PATHS(MOEBIT_NOTE)
+    if (state.uses_sm90) {
+        MOEBIT_SM90_PATHS(MOEBIT_NOTE)
+    }
+}
+
 static bool find_device(moebit_context *context, cudaDeviceProp *properties)
 {
     int count = 0;
@@ -235,9 +253,11 @@ void moebit_cuda_backend(moebit_backend_table *table)
     table->route = moebit::route;
     table->permute = moebit::permute;
     table->gemm = moebit::gemm;
+    table->splits = moebit::splits;
     table->gemm_shards = moebit::gemm_shards;
     table->fused_layer = moebit::fused_layer;
     table->fused_norm_quantize = moebit::fused_norm_quantize;
     table->fused_finalize_norm = moebit::fused_finalize_norm;
+    table->list_paths = moebit::list_paths;
     moebit::fill_elementwise(table);
 }

@@ -3,6 +3,7 @@
 #define MOEBIT_CUDA_CUDA_CUH
 
 #include "common/runtime/context.h"
+#include "cuda/paths.cuh"
 
 #include <cuda_runtime.h>
 
@@ -23,6 +24,7 @@ struct tile_queue {
 struct tile_counters {
     tile_queue queues[2]; /* GEMM2's own kernel starts to draw before GEMM1's has ended */
     alignas(128) int routes[max_tiled_experts * count_stride];
+    taken_paths taken; /* never cleared */
 };
 
 namespace blackwell
@@ -42,6 +44,7 @@ struct cuda_state {
     int caller_device;
     bool after_experts; /* the last launch was the layer's experts kernel */
     bool after_gate;    /* or the gate's */
+    taken_paths taken;
     tile_counters *counters;
     shard_lanes *lanes;              /* null until sharded weights are used */
     blackwell::native_state *native; /* null unless the Blackwell kernels or their twins run */
@@ -55,6 +58,11 @@ inline cuda_state *state_of(const moebit_context *context)
 inline cudaStream_t stream_of(const moebit_context *context)
 {
     return static_cast<cudaStream_t>(context->config.stream);
+}
+
+inline void note(moebit_context *context, path which)
+{
+    state_of(context)->taken[which] |= moebit_running(context);
 }
 
 bool check(moebit_context *context, cudaError_t error, const char *action);
@@ -205,6 +213,7 @@ void quantize(moebit_context *context, const moebit_quantize_job *job);
 void route(moebit_context *context, const moebit_route_job *job);
 void permute(moebit_context *context, const moebit_permute_job *job);
 void gemm(moebit_context *context, const moebit_gemm_job *job);
+bool splits(const moebit_context *context, const moebit_gemm_job *job);
 void gemm_shards(moebit_context *context, const moebit_gemm_job *jobs, int32_t count,
                  void *const *streams);
 void close_lanes(moebit_context *context);

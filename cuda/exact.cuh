@@ -9,8 +9,9 @@ namespace moebit
 {
 
 /* The way back: the reference's sum of the products from `first` to `end`. */
-__device__ inline float exact_chain(const moebit_gemm_job &job, int64_t a_row, int64_t expert,
-                                    int64_t col, int64_t first, int64_t end)
+static __device__ __noinline__ float exact_chain(const moebit_gemm_job &job, int64_t a_row,
+                                                 int64_t expert, int64_t col, int64_t first,
+                                                 int64_t end)
 {
     constexpr moebit_reading reading = MOEBIT_READ_NATIVE;
     moebit_exact_sum sum;
@@ -34,12 +35,6 @@ __device__ inline float round_exact_sum(double sum)
 
 struct interval {
     double lower, upper;
-
-    __device__ void add_product(double a, double b)
-    {
-        lower = __fma_rd(a, b, lower);
-        upper = __fma_ru(a, b, upper);
-    }
 
     __device__ void add(interval other)
     {

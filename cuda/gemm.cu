@@ -62,7 +62,7 @@ static __device__ void compute_tile(const moebit_gemm_job &job, bool in_slabs, i
 /* A tile is 16 positions of the sorted routes, and is computed once for each expert among them.
  * Unless told to fit two blocks on an SM, the compiler takes registers for one on sm_80. */
 static __global__ void __launch_bounds__(tile_side *tile_side, 2)
-    gemm_kernel(const __grid_constant__ moebit_gemm_job job, bool in_slabs)
+    reference_kernel(const __grid_constant__ moebit_gemm_job job, bool in_slabs)
 {
     const int64_t col_tiles = moebit_ceil_div(job.b.rows, tile_side);
     const int64_t positions = moebit_gemm_offset(&job, job.b.experts);
@@ -97,18 +97,42 @@ static __global__ void pairs_kernel(const __grid_constant__ moebit_gemm_job job)
     }
 }
 
+static gemm_kernel *emulation_for(const moebit_context *context, const moebit_gemm_job &job)
+{
+    return job.b.packed && !blackwell::serves(context, job.b) ? emulation_of(context, job)
+                                                              : nullptr;
+}
+
+bool splits(const moebit_context *context, const moebit_gemm_job *job)
+{
+    if (method_of(context, *job) != gemm_method::none)
+        return true;
+    moebit_gemm_job part = *job;
+    part.split = {};
+    const int64_t parts = job->split.warps * moebit_ceil_div(job->plan.depth, job->split.slice);
+    /* So many whole GEMMs in the pipeline take about as long as one that is emulated. */
+    const gemm_method method = method_of(context, part);
+    const int affordable = method == gemm_method::fp8 ? 12 : method == gemm_method::wide ? 2 : 0;
+    return parts > affordable && emulation_for(context, *job);
+}
+
 void gemm(moebit_context *context, const moebit_gemm_job *job)
 {
     const bool in_slabs = job->b.packed && blackwell::serves(context, job->b);
     if (method_of(context, *job) != gemm_method::none)
         return tensor_gemm(context, *job);
-    if (job->b.packed ? !in_slabs && emulate_gemm(context, *job) : gate_gemm(context, *job))
+    if (gemm_kernel *emulate = emulation_for(context, *job)) {
+        if (job->split.warps != 0)
+            note(context, path::emulated_split);
+        return emulate(context, *job);
+    }
+    if (!job->b.packed && gate_gemm(context, *job))
         return;
     if (job->paired)
         launch(context, pairs_kernel, cover(job->routes), *job);
     else
         launch(
-            context, gemm_kernel,
+            context, reference_kernel,
             cover(moebit_ceil_div(job->routes, tile_side) * moebit_ceil_div(job->b.rows, tile_side),
                   1),
             *job, in_slabs);

@@ -1,4 +1,4 @@
-/* The GEMMs beside those of tiled/. Each returns false, having done nothing, to decline a job. */
+/* The GEMMs beside those of tiled/. */
 #ifndef MOEBIT_CUDA_GEMM_CUH
 #define MOEBIT_CUDA_GEMM_CUH
 
@@ -8,9 +8,11 @@
 namespace moebit
 {
 
-/* For weights in a layout of packed.cuh. */
-bool emulate_gemm(moebit_context *context, const moebit_gemm_job &job);
-/* For two plain matrices of floats. */
+using gemm_kernel = void(moebit_context *context, const moebit_gemm_job &job);
+
+/* For weights in a layout of packed.cuh; null to decline. */
+gemm_kernel *emulation_of(const moebit_context *context, const moebit_gemm_job &job);
+/* For two plain matrices of floats. Returns false, having done nothing, to decline. */
 bool gate_gemm(moebit_context *context, const moebit_gemm_job &job);
 
 /* Whether the plan's steps are those of this GPU's 16-bit instruction. */

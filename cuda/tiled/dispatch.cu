@@ -32,8 +32,11 @@ static bool can_check(const moebit_gemm_job &job)
         weights == MOEBIT_FORMAT_NVFP4
             ? tokens == MOEBIT_FORMAT_NVFP4
             : weights == MOEBIT_FORMAT_MXFP4 && (moebit_is_fp4(tokens) || moebit_is_mx(tokens));
+    moebit_mma_model four_bit = moebit_blackwell_4_bit;
+    if (job.plan.tile)
+        four_bit.products = MOEBIT_LONG_STEP;
     return pair && (job.plan.accumulate == MOEBIT_ACCUMULATE_EXACT ||
-                    moebit_plan_uses(&job.plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit) ||
+                    moebit_plan_uses(&job.plan, MOEBIT_READ_GROUPED, &four_bit) ||
                     moebit_plan_uses(&job.plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit));
 }
 
@@ -45,14 +48,15 @@ gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job)
     if (!job.b.packed || plan.slice < plan.depth || job.b.experts > max_tiled_experts ||
         plan.depth > INT32_MAX / 4 || tiles > most_tiles)
         return gemm_method::none;
-    const bool native = blackwell::serves(context, job.b);
+    const bool native = blackwell::serves(context, job.b), sm90 = state_of(context)->uses_sm90;
+    if (job.split.warps != 0)
+        return gemm_method::none;
     if (native && moebit_scaling_of(job.b.plain.format) == MOEBIT_SCALING_BLOCK)
         return (moebit_is_fp4(job.a.format)
                     ? moebit_plan_uses(&plan, MOEBIT_READ_GROUPED, &moebit_blackwell_4_bit)
                     : moebit_plan_uses(&plan, MOEBIT_READ_NATIVE, &moebit_blackwell_8_bit))
                    ? gemm_method::native
                    : gemm_method::none;
-    const bool sm90 = state_of(context)->uses_sm90;
     if (packing_of(job.b) == packing::fp8)
         return (native || sm90) &&
                        moebit_plan_uses(&plan, MOEBIT_READ_NATIVE,
@@ -122,8 +126,10 @@ gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &toke
 }
 
 template <decoding kind>
-static void run_wide(moebit_context *context, const experts_job &job, experts_launch size)
+static void run_wide(moebit_context *context, const experts_job &job, experts_launch size,
+                     path which)
 {
+    note(context, which);
 #ifdef MOEBIT_HAVE_SM90
     if (state_of(context)->uses_sm90)
         return sm90::run<kind>(context, job, size);
@@ -136,17 +142,17 @@ static void run_wide(moebit_context *context, const experts_job &job, experts_la
     switch (packing_of(job.gemm.b)) {
     case packing::nvfp4:
         return job.act_format == MOEBIT_FORMAT_NVFP4
-                   ? run_wide<decoding::nvfp4>(context, job, size)
-                   : run_wide<decoding::nvfp4_any>(context, job, size);
+                   ? run_wide<decoding::nvfp4>(context, job, size, path::wide_nvfp4)
+                   : run_wide<decoding::nvfp4_any>(context, job, size, path::wide_nvfp4_any);
     case packing::mxfp4:
-        return run_wide<decoding::mxfp4>(context, job, size);
+        return run_wide<decoding::mxfp4>(context, job, size, path::wide_mxfp4);
     case packing::int4:
     case packing::int4_fp16:
-        return run_wide<decoding::int4>(context, job, size);
+        return run_wide<decoding::int4>(context, job, size, path::wide_int4);
     case packing::mxfp8:
-        return run_wide<decoding::mxfp8>(context, job, size);
+        return run_wide<decoding::mxfp8>(context, job, size, path::wide_mxfp8);
     case packing::bf16:
-        return run_wide<decoding::bf16>(context, job, size);
+        return run_wide<decoding::bf16>(context, job, size, path::wide_bf16);
     case packing::fp8: /* these two have other methods */
     case packing::none:
         break;
@@ -156,14 +162,19 @@ static void run_wide(moebit_context *context, const experts_job &job, experts_la
 #ifdef MOEBIT_HAVE_SM90
 static void run_fp8(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    if (!job.gemm.plan.promoted)
+    if (!job.gemm.plan.promoted) {
+        note(context, path::fp8);
         return sm90::run<decoding::fp8>(context, job, size);
+    }
     switch (job.gemm.plan.scale_order) {
     case MOEBIT_SCALE_ORDER_TOGETHER:
+        note(context, path::promoted_together);
         return sm90::run_promoted<MOEBIT_SCALE_ORDER_TOGETHER>(context, job, size);
     case MOEBIT_SCALE_ORDER_INPUT_FIRST:
+        note(context, path::promoted_input_first);
         return sm90::run_promoted<MOEBIT_SCALE_ORDER_INPUT_FIRST>(context, job, size);
     case MOEBIT_SCALE_ORDER_WEIGHT_FIRST:
+        note(context, path::promoted_weight_first);
         return sm90::run_promoted<MOEBIT_SCALE_ORDER_WEIGHT_FIRST>(context, job, size);
     }
 }
@@ -173,7 +184,9 @@ static void run_checked(moebit_context *context, const experts_job &job, experts
     const moebit_dot_plan &plan = job.gemm.plan;
     const int run =
         plan.accumulate == MOEBIT_ACCUMULATE_EXACT ? run_cols(job.act_format) : plan.model.products;
-    if (job.gemm.b.plain.format == MOEBIT_FORMAT_NVFP4)
+    if (run == MOEBIT_LONG_STEP)
+        sm90::run_checked<decoding::nvfp4, MOEBIT_LONG_STEP>(context, job, size);
+    else if (job.gemm.b.plain.format == MOEBIT_FORMAT_NVFP4)
         sm90::run_checked<decoding::nvfp4, chunk_cols>(context, job, size);
     else if (run == chunk_cols)
         sm90::run_checked<decoding::mxfp4, chunk_cols>(context, job, size);

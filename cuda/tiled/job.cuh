@@ -32,6 +32,13 @@ struct gemm_phase {
     int rows, depth;
     int groups, chunks;
     bool gated, fp16_scales;
+
+    __device__ const uint8_t *chunk_at(packing layout, int expert, int unit, int chunk) const
+    {
+        const int64_t group = int64_t{expert} * groups + unit / group_units;
+        return weights + ((group * chunks + chunk) * group_units + unit % group_units) *
+                             unit_chunk_bytes(layout);
+    }
 };
 
 enum class experts_part {

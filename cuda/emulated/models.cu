@@ -1,0 +1,230 @@
+/* Any model, in double arithmetic but with few instructions to a product, and the choice of a
+ * kernel. A thread decodes a piece of its own row, and multiplies it by each route's. */
+#include "cuda/emulated/kernel.cuh"
+#include "cuda/step_grid.cuh"
+
+namespace moebit::emulated
+{
+
+struct alignas(16) factors {
+    double values[piece_cols];
+    uint32_t exponents[piece_cols / 2]; /* two to a word */
+    uint32_t signs;
+};
+
+/* Element k of a run that starts at an even column. Returns its bit of the signs. */
+static __device__ __forceinline__ uint32_t put_factor(double *values, uint32_t *exponents, int k,
+                                                      moebit_factor factor)
+{
+    const uint32_t exponent = factor.value == 0 ? zero_exponent : factor.exponent;
+    values[k] = factor.value;
+    exponents[k / 2] = k % 2 == 0 ? exponent : __byte_perm(exponents[k / 2], exponent, 0x5410);
+    return static_cast<uint32_t>(__double2hiint(factor.value)) >> 31 << k;
+}
+
+/* Over the words first, first + stride, ... of the exponents. */
+template <int words, int stride = 1>
+static __device__ __forceinline__ int largest_exponent(const factors &a, const factors &b,
+                                                       int first)
+{
+    uint32_t pairs[2] = {0x80008000u, 0x80008000u};
+#pragma unroll
+    for (int i = 0; i < words; i++)
+        pairs[i % 2] = __viaddmax_s16x2(a.exponents[first + i * stride],
+                                        b.exponents[first + i * stride], pairs[i % 2]);
+    const uint32_t pair = __vimax3_s16x2(pairs[0], pairs[1], pairs[1]);
+    return max(static_cast<int>(pair) >> 16, int{static_cast<int16_t>(pair)});
+}
+
+/* One sum has every cut magnitude, and what the negative products add to it is counted apart. With
+ * 25 bits of grid or fewer, 32 products have fewer than 2^32 units. */
+template <int words, int stride = 1>
+static __device__ __forceinline__ float step(const moebit_mma_model &model, const factors &a,
+                                             const factors &b, int first, float c)
+{
+    const auto column = [&](int i) { return 2 * (first + i / 2 * stride) + i % 2; };
+    const step_grid grid(model, largest_exponent<words, stride>(a, b, first), c);
+    const uint32_t negative = a.signs ^ b.signs;
+    double all[2] = {grid.rounder, grid.rounder}; /* two, so that neither waits for itself */
+    uint32_t below[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * words; i++) {
+        const uint32_t before = __double2loint(all[i % 2]);
+        all[i % 2] = __fma_rz(fabs(a.values[column(i)]), fabs(b.values[column(i)]), all[i % 2]);
+        if (negative & 1u << column(i))
+            below[i % 2] += __double2loint(all[i % 2]) - before;
+    }
+    const int high = __double2hiint(grid.rounder);
+    const uint32_t of_negatives = below[0] + below[1];
+    const uint32_t of_positives =
+        static_cast<uint32_t>(__double2loint(all[0])) + __double2loint(all[1]) - of_negatives;
+    double sum = __hiloint2double(high, of_positives) - __hiloint2double(high, of_negatives);
+    if (__double2hiint(all[0]) != high || __double2hiint(all[1]) != high) { /* not finite */
+        const volatile double *again = a.values; /* or they would be kept in registers */
+        sum = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * words; i++)
+            sum = fma(again[column(i)], b.values[column(i)], sum);
+    }
+    return cut_sum(model, sum + grid.cut(c));
+}
+
+template <moebit_reading reading_, int products> struct model_chain {
+    static constexpr moebit_reading reading = reading_;
+    float sum;
+
+    __device__ __forceinline__ void add(const moebit_dot_plan &plan, const factors &a,
+                                        const factors &b, int)
+    {
+        if constexpr (reading == MOEBIT_READ_AS_FP16) {
+            sum += step<8, 2>(plan.model, a, b, 1, step<8, 2>(plan.model, a, b, 0, 0));
+        } else {
+#pragma unroll
+            for (int k = 0; k < piece_cols; k += products)
+                sum = step<products / 2>(plan.model, a, b, k / 2, sum);
+        }
+    }
+};
+
+/* A step spans two pieces or three, whose terms wait for the last. */
+struct grouped_chain {
+    static constexpr moebit_reading reading = MOEBIT_READ_GROUPED;
+    double terms[MOEBIT_LONG_STEP / MOEBIT_FP4_GROUP];
+    int count, top;
+    float sum;
+
+    __device__ __forceinline__ void add(const moebit_dot_plan &plan, const factors &a,
+                                        const factors &b, int first)
+    {
+        double own[2] = {};
+#pragma unroll
+        for (int k = 0; k < piece_cols; k++)
+            own[k / MOEBIT_FP4_GROUP] = fma(a.values[k], b.values[k], own[k / MOEBIT_FP4_GROUP]);
+        top = max(largest_exponent<piece_cols / 2>(a, b, 0), count == 0 ? zero_exponent : top);
+        terms[count++] = own[0];
+        terms[count++] = own[1];
+        if (first + piece_cols < fp4_step_end(plan, first))
+            return;
+        const step_grid grid(plan.model, top, sum);
+        double total = grid.cut(sum);
+        while (count > 0)
+            total += grid.cut(terms[--count]);
+        sum = cut_sum(plan.model, total);
+    }
+};
+
+template <typename Chain> struct row_chains {
+    static constexpr moebit_reading reading = Chain::reading;
+    static constexpr bool splits = reading != MOEBIT_READ_GROUPED;
+    static constexpr int routes = 32, unrolled = 1, blocks = 3;
+
+    struct window {
+        factors pieces[routes][window_pieces];
+    };
+
+    Chain chains[routes];
+
+    static __device__ __forceinline__ int route(int i)
+    {
+        return i;
+    }
+
+    static __device__ __forceinline__ row_place place(int)
+    {
+        return place_of(0, false, lane_index());
+    }
+
+    static __device__ __forceinline__ void put(window &tokens, int route, int k,
+                                               const moebit_factor (&given)[vector_size])
+    {
+        factors &to = tokens.pieces[route][k / piece_cols];
+        k %= piece_cols;
+        uint32_t signs = 0, exponents[vector_size / 2];
+#pragma unroll
+        for (int i = 0; i < vector_size; i++)
+            signs |= put_factor(to.values + k, exponents, i, given[i]);
+        *reinterpret_cast<uint4 *>(to.exponents + k / 2) = {exponents[0], exponents[1],
+                                                            exponents[2], exponents[3]};
+        reinterpret_cast<uint8_t *>(&to.signs)[k / vector_size] = static_cast<uint8_t>(signs);
+    }
+
+    __device__ __forceinline__ void start(int i)
+    {
+        chains[i] = {};
+    }
+
+    __device__ __forceinline__ void add(const moebit_dot_plan &plan, const window &tokens,
+                                        const piece &at)
+    {
+        factors weights;
+        with_packing(at.layout, [&](packing known) {
+            const row_piece own(known, at.chunk, place(0), at.in_chunk);
+            weights.signs = 0;
+#pragma unroll
+            for (int k = 0; k < piece_cols; k++)
+                weights.signs |=
+                    put_factor(weights.values, weights.exponents, k,
+                               moebit_make_factor(format_of(known), reading, own.element(k),
+                                                  own.scales[k / step_cols]));
+        });
+#pragma unroll 1
+        for (int i = 0; i < at.routes; i++)
+            chains[i].add(plan, tokens.pieces[i][at.index()], weights, at.first);
+    }
+
+    template <typename WayBack> __device__ __forceinline__ float end(int i, WayBack)
+    {
+        const float chain = chains[i].sum;
+        start(i);
+        return chain;
+    }
+};
+
+template <moebit_reading reading, int products>
+static void run_steps(moebit_context *context, const moebit_gemm_job &job)
+{
+    run<row_chains<model_chain<reading, products>>>(
+        context, job,
+        reading == MOEBIT_READ_AS_FP16 ? path::emulated_lowered : path::emulated_steps);
+}
+
+static void run_groups(moebit_context *context, const moebit_gemm_job &job)
+{
+    run<row_chains<grouped_chain>>(context, job,
+                                   job.plan.tile ? path::emulated_long : path::emulated_groups);
+}
+
+} // namespace moebit::emulated
+
+namespace moebit
+{
+
+gemm_kernel *emulation_of(const moebit_context *context, const moebit_gemm_job &job)
+{
+    using namespace emulated;
+    const moebit_dot_plan &plan = job.plan;
+    const bool whole = job.split.warps == 0;
+    const auto is = [&](moebit_reading reading, int products) {
+        return plan.reading == reading && plan.model.products == products &&
+               plan.model.term_products == 1 && plan.model.grid_bits <= 25;
+    };
+    if ((job.routes / 16 + job.b.experts) * packed_shape(job.b).groups > INT32_MAX ||
+        plan.depth > INT32_MAX / 2 || (!whole && plan.slice < plan.depth))
+        return nullptr;
+    if (plan.accumulate == MOEBIT_ACCUMULATE_EXACT)
+        return whole ? run_exact : nullptr;
+    if (plan.reading == MOEBIT_READ_GROUPED)
+        return whole ? run_groups : nullptr;
+    /* The lanes of the FP8 layout hold columns of both of Ampere's steps. */
+    if (is_own_16_bit_model(context, plan, MOEBIT_READ_AS_BF16) &&
+        (plan.model.products == step_cols || packing_of(job.b) != packing::fp8))
+        return run_own;
+    return is(MOEBIT_READ_AS_BF16, 8)    ? run_steps<MOEBIT_READ_AS_BF16, 8>
+           : is(MOEBIT_READ_AS_BF16, 16) ? run_steps<MOEBIT_READ_AS_BF16, 16>
+           : is(MOEBIT_READ_NATIVE, 16)  ? run_steps<MOEBIT_READ_NATIVE, 16>
+           : is(MOEBIT_READ_NATIVE, 32)  ? run_steps<MOEBIT_READ_NATIVE, 32>
+           : is(MOEBIT_READ_AS_FP16, 32) ? run_steps<MOEBIT_READ_AS_FP16, 32>
+                                         : nullptr;
+}
+
+} // namespace moebit
