@@ -8,6 +8,7 @@
 #define CHECKSUMS "approximations"
 #define FAILURES_SHOWN 5    /* in a suite, which then stops */
 #define COVERAGE_PATIENCE 8 /* times a suite's rounds may be spent on reaching every value */
+#define PATH_PATIENCE 100   /* further rounds of each tuned suite, for reaching every path */
 
 static moebit_status open_subject(const cli_args *args, moebit_backend backend, moebit_isa isa,
                                   int32_t threads, moebit_subject *subject, moebit_error *error)
@@ -150,7 +151,27 @@ static moebit_status run_suite(cli_selftest *test, const moebit_selftest_group *
             break;
         MOEBIT_PROPAGATE(run_round(test, &tally, test->first_round + done, error));
     }
-    return cli_report_suite(test, &tally, error);
+    return cli_report_suite(test, &tally,
+                            suite->tuned ? (moebit_gaps){0}
+                                         : moebit_find_gaps(&tally.coverage, suite->operation),
+                            error);
+}
+
+/* The tuned suites go on in turn, from beyond their own rounds, until every path has been taken. */
+static moebit_status run_paths(cli_selftest *test, moebit_error *error)
+{
+    cli_suite_tally tally = {.must_cover = true};
+    moebit_gaps gaps = moebit_find_untaken_paths(&test->panel);
+    for (int64_t done = 0; done < PATH_PATIENCE && gaps.missing && !test->failed; done++) {
+        for (int i = 0; moebit_selftest_group_at(i, &tally.suite); i++)
+            if (tally.suite.tuned)
+                MOEBIT_PROPAGATE(
+                    run_round(test, &tally, test->first_round + tally.suite.rounds + done, error));
+        test->failed |= tally.outcomes[MOEBIT_DISAGREED] > 0;
+        gaps = moebit_find_untaken_paths(&test->panel);
+    }
+    tally.suite.name = "paths";
+    return gaps.items ? cli_report_suite(test, &tally, gaps, error) : MOEBIT_OK;
 }
 
 /* --op names a suite, an operation with all its suites, or "tuned". */
@@ -209,10 +230,14 @@ static moebit_status run_all(cli_selftest *test, moebit_error *error)
     if (is_selected(args, &checksum_suite, -1))
         MOEBIT_PROPAGATE(run_checksums(test, error));
     moebit_selftest_group suite;
-    for (int i = 0; moebit_selftest_group_at(i, &suite); i++)
+    bool whole = !test->rounds;
+    for (int i = 0; moebit_selftest_group_at(i, &suite); i++) {
         if (is_selected(args, &suite, -1))
             MOEBIT_PROPAGATE(run_suite(test, &suite, error));
-    return MOEBIT_OK;
+        else
+            whole &= !suite.tuned;
+    }
+    return whole ? run_paths(test, error) : MOEBIT_OK;
 }
 
 static cli_exit run(const cli_args *args)

@@ -31,7 +31,7 @@ moebit_status cli_report_checksums(cli_selftest *test, const char *name,
 moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally, int64_t number,
                                const moebit_round *round, const moebit_round_result *finding,
                                moebit_error *error);
-moebit_status cli_report_suite(cli_selftest *test, const cli_suite_tally *tally,
+moebit_status cli_report_suite(cli_selftest *test, const cli_suite_tally *tally, moebit_gaps gaps,
                                moebit_error *error);
 
 #endif

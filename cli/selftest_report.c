@@ -176,13 +176,10 @@ moebit_status cli_report_round(cli_selftest *test, const cli_suite_tally *tally,
     return MOEBIT_OK;
 }
 
-moebit_status cli_report_suite(cli_selftest *test, const cli_suite_tally *tally,
+moebit_status cli_report_suite(cli_selftest *test, const cli_suite_tally *tally, moebit_gaps gaps,
                                moebit_error *error)
 {
     const int *outcomes = tally->outcomes;
-    moebit_gaps gaps = {0};
-    if (!tally->suite.tuned)
-        gaps = moebit_find_gaps(&tally->coverage, tally->suite.operation);
     bool incomplete = tally->must_cover && gaps.missing && !outcomes[MOEBIT_DISAGREED];
     bool passed = !outcomes[MOEBIT_DISAGREED] && !(incomplete && !outcomes[MOEBIT_NOT_OFFERED]);
     test->failed |= !passed;

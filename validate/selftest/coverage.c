@@ -1,6 +1,7 @@
 /* Proof that a sweep has had everything that the registry offers. */
 #include "validate/selftest/selftest.h"
 
+#include "common/runtime/context.h"
 #include "io/text.h"
 
 #include <stdio.h>
@@ -159,4 +160,28 @@ moebit_gaps moebit_find_gaps(const moebit_coverage *coverage, const moebit_opera
         if (trait == NO_TOKENS || (coverage->possible_traits & MOEBIT_BIT(trait)))
             require(&gaps, coverage->traits & MOEBIT_BIT(trait), trait_name(trait), NULL);
     return gaps;
+}
+
+typedef struct path_census {
+    moebit_gaps gaps;
+    const char *subject;
+} path_census;
+
+static void require_path(void *opaque, const char *name, bool taken)
+{
+    path_census *census = opaque;
+    char item[96];
+    snprintf(item, sizeof item, "%s on %s", name, census->subject);
+    require(&census->gaps, taken, item, NULL);
+}
+
+moebit_gaps moebit_find_untaken_paths(const moebit_panel *panel)
+{
+    path_census census = {0};
+    for (const moebit_subject *at = panel->subjects; at < panel->subjects + panel->count; at++) {
+        census.subject = at->name;
+        if (at->context->backend.list_paths)
+            at->context->backend.list_paths(at->context, require_path, &census);
+    }
+    return census.gaps;
 }

@@ -106,4 +106,7 @@ typedef struct moebit_gaps {
 
 moebit_gaps moebit_find_gaps(const moebit_coverage *coverage, const moebit_operation *operation);
 
+/* Among the subjects' fast paths and their ways back. No items if no backend counts them. */
+moebit_gaps moebit_find_untaken_paths(const moebit_panel *panel);
+
 #endif

@@ -47,6 +47,25 @@ static const tuned_case checked_cases[] = {
     {PAIR(MXFP4, MXFP8), "exact", 20, {0}},
     {PAIR(MXFP4, MXFP8), "trtllm", 20, {0}},
     {PAIR(MXFP4, MXFP8), "cutlass", 20, {0}},
+    {PAIR(NVFP4, NVFP4), "cutedsl_swap_ab_b300", 20, {0}},
+    {PAIR(NVFP4, NVFP4), "cutedsl_swap_ab_b300", 20, {"tile_k", "512"}},
+};
+
+/* Sums in parts, which only a layer has. */
+static const tuned_case split_cases[] = {
+    {PAIR(NVFP4, BF16), "marlin", 20, {0}},
+    {PAIR(NVFP4, NVFP4), "humming", 20, {0}},
+    {PAIR(NVFP4, BF16), "humming_stream_k", 10, {0}},
+    {PAIR(MXFP4, BF16), "marlin", 20, {0}},
+    {PAIR(MXFP4, BF16), "marlin_stream_k", 5, {0}},
+    {PAIR(MXFP4, BF16), "hopper", 10, {"stream_k2", "128"}},
+    {PAIR(MXFP4, MXFP8), "humming_stream_k", 5, {"warp_split", "4x64"}},
+    {PAIR(INT4, BF16), "marlin_stream_k", 3, {"warp_split", "4x32"}},
+    {PAIR(INT4_G128_FP16, BF16), "humming", 10, {"warp_split", "4x64"}},
+    {PAIR(BF16, BF16), "humming_stream_k", 5, {0}},
+    {PAIR(FP8_BLOCK, BF16), "marlin_stream_k", 3, {"warp_split", "4x32"}},
+    {PAIR(FP8_BLOCK, FP8_BLOCK), "marlin_stream_k", 3, {0}},
+    {PAIR(FP8_TENSOR, FP8_TENSOR), "humming", 10, {0}},
 };
 
 /* Every other decoder, order of scales and emulated step. */
@@ -65,6 +84,8 @@ static const tuned_case format_cases[] = {
     {PAIR(NVFP4, BF16), "marlin", 20, {0}},
     {PAIR(NVFP4, FP8_TOKEN), "hopper", 20, {0}},
     {PAIR(NVFP4, NVFP4), "blackwell", 20, {"split_k", "3"}},
+    {PAIR(NVFP4, NVFP4), "cutedsl_swap_ab_b300", 20, {"split_k", "2"}},
+    {PAIR(MXFP8, MXFP8), "blackwell", 20, {0}},
     {PAIR(FP8_TENSOR, BF16), "hopper", 20, {0}},
     {PAIR(FP8_TENSOR, FP8_TENSOR), "hopper", 20, {0}},
     {PAIR(FP8_TENSOR, FP8_TENSOR), "hopper", 20, {"promotion", "none"}},
@@ -89,10 +110,11 @@ static const moebit_selftest_group tuned_suites[] = {
     {"tuned-moe", &moebit_moe_operation, 120, CASES(plain_cases)},
     {"blackwell-dot", &moebit_dot_operation, 45, CASES(blackwell_cases)},
     {"blackwell-moe", &moebit_moe_operation, 90, CASES(blackwell_cases)},
-    {"checked-dot", &moebit_dot_operation, 45, CASES(checked_cases)},
-    {"checked-moe", &moebit_moe_operation, 45, CASES(checked_cases)},
-    {"formats-dot", &moebit_dot_operation, 58, CASES(format_cases)},
-    {"formats-moe", &moebit_moe_operation, 145, CASES(format_cases)},
+    {"checked-dot", &moebit_dot_operation, 55, CASES(checked_cases)},
+    {"checked-moe", &moebit_moe_operation, 55, CASES(checked_cases)},
+    {"split-moe", &moebit_moe_operation, 65, CASES(split_cases)},
+    {"formats-dot", &moebit_dot_operation, 62, CASES(format_cases)},
+    {"formats-moe", &moebit_moe_operation, 155, CASES(format_cases)},
 };
 
 bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
