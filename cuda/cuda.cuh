@@ -128,6 +128,12 @@ __device__ inline int lane_index()
     return static_cast<int>(threadIdx.x % MOEBIT_WARP);
 }
 
+/* Of a value that all lanes share. The compiler then knows it, and can use uniform registers. */
+__device__ inline int uniform(int value)
+{
+    return __shfl_sync(all_lanes, value, 0);
+}
+
 __device__ inline float butterfly_sum(float value, bool near_first = false)
 {
 #pragma unroll

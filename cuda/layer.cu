@@ -9,11 +9,13 @@
 namespace moebit
 {
 
+constexpr int most_speculated_bytes = 8 << 20; /* what memory delivers while routing runs */
+
 static bool has_fused_activation(const moebit_layer &layer)
 {
     const moebit_gate_up_job &gate_up = layer.gate_up;
-    return index_of(layer.activate.rule) < fused_rule_count && !gate_up.weighted &&
-           !gate_up.channel_scale && !(gate_up.bias && layer.folded_raw) &&
+    return index_of(layer.activate.rule) < fused_rule_count &&
+           !(gate_up.bias && layer.folded_raw) &&
            !(gate_up.saturates && (gate_up.bf16 || layer.activate.bf16)) &&
            !layer.activate.weighted;
 }
@@ -22,8 +24,9 @@ static bool has_plain_activation(const moebit_layer &layer)
 {
     const moebit_gate_up_job &gate_up = layer.gate_up;
     return index_of(layer.activate.rule) == plain_rule && !layer.folded_raw && !layer.clamps &&
-           !gate_up.bias && !gate_up.bf16 && !layer.activate.bf16 &&
-           gate_up.scale_order == MOEBIT_SCALE_ORDER_TOGETHER;
+           !gate_up.weighted && !gate_up.channel_scale && !gate_up.token_scale &&
+           !moebit_scales_whole_rows(&layer.quantize) && !gate_up.bias && !gate_up.bf16 &&
+           !layer.activate.bf16 && gate_up.scale_order == MOEBIT_SCALE_ORDER_TOGETHER;
 }
 
 /* Beside those of the prologue, the epilogue has the recipes of fp8_block that clamp. */
@@ -80,7 +83,9 @@ static made_tokens begin_layer(moebit_context *context, const moebit_layer &laye
                        0};
     } else {
         made.tokens = take_tokens(context, layer.gemm1);
-        run_prologue(context, layer, job, &made.tokens);
+        if (moebit_scales_whole_rows(&layer.quantize))
+            made.row_scales = take<float>(context, layer.quantize.rows);
+        run_prologue(context, layer, job, &made);
         return made;
     }
     run_prologue(context, layer, job, nullptr);
@@ -95,11 +100,18 @@ static void run_together(moebit_context *context, const moebit_layer &layer, exp
     job.activate = layer.activate;
     job.plain_activation = has_plain_activation(layer);
     job.rule = index_of(layer.activate.rule);
-    job.h_recipe = layer.requantize.recipe;
-    job.h_scale_type = layer.requantize.scale_type;
+    job.requantize = layer.requantize;
     job.h = h.data;
     job.h_scales = static_cast<float *>(h.scales);
     job.phases[1] = describe_phase(layer.gemm2, h);
+    if (moebit_scales_whole_rows(&layer.requantize)) {
+        note(context, path::row_scales);
+        job.activated = take<float>(context, size.routes * layer.requantize.width);
+        job.down.token_scale = job.requantize.token_scale = take<float>(context, size.routes);
+        job.phases[rows_phase].weights = job.phases[1].weights;
+        job.phases[rows_phase].tokens = h.data;
+        job.phases[rows_phase].chunks = 1;
+    }
     run_experts(context, job, size);
 }
 
@@ -148,6 +160,11 @@ bool fused_layer(moebit_context *context, const moebit_layer *layer)
     job.phases[0] = describe_phase(layer->gemm1, x.tokens);
     job.gate_up.token_scale = x.row_scales;
     const experts_launch size = {routes, routes / moebit_most(layer->slots.num_experts, 1)};
+    if (size.routes_per_expert > 0) /* most experts will be used */
+        job.speculated_bytes = static_cast<int>(moebit_least(
+            most_speculated_bytes, packed_shape(layer->gemm1.b).offset(job.experts, 0, 0)));
+    if (moebit_running(context) && !job.order)
+        note(context, path::lone_token);
     if (together)
         run_together(context, *layer, job, size);
     else

@@ -64,10 +64,8 @@ static __global__ void pack_nibbles_kernel(const __grid_constant__ moebit_matric
                     plain.data[row * plain.data_stride + first_col / 2 + 4 * far + lane % 4];
                 const uint32_t pair = (byte & 0xF) | (byte >> 4) << 16;
                 const int fragment_register = half + 2 * far;
-                word |= is_int4(shape.layout)
-                            ? pair << 4 * fragment_register
-                            : (pair & 0x00070007u) << magnitude_bit(fragment_register) |
-                                  (pair >> 3 & 0x00010001u) << sign_bit(fragment_register);
+                word |= is_int4(shape.layout) ? pair << 4 * fragment_register
+                                              : place_codes(pair, fragment_register);
             }
         }
         *reinterpret_cast<uint32_t *>(out + code_word_offset(strip, lane, step)) = word;

@@ -220,26 +220,28 @@ __device__ inline int scale_offset(packing layout, row_place place, int block)
            2 * place.half + place.strip;
 }
 
-/* Each half of a code word holds an element of each of a fragment's four registers. A sign at bit
- * 15 and a magnitude at bits 8:6 are the BF16 of the code's value times 2^-126, and these are the
- * places that take the fewest shifts to get there. */
-__device__ constexpr int sign_bit(int fragment_register)
-{
-    return fragment_register == 0 ? 15 : fragment_register == 1 ? 12 : 16 - fragment_register;
-}
-
-__device__ constexpr int magnitude_bit(int fragment_register)
-{
-    return fragment_register == 0 ? 6 : fragment_register == 1 ? 3 : fragment_register == 2 ? 9 : 0;
-}
+/* A sign at bit 15 and a magnitude at bits 8:6 are the BF16 of an E2M1 value times 2^-126. A code
+ * word holds two such for each of a fragment's four registers. Three rotations of that pattern fit
+ * beside each other, and they leave the fourth all but one of its own bits. */
+constexpr uint32_t spread_bits = 0x81C081C0u, displaced_bits = 0x00400040u;
 
 __device__ inline uint32_t spread_codes(uint32_t word, int fragment_register)
 {
-    const int up = 6 - magnitude_bit(fragment_register);
-    const uint32_t magnitudes = up >= 0 ? word << up : word >> -up;
-    if (15 - sign_bit(fragment_register) == up)
-        return magnitudes & 0x81C081C0u;
-    return (magnitudes & 0x01C001C0u) | (word << (15 - sign_bit(fragment_register)) & 0x80008000u);
+    if (fragment_register == 0)
+        return (word & (spread_bits ^ displaced_bits)) | (word >> 8 & displaced_bits);
+    return spread_bits & (fragment_register == 1   ? word << 6
+                          : fragment_register == 2 ? word << 2
+                                                   : __funnelshift_r(word, word, 4));
+}
+
+/* The inverse, from a code at the foot of each half. */
+__device__ inline uint32_t place_codes(uint32_t pair, int fragment_register)
+{
+    const uint32_t spread = (pair << 6 | pair << 12) & spread_bits;
+    return fragment_register == 0   ? (spread & ~displaced_bits) | (spread & displaced_bits) << 8
+           : fragment_register == 1 ? spread >> 6
+           : fragment_register == 2 ? spread >> 2
+                                    : __funnelshift_l(spread, spread, 4);
 }
 
 /* An NVFP4 scale is kept as bits 11:4 of the BF16 of scale * 2^118, where none is subnormal and a

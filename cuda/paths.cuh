@@ -13,6 +13,8 @@
     X(wide_int4, "wide INT4")                       \
     X(wide_mxfp8, "wide MXFP8")                     \
     X(wide_bf16, "wide BF16")                       \
+    X(row_scales, "row scales between the GEMMs")   \
+    X(lone_token, "a lone token's tiles")           \
     X(emulated_own, "the own chain in pieces")      \
     X(emulated_exact, "exact sums in an interval")  \
     X(emulated_undecided, "an interval's way back") \

@@ -1,8 +1,12 @@
 #include "cuda/prologue.cuh"
 
+#include "cuda/blackwell/blackwell.cuh"
 #include "cuda/quantize.cuh"
 #include "cuda/route.cuh"
+#include "cuda/row_scales.cuh"
 #include "ref/slots.h"
+
+#include <tuple>
 
 namespace moebit
 {
@@ -15,7 +19,6 @@ constexpr size_t most_route_scratch = 40 * 1024;
 struct prologue_job {
     moebit_route_job route;
     moebit_slots_job slots;
-    int router;            /* its index in known_routers */
     unsigned route_blocks; /* the first ones; the rest quantize */
 
     int *counts;
@@ -24,122 +27,74 @@ struct prologue_job {
     int *first_phase_done;
     int experts;
 
-    moebit_view x;
+    moebit_quantize_job quantize;
     moebit_operand tokens; /* what the experts kernel reads */
     int vectors;
     unsigned row_blocks;
-    moebit_format format;
-    const float *encode;
     float gain;
 };
 
 enum class router {
     given,
     renormalize,
-    known, /* one of known_routers */
     any
 };
 
 /* Where a route lands in its expert's list changes no result, so atomics may decide it. */
 static __device__ void enlist(const prologue_job &job, int64_t token, int slot, int expert)
 {
-    if (expert >= 0)
+    if (expert >= 0 && job.order)
         job.order[int64_t{expert} * job.capacity +
                   atomicAdd(&job.counts[expert * count_stride], 1)] =
             static_cast<int32_t>(token * job.slots.cols + slot);
 }
 
 /* A kernel's first pass through its code runs at the speed of memory, so for few tokens it pays to
- * compile the common routers without the other options. */
-struct known_router {
-    moebit_score score;
-    moebit_weight_rule weight_rule;
-    moebit_accuracy accuracy; /* of exp and of division */
-    moebit_router_sigmoid sigmoid;
-
-    __host__ __device__ constexpr bool has_sigmoid() const
-    {
-        return score == MOEBIT_SCORE_SIGMOID || weight_rule == MOEBIT_WEIGHT_SIGMOID;
-    }
-
-    bool is(const moebit_route_job &job) const
-    {
-        return job.score == score && job.weight_rule == weight_rule && job.exp == accuracy &&
-               job.division == accuracy && (!has_sigmoid() || job.sigmoid == sigmoid) &&
-               job.logit_scale == 1 && job.logit_softcap == 0 && !moebit_has(job.gate_bias) &&
-               !moebit_has(job.expert_scale) && !moebit_has(job.hash_table);
-    }
-
-    __device__ moebit_route_job fold_into(moebit_route_job job) const
-    {
-        job.score = score;
-        job.weight_rule = weight_rule;
-        job.exp = job.division = accuracy;
-        job.sigmoid = sigmoid;
-        job.logit_scale = 1;
-        job.logit_softcap = 0;
-        job.gate_bias.dtype = job.expert_scale.dtype = job.hash_table.dtype = MOEBIT_DTYPE_NONE;
-        return job;
-    }
-};
-
-#define ROUTER(score, rule, accuracy, sigmoid)                                  \
-    {                                                                           \
-        MOEBIT_SCORE_##score, MOEBIT_WEIGHT_##rule, MOEBIT_ACCURACY_##accuracy, \
-            MOEBIT_ROUTER_SIGMOID_##sigmoid                                     \
-    }
-constexpr known_router known_routers[] = {
-    ROUTER(LOGIT, SOFTMAX, APPROX, EXP),      ROUTER(LOGIT, SOFTMAX, EXACT, EXP),
-    ROUTER(LOGIT, SIGMOID, APPROX, EXP),      ROUTER(SOFTMAX, SCORE, APPROX, EXP),
-    ROUTER(SOFTMAX, NORMALIZED, APPROX, EXP), ROUTER(SOFTMAX, NORMALIZED, EXACT, EXP),
-    ROUTER(SIGMOID, NORMALIZED, APPROX, EXP), ROUTER(SIGMOID, NORMALIZED, APPROX, TANH_APPROX),
-    ROUTER(SIGMOID, NORMALIZED, EXACT, EXP),  ROUTER(SIGMOID, FLOORED_SUM, APPROX, EXP),
-};
-constexpr int known_router_count = sizeof known_routers / sizeof *known_routers;
-
-/* The commonest of all is the first, with no choice left. */
-static bool is_renormalize(const moebit_route_job &job)
+ * compile the commonest router with no choice left. */
+static __host__ __device__ moebit_route_job as_renormalize(moebit_route_job job)
 {
-    return known_routers[0].is(job) && job.softmax == MOEBIT_SOFTMAX_DIVIDE &&
-           job.sum_order == MOEBIT_SUM_ORDER_BUTTERFLY && job.groups == 1 && !job.bf16_logits &&
-           !moebit_has(job.routing_bias);
-}
-
-static __device__ moebit_route_job as_renormalize(moebit_route_job job)
-{
-    constexpr known_router first = known_routers[0];
+    job.score = MOEBIT_SCORE_LOGIT;
+    job.weight_rule = MOEBIT_WEIGHT_SOFTMAX;
+    job.exp = job.division = MOEBIT_ACCURACY_APPROX;
     job.softmax = MOEBIT_SOFTMAX_DIVIDE;
     job.sum_order = MOEBIT_SUM_ORDER_BUTTERFLY;
+    job.logit_scale = 1;
+    job.logit_softcap = 0;
     job.groups = 1;
     job.bf16_logits = false;
-    job.routing_bias.dtype = MOEBIT_DTYPE_NONE;
-    return first.fold_into(job);
+    job.gate_bias.dtype = job.routing_bias.dtype = MOEBIT_DTYPE_NONE;
+    job.expert_scale.dtype = job.hash_table.dtype = MOEBIT_DTYPE_NONE;
+    return job;
+}
+
+static bool is_renormalize(const moebit_route_job &job)
+{
+    const auto choices = [](const moebit_route_job &of) {
+        return std::make_tuple(of.score, of.weight_rule, of.exp, of.division, of.softmax,
+                               of.sum_order, of.logit_scale, of.logit_softcap, of.groups,
+                               of.bf16_logits, of.gate_bias.dtype, of.routing_bias.dtype,
+                               of.expert_scale.dtype, of.hash_table.dtype);
+    };
+    return choices(job) == choices(as_renormalize(job));
 }
 
 template <router kind>
-static __device__ void route_and_enlist(const prologue_job &job, int64_t token)
+static __device__ void route_and_enlist(const prologue_job &job, int64_t token, int rehearsed)
 {
     extern __shared__ float scratch[];
     const moebit_slots_job *slots = &job.slots;
-    const auto run = [&](const moebit_route_job &route) {
-        route_token(&route, token,
-                    scratch + threadIdx.x / MOEBIT_WARP * moebit_route_scratch(&route),
-                    [&](int slot, int id, float weight) {
-                        enlist(job, token, slot, moebit_slots_put(slots, token, slot, id, weight));
-                    });
-    };
-    if constexpr (kind == router::renormalize)
-        run(as_renormalize(job.route));
-    else if constexpr (kind == router::any)
-        run(job.route);
-    else if constexpr (kind == router::known)
-        with_known_index<0, known_router_count>(job.router, [&](auto index) {
-            constexpr known_router known = known_routers[decltype(index)::value];
-            run(known.fold_into(job.route));
-        });
+    if constexpr (kind != router::given) {
+        const moebit_route_job route = kind == router::any ? job.route : as_renormalize(job.route);
+        route_token(
+            &route, token, scratch + threadIdx.x / MOEBIT_WARP * moebit_route_scratch(&route),
+            [&](int slot, int id, float weight) {
+                enlist(job, token, slot, moebit_slots_put(slots, token, slot, id, weight));
+            },
+            rehearsed);
+    }
 #pragma unroll 1
-    for (int slot = (kind == router::given ? 0 : slots->top_k) + lane_index(); slot < slots->cols;
-         slot += MOEBIT_WARP) {
+    for (int slot = (kind == router::given ? 0 : slots->top_k) + lane_index();
+         rehearsed < 0 && slot < slots->cols; slot += MOEBIT_WARP) {
         moebit_slots_at(slots, token, slot);
         enlist(job, token, slot, slots->route_experts[token * slots->cols + slot]);
     }
@@ -162,24 +117,15 @@ static __device__ void quantize_token(const prologue_job &job, float encode, int
     uint8_t *out = job.tokens.data + row * job.tokens.data_stride;
     if constexpr (fp8_block) {
         const float scale = fp8_block_scale(amax);
-        const auto pair = [&](int k) {
-            return fp8_block_codes(x.at[2 * k], x.at[2 * k + 1], scale);
-        };
-        reinterpret_cast<uint2 *>(out)[index] = {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
+        reinterpret_cast<uint2 *>(out)[index] = divided_fp8_codes(x, scale);
         if (index % lanes == 0)
             static_cast<float *>(job.tokens.scales)[row * job.tokens.scale_stride + index / lanes] =
                 scale;
     } else if constexpr (format == MOEBIT_FORMAT_FP8_TENSOR) {
-        const auto pair = [&](int k) {
-            return uint32_t{clamped_fp8_codes(x.at[2 * k] * encode, x.at[2 * k + 1] * encode)};
-        };
-        reinterpret_cast<uint2 *>(out)[index] = {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
+        reinterpret_cast<uint2 *>(out)[index] =
+            fp8_codes(x, [&](float value) { return value * encode; });
     } else {
-        const wide_scale scale = wide_scale_of<format>(amax, encode, job.gain);
-        const auto pair = [&](int k) {
-            return wide_pair<format>(x.at[2 * k], x.at[2 * k + 1], scale);
-        };
-        reinterpret_cast<uint4 *>(out)[index] = {pair(0), pair(1), pair(2), pair(3)};
+        reinterpret_cast<uint4 *>(out)[index] = wide_vector<format>(x, amax, encode, job.gain);
     }
 }
 
@@ -193,22 +139,56 @@ static __device__ void quantize_rows(const prologue_job &job, unsigned block)
 #pragma unroll
     for (int i = 0; i < rows_in_flight; i++)
         if (inside && first_row + i < job.slots.rows)
-            bits[i] = __ldcs(vector_at(job.x, first_row + i, index));
-    const float encode = *job.encode;
+            bits[i] = __ldcs(vector_at(job.quantize.source.x, first_row + i, index));
+    const float encode = *job.quantize.encode;
 #pragma unroll
     for (int i = 0; i < rows_in_flight && first_row + i < job.slots.rows; i++)
         quantize_token<format, fp16>(job, encode, first_row + i, index, bits[i]);
 }
 
+/* A block has the row, and reads it twice. */
+template <typename Row, bool fp16>
+static __device__ void quantize_whole_row(const prologue_job &job, int64_t row)
+{
+    __shared__ float of_warps[prologue_warps];
+    const auto load = [&](int index) {
+        const uint4 bits = *vector_at(job.quantize.source.x, row, min(index, job.vectors - 1));
+        return fp16 ? unpack_f16(bits) : unpack_bf16(bits);
+    };
+    const int thread = static_cast<int>(threadIdx.x);
+    float amax = 0;
+#pragma unroll 1
+    for (int first = 0; first < job.vectors; first += rows_in_flight * prologue_threads)
+#pragma unroll
+        for (int i = 0; i < rows_in_flight; i++)
+            amax = fmaxf(amax, vector_amax(load(first + i * prologue_threads + thread)));
+    amax = warp_max(amax);
+    if (lane_index() == 0)
+        of_warps[thread / MOEBIT_WARP] = amax;
+    __syncthreads();
+    const Row how(job.quantize,
+                  largest_of_lanes<prologue_warps>(of_warps[thread % prologue_warps]));
+    if (thread == 0)
+        job.quantize.token_scale[row] = how.scale;
+#pragma unroll 1
+    for (int first = 0; first < job.vectors; first += prologue_threads)
+        how.store(first + thread < job.vectors, job.tokens.data + row * job.tokens.data_stride,
+                  first + thread, load(first + thread));
+}
+
 template <bool fp16> static __device__ void quantize_rows(const prologue_job &job, unsigned block)
 {
-    if (job.format == MOEBIT_FORMAT_NVFP4)
+    if (job.quantize.out.format == MOEBIT_FORMAT_FP8_TOKEN)
+        quantize_whole_row<fp8_row, fp16>(job, block);
+    else if (job.quantize.per_token_base != 0)
+        quantize_whole_row<nvfp4_row, fp16>(job, block);
+    else if (job.quantize.out.format == MOEBIT_FORMAT_NVFP4)
         quantize_rows<MOEBIT_FORMAT_NVFP4, fp16>(job, block);
-    else if (job.format == MOEBIT_FORMAT_MXFP8)
+    else if (job.quantize.out.format == MOEBIT_FORMAT_MXFP8)
         quantize_rows<MOEBIT_FORMAT_MXFP8, fp16>(job, block);
-    else if (job.format == MOEBIT_FORMAT_MXFP4)
+    else if (job.quantize.out.format == MOEBIT_FORMAT_MXFP4)
         quantize_rows<MOEBIT_FORMAT_MXFP4, fp16>(job, block);
-    else if (job.format == MOEBIT_FORMAT_FP8_TENSOR)
+    else if (job.quantize.out.format == MOEBIT_FORMAT_FP8_TENSOR)
         quantize_rows<MOEBIT_FORMAT_FP8_TENSOR, fp16>(job, block);
     else
         quantize_rows<MOEBIT_FORMAT_FP8_BLOCK, fp16>(job, block);
@@ -236,16 +216,18 @@ static __global__ void __launch_bounds__(prologue_threads)
             job.first_phase_done[e] = 0;
         }
     const int64_t token = grid_thread() / MOEBIT_WARP;
-    wait_for_previous_kernel(); /* the gate, if there is one */
-    if (token < job.slots.rows)
-        route_and_enlist<kind>(job, token);
+    /* The warps after the last token's fetch the router's code, a step each. */
+    const int step = token < job.slots.rows ? -1 : static_cast<int>(token - job.slots.rows);
+    if (step < 0)
+        wait_for_previous_kernel(); /* the gate, if there is one */
+    if (step < route_steps)
+        route_and_enlist<kind>(job, step < 0 ? token : 0, step);
 }
 
 template <bool fp16> static auto kernel_for(router kind)
 {
     return kind == router::given         ? prologue_kernel<router::given, fp16>
            : kind == router::renormalize ? prologue_kernel<router::renormalize, fp16>
-           : kind == router::known       ? prologue_kernel<router::known, fp16>
                                          : prologue_kernel<router::any, fp16>;
 }
 
@@ -254,6 +236,10 @@ bool has_fused_quantizer(const moebit_context *context, const moebit_quantize_jo
 {
     const moebit_format format = job.out.format;
     const gemm_method method = method_of(context, gemm);
+    if (moebit_scales_whole_rows(&job) && blackwell::serves(context, gemm.b))
+        return false;
+    if (method == gemm_method::fp8 && format == MOEBIT_FORMAT_FP8_TOKEN)
+        return job.recipe == MOEBIT_RECIPE_VLLM || job.recipe == MOEBIT_RECIPE_FLASHINFER;
     if (method == gemm_method::fp8)
         return format == MOEBIT_FORMAT_FP8_TENSOR ||
                (format == MOEBIT_FORMAT_FP8_BLOCK && job.recipe == MOEBIT_RECIPE_VLLM &&
@@ -261,49 +247,47 @@ bool has_fused_quantizer(const moebit_context *context, const moebit_quantize_jo
     const bool paired =
         format == MOEBIT_FORMAT_MXFP8 || (moebit_is_fp4(format) && gemm.b.plain.format == format);
     return (method == gemm_method::wide || method == gemm_method::native) &&
-           (format == MOEBIT_FORMAT_BF16 ||
-            (paired && job.recipe == MOEBIT_RECIPE_FLASHINFER && job.per_token_base == 0));
+           (format == MOEBIT_FORMAT_BF16 || (paired && job.recipe == MOEBIT_RECIPE_FLASHINFER));
 }
 
 void run_prologue(moebit_context *context, const moebit_layer &layer, experts_job *experts,
-                  const moebit_operand *tokens)
+                  const made_tokens *made)
 {
     prologue_job job = {};
     job.route = layer.route;
     job.slots = layer.slots;
-    job.route_blocks = static_cast<unsigned>(moebit_ceil_div(layer.slots.rows, prologue_warps));
+    job.route_blocks =
+        static_cast<unsigned>(moebit_ceil_div(layer.slots.rows + route_steps, prologue_warps));
     job.counts = experts->counters->routes;
     job.capacity = experts->capacity;
     job.experts = experts->experts;
-    experts->order = job.order = take<int32_t>(context, int64_t{job.experts} * job.capacity);
+    if (layer.slots.rows > 1 || job.capacity > MOEBIT_WARP)
+        experts->order = job.order = take<int32_t>(context, int64_t{job.experts} * job.capacity);
     experts->first_phase_done = job.first_phase_done = take<int>(context, job.experts);
 
     launch_shape shape = {
         job.route_blocks, prologue_threads,
         layer.routed ? prologue_warps * moebit_route_scratch(&layer.route) * sizeof(float) : 0};
-    if (tokens) {
-        job.format = layer.quantize.out.format;
-        job.x = layer.quantize.source.x;
-        job.tokens = *tokens;
+    if (made) {
+        job.quantize = layer.quantize;
+        job.quantize.token_scale = made->row_scales;
+        job.tokens = made->tokens;
         job.vectors = static_cast<int>(layer.quantize.width / vector_size);
         job.row_blocks = static_cast<unsigned>(moebit_ceil_div(job.vectors, prologue_threads));
-        job.encode = layer.quantize.encode;
-        job.gain = token_gain(layer.gemm1.b.plain.format, job.format);
-        shape.blocks += job.row_blocks * moebit_ceil_div(layer.slots.rows, rows_in_flight);
+        job.gain = token_gain(layer.gemm1.b.plain.format, job.quantize.out.format);
+        shape.blocks += moebit_scales_whole_rows(&layer.quantize)
+                            ? layer.slots.rows
+                            : job.row_blocks * moebit_ceil_div(layer.slots.rows, rows_in_flight);
     }
     router kind = router::given;
     if (shape.shared_bytes > most_route_scratch) {
         route(context, &layer.route);
         shape.shared_bytes = 0;
     } else if (layer.routed) {
-        while (job.router < known_router_count && !known_routers[job.router].is(layer.route))
-            job.router++;
-        kind = is_renormalize(layer.route)       ? router::renormalize
-               : job.router < known_router_count ? router::known
-                                                 : router::any;
+        kind = is_renormalize(layer.route) ? router::renormalize : router::any;
     }
-    const auto kernel =
-        job.x.dtype == MOEBIT_DTYPE_F16 ? kernel_for<true>(kind) : kernel_for<false>(kind);
+    const auto kernel = job.quantize.source.x.dtype == MOEBIT_DTYPE_F16 ? kernel_for<true>(kind)
+                                                                        : kernel_for<false>(kind);
     shape.overlaps = state_of(context)->after_gate;
     launch(context, kernel, shape, job);
 }

@@ -3,7 +3,7 @@
 #ifndef MOEBIT_CUDA_PROLOGUE_CUH
 #define MOEBIT_CUDA_PROLOGUE_CUH
 
-#include "cuda/tiled/job.cuh"
+#include "cuda/tokens.cuh"
 
 namespace moebit
 {
@@ -12,9 +12,9 @@ namespace moebit
 bool has_fused_quantizer(const moebit_context *context, const moebit_quantize_job &job,
                          const moebit_gemm_job &gemm);
 
-/* Fills the lists of routes in `experts`, and `tokens` unless that is null. */
+/* Fills the lists of routes in `experts`, and the tokens in `made` unless that is null. */
 void run_prologue(moebit_context *context, const moebit_layer &layer, experts_job *experts,
-                  const moebit_operand *tokens);
+                  const made_tokens *made);
 
 } // namespace moebit
 

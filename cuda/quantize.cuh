@@ -98,15 +98,32 @@ __device__ inline uint32_t wide_pair(float even, float odd, wide_scale block)
     return bf16_pair(values.x * block.scale, values.y * block.scale);
 }
 
-/* Two elements of the vllm fp8_block recipe, whose blocks have fp32 scales. */
+/* `amax` is its block's. */
+template <moebit_format format>
+__device__ inline uint4 wide_vector(const vector &x, float amax, float encode, float gain)
+{
+    const wide_scale block = wide_scale_of<format>(amax, encode, gain);
+    const auto pair = [&](int k) { return wide_pair<format>(x.at[2 * k], x.at[2 * k + 1], block); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+/* The vllm recipes of FP8, whose scales are fp32. */
 __device__ inline float fp8_block_scale(float amax)
 {
     return moebit_fp8_block_scale(MOEBIT_RECIPE_VLLM, MOEBIT_SCALE_TYPE_F32, amax);
 }
 
-__device__ inline uint32_t fp8_block_codes(float even, float odd, float scale)
+template <typename Scale> __device__ inline uint2 fp8_codes(const vector &x, Scale scale)
 {
-    return clamped_fp8_codes(even / scale, odd / scale);
+    const auto pair = [&](int k) {
+        return uint32_t{clamped_fp8_codes(scale(x.at[2 * k]), scale(x.at[2 * k + 1]))};
+    };
+    return {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
+}
+
+__device__ inline uint2 divided_fp8_codes(const vector &x, float scale)
+{
+    return fp8_codes(x, [&](float value) { return value / scale; });
 }
 
 /* A vector of the quantizer's input and where it belongs. */
@@ -124,11 +141,8 @@ __device__ inline void store_codes(const moebit_operand &out, const placed_vecto
     const vector x = unpack_bf16(input.bits);
     uint8_t *data = out.data + input.row * out.data_stride;
     if constexpr (format == MOEBIT_FORMAT_MXFP8) {
-        const auto pair = [&](int k) {
-            return uint32_t{mxfp8_codes(x.at[2 * k], x.at[2 * k + 1], factor)};
-        };
         store_if(input.live, reinterpret_cast<uint2 *>(data) + input.index,
-                 {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16});
+                 fp8_codes(x, [&](float value) { return scale_element(value, factor); }));
     } else {
         store_if(input.live, reinterpret_cast<uint32_t *>(data) + input.index,
                  Encoder::template codes<recipe>(x, factor));

@@ -8,36 +8,53 @@
 namespace moebit
 {
 
-/* The candidates of some keys, best first. The first 128 stay in registers: a lone token waits for
- * every round, and would wait for shared memory in each. */
+/* The candidates of some keys, best first. A lone token waits for every round, so each lane keeps
+ * its best few in order, and reads its keys again only if all of those are taken. */
 class warp_ranking
 {
-    static constexpr int held_count = 4;
+    static constexpr int held_count = 3;
     const float *keys;
     int count;
     uint64_t held[held_count];
     uint64_t last = UINT64_MAX;
+    int left = 0;
+
+    __device__ void refill()
+    {
+        left = held_count;
+#pragma unroll
+        for (uint64_t &candidate : held)
+            candidate = 0;
+#pragma unroll 4
+        for (int index = lane_index(); index < count; index += MOEBIT_WARP) {
+            uint64_t candidate = moebit_candidate(keys[index], index);
+            candidate = candidate < last ? candidate : 0;
+#pragma unroll
+            for (uint64_t &better : held) {
+                const uint64_t worse = min(better, candidate);
+                better = max(better, candidate);
+                candidate = worse;
+            }
+        }
+    }
 
   public:
     __device__ warp_ranking(const float *all_keys, int key_count) : keys(all_keys), count(key_count)
     {
-#pragma unroll
-        for (int i = 0; i < held_count; i++) {
-            const int index = i * MOEBIT_WARP + lane_index();
-            held[i] = index < count ? moebit_candidate(keys[index], index) : 0;
-        }
     }
 
     __device__ uint64_t next()
     {
-        const auto unused = [&](int i) { return held[i] < last ? held[i] : 0; };
-        uint64_t own = max(max(unused(0), unused(1)), max(unused(2), unused(3)));
-        if (count > held_count * MOEBIT_WARP)
-            own = max(own, moebit_best_below(keys, held_count * MOEBIT_WARP + lane_index(), count,
-                                             MOEBIT_WARP, last));
-        const unsigned rank = __reduce_max_sync(all_lanes, static_cast<unsigned>(own >> 32));
-        const unsigned tie =
-            __reduce_max_sync(all_lanes, own >> 32 == rank ? static_cast<unsigned>(own) : 0u);
+        if (__any_sync(all_lanes, left == 0))
+            refill();
+        const unsigned own_rank = held[0] >> 32, own_tie = static_cast<unsigned>(held[0]);
+        const unsigned rank = __reduce_max_sync(all_lanes, own_rank);
+        const unsigned tie = __reduce_max_sync(all_lanes, own_rank == rank ? own_tie : 0u);
+        const bool taken = own_tie == tie;
+        left -= taken;
+#pragma unroll
+        for (int i = 0; i + 1 < held_count; i++)
+            held[i] = taken ? held[i + 1] : held[i];
         return last = uint64_t{rank} << 32 | tie;
     }
 };
@@ -71,18 +88,22 @@ __device__ inline void load_logits(const moebit_route_job *job, int64_t token, f
     }
 }
 
-/* Each lane touches only its own experts here. */
-__device__ inline void score_experts(const moebit_route_job *job, int64_t token, float *scores,
-                                     float *keys)
+/* In this function and the next two, each lane touches only its own experts. */
+__device__ inline void load_logits(const moebit_route_job *job, int64_t token, float *logits)
+{
+    if (job->logits.dtype == MOEBIT_DTYPE_F32)
+        load_logits<MOEBIT_DTYPE_F32>(job, token, logits);
+    else if (job->logits.dtype == MOEBIT_DTYPE_BF16)
+        load_logits<MOEBIT_DTYPE_BF16>(job, token, logits);
+    else
+        load_logits<MOEBIT_DTYPE_F16>(job, token, logits);
+}
+
+/* For a softmax, leaves the exponentials and returns their sum. */
+__device__ inline float finish_logits(const moebit_route_job *job, float *scores)
 {
     const int lane = lane_index();
     float largest = -moebit_inf();
-    if (job->logits.dtype == MOEBIT_DTYPE_F32)
-        load_logits<MOEBIT_DTYPE_F32>(job, token, scores);
-    else if (job->logits.dtype == MOEBIT_DTYPE_BF16)
-        load_logits<MOEBIT_DTYPE_BF16>(job, token, scores);
-    else
-        load_logits<MOEBIT_DTYPE_F16>(job, token, scores);
 #pragma unroll 1
     for (int e = lane; e < job->experts; e += MOEBIT_WARP) {
         scores[e] = moebit_route_finish_logit(job, scores[e], e);
@@ -95,47 +116,78 @@ __device__ inline void score_experts(const moebit_route_job *job, int64_t token,
             scores[e] = moebit_route_exp(job, scores[e], largest);
         sum = warp_add_up(scores, job->experts, MOEBIT_SUM_ORDER_BUTTERFLY);
     }
+    return sum;
+}
+
+__device__ inline void score_experts(const moebit_route_job *job, float sum, float *scores,
+                                     float *keys)
+{
 #pragma unroll 1
-    for (int e = lane; e < job->experts; e += MOEBIT_WARP) {
+    for (int e = lane_index(); e < job->experts; e += MOEBIT_WARP) {
         scores[e] = moebit_route_score(job, scores[e], sum);
         keys[e] = moebit_route_key(job, scores[e], e);
     }
     __syncwarp();
 }
 
+/* The two largest of some keys' ranks. */
+struct best_ranks {
+    uint32_t best = 0, second = 0;
+
+    __device__ void add(uint32_t rank)
+    {
+        second = max(second, min(best, rank));
+        best = max(best, rank);
+    }
+
+    static __device__ float key_of(uint32_t rank)
+    {
+        return moebit_float(rank & MOEBIT_SIGN_BIT ? rank ^ MOEBIT_SIGN_BIT : ~rank);
+    }
+};
+
+/* As many lanes share a group as there are to spare. */
 __device__ inline void drop_weak_groups(const moebit_route_job *job, float *keys,
                                         float *group_scores)
 {
-    for (int group = lane_index(); group < job->groups; group += MOEBIT_WARP)
-        group_scores[group] = moebit_route_group_score(job, keys, group);
+    const int size = job->experts / job->groups;
+    const int shift = max(__clz(job->groups - 1) - __clz(MOEBIT_WARP - 1), 0), lanes = 1 << shift;
+    const int own_group = lane_index() >> shift, own_first = lane_index() & (lanes - 1);
+#pragma unroll 1
+    for (int first = 0; first < job->groups; first += MOEBIT_WARP) {
+        const int group = min(first + own_group, job->groups - 1);
+        best_ranks ranks;
+#pragma unroll 1
+        for (int i = own_first; i < size; i += lanes)
+            ranks.add(moebit_key_rank(keys[group * size + i]));
+#pragma unroll 1
+        for (int offset = 1; offset < lanes; offset *= 2) {
+            const uint32_t second = __shfl_xor_sync(all_lanes, ranks.second, offset);
+            ranks.add(__shfl_xor_sync(all_lanes, ranks.best, offset));
+            ranks.add(second);
+        }
+        if (own_first == 0 && first + own_group < job->groups)
+            group_scores[group] = moebit_route_score_of_keys(job, ranks.key_of(ranks.best),
+                                                             ranks.key_of(ranks.second));
+    }
     __syncwarp();
-    warp_ranking ranking(group_scores, job->groups);
-    uint64_t last_kept = UINT64_MAX;
-    for (int kept = 0; kept < job->groups_kept; kept++)
-        last_kept = ranking.next();
-    for (int e = lane_index(); e < job->experts; e += MOEBIT_WARP) {
-        const int group = e / (job->experts / job->groups);
-        if (moebit_candidate(group_scores[group], group) < last_kept)
-            keys[e] = -moebit_inf();
+#pragma unroll 1
+    for (int group = own_group; group < job->groups; group += MOEBIT_WARP) {
+        const uint64_t own = moebit_candidate(group_scores[group], group);
+        int better = 0;
+#pragma unroll 1
+        for (int other = 0; other < job->groups; other++)
+            better += moebit_candidate(group_scores[other], other) > own;
+#pragma unroll 1
+        for (int i = own_first; better >= job->groups_kept && i < size; i += lanes)
+            keys[group * size + i] = -moebit_inf();
     }
     __syncwarp();
 }
 
-/* Calls put(slot, id, weight) for each routed slot, from the lane slot % 32. `scratch` holds
- * moebit_route_scratch() floats of the warp's own. */
-template <typename Put>
-__device__ inline void route_token(const moebit_route_job *job, int64_t token, float *scratch,
-                                   Put put)
+__device__ inline void choose_experts(const moebit_route_job *job, int64_t token, const float *keys,
+                                      int *ids)
 {
-    float *scores = scratch;
-    float *keys = scores + job->experts;
-    float *group_scores = keys + job->experts;
-    float *terms = group_scores + job->groups;
-    int *ids = reinterpret_cast<int *>(terms + job->top_k);
-
-    score_experts(job, token, scores, keys);
-    if (job->groups > 1)
-        drop_weak_groups(job, keys, group_scores);
     if (moebit_has(job->hash_table)) {
 #pragma unroll 1
         for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
@@ -150,14 +202,53 @@ __device__ inline void route_token(const moebit_route_job *job, int64_t token, f
         }
     }
     __syncwarp();
+}
+
+constexpr int route_steps = 6;
+
+/* Calls put(slot, id, weight) for each routed slot, from the lane slot % 32. `scratch` holds
+ * moebit_route_scratch() floats of the warp's own. Given a `rehearsed` step, it runs only that one,
+ * on zeros, to fetch its code. */
+template <typename Put>
+__device__ inline void route_token(const moebit_route_job *job, int64_t token, float *scratch,
+                                   Put put, int rehearsed = -1)
+{
+    float *scores = scratch;
+    float *keys = scores + job->experts;
+    float *group_scores = keys + job->experts;
+    float *terms = group_scores + job->groups;
+    int *ids = reinterpret_cast<int *>(terms + job->top_k);
+
+    const auto runs = [&](int step) { return rehearsed < 0 || rehearsed == step; };
+    if (rehearsed < 0)
+        load_logits(job, token, scores);
+    else
 #pragma unroll 1
-    for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
-        terms[slot] = moebit_route_term(job, scores, ids, slot);
+        for (int i = lane_index(); i < moebit_route_scratch(job); i += MOEBIT_WARP)
+            scratch[i] = 0;
     __syncwarp();
-    const float sum = warp_add_up(terms, job->top_k, job->sum_order);
+    float sum = 0;
+    if (runs(0))
+        sum = finish_logits(job, scores);
+    if (runs(1))
+        score_experts(job, sum, scores, keys);
+    if (runs(2) && job->groups > 1)
+        drop_weak_groups(job, keys, group_scores);
+    if (runs(3))
+        choose_experts(job, token, keys, ids);
+    if (runs(4)) {
 #pragma unroll 1
-    for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
-        put(slot, ids[slot], moebit_route_weight(job, ids[slot], terms[slot], sum));
+        for (int slot = lane_index(); slot < job->top_k; slot += MOEBIT_WARP)
+            terms[slot] = moebit_route_term(job, scores, ids, slot);
+        __syncwarp();
+        sum = warp_add_up(terms, job->top_k, job->sum_order);
+    }
+#pragma unroll 1
+    for (int slot = lane_index(); runs(5) && slot < job->top_k; slot += MOEBIT_WARP) {
+        const float weight = moebit_route_weight(job, ids[slot], terms[slot], sum);
+        if (rehearsed < 0)
+            put(slot, ids[slot], weight);
+    }
     __syncwarp();
 }
 

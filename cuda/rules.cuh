@@ -25,6 +25,8 @@
 
 #define MOEBIT_OTHER_RULES(X)                             \
     X(RELU2, CUTEDSL, EX2_RCP, SIGMOID, false)            \
+    X(CLAMPED_RELU2, CUTEDSL, EX2_RCP, SIGMOID, false)    \
+    X(IDENTITY, CUTEDSL, EX2_RCP, SIGMOID, false)         \
     X(SILU_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false)      \
     X(GELU_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false)      \
     X(GELU_TANH_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false) \

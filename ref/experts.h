@@ -76,6 +76,16 @@ MOEBIT_INLINE moebit_sum_factors moebit_gate_up_factors(const moebit_gate_up_job
     return factors;
 }
 
+MOEBIT_INLINE float moebit_gate_up_term(const moebit_gate_up_job *job, moebit_sum_factors factors,
+                                        moebit_column_terms column, float sum)
+{
+    float value = moebit_scale_sum(factors, sum, column.scale);
+    if (job->rounds_before_bias)
+        value = moebit_round_bf16(value);
+    value += column.bias;
+    return job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, value)) : value;
+}
+
 MOEBIT_INLINE float moebit_gate_up_value(const moebit_gate_up_job *job, int64_t route,
                                          int32_t expert, int64_t col, float sum)
 {
@@ -83,11 +93,7 @@ MOEBIT_INLINE float moebit_gate_up_value(const moebit_gate_up_job *job, int64_t 
     const moebit_sum_scales half = col < job->gate_cols ? scales->gate : scales->up;
     const moebit_column_terms column = moebit_column_terms_at(
         job->channel_scale, job->bias, expert * job->cols + col, half.bias_divisor);
-    float value = moebit_scale_sum(moebit_gate_up_factors(job, route, half), sum, column.scale);
-    if (job->rounds_before_bias)
-        value = moebit_round_bf16(value);
-    value += column.bias;
-    return job->bf16 ? moebit_round_bf16(moebit_within_bf16(job->saturates, value)) : value;
+    return moebit_gate_up_term(job, moebit_gate_up_factors(job, route, half), column, sum);
 }
 
 MOEBIT_INLINE void moebit_gate_up_at(const moebit_gate_up_job *job, int64_t route, int64_t col)

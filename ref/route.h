@@ -123,16 +123,24 @@ MOEBIT_INLINE float moebit_route_key(const moebit_route_job *job, float score, i
     return moebit_route_round(job->bf16_scores, score + bias);
 }
 
+/* From a group's two best keys. */
+MOEBIT_INLINE float moebit_route_score_of_keys(const moebit_route_job *job, float best,
+                                               float second)
+{
+    if (job->group_keys == 1 || job->experts == job->groups)
+        return best;
+    return moebit_route_round(job->bf16_scores, best + second);
+}
+
 MOEBIT_INLINE float moebit_route_group_score(const moebit_route_job *job, const float *keys,
                                              int32_t group)
 {
     const int32_t size = job->experts / job->groups;
     const uint64_t best = moebit_best_below(keys, group * size, (group + 1) * size, 1, UINT64_MAX);
-    const float largest = keys[moebit_candidate_index(best)];
-    if (job->group_keys == 1 || size == 1)
-        return largest;
-    const uint64_t second = moebit_best_below(keys, group * size, (group + 1) * size, 1, best);
-    return moebit_route_round(job->bf16_scores, largest + keys[moebit_candidate_index(second)]);
+    const uint64_t second =
+        size == 1 ? best : moebit_best_below(keys, group * size, (group + 1) * size, 1, best);
+    return moebit_route_score_of_keys(job, keys[moebit_candidate_index(best)],
+                                      keys[moebit_candidate_index(second)]);
 }
 
 /* -1 if the token or the table's entry is out of range. */

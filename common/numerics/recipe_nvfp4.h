@@ -70,7 +70,8 @@ MOEBIT_INLINE moebit_global_scale moebit_nvfp4_token_scale(moebit_recipe recipe,
     case MOEBIT_RECIPE_FLASHINFER:
     case MOEBIT_RECIPE_FLASHINFER_4OVER6:
         global.decode = moebit_mul_ftz(amax, base);
-        global.encode = moebit_rcp_approx(global.decode);
+        /* Inverted again for each block, and ptxas would cancel two reciprocals in a row. */
+        global.encode = moebit_canonical(moebit_rcp_approx(global.decode));
         break;
     case MOEBIT_RECIPE_FLASHINFER_IEEE:
     case MOEBIT_RECIPE_FLASHINFER_IEEE_4OVER6:

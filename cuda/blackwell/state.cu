@@ -131,7 +131,7 @@ void open(moebit_context *context)
     }
     if (!kernels.name && (state.uses_sm90 || !state.starts_early))
         return; /* the models are sm_90's own, and code for older GPUs runs them */
-    if (state.capability < least_twin_capability) {
+    if (kernels.name && state.capability < least_twin_capability) {
         moebit_fail(context, MOEBIT_UNSUPPORTED,
                     "the %s need sm_%d or later, and this GPU is sm_%d", kernels.name,
                     least_twin_capability, state.capability);

@@ -17,10 +17,22 @@ template <bool read_once> struct bulk_copier {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
 
-    /* Copies `count` pieces that lie `stride` apart; the whole warp calls this. */
-    template <int bytes, int most>
+    /* Into L2, by one warp of each block. */
+    static __device__ __forceinline__ void prefetch(const uint8_t *from, int bytes)
+    {
+        constexpr int piece = 4096;
+#pragma unroll 1
+        for (int at = (blockIdx.x + lane_index() * gridDim.x) * piece; at + piece <= bytes;
+             at += MOEBIT_WARP * gridDim.x * piece)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + at), "n"(piece));
+        __syncwarp();
+    }
+
+    /* Copies `count` pieces that lie `stride` apart, to places that lie `room` apart. The whole
+     * warp calls this. */
+    template <int room, int most>
     static __device__ __forceinline__ void copy(uint8_t *to, const uint8_t *from, int64_t stride,
-                                                int count, mbarrier &landed)
+                                                int count, int bytes, mbarrier &landed)
     {
         if (lane_index() != 0)
             return;
@@ -38,8 +50,8 @@ template <bool read_once> struct bulk_copier {
             if (i < count)
                 asm volatile(
                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
-                    "hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to + i * bytes)),
-                    "l"(from + i * stride), "n"(bytes), "r"(shared_address(&landed)), "l"(policy)
+                    "hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to + i * room)),
+                    "l"(from + i * stride), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
                     : "memory");
     }
 };

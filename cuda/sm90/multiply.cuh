@@ -30,9 +30,9 @@ struct half_chunk {
     {
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < steps * unit_strips; i++) /* a step is 32 bytes further on */
+        for (int i = 0; i < steps * unit_strips; i++)
             wgmma<n, fp8>(sums[i % 2], fragments[i / 2][i % 2],
-                          tokens + 2 * (half * steps + i / 2));
+                          advanced(tokens, step_bytes * (half * steps + i / 2)));
         wgmma_commit();
     }
 };
@@ -55,26 +55,38 @@ struct wgmma_multiplier {
             for (int i = 0; i < n; i++)
                 pin(sums[i % 2][i / 2]);
         };
+        const int warp = uniform(threadIdx.x / MOEBIT_WARP);
+        const uint64_t first_tokens = token_descriptor(shared_address(pipe.tokens));
         pipe.full[stage.index].wait(stage.parity);
-        lane_chunk<Tiling::kind> packed(job.phases[0], pipe.own_weights(stage.index));
+        lane_chunk<Tiling::kind> packed(job.phases[0], pipe.own_weights(stage.index, warp));
         half_chunk first, second;
         first.decode(packed, 0);
         pin_sums();
 #pragma unroll 1
         do {
             const int current = stage.index;
-            const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[current]));
-            first.issue<n, fp8>(sums, tokens, 0);
-            second.decode(packed, 1);
-            second.issue<n, fp8>(sums, tokens, 1);
+            const uint64_t tokens = advanced(first_tokens, current * sizeof pipe.tokens[0]);
             stage.advance();
-            if (--chunks > 0) {
-                pipe.full[stage.index].wait(stage.parity);
-                packed = lane_chunk<Tiling::kind>(job.phases[0], pipe.own_weights(stage.index));
-            }
-            wgmma_wait<1>();
-            first.decode(packed, 0);
-            wgmma_wait<0>();
+            const auto add = [&](int part, bool last) {
+                const uint64_t own = advanced(tokens, part * Tiling::token_bytes);
+                first.issue<n, fp8>(sums, own, 0);
+                second.decode(packed, 1);
+                second.issue<n, fp8>(sums, own, 1);
+                if (--chunks > 0) {
+                    if (last)
+                        pipe.full[stage.index].wait(stage.parity);
+                    packed = {job.phases[0], last ? pipe.own_weights(stage.index, warp)
+                                                  : pipe.own_weights(current, warp) +
+                                                        (part + 1) * Tiling::group_bytes};
+                }
+                wgmma_wait<1>();
+                first.decode(packed, 0);
+                wgmma_wait<0>();
+            };
+#pragma unroll
+            for (int part = 0; part < Tiling::stage_chunks; part++)
+                if (part == 0 || chunks > 0)
+                    add(part, part == Tiling::stage_chunks - 1);
             pipe.empty[current].arrive(); /* no fence: all that was read has been multiplied */
         } while (chunks > 0);
         pin_sums();

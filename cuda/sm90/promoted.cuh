@@ -28,7 +28,7 @@ struct strip_chunk {
         wgmma<n, true, false>(chain, steps[0], tokens);
 #pragma unroll
         for (int step = 1; step < chunk_steps; step++)
-            wgmma<n, true>(chain, steps[step], tokens + 2 * step);
+            wgmma<n, true>(chain, steps[step], advanced(tokens, step * step_bytes));
         wgmma_commit();
     }
 };
@@ -76,14 +76,16 @@ template <moebit_scale_order order> struct fp8_multiplier {
              ring_position<Tiling::stages> &stage, float (&sums)[unit_strips][n / 2])
     {
         int chunks = job.phases[work.phase].chunks;
-        float chain[n / 2] = {};
+        const int warp = uniform(threadIdx.x / MOEBIT_WARP);
+        const uint64_t first_tokens = token_descriptor(shared_address(pipe.tokens));
         pipe.full[stage.index].wait(stage.parity);
-        strip_chunk first(pipe.own_weights(stage.index), 0);
+        strip_chunk first(pipe.own_weights(stage.index, warp), 0);
+        float chain[n / 2] = {};
 #pragma unroll 1
         do {
             const int current = stage.index;
-            const uint8_t *weights = pipe.own_weights(current);
-            const uint64_t tokens = token_descriptor(shared_address(pipe.tokens[current]));
+            const uint8_t *weights = pipe.own_weights(current, warp);
+            const uint64_t tokens = advanced(first_tokens, current * sizeof pipe.tokens[0]);
             first.issue<n>(chain, tokens);
             const float2 weight_scales =
                 *reinterpret_cast<const float2 *>(weights + chunk_code_bytes(packing::fp8));
@@ -98,7 +100,7 @@ template <moebit_scale_order order> struct fp8_multiplier {
             stage.advance();
             if (--chunks > 0) {
                 pipe.full[stage.index].wait(stage.parity);
-                first = strip_chunk(pipe.own_weights(stage.index), 0);
+                first = strip_chunk(pipe.own_weights(stage.index, warp), 0);
             }
             wgmma_wait<0>();
             pipe.empty[current].arrive();

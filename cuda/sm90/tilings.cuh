@@ -10,30 +10,35 @@
 namespace moebit::sm90
 {
 
-/* A lone token: each tile has a multiprocessor to itself, and asks for all its weights at once.
- * Few routes: small tiles keep every multiprocessor reading, and two blocks hide each other's gaps.
+/* Chunks of 4-bit weights are small, and take long to decode. */
+template <decoding kind> constexpr int stage_chunks(int if_small)
+{
+    return has_nibbles(packing_of(kind)) ? if_small : 1;
+}
+
+/* Few routes: small tiles keep every multiprocessor reading, and two blocks hide each other's gaps.
  * More: a warpgroup decodes while it does not multiply, so it takes three to keep the cores busy.
  * Many: 256 rows by 128 routes is the most that the registers hold. */
-template <decoding kind>
-using lone_tiling = tiling<kind, mma_multiplier, bulk_copier<true>, 8, 8, 1, 205, 1>;
+template <decoding kind, typename Multiplier = mma_multiplier>
+using slim_tiling =
+    tiling<kind, Multiplier, bulk_copier<true>, 8, 8, 1, 102, 2, stage_chunks<kind>(4)>;
 template <decoding kind, typename Multiplier = mma_multiplier, int least_routes = 8>
-using narrow_tiling = tiling<kind, Multiplier, bulk_copier<true>, least_routes, 32, 1, 101, 2>;
+using narrow_tiling =
+    tiling<kind, Multiplier, bulk_copier<true>, least_routes, 32, 1, 102, 2, stage_chunks<kind>(2)>;
 template <decoding kind>
-using tall_tiling = tiling<kind, wgmma_multiplier, bulk_copier<true>, 32, 80, 3, 205, 1>;
+using tall_tiling = tiling<kind, wgmma_multiplier, bulk_copier<true>, 32, 80, 3, 205, 1, 2>;
 template <decoding kind> constexpr bool has_tall_tiling = has_nibbles(packing_of(kind));
 template <decoding kind>
 using wide_tiling = tiling<kind, wgmma_multiplier, bulk_copier<false>,
-                           has_tall_tiling<kind> ? 64 : 32, 128, 2, 205, 1>;
-constexpr int most_narrow_routes = 20, most_tall_routes = 74; /* expected for an expert */
+                           has_tall_tiling<kind> ? 64 : 32, 128, 2, 208, 1, stage_chunks<kind>(2)>;
+/* Expected for an expert. */
+constexpr int most_slim_routes = 1, most_narrow_routes = 20, most_tall_routes = 74;
 
 template <decoding kind>
 void run(moebit_context *context, const experts_job &job, experts_launch size)
 {
-    /* As if each route had an expert, and so its tiles, to itself. */
-    const int64_t most_tiles =
-        size.routes * moebit_most(job.phases[0].groups, (job.phases[1].groups + 1) / 2);
-    if (most_tiles <= state_of(context)->multiprocessors)
-        return run_tiled<lone_tiling<kind>>(context, job, size.routes);
+    if (size.routes_per_expert <= most_slim_routes)
+        return run_tiled<slim_tiling<kind>>(context, job, size.routes);
     if (size.routes_per_expert <= most_narrow_routes)
         return run_tiled<narrow_tiling<kind>>(context, job, size.routes);
     if constexpr (has_tall_tiling<kind>)

@@ -14,6 +14,14 @@ __device__ __forceinline__ uint64_t token_descriptor(uint32_t address)
     return swizzle_128 | block_stride | 1u << 16 | (address & 0x3FFFF) >> 4;
 }
 
+constexpr unsigned step_bytes = 32; /* of a token */
+
+/* No carry reaches the upper half, which then costs no instruction. */
+__device__ __forceinline__ uint64_t advanced(uint64_t descriptor, unsigned bytes)
+{
+    return descriptor >> 32 << 32 | static_cast<uint32_t>(descriptor) + bytes / 16;
+}
+
 __device__ __forceinline__ void wgmma_fence()
 {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -65,53 +65,79 @@ __device__ __forceinline__ void store_sums(const experts_job &job, const batch<c
     }
 }
 
-/* The next two leave h in strip 0. This one has sums that are scaled already. */
-template <int count> __device__ __forceinline__ void activate_plainly(batch<count> &sums)
+/* The activations leave h in strip 0. */
+template <int rule, int count>
+__device__ __forceinline__ void activate_under(const moebit_activation_constants &constants,
+                                               batch<count> &sums)
 {
-    constexpr moebit_activation_rule rule = known_rules[plain_rule];
-    const moebit_activation_constants constants = {
-        moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0};
 #pragma unroll
     for (int i = 0; i < 2 * count; i++) {
         float &gate = sums.at[0][i % 2][i / 2];
-        gate = moebit_activate(&rule, &constants, gate, sums.at[1][i % 2][i / 2]);
+        gate = activate_known<rule>(constants, gate, sums.at[1][i % 2][i / 2]);
     }
 }
 
-/* Under any fused rule, if no route has a scale or a weight of its own. */
+/* Lane i works out the factors of route i. */
+template <int count>
+__device__ __forceinline__ void scale_anyhow(const experts_job &job, int expert, batch<count> &sums)
+{
+    moebit_gate_up_job of_lane = job.gate_up;
+    if (sums.lane_row < 0) { /* a rehearsal must not read what is still being written */
+        of_lane.token_scale = nullptr;
+        of_lane.weighted = false;
+    }
+    const moebit_expert_scales *scales = job.gate_up.routes.scales + expert;
+    const int64_t first = expert * job.gate_up.cols + sums.unit * strip_rows + lane_index() / 4 * 2;
+    moebit_sum_factors own[unit_strips];
+    moebit_column_terms columns[unit_strips][2];
+#pragma unroll
+    for (int strip = 0; strip < unit_strips; strip++) {
+        const moebit_sum_scales of_strip = strip == 0 ? scales->gate : scales->up;
+        own[strip] =
+            moebit_gate_up_factors(&of_lane, static_cast<unsigned>(sums.lane_row), of_strip);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            columns[strip][half] =
+                moebit_column_terms_at(job.gate_up.channel_scale, job.gate_up.bias,
+                                       first + strip * job.gate_up.gate_cols + half, 1);
+    }
+    const auto scale = [&](bool rounds_before_bias, bool bf16) {
+        moebit_gate_up_job known = {};
+        known.rounds_before_bias = rounds_before_bias;
+        known.bf16 = bf16;
+#pragma unroll
+        for (int k = 0; k < unit_strips * count; k++) {
+            const int strip = k % 2, i = k / 2;
+            const moebit_sum_factors factors = {sums.of_route(own[strip].first, i),
+                                                own[strip].second,
+                                                sums.of_route(own[strip].last, i)};
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                sums.at[strip][half][i] = moebit_gate_up_term(&known, factors, columns[strip][half],
+                                                              sums.at[strip][half][i]);
+        }
+    };
+    if (job.gate_up.rounds_before_bias)
+        scale(true, job.gate_up.bf16);
+    else if (job.gate_up.bf16)
+        scale(false, true);
+    else
+        scale(false, false);
+}
+
+/* Under any fused rule. */
 template <int count>
 __device__ __forceinline__ void activate_anyhow(const experts_job &job, int expert,
                                                 batch<count> &sums)
 {
-    moebit_expert_scales scales = job.gate_up.routes.scales[expert];
-    scales.gate.bias_divisor = scales.up.bias_divisor = 1;
-    float bias;
-    moebit_gate_up_job column = job.gate_up; /* a job of one, so that its terms are read once */
-    column.routes.scales = &scales;
-    column.bias = &bias;
-    column.token_scale = column.channel_scale = nullptr;
+    scale_anyhow(job, expert, sums);
     moebit_activate_job activate = job.activate;
-    column.weighted = activate.weighted = column.saturates = activate.saturates = false;
-    const int64_t first = expert * job.gate_up.cols + sums.unit * strip_rows + lane_index() / 4 * 2;
-#pragma unroll
-    for (int k = 0; k < 4; k++) {
-        const int strip = k / 2, half = k % 2;
-        bias = job.gate_up.bias
-                   ? __ldg(job.gate_up.bias + first + strip * job.gate_up.gate_cols + half)
-                   : -0.0f;
-        column.gate_cols = 1 - strip;
-#pragma unroll
-        for (float &sum : sums.at[strip][half])
-            sum = moebit_gate_up_value(&column, 0, 0, 0, sum);
-    }
-    const moebit_activation_constants constants = scales.activation;
-    if (job.rule == oai_rule) {
-        constexpr moebit_activation_rule rule = known_rules[oai_rule];
-#pragma unroll
-        for (int i = 0; i < 2 * count; i++) {
-            float &gate = sums.at[0][i % 2][i / 2];
-            gate = moebit_activate(&rule, &constants, gate, sums.at[1][i % 2][i / 2]);
-        }
+    activate.weighted = activate.saturates = false;
+    const moebit_activation_constants constants = job.gate_up.routes.scales[expert].activation;
+    if (job.rule == plain_rule) {
+        activate_under<plain_rule>(constants, sums);
+    } else if (job.rule == oai_rule) {
+        activate_under<oai_rule>(constants, sums);
     } else {
 #pragma unroll
         for (int i = 0; i < count; i += 2) {
@@ -188,12 +214,12 @@ __device__ __forceinline__ void requantize_fp8_block(const experts_job &job, flo
     float own_scale;
     moebit_fp8_encoding own;
     const auto under = [&](moebit_recipe recipe) {
-        own_scale = moebit_fp8_block_scale(recipe, job.h_scale_type, amax);
-        own = moebit_fp8_encoding_of(recipe, job.h_scale_type, amax, own_scale);
+        own_scale = moebit_fp8_block_scale(recipe, job.requantize.scale_type, amax);
+        own = moebit_fp8_encoding_of(recipe, job.requantize.scale_type, amax, own_scale);
     };
-    if (job.h_recipe == MOEBIT_RECIPE_VLLM)
+    if (job.requantize.recipe == MOEBIT_RECIPE_VLLM)
         under(MOEBIT_RECIPE_VLLM);
-    else if (job.h_recipe == MOEBIT_RECIPE_VLLM_FUSED)
+    else if (job.requantize.recipe == MOEBIT_RECIPE_VLLM_FUSED)
         under(MOEBIT_RECIPE_VLLM_FUSED);
     else
         under(MOEBIT_RECIPE_VLLM_TRITON);
@@ -260,12 +286,30 @@ __device__ __forceinline__ void requantize(const experts_job &job, float encode,
     }
 }
 
+template <int count>
+__device__ __forceinline__ void store_activated(const experts_job &job, const batch<count> &h)
+{
+    uint2 *out =
+        reinterpret_cast<uint2 *>(job.activated) + h.unit * (strip_rows / 2) + lane_index() / 4;
+    const unsigned pairs = static_cast<unsigned>(job.phases[1].depth) / 2;
+#pragma unroll
+    for (int i = 0; i < count; i++) {
+        const int row = h.row(i);
+        store_if(row >= 0, out + uint64_t{static_cast<unsigned>(row)} * pairs,
+                 {moebit_bits(h.at[0][0][i]), moebit_bits(h.at[0][1][i])});
+    }
+}
+
 template <decoding kind> struct requantizer {
+    static constexpr bool scales_rows = packing_of(kind) == packing::fp8 || kind == decoding::nvfp4;
+
     template <int count>
     static __device__ __forceinline__ void store(const experts_job &job, float encode,
                                                  float *exchange, const batch<count> &sums)
     {
-        if constexpr (packing_of(kind) == packing::fp8) {
+        if (scales_rows && job.activated) {
+            store_activated(job, sums);
+        } else if constexpr (packing_of(kind) == packing::fp8) {
             if (kind == decoding::fp8_block && job.act_format == MOEBIT_FORMAT_FP8_BLOCK)
                 requantize_fp8_block(job, exchange, sums);
             else
@@ -378,50 +422,62 @@ template <typename Requantizer, int n> class unit_epilogue
         return job.part == experts_part::both && phase == 0;
     }
 
+    /* Not unrolled, since the code would crowd its cache. So the sums move down. */
     template <typename Finish>
-    __device__ __forceinline__ void each_batch(const float (&sums)[unit_strips][n / 2],
+    __device__ __forceinline__ void each_batch(float (&sums)[unit_strips][n / 2],
                                                Finish finish) const
     {
+        constexpr int taken = 2 * count;
 #pragma unroll 1
         for (int index = 0; index < batches && (index == 0 || index * MOEBIT_WARP < routes);
-             index++) { /* not unrolled: the code would crowd its cache */
+             index++) {
             batch<count> next = {{}, -1, unit};
 #pragma unroll
-            for (int known = 0; known < batches; known++) {
-                if (index != known)
-                    continue;
-                next.lane_row = lane_rows[known];
+            for (int known = 0; known < batches; known++)
+                next.lane_row = index == known ? lane_rows[known] : next.lane_row;
 #pragma unroll
-                for (int k = 0; k < 4 * count && 16 * known + k / 2 < n / 2; k++) {
-                    const int strip = k % 2, at = k / 2;
-                    next.at[strip][at / 2 % 2][at / 4 * 2 + at % 2] = sums[strip][16 * known + at];
-                }
+            for (int k = 0; k < unit_strips * taken; k++) {
+                const int strip = k % 2, at = k / 2;
+                next.at[strip][at / 2 % 2][at / 4 * 2 + at % 2] = sums[strip][at];
             }
             finish(next);
+#pragma unroll
+            for (int k = unit_strips * taken; k < n; k++)
+                sums[k % 2][k / 2 - taken] = sums[k % 2][k / 2];
         }
     }
 
     __device__ __forceinline__ void finish_first_phase(batch<count> &sums, float *exchange) const
     {
         if (job.plain_activation)
-            activate_plainly(sums);
+            activate_under<plain_rule>({moebit_inf(), moebit_inf(), 1, 1, 1, 1, -0.0f, 0, 0}, sums);
         else
             activate_anyhow(job, expert, sums);
         Requantizer::store(job, encode, exchange, sums);
     }
 
-    __device__ __forceinline__ void prefetch_row_factors() const
+    /* While weights stream, a load that reaches memory takes microseconds. */
+    __device__ __forceinline__ void prefetch_factors() const
     {
-        const moebit_down_job &down = job.down;
-        if (down.channel_scale)
-            prefetch_to_l1(down.channel_scale + expert * down.cols + down_col(down, unit, 0));
+        const bool first = activates();
+        const int cols = static_cast<int>(first ? job.gate_up.cols : job.down.cols);
+        const row_place place = {unit, lane_index() % 2, lane_index() / 4, 0};
+        const int64_t column =
+            int64_t{expert} * cols + min(static_cast<int>(row_at(cols, first, place)), cols - 1);
+        const auto prefetch = [](const float *values, int64_t index) {
+            if (values && index >= 0)
+                prefetch_to_l1(values + index);
+        };
+        prefetch(&job.gate_up.routes.scales[expert].gate.scale,
+                 lane_index() % (sizeof(moebit_expert_scales) / sizeof(float)));
+        prefetch(first ? job.gate_up.channel_scale : job.down.channel_scale, column);
+        prefetch(first ? job.gate_up.bias : job.down.bias, column);
 #pragma unroll
-        for (const int route : lane_rows) {
-            if (route >= 0)
-                prefetch_to_l1(down.routes.weights + route);
-            if (route >= 0 && down.token_scale)
-                prefetch_to_l1(down.token_scale + route);
-        }
+        for (const int route : lane_rows)
+            if (!first) {
+                prefetch(job.down.routes.weights, route);
+                prefetch(job.down.token_scale, route);
+            }
     }
 
   public:
@@ -441,8 +497,8 @@ template <typename Requantizer, int n> class unit_epilogue
                 scales[1] = __ldg(activates() ? &folded->up.scale : &folded->down.scale);
             }
             encode = __ldg(&folded->h_encode);
-            if (!activates() && !job.plain_rows)
-                prefetch_row_factors();
+            if (activates() ? !job.plain_activation : !job.plain_rows || job.down.bias)
+                prefetch_factors();
         }
     }
 
@@ -470,7 +526,7 @@ template <typename Requantizer, int n> class unit_epilogue
         finish_scaled(scaled, exchange);
     }
 
-    __device__ __forceinline__ void finish_scaled(const float (&sums)[unit_strips][n / 2],
+    __device__ __forceinline__ void finish_scaled(float (&sums)[unit_strips][n / 2],
                                                   float *exchange) const
     {
         if (!job.ends_layer()) {

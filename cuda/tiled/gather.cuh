@@ -42,7 +42,7 @@ __device__ __forceinline__ int scale_place(int route)
 
 __device__ __forceinline__ void wait_for_h(const experts_job &job, const tile &work)
 {
-    if (work.phase == 1)
+    if (work.awaited_tiles > 0)
         while (load_acquire(&job.first_phase_done[work.expert]) < work.awaited_tiles)
             __nanosleep(20);
 }
@@ -66,26 +66,33 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
         find_rows(job, work, thread, gather_threads, scale_rows);
     wait_for_h(job, work);
 
+    constexpr int unrolled = n > MOEBIT_WARP ? 1 : Tiling::stage_chunks;
     const unsigned stride = phase.token_stride;
     const int row_bytes = phase.token_bytes, chunks = phase.chunks;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; chunk++, stage.advance()) {
-        const int first = chunk * swizzle_row_bytes + 16 * piece;
-        const uint8_t *from = phase.tokens + (first < row_bytes ? first : 0);
-        const uint32_t target = first_target + stage.index * sizeof pipe.tokens[0];
+    for (int first_chunk = 0; first_chunk < chunks;
+         first_chunk += Tiling::stage_chunks, stage.advance()) {
         pipe.wait_until_empty(stage);
+#pragma unroll unrolled
+        for (int part = 0; part < Tiling::stage_chunks; part++) {
+            const int chunk = first_chunk + part, first = chunk * swizzle_row_bytes + 16 * piece;
+            const uint8_t *from = phase.tokens + (first < row_bytes ? first : 0);
+            const uint32_t target =
+                first_target + stage.index * sizeof pipe.tokens[0] + part * Tiling::token_bytes;
 #pragma unroll
-        for (int pass = 0; pass < n / 8; pass++)
-            copy_16_bytes(target + pass * swizzle_block_bytes,
-                          row_address(from, rows[pass], stride), first >= row_bytes);
-        if (has_words)
+            for (int pass = 0; pass < n / 8; pass++)
+                copy_16_bytes(target + pass * swizzle_block_bytes,
+                              row_address(from, rows[pass], stride), first >= row_bytes);
+            float *words = pipe.token_scales[stage.index] + part * Tiling::routes;
+            if (has_words && (part == 0 || chunk < chunks))
 #pragma unroll
-            for (int i = 0; i * gather_threads < n; i++)
-                if (i * gather_threads + thread < n)
-                    copy_4_bytes(
-                        shared_address(&pipe.token_scales[stage.index][i * gather_threads +
-                                                                       scale_place(thread)]),
-                        phase.token_scales + uint64_t{scale_rows[i]} * phase.scale_stride + chunk);
+                for (int i = 0; i * gather_threads < n; i++)
+                    if (i * gather_threads + thread < n)
+                        copy_4_bytes(
+                            shared_address(words + i * gather_threads + scale_place(thread)),
+                            phase.token_scales + uint64_t{scale_rows[i]} * phase.scale_stride +
+                                chunk);
+        }
         pipe.full[stage.index].arrive_after_copies();
     }
 }
@@ -96,9 +103,7 @@ __device__ __forceinline__ void gather_tokens(const experts_job &job, pipeline<T
 {
     ring_position<Tiling::stages> stage;
     tile work;
-    if (job.part == experts_part::second) /* for h; the weights are on their way meanwhile */
-        wait_for_previous_kernel();
-    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance())
+    for (ring_position<queued_tiles> at; pipe.next_tile(job, at, work); at.advance())
         gather_tile<Tiling::least_routes>(job, work, pipe, stage, thread);
     wait_for_own_copies();
 }

@@ -48,17 +48,24 @@ enum class experts_part {
     both,   /* the only one with two phases */
 };
 
+/* Its tiles come between those of the two GEMMs, if h has a scale for each row. One chunk with no
+ * weights and no tokens passes their wait for GEMM1 on to the computing warps. */
+constexpr int rows_phase = 2;
+
 struct experts_job {
-    gemm_phase phases[2];
+    gemm_phase phases[3];
     experts_part part;
     int experts;
     tile_counters *counters;
 
     /* In a layer, expert e has counters->routes[e * count_stride] routes at order + e * capacity.
+     * A lone token has no such lists: `order` is null, and each of its routes is a tile.
      * Otherwise as in moebit_gemm_job, with `capacity` routes if there are no offsets. */
     const int32_t *order;
     const int32_t *offsets;
     int capacity;
+
+    int speculated_bytes; /* of the first weights, which are fetched while routing runs */
 
     float *sums;
     int64_t sums_stride;
@@ -69,11 +76,11 @@ struct experts_job {
     bool plain_activation; /* plain_rule, with one scale and no bias, limit or rounding */
     int rule;              /* its index in known_rules */
     moebit_format act_format;
-    moebit_recipe h_recipe; /* these two for fp8_block */
-    moebit_scale_type h_scale_type;
-    void *h; /* a row per route: the second phase's tokens */
+    moebit_quantize_job requantize;
+    float *activated; /* h in fp32, if there is a rows_phase */
+    void *h;          /* a row per route: the second phase's tokens */
     float *h_scales;
-    int *first_phase_done; /* tiles of each expert; zero at the start */
+    int *first_phase_done; /* each expert's tiles that come before GEMM2's; zero at the start */
     moebit_down_job down;
     moebit_gemm_job gemm; /* the first phase's, with its tokens as they were quantized */
 
@@ -87,6 +94,11 @@ struct experts_job {
         return part == experts_part::second || part == experts_part::both;
     }
 
+    __device__ bool is_lone_token() const
+    {
+        return is_layer() && !order;
+    }
+
     __device__ tile_queue &queue() const
     {
         return counters->queues[part == experts_part::second];
@@ -98,9 +110,9 @@ struct tile {
     int phase; /* -1 after the last */
     int expert;
     int group;
-    int routes;
+    int routes;        /* none in a rehearsal */
     int64_t first;     /* index in `order` */
-    int awaited_tiles; /* of the first phase, before the second may read this expert's h */
+    int awaited_tiles; /* of this expert, from earlier phases */
 };
 
 __device__ inline int tile_route(const experts_job &job, const tile &work, int index)

@@ -4,6 +4,7 @@
 
 #include "cuda/tiled/epilogue.cuh"
 #include "cuda/tiled/gather.cuh"
+#include "cuda/tiled/rows.cuh"
 
 namespace moebit
 {
@@ -18,7 +19,7 @@ multiply_tile(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
 {
     if (n == most || work.routes <= n) {
         float sums[unit_strips][n / 2] = {};
-        if (!Tiling::rehearses || work.routes > 0)
+        if (work.routes > 0)
             Tiling::Multiplier::template multiply<n>(job, work, pipe, stage, sums);
         epilogue.scale(sums, scaled);
     } else if constexpr (n < most) {
@@ -26,21 +27,19 @@ multiply_tile(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
     }
 }
 
-/* An epilogue for each width is quicker, but takes long to compile, so some tilings share one. */
+/* Wide tiles share an epilogue, since fetching one for each width would cost more than it saves. */
 template <int n, typename Tiling>
 __device__ __forceinline__ void compute_tile(const experts_job &job, const tile &work,
                                              pipeline<Tiling> &pipe,
                                              ring_position<Tiling::stages> &stage)
 {
-    constexpr bool shares =
-        Tiling::routes > MOEBIT_WARP &&
-        (Tiling::scales_tokens || Tiling::groups == 1 || Tiling::least_routes >= 64);
-    constexpr int most = shares ? Tiling::routes : n;
+    constexpr int most = Tiling::routes > MOEBIT_WARP ? Tiling::routes : n;
     if (most == Tiling::routes || work.routes <= most) {
         using Requantizer =
             std::conditional_t<Tiling::Multiplier::checks, void, requantizer<Tiling::kind>>;
         const unit_epilogue<Requantizer, most> epilogue(
-            job, work, work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP);
+            job, work,
+            uniform(work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP));
         float scaled[unit_strips][most / 2];
         multiply_tile<n, most>(job, work, pipe, stage, epilogue, scaled);
         epilogue.finish_scaled(scaled, pipe.exchange);
@@ -50,29 +49,55 @@ __device__ __forceinline__ void compute_tile(const experts_job &job, const tile 
 }
 
 template <typename Tiling>
+__device__ __forceinline__ bool is_beyond_rows(const experts_job &job, const tile &work)
+{
+    const int group = work.group + static_cast<int>(threadIdx.x) / warpgroup_threads;
+    return uniform(group) >= job.phases[work.phase].groups;
+}
+
+/* A warpgroup without rows leaves its issue slots to the others. */
+template <typename Tiling>
+__device__ __forceinline__ void pass_over_tile(const experts_job &job, const tile &work,
+                                               pipeline<Tiling> &pipe,
+                                               ring_position<Tiling::stages> &stage)
+{
+#pragma unroll 1
+    for (int chunks = job.phases[work.phase].chunks; chunks > 0;
+         chunks -= Tiling::stage_chunks, stage.advance()) {
+        pipe.full[stage.index].wait(stage.parity);
+        pipe.empty[stage.index].arrive();
+    }
+}
+
+template <typename Tiling>
 __device__ __forceinline__ void compute_tiles(const experts_job &job, pipeline<Tiling> &pipe)
 {
     ring_position<Tiling::stages> stage;
     ring_position<queued_tiles> at;
-    int rehearsals = !Tiling::rehearses || !job.is_layer() ? 0
-                     : job.part == experts_part::both      ? 2
-                                                           : 1;
-    for (;;) {
+    /* See rehearse_then_run(). A rehearsal can outlast routing, so it is left to the last blocks, a
+     * phase each. They bring the code into L2 for all. */
+    constexpr unsigned rehearsing_blocks = 24;
+    const unsigned from_end = gridDim.x - 1 - blockIdx.x;
+    const unsigned phases = job.part != experts_part::both ? 1 : job.activated ? 3 : 2;
+    for (bool real = !job.is_layer() || from_end >= rehearsing_blocks;; real = true) {
         tile work = {};
-        const bool real = rehearsals == 0;
-        if (!real)
-            work.phase = job.part == experts_part::both && rehearsals == 1;
-        else if (job.part == experts_part::second) /* for what comes with h */
-            wait_for_previous_kernel();
-        if (real && !pipe.next_tile(at, work))
+        work.phase = static_cast<int>(from_end % phases);
+        if (real && !pipe.next_tile(job, at, work))
             return;
-        compute_tile<Tiling::Multiplier::checks ? Tiling::routes : Tiling::least_routes>(
-            job, work, pipe, stage);
+        if (real && is_beyond_rows<Tiling>(job, work))
+            pass_over_tile(job, work, pipe, stage);
+        else if (work.phase != rows_phase)
+            compute_tile<Tiling::Multiplier::checks ? Tiling::routes : Tiling::least_routes>(
+                job, work, pipe, stage);
+        if constexpr (requantizer<Tiling::kind>::scales_rows && !Tiling::Multiplier::checks)
+            if (work.phase == rows_phase)
+                requantize_rows<
+                    std::conditional_t<Tiling::kind == decoding::nvfp4, nvfp4_row, fp8_row>,
+                    Tiling::compute_threads / MOEBIT_WARP>(job, work);
+        __syncwarp(); /* or ptxas may take the warp for diverged, and use no uniform register */
         if (real) {
             pipe.tile_done[at.index].arrive();
             at.advance();
-        } else {
-            rehearsals--;
         }
     }
 }
@@ -89,7 +114,7 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
     auto &pipe = *reinterpret_cast<pipeline<Tiling> *>(shared);
     pipe.init();
     const int helper = static_cast<int>(threadIdx.x) - Tiling::compute_threads;
-    if (__shfl_sync(all_lanes, helper, 0) < 0) {
+    if (uniform(helper) < 0) {
         if constexpr (moves_registers)
             asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(compute_registers));
         compute_tiles(job, pipe);
@@ -100,7 +125,7 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
             gather_tokens(job, pipe, helper);
         else if (helper < gather_threads + MOEBIT_WARP)
             stream_weights(job, pipe);
-        else if (lane_index() == 0)
+        else
             announce_tiles(job, pipe);
     }
 }
@@ -110,10 +135,10 @@ void run_tiled(moebit_context *context, const experts_job &job, int64_t routes)
 {
     const cuda_state &state = *state_of(context);
     const int multiprocessors = state.multiprocessors;
-    const int64_t tile_rows = routes / Tiling::routes + moebit_least(routes, job.experts);
+    const int64_t tile_rows = moebit_least(routes, routes / Tiling::routes + job.experts);
     const int64_t first_tiles = tile_rows * moebit_ceil_div(job.phases[0].groups, Tiling::groups);
     const int64_t second_tiles = tile_rows * moebit_ceil_div(job.phases[1].groups, Tiling::groups);
-    const int64_t tiles = moebit_most(first_tiles, second_tiles);
+    const int64_t tiles = moebit_most(first_tiles, second_tiles / 2); /* GEMM2's are shorter */
     /* Two tiles on one multiprocessor are slower than on two, so a second block needs a reason. */
     const int share = tiles <= multiprocessors ? 1 : Tiling::blocks_per_multiprocessor;
     const int64_t blocks = moebit_least(first_tiles + second_tiles, multiprocessors * share);

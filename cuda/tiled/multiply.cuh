@@ -39,33 +39,54 @@ __device__ __forceinline__ void mma(float *d, const fragment &a, const uint32_t 
 struct mma_multiplier {
     static constexpr bool reads_token_words = false, checks = false;
 
+    template <int n, decoding kind>
+    static __device__ __forceinline__ void multiply_chunk(const lane_chunk<kind> &packed,
+                                                          uint32_t tokens,
+                                                          float (&sums)[unit_strips][n / 2])
+    {
+        const int row = lane_index() % 8;
+        const uint32_t own_piece = row * swizzle_row_bytes + (lane_index() / 8 ^ row) * 16;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            fragment b[n / 8];
+#pragma unroll
+            for (int j = 0; j < n / 8; j++)
+                b[j] = load_token_fragments(tokens + j * swizzle_block_bytes +
+                                            (own_piece ^ half * 64));
+#pragma unroll
+            for (int i = 0; i < 2 * unit_strips; i++) {
+                const fragment a = packed.decode(i % 2, 2 * half + i / 2);
+#pragma unroll
+                for (int j = 0; j < n / 8; j++)
+                    mma(&sums[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
+            }
+        }
+    }
+
     template <int n, typename Tiling>
     static __device__ __forceinline__ void
     multiply(const experts_job &job, const tile &work, pipeline<Tiling> &pipe,
              ring_position<Tiling::stages> &stage, float (&sums)[unit_strips][n / 2])
     {
-        int chunks = job.phases[work.phase].chunks;
-        const int row = lane_index() % 8;
-        const uint32_t own_piece = row * swizzle_row_bytes + (lane_index() / 8 ^ row) * 16;
 #pragma unroll 1
-        for (; chunks > 0; chunks--, stage.advance()) {
-            pipe.full[stage.index].wait(stage.parity);
-            const lane_chunk<Tiling::kind> packed(job.phases[0], pipe.own_weights(stage.index));
+        for (int chunks = job.phases[work.phase].chunks; chunks > 0;
+             chunks -= Tiling::stage_chunks, stage.advance()) {
+            const uint8_t *weights = pipe.own_weights(stage.index);
             const uint32_t tokens = shared_address(pipe.tokens[stage.index]);
+            const auto add = [&](int part) {
+                multiply_chunk<n, Tiling::kind>(
+                    {job.phases[0], weights + part * Tiling::group_bytes},
+                    tokens + part * Tiling::token_bytes, sums);
+            };
+            pipe.full[stage.index].wait(stage.parity);
+            if (chunks >= Tiling::stage_chunks) {
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                fragment b[n / 8];
-#pragma unroll
-                for (int j = 0; j < n / 8; j++)
-                    b[j] = load_token_fragments(tokens + j * swizzle_block_bytes +
-                                                (own_piece ^ half * 64));
-#pragma unroll
-                for (int i = 0; i < 2 * unit_strips; i++) {
-                    const fragment a = packed.decode(i % 2, 2 * half + i / 2);
-#pragma unroll
-                    for (int j = 0; j < n / 8; j++)
-                        mma(&sums[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
-                }
+                for (int part = 0; part < Tiling::stage_chunks; part++)
+                    add(part);
+            } else {
+#pragma unroll 1
+                for (int part = 0; part < chunks; part++)
+                    add(part);
             }
             Tiling::Copier::fence();
             pipe.empty[stage.index].arrive();

@@ -15,16 +15,17 @@ namespace moebit
 constexpr int warpgroup_threads = 128;
 constexpr int gather_threads = 64;
 constexpr int queued_tiles = 4;
-constexpr int draw_ahead = 2; /* chunks before a tile's end, to hide the atomic's latency */
+constexpr int draw_ahead = 2; /* stages before a tile's end, to hide the atomic's latency */
 
 /* Tokens lie in rows of 128 bytes, whose 16-byte pieces are swizzled by the row in blocks of 8. */
 constexpr int swizzle_row_bytes = 128;
 constexpr int swizzle_block_bytes = 8 * swizzle_row_bytes;
 
 /* A tile is up to `routes` by `groups` groups of rows, one for each computing warpgroup. There are
- * as many stages as fit in `stage_kib` KiB. */
+ * as many stages as fit in `stage_kib` KiB. A stage of several chunks spreads its barriers' cost,
+ * and lets a warp load one chunk while it decodes another. */
 template <decoding kind_, typename Multiplier_, typename Copier_, int least_routes_, int routes_,
-          int groups_, int stage_kib, int blocks_>
+          int groups_, int stage_kib, int blocks_, int stage_chunks_ = 1>
 struct tiling {
     using Multiplier = Multiplier_;
     using Copier = Copier_;
@@ -32,19 +33,24 @@ struct tiling {
     static constexpr int least_routes = least_routes_, routes = routes_, groups = groups_;
     static constexpr int blocks_per_multiprocessor = blocks_;
     static constexpr bool scales_tokens = Multiplier::reads_token_words;
-    static constexpr bool rehearses = routes <= MOEBIT_WARP; /* see rehearse_then_run() */
     static constexpr int compute_threads = groups * warpgroup_threads;
     static constexpr int threads = compute_threads + warpgroup_threads;
     static constexpr int unit_bytes = unit_chunk_bytes(packing_of(kind));
     static constexpr int group_bytes = group_units * unit_bytes;
+    static constexpr int token_bytes = routes * swizzle_row_bytes;
+    static constexpr int stage_chunks = stage_chunks_;
     static constexpr int stages =
-        stage_kib * 1024 / (groups * group_bytes + routes * swizzle_row_bytes);
+        stage_kib * 1024 / (stage_chunks * (groups * group_bytes + token_bytes));
 };
 
 template <typename Tiling> struct pipeline {
-    alignas(swizzle_block_bytes) uint8_t tokens[Tiling::stages][Tiling::routes * swizzle_row_bytes];
-    alignas(16) uint8_t weights[Tiling::stages][Tiling::groups * Tiling::group_bytes];
-    float token_scales[Tiling::scales_tokens ? Tiling::stages : 1][Tiling::routes];
+    static constexpr int group_bytes = Tiling::stage_chunks * Tiling::group_bytes;
+    static constexpr int token_words = Tiling::stage_chunks * Tiling::routes;
+
+    alignas(swizzle_block_bytes)
+        uint8_t tokens[Tiling::stages][Tiling::stage_chunks * Tiling::token_bytes];
+    alignas(16) uint8_t weights[Tiling::stages][Tiling::groups * group_bytes];
+    float token_scales[Tiling::scales_tokens ? Tiling::stages : 1][token_words];
     mbarrier full[Tiling::stages], empty[Tiling::stages];
 
     tile tiles[queued_tiles];
@@ -68,15 +74,18 @@ template <typename Tiling> struct pipeline {
             tile_free[at].init(1);
         }
         if (Tiling::scales_tokens) /* for tokens that have none */
-            for (int at = i; at < Tiling::stages * Tiling::routes; at += Tiling::threads)
-                token_scales[at / Tiling::routes][at % Tiling::routes] = 1;
+            for (int at = i; at < Tiling::stages * token_words; at += Tiling::threads)
+                token_scales[at / token_words][at % token_words] = 1;
         Tiling::Copier::fence();
         __syncthreads();
     }
 
-    __device__ __forceinline__ const uint8_t *own_weights(int stage) const
+    /* Of the stage's first chunk; the next is Tiling::group_bytes further on. */
+    __device__ __forceinline__ const uint8_t *own_weights(int stage, int warp = threadIdx.x /
+                                                                                MOEBIT_WARP) const
     {
-        return weights[stage] + threadIdx.x / MOEBIT_WARP * Tiling::unit_bytes;
+        return weights[stage] + warp * Tiling::unit_bytes +
+               warp / group_units * (group_bytes - Tiling::group_bytes);
     }
 
     __device__ __forceinline__ void wait_until_empty(ring_position<Tiling::stages> stage)
@@ -89,10 +98,15 @@ template <typename Tiling> struct pipeline {
 
     /* False after the last. A place in the queue is reused only once its tile is computed, which
      * is after every warp has read it. */
-    __device__ __forceinline__ bool next_tile(ring_position<queued_tiles> at, tile &work)
+    __device__ __forceinline__ bool next_tile(const experts_job &job,
+                                              ring_position<queued_tiles> at, tile &work)
     {
         tile_posted[at.index].wait(at.parity);
         work = tiles[at.index];
+        work.phase = uniform(work.phase);
+        work.routes = uniform(work.routes);
+        if (job.part == experts_part::second)
+            wait_for_previous_kernel(); /* for h; the weights are on their way meanwhile */
         return work.phase >= 0;
     }
 };
@@ -103,8 +117,10 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
     using tiles = schedule<Tiling::routes, Tiling::groups>;
     unsigned drawn = tiles::draw(job);
     tiles::prefetch(job);
-    if (job.part != experts_part::second)
+    if (job.part != experts_part::second) {
+        Tiling::Copier::prefetch(job.phases[0].weights, job.speculated_bytes);
         wait_for_previous_kernel();
+    }
     let_next_kernel_start();
     const tiles plan(job, pipe.table);
 
@@ -125,18 +141,23 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
             phase.weights + (int64_t{work.expert} * phase.groups + work.group) * group_stride;
         /* The next tile is drawn only once this one is under way, or a block that waits for h
          * would hoard tiles while others have none. */
-        const int draw_at = max(chunks - draw_ahead, Tiling::stages);
+        const int stages = (chunks + Tiling::stage_chunks - 1) / Tiling::stage_chunks;
+        const int draw_at = max(stages - draw_ahead, Tiling::stages);
         const ring_position<Tiling::stages> first_stage = stage;
 #pragma unroll 1
-        for (int chunk = 0; chunk < chunks; chunk++, from += Tiling::group_bytes, stage.advance()) {
+        for (int i = 0; i < stages; i++, from += pipe.group_bytes, stage.advance()) {
+            const int count = Tiling::stage_chunks == 1
+                                  ? 1
+                                  : min(Tiling::stage_chunks, chunks - i * Tiling::stage_chunks);
             pipe.wait_until_empty(stage);
-            Tiling::Copier::template copy<Tiling::group_bytes, Tiling::groups>(
-                pipe.weights[stage.index], from, group_stride, groups, pipe.full[stage.index]);
-            if (chunk == draw_at)
+            Tiling::Copier::template copy<pipeline<Tiling>::group_bytes, Tiling::groups>(
+                pipe.weights[stage.index], from, group_stride, groups, count * Tiling::group_bytes,
+                pipe.full[stage.index]);
+            if (i == draw_at)
                 drawn = tiles::draw(job);
             __syncwarp();
         }
-        if (chunks <= draw_at) {
+        if (stages <= draw_at) {
             pipe.empty[first_stage.index].wait(first_stage.parity);
             drawn = tiles::draw(job);
         }
@@ -145,16 +166,18 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
     wait_for_own_copies();
 }
 
-/* One thread. */
 template <typename Tiling>
 __device__ __forceinline__ void announce_tiles(const experts_job &job, pipeline<Tiling> &pipe)
 {
     tile work;
-    for (ring_position<queued_tiles> at; pipe.next_tile(at, work); at.advance()) {
-        pipe.tile_done[at.index].wait_idly(at.parity, 2 * Tiling::routes);
-        if (job.part == experts_part::both && work.phase == 0)
-            increment_release(&job.first_phase_done[work.expert]);
-        pipe.tile_free[at.index].arrive();
+    for (ring_position<queued_tiles> at; pipe.next_tile(job, at, work); at.advance()) {
+        if (lane_index() == 0) {
+            pipe.tile_done[at.index].wait_idly(at.parity, 2 * Tiling::routes);
+            if (job.part == experts_part::both && work.phase != 1)
+                increment_release(&job.first_phase_done[work.expert]);
+            pipe.tile_free[at.index].arrive();
+        }
+        __syncwarp();
     }
 }
 

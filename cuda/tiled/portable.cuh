@@ -12,10 +12,11 @@ struct warp_copier {
     static constexpr int arrivals = MOEBIT_WARP;
 
     static __device__ __forceinline__ void fence() {}
+    static __device__ __forceinline__ void prefetch(const uint8_t *, int) {}
 
-    /* Copies one piece; the whole warp calls this. */
+    /* Copies one whole piece; the whole warp calls this. */
     template <int bytes, int most>
-    static __device__ __forceinline__ void copy(uint8_t *to, const uint8_t *from, int64_t, int,
+    static __device__ __forceinline__ void copy(uint8_t *to, const uint8_t *from, int64_t, int, int,
                                                 mbarrier &landed)
     {
         static_assert(most == 1);

@@ -21,42 +21,41 @@ __host__ __device__ constexpr int wider(int routes)
 
 struct schedule_table {
     int routes[max_tiled_experts];
-    int tiles_through[max_tiled_experts]; /* rows of tiles up to and including each expert */
+    int tiles_before[max_tiled_experts]; /* rows of tiles, within the expert's run */
 };
 
-/* Used by one whole warp. */
+/* Used by one whole warp. Each lane counts the tiles of a run of neighbouring experts. */
 template <int tile_routes, int tile_groups> class schedule
 {
     /* A band's tiles of the same rows run together, so their weights come from memory once, and
      * its tokens stay in L2 for the next rows. */
     static constexpr int band_rows = 2560 / tile_routes;
 
+    static constexpr int run_granule = 8; /* counts that a lane waits for together */
+
     const experts_job &job;
     schedule_table &table;
-    int tile_rows = 0;
+    const int run;
+    int lane_expert = -1;     /* of a lone token's routes, which take the place of the runs */
+    int run_start, tile_rows; /* rows of tiles before the lane's run, and in all */
 
-    __device__ __forceinline__ void read_routes()
+    static __device__ __forceinline__ int tiles_of(int routes)
     {
-        constexpr int in_flight = 8;
-#pragma unroll 1
-        for (int first = lane_index(); first < job.experts; first += in_flight * MOEBIT_WARP) {
-            int routes[in_flight];
-#pragma unroll
-            for (int i = 0; i < in_flight; i++) {
-                const int e = min(first + i * MOEBIT_WARP, job.experts - 1);
-                routes[i] = __ldcg(&job.counters->routes[e * count_stride]);
-            }
-#pragma unroll
-            for (int i = 0; i < in_flight; i++)
-                table.routes[first + i * MOEBIT_WARP] = routes[i];
-        }
+        return static_cast<int>((static_cast<unsigned>(routes) + tile_routes - 1) / tile_routes);
     }
 
-    __device__ __forceinline__ void read_offsets()
+    static __device__ __forceinline__ int last_lane(bool wanted)
     {
-#pragma unroll 1
-        for (int e = lane_index(); e < job.experts; e += MOEBIT_WARP)
-            table.routes[e] = job.offsets ? job.offsets[e + 1] - job.offsets[e] : job.capacity;
+        return MOEBIT_WARP - 1 - __clz(__ballot_sync(all_lanes, wanted));
+    }
+
+    __device__ __forceinline__ int read_routes(int expert) const
+    {
+        if (expert >= job.experts)
+            return 0;
+        if (job.is_layer())
+            return __ldcg(&job.counters->routes[expert * count_stride]);
+        return job.offsets ? job.offsets[expert + 1] - job.offsets[expert] : job.capacity;
     }
 
     __device__ __forceinline__ int tile_cols(int phase) const
@@ -64,34 +63,38 @@ template <int tile_routes, int tile_groups> class schedule
         return (job.phases[phase].groups + tile_groups - 1) / tile_groups;
     }
 
-    __device__ __forceinline__ int expert_of(int tile_row) const
+    __device__ __forceinline__ int count_run() const
     {
-        int before = 0;
+        int tiles = 0;
 #pragma unroll 1
-        for (int e = lane_index(); e < job.experts; e += MOEBIT_WARP)
-            before += table.tiles_through[e] <= tile_row;
-        return __reduce_add_sync(all_lanes, before);
+        for (int first = lane_index() * run; first < (lane_index() + 1) * run;
+             first += run_granule) {
+            int routes[run_granule];
+#pragma unroll
+            for (int i = 0; i < run_granule; i++)
+                routes[i] = read_routes(first + i);
+#pragma unroll
+            for (int i = 0; i < run_granule; i++) {
+                table.routes[first + i] = routes[i];
+                table.tiles_before[first + i] = tiles;
+                tiles += tiles_of(routes[i]);
+            }
+        }
+        __syncwarp();
+        return tiles;
     }
 
   public:
     __device__ __forceinline__ schedule(const experts_job &work, schedule_table &storage)
-        : job(work), table(storage)
+        : job(work), table(storage), run((job.experts + run_granule * MOEBIT_WARP - 1) /
+                                         (run_granule * MOEBIT_WARP) * run_granule)
     {
-        if (job.is_layer())
-            read_routes();
-        else
-            read_offsets();
-#pragma unroll 1
-        for (int first = 0; first < job.experts; first += MOEBIT_WARP) {
-            const int e = first + lane_index();
-            const int through =
-                tile_rows + running_sum(e < job.experts
-                                            ? (table.routes[e] + tile_routes - 1) / tile_routes
-                                            : 0);
-            table.tiles_through[e] = through;
-            tile_rows = __shfl_sync(all_lanes, through, MOEBIT_WARP - 1);
-        }
-        __syncwarp();
+        if (job.is_lone_token() && lane_index() < job.capacity)
+            lane_expert = __ldcg(job.gate_up.routes.experts + lane_index());
+        const int own = job.is_lone_token() ? lane_expert >= 0 : count_run();
+        const int through = running_sum(own);
+        run_start = through - own;
+        tile_rows = __shfl_sync(all_lanes, through, MOEBIT_WARP - 1);
     }
 
     /* While routing runs: the counts of experts that get no route may have left the cache. */
@@ -112,18 +115,38 @@ template <int tile_routes, int tile_groups> class schedule
     {
         int number = static_cast<int>(__shfl_sync(all_lanes, drawn, 0));
         tile work = {};
-        if (number >= tile_rows * tile_cols(0)) {
-            number -= tile_rows * tile_cols(0);
-            work.phase =
-                job.part == experts_part::both && number < tile_rows * tile_cols(1) ? 1 : -1;
-        }
+        int cols = tile_cols(0), earlier_cols = 0;
+        const auto move_on_to = [&](int phase, int next_cols) {
+            if (number < tile_rows * cols)
+                return;
+            number -= tile_rows * cols;
+            earlier_cols += cols;
+            cols = next_cols;
+            work.phase = phase;
+        };
+        move_on_to(rows_phase, job.activated ? 1 : 0);
+        move_on_to(1, job.part == experts_part::both ? tile_cols(1) : 0);
+        move_on_to(-1, 0);
         if (work.phase < 0)
             return work;
-        const int cols = tile_cols(work.phase), tile_row = number / cols;
-        work.expert = expert_of(tile_row);
-        const int routes = table.routes[work.expert];
-        const int tiles = (routes + tile_routes - 1) / tile_routes;
-        int row = tile_row - (table.tiles_through[work.expert] - tiles);
+        const int tile_row = number / cols;
+        const int owner = last_lane(run_start <= tile_row);
+        if (job.is_lone_token()) {
+            work.expert = __shfl_sync(all_lanes, lane_expert, owner);
+            work.group = (number - tile_row * cols) * tile_groups;
+            work.routes = 1;
+            work.first = owner;
+            work.awaited_tiles =
+                earlier_cols * __popc(__ballot_sync(all_lanes, lane_expert == work.expert));
+            return work;
+        }
+        const int place = owner * run + min(lane_index(), run - 1);
+        const int before = __shfl_sync(all_lanes, run_start, owner) + table.tiles_before[place];
+        const int found = last_lane(lane_index() < run && before <= tile_row);
+        const int routes = __shfl_sync(all_lanes, table.routes[place], found);
+        const int tiles = tiles_of(routes);
+        work.expert = owner * run + found;
+        int row = tile_row - __shfl_sync(all_lanes, before, found);
         int col = number - tile_row * cols, size = routes;
         if (tiles > 1) { /* a lone token would wait for these divisions */
             constexpr int granule = tile_routes < route_granule ? tile_routes : route_granule;
@@ -138,7 +161,7 @@ template <int tile_routes, int tile_groups> class schedule
         work.routes = min(size, routes - skipped);
         work.first = skipped +
                      (job.offsets ? job.offsets[work.expert] : int64_t{work.expert} * job.capacity);
-        work.awaited_tiles = tiles * tile_cols(0);
+        work.awaited_tiles = tiles * earlier_cols;
         return work;
     }
 

@@ -4,6 +4,7 @@
 #include "validate/ops/ops.h"
 
 #define WIDEST 1024
+#define LONE_TOKEN_PERIOD 13 /* a GPU schedules a layer of one token in its own way */
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
 typedef struct moebit_tuned_case {
@@ -182,6 +183,7 @@ static key_list layer_forms[] = {
     {{"activation", "gelu"}, {"logits_dtype", "bf16"}},
     {{"activation", "silu"}, {"logits_dtype", "f32"}},
     {{"activation", "relu2"}, {"per_token_scale", "1"}},
+    {{"activation", "silu"}, {"per_token_scale", "1"}},
 };
 
 static moebit_status set_keys(moebit_file *file, key_list keys, moebit_error *error)
@@ -208,8 +210,10 @@ static moebit_status plan_tuned(const moebit_selftest_group *suite, moebit_rando
     round->generator.huge_outliers = moebit_random_one_in(random, 2);
     MOEBIT_PROPAGATE(set_keys(file, (key_list){{pair->key[0], pair->key[1]}}, error));
     draw_tuned_sizes(random, pair, layer, number, round);
+    if (layer && number % LONE_TOKEN_PERIOD == 0)
+        round->generator.tokens = 1;
     if (layer) {
-        int64_t forms = COUNT(layer_forms) - (pair->tokens != MOEBIT_FORMAT_NVFP4);
+        int64_t forms = COUNT(layer_forms) - (pair->tokens == MOEBIT_FORMAT_NVFP4 ? 0 : 2);
         MOEBIT_PROPAGATE(
             set_keys(file, layer_forms[moebit_random_between(random, 0, forms - 1)], error));
     }
