@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(moebit VERSION 1.0.0 LANGUAGES C)
+project(moebit VERSION 1.1.0 LANGUAGES C)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

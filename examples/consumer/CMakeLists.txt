@@ -7,7 +7,7 @@ project(consumer LANGUAGES ${LANGUAGE})
 if(MOEBIT_SOURCE)
   add_subdirectory(${MOEBIT_SOURCE} moebit EXCLUDE_FROM_ALL)
 else()
-  find_package(moebit 1.0 REQUIRED COMPONENTS static) # the shared libraries need no component
+  find_package(moebit 1.1 REQUIRED COMPONENTS static) # the shared libraries need no component
 endif()
 
 set_source_files_properties(core.c tools.c PROPERTIES LANGUAGE ${LANGUAGE})

@@ -14,7 +14,7 @@
 #include <stdint.h>
 
 #define MOEBIT_VERSION_MAJOR 1
-#define MOEBIT_VERSION_MINOR 0
+#define MOEBIT_VERSION_MINOR 1
 #define MOEBIT_VERSION_PATCH 0
 
 #ifdef __cplusplus
