@@ -28,6 +28,7 @@ moebit_add_family(90 SM90 "backend.cu;tiled/dispatch.cu"
   sm90/bf16.cu sm90/fp8.cu sm90/int4.cu sm90/mxfp4.cu sm90/mxfp8.cu sm90/nvfp4.cu sm90/nvfp4_any.cu
   sm90/checked_mxfp4.cu sm90/checked_mxfp4_short.cu sm90/checked_nvfp4.cu
   sm90/checked_nvfp4_long.cu
+  sm90/split_int4.cu sm90/split_mxfp4.cu sm90/split_nvfp4.cu sm90/split_nvfp4_any.cu
   sm90/promoted_input_first.cu sm90/promoted_together.cu sm90/promoted_weight_first.cu)
 moebit_add_family(100 SM100 blackwell/state.cu sm100/hardware.cu)
 moebit_add_family(120 SM120 blackwell/state.cu sm120/hardware.cu)

@@ -26,7 +26,8 @@ static bool has_plain_activation(const moebit_layer &layer)
     return index_of(layer.activate.rule) == plain_rule && !layer.folded_raw && !layer.clamps &&
            !gate_up.weighted && !gate_up.channel_scale && !gate_up.token_scale &&
            !moebit_scales_whole_rows(&layer.quantize) && !gate_up.bias && !gate_up.bf16 &&
-           !layer.activate.bf16 && gate_up.scale_order == MOEBIT_SCALE_ORDER_TOGETHER;
+           !gate_up.scaled && !layer.activate.bf16 &&
+           gate_up.scale_order == MOEBIT_SCALE_ORDER_TOGETHER;
 }
 
 /* Beside those of the prologue, the epilogue has the recipes of fp8_block that clamp. */
@@ -45,7 +46,8 @@ static bool has_plain_rows(const moebit_layer &layer)
 {
     const moebit_down_job &down = layer.down;
     return !layer.folded_raw && !down.weighted && !down.channel_scale && !down.saturates &&
-           !down.rounds_before_bias && down.weight_at == MOEBIT_ROUTER_WEIGHT_AT_SUM &&
+           !down.rounds_before_bias && !down.scaled &&
+           down.weight_at == MOEBIT_ROUTER_WEIGHT_AT_SUM &&
            down.scale_order == MOEBIT_SCALE_ORDER_TOGETHER &&
            !moebit_scales_whole_rows(&layer.requantize);
 }

@@ -30,6 +30,10 @@
     X(promoted_together, "promoted FP8")                   \
     X(promoted_input_first, "promoted FP8, input first")   \
     X(promoted_weight_first, "promoted FP8, weight first") \
+    X(split_narrow, "split sums of few routes")            \
+    X(split_sliced, "split sums in slices")                \
+    X(split_wide, "split sums of many routes")             \
+    X(split_infinite, "a split sum's way back")            \
     X(checked_narrow, "checked runs of few routes")        \
     X(checked_wide, "checked runs of many routes")         \
     X(checked_cleared, "a doubt that the sums clear")      \

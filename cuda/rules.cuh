@@ -31,6 +31,7 @@
     X(GELU_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false)      \
     X(GELU_TANH_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false) \
     X(SILU, PLAIN, EXACT, EXACT, false)                   \
+    X(SILU, SWAP_AB, EX2_RCP, SIGMOID, false)             \
     X(SILU, TRTLLM, EX2_DIV, SIGMOID, false)              \
     X(SWIGLU_OAI, TRTLLM, EX2_DIV, SIGMOID, false)
 

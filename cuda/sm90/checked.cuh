@@ -32,12 +32,12 @@ template <int n> struct strip_run {
     __device__ __forceinline__ void issue(const fragment *a, uint32_t tokens, int first)
     {
         if constexpr (waits) {
-            const uint64_t b = token_descriptor(tokens) + 2 * first;
+            const uint64_t b = advanced(token_descriptor(tokens), first * step_bytes);
             wgmma_fence();
             wgmma<n, false, !from_zero>(sums, a[0], b);
 #pragma unroll
             for (int step = 1; step < steps; step++)
-                wgmma<n>(sums, a[step], b + 2 * step);
+                wgmma<n>(sums, a[step], advanced(b, step * step_bytes));
             wgmma_commit();
         } else {
             const int row = lane_index() % 8;
@@ -120,7 +120,7 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
     pipeline<Tiling> &pipe;
     ring_position<Tiling::stages> &stage;
     correction *const corrections;
-    const int unit, routes;
+    const int warp, unit, routes;
     const uint32_t *weight_words;
     uint32_t word; /* lane i has the weights' run_bounds of chunk first_word + i */
     int first_word = -MOEBIT_WARP, corrected = 0;
@@ -270,7 +270,7 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
         read_words(chunk, chunk);
         const run_bounds weights = of_weights(chunk);
         pipe.full[stage.index].wait(stage.parity);
-        const uint8_t *own = pipe.own_weights(stage.index);
+        const uint8_t *own = pipe.own_weights(stage.index, warp);
         const lane_chunk<Tiling::kind> packed(job.phases[0], own);
         check(chunk * chunk_cols, (chunk + 1) * chunk_cols, [&](int route, bool closely) {
             run_bounds row = weights;
@@ -321,7 +321,8 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
         strip_run<n> runs[unit_strips] = {};
 #pragma unroll 1
         for (int k = first; k < end; k += piece_cols) {
-            const lane_chunk<Tiling::kind> packed(job.phases[0], pipe.own_weights(stage.index));
+            const lane_chunk<Tiling::kind> packed(job.phases[0],
+                                                  pipe.own_weights(stage.index, warp));
             const uint32_t tokens = shared_address(pipe.tokens[stage.index]);
             const bool second = k % chunk_cols != 0;
             strip_fragments<steps> a[unit_strips];
@@ -367,19 +368,17 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
     }
 
   public:
-    /* A warp beyond the last unit keeps step with the others, and checks nothing. */
     __device__ __forceinline__ checked_unit(const experts_job &whole, const tile &own,
                                             pipeline<Tiling> &shared,
                                             ring_position<Tiling::stages> &position,
                                             correction *storage)
         : job(whole), work(own), pipe(shared), stage(position), corrections(storage),
-          unit(work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP),
-          routes(unit < job.phases[0].groups * group_units ? work.routes : 0)
+          warp(uniform(threadIdx.x / MOEBIT_WARP)), unit(work.group * group_units + warp),
+          routes(work.routes)
     {
         const gemm_phase &phase = job.phases[0];
-        weight_words = phase.weight_bounds + (int64_t{work.expert} * phase.groups * group_units +
-                                              (routes > 0 ? unit : 0)) *
-                                                 phase.chunks;
+        weight_words = phase.weight_bounds +
+                       (int64_t{work.expert} * phase.groups * group_units + unit) * phase.chunks;
         asm volatile("" : "+l"(weight_words)); /* or it is worked out again for each chunk */
     }
 

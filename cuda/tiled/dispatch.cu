@@ -3,6 +3,7 @@
 #include "cuda/blackwell/blackwell.cuh"
 #include "cuda/gemm.cuh"
 #include "cuda/run_bounds.cuh"
+#include "cuda/tiled/decode.cuh"
 #include "cuda/tokens.cuh"
 
 namespace moebit
@@ -49,7 +50,8 @@ gemm_method method_of(const moebit_context *context, const moebit_gemm_job &job)
         plan.depth > INT32_MAX / 4 || tiles > most_tiles)
         return gemm_method::none;
     const bool native = blackwell::serves(context, job.b), sm90 = state_of(context)->uses_sm90;
-    if (job.split.warps != 0)
+    if (job.split.warps != 0 && !(sm90 && has_nibbles(packing_of(job.b)) &&
+                                  is_own_16_bit_model(context, plan, MOEBIT_READ_AS_BF16)))
         return gemm_method::none;
     if (native && moebit_scaling_of(job.b.plain.format) == MOEBIT_SCALING_BLOCK)
         return (moebit_is_fp4(job.a.format)
@@ -122,6 +124,7 @@ gemm_phase describe_phase(const moebit_gemm_job &job, const moebit_operand &toke
     phase.chunks = static_cast<int>(shape.chunks);
     phase.gated = job.b.gated;
     phase.fp16_scales = shape.layout == packing::int4_fp16;
+    phase.split = job.split;
     return phase;
 }
 
@@ -129,6 +132,11 @@ template <decoding kind>
 static void run_wide(moebit_context *context, const experts_job &job, experts_launch size,
                      path which)
 {
+#ifdef MOEBIT_HAVE_SM90
+    if constexpr (has_nibbles(packing_of(kind)))
+        if (job.phases[0].split.warps != 0 || job.phases[1].split.warps != 0)
+            return sm90::run_split<kind>(context, job, size);
+#endif
     note(context, which);
 #ifdef MOEBIT_HAVE_SM90
     if (state_of(context)->uses_sm90)

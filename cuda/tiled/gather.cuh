@@ -69,13 +69,14 @@ __device__ __forceinline__ void gather_tile(const experts_job &job, const tile &
     constexpr int unrolled = n > MOEBIT_WARP ? 1 : Tiling::stage_chunks;
     const unsigned stride = phase.token_stride;
     const int row_bytes = phase.token_bytes, chunks = phase.chunks;
+    typename Tiling::Order order(phase);
 #pragma unroll 1
-    for (int first_chunk = 0; first_chunk < chunks;
-         first_chunk += Tiling::stage_chunks, stage.advance()) {
+    for (int done = 0; done < chunks;
+         done += Tiling::stage_chunks, order.advance(), stage.advance()) {
         pipe.wait_until_empty(stage);
 #pragma unroll unrolled
         for (int part = 0; part < Tiling::stage_chunks; part++) {
-            const int chunk = first_chunk + part, first = chunk * swizzle_row_bytes + 16 * piece;
+            const int chunk = order.chunk + part, first = chunk * swizzle_row_bytes + 16 * piece;
             const uint8_t *from = phase.tokens + (first < row_bytes ? first : 0);
             const uint32_t target =
                 first_target + stage.index * sizeof pipe.tokens[0] + part * Tiling::token_bytes;

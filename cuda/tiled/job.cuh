@@ -32,12 +32,73 @@ struct gemm_phase {
     int rows, depth;
     int groups, chunks;
     bool gated, fp16_scales;
+    moebit_split split;
 
     __device__ const uint8_t *chunk_at(packing layout, int expert, int unit, int chunk) const
     {
         const int64_t group = int64_t{expert} * groups + unit / group_units;
         return weights + ((group * chunks + chunk) * group_units + unit % group_units) *
                              unit_chunk_bytes(layout);
+    }
+};
+
+/* The order in which a tile takes its chunks. */
+template <int stage_chunks> struct chunks_in_turn {
+    int chunk = 0; /* the first of a stage */
+
+    __device__ explicit chunks_in_turn(const gemm_phase &) {}
+
+    __device__ void advance()
+    {
+        chunk += stage_chunks;
+    }
+};
+
+enum class ending {
+    nothing,
+    pass,
+    slice
+};
+
+/* The slices come last first. A slice is one pass over its chunks for each warp, or for each two
+ * warps if they take turns within a chunk. */
+struct chunks_by_part {
+    int chunk, first, pass = 0;
+    const int chunks, length, passes, reversal;
+
+    __device__ explicit chunks_by_part(const gemm_phase &phase)
+        : chunks(phase.chunks), length(phase.split.warps != 0 && phase.split.slice < phase.depth
+                                           ? static_cast<int>(phase.split.slice) / chunk_cols
+                                           : 1 << 30),
+          passes(max(phase.split.warps * phase.split.turn / chunk_cols, 1)),
+          reversal(phase.split.last_first ? passes - 1 : 0)
+    {
+        first = (chunks - 1) & -length;
+        start_pass();
+        settle(ending::nothing);
+    }
+
+    __device__ __forceinline__ void start_pass()
+    {
+        chunk = first + (((pass ^ reversal) - first) & (passes - 1));
+    }
+
+    __device__ __forceinline__ ending settle(ending ended)
+    {
+        while (chunk >= min(first + length, chunks) && first >= 0) {
+            pass = (pass + 1) & (passes - 1);
+            first -= pass == 0 ? length : 0;
+            ended = pass == 0 || ended == ending::slice ? ending::slice : ending::pass;
+            start_pass();
+        }
+        return ended;
+    }
+
+    /* Returns what the chunk before has ended. */
+    __device__ __forceinline__ ending advance()
+    {
+        chunk += passes;
+        return settle(ending::nothing);
     }
 };
 
@@ -167,6 +228,8 @@ template <>
 void run<decoding::fp8>(moebit_context *context, const experts_job &job, experts_launch size);
 template <moebit_scale_order order>
 void run_promoted(moebit_context *context, const experts_job &job, experts_launch size);
+template <decoding kind>
+void run_split(moebit_context *context, const experts_job &job, experts_launch size);
 template <decoding kind, int run_length>
 void run_checked(moebit_context *context, const experts_job &job, experts_launch size);
 } // namespace sm90

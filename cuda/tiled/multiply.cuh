@@ -39,10 +39,11 @@ __device__ __forceinline__ void mma(float *d, const fragment &a, const uint32_t 
 struct mma_multiplier {
     static constexpr bool reads_token_words = false, checks = false;
 
+    /* Its halves go to two chains, which may be one. */
     template <int n, decoding kind>
-    static __device__ __forceinline__ void multiply_chunk(const lane_chunk<kind> &packed,
-                                                          uint32_t tokens,
-                                                          float (&sums)[unit_strips][n / 2])
+    static __device__ __forceinline__ void
+    multiply_chunk(const lane_chunk<kind> &packed, uint32_t tokens,
+                   float (&low)[unit_strips][n / 2], float (&high)[unit_strips][n / 2])
     {
         const int row = lane_index() % 8;
         const uint32_t own_piece = row * swizzle_row_bytes + (lane_index() / 8 ^ row) * 16;
@@ -58,7 +59,7 @@ struct mma_multiplier {
                 const fragment a = packed.decode(i % 2, 2 * half + i / 2);
 #pragma unroll
                 for (int j = 0; j < n / 8; j++)
-                    mma(&sums[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
+                    mma(&(half == 0 ? low : high)[i % 2][4 * j], a, &b[j].registers[i / 2 * 2]);
             }
         }
     }
@@ -76,7 +77,7 @@ struct mma_multiplier {
             const auto add = [&](int part) {
                 multiply_chunk<n, Tiling::kind>(
                     {job.phases[0], weights + part * Tiling::group_bytes},
-                    tokens + part * Tiling::token_bytes, sums);
+                    tokens + part * Tiling::token_bytes, sums, sums);
             };
             pipe.full[stage.index].wait(stage.parity);
             if (chunks >= Tiling::stage_chunks) {

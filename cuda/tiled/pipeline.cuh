@@ -9,6 +9,8 @@
 #include "cuda/tiled/decode.cuh"
 #include "cuda/tiled/schedule.cuh"
 
+#include <type_traits>
+
 namespace moebit
 {
 
@@ -21,6 +23,16 @@ constexpr int draw_ahead = 2; /* stages before a tile's end, to hide the atomic'
 constexpr int swizzle_row_bytes = 128;
 constexpr int swizzle_block_bytes = 8 * swizzle_row_bytes;
 
+/* A multiplier names an `order` if it does not take the chunks in turn. Its stages have one. */
+template <typename Multiplier, int stage_chunks, typename = void> struct order_of {
+    using type = chunks_in_turn<stage_chunks>;
+};
+
+template <typename Multiplier>
+struct order_of<Multiplier, 1, std::void_t<typename Multiplier::order>> {
+    using type = typename Multiplier::order;
+};
+
 /* A tile is up to `routes` by `groups` groups of rows, one for each computing warpgroup. There are
  * as many stages as fit in `stage_kib` KiB. A stage of several chunks spreads its barriers' cost,
  * and lets a warp load one chunk while it decodes another. */
@@ -29,6 +41,7 @@ template <decoding kind_, typename Multiplier_, typename Copier_, int least_rout
 struct tiling {
     using Multiplier = Multiplier_;
     using Copier = Copier_;
+    using Order = typename order_of<Multiplier, stage_chunks_>::type;
     static constexpr decoding kind = kind_;
     static constexpr int least_routes = least_routes_, routes = routes_, groups = groups_;
     static constexpr int blocks_per_multiprocessor = blocks_;
@@ -144,15 +157,16 @@ __device__ __forceinline__ void stream_weights(const experts_job &job, pipeline<
         const int stages = (chunks + Tiling::stage_chunks - 1) / Tiling::stage_chunks;
         const int draw_at = max(stages - draw_ahead, Tiling::stages);
         const ring_position<Tiling::stages> first_stage = stage;
+        typename Tiling::Order order(phase);
 #pragma unroll 1
-        for (int i = 0; i < stages; i++, from += pipe.group_bytes, stage.advance()) {
+        for (int i = 0; i < stages; i++, order.advance(), stage.advance()) {
             const int count = Tiling::stage_chunks == 1
                                   ? 1
                                   : min(Tiling::stage_chunks, chunks - i * Tiling::stage_chunks);
             pipe.wait_until_empty(stage);
             Tiling::Copier::template copy<pipeline<Tiling>::group_bytes, Tiling::groups>(
-                pipe.weights[stage.index], from, group_stride, groups, count * Tiling::group_bytes,
-                pipe.full[stage.index]);
+                pipe.weights[stage.index], from + int64_t{order.chunk} * Tiling::group_bytes,
+                group_stride, groups, count * Tiling::group_bytes, pipe.full[stage.index]);
             if (i == draw_at)
                 drawn = tiles::draw(job);
             __syncwarp();

@@ -72,18 +72,13 @@ TEST(norm_and_quantize_of_wide_rows)
     }
 }
 
-static void assert_layer_as_on_cpu(format_pair pair, int64_t tokens)
+static void assert_as_on_cpu(layer want)
 {
-    describe("%s, %d tokens", moebit_choice_name("format", (int)pair.weights), (int)tokens);
-    layer want = with_tokens(new_sized_layer(pair, MOEBIT_ACTIVATION_SILU, 512, 256), tokens);
-    want.moe.numerics = numerics_of("hopper");
-    want.moe.y = new_like(want.moe.x);
-
     moebit_weights *weights = NULL;
     assert_int_equal(moebit_weights_create(gpu, &want.weights, &weights), MOEBIT_OK);
     moebit_moe_args got = want.moe;
     got.weights = weights;
-    moebit_tensor *const tensors[] = {&got.x, &got.topk_ids, &got.topk_weights, &got.y};
+    moebit_tensor *const tensors[] = {&got.x, &got.topk_ids, &got.topk_weights, &got.gemm1, &got.y};
     for (int i = 0; i < COUNT(tensors); i++)
         *tensors[i] = uploaded(gpu, *tensors[i]);
     assert_int_equal(moebit_moe(gpu, &got), MOEBIT_OK);
@@ -91,7 +86,18 @@ static void assert_layer_as_on_cpu(format_pair pair, int64_t tokens)
         *tensors[i] = taken_back(gpu, *tensors[i]);
     moebit_weights_destroy(gpu, weights);
     run_in_place(&want);
+    assert_same("gemm1", got.gemm1, want.moe.gemm1);
     assert_same("y", got.y, want.moe.y);
+}
+
+static layer new_tuned_layer(format_pair pair, const char *preset, int64_t tokens)
+{
+    describe("%s, %s, %d tokens", moebit_choice_name("format", (int)pair.weights), preset,
+             (int)tokens);
+    layer made = with_tokens(new_sized_layer(pair, MOEBIT_ACTIVATION_SILU, 512, 256), tokens);
+    made.moe.numerics = numerics_of(preset);
+    made.moe.y = new_like(made.moe.x);
+    return made;
 }
 
 /* A lone token has a tiling of its own, and an expert with thousands of routes has several bands.
@@ -103,9 +109,29 @@ TEST(layers_of_one_token_and_of_many)
                                  {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_MXFP8, false},
                                  {MOEBIT_FORMAT_FP8_BLOCK, MOEBIT_FORMAT_FP8_BLOCK, false}};
     for (int i = 0; i < COUNT(pairs); i++) {
-        assert_layer_as_on_cpu(pairs[i], 1);
-        assert_layer_as_on_cpu(pairs[i], 11); /* that tiling still, with two tiles an expert */
-        assert_layer_as_on_cpu(pairs[i], 8000);
+        assert_as_on_cpu(new_tuned_layer(pairs[i], "hopper", 1));
+        assert_as_on_cpu(new_tuned_layer(pairs[i], "hopper",
+                                         11)); /* that tiling still, with two tiles an expert */
+        assert_as_on_cpu(new_tuned_layer(pairs[i], "hopper", 8000));
+    }
+}
+
+/* Random weights that overflow do so with both signs, which hides that one alone gives NaN here. */
+TEST(split_sum_with_one_infinite_weight)
+{
+    const format_pair pair = {MOEBIT_FORMAT_MXFP4, MOEBIT_FORMAT_BF16, false};
+    const int64_t counts[] = {5, 30, 100};
+    for (int i = 0; i < COUNT(counts); i++) {
+        layer want = new_tuned_layer(pair, "marlin", counts[i]);
+        uint8_t *codes = want.weights.w13.data, *scales = want.weights.w13_scale.data;
+        for (int k = 0; k < 16; k++)
+            codes[k] = k == 0 ? 0x07 : 0; /* 6, then zeros */
+        scales[0] = 0xFE;
+        set(want.moe.topk_ids, 0, 0, 0);
+        want.moe.gemm1 =
+            new_matrix(MOEBIT_DTYPE_F32, counts[i] * LAYER_TOP_K, want.weights.w13.shape[1]);
+        assert_as_on_cpu(want);
+        assert_true(isnan(get(want.moe.gemm1, 0, 0)));
     }
 }
 
@@ -117,6 +143,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(norm_and_quantize_of_wide_rows),
         cmocka_unit_test(layers_of_one_token_and_of_many),
+        cmocka_unit_test(split_sum_with_one_infinite_weight),
     };
     gpu = new_context(MOEBIT_BACKEND_CUDA, MOEBIT_ISA_AUTO, 0);
     const int failures = RUN_ON_CPU(tests);

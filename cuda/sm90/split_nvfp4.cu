@@ -1,0 +1,4 @@
+#include "cuda/sm90/split.cuh"
+
+template void moebit::sm90::run_split<moebit::decoding::nvfp4>(moebit_context *,
+                                                               const experts_job &, experts_launch);
