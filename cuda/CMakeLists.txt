@@ -9,11 +9,11 @@ moebit_add_kernels("${MOEBIT_CUDA_GENERAL}"
   backend.cu elementwise.cu finalize.cu gate.cu gemm.cu layer.cu norm.cu
   norm_quantize.cu pack.cu permute.cu quantize.cu route.cu shards.cu emulated/models.cu emulated/tensor_cores.cu
   blackwell/operands.cu blackwell/state.cu tiled/dispatch.cu)
-set(with_checked_instructions ${MOEBIT_CUDA_GENERAL})
 if(MOEBIT_HAVE_BLACKWELL)
-  list(APPEND with_checked_instructions -include ${CMAKE_CURRENT_SOURCE_DIR}/blackwell/checked_instructions.cuh)
+  set(checked_instructions ";-include;${CMAKE_CURRENT_SOURCE_DIR}/blackwell/checked_instructions.cuh")
 endif()
-moebit_add_kernels("${with_checked_instructions}" prologue.cu tokens.cu
+moebit_add_kernels("${MOEBIT_CUDA_GENERAL}${checked_instructions}" prologue.cu tokens.cu)
+moebit_add_kernels("${MOEBIT_CUDA_TILED}${checked_instructions}"
   tiled/bf16.cu tiled/int4.cu tiled/mxfp4.cu tiled/mxfp8.cu tiled/nvfp4.cu tiled/nvfp4_any.cu)
 
 # Kernels that MOEBIT_CUDA_ARCHS can leave out. Only `user` chooses them, under MOEBIT_HAVE_<family>.

@@ -62,10 +62,15 @@ if(80 IN_LIST cuda_archs OR (NOT MOEBIT_HAVE_BLACKWELL AND
    (MOEBIT_CUDA_ARCHS MATCHES "100|120" OR NOT 90 IN_LIST cuda_archs)))
   list(APPEND MOEBIT_CUDA_GENERAL ${MOEBIT_CUDA_PORTABLE})
 endif()
-# A driver that is older than the Toolkit rejects its PTX, so a Blackwell gets machine code. These
+# A driver that is older than the Toolkit rejects its PTX, so a Blackwell gets machine code. Most
 # kernels have no instruction of one family: one PTX serves both, and sm_100 runs on sm_103 too.
+# The portable experts kernels move registers between warps, for which each family is a target.
+set(MOEBIT_CUDA_TILED ${MOEBIT_CUDA_GENERAL})
 set(blackwell_targets ${cuda_archs})
 list(FILTER blackwell_targets INCLUDE REGEX "^1[02]0$")
+foreach(family IN LISTS blackwell_targets)
+  list(APPEND MOEBIT_CUDA_TILED "-gencode=arch=compute_${family}f,code=sm_${family}f")
+endforeach()
 if(blackwell_targets)
   list(TRANSFORM blackwell_targets PREPEND sm_)
   list(JOIN blackwell_targets , blackwell_targets)

@@ -106,10 +106,15 @@ template <typename Tiling>
 __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiprocessor)
     experts_kernel(const __grid_constant__ experts_job job)
 {
-    /* Such tiles need more than an even share of the registers, which only sm_90a can give. */
+    /* Wide tiles need more than an even share of the registers, which sm_80 cannot give. */
+#if __CUDA_ARCH__ >= 1000
+    constexpr bool moves_registers = true;
+#else
     constexpr bool moves_registers = Tiling::groups > 1;
+#endif
     constexpr int helper_registers = 56;
-    constexpr int compute_registers = (512 - helper_registers) / Tiling::groups / 8 * 8;
+    constexpr int compute_registers =
+        (512 / Tiling::blocks_per_multiprocessor - helper_registers) / Tiling::groups / 8 * 8;
     extern __shared__ __align__(swizzle_block_bytes) uint8_t shared[];
     auto &pipe = *reinterpret_cast<pipeline<Tiling> *>(shared);
     pipe.init();

@@ -1,8 +1,8 @@
 #!/bin/sh
 # Checks that the library has machine code of every kernel for both Blackwell families, and the
-# native instructions for every target. No kernel of the fused layer may run the models of ex2 and
-# rcp. The experts kernels must not call into the driver, and must have no FP64 in their tuned
-# epilogue. The native ones must use no local memory, so spill nothing.
+# native instructions for every target. The experts kernels, native or portable, must use no local
+# memory, so spill nothing, must not call into the driver, and must have no FP64 in their tuned
+# epilogue. No kernel of the fused layer may run the models of ex2 and rcp.
 # Usage: test_binary.sh LIBRARY TOOLKIT_BIN_DIR
 set -eu
 
@@ -54,7 +54,9 @@ fp64_in() {
 
 kernels_for() {
     cuobjdump --dump-resource-usage "$library" |
-        awk -v target="$1" '/^arch = / { arch = $3 } arch == target && $1 == "Function" { print $2 }' | sort
+        awk -v target="$1" '
+            /^arch = / { arch = $3; sub(/f$/, "", arch) }
+            arch == target && $1 == "Function" { print $2 }' | sort
 }
 
 kernels_for sm_80 >"$work/portable"
@@ -100,8 +102,7 @@ for target in sm_100a sm_103a sm_120a sm_121a sm_100 sm_120; do
     if fp64_in experts_kernel | head -n 5 | grep .; then
         complain "the tuned epilogue has FP64"
     fi
-    if [ $target != ${target%a} ] &&
-        grep -E '[[:space:]](LDL|STL)[.[:space:]]' "$work/code" | head -n 5 | grep .; then
+    if grep -E '[[:space:]](LDL|STL)[.[:space:]]' "$work/code" | head -n 5 | grep .; then
         complain "a kernel uses local memory"
     fi
     # As ptxas does for a bulk copy to shared::cluster on sm_120.
