@@ -105,6 +105,15 @@ def test_every_moe_call_has_the_bits_of_its_checkpoint(tmp_path, monkeypatch, fo
     assert generate(longer, temperature=0, max_tokens=1) == [tokens[-1:] for tokens in greedy]
     drawn = [generate(PROMPTS[:1], temperature=2, seed=seed, max_tokens=4) for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
+    first = [tokens[:1] for tokens in greedy]
+    for narrow in ({"top_k": 1}, {"top_p": 1e-3}):  # most checkpoints set these by default
+        assert generate(PROMPTS, max_tokens=1, **narrow) == first
+    assert generate(PROMPTS[:1], max_tokens=2, logit_bias={5: 100}) == [[5, 5]]
+    stopping = {"logit_bias": {5: 100}, "stop_token_ids": [5], "allowed_token_ids": [5, 7]}
+    assert generate(PROMPTS[:1], max_tokens=4, min_tokens=2, **stopping) == [[7, 7, 5]]
+    scoring = SamplingParams(detokenize=False, max_tokens=1, prompt_logprobs=0)
+    [scored] = llm.generate({"prompt_token_ids": longer[-1]}, scoring, use_tqdm=False)
+    assert [list(chosen) for chosen in scored.prompt_logprobs[1:]] == [[t] for t in longer[-1][1:]]
 
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         for socket in process.net_connections("inet"):

@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 from vllm import _cpu_ops
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.cpu import sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moebit._errors import UnsupportedError
 
 Tensor = Any
+
+sampler.apply_top_k_top_p = apply_top_k_top_p_pytorch  # in place of a Triton kernel
 
 
 class HostWorker(CPUWorker):
@@ -118,6 +122,18 @@ def prepare_prefill_inputs_cpu(
 
 
 @_replaces
+def get_prompt_logprobs_token_ids_cpu(
+    count: int, starts: Tensor, requests: Tensor, done: Tensor, history: Tensor
+) -> Tensor:
+    """The token that follows each one of the batch."""
+    following = torch.zeros(count, dtype=torch.int64)
+    for _, request, span in _queries(requests, starts):
+        known = history[request, done[request] + 1 :][: _length(span)]
+        following[span][: len(known)] = known
+    return following
+
+
+@_replaces
 def prepare_pos_seq_lens_cpu(
     requests: Tensor, starts: Tensor, done: Tensor, positions: Tensor, lengths: Tensor
 ) -> None:
@@ -164,6 +180,35 @@ def post_update_cpu(
             totals[request] += 1
             if token_counts is not None:
                 token_counts[request, token] += 1
+
+
+@_replaces
+def apply_logit_bias_cpu(
+    logits: Tensor,
+    requests: Tensor,
+    positions: Tensor,
+    allowed_counts: Tensor,
+    allowed: Tensor,
+    bias_counts: Tensor,
+    biased: Tensor,
+    biases: Tensor,
+    least_lengths: Tensor,
+    stop_counts: Tensor,
+    has_grammar: Tensor,
+    stops: Tensor,
+    _any_has_grammar: bool,
+) -> None:
+    """Applies allowed_token_ids, logit_bias and min_tokens."""
+    tokens = torch.arange(logits.shape[1])
+    for row, request, position in zip(logits, requests.tolist(), positions.tolist(), strict=True):
+        if count := allowed_counts[request]:
+            row[~torch.isin(tokens, allowed[request, :count])] = -torch.inf
+        count = bias_counts[request]
+        row[biased[request, :count]] += biases[request, :count]
+        if position + 1 < least_lengths[request]:
+            going_on = row.index_fill(0, stops[request, : stop_counts[request]].long(), -torch.inf)
+            if going_on.isfinite().any() or not has_grammar[request]:  # one may leave only a stop
+                row.copy_(going_on)
 
 
 @_replaces
