@@ -9,7 +9,7 @@ import pytest
 from support import SMALL, assert_same_bits, batch_of, normal, solved
 
 import moebit
-from moebit.testing import Mismatch, assert_matches, check_kernel
+from moebit.testing import Mismatch, assert_matches, check_kernel, check_layer
 
 NVFP4 = {"format": "nvfp4", "activation": "silu", "scale_layout": "linear"}
 
@@ -181,3 +181,40 @@ def test_the_plugin_saves_failing_cases(pytester, monkeypatch):
     assert "moebit check" not in str(
         pytester.runpytest("-p", "pytest_moebit", "--moebit-failures=").stdout
     )
+
+
+def wide_layer(**router):
+    """Sixteen tokens reach at most half of its experts."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    shapes = {"w13": (64, 64, 128), "w2": (64, 128, 32), "gate_weight": (64, 128)}
+    tensors = {name: (torch.randn(shape) / 12).bfloat16() for name, shape in shapes.items()}
+    keys = {"format": "bf16", "act_format": "bf16", "activation": "silu", "num_experts": 64}
+    return moebit.Case("moe", **tensors, **keys, top_k=2, **router)
+
+
+@pytest.mark.parametrize("own_gate", [False, True])
+@pytest.mark.parametrize("method", ["renormalize_naive", "deepseek_v3"])
+def test_check_layer_finds_a_fault_in_any_one_expert(method, own_gate):
+    bias = np.linspace(0, 0.1, 64, dtype=np.float32)
+    groups = {"n_group": 4, "topk_group": 2, "routing_bias": bias} if "deep" in method else {}
+    case = wide_layer(routing_method=method, **groups)
+
+    def check(w2):
+        layer = moebit.Layer.from_case(case.replace(w2=w2))
+        check_layer(lambda x, logits=None: layer(x, logits=logits), case, own_gate=own_gate)
+
+    check(case["w2"])
+    for expert in range(0, 64, 7):
+        w2 = case["w2"].clone()
+        w2[expert] *= 1.25
+        with pytest.raises(Mismatch):
+            check(w2)
+
+
+def test_check_layer_names_the_experts_that_no_token_reaches():
+    bias = np.where(np.arange(64) == 9, -2, 0).astype(np.float32)
+    case = wide_layer(routing_method="minimax2", routing_bias=bias)
+    layer = moebit.Layer.from_case(case)
+    with pytest.warns(UserWarning, match=r"experts \[9\]"):
+        check_layer(lambda x, logits: layer(x, logits=logits), case)

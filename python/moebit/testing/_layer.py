@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,15 @@ from moebit._case import Case
 from moebit._checkpoint import Checkpoint
 from moebit._formats import GLOBAL_SCALE_RANGES
 from moebit._judgement import Judgement
+from moebit._layer import _parsed
+from moebit._moe import ROUTE_KEYS
+from moebit._route import route
 from moebit.testing._assert import assert_matches
 
 _PEAK_DEVIATIONS = 4.5
+_LEAST_TOKENS = 16
+_LEANS = (0, 0, 1, 2, 3, 4, 6, 12)  # in standard deviations of a logit
+_FAIR_SHARE = 0.5  # of a token's mean routing weight; a fault would hide behind far less
 
 
 def _largest_input(layer: Case) -> float:
@@ -27,22 +34,66 @@ def _largest_input(layer: Case) -> float:
     return limit * float((1 / scales if inverse else scales).max())
 
 
-def with_tokens(layer: Case, tokens: int, seed: int, own_gate: bool = False) -> Case:
-    """The layer with tokens of unequal sizes, and its gate's logits unless it is `own_gate`."""
+def _logits(layer: Case, x: Array) -> Array:
+    """Engines hold logits in BF16 or in fp32, and both hold these."""
+    logits = x.float() @ to_torch(layer["gate_weight"]).float().T
+    logits += to_torch(layer["gate_bias"]) if "gate_bias" in layer else 0
+    return logits.bfloat16().float()
+
+
+def _with_batch(layer: Case, x: Array, token_ids: Array | None, own_gate: bool) -> Case:
+    if own_gate:
+        return layer.replace(x=x, token_ids=token_ids)
+    of_gate = dict.fromkeys(("gate_weight", "gate_bias", "gate_norm_weight", "gate_norm_eps"))
+    logits = _logits(layer, x)
+    return layer.replace(x=x, token_ids=token_ids, logits=logits, logits_dtype=None, **of_gate)
+
+
+def _covering(batch: Case, first: int) -> list[int]:
+    """The first tokens, and few others, so that each expert has a fair share of some token."""
+    case = batch.to_torch()
+    router = {key: _parsed(key, text) for key, text in case.metadata.items() if key in ROUTE_KEYS}
+    router |= {name: tensor for name, tensor in case.inputs.items() if name in ROUTE_KEYS}
+    if "logits" not in router:
+        router |= {"logits": None, "gate_input": case["x"]}
+    ids, weights = route(**router)
+    experts = int(case.metadata["num_experts"])
+    fair = weights.abs() * ids.shape[1] >= weights.abs().sum(1, keepdim=True) * _FAIR_SHARE
+    reaches = fair.new_zeros(len(ids), experts).scatter_(1, ids.long(), fair)
+    chosen, missed = list(range(first)), ~reaches[:first].any(0)
+    while (gains := (reaches & missed).sum(1)).any():
+        chosen.append(int(gains.argmax()))
+        missed &= ~reaches[chosen[-1]]
+    if missed.any():
+        names = missed.nonzero()[:, 0].tolist()
+        warnings.warn(f"no token was found that checks the experts {names}", stacklevel=4)
+    return chosen
+
+
+def with_tokens(layer: Case, tokens: int | None, seed: int, own_gate: bool = False) -> Case:
+    """The layer with tokens of unequal sizes, and its gate's logits unless it is `own_gate`.
+
+    Without a count, there are as many as it takes to reach every expert.
+    """
     torch = importlib.import_module("torch")
     random, gate = torch.Generator().manual_seed(seed), to_torch(layer["gate_weight"]).float()
     host = {"device": "cpu", "dtype": torch.float32}  # engines change PyTorch's defaults
-    sizes = torch.logspace(0, -1, tokens, **host) * _largest_input(layer) / _PEAK_DEVIATIONS
-    x = (torch.randn(tokens, gate.shape[1], generator=random, **host) * sizes[:, None]).bfloat16()
+    count, size = _LEAST_TOKENS if tokens is None else tokens, gate.shape[1]
+    sizes = torch.logspace(0, -1, count, **host) * _largest_input(layer) / _PEAK_DEVIATIONS
+    x = torch.randn(count, size, generator=random, **host) * sizes[:, None]
+    if tokens is None:  # candidates, which lean towards one expert's row of the gate each
+        rows = torch.nn.functional.normalize(gate)
+        leans = torch.cat([rows * deviations for deviations in _LEANS])
+        x = torch.cat(
+            [x, (torch.randn(leans.shape, generator=random, **host) + leans) * sizes[0] / 2]
+        )
+    x, ids = x.bfloat16(), None
     if "hash_table" in layer:
-        ids = torch.randint(len(layer["hash_table"]), (tokens,), generator=random, device="cpu")
-        layer = layer.replace(token_ids=ids)
-    if own_gate:
-        return layer.replace(x=x)
-    logits = x.float() @ gate.T + (to_torch(layer["gate_bias"]) if "gate_bias" in layer else 0)
-    # Engines hold logits in BF16 or in fp32, and both hold these.
-    of_gate = dict.fromkeys(("gate_weight", "gate_bias", "gate_norm_weight", "gate_norm_eps"))
-    return layer.replace(x=x, logits=logits.bfloat16().float(), logits_dtype=None, **of_gate)
+        ids = torch.randint(len(layer["hash_table"]), (len(x),), generator=random, device="cpu")
+    if tokens is None:
+        chosen = _covering(_with_batch(layer, x, ids, own_gate), count)
+        x, ids = x[chosen], None if ids is None else ids[chosen]
+    return _with_batch(layer, x, ids, own_gate)
 
 
 def run_layer(function: Callable[..., Array], case: Case, device: Any) -> Array:
@@ -64,7 +115,7 @@ def check_layer(
     layer: int | None = None,
     *,
     own_gate: bool = False,
-    tokens: int = 16,
+    tokens: int | None = None,
     seed: int = 0,
     device: Any = "cpu",
     **options: Any,
@@ -73,7 +124,8 @@ def check_layer(
 
     Weights, routing and activation are judged together, so this finds faults in how an engine
     prepares and calls a kernel. With `own_gate` the call is `function(x)`. A layer that routes by
-    a hash table also gets the tokens' ids. `options` are those of `Checkpoint.read`.
+    a hash table also gets the tokens' ids. Unless `tokens` gives a count, there are enough to
+    reach every expert. `options` are those of `Checkpoint.read`.
     """
     __tracebackhide__ = True
     if not isinstance(checkpoint, Case | Checkpoint):

@@ -18,7 +18,6 @@ from moebit.testing._row import Row
 from moebit.vllm import _tiny
 from moebit.vllm._layer import NotTakenError, VllmLayer, start
 
-TOKENS = 16
 # The backends whose kernels moebit stands in for, each with its preset.
 ON_HOST = {
     "flashinfer_trtllm": "trtllm",
@@ -107,7 +106,7 @@ def _rows_of(
     scaled = float(layer.metadata.get("routed_scaling_factor", 1)) != 1
     if scaled and about.model_type in SCALE_THE_OUTPUT:
         layer = layer.replace(apply_routed_scale_to_output=True)
-    case = with_tokens(layer.replace(**keys), TOKENS, options.seed)
+    case = with_tokens(layer.replace(**keys), None, options.seed)
     if case.metadata["format"] == "mxfp4" and not options.backend:
         backends = [*backends, *WITH_MXFP8_TOKENS]
     for backend in backends:
