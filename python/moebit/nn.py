@@ -18,7 +18,7 @@ from moebit import _arrays
 from moebit._arrays import HOST, Array
 from moebit._case import Case
 from moebit._context import chosen_context, context_for
-from moebit._errors import InvalidError
+from moebit._errors import InvalidError, UnsupportedError
 from moebit._gradients import Differentiable
 from moebit._graphs import Captures
 from moebit._layer import Layer, layer_arguments, takes_real
@@ -280,6 +280,8 @@ class TrainableMoE(torch.nn.Module):
             self.register_parameter(name, None if copy is None else torch.nn.Parameter(copy))
         self._buffer_names = [name for name, value in options.items() if _arrays.is_array(value)]
         for name in self._buffer_names:
+            if _needs_gradient(options[name]):
+                raise UnsupportedError(f"{name} requires a gradient, but is not trained; detach it")
             self.register_buffer(name, _arrays.to_torch(options.pop(name), self.w13.device).clone())
         self._options = options | {"format": format}
         self._numerics, self._weight_numerics = numerics, weight_numerics

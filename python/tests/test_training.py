@@ -198,6 +198,12 @@ def test_a_compiled_module_has_the_same_gradients():
     assert torch.equal(ours, theirs)
 
 
+def test_a_parameter_that_would_not_be_trained_is_refused():
+    bias = torch.nn.Parameter(torch.zeros(E, H))
+    with pytest.raises(moebit.UnsupportedError, match="w2_bias requires a gradient"):
+        TrainableMoE(**masters(), format="mxfp4", top_k=K, w2_bias=bias)
+
+
 def test_what_has_no_gradient_is_refused_by_name():
     layer = fixed_layer(local_expert_offset=E, num_experts=2 * E)
     y = layer(torch.randn(T, H, requires_grad=True), logits=torch.randn(T, 2 * E))
