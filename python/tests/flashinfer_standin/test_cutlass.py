@@ -195,6 +195,14 @@ def test_what_a_b200_refuses_is_refused():
         fi.cutlass_fused_moe(**call | {"quant_scales": call["quant_scales"][:4]})
     with pytest.raises(RuntimeError, match="input_sf, which is 128x4"):
         fi.cutlass_fused_moe(**call_of(routed(), swizzled=False) | {"swizzled_input_sf": True})
+    for name in ("input", "token_selected_experts", "token_final_scales"):
+        with pytest.raises(RuntimeError, match=f"{name} must be contiguous"):
+            fi.cutlass_fused_moe(**call | {name: call[name].T.contiguous().T})
+    for way in ("tp", "ep"):
+        with pytest.raises(RuntimeError, match=rf"{way}_rank \(2\) must be from 0"):
+            fi.cutlass_fused_moe(**call | {f"{way}_size": 2, f"{way}_rank": 2})
+    with pytest.raises(RuntimeError, match="give both fc1_expert_biases"):
+        fi.cutlass_fused_moe(**call | {"fc1_expert_biases": torch.zeros(4, 256).bfloat16()})
 
 
 NVFP4 = {"ab_dtype": "float4_e2m1fn", "sf_dtype": "float8_e4m3fn", "sf_vec_size": 16}
@@ -219,6 +227,9 @@ def test_the_masked_gemm_writes_only_the_rows_that_count(format, types):
         sums = moebit.dot(x.data, w.data, format, format, **scales, numerics="cutedsl")
         expected[group, :rows] = (sums * alpha[group])[:rows]
     assert_same_bits(out, expected)
+    groups_last = out.permute(1, 2, 0).contiguous()
+    with pytest.raises(RuntimeError, match="out, with its last axis first, must be contiguous"):
+        grouped_gemm_nt_masked(lhs, rhs, groups_last, mask, **types, c_dtype="bfloat16")
 
 
 def test_the_masked_gemm_fuses_the_activation_and_its_quantizer():

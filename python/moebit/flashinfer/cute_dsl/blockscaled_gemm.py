@@ -123,7 +123,9 @@ def grouped_gemm_nt_masked(
     multiple("the width of the output", width, 64 if gated or quantized else traits.block)
     dtype = torch.uint8 if quantized else OUTPUTS[c_dtype]
     expect("out", out, dtype, [rows, width // (1 + quantized), groups])
-    alpha = b.new_ones(groups, dtype=torch.float32) if alpha is None else alpha.reshape(groups)
+    dense("out, with its last axis first,", out.permute(2, 0, 1))
+    alpha = b.new_ones(groups, dtype=torch.float32) if alpha is None else alpha.flatten()
+    expect("alpha, flattened,", alpha, alpha.dtype, [groups])
     given = present(w13=b, w13_scale=b_scale, format=format, scale_terms="cutedsl")
     given |= {"weight_layout": "cutedsl", "per_token_scale": a_per_token_scale is not None}
     given["w1_alpha"] = (

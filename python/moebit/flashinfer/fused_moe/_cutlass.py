@@ -105,6 +105,8 @@ def _experts(call: Mapping[str, Any], format: str, act_format: str) -> dict[str,
     inner = width * traits.packing
     multiple("hidden_size", hidden, tile)
     multiple("inter_size", inner, tile)
+    paired = (call["fc1_expert_biases"] is None) == (call["fc2_expert_biases"] is None)
+    require(paired, "give both fc1_expert_biases and fc2_expert_biases, or neither")
     halves = 1 + ActivationType(call["activation_type"]).is_gated
     for key, stem, rows, depth in (
         ("w13", "fc1", halves * inner, hidden),
@@ -166,6 +168,15 @@ def _translate(call: Mapping[str, Any]) -> Call[list[Tensor]]:
     if call["backend"] != "cutlass":
         raise refuse(f"cutlass_fused_moe with backend={call['backend']!r}")
     require(call["cluster_size"] == 1, "cluster_size needs min_latency_mode")
+    for way in ("tp", "ep"):
+        rank, size = call[f"{way}_rank"], call[f"{way}_size"]
+        require(
+            0 <= rank < size, f"{way}_rank ({rank}) must be from 0 to {way}_size - 1 ({size - 1})"
+        )
+    for name in ("input", "token_selected_experts", "token_final_scales", "output"):
+        if call[name] is not None:
+            dense(name, call[name])
+    require(call["input"].ndim == 2, f"input must have 2 axes, not {call['input'].ndim}")
     format, act_format = _formats(call)
     given, dtype, output = _experts(call, format, act_format), call["output_dtype"], call["output"]
     if call["tp_rank"] != 0:

@@ -10,7 +10,7 @@ import moebit
 
 from .._arithmetic import add, divide, scale_rows
 from .._calls import Call
-from .._checks import expect, refuse, require
+from .._checks import dense, expect, refuse, require
 from .._numerics import numerics_of, nvfp4_recipe
 from ._case import layer_case
 from ._formats import Operands
@@ -28,6 +28,9 @@ class Layer:
             "trtllm", **(nvfp4_recipe(None, request.nvfp4_4over6) if per_token else {})
         )
         self.routing = request.routing_options()
+        for name in ("hidden_states", "routing_logits", "output"):
+            if (tensor := getattr(request, name)) is not None:
+                dense(name, tensor)
         require(per_token or request.fc2_input_out is None, "fc2_input_out needs per_token_scale")
         if self.delta is not None:
             shape = [request.tokens, request.top_k, request.gemm1_rows]
