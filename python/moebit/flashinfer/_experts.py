@@ -17,7 +17,6 @@ from moebit._moe import ROUTE_KEYS
 from ._checks import dense
 from ._digest import digest, digest_experts
 from ._graph import recording
-from ._writes import WriteWatch
 
 # A function from one set of moebit.Weights's arguments to the next, and its further arguments.
 Step = tuple[Any, ...]
@@ -30,7 +29,6 @@ class _Entry:
     weights: moebit.Weights
     contents: bytes  # of all but the matrices on the host,
     experts: list[bytes]  # which have a digest for each expert
-    watches: list[WriteWatch]  # and a watch each
     places: Hashable = ()
     captured: bool = False
 
@@ -89,8 +87,8 @@ class Experts:
     def prepared(self, routing: Mapping[str, Any], numerics: Any = None) -> moebit.Weights:
         """Up to date for a call with these arguments of moebit.moe.
 
-        On the host it reads no matrix unless one may have been written to, and then only the
-        experts that the call will.
+        On the host it reads only the experts that the call will. The page tables could spare even
+        that, but writes to pinned memory, such as RDMA's, pass them by.
         """
         named, key = self._sorted()
         first, count = named[0][1], len(named[0][1])
@@ -110,7 +108,7 @@ class Experts:
                 entry.captured = True
                 return entry.weights
             current = entry is not None and entry.contents == contents
-            if entry and current and any(map(WriteWatch.written, entry.watches, stacks)):
+            if entry and current and stacks:
                 used = _experts_used(routing, numerics, entry.weights)
                 now = digest_experts(_by_expert(stacks, count), used, entry.weights.context.threads)
                 current = now == [entry.experts[expert] for expert in used]
@@ -118,11 +116,10 @@ class Experts:
                 if entry is not None and shelf.entries.pop(key).captured:
                     shelf.outdated.append(entry)
                 del entry  # its memory goes before the new copy is made
-                watches = [WriteWatch(stack) for stack in stacks]
                 weights = moebit.Weights(**self.arguments())
                 threads = weights.context.threads
                 digests = digest_experts(_by_expert(stacks, count), range(count), threads)
-                entry = shelf.entries[key] = _Entry(weights, contents, digests, watches)
+                entry = shelf.entries[key] = _Entry(weights, contents, digests)
             entry.places = places
             return entry.weights
 

@@ -3,8 +3,6 @@
 import gc
 import importlib
 import importlib.util
-import io
-import mmap
 import os
 import sys
 import types
@@ -15,13 +13,11 @@ from flashinfer_engine import checkpoint, fi, on_device, torch, trtllm_nvfp4_cal
 from support import assert_same_bits
 
 import moebit
-from moebit.flashinfer import _writes
 
 
 @pytest.fixture
 def prepared(monkeypatch):
     """Weak references to the weights that are prepared during a test."""
-    monkeypatch.setattr(_writes, "LEAST_BYTES", 2 * mmap.PAGESIZE)
     made, prepare = [], moebit.Weights
 
     def counted(**arguments):
@@ -99,48 +95,23 @@ def test_an_expert_is_read_when_a_token_first_needs_it(prepared, form):
     assert_same_bits(after, run(cloned(arguments), 2, 6))
 
 
-@pytest.fixture
-def watched():
-    """A tensor that starts and ends within a page, and its watch."""
-    tensor = torch.ones(1 << 20, dtype=torch.uint8)[100:-100]
-    watch = _writes.WriteWatch(tensor)
-    if watch.written(tensor):
-        pytest.xfail("the kernel marks no written pages here")
-    return tensor, watch
-
-
-@pytest.mark.parametrize("place", [0, 500_000, -1])
-def test_a_watch_sees_a_write_by_the_kernel_also_after_another_has_begun(watched, place):
-    tensor, watch = watched
-    tensor._base[:100] = tensor._base[-100:] = 0
-    assert watch.written(tensor.clone()) and not watch.written(tensor)
-    with io.FileIO("/dev/zero") as zeros:
-        zeros.readinto(tensor.numpy()[place:][:1])
-    later = _writes.WriteWatch(tensor)
-    assert watch.written(tensor) and not later.written(tensor)
-
-
-def test_a_watch_vouches_for_nothing_that_another_process_can_write(watched):
-    shared = watched[0].clone().share_memory_()
-    watch = _writes.WriteWatch(shared)
-    assert shared.all() and watch.written(shared)
-    if not (child := os.fork()):
-        os._exit(watched[1].written(watched[0]))
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
-
-
-def test_a_small_tensor_is_compared_with_a_copy():
-    watch = _writes.WriteWatch(tensor := torch.ones(1000))
-    assert not watch.written(tensor)
-    tensor.numpy()[500] = 2
-    assert watch.written(tensor)
-
-
-def test_weights_that_nothing_wrote_to_are_not_read(watched, prepared, monkeypatch):
+def test_a_write_by_another_process_is_noticed():
     arguments = trtllm_nvfp4_call(checkpoint())
-    first = layer(arguments)
-    monkeypatch.delattr(fi._experts, "digest_experts")
-    assert_same_bits(layer(arguments), first)
+    shared = arguments["gemm2_weights"].share_memory_().numpy()
+    before = layer(arguments)
+    if not (child := os.fork()):
+        shared[:, 0] ^= 0x11
+        os._exit(0)
+    os.waitpid(child, 0)
+    after = layer(arguments)
+    assert not torch.equal(after, before)
+    assert_same_bits(after, layer(cloned(arguments)))
+
+
+@pytest.mark.parametrize("name", ["hidden_states", "routing_logits"])
+def test_strides_that_the_kernel_would_ignore_are_refused(arguments, name):
+    with pytest.raises(RuntimeError, match=f"{name} must be contiguous"):
+        layer(arguments | {name: arguments[name].T.contiguous().T})
 
 
 def test_threads_digest_as_one_does(monkeypatch):
