@@ -56,7 +56,8 @@ enum {
     CLI_READS_NUMERICS = 1 << 1 | 1 << 2, /* and --set */
     CLI_READS_THREADS = 1 << 3,
     CLI_READS_ISA = 1 << 4,
-    CLI_READS_ALWAYS = 1 << 5 | 1 << 6, /* --json and --help */
+    CLI_READS_JSON = 1 << 5,
+    CLI_READS_HELP = 1 << 6,
     CLI_READS_CONTEXT = CLI_READS_BACKEND | CLI_READS_THREADS | CLI_READS_ISA,
 };
 

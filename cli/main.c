@@ -8,23 +8,23 @@ typedef struct entry {
     unsigned common; /* CLI_READS_ */
 } entry;
 
-#define ALL (CLI_READS_CONTEXT | CLI_READS_NUMERICS)
+#define ALL (CLI_READS_CONTEXT | CLI_READS_NUMERICS | CLI_READS_JSON)
 
 static const entry commands[] = {
     {&cli_run_command, ALL},
-    {&cli_add_command, 0},
+    {&cli_add_command, CLI_READS_JSON},
     {&cli_check_command, ALL},
-    {&cli_gen_command, CLI_READS_BACKEND | CLI_READS_ISA | CLI_READS_NUMERICS},
+    {&cli_gen_command, CLI_READS_BACKEND | CLI_READS_ISA | CLI_READS_NUMERICS | CLI_READS_JSON},
     {&cli_shrink_command, ALL},
     {&cli_fuzz_command, ALL},
     {&cli_import_command, ALL},
-    {&cli_lint_command, 0},
+    {&cli_lint_command, CLI_READS_JSON},
     {&cli_bench_command, ALL},
-    {&cli_selftest_command, CLI_READS_CONTEXT},
-    {&cli_probe_command, CLI_READS_CONTEXT},
+    {&cli_selftest_command, CLI_READS_CONTEXT | CLI_READS_JSON},
+    {&cli_probe_command, CLI_READS_CONTEXT | CLI_READS_JSON},
     {&cli_report_command, CLI_READS_BACKEND | CLI_READS_ISA},
-    {&cli_info_command, CLI_READS_THREADS | CLI_READS_ISA},
-    {&cli_upgrade_command, 0},
+    {&cli_info_command, CLI_READS_THREADS | CLI_READS_ISA | CLI_READS_JSON},
+    {&cli_upgrade_command, CLI_READS_JSON},
     {0},
 };
 
@@ -96,7 +96,7 @@ static cli_exit dispatch(int count, char **words)
     }
     for (const entry *at = commands; at->command; at++)
         if (strcmp(name, at->command->name) == 0)
-            return run_command(at->command, at->common | CLI_READS_ALWAYS, count - 2, words + 2);
+            return run_command(at->command, at->common | CLI_READS_HELP, count - 2, words + 2);
     cli_note("unknown command \"%s\"; see `moebit --help`", name);
     return CLI_BAD_INPUT;
 }

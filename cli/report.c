@@ -186,9 +186,7 @@ static cli_exit run_command(const cli_args *args)
 {
     moebit_error error;
     report run = {args, cli_text(args, "output", DEFAULT_ARCHIVE), .timeout = DEFAULT_TIMEOUT};
-    const moebit_status status =
-        args->json ? moebit_error_set(&error, MOEBIT_INVALID, "report has no --json")
-                   : run_steps(&run, &error);
+    const moebit_status status = run_steps(&run, &error);
     moebit_file_close(run.archive);
     if (*run.folder)
         (void)nftw(run.folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);

@@ -16,7 +16,7 @@ static cli_exit probe(const char *line)
     for (char *word = strtok(text, " "); word; word = strtok(NULL, " "))
         words[count++] = word;
     cli_args args;
-    assert_done(cli_parse(&cli_probe_command, CLI_READS_CONTEXT | CLI_READS_ALWAYS, count, words,
+    assert_done(cli_parse(&cli_probe_command, CLI_READS_CONTEXT | CLI_READS_JSON, count, words,
                           &args, &error));
     fflush(stdout);
     int terminal = dup(STDOUT_FILENO);
@@ -80,6 +80,10 @@ TEST(json_gives_the_parameters_of_an_unknown_tensor_core)
     expect_words("printed", "\"file\": \"narrow/mma-nvfp4.safetensors\"}\n");
     expect_words("printed", "\"seed\": 5, \"accumulate\": [], \"expected\": \"sm120\", \"agreed\": "
                             "0, \"differed\": 1, \"skipped\": 0, \"failed\": 0}\n");
+    static const char *const other_keys[] = {
+        "\"samples\": ", "\"differing\": ", "\"detail\": ", "{\"version\": ", "\"device\": "};
+    for (int i = 0; i < COUNT(other_keys); i++)
+        expect_words("printed", other_keys[i]);
     expect_words("narrow/report.txt", "no model; groups G=64 T=16 F=30 P=23; against sm120");
     assert_int_equal(verdict_on("narrow/mma-nvfp4.safetensors"), MOEBIT_VERDICT_WRONG);
 }
