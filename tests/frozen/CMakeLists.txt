@@ -3,7 +3,12 @@ if(NOT MOEBIT_TOOLS)
   return()
 endif()
 
-add_test(NAME files_1_0 COMMAND moebit_cli check --exact ${CMAKE_CURRENT_SOURCE_DIR}/files-1.0)
+# Each is named, since `check` skips a file in a folder if it does not take it for a case.
+foreach(release 1.0 1.1)
+  file(GLOB files CONFIGURE_DEPENDS files-${release}/*.safetensors)
+  string(REPLACE . _ name files_${release})
+  add_test(NAME ${name} COMMAND moebit_cli check --exact ${files})
+endforeach()
 
 set(stored ${CMAKE_CURRENT_SOURCE_DIR}/hashes.txt)
 add_executable(test_hashes hashes.c)
