@@ -1,5 +1,7 @@
 /* What `moebit report` leaves: a safetensors file whose tensors are the bytes of other files. For
- * each step there is its log, STEP.txt, and its cases, STEP/NAME.safetensors. */
+ * each step there is its log, STEP.txt, and its cases, STEP/NAME.safetensors. The key
+ * `steps` lists those that were to run, with a space after each, and STEP has the outcome of one
+ * that ended. */
 #ifndef MOEBIT_CLI_ARCHIVE_H
 #define MOEBIT_CLI_ARCHIVE_H
 
@@ -8,6 +10,12 @@
 
 #define CLI_ARCHIVE_KEY "moebit_report"
 #define CLI_ARCHIVE_VERSION "1"
+#define CLI_ARCHIVE_STEPS_KEY "steps"
+
+#define CLI_STEP_PASSED "passed"
+#define CLI_STEP_FAILED "FAILED"
+#define CLI_STEP_INCOMPLETE "not all of it could run here"
+#define CLI_STEP_SKIPPED "skipped"
 
 /* Adds, and prints, the text of `log` without paths or the names of the user and the host. What
  * lies in `folder` keeps the name that it has in the archive. */

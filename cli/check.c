@@ -28,6 +28,7 @@ typedef struct tally {
     int verdicts[MOEBIT_VERDICT_WRONG + 1];
     int failures[CLI_UNDECIDED + 1]; /* files that could not be judged, by exit status */
     int files;
+    bool failed_step;           /* of an archive */
     bool several;               /* cases, of which each may read only some of the overrides */
     uint64_t passed_over, read; /* a bit for each key of the numerics that --set gives */
     int declined;               /* beside those */
@@ -231,6 +232,42 @@ static void check_member(tally *all, const char *archive, const moebit_entry *me
     moebit_file_close(file);
 }
 
+/* A step that traps or times out leaves no case to show it. */
+static moebit_status check_step(tally *all, const moebit_file *archive, const char *step,
+                                moebit_error *error)
+{
+    char name[NAME_MAX];
+    snprintf(name, sizeof name, "%.100s.txt", step);
+    const moebit_entry *log = moebit_file_find(archive, name);
+    const char *outcome = moebit_file_get(archive, step);
+    if (!log || !outcome)
+        return moebit_error_set(error, MOEBIT_UNSUPPORTED, "the report ended before %.100s did",
+                                step);
+    if (!all->args->json)
+        cli_print_log(log);
+    if (strcmp(outcome, CLI_STEP_PASSED) == 0 || strcmp(outcome, CLI_STEP_SKIPPED) == 0)
+        return MOEBIT_OK;
+    all->failed_step |= strcmp(outcome, CLI_STEP_INCOMPLETE) != 0;
+    return moebit_error_set(error, MOEBIT_UNSUPPORTED, "%.100s: %.100s", step, outcome);
+}
+
+static void check_steps(tally *all, const char *path, const moebit_file *archive)
+{
+    moebit_error error;
+    const char *listed = moebit_file_get(archive, CLI_ARCHIVE_STEPS_KEY);
+    if (!listed) {
+        count(all, path, moebit_error_set(&error, MOEBIT_INVALID, "this archive lists no steps"),
+              &error);
+        return;
+    }
+    char step[101];
+    for (int length = 0; sscanf(listed, "%100s%n", step, &length) == 1; listed += length) {
+        const moebit_status status = check_step(all, archive, step, &error);
+        if (status != MOEBIT_OK)
+            count(all, path, status, &error);
+    }
+}
+
 static void check_archive(tally *all, const char *path, const moebit_file *archive)
 {
     moebit_error error;
@@ -244,9 +281,7 @@ static void check_archive(tally *all, const char *path, const moebit_file *archi
     }
     const int before = all->files;
     all->several = true;
-    for (const moebit_entry *at = NULL; (at = moebit_file_next(archive, at));)
-        if (!has_case_name(at->name) && !all->args->json)
-            cli_print_log(at);
+    check_steps(all, path, archive);
     for (const moebit_entry *at = NULL; (at = moebit_file_next(archive, at));)
         if (has_case_name(at->name))
             check_member(all, path, at);
@@ -351,7 +386,7 @@ static cli_exit summarize(const tally *all)
             cli_note("--set %s has no effect on any of these cases", moebit_numerics_key(i));
     if (all->failures[CLI_BAD_INPUT] || unread)
         return CLI_BAD_INPUT;
-    if (verdicts[MOEBIT_VERDICT_WRONG])
+    if (verdicts[MOEBIT_VERDICT_WRONG] || all->failed_step)
         return CLI_CHECK_FAILED;
     if (all->failures[CLI_UNSUPPORTED])
         return CLI_UNSUPPORTED;

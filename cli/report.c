@@ -15,14 +15,21 @@
 #define DEFAULT_TIMEOUT 3600 /* FlashInfer compiles its kernels */
 #define MOST_WORDS 24
 
-/* Exits with CLI_UNSUPPORTED if a package is missing. */
-#define VALIDATE_FLASHINFER                        \
-    "import importlib.util, sys\n"                 \
-    "for name in 'flashinfer', 'moebit':\n"        \
-    "    if not importlib.util.find_spec(name):\n" \
-    "        print('this Python has no', name)\n"  \
-    "        sys.exit(3)\n"                        \
-    "from moebit.validate import main\n"           \
+/* Statuses that moebit.validate never has. */
+#define LACKS_FLASHINFER 10
+#define LACKS_MOEBIT 11
+
+/* The working directory is not searched, since a clone there would pass for the package. */
+#define VALIDATE_FLASHINFER                                                          \
+    "import importlib.util, sys\n"                                                   \
+    "sys.path[:] = filter(None, sys.path)\n"                                         \
+    "if not importlib.util.find_spec('flashinfer'):\n"                               \
+    "    print('this Python has no FlashInfer; --python names another')\n"           \
+    "    sys.exit(10)\n"                                                             \
+    "if not importlib.util.find_spec('moebit'):\n"                                   \
+    "    print('this Python has FlashInfer, but needs moebit too: pip install .')\n" \
+    "    sys.exit(11)\n"                                                             \
+    "from moebit.validate import main\n"                                             \
     "sys.exit(main(['flashinfer', '--exact', '--keep', *sys.argv[1:]]))"
 
 typedef struct step {
@@ -114,6 +121,20 @@ static void write_command(const cli_args *args, const step *which, const char *c
     *next = NULL;
 }
 
+/* FlashInfer may be absent unless it was asked for. */
+static const char *outcome_of(const cli_args *args, const step *which, moebit_status status,
+                              int exit_status)
+{
+    if (status == MOEBIT_DEVICE_ERROR)
+        return CLI_STEP_FAILED;
+    if (which->python && (status != MOEBIT_OK || exit_status == LACKS_FLASHINFER))
+        return cli_has(args, "python") || cli_has(args, "only") ? CLI_STEP_INCOMPLETE
+                                                                : CLI_STEP_SKIPPED;
+    if (exit_status == CLI_UNSUPPORTED || exit_status == LACKS_MOEBIT)
+        return CLI_STEP_INCOMPLETE;
+    return exit_status == CLI_FINE ? CLI_STEP_PASSED : CLI_STEP_FAILED;
+}
+
 /* Ends the log with the outcome. Python's errors stay out of it: they may quote anything. */
 static moebit_status run_into(report *run, const step *which, FILE *log, moebit_error *error)
 {
@@ -126,18 +147,13 @@ static moebit_status run_into(report *run, const step *which, FILE *log, moebit_
     const moebit_status status = cli_run_child(&child, error);
     if (status == MOEBIT_IO_ERROR)
         return status;
-    const bool ran = status == MOEBIT_OK, unsupported = child.status == CLI_UNSUPPORTED;
-    const bool failed =
-        ran ? child.status != CLI_FINE && !unsupported : status == MOEBIT_DEVICE_ERROR;
-    run->failed |= failed;
-    run->incomplete |= unsupported && !which->python;
-    if (!ran)
+    if (status != MOEBIT_OK)
         dprintf(fileno(log), "%s\n", error->message);
-    dprintf(fileno(log), "== %s: %s\n", which->name,
-            failed        ? "FAILED"
-            : unsupported ? "not all of it could run here"
-                          : "passed");
-    return MOEBIT_OK;
+    const char *outcome = outcome_of(run->args, which, status, child.status);
+    run->failed |= strcmp(outcome, CLI_STEP_FAILED) == 0;
+    run->incomplete |= strcmp(outcome, CLI_STEP_INCOMPLETE) == 0;
+    dprintf(fileno(log), "== %s: %s\n", which->name, outcome);
+    return moebit_file_set(run->archive, which->name, outcome, error);
 }
 
 /* The archive is saved after every step, so that it outlives one that takes the machine down. */
@@ -161,6 +177,15 @@ static moebit_status run_step(report *run, const step *which, moebit_error *erro
     return cli_about(run->path, moebit_file_save(run->archive, run->path, error), error);
 }
 
+static moebit_status list_steps(report *run, moebit_error *error)
+{
+    char names[256] = "";
+    for (const step *at = steps; at->name; at++)
+        if (is_selected(run->args, at))
+            snprintf(strchr(names, '\0'), sizeof names - strlen(names), "%s ", at->name);
+    return moebit_file_set(run->archive, CLI_ARCHIVE_STEPS_KEY, names, error);
+}
+
 static moebit_status run_steps(report *run, moebit_error *error)
 {
     MOEBIT_PROPAGATE(check_selection(run->args, error));
@@ -168,6 +193,7 @@ static moebit_status run_steps(report *run, moebit_error *error)
     MOEBIT_PROPAGATE(cli_integer(run->args, "rounds", 1, INT32_MAX, &(int64_t){0}, error));
     MOEBIT_PROPAGATE(moebit_file_create(&run->archive, error));
     MOEBIT_PROPAGATE(moebit_file_set(run->archive, CLI_ARCHIVE_KEY, CLI_ARCHIVE_VERSION, error));
+    MOEBIT_PROPAGATE(list_steps(run, error));
     MOEBIT_PROPAGATE(cli_prepare_children(run->folder, error));
     for (const step *at = steps; at->name; at++)
         if (is_selected(run->args, at))

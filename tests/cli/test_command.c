@@ -243,18 +243,33 @@ TEST(a_report_is_anonymous_and_replays)
                       "== flashinfer: FAILED\n");
     assert_null(strstr(out, "secret"));
     assert_holds(out, "archive/flashinfer/a.safetensors");
-    assert_holds(err, "1 identical, 0 consistent, 0 undecided, 1 wrong, 0 not judged");
+    assert_holds(err, "1 identical, 0 consistent, 0 undecided, 1 wrong, 1 not judged");
 }
 
 TEST(a_report_outlives_its_steps)
 {
-    write_python("kill -KILL $$");
+    expect("gen moe --tokens 3 -o inputs", 0);
+    expect("run inputs -o right", 0);
+    write_python("cp right $folder/a.safetensors; kill -KILL $$");
     expect("report --only flashinfer --python ./python -o archive", 1);
-    expect("check archive", 2);
+    expect("check archive", 1);
     assert_holds(out, "ended by signal 9\n== flashinfer: FAILED");
-    assert_holds(err, "holds no case");
-    expect("report --only flashinfer --python ./absent -o archive", 0);
+    assert_holds(err, "archive: flashinfer: FAILED");
+    assert_holds(err, "1 identical");
+
+    /* The shell's parent is the report itself. */
+    write_python("kill -TERM $PPID; sleep 60");
+    expect("report --only info --only flashinfer --python ./python -o archive", 2);
+    expect("check archive", 3);
+    assert_holds(out, "== info: passed");
+    assert_holds(err, "the report ended before flashinfer did");
+
+    expect("report --only flashinfer --python ./absent -o archive", 3);
     assert_holds(out, "== flashinfer: not all of it could run here");
+    expect("check archive", 3);
+    expect("report --only info -o archive", 0);
+    expect("check archive", 2);
+    assert_holds(err, "holds no case");
     expect("report --only probes -o nothing", 2);
     assert_int_not_equal(access("nothing", F_OK), 0);
 }
