@@ -3,12 +3,13 @@
 #ifndef MOEBIT_CUDA_EXACT_CUH
 #define MOEBIT_CUDA_EXACT_CUH
 
-#include "cuda/packed.cuh"
+#include "cuda/gemm.cuh"
 
 namespace moebit
 {
 
 /* The way back: the reference's sum of the products from `first` to `end`. */
+template <bool in_slabs = false>
 static __device__ __noinline__ float exact_chain(const moebit_gemm_job &job, int64_t a_row,
                                                  int64_t expert, int64_t col, int64_t first,
                                                  int64_t end)
@@ -18,9 +19,7 @@ static __device__ __noinline__ float exact_chain(const moebit_gemm_job &job, int
     moebit_exact_start(&sum, 0);
 #pragma unroll 1
     for (int64_t k = first; k < end; k++) {
-        const moebit_factor b = job.b.packed ? packed_factor(job.b, reading, expert, col, k)
-                                             : moebit_operand_factor(&job.b.plain, reading,
-                                                                     expert * job.b.rows + col, k);
+        const moebit_factor b = weight_factor(job.b, in_slabs, reading, expert, col, k);
         sum.head = moebit_exact_add_to(
             &sum, sum.head, moebit_operand_factor(&job.a, reading, a_row, k).value * b.value);
     }

@@ -1,22 +1,11 @@
 /* The choice of a GEMM's kernel, and the last resort: the reference's loop, a thread a result. */
 #include "cuda/blackwell/blackwell.cuh"
-#include "cuda/blackwell/slabs.cuh"
 #include "cuda/gemm.cuh"
 
 namespace moebit
 {
 
 constexpr int tile_side = 16;
-
-static __device__ moebit_factor b_factor(const moebit_gemm_job &job, bool in_slabs, int64_t expert,
-                                         int64_t col, int64_t k)
-{
-    if (in_slabs)
-        return blackwell::slab_factor(job.b, job.plan.reading, expert, col, k);
-    return job.b.packed ? packed_factor(job.b, job.plan.reading, expert, col, k)
-                        : moebit_operand_factor(&job.b.plain, job.plan.reading,
-                                                expert * job.b.rows + col, k);
-}
 
 static __device__ moebit_interval_scales interval_scales(const moebit_gemm_job &job, bool in_slabs,
                                                          int64_t a_row, int64_t expert, int64_t col,
@@ -47,7 +36,8 @@ static __device__ void compute_tile(const moebit_gemm_job &job, bool in_slabs, i
             if (has_route)
                 a[y][k] = moebit_operand_factor(&job.a, job.plan.reading, a_row, span + k);
             if (first_col + y < job.b.rows)
-                b[y][k] = b_factor(job, in_slabs, expert, first_col + y, span + k);
+                b[y][k] = weight_factor(job.b, in_slabs, job.plan.reading, expert, first_col + y,
+                                        span + k);
         }
         __syncthreads();
         if (computes)
@@ -99,8 +89,7 @@ static __global__ void pairs_kernel(const __grid_constant__ moebit_gemm_job job)
 
 static gemm_kernel *emulation_for(const moebit_context *context, const moebit_gemm_job &job)
 {
-    return job.b.packed && !blackwell::serves(context, job.b) ? emulation_of(context, job)
-                                                              : nullptr;
+    return job.b.packed ? emulation_of(context, job) : nullptr;
 }
 
 bool splits(const moebit_context *context, const moebit_gemm_job *job)

@@ -11,9 +11,10 @@
 #ifndef MOEBIT_CUDA_EMULATED_KERNEL_CUH
 #define MOEBIT_CUDA_EMULATED_KERNEL_CUH
 
+#include "cuda/blackwell/blackwell.cuh"
+#include "cuda/emulated/weights.cuh"
 #include "cuda/exact.cuh"
 #include "cuda/gemm.cuh"
-#include "cuda/pieces.cuh"
 #include "cuda/run_bounds.cuh"
 #include "ref/partial_sums.h"
 
@@ -23,10 +24,8 @@ namespace moebit::emulated
 constexpr int window_cols = MOEBIT_DOT_INTERVAL;
 constexpr int window_pieces = window_cols / piece_cols;
 
-struct piece {
-    packing layout;
-    const uint8_t *chunk; /* of the warp's unit */
-    int in_chunk, first;  /* the column in that chunk, and in the row */
+struct piece : weight_piece {
+    int first; /* column of the row */
     int routes;
 
     __device__ int index() const
@@ -72,10 +71,9 @@ template <typename Chains> class tile
     const moebit_gemm_job &job;
     shared_tile<Chains> &shared;
     taken_paths &taken;
-    const packed_shape shape;
     const int64_t expert, unit;
     const int routes, depth;
-    const uint8_t *const chunks;
+    const unit_weights weights;
     int staged = -1; /* the window in shared memory */
 
     /* Calls act(i) for the thread's sums, and perhaps for some beyond the tile's routes. */
@@ -126,23 +124,15 @@ template <typename Chains> class tile
         staged = window;
     }
 
-    __device__ __forceinline__ const uint8_t *chunk_of(int k) const
-    {
-        const int index = shape.layout == packing::fp8 ? k / MOEBIT_FP8_BLOCK : k / chunk_cols;
-        return chunks + int64_t{index} * (group_units * shape.unit_bytes);
-    }
-
     __device__ __forceinline__ void add_piece(Chains &chains, int first) const
     {
         constexpr int ahead = 2 * window_cols;
         const bool descends = job.split.warps != 0 && job.split.slice < depth;
         const int later =
             first + (descends ? -max(ahead, static_cast<int>(job.split.slice)) : ahead);
-        if (later >= 0 && later < depth && 128 * lane_index() < shape.unit_bytes)
-            prefetch_to_l2(chunk_of(later) + 128 * lane_index());
-        chains.add(job.plan, shared.tokens,
-                   {shape.layout, chunk_of(first), first & (chunk_width(shape.layout) - 1), first,
-                    routes});
+        if (later >= 0 && later < depth)
+            weights.prefetch(later);
+        chains.add(job.plan, shared.tokens, {weights.piece_at(first), first, routes});
     }
 
     __device__ __forceinline__ float end_chain(Chains &chains, int i, int first, int end) const
@@ -151,7 +141,10 @@ template <typename Chains> class tile
             if (!exists(i))
                 return 0.0f;
             taken[path::emulated_undecided] = true;
-            return exact_chain(job, shared.a_rows[Chains::route(i)], expert, column(i), first, end);
+            const int64_t a_row = shared.a_rows[Chains::route(i)];
+            return weights.are_slabs()
+                       ? exact_chain<true>(job, a_row, expert, column(i), first, end)
+                       : exact_chain(job, a_row, expert, column(i), first, end);
         });
     }
 
@@ -176,7 +169,7 @@ template <typename Chains> class tile
             each_sum([&](int i) {
                 const moebit_interval_scales scales = {
                     shared.token_scales[Chains::route(i)],
-                    chunk_interval_scale(shape.layout, chunk_of(window), Chains::place(i))};
+                    weights.interval_scale(window, Chains::place(i))};
                 const float chain = end_chain(chains, i, window, min(window + window_cols, depth));
                 sums[i] = moebit_promote(job.plan.scale_order, scales, chain, sums[i]);
             });
@@ -221,11 +214,12 @@ template <typename Chains> class tile
 
   public:
     __device__ __forceinline__ tile(const moebit_gemm_job &whole, shared_tile<Chains> &storage,
-                                    taken_paths &paths, int64_t own_expert, int own_routes)
-        : job(whole), shared(storage), taken(paths), shape(job.b), expert(own_expert),
-          unit(blockIdx.x % shape.groups * group_units + threadIdx.x / MOEBIT_WARP),
+                                    taken_paths &paths, bool in_slabs, int64_t own_expert,
+                                    int own_routes)
+        : job(whole), shared(storage), taken(paths), expert(own_expert),
+          unit(blockIdx.x % packed_shape(job.b).groups * group_units + unit_in_group()),
           routes(own_routes), depth(static_cast<int>(job.plan.depth)),
-          chunks(chunk_at(job.b, expert, unit, 0))
+          weights(job.b, in_slabs, expert, unit)
     {
     }
 
@@ -251,9 +245,9 @@ template <typename Chains> class tile
     }
 };
 
-template <typename Chains>
+template <typename Chains, bool reads_slabs>
 __global__ void __launch_bounds__(group_rows, Chains::blocks)
-    emulating_kernel(const __grid_constant__ moebit_gemm_job job, taken_paths *taken)
+    emulating_kernel(const __grid_constant__ moebit_gemm_job job, bool in_slabs, taken_paths *taken)
 {
     constexpr int n = Chains::routes;
     __shared__ shared_tile<Chains> shared;
@@ -271,15 +265,19 @@ __global__ void __launch_bounds__(group_rows, Chains::blocks)
         shared.a_rows[thread] = shared.routes[thread] / job.routes_per_row;
     }
     __syncthreads();
-    tile<Chains>(job, shared, *taken, expert, routes).compute();
+    tile<Chains>(job, shared, *taken, reads_slabs && in_slabs, expert, routes).compute();
 }
 
 template <typename Chains> void run(moebit_context *context, const moebit_gemm_job &job, path which)
 {
     note(context, which);
-    launch(context, emulating_kernel<Chains>,
+    const bool in_slabs = blackwell::serves(context, job.b);
+    /* Sums in registers leave no room for a choice of layouts; other kernels are compiled once. */
+    launch(context,
+           in_slabs ? emulating_kernel<Chains, true>
+                    : emulating_kernel<Chains, Chains::unrolled == 1>,
            {(job.routes / Chains::routes + job.b.experts) * packed_shape(job.b).groups, group_rows},
-           job, &state_of(context)->counters->taken);
+           job, in_slabs, &state_of(context)->counters->taken);
 }
 
 /* tensor_cores.cu */

@@ -113,6 +113,26 @@ struct grouped_chain {
     }
 };
 
+static __device__ __forceinline__ void read_row(packing known, const piece &at, row_place place,
+                                                float *elements, float *scales)
+{
+    if (at.is_slab(known)) {
+        const slab_row own(known, at, place);
+#pragma unroll
+        for (int k = 0; k < piece_cols; k += 2) {
+            const float2 pair = own.pair(k);
+            elements[k] = pair.x, elements[k + 1] = pair.y;
+        }
+        scales[0] = own.block_scale(0), scales[1] = own.block_scale(step_cols);
+        return;
+    }
+    const row_piece own(known, at.chunk, place, at.in_chunk);
+#pragma unroll
+    for (int k = 0; k < piece_cols; k++)
+        elements[k] = own.element(k);
+    scales[0] = own.scales[0], scales[1] = own.scales[1];
+}
+
 template <typename Chain> struct row_chains {
     static constexpr moebit_reading reading = Chain::reading;
     static constexpr bool splits = reading != MOEBIT_READ_GROUPED;
@@ -158,14 +178,14 @@ template <typename Chain> struct row_chains {
     {
         factors weights;
         with_packing(at.layout, [&](packing known) {
-            const row_piece own(known, at.chunk, place(0), at.in_chunk);
+            float elements[piece_cols], scales[piece_cols / step_cols];
+            read_row(known, at, place(0), elements, scales);
             weights.signs = 0;
 #pragma unroll
             for (int k = 0; k < piece_cols; k++)
-                weights.signs |=
-                    put_factor(weights.values, weights.exponents, k,
-                               moebit_make_factor(format_of(known), reading, own.element(k),
-                                                  own.scales[k / step_cols]));
+                weights.signs |= put_factor(weights.values, weights.exponents, k,
+                                            moebit_make_factor(format_of(known), reading,
+                                                               elements[k], scales[k / step_cols]));
         });
 #pragma unroll 1
         for (int i = 0; i < at.routes; i++)

@@ -21,10 +21,27 @@ template <int n> struct fragment_sums {
     }
 };
 
+template <typename Act>
+static __device__ __forceinline__ void each_slab_pair(packing known, const piece &at, Act act)
+{
+#pragma unroll
+    for (int i = 0; i < 2 * unit_strips; i++) {
+        const int strip = i / 2, half = i % 2;
+        const slab_row own(known, at, {0, strip, lane_index() / 4, half});
+#pragma unroll
+        for (int pair = 0; pair < lane_piece::pairs; pair++) {
+            const float2 both = own.pair(lane_piece::column(known, lane_index() % 4, pair));
+            act(strip, half, pair, both.x, both.y, own.block_scale(pair / 2 * step_cols));
+        }
+    }
+}
+
 /* Calls act(strip, half, pair, first, second, scale) for each of the lane's pairs of elements. */
 template <typename Act> static __device__ __forceinline__ void each_pair(const piece &at, Act act)
 {
     with_packing(at.layout, [&](packing known) {
+        if (at.is_slab(known))
+            return each_slab_pair(known, at, act);
 #pragma unroll
         for (int strip = 0; strip < unit_strips; strip++) {
             const lane_piece own(known, at.chunk, strip, at.in_chunk);

@@ -110,6 +110,7 @@ TEST(block_fp8_is_promoted_in_each_order)
     assert_as_on_cpu(block_fp8, 9, "blackwell scale_order=input_first");
     assert_as_on_cpu(block_fp8, 9, "blackwell scale_order=weight_first");
     assert_as_on_cpu(block_fp8, 5, "hopper");
+    assert_as_on_cpu(block_fp8, 5, "exact");
 }
 
 TEST(fp8_is_promoted_whichever_side_has_scales)
@@ -139,6 +140,7 @@ TEST(the_weights_keep_their_size_and_take_other_numerics)
     for (int i = 0; i < COUNT(native_pairs); i++) {
         assert_as_on_cpu(native_pairs[i], 5, "hopper");
         assert_as_on_cpu(native_pairs[i], 5, "exact");
+        assert_true(took_exact_emulation(context));
         assert_as_on_cpu(native_pairs[i], 5, "trtllm");
 
         layer l = new_layer(native_pairs[i], MOEBIT_ACTIVATION_SILU);

@@ -3,6 +3,7 @@
 #include "cuda/blackwell/blackwell.cuh"
 
 #include <algorithm>
+#include <utility>
 
 void plant_in_twins(moebit_context *twins, twin_fault fault)
 {
@@ -18,6 +19,11 @@ const char *compare_approximations(moebit_context *twins)
     return moebit::blackwell::check_approximations(twins)
                ? moebit::state_of(twins)->native->kernels.name
                : nullptr;
+}
+
+bool took_exact_emulation(moebit_context *twins)
+{
+    return std::exchange(moebit::state_of(twins)->taken[moebit::path::emulated_exact], false);
 }
 
 void shrink_gpu(moebit_context *twins, int multiprocessors, int shared_bytes)

@@ -23,6 +23,9 @@ void plant_in_twins(moebit_context *twins, twin_fault fault);
 /* Repeats the comparison that a new context makes. Gives the kernels' name, or NULL. */
 const char *compare_approximations(moebit_context *twins);
 
+/* Whether cuda/emulated has summed exactly since this was last asked. */
+bool took_exact_emulation(moebit_context *twins);
+
 /* As if the GPU were that small. */
 void shrink_gpu(moebit_context *twins, int multiprocessors, int shared_bytes);
 
