@@ -34,7 +34,8 @@ bool moebit_moe_check_ids(moebit_context *context, const moebit_moe_plan *plan, 
         return false;
     const bool packed = moebit_present(&args->topk_packed);
     const int64_t experts = args->replicas ? plan->replicas.experts : plan->num_experts;
-    return args->route ||
-           expect_no(context, moebit_find_unowned_id(packed ? &args->topk_packed : &args->topk_ids,
+    if (args->route)
+        return moebit_route_check_hashed_ids(context, &plan->route);
+    return expect_no(context, moebit_find_unowned_id(packed ? &args->topk_packed : &args->topk_ids,
                                                      packed, experts));
 }

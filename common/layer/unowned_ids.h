@@ -44,7 +44,7 @@ static inline moebit_id_fault moebit_find_unowned_entry(const moebit_tensor *map
     moebit_id_fault fault = {""};
     const int64_t count = moebit_tensor_rows(map) * moebit_tensor_cols(map);
     for (int64_t id = 0; id < count && !*fault.message; id++)
-        if (((const int32_t *)map->data)[id] >= local)
+        if (((const int32_t *)map->data)[id] < -1 || ((const int32_t *)map->data)[id] >= local)
             (void)snprintf(fault.message, sizeof fault.message,
                            "expert_map sends the id %" PRId64 " to the index %" PRId32
                            ", but the weights have %" PRId64

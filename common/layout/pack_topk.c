@@ -1,4 +1,4 @@
-#include "common/runtime/arguments.h"
+#include "common/runtime/shapes.h"
 
 void moebit_pack_topk_defaults(moebit_pack_topk_args *args, size_t size)
 {
@@ -19,7 +19,9 @@ static void pack_topk(moebit_context *context, const moebit_pack_topk_args *args
     if (moebit_expect_tensor(context, "topk_ids", &args->topk_ids, MOEBIT_INDICES) &&
         moebit_expect_matrix(context, "topk_weights", &args->topk_weights, MOEBIT_FLOATS, job.rows,
                              job.cols) &&
-        moebit_expect_matrix(context, "packed", &args->packed, MOEBIT_I32, job.rows, job.cols))
+        moebit_expect_matrix(context, "packed", &args->packed, MOEBIT_I32, job.rows, job.cols) &&
+        (args->inverse || moebit_expect_indices(context, "topk_ids", &args->topk_ids,
+                                                MOEBIT_MAX_EXPERTS, "experts at most")))
         MOEBIT_RUN(context, pack_topk, &job);
 }
 

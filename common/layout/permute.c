@@ -1,4 +1,4 @@
-#include "common/runtime/arguments.h"
+#include "common/runtime/shapes.h"
 
 int64_t moebit_permuted_rows(int64_t routes, int32_t num_experts, int32_t tile_tokens_dim)
 {
@@ -31,7 +31,9 @@ static bool check(moebit_context *context, const moebit_permute_args *args)
                               args->num_experts + 1) &&
            moebit_expect_flat(context, "row_map", &args->row_map, MOEBIT_I32, routes) &&
            moebit_expect_flat(context, "row_tokens", &args->row_tokens,
-                              MOEBIT_I32 | MOEBIT_OPTIONAL, rows);
+                              MOEBIT_I32 | MOEBIT_OPTIONAL, rows) &&
+           moebit_expect_indices(context, "topk_ids", &args->topk_ids, MOEBIT_MAX_EXPERTS,
+                                 "experts at most");
 }
 
 static void compose(moebit_context *context, const void *opaque)

@@ -1,4 +1,4 @@
-#include "common/runtime/arguments.h"
+#include "common/runtime/shapes.h"
 
 void moebit_permute_rows_defaults(moebit_permute_rows_args *args, size_t size)
 {
@@ -12,7 +12,9 @@ static void permute_rows(moebit_context *context, const moebit_permute_rows_args
     if (!moebit_expect_tensor(context, "row_map", &args->row_map, MOEBIT_I32) ||
         !moebit_expect_tensor(context, "permuted", permuted, MOEBIT_ANY_DTYPE) ||
         !moebit_expect_matrix(context, "expanded", &args->expanded, MOEBIT_ONLY(permuted->dtype),
-                              moebit_elements(&args->row_map), moebit_tensor_cols(permuted)))
+                              moebit_elements(&args->row_map), moebit_tensor_cols(permuted)) ||
+        !moebit_expect_indices(context, "row_map", &args->row_map, moebit_tensor_rows(permuted),
+                               "permuted rows"))
         return;
     const moebit_permute_rows_job job = {
         .rows = moebit_elements(&args->row_map),

@@ -8,11 +8,13 @@
 
 typedef struct survey {
     const moebit_tensor *x;
-    struct totals {
-        double flushed, whole; /* sums of the squares of the blocks' maxima */
-        float amax;
-    } * totals;
+    float *fitting;
 } survey;
+
+struct totals {
+    double flushed, whole; /* sums of the squares of the blocks' maxima */
+    float amax;
+};
 
 bool moebit_expect_global_scale(moebit_context *context, const char *name,
                                 const moebit_tensor *scale)
@@ -63,16 +65,16 @@ static void add_maxima(moebit_context *context, const moebit_tensor *maxima, str
     free(copy.data);
 }
 
-static void survey_blocks(moebit_context *context, const void *opaque)
+float moebit_fitting_global_scale_step(moebit_context *context, const moebit_tensor *x)
 {
-    const survey *plan = opaque;
-    const int64_t rows = moebit_tensor_rows(plan->x), cols = moebit_tensor_cols(plan->x);
+    struct totals totals = {0};
+    const int64_t rows = moebit_tensor_rows(x), cols = moebit_tensor_cols(x);
     const int64_t block = moebit_format_block(MOEBIT_FORMAT_NVFP4), blocks = cols / block;
     const int64_t step =
         moebit_least(moebit_ceil_div(BLOCKS_AT_A_TIME, moebit_most(blocks, 1)), rows);
     float *maxima = moebit_take(context, step * blocks, sizeof *maxima);
     for (int64_t first = 0; first < rows && moebit_running(context); first += step) {
-        const moebit_tensor part = moebit_slice(plan->x, first, moebit_least(step, rows - first));
+        const moebit_tensor part = moebit_slice(x, first, moebit_least(step, rows - first));
         const moebit_amax_job job = {
             .rows = part.shape[0],
             .cols = blocks,
@@ -81,16 +83,23 @@ static void survey_blocks(moebit_context *context, const void *opaque)
             .amax = maxima};
         MOEBIT_RUN(context, amax, &job);
         const moebit_tensor found = moebit_tensor_2d(maxima, MOEBIT_DTYPE_F32, job.rows, blocks);
-        add_maxima(context, &found, plan->totals);
+        add_maxima(context, &found, &totals);
     }
-}
-
-float moebit_fitting_global_scale(moebit_context *context, const moebit_tensor *x)
-{
-    struct totals totals = {0};
-    moebit_execute(context, survey_blocks, &(survey){x, &totals});
     if (totals.flushed <= NEGLIGIBLE * NEGLIGIBLE * totals.whole &&
         totals.amax <= MOEBIT_NVFP4_RANGE)
         return 1;
     return fminf(MOEBIT_NVFP4_RANGE / totals.amax, 0x1p126f);
+}
+
+static void compose(moebit_context *context, const void *opaque)
+{
+    const survey *plan = opaque;
+    *plan->fitting = moebit_fitting_global_scale_step(context, plan->x);
+}
+
+float moebit_fitting_global_scale(moebit_context *context, const moebit_tensor *x)
+{
+    float fitting = 1;
+    moebit_execute(context, compose, &(survey){x, &fitting});
+    return fitting;
 }

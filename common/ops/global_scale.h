@@ -18,4 +18,7 @@ bool moebit_scales_are_in_range(moebit_context *context, const moebit_tensor *sc
  * hold over 1% of the norm. */
 float moebit_fitting_global_scale(moebit_context *context, const moebit_tensor *x);
 
+/* The same as a step of a composition, so that `x` may lie in the workspace. */
+float moebit_fitting_global_scale_step(moebit_context *context, const moebit_tensor *x);
+
 #endif

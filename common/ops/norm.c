@@ -1,6 +1,7 @@
 #include "common/ops/norm.h"
 
 #include "common/layout/arrange.h"
+#include "common/numerics/recipe_nvfp4.h"
 #include "common/ops/global_scale.h"
 #include "common/ops/quantize.h"
 #include "common/options/overrides.h"
@@ -237,9 +238,9 @@ static moebit_tensor whole_rows(moebit_context *context, const norm_plan *plan)
     return whole;
 }
 
-static void compose(moebit_context *context, const void *opaque)
+/* The job, without its outputs. */
+static moebit_norm_job prepare_job(moebit_context *context, const norm_plan *plan)
 {
-    const norm_plan *plan = opaque;
     const moebit_norm_args *args = &plan->args;
     const moebit_tensor x = whole_rows(context, plan);
     moebit_norm_job job = moebit_norm_job_for(&plan->numerics, MOEBIT_NORM_TREE_FLASHINFER_CUTE, &x,
@@ -251,6 +252,37 @@ static void compose(moebit_context *context, const void *opaque)
     job.round_residual = args->residual_rounding == MOEBIT_ORDER_BEFORE;
     job.weight = moebit_view_of(&args->weight);
     job.residual = moebit_view_of(&args->residual);
+    return job;
+}
+
+/* Room for the rows that the quantizer reads. */
+static moebit_tensor unquantized_rows(moebit_context *context, const norm_plan *plan)
+{
+    const moebit_dtype dtype =
+        plan->args.variant == MOEBIT_NORM_WEIGHT_FIRST ? MOEBIT_DTYPE_F32 : plan->args.x.dtype;
+    return moebit_or_scratch(context, (moebit_tensor){0}, dtype, plan->out.rows, plan->out.cols);
+}
+
+/* A pass of its own, since a refusal leaves the outputs untouched. */
+static void check_default_scale(moebit_context *context, const void *opaque)
+{
+    moebit_norm_job job = prepare_job(context, opaque);
+    const moebit_tensor normalised = unquantized_rows(context, opaque);
+    job.y = moebit_view_of(&normalised);
+    MOEBIT_RUN(context, norm, &job);
+    const float fitting = moebit_fitting_global_scale_step(context, &normalised);
+    if (moebit_ok(context) && fitting != 1)
+        moebit_fail(context, MOEBIT_INVALID,
+                    "the normalised rows are too %s for nvfp4's default global scale of 1; give "
+                    "global_scale (%g fits them)",
+                    fitting > 1 ? "small" : "large", fitting);
+}
+
+static void compose(moebit_context *context, const void *opaque)
+{
+    const norm_plan *plan = opaque;
+    const moebit_norm_args *args = &plan->args;
+    moebit_norm_job job = prepare_job(context, plan);
     job.residual_out = moebit_view_of(&args->residual_out);
     if (args->format == MOEBIT_FORMAT_NONE) {
         job.y = moebit_view_of(&args->y);
@@ -258,10 +290,7 @@ static void compose(moebit_context *context, const void *opaque)
         return;
     }
 
-    const moebit_dtype dtype =
-        args->variant == MOEBIT_NORM_WEIGHT_FIRST ? MOEBIT_DTYPE_F32 : args->x.dtype;
-    const moebit_tensor normalised =
-        moebit_or_scratch(context, (moebit_tensor){0}, dtype, job.rows, job.cols);
+    const moebit_tensor normalised = unquantized_rows(context, plan);
     job.y = moebit_view_of(&normalised);
     const moebit_quantized out = moebit_open_scales(context, &plan->out);
     moebit_quantize_job quantize =
@@ -279,8 +308,13 @@ moebit_status moebit_norm(moebit_context *context, const moebit_norm_args *args)
 {
     norm_plan plan;
     moebit_norm_defaults(&plan.args, sizeof plan.args);
-    if (moebit_begin(context, "norm") &&
-        moebit_adopt(context, &plan.args, sizeof plan.args, args) && check(context, &plan))
+    if (!moebit_begin(context, "norm") ||
+        !moebit_adopt(context, &plan.args, sizeof plan.args, args) || !check(context, &plan))
+        return moebit_end(context);
+    if (plan.args.format == MOEBIT_FORMAT_NVFP4 && !moebit_present(&plan.args.global_scale) &&
+        !moebit_nvfp4_derives_global(plan.numerics.recipe) && moebit_await_values(context))
+        moebit_execute(context, check_default_scale, &plan);
+    if (moebit_ok(context))
         moebit_execute(context, compose, &plan);
     return moebit_end(context);
 }

@@ -87,6 +87,24 @@ static bool check_hash(moebit_context *context, const moebit_route_plan *plan)
            moebit_expect_flat(context, "token_ids", &args->token_ids, MOEBIT_INDICES, plan->tokens);
 }
 
+bool moebit_route_check_hashed_ids(moebit_context *context, const moebit_route_plan *plan)
+{
+    const moebit_tensor *table = &plan->args.hash_table, *tokens = &plan->args.token_ids;
+    if (!moebit_present(table) || context->backend.device_memory)
+        return true;
+    bool valid = moebit_expect_indices(context, "token_ids", tokens, moebit_tensor_rows(table),
+                                       "rows in hash_table");
+    /* The table is as long as the vocabulary, so only the rows in use are read. */
+    for (int64_t token = 0; valid && token < plan->tokens; token++) {
+        const int64_t row = moebit_load_index(moebit_view_of(tokens), 0, token);
+        if (row < 0)
+            continue;
+        const moebit_tensor ids = moebit_slice(table, row, 1);
+        valid = moebit_expect_indices(context, "hash_table", &ids, plan->experts, "experts");
+    }
+    return valid;
+}
+
 static bool check_groups(moebit_context *context, const moebit_route_args *args, int32_t experts)
 {
     if (!moebit_expect_multiple(context, "the number of experts", experts, args->n_group,
@@ -291,7 +309,8 @@ static bool check(moebit_context *context, moebit_route_plan *plan)
            moebit_expect_matrix(context, "topk_ids", &args->topk_ids, MOEBIT_INDICES, plan->tokens,
                                 slots) &&
            moebit_expect_matrix(context, "topk_weights", &args->topk_weights, MOEBIT_FLOATS,
-                                plan->tokens, slots);
+                                plan->tokens, slots) &&
+           moebit_route_check_hashed_ids(context, plan);
 }
 
 moebit_status moebit_route(moebit_context *context, const moebit_route_args *args)

@@ -45,3 +45,32 @@ bool moebit_expect_same_rows(moebit_context *context, const moebit_named_tensor 
     }
     return true;
 }
+
+bool moebit_expect_experts_first(moebit_context *context, const char *name,
+                                 const moebit_tensor *tensor, int64_t experts)
+{
+    const extents axes = long_axes(tensor, tensor->rank - 1);
+    return axes.count <= 1 || axes.at[0] == experts || tensor->shape[0] == experts ||
+           moebit_invalid(context, "%s must have its %" PRId64 " experts along the first axis",
+                          name, experts);
+}
+
+bool moebit_expect_indices(moebit_context *context, const char *name, const moebit_tensor *tensor,
+                           int64_t count, const char *what)
+{
+    if (!moebit_present(tensor) || context->backend.device_memory)
+        return true;
+    const moebit_view view = moebit_view_of(tensor);
+    const int64_t rows = moebit_tensor_rows(tensor), cols = moebit_tensor_cols(tensor);
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t col = 0; col < cols; col++) {
+            const int64_t index = moebit_load_index(view, row, col);
+            if (index < -1 || index >= count)
+                return moebit_invalid(context,
+                                      "%s holds %" PRId64 ", but there are %" PRId64
+                                      " %s; mark an empty slot with -1",
+                                      name, index, count, what);
+        }
+    }
+    return true;
+}

@@ -3,6 +3,7 @@
 
 #include "common/options/activations.h"
 #include "common/options/unread.h"
+#include "common/runtime/shapes.h"
 
 #include <inttypes.h>
 
@@ -70,10 +71,11 @@ static bool expect_fit(moebit_context *context, const moebit_weights_args *args,
 static bool check_scales(moebit_context *context, const moebit_projection *part, int32_t experts)
 {
     moebit_quantized stack = part->expert;
-    if (moebit_present(part->scale) && part->scale->rank == 3 && part->scale->shape[0] != experts &&
-        part->scale->shape[1] == experts)
-        return moebit_invalid(context, "%s must have its %d experts along the first axis",
-                              part->scale_name, experts);
+    /* Swizzled scales may also come as a list of tiles, [tile rows, tile columns, bytes]. */
+    const bool in_tiles = part->order.scale.swizzle != MOEBIT_SCALE_LAYOUT_LINEAR &&
+                          !(part->scale->rank == 3 && part->scale->shape[1] == experts);
+    if (!in_tiles && !moebit_expect_experts_first(context, part->scale_name, part->scale, experts))
+        return false;
     if (moebit_has_row_scales(stack.format)) {
         const int64_t cols = moebit_tensor_cols(part->scale) == 1 ? 1 : stack.rows;
         return moebit_expect_matrix(context, part->scale_name, part->scale, MOEBIT_FLOATS,
@@ -116,6 +118,7 @@ static bool check_projection(moebit_context *context, const moebit_weights_sourc
         part->expert.block_rows /= 2;
     return moebit_expect_matrix(context, part->bias_name, part->bias,
                                 MOEBIT_FLOATS | MOEBIT_OPTIONAL, source->experts, rows) &&
+           moebit_expect_experts_first(context, part->bias_name, part->bias, source->experts) &&
            (args->block_bytes == 0 ||
             moebit_expect_flat(context, part->data_name, part->data, MOEBIT_ANY_DTYPE,
                                moebit_elements(part->data)));
@@ -157,6 +160,8 @@ bool moebit_weights_check(moebit_context *context, const moebit_weights_args *ar
            expect_fit(context, args, w13_rows, hidden) &&
            moebit_expect_matrix(context, "expert_norm_weight", &args->expert_norm_weight,
                                 MOEBIT_FLOATS | MOEBIT_OPTIONAL, experts, hidden) &&
+           moebit_expect_experts_first(context, "expert_norm_weight", &args->expert_norm_weight,
+                                       experts) &&
            check_projection(context, &plan->source, &plan->w13, w13_rows, hidden) &&
            check_projection(context, &plan->source, &plan->w2, hidden, intermediate);
 }

@@ -78,6 +78,15 @@ static bool read_column(moebit_context *context, const moebit_weights_source *so
                 values ? values[count == 1 ? 0 : expert * width + half % width] : from.fallback;
             expect_domain(context, &from, expert, pair[half]);
         }
+        /* Of the input scales the largest counts, so there the second has an effect. */
+        if (moebit_ok(context) && pair[GATE] != pair[UP] &&
+            from.offset == offsetof(given_scales, w13) &&
+            !moebit_is_gated(source->args->activation))
+            moebit_fail(context, MOEBIT_INVALID,
+                        "%s gives expert %d two scales, but %s has no gate; give it the shape [%d]",
+                        from.name, expert,
+                        moebit_choice_name("activation", (int)source->args->activation),
+                        source->experts);
     }
     free(values);
     return moebit_ok(context);

@@ -37,6 +37,17 @@ def _arguments_of(operation: str) -> str:
     return next(p.base for p in parameters if p.base in headers.structs).removeprefix("moebit_")
 
 
+def output_type(given: Array | None, asked: DType, default: DType) -> DType:
+    """The type of an output, which the array that it is written into must not contradict."""
+    if asked is None:
+        return default
+    if given is not None and _arrays.is_array(given):
+        wanted, found = _arrays.type_name(asked), _arrays.type_name(given.dtype)
+        if wanted != found:
+            raise InvalidError(f"{wanted} is asked for, but the array to write into is {found}")
+    return asked
+
+
 class Call(Filler):
     """New arrays are of the framework, and on the device, of the argument `like`."""
 

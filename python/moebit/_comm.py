@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moebit._arrays import Array, DType, allocate, shape_of
-from moebit._call import Call
+from moebit._call import Call, output_type
 from moebit._callback import Callback
 from moebit._context import Context, call
 from moebit._errors import Error, InvalidError
@@ -231,7 +231,9 @@ class Comm:
         """Answers the last dispatch with `payload` [R, max_tokens, H]; returns each token's sum."""
         with self._rank.step("combine_rows") as step:
             call, cols = Call("payload", payload, self.context), shape_of("payload", payload)[-1]
-            output = call.output(y, (self._dispatched, cols), out_dtype or payload.dtype)
+            output = call.output(
+                y, (self._dispatched, cols), output_type(y, out_dtype, payload.dtype)
+            )
             step.start(call, {"combine_rows_args": {"fp8": fp8, "payload": payload, "y": output}})
         return output.array
 

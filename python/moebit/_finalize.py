@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from moebit._arrays import Array, DType, shape_of, type_name
-from moebit._call import Call, Output, array_of
+from moebit._call import Call, Output, array_of, output_type
 from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import integer
@@ -93,7 +93,10 @@ def prepare_finalize(
     model = next((array for array in given.values() if array is not None), None)
     width = shape_of("rows", rows)[-1]
     if model is not None:
-        width, out_dtype = shape_of("an output", model)[-1], out_dtype or model.dtype
+        width, out_dtype = (
+            shape_of("an output", model)[-1],
+            output_type(model, out_dtype, model.dtype),
+        )
     elif out_dtype is None:
         out_dtype = "F16" if type_name(rows.dtype) == "float16" else "BF16"
     if hidden_size is not None and integer("hidden_size", hidden_size) > rows.shape[-1]:

@@ -66,12 +66,16 @@ class Judgement:
             read_into(Cause, cause.contents) for cause in made.causes[: made.cause_count]
         ]
 
+    def __bool__(self) -> bool:
+        """Whether the results pass, so that `assert case.judge()` is a test."""
+        return self.verdict in ("identical", "consistent")
+
     def __repr__(self) -> str:
         return f"<moebit.Judgement {self.verdict}>"
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.detail or f'under {self.numerics}'}"]
-        if self.verdict in ("identical", "consistent"):
+        if self:
             return lines[0]
         if len(self.findings) > 1:
             lines += [f"  stage {f.result}: {f.verdict}, from {f.source}" for f in self.findings]
@@ -88,6 +92,8 @@ def save_html(judgements: Mapping[str, Judgement | str], path: str | os.PathLike
 
     A string in place of a judgement says why that case was not judged.
     """
+    if not isinstance(judgements, Mapping):
+        raise TypeError("save_html takes a dictionary of titles and judgements, and then the path")
     count, pointer = len(judgements), c.judgement_destroy.argtypes[0]
     made = [
         ctypes.pointer(struct("judgement")(detail=encoded(j))) if isinstance(j, str) else j._handle

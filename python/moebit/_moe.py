@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from moebit._arrays import Array, DType, is_array, shape_of
-from moebit._call import Call, Output
+from moebit._call import Call, Output, output_type
 from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import fields_of, fill, unknown_argument
@@ -117,7 +117,7 @@ class LayerCall:
         arrays = {"x": x} | {key: given.get(key) for key in _ROUTING_SOURCES}
         name = next((key for key, array in arrays.items() if array is not None), "x")
         self._tokens = shape_of(name, arrays[name])[:-1]
-        self._out_dtype = out_dtype or ("BF16" if x is None else x.dtype)
+        self._asked_dtype, self._out_dtype = out_dtype, "BF16" if x is None else x.dtype
         self.call = Call(name, arrays[name], context or weights.context)
 
     def _sort(self, x: Array | None, given: Mapping[str, Any]) -> None:
@@ -198,7 +198,8 @@ class LayerCall:
             raise InvalidError(f"moe: the outputs are {', '.join(_STAGE_OF_OUTPUT)}, not {name!r}")
         if _STAGE_OF_OUTPUT[name] == "finalize":
             shape = (*self._tokens, self._prepared.get("latent", self._weights).hidden_size)
-            output = self.call.output(given, shape, self._out_dtype)
+            dtype = output_type(given, self._asked_dtype, self._out_dtype)
+            output = self.call.output(given, shape, dtype)
         elif name not in self.everything():
             raise InvalidError(f"moe: {name} is not made by these stages with these weights")
         elif given is not None:

@@ -7,7 +7,7 @@ import numbers
 from typing import NamedTuple
 
 from moebit._arrays import Array, DType, shape_of
-from moebit._call import Call, array_of
+from moebit._call import Call, array_of, output_type
 from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import integer
@@ -89,13 +89,15 @@ def dequantize(
     token_scale: Array | None = None,
     scale_layout: str = "linear",
     block_rows: int = 1,
-    out_dtype: DType = "f32",
+    out_dtype: DType = None,
     y: Array | None = None,
     context: Context | None = None,
 ) -> Array:
     """(element * block scale) * decode scale, or / `global_scale`, computed in fp32."""
     call, (*rows, cols) = Call("data", data, context), shape_of("data", data)
-    output = call.output(y, (*rows, cols * describe_format(format).packing), out_dtype)
+    output = call.output(
+        y, (*rows, cols * describe_format(format).packing), output_type(y, out_dtype, "f32")
+    )
     inputs = {
         "format": format,
         "scale_layout": scale_layout,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from moebit import _file
 from moebit._arrays import Array, DType, shape_of
-from moebit._call import Call
+from moebit._call import Call, output_type
 from moebit._context import Context
 from moebit._errors import InvalidError
 from moebit._fields import integer
@@ -82,8 +82,8 @@ def route(
     top_k: int,
     *,
     num_shared_experts: int = 0,
-    out_dtype: DType = "f32",
-    index_dtype: DType = "i32",
+    out_dtype: DType = None,
+    index_dtype: DType = None,
     topk_ids: Array | None = None,
     topk_weights: Array | None = None,
     numerics: NumericsLike = None,
@@ -96,8 +96,8 @@ def route(
         raise InvalidError("route: give logits, or gate_input and gate_weight")
     call = Call(name, like, context)
     shape = (*shape_of(name, like)[:-1], slot_count(top_k, num_shared_experts))
-    ids = call.output(topk_ids, shape, index_dtype)
-    weights = call.output(topk_weights, shape, out_dtype)
+    ids = call.output(topk_ids, shape, output_type(topk_ids, index_dtype, "i32"))
+    weights = call.output(topk_weights, shape, output_type(topk_weights, out_dtype, "f32"))
     inputs = {"logits": logits, "top_k": top_k, "num_shared_experts": num_shared_experts}
     outputs = {"topk_ids": ids, "topk_weights": weights}
     call.run("route", {**route_fields(options), "numerics": numerics, **inputs, **outputs})

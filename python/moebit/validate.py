@@ -164,7 +164,10 @@ def _validate(options: argparse.Namespace) -> int:
     report = subject | {"seed": options.seed, "counts": counts}
     report["results"] = [row.as_json() for row in rows]
     (folder / "report.json").write_text(json.dumps(report, indent=1) + "\n", "utf-8")
-    judged = {f"{row.case}: {row.function}": row.judgement or row.detail for row in rows}
+    judged = {
+        f"{row.case}: {row.function}": row.detail if row.judgement is None else row.judgement
+        for row in rows
+    }
     moebit.save_html(judged, folder / "report.html")
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     name = "{library} {version} on {device}".format(**subject)

@@ -531,3 +531,113 @@ def test_one_tiny_block_leaves_the_global_scale_at_one():
     assert moebit.quantize(x, "nvfp4").global_scale[0] == 1
     assert moebit.quantize(x * 1e-3, "nvfp4").global_scale[0] > 1
     assert moebit.quantize(x * 1e4, "nvfp4").global_scale[0] < 1
+
+
+def test_a_judgement_is_true_only_if_it_passes(case):
+    y = case.run().results["y"]
+    assert case.with_results({"y": y}).judge()
+    assert not case.with_results({"y": y + y}).judge()
+
+
+def test_a_needless_result_is_refused_and_does_not_make_a_variant_wrong(case):
+    y = case.replace(gemm1_out="bf16").run().results["y"]
+    with pytest.raises(moebit.InvalidError, match=r"out\.residual does not follow"):
+        case.with_results({"y": y, "residual": y}).judge()
+
+
+def test_ids_that_name_nothing_are_refused():
+    def ids(first):
+        return np.int32([[first, 1], [2, 3]])
+
+    weights, logits, rows = normal(2, 2), normal(2, 8), normal(4, 16)
+    layer = moebit.Case.generate("moe", tokens=2, routing_method="grouped_topk")
+    router = {"top_k": 2, "routing_method": "grouped_topk"}
+    first = np.int32([0, 1])
+    for name, beyond, call in [
+        ("topk_ids", 65537, lambda v: moebit.pack_topk(ids(v), weights)),
+        ("topk_ids", 32768, lambda v: moebit.permute(ids(v), 8)),
+        ("row_map", 4, lambda v: moebit.permute_rows(rows, ids(v), 4)),
+        ("row_map", 4, lambda v: moebit.unpermute_rows(rows, ids(v))),
+        (
+            "hash_table",
+            8,
+            lambda v: moebit.route(logits, hash_table=ids(v), token_ids=first, **router),
+        ),
+        ("hash_table", 8, lambda v: layer.replace(hash_table=ids(v), token_ids=first).run()),
+        ("token_ids", 2, lambda v: layer.replace(hash_table=ids(0), token_ids=ids(v)[0]).run()),
+        ("expert_map", 8, lambda v: layer.replace(expert_map=np.int32([v, *range(1, 8)])).run()),
+    ]:
+        call(-1)
+        for value in (-2, beyond):
+            with pytest.raises(moebit.InvalidError, match=f"{name} .* {value}"):
+                call(value)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_block", "fp8_token", "int4"])
+@pytest.mark.parametrize("name", ["w13_scale", "w2_scale", "w13_bias", "w2_bias"])
+def test_a_stack_has_its_experts_along_the_first_axis(format, name):
+    case = moebit.Case.generate("moe", format=format, tokens=1)
+    case = case.replace(w13_bias=normal(8, 256), w2_bias=normal(8, 256))
+    last = 1 if format == "fp8_token" and "scale" in name else case[name].shape[-1]
+    case.replace(**{name: case[name].reshape(8, -1, last)}).run()
+    with pytest.raises(moebit.InvalidError, match=name):
+        case.replace(**{name: case[name].reshape(4, -1, last)}).run()
+
+
+def test_an_activation_without_a_gate_has_one_global_scale():
+    latent = moebit.Case.generate("moe", latent_format="nvfp4", tokens=1)
+    assert latent["latent_w13_global_scale"].shape == (1,)
+    case = moebit.Case.generate("moe", activation="relu2", tokens=1)
+    pairs = case["w13_global_scale"][:, None].repeat(2, 1)
+    assert_same_bits(
+        case.replace(w13_global_scale=pairs).run().results["y"], case.run().results["y"]
+    )
+    with pytest.raises(moebit.InvalidError, match="two scales, but relu2 has no gate"):
+        case.replace(w13_global_scale=pairs * np.float32([1, 2])).run()
+
+
+@pytest.mark.parametrize("gain, word", [(1e-4, "small"), (1e4, "large")])
+def test_a_fused_norm_loses_nothing_to_the_default_scale(gain, word):
+    x, weight = normal(4, 64), np.full(64, gain, "f")
+    moebit.norm(x, weight / gain, format="nvfp4")
+    residual = x.copy()
+    with pytest.raises(moebit.InvalidError, match=f"too {word} .* give global_scale"):
+        moebit.norm(x, weight, format="nvfp4", residual=residual, residual_out=residual)
+    assert_same_bits(residual, x)
+    old = moebit.Case(
+        "norm", x=x, weight=weight, format="nvfp4", variant="single_rounding", eps=1e-6
+    )
+    with pytest.raises(moebit.InvalidError, match=f"too {word}"):
+        old.run()
+    stated = moebit.norm(x, weight, format="nvfp4", global_scale=1.0)
+    assert_same_bits(old.upgrade().run().results["y"], stated.y)
+
+
+def test_an_output_type_cannot_contradict_the_output():
+    x, ids = normal(2, 32), np.int32([[0], [1]])
+    layer = moebit.Case.generate("moe", format="bf16", shape="32,32,2,1")
+    weights = moebit.Weights(layer["w13"], layer["w2"], format="bf16", act_format="bf16")
+    made = moebit.quantize(x, "mxfp4")
+    for call in [
+        lambda **k: moebit.moe(x, weights, logits=x[:, :2], top_k=1, y=x.copy(), **k),
+        lambda **k: moebit.finalize(x, ids, y=x.copy(), **k),
+        lambda **k: moebit.dequantize(made.data, made.scale, "mxfp4", y=x.copy(), **k),
+        lambda **k: moebit.route(x, 1, topk_weights=normal(2, 1), **k),
+    ]:
+        call()
+        call(out_dtype="bf16")
+        with pytest.raises(moebit.InvalidError, match="float32 is asked for"):
+            call(out_dtype="f32")
+
+
+def test_every_random_round_is_played():
+    report = check_kernel(lambda case: case.run().results, "moe", format="fp8_block", rounds=10)
+    assert report.random_passed == 10
+
+
+def test_a_layer_is_not_held_to_one_floor_for_the_scales_of_rows():
+    case = moebit.Case.generate(
+        "moe", format="fp8_token", data="edges", tokens=200, shape="32,32,2,1"
+    )
+    amax = np.abs(case["x"].astype("f")).max(1)
+    assert not ((amax > 1e-30) & (amax < 0.01)).any()

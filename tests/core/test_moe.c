@@ -275,7 +275,9 @@ static layer in_terms(layer l, moebit_scale_terms terms)
         w->output2_scale_scalar = one_per_expert(0.03f, 0.14f);
         w->swiglu_limit.value *= 91;
     } else {
-        w->w1_alpha = uniform(new_matrix(MOEBIT_DTYPE_F32, LAYER_EXPERTS, 2), 0.005f, 0.02f);
+        w->w1_alpha =
+            uniform(new_matrix(MOEBIT_DTYPE_F32, LAYER_EXPERTS, has_gate(w->activation) ? 2 : 1),
+                    0.005f, 0.02f);
         w->w2_alpha = one_per_expert(0.03f, 0.14f);
         w->fc2_input_scale = one_per_expert(7, 28);
     }

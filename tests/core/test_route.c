@@ -239,8 +239,8 @@ TEST(a_hash_table_makes_the_choice)
                                            normal(new_matrix(MOEBIT_DTYPE_F32, 5, 8), 2));
         args.scoring = scoring, args.routed_scaling_factor = 1.5f;
         args.hash_table =
-            strided(matrix_of(MOEBIT_DTYPE_I64, 3, 3, VALUES(7, 0, 2, 1, 8, 4, 5, 5, -1)));
-        args.token_ids = matrix_of(MOEBIT_DTYPE_I32, 1, 5, VALUES(2, 0, 3, 1, -1));
+            strided(matrix_of(MOEBIT_DTYPE_I64, 3, 3, VALUES(7, 0, 2, 1, -1, 4, 5, 5, -1)));
+        args.token_ids = matrix_of(MOEBIT_DTYPE_I32, 1, 5, VALUES(2, 0, -1, 1, -1));
         assert_matches_oracle(args, "", "");
         assert_same("topk_ids", routed(args, "").topk_ids,
                     matrix_of(MOEBIT_DTYPE_I32, 5, 3,

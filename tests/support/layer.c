@@ -67,6 +67,8 @@ layer new_sized_layer(format_pair pair, moebit_activation activation, int64_t hi
     w->w2_bias = normal(new_matrix(MOEBIT_DTYPE_F32, LAYER_EXPERTS, hidden), 0.5f);
     if (has_global_scale(pair.weights)) {
         w->w13_global_scale = uniform(new_matrix(MOEBIT_DTYPE_F32, LAYER_EXPERTS, 2), 0.5f, 2);
+        for (int e = 0; !has_gate(activation) && e < LAYER_EXPERTS; e++)
+            set(w->w13_global_scale, e, 1, get(w->w13_global_scale, e, 0));
         w->w2_global_scale = uniform(new_vector(MOEBIT_DTYPE_F32, LAYER_EXPERTS), 0.5f, 2);
     }
     if (has_global_scale(pair.activations) && !pair.per_token_scale) {

@@ -199,7 +199,8 @@ static const char *default_scale(const moebit_file *file)
     if (moebit_same_word(op, "moe") && is_nvfp4(file, "act_format") && !per_token &&
         moebit_file_find(file, "w13_global_scale") && !moebit_file_find(file, "w2_input_scale"))
         return "w2_input_scale";
-    if (moebit_same_word(op, "quantize") && !moebit_nvfp4_derives_global((moebit_recipe)recipe) &&
+    if ((moebit_same_word(op, "quantize") || moebit_same_word(op, "norm")) &&
+        !moebit_nvfp4_derives_global((moebit_recipe)recipe) &&
         moebit_number_key(file, "per_token_base", 0) == 0 &&
         !moebit_file_find(file, "global_scale") && !moebit_file_find(file, "global_decode_scale"))
         return "global_scale";

@@ -223,8 +223,10 @@ void moebit_make_edges(moebit_generator *generator)
         float decode = find_decode_scale(generator, inverted);
         if (args->per_token_scale)
             decode = 0x1p-9f;
+        /* The judge knows only vLLM's floor for a row's scale, and a layer may have another. */
+        const int kinds = moebit_has_row_scales(args->act_format) ? FLOOR : FIRST_EXTREME;
         if (!moebit_file_find(generator->file, "x_scale"))
-            make_token_edges(generator, args->act_format, decode, FIRST_EXTREME);
+            make_token_edges(generator, args->act_format, decode, kinds);
         make_logit_edges(generator, false);
     } else if (operation == &moebit_norm_operation) {
         make_quiet_rows(generator, "x");

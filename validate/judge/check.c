@@ -99,6 +99,9 @@ static moebit_status judge_output(comparison *run, const char *name, moebit_erro
     MOEBIT_PROPAGATE(moebit_file_view(run->stored, name, &actual, error));
     MOEBIT_PROPAGATE(moebit_file_view(run->computed, name, &expected, error));
     MOEBIT_PROPAGATE(check_form(name, &expected, &actual, error));
+    /* A later result is still refused for its form, since that stops the search for a variant. */
+    if (run->report.verdict == MOEBIT_VERDICT_WRONG)
+        return MOEBIT_OK;
     moebit_difference difference = moebit_compare(&expected, &actual);
     if (difference.count == 0)
         return MOEBIT_OK;
@@ -149,7 +152,7 @@ static moebit_status judge(moebit_context *context, comparison *run, moebit_erro
         MOEBIT_PROPAGATE(match_slots(run, error));
     moebit_fields fields;
     moebit_list_fields(run->operation, &fields);
-    for (int i = 0; i < fields.count && run->report.verdict != MOEBIT_VERDICT_WRONG; i++)
+    for (int i = 0; i < fields.count; i++)
         if (fields.at[i].type == MOEBIT_FIELD_OUTPUT &&
             moebit_file_find(run->stored, fields.at[i].name))
             MOEBIT_PROPAGATE(judge_output(run, fields.at[i].name, error));

@@ -1,3 +1,4 @@
+#include "common/numerics/recipe_nvfp4.h"
 #include "validate/ops/ops.h"
 #include "validate/ops/unread.h"
 
@@ -51,6 +52,12 @@ static void run(moebit_runner *runner, void *given)
         args->y_scale = moebit_runner_output(runner, "out.y_scale",
                                              moebit_swizzled_shape(args->scale_layout, scale),
                                              moebit_layout_flags(args->scale_layout));
+    }
+    if (args->format == MOEBIT_FORMAT_NVFP4 && !moebit_present(&args->global_scale) &&
+        !moebit_nvfp4_derives_global(runner->numerics->recipe) &&
+        !runner->options->checks_default_scales) {
+        args->global_scale = moebit_unit_scale();
+        moebit_runner_stage(runner, "global_scale", &args->global_scale, 0);
     }
     MOEBIT_RUNNER_CALL(runner, moebit_norm, args);
 }

@@ -93,7 +93,7 @@ static void fit_groups(moebit_generator *generator, moebit_route_args *route)
         route->group_keys = 0;
 }
 
-/* Some tokens lie past the end of the table. */
+/* Some tokens are padding, and have the id -1. */
 static void make_hash(moebit_generator *generator, moebit_route_args *route)
 {
     int64_t rows = moebit_draw(generator, 1, 20, 0);
@@ -106,8 +106,10 @@ static void make_hash(moebit_generator *generator, moebit_route_args *route)
         generator, "token_ids",
         moebit_tensor_1d(NULL, moebit_draw_index_type(generator), generator->tokens));
     moebit_random random = moebit_tensor_stream(generator, "token_ids");
-    for (int64_t token = 0; token < moebit_count_elements(&ids); token++)
-        moebit_element_put(&ids, token, (uint64_t)moebit_random_between(&random, 0, rows));
+    for (int64_t token = 0; token < moebit_count_elements(&ids); token++) {
+        const int64_t id = moebit_random_between(&random, 0, rows);
+        moebit_element_put(&ids, token, (uint64_t)(id < rows ? id : -1));
+    }
 }
 
 static void make_gate_norm(moebit_generator *generator, moebit_route_args *route, bool with_gate)

@@ -8,6 +8,7 @@
 #include "validate/ops/ops.h"
 
 #define COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
+#define TILE 128
 #define RANDOMIZED_SPACING 2 /* rounds: the others keep the model's keys, at larger sizes */
 
 /* Around the tiles that kernels choose between. */
@@ -17,7 +18,7 @@ static int32_t draw_width(moebit_random *random)
 {
     if (moebit_random_one_in(random, 3))
         return 32 * (int32_t)moebit_random_between(random, 1, 9);
-    return 128 * (int32_t)moebit_random_between(random, 1, 2);
+    return TILE * (int32_t)moebit_random_between(random, 1, 2);
 }
 
 static void draw_shape(moebit_random *random, const moebit_operation *operation,
@@ -72,6 +73,16 @@ static moebit_status draw_case(const moebit_file *model, const moebit_fuzz_optio
     generator->input_type = types[moebit_random_between(&random, 0, COUNT(types) - 1)];
     if (options->shape)
         MOEBIT_PROPAGATE(moebit_shape_parse(options->shape, &generator->shape, error));
+    const moebit_generator drawn = *generator;
+    MOEBIT_PROPAGATE(moebit_file_alias(model, &generator->file, error));
+    const moebit_status status = moebit_make_case(generator, error);
+    if (status != MOEBIT_INVALID || options->shape)
+        return status;
+    /* The model's formats or layout may need whole tiles. */
+    moebit_file_close(generator->file);
+    *generator = drawn;
+    generator->shape.hidden = (int32_t)moebit_whole_parts(drawn.shape.hidden, TILE);
+    generator->shape.intermediate = (int32_t)moebit_whole_parts(drawn.shape.intermediate, TILE);
     MOEBIT_PROPAGATE(moebit_file_alias(model, &generator->file, error));
     return moebit_make_case(generator, error);
 }

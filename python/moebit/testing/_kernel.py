@@ -142,12 +142,13 @@ def _failure(
         failure.__cause__ = crash
         return failure
     judgement = _diagnosis(small, exact, context)
-    lines = [title, shrunk, str(judgement or f"wrong: {detail}")]
+    lines = [title, shrunk, f"wrong: {detail}" if judgement is None else str(judgement)]
     # Many faults fit a tiny case, so the whole one names the cause better.
     if whole is not None and subject.first_results:
         before = _diagnosis(whole.with_results(subject.first_results), exact, context)
-        lines[1:1] = [str(before)] if before else []
-        judgement = before or judgement
+        if before is not None:
+            lines.insert(1, str(before))
+            judgement = before
     return Mismatch("\n".join(lines), small, judgement)
 
 

@@ -47,14 +47,14 @@ class Row:
             "function": self.function,
             "verdict": self.verdict,
             "detail": self.detail,
-            "stage": judged and judged.stage,
-            "numerics": judged and judged.numerics,
-            "causes": [cause.id for cause in judged.causes] if judged else [],
+            "stage": None if judged is None else judged.stage,
+            "numerics": None if judged is None else judged.numerics,
+            "causes": [] if judged is None else [cause.id for cause in judged.causes],
             "file": self.saved and str(self.saved),
         }
 
     def __str__(self) -> str:
         lines = [f"{self.verdict:10} {self.case:30}  {self.function:20}  {self.detail}"]
-        if self.judgement and self.verdict in ("wrong", "undecided"):
+        if self.judgement is not None and self.verdict in ("wrong", "undecided"):
             lines += str(self.judgement).splitlines()[1:]
         return "\n".join(lines)

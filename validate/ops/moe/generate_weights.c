@@ -44,9 +44,7 @@ static void make_checkpoint_scales(moebit_generator *generator, const moebit_wei
         scales.x = 1 / scales.x;
         scales.h = 1 / scales.h;
     }
-    int64_t halves = !moebit_is_gated(weights->activation) && generator->randomized
-                         ? 1
-                         : moebit_draw(generator, 1, 2, 2);
+    int64_t halves = moebit_is_gated(weights->activation) ? moebit_draw(generator, 1, 2, 2) : 1;
     bool by_expert = moebit_file_get(generator->file, MOEBIT_PARALLEL_KEY) ||
                      moebit_key_given(generator, "input_scales") ||
                      moebit_numerics_in_force(&generator->settings.numerics, "input_scales") ==
@@ -192,7 +190,9 @@ void moebit_make_experts(moebit_generator *generator, moebit_layer_arguments *la
 
     bool divided = weights->scale_terms == MOEBIT_SCALE_TERMS_TRTLLM;
     bool biased = weights->activation == MOEBIT_ACTIVATION_SWIGLU_OAI;
-    make_bias(generator, "w13_bias", &w13, biased, divided ? scales.x * scales.w13 : 1);
-    make_bias(generator, "w2_bias", &w2, biased, divided ? scales.h * scales.w2 : 1);
+    make_bias(generator, "w13_bias", &w13, biased || moebit_key_given(generator, "bias1"),
+              divided ? scales.x * scales.w13 : 1);
+    make_bias(generator, "w2_bias", &w2, biased || moebit_key_given(generator, "bias2"),
+              divided ? scales.h * scales.w2 : 1);
     make_constants(generator, weights, divided ? scales.x * scales.w13 : 1, experts);
 }

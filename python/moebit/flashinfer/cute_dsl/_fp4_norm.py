@@ -51,10 +51,11 @@ class Fp4Norm:
         self.numerics = numerics_of("cutedsl")
         self.norm = norm_inputs(x, self.weight, self.residual, self.eps)
         self.norm["variant"] = "weight_first"
+        global_scale = 1.0 if self.global_scale is None else self.global_scale
         self.quantizer = present(
             format="nvfp4" if block == 16 else "mxfp4",
             scale_layout="128x4" if self.swizzled else "linear",
-            global_scale=self.global_scale if block == 16 else None,
+            global_scale=global_scale if block == 16 else None,
         )
 
     def _scales(self, name: str, given: Tensor | None, swizzled: bool) -> tuple[Tensor, Tensor]:
