@@ -17,6 +17,7 @@ DEEPSEEK = {"routing_method": "deepseek_v3", "routed_scaling_factor": 2.5}
 GROUPS = DEEPSEEK | {"n_group": 4, "topk_group": 2}
 SHARED = DEEPSEEK | {"num_shared_experts": 1}
 FP8, MX = {"format": "fp8_block"}, {"format": "mxfp4"}
+BIASED = MX | {"bias1": "before", "bias2": "before", "gemm1_out": "bf16"}
 
 
 def y_of(case, **edits):
@@ -97,6 +98,15 @@ def zero_channels(w2):
     return np.where(np.arange(w2.shape[-1]) // 4 == 3, 0, w2).astype(w2.dtype)
 
 
+def first_expert(tensor):
+    return np.repeat(tensor[:1], len(tensor), 0)
+
+
+def exchange_input_scales(case):
+    x, h = (case[name].max(keepdims=True).ravel() for name in ("w13_input_scale", "w2_input_scale"))
+    return y_of(case, w13_input_scale=h, w2_input_scale=x)
+
+
 FAULTS = {
     "gate's scale": ("S1", {}, edit("w13_global_scale", lambda s: s[:, [0, 0]].copy())),
     "FP8 gate's scale": (
@@ -106,6 +116,15 @@ FAULTS = {
     ),
     "down scale twice": ("S4", {}, edit("w2_global_scale", np.square)),
     "down scale inverted": ("S4", {"act_format": "bf16"}, edit("w2_global_scale", np.reciprocal)),
+    "halves' scales exchanged": ("S10", {}, edit("w13_global_scale", lambda s: s[:, ::-1].copy())),
+    "first expert's scale": ("S10", {}, edit("w2_global_scale", first_expert)),
+    "input scales exchanged": ("S10", {}, exchange_input_scales),
+    "powers of two": ("B9", FP8, keys(scale_type="ue8m0")),
+    "no powers of two": ("B9", FP8 | {"scale_type": "ue8m0"}, keys(scale_type="f32")),
+    "nothing quantized": ("Q6", MX, keys(act_format="bf16")),
+    "no up bias": ("G6", BIASED, edit("w13_bias", np.zeros_like)),
+    "no down bias": ("G6", BIASED, edit("w2_bias", np.zeros_like)),
+    "first expert's biases": ("G6", BIASED, edit("w13_bias w2_bias", first_expert)),
     "w2 scales rounded": ("B1", FP8, edit("w2_scale", power_of_two)),
     "row scales rounded": ("B1", {"format": "fp8_token"}, edit("w13_scale w2_scale", power_of_two)),
     "w2 scales zero": ("B2", MX, edit("w2_scale", np.zeros_like)),
@@ -187,3 +206,22 @@ def test_a_gated_shared_expert_has_its_causes(apart):
         results = case.replace(shared_weights=used).run().results
         judgement = case.replace(shared_weights=gate).with_results(results).judge()
         assert judgement.causes[0].id == cause and words in str(judgement), str(judgement)
+
+
+@pytest.mark.parametrize("change, words", [(np.ones_like, "left out"), (np.reciprocal, "inverted")])
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_a_scale_that_saturates_h_is_not_taken_for_another(activation, change, words):
+    case = moebit.Case.generate("moe", activation=activation)
+    results = case.replace(w13_global_scale=change(case["w13_global_scale"])).run().results
+    (cause,) = case.with_results(results).judge().causes
+    assert cause.id == "S4" and words in cause.description
+    assert (", or " in cause.description) == (activation == "relu2")  # whose results are the same
+
+
+@pytest.mark.parametrize("layer", [{}, FP8])
+def test_an_error_in_all_channels_is_not_put_into_some(layer):
+    for seed in range(3):
+        case = moebit.Case.generate("moe", seed=seed, **layer)
+        y = y_of(case, x=case["x"] + np.roll(case["x"], 1, 0) / 8).astype(ml_dtypes.bfloat16)
+        judgement = case.with_results({"y": y}).judge()
+        assert judgement.verdict == "wrong" and "channel" not in judgement.detail, str(judgement)

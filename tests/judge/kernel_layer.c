@@ -213,8 +213,9 @@ static void run_expert(const layer *l, int64_t expert, int64_t *routes)
     if ((has(k, "S5") || has(k, "S5 to zero")) && extent(k, "w2_input_scale", 0) > 1 &&
         calibrated[expert] == 0)
         alpha = has(k, "S5") ? NAN : 0;
-    if (has(k, "first expert's alpha"))
-        alpha = global_scale(k, "w2_global_scale", 0, 0) / l->h_encode;
+    if (has(k, "next expert's alpha"))
+        alpha =
+            global_scale(k, "w2_global_scale", (expert + 1) % extent(k, "w2", 0), 0) / l->h_encode;
     if (has(k, "one expert doubled") && expert == 1)
         alpha *= 2;
     for (int64_t col = 0; col < l->hidden; col++) {

@@ -196,7 +196,7 @@ TEST(faults_outside_the_catalogue_are_wrong_and_located)
         {"last columns unwritten", "columns 120-127", "dense-square"},
         {"two tokens exchanged", "holds the result of token", "dense-square"},
         {"one expert doubled", "terms of expert 1 are multiplied by 2;", "strict-nvfp4"},
-        {"first expert's alpha", "right but for a factor for each expert", "dense-square"},
+        {"next expert's alpha", "right but for a factor for each expert", "dense-square"},
         {"weights of other slots", "right but for other weights (token", "dense-square"},
         {"neighbours exchanged", "holds column c XOR 1;", "dense-square"},
         {"row offset", "moved by +8 columns", "strict-factor"},

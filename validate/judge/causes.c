@@ -13,6 +13,8 @@
 #define PART 0.5 /* and by a cause that is named as a part; zeros would leave a distance of 1 */
 #define NEAR 0.1 /* a distance that other numerics may account for */
 #define REPRODUCES 0.15
+#define ROUNDINGS 0.005 /* the distance that is left of the right cause */
+#define FAR_BEHIND 10
 #define UNRELATED 0.08f /* a cosine */
 #define GROSS 0.4f      /* the least distance of a row that is spoilt altogether */
 #define ATOMIC_NOISE 0.01f
@@ -36,6 +38,7 @@ typedef struct candidate {
     double distance;
     bool circumstantial;
     moebit_fault_note note;
+    const moebit_fault_model *twin; /* another form of the fault, which gives the same result */
 } candidate;
 
 typedef struct ranking {
@@ -53,12 +56,23 @@ void moebit_note(const moebit_recomputation *run, const char *format, ...)
     va_end(values);
 }
 
+/* A scale that is left out and one that is inverted may both saturate all of h. */
+static bool are_twins(const candidate *a, const candidate *b)
+{
+    const moebit_fault_model *first = a->hypothesis.model, *second = b->hypothesis.model;
+    return a->distance == b->distance && !a->circumstantial && first->steps == second->steps &&
+           first->before && first->before == second->before && !*a->note.description &&
+           strcmp(first->description, second->description) != 0;
+}
+
 static void rank(ranking *list, candidate fresh)
 {
     int at = 0;
     while (at < list->count &&
            strcmp(list->best[at].hypothesis.model->id, fresh.hypothesis.model->id) != 0)
         at++;
+    if (at < list->count && !list->best[at].twin && are_twins(&list->best[at], &fresh))
+        list->best[at].twin = fresh.hypothesis.model;
     if (at < list->count && !(fresh.distance < SAME_DISTANCE * list->best[at].distance))
         return;
     if (at == list->count && list->count < MOEBIT_MAX_CAUSES)
@@ -162,7 +176,8 @@ static void try_models(const moebit_stage_result *result, const worst_token *wor
             noted.note = &note;
             moebit_hypothesis_score score = moebit_score_of(&noted, &hypothesis);
             if (is_nearer(score.distance, limit, baseline))
-                rank(list, (candidate){hypothesis, score.distance, score.circumstantial, note});
+                rank(list,
+                     (candidate){hypothesis, score.distance, score.circumstantial, note, NULL});
         }
 }
 
@@ -265,6 +280,15 @@ static ranking rank_models(const moebit_stage_result *result, const moebit_asses
     return list;
 }
 
+static const char *describe(moebit_judge_state *judge, const candidate *found)
+{
+    const char *own = found->hypothesis.model->description;
+    if (*found->note.description)
+        return moebit_report_text(judge, "%s", found->note.description);
+    return found->twin ? moebit_report_text(judge, "%s, or %s", own, found->twin->description)
+                       : own;
+}
+
 /* Leaves out what would mislead: a part of the error that a fit or one of many forms accounts for
  * by chance, and anything far behind a cause that reproduces the result. */
 static int name_causes(const moebit_stage_result *result, const moebit_assessment *assessment,
@@ -281,6 +305,8 @@ static int name_causes(const moebit_stage_result *result, const moebit_assessmen
         bool outdone = at->circumstantial && !(*first_traits & MOEBIT_FAULT_COSTLY) && count > 0 &&
                        at->distance > 1.5 * causes[0].distance &&
                        (some_right || causes[0].reproduces);
+        outdone |= count > 0 && causes[0].reproduces && !at->circumstantial &&
+                   at->distance > FAR_BEHIND * fmax(causes[0].distance, ROUNDINGS);
         bool behind = count > 0 && reproduces(causes[0].distance, baseline, assessment) &&
                       (!whole || outdone);
         bool part = at->distance < PART * fmin(baseline, 1) &&
@@ -293,8 +319,7 @@ static int name_causes(const moebit_stage_result *result, const moebit_assessmen
         causes[count++] = (moebit_cause){
             at->note.id ? at->note.id : model->id,
             at->note.stage ? at->note.stage : moebit_step_name(first_step(result, model)),
-            *at->note.description ? moebit_report_text(result->judge, "%s", at->note.description)
-                                  : model->description,
+            describe(result->judge, at),
             at->distance,
             whole && !circumstantial,
             circumstantial};

@@ -118,6 +118,23 @@ moebit_tensor moebit_edit_experts(moebit_recomputation *run, const char *name, m
     return moebit_judge_ok(judge) ? old : (moebit_tensor){0};
 }
 
+bool moebit_repeat_first_expert(moebit_recomputation *run, const char *name)
+{
+    if (!run->judge->layer)
+        return false;
+    const moebit_tensor tensor = moebit_edit_wide(run, name);
+    const int64_t count = moebit_count_elements(&tensor);
+    const int64_t width = count / moebit_most(moebit_input(run, "w2").shape[0], 1);
+    float *values = tensor.data;
+    bool changed = false;
+    for (int64_t i = width; values && width > 0 && i < count; i++) {
+        changed |= values[i] != values[i % width];
+        values[i] = values[i % width];
+    }
+    run->reweighted |= changed;
+    return changed;
+}
+
 moebit_tensor moebit_matrix_of(moebit_tensor tensor, int64_t expert)
 {
     moebit_tensor matrix = moebit_tensor_2d(NULL, tensor.dtype, tensor.shape[1], tensor.shape[2]);

@@ -81,6 +81,9 @@ moebit_blocks moebit_edit_operand(moebit_recomputation *run);
 moebit_tensor moebit_edit_experts(moebit_recomputation *run, const char *name, moebit_tensor *fresh,
                                   const bool **used);
 
+/* Gives every expert the first one's part of a float tensor. Whether that changed it. */
+bool moebit_repeat_first_expert(moebit_recomputation *run, const char *name);
+
 /* The stage result's case with the recomputation's routing and numerics, ending at GEMM2. Close it.
  */
 moebit_file *moebit_case_up_to_gemm2(moebit_recomputation *run);

@@ -17,6 +17,25 @@ static bool drop_tail(moebit_recomputation *run)
     return true;
 }
 
+static const char *bias_name(const moebit_recomputation *run)
+{
+    return !run->judge->layer ? "c" : moebit_in_first_half(run) ? "w13_bias" : "w2_bias";
+}
+
+static bool drop_bias(moebit_recomputation *run)
+{
+    const moebit_tensor bias = moebit_edit_wide(run, bias_name(run));
+    if (!bias.data)
+        return false;
+    memset(bias.data, 0, moebit_count_bytes(&bias));
+    return run->reweighted = true;
+}
+
+static bool use_first_experts_bias(moebit_recomputation *run)
+{
+    return moebit_repeat_first_expert(run, bias_name(run));
+}
+
 static float round_to_f16(float sum)
 {
     return moebit_f16_decode(moebit_f16_encode(sum));
@@ -157,7 +176,16 @@ static bool truncate_output(moebit_recomputation *run)
             "partial sums are kept in BF16, in steps of " #step, MOEBIT_FAULT_COSTLY \
     }
 
+#define BIAS(change, text)                                                  \
+    {"G6", MOEBIT_AT(GEMM1), change, NULL, 0, "GEMM1's bias " text, 0},     \
+        {"G6", MOEBIT_AT(GEMM2), change, NULL, 0, "GEMM2's bias " text, 0}, \
+    {                                                                       \
+        "G6", MOEBIT_GEMMS, change, NULL, 0, "each GEMM's bias " text, 0    \
+    }
+
 const moebit_fault_model moebit_gemm_faults[] = {
+    BIAS(drop_bias, "is left out"),
+    BIAS(use_first_experts_bias, "is the first expert's"),
     TAIL(16, "the last 16 of K"),
     TAIL(32, "the last 32 of K"),
     TAIL(64, "the last 64 of K"),

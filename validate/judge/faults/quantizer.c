@@ -247,13 +247,14 @@ static bool spoil(moebit_recomputation *run)
     return changed;
 }
 
-/* Gives the intermediate the format in the model's parameter. */
+/* Gives the tokens or the intermediate the format in the model's parameter. */
 static bool reformat(moebit_recomputation *run)
 {
     moebit_format format = (moebit_format)moebit_parameter_of(run);
     bool plain = moebit_format_key(run, "act_format") == MOEBIT_FORMAT_BF16;
-    /* A stored out.h has the case's format, and would be compared with bytes of another. */
-    if (plain == (format == MOEBIT_FORMAT_BF16) || run->result->last == MOEBIT_STEP_REQUANTIZE)
+    /* A stored out.x or out.h has the case's format, and would meet bytes of another. */
+    if (plain == (format == MOEBIT_FORMAT_BF16) ||
+        (MOEBIT_BIT(run->result->last) & MOEBIT_QUANTIZERS))
         return false;
     moebit_change_key(run, "act_format", moebit_choice_name("format", (int)format));
     moebit_change_key(run, "per_token_scale", NULL);
@@ -262,16 +263,33 @@ static bool reformat(moebit_recomputation *run)
     return run->reweighted = true;
 }
 
+static bool exchange_scale_type(moebit_recomputation *run)
+{
+    if (!run->judge->layer || moebit_format_key(run, "act_format") != MOEBIT_FORMAT_FP8_BLOCK)
+        return false;
+    const bool powers = moebit_numerics_in_force(&run->hypothesis.numerics, "scale_type") ==
+                        MOEBIT_SCALE_TYPE_UE8M0;
+    moebit_note(run, "the block scales of %s are %s, but the case's scale_type is %s",
+                run->hypothesis.model->description, powers ? "fp32" : "powers of two",
+                powers ? "ue8m0" : "f32");
+    return moebit_change_key(run, "scale_type", powers ? "f32" : "ue8m0");
+}
+
 #define FLAW(id, flaw, text, traits)                                            \
     {id, MOEBIT_AT(QUANTIZE), NULL, spoil, flaw, text " (in x)", traits},       \
         {id, MOEBIT_AT(REQUANTIZE), NULL, spoil, flaw, text " (in h)", traits}, \
     {                                                                           \
         id, MOEBIT_QUANTIZERS, NULL, spoil, flaw, text " (in x and h)", traits  \
     }
-#define REFORMAT(format, text)                                                                  \
-    {                                                                                           \
-        "Q6", MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2), reformat, NULL, MOEBIT_FORMAT_##format, \
-            text, MOEBIT_FAULT_FLIPS_CODES                                                      \
+#define TOKENS (MOEBIT_AT(QUANTIZE) | MOEBIT_AT(GEMM1))
+#define INTERMEDIATES (MOEBIT_AT(REQUANTIZE) | MOEBIT_AT(GEMM2))
+#define REFORMAT(steps, format, text)                                                       \
+    {                                                                                       \
+        "Q6", steps, reformat, NULL, MOEBIT_FORMAT_##format, text, MOEBIT_FAULT_FLIPS_CODES \
+    }
+#define SCALE_TYPE(steps, operands)                                                   \
+    {                                                                                 \
+        "B9", steps, exchange_scale_type, NULL, 0, operands, MOEBIT_FAULT_FLIPS_CODES \
     }
 
 const moebit_fault_model moebit_tie_probes[6] = {
@@ -294,9 +312,14 @@ const moebit_fault_model moebit_quantizer_faults[] = {
          MOEBIT_FAULT_FLIPS_CODES),
     FLAW("Q5", SECOND_HALF_AMAX, "a block's amax covers only its second half",
          MOEBIT_FAULT_FLIPS_CODES),
-    REFORMAT(BF16, "h is not quantized"),
-    REFORMAT(NVFP4, "h is quantized to NVFP4"),
-    REFORMAT(MXFP8, "h is quantized to MXFP8"),
+    SCALE_TYPE(MOEBIT_AT(QUANTIZE), "x"),
+    SCALE_TYPE(MOEBIT_AT(REQUANTIZE), "h"),
+    SCALE_TYPE(MOEBIT_QUANTIZERS, "x and h"),
+    REFORMAT(INTERMEDIATES, BF16, "h is not quantized"),
+    REFORMAT(TOKENS, BF16, "x is not quantized"),
+    REFORMAT(TOKENS | INTERMEDIATES, BF16, "neither x nor h is quantized"),
+    REFORMAT(INTERMEDIATES, NVFP4, "h is quantized to NVFP4"),
+    REFORMAT(INTERMEDIATES, MXFP8, "h is quantized to MXFP8"),
     FLAW("Q7", UNSATURATED, "elements do not saturate", MOEBIT_FAULT_FLIPS_CODES),
     FLAW("Q8", DIVIDES_BY_ZERO, "a block of zeros is divided by its scale",
          MOEBIT_FAULT_FLIPS_CODES),

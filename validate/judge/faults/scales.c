@@ -5,7 +5,8 @@
 
 enum {
     GATES,
-    LARGER
+    LARGER,
+    EXCHANGED
 };
 
 /* Some kernels leave GEMM1's sums as they are, and scale them in the activation. */
@@ -28,7 +29,10 @@ static bool share_halves(moebit_recomputation *run)
     for (int64_t i = 0; i < moebit_count_elements(&scales); i += 2) {
         float *pair = (float *)scales.data + i;
         changed |= pair[0] != pair[1];
-        pair[0] = pair[1] = moebit_parameter_of(run) == GATES ? pair[0] : fmaxf(pair[0], pair[1]);
+        const float gate = pair[0], up = pair[1], larger = fmaxf(gate, up);
+        const float used[][2] = {
+            [GATES] = {gate, gate}, [LARGER] = {larger, larger}, [EXCHANGED] = {up, gate}};
+        memcpy(pair, used[(int)moebit_parameter_of(run)], sizeof *used);
     }
     return run->reweighted = changed;
 }
@@ -66,6 +70,28 @@ static bool raise_weight_scale(moebit_recomputation *run)
     return scales_sums(run) &&
            raise_scale(run,
                        run->step == MOEBIT_STEP_GEMM2 ? "w2_global_scale" : "w13_global_scale");
+}
+
+static bool use_first_experts_scale(moebit_recomputation *run)
+{
+    const char *name = run->step == MOEBIT_STEP_GEMM2 ? "w2_global_scale" : "w13_global_scale";
+    return scales_sums(run) && moebit_repeat_first_expert(run, name);
+}
+
+static bool exchange_input_scales(moebit_recomputation *run)
+{
+    static const char *const names[] = {"w13_input_scale", "w2_input_scale"};
+    const bool first = moebit_in_first_half(run);
+    const moebit_tensor other = moebit_input(run, names[first]);
+    const moebit_tensor own = moebit_edit_wide(run, names[!first]);
+    if (!own.data || !other.data)
+        return false;
+    double widest = 0;
+    for (int64_t i = 0; i < moebit_count_elements(&other); i++)
+        widest = fmax(widest, moebit_element_value(&other, i));
+    for (int64_t i = 0; i < moebit_count_elements(&own); i++)
+        ((float *)own.data)[i] = (float)widest;
+    return run->reweighted = true;
 }
 
 static bool raise_both_scales(moebit_recomputation *run)
@@ -167,6 +193,10 @@ static bool requantize_weights(moebit_recomputation *run)
     {                                           \
         id, steps, change, NULL, power, text, 0 \
     }
+#define MISTAKEN(steps, change, parameter, text)                        \
+    {                                                                   \
+        "S10", steps, change, NULL, parameter, text, MOEBIT_FAULT_WHOLE \
+    }
 
 const moebit_fault_model moebit_scale_faults[] = {
     SCALE("S1", SUMS, share_halves, GATES, "the gate's global scale is used for up too"),
@@ -182,12 +212,12 @@ const moebit_fault_model moebit_scale_faults[] = {
     SCALE("S3", MOEBIT_AT(GEMM2), raise_input_scale, 0, "GEMM2's alpha lacks h's global scale"),
     SCALE("S3", MOEBIT_GEMMS, raise_input_scale, 0,
           "both alphas lack the activations' global scales"),
-    SCALE("S4", SUMS, raise_weight_scale, -1, "w13's global scale is inverted"),
-    SCALE("S4", MOEBIT_AT(GEMM2), raise_weight_scale, -1, "w2's global scale is inverted"),
-    SCALE("S4", MOEBIT_GEMMS, raise_weight_scale, -1, "the weights' global scales are inverted"),
     SCALE("S4", SUMS, raise_weight_scale, 0, "w13's global scale is left out"),
     SCALE("S4", MOEBIT_AT(GEMM2), raise_weight_scale, 0, "w2's global scale is left out"),
     SCALE("S4", MOEBIT_GEMMS, raise_weight_scale, 0, "the weights' global scales are left out"),
+    SCALE("S4", SUMS, raise_weight_scale, -1, "w13's global scale is inverted"),
+    SCALE("S4", MOEBIT_AT(GEMM2), raise_weight_scale, -1, "w2's global scale is inverted"),
+    SCALE("S4", MOEBIT_GEMMS, raise_weight_scale, -1, "the weights' global scales are inverted"),
     SCALE("S4", TOKENS, raise_input_scale, -1, "x's global scale is inverted"),
     SCALE("S4", INTERMEDIATES, raise_input_scale, -1, "h's global scale is inverted"),
     SCALE("S4", TOKENS | INTERMEDIATES, raise_both_scales, -1, "every global scale is inverted"),
@@ -198,6 +228,16 @@ const moebit_fault_model moebit_scale_faults[] = {
     SCALE("S5", MOEBIT_AT(GEMM1), invert_zero_scale, 1,
           "an expert's input scale of 0 is inverted, and its terms vanish"),
     SCALE("S5", MOEBIT_AT(GEMM1), invert_zero_scale, 0, "an expert's input scale of 0 is inverted"),
+    /* This moves only the gate's function, so a fault of that comes first. */
+    {"S10", SUMS, share_halves, NULL, EXCHANGED, "the gate's and up's global scales are exchanged",
+     MOEBIT_FAULT_WHOLE | MOEBIT_FAULT_COSTLY},
+    MISTAKEN(SUMS, use_first_experts_scale, 0, "every expert has the first one's w13 global scale"),
+    MISTAKEN(MOEBIT_AT(GEMM2), use_first_experts_scale, 0,
+             "every expert has the first one's w2 global scale"),
+    MISTAKEN(MOEBIT_GEMMS, use_first_experts_scale, 0,
+             "every expert has the first one's global scales"),
+    MISTAKEN(TOKENS | INTERMEDIATES, exchange_input_scales, 0,
+             "x's and h's global scales are exchanged"),
     SCALE("S8", MOEBIT_GEMMS, pack_exponents, 1,
           "fp32 scales are packed as exponent bytes, and their mantissas spill"),
     SCALE("S8", MOEBIT_GEMMS, pack_exponents, 0, "fp32 scales are cut to their exponents"),

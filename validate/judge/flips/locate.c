@@ -35,6 +35,16 @@ static place best_run(const float *shares, int64_t slots, int64_t channels, int6
     return best;
 }
 
+/* Neighbouring columns of w2 overlap, so an error in all channels gives half of them a large share
+ * too. A run is a place only if the other channels have little. */
+static bool stands_out(const float *shares, int64_t slots, int64_t channels, place found)
+{
+    double whole = 0;
+    for (int64_t i = 0; i < slots * channels; i++)
+        whole += found.slot < 0 || i / channels == found.slot ? shares[i] : 0;
+    return found.share > MOST_OF_IT && found.share > (1 + MOST_OF_IT) / 2 * whole;
+}
+
 static void say(const moebit_trace *trace, int64_t route, place found, char *text, size_t size)
 {
     moebit_judge_state *judge = trace->result.judge;
@@ -79,7 +89,7 @@ void moebit_locate(moebit_down *down, int64_t row, const float *error, char *tex
         bool last = count > WIDEST_RUN || 2 * count > channels;
         place found = best_run(shares, slots, channels, last ? channels : count);
         /* One expert is no news if there is no other. */
-        bool says = found.share > MOST_OF_IT && !(last && slots == 1);
+        bool says = stands_out(shares, slots, channels, found) && !(last && slots == 1);
         if (says)
             say(trace, row * slots, found, text, size);
         if (says || last)
