@@ -136,7 +136,7 @@ def test_walkthrough(page, tmp_path):
             assert all(line.removesuffix("...") in printed for line in body.splitlines()), printed
         elif language == "sh":
             for line in body.splitlines():
-                if not line.startswith(("make ", "pip ")):
+                if not line.startswith(("make ", "python3 -m venv ", "pip ")):
                     printed = run("sh", "-c", line, statuses=(stated_status(line),), **here)
         elif saved := re.search(r"Save this as `(.*?)`.*\n\n$", text[: block.start()]):
             (tmp_path / saved[1]).write_text(body, "utf-8")
