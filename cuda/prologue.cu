@@ -117,7 +117,7 @@ static __device__ void quantize_token(const prologue_job &job, float encode, int
     uint8_t *out = job.tokens.data + row * job.tokens.data_stride;
     if constexpr (fp8_block) {
         const float scale = fp8_block_scale(amax);
-        reinterpret_cast<uint2 *>(out)[index] = divided_fp8_codes(x, scale);
+        reinterpret_cast<uint2 *>(out)[index] = divided_fp8_codes(x, scale, amax);
         if (index % lanes == 0)
             static_cast<float *>(job.tokens.scales)[row * job.tokens.scale_stride + index / lanes] =
                 scale;

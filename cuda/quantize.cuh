@@ -121,8 +121,23 @@ template <typename Scale> __device__ inline uint2 fp8_codes(const vector &x, Sca
     return {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
 }
 
-__device__ inline uint2 divided_fp8_codes(const vector &x, float scale)
+/* The compiler's own steps for x / scale, without the test for extreme operands whose branch keeps
+ * divisions from overlapping. An FP8 scale is at least 2^-43, so up to this amax only quotients far
+ * below the least code can be off. The remainder is negated to keep the sign of a zero. */
+constexpr float most_moderate_amax = 0x1p60f;
+
+__device__ inline float moderate_quotient(float x, float scale)
 {
+    const float rough = moebit_rcp_approx(scale);
+    const float reciprocal = fmaf(rough, fmaf(-scale, rough, 1), rough);
+    const float quotient = x * reciprocal;
+    return fmaf(-fmaf(scale, quotient, -x), reciprocal, quotient);
+}
+
+__device__ inline uint2 divided_fp8_codes(const vector &x, float scale, float amax)
+{
+    if (amax <= most_moderate_amax)
+        return fp8_codes(x, [&](float value) { return moderate_quotient(value, scale); });
     return fp8_codes(x, [&](float value) { return value / scale; });
 }
 

@@ -10,17 +10,18 @@ namespace moebit
 {
 
 struct fp8_row {
-    float scale;
+    float scale, row_amax;
 
     __device__ __forceinline__ fp8_row(const moebit_quantize_job &job, float amax)
-        : scale(moebit_fp8_token_scale(amax, job.amax_limit))
+        : scale(moebit_fp8_token_scale(amax, job.amax_limit)), row_amax(amax)
     {
     }
 
     __device__ __forceinline__ void store(bool inside, uint8_t *row, int index,
                                           const vector &x) const
     {
-        store_if(inside, reinterpret_cast<uint2 *>(row) + index, divided_fp8_codes(x, scale));
+        store_if(inside, reinterpret_cast<uint2 *>(row) + index,
+                 divided_fp8_codes(x, scale, row_amax));
     }
 };
 

@@ -66,6 +66,14 @@ __device__ inline uint4 *vector_at(moebit_view view, int64_t row, int64_t index)
 }
 
 /* Predicated stores. The compiler would branch around the work that makes the value instead. */
+__device__ inline void store_if(bool wanted, uint16_t *to, uint16_t value)
+{
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.b16 [%1], %2;\n}" ::
+            "r"(int{wanted}),
+        "l"(to), "h"(value));
+}
+
 __device__ inline void store_if(bool wanted, uint32_t *to, uint32_t value)
 {
     asm volatile(

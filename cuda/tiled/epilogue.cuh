@@ -235,14 +235,15 @@ __device__ __forceinline__ void requantize_fp8_block(const experts_job &job, flo
             const uint16_t codes =
                 clamped_fp8_codes(scaled(h.at[0][0][i], factor), scaled(h.at[0][1][i], factor));
             const int row = h.row(i);
-            if (row >= 0)
-                out[uint64_t{static_cast<unsigned>(row)} * (depth / 2)] = codes;
+            store_if(row >= 0, out + uint64_t{static_cast<unsigned>(row)} * (depth / 2), codes);
         }
     };
-    if (own.divides)
-        store([](float x, float factor) { return x / factor; });
-    else
+    if (job.requantize.recipe == MOEBIT_RECIPE_VLLM_TRITON)
         store([](float x, float factor) { return x * factor; });
+    else if (__all_sync(all_lanes, amax <= most_moderate_amax))
+        store([](float x, float factor) { return moderate_quotient(x, factor); });
+    else
+        store([](float x, float factor) { return x / factor; });
 }
 
 template <int count>
@@ -253,10 +254,9 @@ __device__ __forceinline__ void requantize_fp8_tensor(const experts_job &job, fl
     const unsigned pairs = static_cast<unsigned>(job.phases[1].depth) / 2;
 #pragma unroll
     for (int i = 0; i < count; i++) {
-        const uint32_t codes = clamped_fp8_codes(h.at[0][0][i] * encode, h.at[0][1][i] * encode);
+        const uint16_t codes = clamped_fp8_codes(h.at[0][0][i] * encode, h.at[0][1][i] * encode);
         const int row = h.row(i);
-        if (row >= 0)
-            out[uint64_t{static_cast<unsigned>(row)} * pairs] = static_cast<uint16_t>(codes);
+        store_if(row >= 0, out + uint64_t{static_cast<unsigned>(row)} * pairs, codes);
     }
 }
 
