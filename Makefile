@@ -6,11 +6,12 @@
 #   make test-python      test the Python package
 #   make test-vllm        test under the real vLLM, in an environment of its own
 #   make test-sanitizers  test a build by Clang under ASan and UBSan, with no CUDA, MPI or OpenMP
+#   make test-threads     test the CPU backend under ThreadSanitizer
 #   make test-memcheck    test under Valgrind
 #   make test-aarch64     test a build for AArch64 under QEMU
 #   make lint             clang-format, clang-tidy, ruff and mypy
 #   make fuzz             run each libFuzzer target under ASan and UBSan
-#   make record           store the hashes of results and the binary interface anew
+#   make record           store the hashes of results and the lists of public names anew
 #   make packages         install the system packages of all these
 #   make clean            remove what was compiled
 
@@ -31,6 +32,7 @@ TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev loca
   python3 qemu-user zlib1g-dev
 LINT_PACKAGES = $(TEST_PACKAGES) clang-format clang-tidy libomp-dev python3-venv
 CLANG_PACKAGES = $(TEST_PACKAGES) clang libclang-rt-dev
+THREAD_PACKAGES = $(CLANG_PACKAGES) libomp-dev
 AARCH64_PACKAGES = $(TEST_PACKAGES) gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 AARCH64_LIBRARIES = libjansson-dev libjansson4 libcmocka-dev libcmocka0 libmpfr-dev libmpfr6 \
   libgmp-dev libgmp10
@@ -44,15 +46,15 @@ LINT_ENV = $(abspath $(BUILD))/lint-env
 INSTALL = @sh scripts/install-packages.sh
 # Each takes a build folder. Configuring every time finds the packages that were installed since
 # the last time. Ninja keeps all cores busy across targets, where Make waits for each to end.
-configure = $(shell command -v ninja >/dev/null && echo CMAKE_GENERATOR=Ninja) \
+configure = env $$(command -v ninja >/dev/null && echo CMAKE_GENERATOR=Ninja) \
   cmake -S . -B "$(1)" $(CMAKE_FLAGS)
 compile = MAKEFLAGS=-s cmake --build "$(1)" --parallel $(JOBS)
 # Threads that spin while they wait would starve the tests that run beside them.
 ctest = OMP_WAIT_POLICY=passive ctest --test-dir "$(1)" --parallel $(JOBS) --output-on-failure \
   --no-tests=error
 
-.PHONY: all test demo test-python test-vllm test-sanitizers test-memcheck test-aarch64 lint fuzz record \
-  packages clean
+.PHONY: all test demo test-python test-vllm test-sanitizers test-threads test-memcheck test-aarch64 \
+  lint fuzz record packages clean
 .NOTPARALLEL:
 
 all:
@@ -90,6 +92,16 @@ test-sanitizers:
 	$(call compile,$(BUILD)-sanitizers)
 	$(call ctest,$(BUILD)-sanitizers) $(SANITIZER_TESTS) $(CTEST_FLAGS)
 
+# The sanitizer cannot see libgomp's barriers. Clang's libomp loads Archer, which tells it of them.
+test-threads:
+	$(INSTALL) $(THREAD_PACKAGES)
+	$(call configure,$(BUILD)-threads) $(BARE_CLANG) -DMOEBIT_TOOLS=OFF -DMOEBIT_OPENMP=ON \
+	  -DCMAKE_REQUIRE_FIND_PACKAGE_OpenMP=ON \
+	  -DCMAKE_C_FLAGS="-O1 -g1 -fsanitize=thread -DMOEBIT_EXPOSE_RACES"
+	$(call compile,$(BUILD)-threads) --target $(addprefix test_cpu_,context gemm layer nvfp4 packed stages)
+	export TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/cpu/tsan.supp'"; \
+	  $(call ctest,$(BUILD)-threads) -R '^cpu_' $(CTEST_FLAGS)
+
 # CTest passes a test in which Valgrind finds something, so the logs must be empty too.
 test-memcheck:
 	$(INSTALL) $(TEST_PACKAGES) valgrind
@@ -125,12 +137,13 @@ fuzz:
 record:
 	$(INSTALL) $(TEST_PACKAGES)
 	$(call configure,$(BUILD))
-	$(call compile,$(BUILD)) --target record
+	$(call compile,$(BUILD)) --target record moebit_cli
+	MOEBIT_RECORD=1 sh python/tests/run.sh "$(BUILD)" tests/frozen
 
 packages:
-	$(INSTALL) $(sort $(LINT_PACKAGES) $(CLANG_PACKAGES) $(AARCH64_PACKAGES)) valgrind
+	$(INSTALL) $(sort $(LINT_PACKAGES) $(THREAD_PACKAGES) $(AARCH64_PACKAGES)) valgrind
 
 clean:
-	for build in "$(BUILD)" "$(BUILD)-sanitizers" "$(BUILD)-aarch64" "$(BUILD)-fuzz"; do \
+	for build in "$(BUILD)" $(foreach kind,sanitizers threads aarch64 fuzz,"$(BUILD)-$(kind)"); do \
 	  if [ -f "$$build/CMakeCache.txt" ]; then $(call compile,$$build) --target clean; fi; \
 	done

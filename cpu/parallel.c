@@ -8,6 +8,13 @@
 #include <omp.h>
 #include <pthread.h>
 
+/* On a busy machine one thread may take every task, and ThreadSanitizer would see no race. */
+#ifdef MOEBIT_EXPOSE_RACES
+#define SCHEDULE static, 1
+#else
+#define SCHEDULE dynamic
+#endif
+
 /* OpenMP's workers do not survive fork(), and a child that asks for them waits for ever. The
  * handler is set on loading, because another library may be the one that started them. */
 static bool forked;
@@ -53,7 +60,7 @@ void moebit_cpu_parallel(const moebit_context *context, int64_t count, moebit_cp
         {
             moebit_fp_state saved;
             moebit_fp_enter(&saved);
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for schedule(SCHEDULE) nowait
             for (int64_t index = 0; index < count; index++)
                 if (goes_on(&stopped, omp_get_thread_num()))
                     task(work, index, omp_get_thread_num());

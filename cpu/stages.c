@@ -5,8 +5,12 @@
 #include "ref/quantize.h"
 #include "ref/ref.h"
 
+#ifdef MOEBIT_EXPOSE_RACES
+#define TASK_ELEMENTS 128 /* so that threads share the tests' small inputs too */
+#else
 #define TASK_ELEMENTS 16384 /* a few microseconds; a multiple of every format's block */
-#define TASK_TOKENS 8       /* of routing */
+#endif
+#define TASK_TOKENS 8 /* of routing */
 
 /* A task is some whole rows, or one of the pieces of a long row. */
 typedef struct spans {

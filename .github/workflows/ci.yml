@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        step: [lint, test, python, vllm, sanitizers, memcheck, aarch64]
+        step: [lint, test, python, vllm, sanitizers, threads, memcheck, aarch64]
     runs-on: ubuntu-latest
     container: debian:12 # its clang-format and clang-tidy are version 14, which the linters expect
     timeout-minutes: 60

@@ -35,6 +35,11 @@ static moebit_status call_finalize(moebit_context *backend, const void *argument
     return moebit_finalize(backend, arguments);
 }
 
+static moebit_status call_route(moebit_context *backend, const void *arguments)
+{
+    return moebit_route(backend, arguments);
+}
+
 static moebit_tensor input(moebit_dtype dtype, int64_t rows, int64_t cols, int kind)
 {
     return fenced(sample(new_matrix(dtype, rows, cols), (sample_kind)kind));
@@ -213,9 +218,22 @@ TEST(every_finalize_variant)
     }
 }
 
+TEST(tokens_that_several_threads_route)
+{
+    moebit_route_args args;
+    moebit_route_defaults(&args, sizeof args);
+    args.top_k = 4;
+    args.logits = fenced(normal(new_matrix(MOEBIT_DTYPE_F32, 50, 32), 1));
+    args.topk_ids = new_matrix(MOEBIT_DTYPE_I32, 50, 4);
+    args.topk_weights = new_matrix(MOEBIT_DTYPE_F32, 50, 4);
+    assert_all_agree(call_route, &args,
+                     (moebit_tensor *[]){&args.topk_ids, &args.topk_weights, NULL});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(tokens_that_several_threads_route),
         cmocka_unit_test(functions_over_all_exponents),
         cmocka_unit_test(every_recipe),
         cmocka_unit_test(quantizers_stop_at_the_end_of_a_row),
