@@ -164,11 +164,9 @@ static void describe_method(const moebit_route_plan *plan, moebit_route_job *job
 {
     const moebit_route_args *args = &plan->args;
     moebit_routing_method method = args->method;
-    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE) {
-        job->normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST;
-        if (plan->numerics.naive_softmax == MOEBIT_NAIVE_SOFTMAX_CHOSEN)
-            method = MOEBIT_ROUTING_RENORMALIZE;
-    }
+    if (method == MOEBIT_ROUTING_RENORMALIZE_NAIVE &&
+        plan->numerics.naive_softmax == MOEBIT_NAIVE_SOFTMAX_CHOSEN)
+        method = MOEBIT_ROUTING_RENORMALIZE;
     const moebit_method_traits traits = moebit_method_traits_of(method);
     job->score = traits.score;
     job->weight_rule = traits.weight_rule;

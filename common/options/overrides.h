@@ -99,9 +99,7 @@ static inline moebit_option_mask moebit_options_of_router(const moebit_numerics 
     return IF(true, weights_type) | IF(sigmoid, router_sigmoid) | IF(softmax, router_exp) |
            IF(softmax, softmax) | IF(naive, naive_softmax) | IF(scored || biased, score_type) |
            IF(biased, bias_type) | IF(sums, sum_order) |
-           IF(sums && rule == MOEBIT_WEIGHT_NORMALIZED &&
-                  (!naive || numerics->normalize == MOEBIT_NORMALIZE_DIVIDE_FIRST),
-              normalize) |
+           IF(sums && rule == MOEBIT_WEIGHT_NORMALIZED, normalize) |
            IF(softmax || sums || (sigmoid && MAY_BE(router_sigmoid, MOEBIT_ROUTER_SIGMOID_EXP)),
               division) |
            IF(args->gate_weight.dtype != MOEBIT_DTYPE_NONE, accumulate) |

@@ -46,10 +46,15 @@ static const moebit_preset_block hopper = {.title = "moebit on Hopper", .bases =
 
 /* Not a preset. All kernels but TRT-LLM-gen take routing from their caller, modelled on vLLM. */
 static const moebit_preset_block vllm_routing = {RULES(
+    {{.methods = METHOD(DEEPSEEK_V3), .grouped = true}, {.normalize = MOEBIT_NORMALIZE_SCALE_FIRST}},
+    {{.methods = METHOD(DEEPSEEK_V3)}, {.sum_order = MOEBIT_SUM_ORDER_BUTTERFLY}},
+    /* DeepSeek-V2's groups have no bias, so vLLM leaves them to PyTorch. */
+    {{.methods = METHOD(GROUPED_TOPK), .grouped = true},
+     {.normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST}},
     ALWAYS(.router_exp = MOEBIT_ACCURACY_EXACT,
            .division = MOEBIT_ACCURACY_EXACT,
            .softmax = MOEBIT_SOFTMAX_RECIPROCAL,
-           .normalize = MOEBIT_NORMALIZE_DIVIDE_FIRST,
+           .normalize = MOEBIT_NORMALIZE_FACTOR_FIRST,
            .sum_order = MOEBIT_SUM_ORDER_SLOT))};
 
 static const moebit_preset_block trtllm = {

@@ -101,7 +101,7 @@ TEST(every_method_and_option_matches_the_oracle)
 
 #define FAST "router_exp=approx division=approx router_sigmoid=exp "
 #define TRTLLM FAST "router_sigmoid=tanh_approx naive_softmax=chosen weights_type=bf16 "
-#define VLLM "router_sigmoid=exp softmax=reciprocal normalize=divide_first sum_order=slot"
+#define VLLM "router_sigmoid=exp softmax=reciprocal normalize=factor_first sum_order=slot "
 
 TEST(presets_choose_the_documented_arithmetic)
 {
@@ -116,8 +116,14 @@ TEST(presets_choose_the_documented_arithmetic)
                               grouped     ? TRTLLM "bias_type=bf16"
                               : on_logits ? TRTLLM "router_sigmoid=exp"
                                           : TRTLLM);
-        assert_matches_oracle(args, "cutedsl", VLLM);
-        assert_matches_oracle(args, "cutlass", VLLM);
+        const char *vllm = VLLM;
+        if (args.method == MOEBIT_ROUTING_DEEPSEEK_V3)
+            vllm = grouped ? VLLM "sum_order=butterfly normalize=scale_first"
+                           : VLLM "sum_order=butterfly";
+        if (args.method == MOEBIT_ROUTING_GROUPED_TOPK && args.n_group > 1)
+            vllm = VLLM "normalize=divide_first";
+        assert_matches_oracle(args, "cutedsl", vllm);
+        assert_matches_oracle(args, "cutlass", vllm);
     }
 }
 

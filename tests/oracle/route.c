@@ -153,7 +153,7 @@ static float weight_of(const moebit_route_args *args, moebit_routing_method meth
     case MOEBIT_ROUTING_TOPK_SIGMOID:
         return sigmoid(n, s);
     case MOEBIT_ROUTING_RENORMALIZE_NAIVE:
-        return divide(n, s, sum);
+        return normalized(n, MOEBIT_NORMALIZE_DIVIDE_FIRST, s, sum, 1);
     case MOEBIT_ROUTING_SIGMOID_RENORM:
         return args->renormalize ? divide(n, s, fmaxf(sum, 1e-20f)) : s;
     case MOEBIT_ROUTING_DEEPSEEK_V3:

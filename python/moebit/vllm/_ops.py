@@ -204,6 +204,9 @@ def _(scores: Tensor, *given: Any) -> tuple[Tensor, Tensor]:
     groups, kept, top_k, renormalize, factor, bias, sigmoid, *padding = given
     options = {"n_group": groups, "topk_group": kept, "scoring": "sigmoid" if sigmoid else "none"}
     options |= {"renormalize": renormalize, "routed_scaling_factor": factor}
+    if renormalize:
+        order = "scale_first" if groups > 1 else "factor_first"
+        options["numerics"] = f"{NUMERICS} sum_order=butterfly normalize={order}"
     padded = padding[0] if padding else None
     weights, ids = _route(scores, top_k, padded, routing_bias=bias, **options)
     # An expert whose logit is not finite comes last, whatever its bias, and has no weight.
