@@ -156,8 +156,13 @@ def _validate(options: argparse.Namespace) -> int:
     folder: Path = options.output
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
+    # vLLM declines nearly half of the whole sweep, which would bury the findings.
+    brief = options.library == "vllm" and not (
+        options.checkpoint or options.only or options.backend
+    )
     for row in made:
-        print(json.dumps(row.as_json()) if options.json else row, flush=True)
+        if options.json or not (brief and row.verdict == "skipped"):
+            print(json.dumps(row.as_json()) if options.json else row, flush=True)
         rows.append(row)
 
     counts = Counter(row.verdict for row in rows)

@@ -20,8 +20,10 @@ def run(tmp_path, *arguments):
     return status, json.loads((tmp_path / "report/report.json").read_text())["results"]
 
 
-def test_the_sweep_finds_the_faults_of_vllm_and_nothing_else(tmp_path):
+def test_the_sweep_finds_the_faults_of_vllm_and_nothing_else(tmp_path, capsys):
     status, rows = run(tmp_path)
+    table = capsys.readouterr().out
+    assert "wrong " in table and "skipped " not in table
     assert status == 1
     failed = {
         (row["case"], row["function"]): row
