@@ -40,6 +40,28 @@ def test_correct_styles_pass_and_uncatalogued_faults_do_not(torch, tokens):
     assert faulty["wrong"] >= (0.98 if tokens == 16 else 0.9) * faulty.total()
 
 
+@pytest.mark.parametrize("form", ["fp8_block", "fp8_token"])
+def test_outliers_do_not_make_a_bf16_reference_wrong(torch, form):
+    from torch_layer import STYLES, Layer
+
+    for seed in range(6):
+        case = moebit.Case.generate(
+            "moe", format=form, data="outliers", shape="384,256,4,3", tokens=5, seed=seed
+        )
+        judgement = case.with_results({"y": Layer(case.to_torch())(STYLES["bfloat16"])}).judge()
+        assert judgement.verdict != "wrong", f"seed {seed}: {judgement}"
+
+
+def test_outliers_that_cancel_in_a_sum_do_not_make_a_reference_wrong(torch):
+    from torch_layer import STYLES, Layer
+
+    case = moebit.Case.generate(
+        "moe", format="fp8_token", data="outliers", shape="384,128,8,2", tokens=9, seed=146
+    )
+    y = Layer(case.to_torch())(STYLES["bfloat16 operands"])
+    assert case.with_results({"y": y}).judge().verdict == "consistent"
+
+
 def test_one_token_of_a_bf16_reference_gets_no_cause_by_chance(torch):
     from torch_layer import STYLES, Layer
 

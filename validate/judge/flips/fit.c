@@ -76,13 +76,9 @@ static float energies_of(const sampler *state, const moebit_doubt *doubt, int sc
     return least;
 }
 
-static bool choose_code(sampler *state, moebit_doubt *doubt, int scale, float along)
+static bool make_choice(sampler *state, moebit_doubt *doubt, float change, float cost)
 {
-    float energies[MOEBIT_CODES];
-    energies_of(state, doubt, scale, along, energies);
-    int code = draw(state, energies, MOEBIT_CODES);
-    float change = doubt->changes[scale][code];
-    doubt->cost = doubt->costs[scale][code];
+    doubt->cost = cost;
     float step = change - doubt->change, *error = state->error;
     if (step == 0)
         return false;
@@ -93,7 +89,44 @@ static bool choose_code(sampler *state, moebit_doubt *doubt, int scale, float al
     return true;
 }
 
-/* A block's directions are nearly orthogonal, so its scale is chosen from their projections. */
+static bool choose_code(sampler *state, moebit_doubt *doubt, int scale, float along)
+{
+    float energies[MOEBIT_CODES];
+    energies_of(state, doubt, scale, along, energies);
+    int code = draw(state, energies, MOEBIT_CODES);
+    return make_choice(state, doubt, doubt->changes[scale][code], doubt->costs[scale][code]);
+}
+
+static float block_energy(const sampler *state, const moebit_doubt *block, int scale)
+{
+    float energy = block->scale_costs[scale] +
+                   moebit_dot_floats(state->error, state->error, state->cols) / 2 / state->variance;
+    for (int32_t i = 0; i < block->group; i++)
+        energy += block[i].cost;
+    return energy;
+}
+
+/* Moves all of a block's elements at once. Outliers in w2 make their directions parallel, so that
+ * many mend the same error; the move is then taken back. */
+static void try_scale(sampler *state, moebit_doubt *block, int scale, const float *along)
+{
+    float changes[MOEBIT_MOST_SHARING], costs[MOEBIT_MOST_SHARING];
+    const int32_t count = block->group;
+    float energies[2] = {block_energy(state, block, block->scale)};
+    for (int32_t i = 0; i < count; i++) {
+        changes[i] = block[i].change, costs[i] = block[i].cost;
+        choose_code(state, &block[i], scale, along[i]);
+    }
+    for (int32_t i = 0; i < count; i++)
+        choose_code(state, &block[i], scale, projection(state, &block[i]));
+    energies[1] = block_energy(state, block, scale);
+    if (draw(state, energies, 2))
+        block->scale = scale;
+    for (int32_t i = 0; block->scale != scale && i < count; i++)
+        make_choice(state, &block[i], changes[i], costs[i]);
+}
+
+/* A block's directions are mostly near orthogonal, so their projections propose its scale. */
 static void choose_block(sampler *state, moebit_doubt *block)
 {
     float along[MOEBIT_MOST_SHARING], energies[MOEBIT_BLOCK_SCALES], unused[MOEBIT_CODES];
@@ -107,12 +140,14 @@ static void choose_block(sampler *state, moebit_doubt *block)
             energies[scales] += energies_of(state, &block[i], scales, along[i], unused);
     }
     int scale = scales > 1 ? draw(state, energies, scales) : 0;
+    if (scale != block->scale) {
+        try_scale(state, block, scale, along);
+        return;
+    }
     bool stale = false;
     for (int32_t i = 0; i < count; i++)
         stale |=
-            choose_code(state, &block[i], scale,
-                        stale && scale == block->scale ? projection(state, &block[i]) : along[i]);
-    block->scale = scale;
+            choose_code(state, &block[i], scale, stale ? projection(state, &block[i]) : along[i]);
 }
 
 static float sweep(sampler *state, moebit_doubt *doubts, int64_t count)

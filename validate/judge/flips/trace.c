@@ -12,8 +12,8 @@
 #define SUM_SPREAD 0.0033f
 #define ACTIVATION_SPREAD 0.003f
 #define ROUNDED_SUM_SPREAD 0.006f /* with tokens that were computed, whose smallest flips stay */
-#define SIGN_DRAWS 3
-#define STRIDE 3.0f /* spreads, over which the activation's slope is taken */
+#define SIGN_DRAWS 9 /* two outliers that cancel escape all of them once in 500 times */
+#define STRIDE 3.0f  /* spreads, over which the activation's slope is taken */
 #define SCALE_LEVELS 9
 #define SCALE_LEVEL 0.5f /* spreads */
 #define SCATTERED_DRAWS 8
