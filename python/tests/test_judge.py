@@ -52,13 +52,20 @@ def test_outliers_do_not_make_a_bf16_reference_wrong(torch, form):
         assert judgement.verdict != "wrong", f"seed {seed}: {judgement}"
 
 
-def test_outliers_that_cancel_in_a_sum_do_not_make_a_reference_wrong(torch):
+@pytest.mark.parametrize(
+    ("form", "shape", "tokens", "seed", "style"),
+    [
+        ("fp8_token", "384,128,8,2", 9, 146, "bfloat16 operands"),  # two outliers cancel in a sum
+        ("fp8_block", "640,256,4,1", 9, 335, "softmax of all"),  # a scale moves, and no code
+        ("fp8_block", "128,128,4,2", 3, 364, "bfloat16"),  # as many doubts as columns
+    ],
+)
+def test_rare_outliers_leave_a_reference_consistent(torch, form, shape, tokens, seed, style):
     from torch_layer import STYLES, Layer
 
-    case = moebit.Case.generate(
-        "moe", format="fp8_token", data="outliers", shape="384,128,8,2", tokens=9, seed=146
-    )
-    y = Layer(case.to_torch())(STYLES["bfloat16 operands"])
+    inputs = {"shape": shape, "tokens": tokens, "seed": seed}
+    case = moebit.Case.generate("moe", format=form, data="outliers", **inputs)
+    y = Layer(case.to_torch())(STYLES[style])
     assert case.with_results({"y": y}).judge().verdict == "consistent"
 
 

@@ -10,8 +10,9 @@
 
 #define LANES 32
 #define MOST_SWEEPS 60
-#define PATIENCE 4     /* sweeps without progress */
-#define PROGRESS 0.97f /* of the squared error */
+#define PATIENCE 4       /* sweeps without progress */
+#define PROGRESS 0.97f   /* of the squared error */
+#define COLS_FOR_EACH 24 /* of a block's doubts, for their directions to be nearly orthogonal */
 #define LEAST_VARIANCE 1e-12f
 
 float moebit_dot_floats(const float *a, const float *b, int64_t count)
@@ -106,8 +107,8 @@ static float block_energy(const sampler *state, const moebit_doubt *block, int s
     return energy;
 }
 
-/* Moves all of a block's elements at once. Outliers in w2 make their directions parallel, so that
- * many mend the same error; the move is then taken back. */
+/* Moves all of a block's elements at once, to the codes that `along` suggests or else to the
+ * nearest ones. The move is taken back if it does not pay. */
 static void try_scale(sampler *state, moebit_doubt *block, int scale, const float *along)
 {
     float changes[MOEBIT_MOST_SHARING], costs[MOEBIT_MOST_SHARING];
@@ -115,7 +116,10 @@ static void try_scale(sampler *state, moebit_doubt *block, int scale, const floa
     float energies[2] = {block_energy(state, block, block->scale)};
     for (int32_t i = 0; i < count; i++) {
         changes[i] = block[i].change, costs[i] = block[i].cost;
-        choose_code(state, &block[i], scale, along[i]);
+        if (along)
+            choose_code(state, &block[i], scale, along[i]);
+        else
+            make_choice(state, &block[i], block[i].changes[scale][0], 0);
     }
     for (int32_t i = 0; i < count; i++)
         choose_code(state, &block[i], scale, projection(state, &block[i]));
@@ -126,20 +130,27 @@ static void try_scale(sampler *state, moebit_doubt *block, int scale, const floa
         make_choice(state, &block[i], changes[i], costs[i]);
 }
 
-/* A block's directions are mostly near orthogonal, so their projections propose its scale. */
+/* Where a block's directions are nearly orthogonal, their projections propose its scale. Otherwise
+ * many elements would mend the same error, so each scale is tried. */
 static void choose_block(sampler *state, moebit_doubt *block)
 {
     float along[MOEBIT_MOST_SHARING], energies[MOEBIT_BLOCK_SCALES], unused[MOEBIT_CODES];
     const int32_t count = block->group;
+    int scales = 1;
+    while (scales < MOEBIT_BLOCK_SCALES && isfinite(block->scale_costs[scales]))
+        scales++;
+    const bool orthogonal = (int64_t)count * COLS_FOR_EACH <= state->cols;
+    for (int scale = 0; !orthogonal && scale < scales; scale++)
+        if (scale != block->scale)
+            try_scale(state, block, scale, NULL);
     for (int32_t i = 0; i < count; i++)
         along[i] = projection(state, &block[i]);
-    int scales = 0;
-    for (; scales < MOEBIT_BLOCK_SCALES && isfinite(block->scale_costs[scales]); scales++) {
-        energies[scales] = block->scale_costs[scales];
+    for (int scale = 0; scale < scales; scale++) {
+        energies[scale] = block->scale_costs[scale];
         for (int32_t i = 0; i < count; i++)
-            energies[scales] += energies_of(state, &block[i], scales, along[i], unused);
+            energies[scale] += energies_of(state, &block[i], scale, along[i], unused);
     }
-    int scale = scales > 1 ? draw(state, energies, scales) : 0;
+    const int scale = scales > 1 ? draw(state, energies, scales) : 0;
     if (scale != block->scale) {
         try_scale(state, block, scale, along);
         return;
