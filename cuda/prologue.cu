@@ -241,7 +241,7 @@ bool has_fused_quantizer(const moebit_context *context, const moebit_quantize_jo
     if (method == gemm_method::fp8 && format == MOEBIT_FORMAT_FP8_TOKEN)
         return job.recipe == MOEBIT_RECIPE_VLLM || job.recipe == MOEBIT_RECIPE_FLASHINFER;
     if (method == gemm_method::fp8)
-        return format == MOEBIT_FORMAT_FP8_TENSOR ||
+        return (format == MOEBIT_FORMAT_FP8_TENSOR && job.recipe != MOEBIT_RECIPE_TORCHAO) ||
                (format == MOEBIT_FORMAT_FP8_BLOCK && job.recipe == MOEBIT_RECIPE_VLLM &&
                 job.scale_type == MOEBIT_SCALE_TYPE_F32);
     const bool paired =

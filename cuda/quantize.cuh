@@ -110,7 +110,8 @@ __device__ inline uint4 wide_vector(const vector &x, float amax, float encode, f
 /* The vllm recipes of FP8, whose scales are fp32. */
 __device__ inline float fp8_block_scale(float amax)
 {
-    return moebit_fp8_block_scale(MOEBIT_RECIPE_VLLM, MOEBIT_SCALE_TYPE_F32, amax);
+    return moebit_fp8_block_scale(MOEBIT_RECIPE_VLLM, MOEBIT_SCALE_TYPE_F32, MOEBIT_DTYPE_F32,
+                                  amax);
 }
 
 template <typename Scale> __device__ inline uint2 fp8_codes(const vector &x, Scale scale)

@@ -13,7 +13,8 @@ struct fp8_row {
     float scale, row_amax;
 
     __device__ __forceinline__ fp8_row(const moebit_quantize_job &job, float amax)
-        : scale(moebit_fp8_token_scale(amax, job.amax_limit)), row_amax(amax)
+        : scale(moebit_fp8_token_scale(MOEBIT_RECIPE_VLLM, MOEBIT_DTYPE_F32, amax, job.amax_limit)),
+          row_amax(amax)
     {
     }
 

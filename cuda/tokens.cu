@@ -137,16 +137,19 @@ static __device__ __forceinline__ coded_vector code_fp8(const moebit_quantize_jo
                                                         const vector &x, float amax)
 {
     constexpr int block_lanes = MOEBIT_FP8_BLOCK / vector_size;
-    moebit_fp8_encoding encoding = {global.encode, false, false, true};
+    moebit_fp8_encoding encoding =
+        moebit_fp8_tensor_encoding(job.recipe, global.encode, global.decode);
     if (job.out.format == MOEBIT_FORMAT_FP8_TOKEN) {
         amax = largest_of_row(amax);
-        const float scale = moebit_fp8_token_scale(amax, job.amax_limit);
+        const float scale =
+            moebit_fp8_token_scale(job.recipe, job.source.x.dtype, amax, job.amax_limit);
         encoding = moebit_fp8_encoding_of(job.recipe, job.scale_type, amax, scale);
         if (at.inside && at.index == 0)
             job.token_scale[at.row] = scale;
     } else if (job.out.format == MOEBIT_FORMAT_FP8_BLOCK) {
         amax = largest_of_lanes<block_lanes>(fmaxf(amax, 0));
-        const float scale = moebit_fp8_block_scale(job.recipe, job.scale_type, amax);
+        const float scale =
+            moebit_fp8_block_scale(job.recipe, job.scale_type, job.source.x.dtype, amax);
         encoding = moebit_fp8_encoding_of(job.recipe, job.scale_type, amax, scale);
         if (at.inside && at.index % block_lanes == 0)
             static_cast<float *>(

@@ -49,7 +49,7 @@ MOEBIT_INLINE moebit_global_scale moebit_quantize_global(const moebit_quantize_j
         global.encode = job->encode ? job->encode[at] : 1 / job->decode[at];
         global.decode = job->decode ? job->decode[at] : 1 / job->encode[at];
     } else if (moebit_scaling_of(job->out.format) == MOEBIT_SCALING_TENSOR) {
-        global.decode = job->amax[0] / MOEBIT_E4M3_MAX;
+        global.decode = moebit_fp8_tensor_scale(job->recipe, job->source.x.dtype, job->amax[0]);
         global.encode = 1 / global.decode;
     } else if (job->amax) {
         return moebit_nvfp4_tensor_scale(job->recipe, job->amax[0], job->source.x.dtype);
@@ -98,15 +98,33 @@ MOEBIT_INLINE void moebit_quantize_block_scaled(const moebit_quantize_job *job, 
         memcpy(data + unit * count, codes, MOEBIT_MX_BLOCK);
 }
 
+MOEBIT_INLINE moebit_fp8_encoding moebit_quantize_tensor_encoding(const moebit_quantize_job *job,
+                                                                  int64_t row, bool live)
+{
+    moebit_global_scale global = {0, 0, 0};
+    if (live)
+        global = moebit_quantize_global(job, row);
+    return moebit_fp8_tensor_encoding(job->recipe, global.encode, global.decode);
+}
+
+/* Of a row or a block. */
+MOEBIT_INLINE float moebit_quantize_fp8_scale(const moebit_quantize_job *job, float amax)
+{
+    const moebit_dtype dtype = job->source.x.dtype;
+    return moebit_has_row_scales(job->out.format)
+               ? moebit_fp8_token_scale(job->recipe, dtype, amax, job->amax_limit)
+               : moebit_fp8_block_scale(job->recipe, job->scale_type, dtype, amax);
+}
+
 MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t first,
                                        int count, const float *x, bool live)
 {
     const moebit_operand *out = &job->out;
     uint8_t *data = count > 0 ? out->data + row * out->data_stride + first : NULL;
     if (moebit_scaling_of(out->format) == MOEBIT_SCALING_TENSOR) {
-        const float encode = live ? moebit_quantize_global(job, row).encode : 0.0f;
+        const moebit_fp8_encoding encoding = moebit_quantize_tensor_encoding(job, row, live);
         for (int i = 0; i < count; i++)
-            data[i] = moebit_e4m3_clamped(x[i] * encode);
+            data[i] = moebit_fp8_code(encoding, x[i]);
         return;
     }
     const bool by_token = moebit_has_row_scales(out->format);
@@ -114,8 +132,7 @@ MOEBIT_INLINE void moebit_quantize_fp8(const moebit_quantize_job *job, int64_t r
         return;
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
     const float amax = by_token ? job->amax[row] : moebit_quantize_block_amax(job, row, block);
-    const float scale = by_token ? moebit_fp8_token_scale(amax, job->amax_limit)
-                                 : moebit_fp8_block_scale(job->recipe, job->scale_type, amax);
+    const float scale = moebit_quantize_fp8_scale(job, amax);
     const moebit_fp8_encoding encoding =
         moebit_fp8_encoding_of(job->recipe, job->scale_type, amax, scale);
     if (first == block * MOEBIT_FP8_BLOCK && row % out->block_rows == 0)

@@ -19,7 +19,6 @@
     case MOEBIT_RECIPE_VLLM_REF:               \
     case MOEBIT_RECIPE_CUTEDSL:                \
     case MOEBIT_RECIPE_VLLM_NORM:              \
-    case MOEBIT_RECIPE_TORCHAO:                \
     case MOEBIT_RECIPE_MEGAMOE:                \
     case MOEBIT_RECIPE_CUTEDSL_WIRE
 #define MOEBIT_FP8_BLOCK_ONLY_RECIPES   \
@@ -36,6 +35,7 @@
 #define MOEBIT_RECIPES_WITHOUT_MX       \
     MOEBIT_NVFP4_ONLY_RECIPES:          \
     case MOEBIT_FP8_BLOCK_ONLY_RECIPES: \
+    case MOEBIT_RECIPE_TORCHAO:         \
     case MOEBIT_RECIPE_VLLM:            \
     case MOEBIT_RECIPE_TRTLLM
 #define MOEBIT_RECIPES_WITHOUT_FP8_BLOCK   \

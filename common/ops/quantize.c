@@ -33,8 +33,8 @@ bool moebit_recipe_applies(moebit_recipe recipe, moebit_format format)
     case MOEBIT_RECIPE_VLLM_NORM:
     case MOEBIT_RECIPE_MEGAMOE:
     case MOEBIT_RECIPE_CUTEDSL_WIRE:
-    case MOEBIT_RECIPE_TORCHAO:
         return nvfp4;
+    case MOEBIT_RECIPE_TORCHAO:
     case MOEBIT_RECIPE_VLLM:
         return nvfp4 || moebit_format_describe(format)->scale_dtype == MOEBIT_DTYPE_F32;
     case MOEBIT_RECIPE_MODELOPT:

@@ -190,8 +190,7 @@ static void quantize_fp8(const moebit_quantize_job *job, int64_t row, int64_t fi
     const bool by_token = moebit_has_row_scales(out->format);
     const int64_t block = by_token ? 0 : first / MOEBIT_FP8_BLOCK;
     const float amax = by_token ? job->amax[row] : moebit_quantize_block_amax(job, row, block);
-    const float scale = by_token ? moebit_fp8_token_scale(amax, job->amax_limit)
-                                 : moebit_fp8_block_scale(recipe, job->scale_type, amax);
+    const float scale = moebit_quantize_fp8_scale(job, amax);
     if (first == block * MOEBIT_FP8_BLOCK)
         ((float *)out->scales)[row / out->block_rows * out->scale_stride + block] =
             moebit_source_is_live(&job->source, row) ? scale : 0.0f;
@@ -251,12 +250,12 @@ static void convert(const moebit_quantize_job *job, int64_t row, int64_t first, 
     const source_row source = open_row(&job->source, row);
     const bool scaled =
         format == MOEBIT_FORMAT_FP8_TENSOR && moebit_source_is_live(&job->source, row);
-    const float encode = scaled ? moebit_quantize_global(job, row).encode : 0.0f;
+    const moebit_fp8_encoding encoding = moebit_quantize_tensor_encoding(job, row, scaled);
     uint8_t *data = job->out.data + row * job->out.data_stride;
     for (int64_t col = first; col < end; col += LANES) {
         const vfloat x = read_row(&source, col, end);
         if (format == MOEBIT_FORMAT_FP8_TENSOR)
-            v_store_codes(data + col, 1, end - col, v_e4m3_clamped(x * encode));
+            v_store_codes(data + col, 1, end - col, fp8_code(encoding, x));
         else if (format == MOEBIT_FORMAT_E4M3)
             v_store_codes(data + col, 1, end - col, v_e4m3_encode(x));
         else if (format == MOEBIT_FORMAT_E5M2)

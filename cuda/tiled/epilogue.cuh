@@ -214,7 +214,8 @@ __device__ __forceinline__ void requantize_fp8_block(const experts_job &job, flo
     float own_scale;
     moebit_fp8_encoding own;
     const auto under = [&](moebit_recipe recipe) {
-        own_scale = moebit_fp8_block_scale(recipe, job.requantize.scale_type, amax);
+        own_scale =
+            moebit_fp8_block_scale(recipe, job.requantize.scale_type, MOEBIT_DTYPE_F32, amax);
         own = moebit_fp8_encoding_of(recipe, job.requantize.scale_type, amax, own_scale);
     };
     if (job.requantize.recipe == MOEBIT_RECIPE_VLLM)

@@ -127,7 +127,7 @@ typedef enum moebit_recipe {
     MOEBIT_RECIPE_VLLM_TRITON,            /* fp8_block: vLLM's, between DeepGEMM's GEMMs */
     MOEBIT_RECIPE_CEIL,                   /* mxfp4, mxfp8: torchao's mode of that name */
     MOEBIT_RECIPE_EVEN,                   /* mxfp4, mxfp8: likewise */
-    MOEBIT_RECIPE_TORCHAO,                /* nvfp4 */
+    MOEBIT_RECIPE_TORCHAO,                /* nvfp4, fp8_tensor, fp8_token, fp8_block */
     MOEBIT_RECIPE_BATCH_INVARIANT,        /* fp8_block: that of FlashInfer's layers of this name */
 } moebit_recipe;
 

@@ -21,6 +21,8 @@ def as_results(codes, scales):
 def torchao_mx(mode):
     def quantize(case):
         mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+        if case["x"].dtype == torch.float16:
+            raise NotImplementedError("torchao refuses FP16")
         fp4 = case.metadata["format"] == "mxfp4"
         element = torch.float4_e2m1fn_x2 if fp4 else torch.float8_e4m3fn
         scales, codes = mx.to_mx(case["x"], element, 32, mx.ScaleCalculationMode[mode])
@@ -33,6 +35,15 @@ def torchao_nvfp4(case):
     nvfp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     scales, codes = nvfp4.nvfp4_quantize(case["x"], 16, 1 / case["global_scale"][0])
     return as_results(codes, scales)
+
+
+def torchao_fp8(case):
+    tool = pytest.importorskip("torchao.quantization.quant_primitives")
+    x, format = case["x"], case.metadata["format"]
+    block = {"fp8_tensor": x.shape, "fp8_token": (1, x.shape[1]), "fp8_block": (1, 128)}[format]
+    scales = tool._choose_scale_float8(x, list(block))
+    codes = tool._quantize_affine_float8(x, scales)
+    return {"x": codes, "x_scale": scales.flatten() if format == "fp8_tensor" else scales}
 
 
 def modelopt(case):
@@ -108,6 +119,19 @@ def test_a_right_quantizer_gets_its_recipes_name(quantize, format, recipe):
     assert report.passed and report.random_passed == ROUNDS
 
 
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_token", "fp8_block"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_torchao_fp8_is_right_but_for_zeros(format, dtype):
+    def judged(x):
+        case = moebit.Case("quantize", x=x, format=format)
+        return case.with_results(torchao_fp8(case.to_torch())).judge()
+
+    x = torch.randn(16, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for size in (1, 2**-12):
+        assert judged(x * size).verdict == "identical"
+    assert judged(x * 0).verdict == "wrong"
+
+
 @pytest.mark.parametrize("format", MX)
 @pytest.mark.parametrize("mode", ["FLOOR", "CEIL", "EVEN", "RCEIL"])
 def test_torchao_mx_is_wrong_only_under_the_least_scale(mode, format):
@@ -129,7 +153,8 @@ def test_torchao_mx_is_wrong_only_under_the_least_scale(mode, format):
 def test_compressed_tensors_loses_the_largest_blocks(format):
     """Their maximum rounds up to infinity, and the scale is then stored as 1."""
     found = finding(compressed_tensors, format)
-    assert (found.kind, found.others) == ("B7", [])
+    assert found.kind == "B7"
+    assert all(other.case["x"].dtype == "float16" for other in found.others)
     assert "the nearest is compressed_tensors" in str(found)
     assert abs(found.case["x"].astype("d")).max() > 1e38
     assert abs(stored_values(found.case)).max() == 0

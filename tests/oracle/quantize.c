@@ -337,7 +337,16 @@ static float fp8_block(const block *b)
 {
     const moebit_quantize_args *args = b->args;
     float a = amax(b), s;
-    if (args->format == MOEBIT_FORMAT_FP8_TENSOR && args->global_scale.dtype) {
+    if (b->recipe == MOEBIT_RECIPE_TORCHAO) {
+        const bool rows = args->format == MOEBIT_FORMAT_FP8_TOKEN;
+        s = round_to(element_type_of(args->x.dtype),
+                     fminf(a, rows ? args->amax_limit : INFINITY) / 448);
+        s = args->global_scale.dtype                  ? 1 / get(args->global_scale, 0, 0)
+            : args->global_decode_scale.dtype         ? get(args->global_decode_scale, 0, 0)
+            : args->format == MOEBIT_FORMAT_FP8_BLOCK ? power_of_two_scale(b, s)
+                                                      : s;
+        emit(b, e4m3, 1, s == 0 ? 1 : s);
+    } else if (args->format == MOEBIT_FORMAT_FP8_TENSOR && args->global_scale.dtype) {
         s = 1 / get(args->global_scale, 0, 0);
         emit(b, e4m3_sat, get(args->global_scale, 0, 0), 1);
     } else if (args->format == MOEBIT_FORMAT_FP8_TENSOR) {

@@ -108,7 +108,7 @@ static float scale_by(const moebit_comparison *pair, moebit_recipe recipe, float
     if (moebit_is_mx(format))
         return moebit_e8m0_decode(moebit_mx_block_scale(recipe, moebit_is_fp4(format), amax, true));
     if (format == MOEBIT_FORMAT_FP8_BLOCK)
-        return moebit_fp8_block_scale(recipe, pair->numerics.scale_type, amax);
+        return moebit_fp8_block_scale(recipe, pair->numerics.scale_type, MOEBIT_DTYPE_F32, amax);
     if (format != MOEBIT_FORMAT_NVFP4)
         return amax / MOEBIT_E4M3_MAX;
     moebit_global_scale global = {pair->encode, 1 / pair->encode, 0};
