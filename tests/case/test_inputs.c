@@ -222,7 +222,9 @@ static void try_option(trial *on, const char *key)
 {
     const char *const *names = moebit_choices(key);
     const int plain = moebit_numerics_in_force(&on->settings.numerics, key);
-    const bool rare = needs_rare_inputs(key);
+    /* These formats' two recipes differ in a floor and on ties. */
+    const bool rare =
+        needs_rare_inputs(key) || (strstr(key, "recipe") && strstr(on->method, "fp8_t"));
     int accepted = 0, refused = 0, heeded = 0;
     for (int value = 1; !heeded && (names ? names[value] != NULL : value < 3); value++) {
         if (value == plain)

@@ -22,7 +22,8 @@ def checkpoint(shape="256,128,4,2", tokens=5, seed=0, **keys):
 
 
 def one_scale_for_gate_and_up(case):
-    return case.replace(w13_global_scale=case["w13_global_scale"][:, 0].contiguous())
+    scales = case["w13_global_scale"]
+    return case.replace(w13_global_scale=scales.reshape(len(scales), -1)[:, 0].contiguous())
 
 
 def with_routes(case, ids, weights):

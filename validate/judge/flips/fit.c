@@ -131,7 +131,7 @@ static void try_scale(sampler *state, moebit_doubt *block, int scale, const floa
 }
 
 /* Where a block's directions are nearly orthogonal, their projections propose its scale. Otherwise
- * many elements would mend the same error, so each scale is tried. */
+ * many elements would mend the same error, so each step of an fp32 scale is tried. */
 static void choose_block(sampler *state, moebit_doubt *block)
 {
     float along[MOEBIT_MOST_SHARING], energies[MOEBIT_BLOCK_SCALES], unused[MOEBIT_CODES];
@@ -139,8 +139,9 @@ static void choose_block(sampler *state, moebit_doubt *block)
     int scales = 1;
     while (scales < MOEBIT_BLOCK_SCALES && isfinite(block->scale_costs[scales]))
         scales++;
-    const bool orthogonal = (int64_t)count * COLS_FOR_EACH <= state->cols;
-    for (int scale = 0; !orthogonal && scale < scales; scale++)
+    const bool crowded =
+        scales > 1 + MOEBIT_OTHER_SCALES && (int64_t)count * COLS_FOR_EACH > state->cols;
+    for (int scale = 0; crowded && scale < scales; scale++)
         if (scale != block->scale)
             try_scale(state, block, scale, NULL);
     for (int32_t i = 0; i < count; i++)
