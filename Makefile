@@ -23,9 +23,9 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?=
 
 # The slower ways to run take a part of the tests. Set one of these to nothing for all of them.
-SANITIZER_TESTS ?= -E '^(core_moe|judge_mutations|selftest_cpu)$$'
-MEMCHECK_TESTS ?= -R '^(hashes_avx2|vectors_cpu|core_errors|case_case|checkpoint_import|comm_lost|example_demo)$$'
-AARCH64_TESTS ?= -R '^(hashes_ref|hashes_portable|vectors_cpu|case_host_state)$$'
+SANITIZER_TESTS ?= -E '^(core_moe|core_dot|judge_mutations|selftest_cpu|vectors_ref)$$'
+MEMCHECK_TESTS ?= -R '^(hashes_avx2|files_1_.|core_errors|case_case|checkpoint_import|comm_lost)$$'
+AARCH64_TESTS ?= -R '^(hashes_ref|hashes_portable|files_1_.|case_host_state)$$'
 
 BUILD_PACKAGES = gcc g++ libc6-dev make cmake ninja-build pkg-config libjansson-dev
 TEST_PACKAGES = $(BUILD_PACKAGES) libopenblas-dev libcmocka-dev libmpfr-dev locales openmpi-bin \

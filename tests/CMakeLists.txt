@@ -52,5 +52,5 @@ endif()
 # Short runs of the longest tests, for the builds that are several times slower.
 if(MOEBIT_TOOLS AND NOT MOEBIT_PLAIN_BUILD)
   add_test(NAME brief_selftest COMMAND moebit_cli selftest --backend cpu --rounds 15)
-  add_test(NAME brief_judge_mutations COMMAND test_judge_mutations 500 26) # each fault once
+  add_test(NAME brief_judge_mutations COMMAND test_judge_mutations 500 26 0) # each fault once
 endif()

@@ -86,8 +86,8 @@ static const char *const synonyms[][2] = {
 
 const char *const *moebit_choices(const char *key)
 {
-    for (size_t i = 0; key && i < sizeof enumerations / sizeof *enumerations; i++)
-        if (enumerations[i].key[0] == key[0] && strcmp(enumerations[i].key, key) == 0)
+    for (size_t i = 0; key && *key && i < sizeof enumerations / sizeof *enumerations; i++)
+        if (memcmp(enumerations[i].key, key, 2) == 0 && strcmp(enumerations[i].key, key) == 0)
             return enumerations[i].names;
     return NULL;
 }

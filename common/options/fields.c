@@ -2,11 +2,14 @@
 #include "common/options/overrides.h"
 #include "common/options/presets.h"
 
+/* The judge asks for every option in each of its computations, so most rows get no strcmp. */
 static const moebit_option *find_field(const moebit_numerics *numerics, const char *key)
 {
+    if (!numerics || !key || !*key)
+        return NULL;
     FOR_EACH_OPTION (option)
-        if (numerics && key && strcmp(option->key, key) == 0 && option->offset < numerics->size)
-            return option;
+        if (memcmp(option->key, key, 2) == 0 && strcmp(option->key, key) == 0)
+            return option->offset < numerics->size ? option : NULL;
     return NULL;
 }
 
@@ -25,10 +28,10 @@ void moebit_numerics_defaults(moebit_numerics *numerics, size_t size)
 
 const char *moebit_numerics_key(int index)
 {
-    FOR_EACH_OPTION (option)
-        if (index >= 0 && option->offset == MOEBIT_FIRST_OPTION + (size_t)index * sizeof(int32_t))
-            return option->key;
-    return NULL;
+#define KEY(field, ...) \
+    [(offsetof(moebit_numerics, field) - MOEBIT_FIRST_OPTION) / sizeof(int32_t)] = #field,
+    static const char *const keys[MOEBIT_OPTION_COUNT] = {MOEBIT_OPTIONS(KEY)};
+    return index >= 0 && index < MOEBIT_OPTION_COUNT ? keys[index] : NULL;
 }
 
 int moebit_numerics_get(const moebit_numerics *numerics, const char *key)

@@ -27,13 +27,14 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are cut from 32-bit words");
 
 #define LINE_BYTES 64
-#define INLINE static inline __attribute__((always_inline, unused))
 #define NOT_INLINED static __attribute__((noinline))
 
 #define ROLLED _Pragma("GCC unroll 1")
 #ifdef MOEBIT_SANITIZED /* with a check on every access, the copies take minutes to compile */
+#define INLINE static inline __attribute__((unused))
 #define UNROLLED
 #else
+#define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
 

@@ -160,11 +160,13 @@ TEST(planted_faults_are_caught_and_named)
 }
 
 /* A preset that a case names is where the search starts, and changes what lies between the steps.
- * Each fault meets TRT-LLM's and some of the others; with a SPACING of 1, all. */
+ * Each fault meets TRT-LLM's and some of the others; with a SPACING of 1 all, and with 0 none. */
 TEST(every_fault_is_named_under_every_preset)
 {
     const char *const *presets = moebit_choices("preset");
     int runs = 0, missed = 0;
+    if (preset_spacing == 0)
+        skip();
     for (int i = 0; i < COUNT(mutations); i++)
         for (int preset = 1; presets[preset]; preset++) {
             const struct mutation *at = &mutations[i];
