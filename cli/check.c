@@ -307,9 +307,11 @@ static void check_file(tally *all, const char *path, bool named)
     moebit_file_close(file);
 }
 
-static int is_visible(const struct dirent *entry)
+/* macOS keeps a file's attributes under its name behind "._". */
+static int is_listed(const struct dirent *entry)
 {
-    return entry->d_name[0] != '.';
+    const char *name = entry->d_name;
+    return name[0] != '.' || (name[1] != '_' && has_case_name(name));
 }
 
 static bool holds_case(const char *path)
@@ -326,7 +328,7 @@ static void check_directory(tally *all, const char *path, const trail *here)
 {
     moebit_error error;
     struct dirent **entries = NULL;
-    int total = scandir(path, &entries, is_visible, alphasort);
+    int total = scandir(path, &entries, is_listed, alphasort);
     if (total < 0)
         count(all, path,
               moebit_error_set(&error, MOEBIT_IO_ERROR, "cannot list: %s", strerror(errno)),

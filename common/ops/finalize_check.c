@@ -64,13 +64,16 @@ static bool check_boundary(moebit_context *context, const moebit_finalize_args *
 
 static bool check_norm(moebit_context *context, moebit_finalize_args *args)
 {
-    if (args->post_eps != MOEBIT_NO_NORM || args->next_eps != MOEBIT_NO_NORM ||
-        args->branch_scale != 1 || args->residual_scale != 1 ||
-        moebit_present(&args->post_weight) || moebit_present(&args->next_weight))
-        return moebit_invalid(
-            context,
-            "the post and next norms and the residual's scales belong to boundary, not to %s",
-            variant_name(args));
+    const char *unread = args->post_eps != MOEBIT_NO_NORM     ? "post_eps"
+                         : args->next_eps != MOEBIT_NO_NORM   ? "next_eps"
+                         : args->branch_scale != 1            ? "branch_scale"
+                         : args->residual_scale != 1          ? "residual_scale"
+                         : moebit_present(&args->post_weight) ? "post_weight"
+                         : moebit_present(&args->next_weight) ? "next_weight"
+                                                              : NULL;
+    if (unread)
+        return moebit_invalid(context, "%s belongs to the variant boundary, not to %s", unread,
+                              variant_name(args));
     if (!moebit_expect_eps(context, "eps", args->eps))
         return false;
     if (args->variant == MOEBIT_FINALIZE_EXPERT_NORM) {

@@ -14,8 +14,9 @@ MOEBIT_API moebit_status moebit_case_check_inputs(const moebit_file *file, moebi
  * that moebit_case_run may refuse to assume. After a failure, close the file. */
 MOEBIT_API moebit_status moebit_case_upgrade(moebit_file *file, moebit_error *error);
 
-/* Replaces the case's results with the out.* tensors of `results` or, if it has none, with all its
- * tensors. The case borrows them, so close it before `results`. */
+/* Replaces the case's results with the tensors of `results`. If some of those begin with "out.",
+ * the case's inputs may be among the others, and are passed over. The case borrows them, so close
+ * it before `results`. */
 MOEBIT_API moebit_status moebit_case_set_results(moebit_file *file, const moebit_file *results,
                                                  moebit_error *error);
 

@@ -641,3 +641,41 @@ def test_a_layer_is_not_held_to_one_floor_for_the_scales_of_rows():
     )
     amax = np.abs(case["x"].astype("f")).max(1)
     assert not ((amax > 1e-30) & (amax < 0.01)).any()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8_block", "bf16"])
+def test_a_kernel_without_a_router_meets_dense_weights(format):
+    def kernel(case):
+        if "logits" in case:
+            raise NotImplementedError("routes come precomputed")
+        rounded = np.exp2(np.log2(case["topk_weights"].astype("f")).round())
+        return case.replace(topk_weights=rounded).run().results["y"]
+
+    with pytest.raises(Mismatch, match="case routed-"):
+        check_kernel(kernel, "moe", format=format, max_trials=1)
+
+
+def test_no_result_in_a_folder_or_a_file_is_passed_over(command, case):
+    from safetensors.numpy import save_file
+
+    solved = case.run(stages=True)
+    y, gemm1 = (solved.results[name].astype("f") for name in ("y", "gemm1"))
+    Path("cases").mkdir()
+    solved.save("cases/right.safetensors")
+    Path("cases/._right.safetensors").write_text("attributes")
+    command("check cases")
+    case.with_results({"y": 2 * y}).save("cases/.wrong.safetensors")
+    command("check cases", 1)
+
+    case.save("case")
+    save_file({"out.y": y, "gemm1": gemm1, "user.time": y}, "results")
+    command("add case results")
+    assert moebit.Case.load("case").results.keys() == {"y", "gemm1"}
+    save_file({"out.y": y, "gemm": gemm1}, "results")
+    assert "no result named gemm" in command("add case results", 2)
+
+
+@pytest.mark.parametrize("key", ["tp_size", "token_threshold", "post_eps", "branch_scale"])
+def test_a_refusal_names_its_key(case, key):
+    with pytest.raises(moebit.InvalidError, match=key):
+        case.replace(**{key: 2}).run()

@@ -69,6 +69,50 @@ def test_rare_outliers_leave_a_reference_consistent(torch, form, shape, tokens, 
     assert case.with_results({"y": y}).judge().verdict == "consistent"
 
 
+@pytest.mark.parametrize("form", ["fp8_block", "fp8_token"])
+def test_the_element_that_sets_a_scale_cannot_flip(torch, form):
+    from torch_layer import STYLES, Layer
+
+    def shrink_largest(h):
+        return torch.where(h.abs() == h.abs().amax(-1, keepdim=True), h * (416 / 448), h)
+
+    case = moebit.Case.generate("moe", format=form, tokens=4)
+    y = Layer(case)(STYLES["float32"], ("h", shrink_largest))
+    assert "4 of 4 tokens are wrong" in str(case.with_results({"y": y}).judge())
+
+
+def test_a_row_may_lean_as_far_as_bf16_routing_weights_take_it(torch):
+    from torch_layer import STYLES, Layer
+
+    case = moebit.Case.generate("moe", format="bf16", tokens=1)
+    y = Layer(case)(STYLES["bfloat16 throughout"]).float()
+    y *= (y * torch.tensor(case.run().results["y"].astype("f"))).sum() / y.square().sum()
+    verdicts = [case.with_results({"y": y * gain}).judge().verdict for gain in (1.0095, 1.02)]
+    assert verdicts == ["consistent", "wrong"]
+
+
+@pytest.mark.parametrize(
+    ("form", "verdict"), [("bf16", "wrong"), ("nvfp4", "wrong"), ("fp8_block", "identical")]
+)
+def test_only_block_fp8_may_quantize_its_sums_unasked(form, verdict):
+    case = moebit.Case.generate("moe", format=form)
+    lossy = case.replace(gemm1_out="fp8_block").run()
+    assert lossy.judge().verdict == "identical"
+    assert case.with_results(lossy.results).judge().verdict == verdict
+
+
+def test_a_lone_token_gets_no_cause_that_anything_would_fit():
+    case = moebit.Case.generate("moe", format="bf16", tokens=1, routing_method="sigmoid")
+    case = case.replace(logits=-abs(case["logits"]) / 8)
+    w2 = case["w2"].copy()
+    w2[..., :8] *= -1
+    y = case.run().results["y"].astype("f")
+    for result in (case.replace(w2=w2).run().results["y"], y * 1.12):
+        judgement = case.with_results({"y": result}).judge()
+        assert judgement.verdict == "wrong"
+        assert not {"R4", "R5"} & {cause.id for cause in judgement.causes}, judgement
+
+
 def test_one_token_of_a_bf16_reference_gets_no_cause_by_chance(torch):
     from torch_layer import STYLES, Layer
 

@@ -291,6 +291,8 @@ TEST(an_option_under_another_name_is_refused_and_a_note_is_not)
         {"w2_global_scale", "2.0", "must be a tensor"},
         {"router_temperature", "2", "user."},
         {"use_deep_gemm", "1", "user."},
+        {"nonlinearity", "gelu", "user."},
+        {"clamp", "[-7, 7]", "user."},
         {"routed_scaling_factor", "2.5", "or choose deepseek_v3"},
         {"scale_max", "256", "4-over-6"},
         {"scale_type", "ue8m0", "fp8_block"},

@@ -120,8 +120,11 @@ bool moebit_is_note(const moebit_fields *fields, const char *key, const char *va
 {
     if (moebit_find_tensor(fields, key))
         return false;
-    if (!is_one_word(value))
+    if (!is_one_word(value) && !strchr("[(", *moebit_skip_blanks(value)))
         return true;
+    if (moebit_choice_value("activation", value) >= 0 || moebit_same_word(value, "sigmoid") ||
+        moebit_same_word(value, "softmax"))
+        return false;
     return !moebit_meant_name(fields, key, false) && !names_an_option(key) &&
            !moebit_same_word(value, "true") && !moebit_same_word(value, "false");
 }

@@ -30,6 +30,13 @@ moebit_status moebit_refuse_result(const moebit_operation *operation, const char
                             moebit_operation_label(operation), name, known);
 }
 
+/* Where results have their prefix, the file may be the whole case, with its inputs. */
+static bool is_input(const moebit_file *file, const char *name, bool prefixed)
+{
+    return prefixed && !moebit_is_output_name(name) &&
+           (moebit_file_find(file, name) || strncmp(name, "user.", strlen("user.")) == 0);
+}
+
 moebit_status moebit_case_set_results(moebit_file *file, const moebit_file *results,
                                       moebit_error *error)
 {
@@ -43,7 +50,7 @@ moebit_status moebit_case_set_results(moebit_file *file, const moebit_file *resu
     if (!moebit_file_next(results, NULL))
         return moebit_error_set(error, MOEBIT_INVALID, "there are no results to add");
     for (const moebit_entry *at = NULL; (at = moebit_file_next(results, at));)
-        if (moebit_is_output_name(at->name) == prefixed && !result_named(&fields, at->name))
+        if (!is_input(file, at->name, prefixed) && !result_named(&fields, at->name))
             return moebit_refuse_result(operation, at->name, error);
 
     bool replaced = false;
@@ -60,7 +67,7 @@ moebit_status moebit_case_set_results(moebit_file *file, const moebit_file *resu
     for (const moebit_entry *at = NULL; (at = moebit_file_next(results, at));) {
         moebit_entry entry = *at;
         entry.name = result_named(&fields, at->name);
-        if (moebit_is_output_name(at->name) == prefixed)
+        if (!is_input(file, at->name, prefixed))
             MOEBIT_PROPAGATE(moebit_file_link(file, &entry, error));
     }
     return MOEBIT_OK;

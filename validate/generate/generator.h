@@ -38,6 +38,7 @@ typedef struct moebit_generator {
     bool poisoned;
     bool one_scale;     /* for gate and up */
     bool strict_router; /* a strict layer has logits, and not ids and weights */
+    bool given_routes;  /* a dense layer has ids and weights in place of logits */
 
     /* What the case turned out to hold. */
     bool has_data;

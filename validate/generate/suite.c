@@ -19,6 +19,7 @@ enum {
     ONE_SCALE = 1 << 5,    /* for gate and up, as the kernels of these formats need */
     FROM_F16 = 1 << 6,     /* a quantizer's input */
     FROM_F32 = 1 << 7,
+    ROUTED = 1 << 8, /* a dense layer has ids and weights */
 };
 
 typedef struct probe {
@@ -39,16 +40,21 @@ typedef struct probe {
 #define SITU "activation=situ situ_beta=4 situ_linear_beta=25"
 #define DEEPSEEK "routing_method=deepseek_v3 n_group=4 topk_group=2 routed_scaling_factor=2.5 "
 
-/* Each pair of formats has a strict and a dense layer. */
+/* Each pair of formats has a strict layer, and a dense one with and without a router. */
 #define STRICT_PAIR(name, keys, text)                                          \
     {                                                                          \
         "strict-" name, "moe", "256,128,4,2", 6, STRICT, ONE_SCALE, keys, text \
     }
-#define DENSE_PAIR(name, keys, text)                                    \
-    {                                                                   \
-        "dense-" name, "moe", "256,128,4,2", 8, DENSE, ONE_SCALE, keys, \
-            "all of both GEMMs in " text                                \
+#define ROUTED_PAIR(name, keys, text)                                             \
+    {                                                                             \
+        "routed-" name, "moe", "256,128,4,3", 8, DENSE, ONE_SCALE | ROUTED, keys, \
+            "given routes and their weights in " text                             \
     }
+#define DENSE_PAIR(name, keys, text)                                            \
+    {                                                                           \
+        "dense-" name, "moe",     "256,128,4,2", 8,                             \
+        DENSE,         ONE_SCALE, keys,          "all of both GEMMs in " text}, \
+        ROUTED_PAIR(name, keys, text)
 #define PAIR(name, keys, text) STRICT_PAIR(name, keys, text), DENSE_PAIR(name, keys, text)
 #define QUANTIZER(name, keys, flag, text)                                       \
     {                                                                           \
@@ -175,6 +181,7 @@ static const probe probes[] = {
     PAIR("fp8-tensor-bf16", "format=fp8_tensor act_format=bf16", "per-tensor FP8 x BF16"),
     PAIR("fp8-token", "format=fp8_token", "FP8 with a scale for each row"),
     PAIR("fp8-token-bf16", "format=fp8_token act_format=bf16", "per-row FP8 x BF16"),
+    ROUTED_PAIR("fp8-block", "format=fp8_block", "block FP8"),
     PAIR("fp8-block-ue8m0", "format=fp8_block scale_type=ue8m0", "block FP8 with UE8M0 scales"),
     PAIR("fp8-block-bf16", "format=fp8_block act_format=bf16", "block FP8 x BF16"),
     DENSE_PAIR("int4", "format=int4", "INT4 x BF16"),
@@ -270,6 +277,7 @@ static moebit_status fill(const probe *wanted, uint64_t seed, bool one_scale, mo
                                   .tokens = wanted->tokens,
                                   .poisoned = wanted->flags & POISONED,
                                   .one_scale = one_scale || wanted->flags & ONE_SCALE,
+                                  .given_routes = wanted->flags & ROUTED,
                                   .strict_router = wanted->flags & ROUTER};
     moebit_choose_data(&generator, wanted->data);
     if (wanted->flags & (FROM_F16 | FROM_F32))

@@ -311,7 +311,10 @@ static int name_causes(const moebit_stage_result *result, const moebit_assessmen
                       (!whole || outdone);
         bool part = at->distance < PART * fmin(baseline, 1) &&
                     !(model->traits & (MOEBIT_FAULT_WHOLE | MOEBIT_FAULT_FITTED));
-        if (behind || !(whole || part))
+        /* Other routes account for a part of any error in a lone token. */
+        bool unfounded = result->tokens == 1 && model->steps & MOEBIT_AT(ROUTE) &&
+                         (at->circumstantial || !whole);
+        if (behind || unfounded || !(whole || part))
             continue;
         *first_traits = count ? *first_traits : model->traits;
         /* Many faults leave nothing but zeros. */

@@ -95,9 +95,21 @@ bool moebit_preset_as_stated(const moebit_judge_state *judge, moebit_preset pres
     return keeps_what_is_stated(judge, numerics);
 }
 
+static bool has_format(const moebit_stage_result *result, const char *key, moebit_format format)
+{
+    return moebit_choice_key(result->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
+}
+
 static bool quantizes_sums(const moebit_numerics *numerics)
 {
     return moebit_numerics_in_force(numerics, "gemm1_out") == MOEBIT_GEMM1_OUT_FP8_BLOCK;
+}
+
+/* Only a kernel for block FP8 has a reason to lose so much. */
+static bool loses_precision(const moebit_stage_result *result, const moebit_numerics *numerics)
+{
+    return quantizes_sums(numerics) && !quantizes_sums(&result->judge->stated) &&
+           !has_format(result, "act_format", MOEBIT_FORMAT_FP8_BLOCK);
 }
 
 /* Chance must bring in neither a kernel that has no such layer, nor one more quantizer, which
@@ -150,7 +162,7 @@ static bool consider(search *state, moebit_numerics numerics)
     const moebit_judge_state *judge = state->result->judge;
     numerics = as_stated(judge, numerics);
     if (state->score.root == 0 || !keeps_what_is_stated(judge, &numerics) ||
-        !is_new(state, numerics))
+        loses_precision(state->result, &numerics) || !is_new(state, numerics))
         return false;
     moebit_hypothesis candidate = {numerics, state->best->model};
     if (!is_worth_computing(state, &candidate))
@@ -170,11 +182,6 @@ static bool spans(const moebit_stage_result *result, uint32_t steps)
     if (result->judge->layer && moebit_file_find(result->inputs, "topk_ids"))
         steps &= ~MOEBIT_AT(ROUTE);
     return (steps & (MOEBIT_BIT(result->last + 1) - MOEBIT_BIT(result->first))) != 0;
-}
-
-static bool has_format(const moebit_stage_result *result, const char *key, moebit_format format)
-{
-    return moebit_choice_key(result->inputs, key, "format", MOEBIT_FORMAT_NONE) == (int)format;
 }
 
 /* Saves the computations whose outcome is known. */

@@ -9,6 +9,7 @@
 #define USUAL 0.7f      /* of its spread is the deviation of a kernel that rounds at every step */
 #define DRIFT_STEP 0.7f /* spreads */
 #define MOST_DRIFT 0.1f
+#define TOP_HALF_STEP (16 / MOEBIT_E4M3_MAX)
 #define SMOOTH 0.6f /* of a step; a wider spread reaches too many codes to list */
 
 /* About the log odds against a normal value beyond that many spreads, with a heavier tail. */
@@ -124,6 +125,21 @@ static bool list_scales(const moebit_trace *trace, int64_t route, int64_t first,
     return isfinite(scales[0]);
 }
 
+/* The element that an fp32 scale follows keeps the top code, unless another outgrows it by half a
+ * step. Gives that one's channel, and the share of its spread that counts. */
+static int64_t find_top(const moebit_trace *trace, int64_t route, int64_t first, float *share)
+{
+    const float *values = trace->activation + route * trace->channels;
+    int64_t top = first;
+    float second = 0;
+    for (int64_t i = first + 1; i < moebit_least(first + trace->h.block, trace->channels); i++) {
+        second = fmaxf(second, fminf(fabsf(values[i]), fabsf(values[top])));
+        top = fabsf(values[i]) > fabsf(values[top]) ? i : top;
+    }
+    *share = TOP_HALF_STEP / (TOP_HALF_STEP + 1 - second / fabsf(values[top]));
+    return top;
+}
+
 int64_t moebit_list_doubts(const moebit_trace *trace, int64_t route, const float *sizes,
                            double least, moebit_doubt *doubts, moebit_noise *noise)
 {
@@ -134,7 +150,8 @@ int64_t moebit_list_doubts(const moebit_trace *trace, int64_t route, const float
         float scales[MOEBIT_BLOCK_SCALES], drift = moebit_scale_spread(trace, route, first);
         if (!list_scales(trace, route, first, &drift, scales, doubt.scale_costs))
             continue;
-        int64_t leader = count;
+        float share = 1;
+        const int64_t leader = count, top = drift > 0 ? find_top(trace, route, first, &share) : -1;
         double drifted = 0;
         for (doubt.channel = first; doubt.channel < moebit_least(first + h->block, h->cols);
              doubt.channel++) {
@@ -144,6 +161,9 @@ int64_t moebit_list_doubts(const moebit_trace *trace, int64_t route, const float
                           trace->units[route] * trace->spread[at], trace->decoded[at]};
             noise->spread += isfinite(of.spread) ? size * pow(of.spread, 2) : 0;
             of.spread = hypotf(of.spread, drift * of.wanted);
+            if (doubt.channel == top &&
+                fabsf(of.ours) >= (1 - TOP_HALF_STEP) * MOEBIT_E4M3_MAX * scales[0])
+                of.spread *= share;
             drifted += size * pow(USUAL * drift * of.ours, 2);
             if (!moebit_is_quantized(h->format))
                 add_smooth(noise, size * pow(of.spread, 2));

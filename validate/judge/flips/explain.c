@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ADDITION 0.002 /* in BF16, which gives 0.0017 */
+#define ADDITION 0.002         /* in BF16, which gives 0.0017 */
+#define WEIGHT_ROUNDINGS 0.006 /* of a BF16 softmax; they move a whole row one way */
 #define H_ROUNDINGS 0.002
 #define CHANCE 3.0 /* standard errors */
 #define PEAK 6.0f  /* the largest of many errors, against their RMS */
@@ -188,6 +189,9 @@ static moebit_allowance explain_sum(explainer *with, int64_t row, float rms)
     }
     double roundings = pow(MOEBIT_ROUNDINGS, 2) + pow(ADDITION, 2) * (double)with->slots;
     roundings *= fmax(basis, 1) * (1 + CHANCE * sqrt(2 / (double)cols));
+    const double lean =
+        moebit_dot_floats(with->error, expected + row * cols, cols) / rms / (double)cols;
+    roundings += pow(fmin(fabs(lean), WEIGHT_ROUNDINGS), 2);
     /* Too few columns do not tell the flips apart. */
     double unfitted = cols < LEAST_COLS || noise.cost > MOST_COST * (double)cols ? noise.flips : 0;
     found.distance = (float)sqrt(roundings + (smooth_variance(&noise) + unfitted) / (double)cols);

@@ -114,8 +114,8 @@ static void make_packed(moebit_generator *generator, moebit_tensor slots)
 static void make_routing(moebit_generator *generator, moebit_layer_arguments *layer)
 {
     moebit_route_args *route = &layer->route;
-    bool given =
-        generator->routes == MOEBIT_ROUTES_INVALID_IDS || moebit_draw_one_in(generator, 4, false);
+    bool given = generator->given_routes || generator->routes == MOEBIT_ROUTES_INVALID_IDS ||
+                 moebit_draw_one_in(generator, 4, false);
     if (!given) {
         bool with_gate =
             moebit_draw_one_in(generator, 4, moebit_key_given(generator, "logits_dtype"));

@@ -28,10 +28,14 @@ bool moebit_has_ranks(moebit_runner *runner, const moebit_rank_keys *keys)
     const moebit_parallel *parallel = &keys->parallel;
     if (moebit_file_get(runner->file, MOEBIT_PARALLEL_KEY))
         return true;
-    if (runner->options->comm || keys->ranks > 1 || parallel->tp_size || parallel->fp8_combine ||
-        parallel->rank_input_scales || moebit_file_get(runner->file, "token_threshold"))
-        moebit_runner_refuse(runner,
-                             "several ranks and their options need a scheme, in the key parallel");
+    const char *unread = runner->options->comm || keys->ranks > 1           ? "ranks"
+                         : parallel->tp_size                                ? "tp_size"
+                         : parallel->fp8_combine                            ? "fp8_combine"
+                         : parallel->rank_input_scales                      ? "rank_input_scales"
+                         : moebit_file_get(runner->file, "token_threshold") ? "token_threshold"
+                                                                            : NULL;
+    if (unread)
+        moebit_runner_refuse(runner, "cases with %s need a scheme, in the key parallel", unread);
     return false;
 }
 
