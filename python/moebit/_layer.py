@@ -19,6 +19,7 @@ from moebit._weights import Weights, WeightsOptions
 WEIGHTS_KEYS = {"w13", "w2", "format", "act_format", "weight_layout", "keep"}
 WEIGHTS_KEYS |= WeightsOptions.__annotations__.keys()
 CALL_KEYS = {"out_dtype", *LayerOptions.__annotations__} - WEIGHTS_KEYS
+LAYER_KEYS = WEIGHTS_KEYS | CALL_KEYS | PART_KEYS.keys()
 
 # What a case holds for its own tokens, and so is no part of the layer.
 _OF_BATCH = {"x", "logits", "gate_input", "residual", "shared_output", "arrival"}
@@ -73,7 +74,7 @@ def layer_arguments(
         raise InvalidError(f"the case's op is {case.op!r}, not moe")
     case._check_inputs()
     keys = {"weight_layout" if k == "w13_layout" else k: v for k, v in case.metadata.items()}
-    known = (WEIGHTS_KEYS | CALL_KEYS | PART_KEYS.keys() | set(further)) - _OF_BATCH
+    known = (LAYER_KEYS | set(further)) - _OF_BATCH
     others = keys.keys() - known - _OF_BATCH - _ELSEWHERE - fields_of("numerics").keys()
     unread = [key for key in others if not key.startswith("user.") and _is_key(key, keys[key])]
     for name in (*unread, *{"physical_to_logical"} & case.tensors.keys()):
@@ -96,6 +97,13 @@ def layer_arguments(
     return {**arguments, **changes, "numerics": numerics}
 
 
+def refuse_assignment(owner: object, name: str, further: Collection[str], other: str = "") -> None:
+    """An attribute with an argument's name would be stored, and never read."""
+    if name in LAYER_KEYS or name in further:
+        kind = type(owner).__name__
+        raise AttributeError(f"{name} cannot be set on this {kind}; make a new one with it{other}")
+
+
 class Layer:
     """Takes the arguments of `Weights`, and those of `moe` that stay the same between calls.
 
@@ -112,8 +120,8 @@ class Layer:
         context: Context | None = None,
         **options: Any,
     ) -> None:
-        for key in options.keys() - WEIGHTS_KEYS - CALL_KEYS - PART_KEYS.keys():
-            raise unknown_argument(key, WEIGHTS_KEYS | CALL_KEYS | PART_KEYS.keys())
+        for key in options.keys() - LAYER_KEYS:
+            raise unknown_argument(key, LAYER_KEYS)
         of_weights = {key: value for key, value in options.items() if key in WEIGHTS_KEYS}
         self.weights = self._prepare(w13, w2, context=context, **of_weights)
         self.numerics = Numerics(numerics or "exact")
@@ -125,12 +133,17 @@ class Layer:
             for key in [key for key, value in self.options.items() if is_array(value)]:
                 self.options[key] = to_torch(self.options[key], f"cuda:{self.weights.device}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        other = f", or set options[{name!r}]" if name in CALL_KEYS else ""
+        refuse_assignment(self, name, {"context", *fields_of("parallel")}, other)
+        super().__setattr__(name, Numerics(value or "exact") if name == "numerics" else value)
+
     def _prepare(self, w13: Array, w2: Array, **options: Any) -> Weights:
         return Weights(w13, w2, **options)
 
     @classmethod
     def from_case(cls: type[_Layer], case: Case, **changes: Any) -> _Layer:
-        """The layer of a moe case, without the case's tokens, logits or routes."""
+        """The layer of a moe case, without what belongs to its batch, such as tokens and routes."""
         return cls(**layer_arguments(case, changes))
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from moebit._arrays import HOST, Array
 from moebit._case import Case
 from moebit._context import chosen_context, context_for
 from moebit._errors import InvalidError, UnsupportedError
+from moebit._formats import GLOBAL_SCALE_RANGES, describe_format
 from moebit._gradients import Differentiable
 from moebit._graphs import Captures
-from moebit._layer import Layer, layer_arguments, takes_real
+from moebit._layer import Layer, layer_arguments, refuse_assignment, takes_real
 from moebit._master_weights import quantize_experts
 from moebit._numerics import Numerics, NumericsLike
 
@@ -56,7 +57,8 @@ def _run_backward(dy: Array, *inputs: Any) -> list[Array]:
         raise RuntimeError(
             "the module's weights were replaced between its forward and backward pass"
         )
-    found = layer.gradients(dy, inputs[2], _differentiated(inputs))
+    with torch.autocast(dy.device.type, enabled=False):
+        found = layer.gradients(dy, inputs[2], _differentiated(inputs))
     return [gradient.contiguous() for gradient in found.values()]
 
 
@@ -98,6 +100,16 @@ def _needs_gradient(value: object) -> bool:
 
 def _own_copy(value: Array) -> Array:
     return _arrays.dense_copy(_arrays.to_torch(value, "cpu").detach())
+
+
+def _is_constant(name: str, value: object) -> bool:
+    """Whether an option is a scale or another real number, and not a count."""
+    return isinstance(value, numbers.Real) and takes_real(name)
+
+
+def _stored(constant: float, device: Any = "cpu") -> Array:
+    """A number in a module's state. No array that a layer takes has this type."""
+    return torch.tensor(float(constant), dtype=torch.float64, device=device)
 
 
 class MoE(torch.nn.Module):
@@ -155,9 +167,18 @@ class MoE(torch.nn.Module):
                 "graphs that captured this module cannot be replayed; capture them again",
                 stacklevel=4,
             )
-        self.layer, self._options, self._captures = layer, options, Captures(like.device)
-        self._tensors, self.device, self._number = tensors, like.device, next(_numbers)
+        vars(self).update(layer=layer, device=like.device)
+        self._options, self._captures = options, Captures(like.device)
+        self._tensors, self._number = tensors, next(_numbers)
         _layers[self._number] = self._differentiable = Differentiable(layer, options | tensors)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """torch.func.functional_call comes here too."""
+        other = ", or call to()" if name == "device" else ""
+        if name in getattr(self, "_tensors", ()) or _is_constant(name, value):
+            other = ", or use load_state_dict if the state has it"
+        refuse_assignment(self, name, ("numerics", "context", "layer", "device"), other)
+        super().__setattr__(name, value)
 
     def forward(
         self,
@@ -205,12 +226,10 @@ class MoE(torch.nn.Module):
         # Copies, since a write to the module's own would not reach the prepared weights.
         destination.update({prefix + k: _arrays.dense_copy(t) for k, t in self._tensors.items()})
         for name, value in self._constants().items():
-            destination[prefix + name] = torch.tensor(value, dtype=torch.float64)
+            destination[prefix + name] = _stored(value)
 
     def _constants(self) -> dict[str, float]:
-        """The options that are scales or other real numbers, and not counts."""
-        real = {k: v for k, v in self._options.items() if isinstance(v, numbers.Real)}
-        return {name: float(value) for name, value in real.items() if takes_real(name)}
+        return {k: float(v) for k, v in self._options.items() if _is_constant(k, v)}
 
     def _load_from_state_dict(
         self,
@@ -255,12 +274,29 @@ class MoE(torch.nn.Module):
         self._prepare(on_host, torch.empty(0, device=self.device))
 
 
+def _require_input_scales(arguments: dict[str, Any]) -> None:
+    """A scale of 1 would flush small tokens to zero, and their gradients with them."""
+    format = describe_format(arguments.get("act_format") or arguments["format"]).name
+    missing = any(arguments.get(f"{name}_input_scale") is None for name in ("w13", "w2"))
+    if missing and format in GLOBAL_SCALE_RANGES and not arguments.get("per_token_scale"):
+        other = ", or per_token_scale=True" if format == "nvfp4" else ""
+        raise InvalidError(
+            f"{format} activations need the w13_input_scale and w2_input_scale that they will be "
+            f"served with{other}. To calibrate them, take typical tokens x and this module with "
+            "format='bf16', and divide the largest magnitudes of x and of "
+            f"quantized().layer.outputs(x, ['activation']) by {GLOBAL_SCALE_RANGES[format]:g}"
+        )
+
+
 class TrainableMoE(torch.nn.Module):
     """A layer whose float master weights are parameters, and are quantized for each forward pass.
 
     That pass has the bits of `numerics`, and the gradients are straight-through. `w13`, `w2` and
     `gate_weight` are the first values. `weight_numerics` chooses the weights' recipe. The other
-    options are those of `moebit.Layer`, less the weights' scales.
+    options are those of `moebit.Layer`, less the weights' scales. NVFP4 and per-tensor FP8
+    activations need their input scales.
+
+    Its other tensors, scales and constants are buffers, which keep their types in a cast.
     """
 
     def __init__(
@@ -278,17 +314,41 @@ class TrainableMoE(torch.nn.Module):
         for name, value in {"w13": w13, "w2": w2, "gate_weight": gate_weight}.items():
             copy = None if value is None else _arrays.to_torch(value).detach().clone()
             self.register_parameter(name, None if copy is None else torch.nn.Parameter(copy))
+        options |= {k: _stored(v) for k, v in options.items() if _is_constant(k, v)}
         self._buffer_names = [name for name, value in options.items() if _arrays.is_array(value)]
         for name in self._buffer_names:
-            if _needs_gradient(options[name]):
-                raise UnsupportedError(f"{name} requires a gradient, but is not trained; detach it")
             self.register_buffer(name, _arrays.to_torch(options.pop(name), self.w13.device).clone())
         self._options = options | {"format": format}
         self._numerics, self._weight_numerics = numerics, weight_numerics
         self.quantized()  # so that bad arguments are refused here
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in getattr(self, "_buffer_names", ()):
+            value = _stored(value, self.w13.device) if _is_constant(name, value) else value
+        elif name not in ("w13", "w2", "gate_weight"):
+            refuse_assignment(self, name, ("numerics", "weight_numerics", "context"))
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Array], Array], recurse: bool = True) -> TrainableMoE:
+        before = {name: tensor for name, tensor in self._buffers.items() if tensor is not None}
+        super()._apply(fn, recurse)
+        for name in before.keys() & self._buffer_names:
+            if (after := self._buffers[name]).dtype != before[name].dtype:
+                self._buffers[name] = before[name].to(after.device)
+        return self
+
     def _arguments(self) -> dict[str, Any]:
-        arguments = self._options | {name: getattr(self, name) for name in self._buffer_names}
+        arguments = dict(self._options)
+        for name in self._buffer_names:
+            if _needs_gradient(value := getattr(self, name)):
+                raise UnsupportedError(f"{name} requires a gradient, but is not trained; detach it")
+            if value is not None:
+                # A copy, since a trainer may update a routing bias before the backward pass.
+                number = value.dtype == torch.float64 and value.numel() == 1
+                arguments[name] = float(value) if number else value.clone()
+        if arguments.get("scale_terms") not in (None, "checkpoint"):
+            raise TypeError("scale_terms follows from the master weights; give decode multipliers")
+        _require_input_scales(arguments)
         for name in ("w13", "w2"):
             made = quantize_experts(
                 name, getattr(self, name), arguments["format"], self._weight_numerics

@@ -65,6 +65,25 @@ def test_state_dict(device):
     assert model.load_state_dict({"0.other": x}, strict=False).unexpected_keys == ["0.other"]
 
 
+def test_an_assignment_that_would_be_ignored_is_refused():
+    case, x = gated_case(), tokens(6, "cpu")
+    module, layer = MoE.from_case(case), moebit.Layer.from_case(case)
+    for name in ("w2", "top_k", "swiglu_limit", "shared_w2", "context"):
+        for owner in (module, layer):
+            with pytest.raises(AttributeError, match=f"{name} cannot be set.*make a new one"):
+                setattr(owner, name, 1)
+    for name in ("numerics", "layer", "device"):
+        with pytest.raises(AttributeError, match=f"{name} cannot be set"):
+            setattr(module, name, None)
+    with pytest.raises(AttributeError, match=r"w2 cannot be set.*load_state_dict"):
+        torch.func.functional_call(module, {"w2": module.state_dict()["w2"]}, x)
+    module.layer_idx = 3  # a model may keep notes of its own there
+    assert_same_bits(module(x), expected_of(case, x))
+    layer.numerics, layer.options["top_k"] = "exact", 1
+    assert_same_bits(layer(x), expected_of(case.replace(numerics="exact", top_k=1), x))
+    assert_same_bits(layer(x, numerics="hopper"), expected_of(case.replace(top_k=1), x))
+
+
 def compiled_model(module, **options):
     torch.compiler.reset()
     return torch.compile(lambda x: -module(-x), fullgraph=True, **options)

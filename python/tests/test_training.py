@@ -211,5 +211,89 @@ def test_what_has_no_gradient_is_refused_by_name():
         y.sum().backward()
 
 
+def trainable(format="nvfp4", **options):
+    return TrainableMoE(**masters(), format=format, top_k=K, **SCALES.get(format, {}) | options)
+
+
+def gradient_of(layer, x, between=lambda: None):
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    between()
+    return torch.autograd.grad(y.square().sum(), x)[0]
+
+
+@pytest.mark.parametrize("format", SCALES)
+@pytest.mark.parametrize("missing", SCALES["nvfp4"])
+def test_static_input_scales_must_be_given(format, missing):
+    with pytest.raises(moebit.InvalidError, match=r"w13_input_scale and w2_input_scale.*calibrate"):
+        trainable(format, **{missing: None})
+
+
+def test_both_mends_keep_small_tokens():
+    plain, x = trainable("bf16"), torch.randn(T, H) / 1000
+    h = plain.quantized().layer.outputs(x, ["activation"])["activation"]
+    calibrated = {"w13_input_scale": x.abs().max() / 2688, "w2_input_scale": h.abs().max() / 2688}
+    for mend in (calibrated, {"per_token_scale": True}):
+        layer = TrainableMoE(**masters(), format="nvfp4", top_k=K, **mend)
+        assert distance(layer(x).detach(), plain(x).detach()) < 0.3
+
+
+def test_the_weights_scales_have_no_other_terms():
+    with pytest.raises(TypeError, match="scale_terms follows from the master weights"):
+        trainable(scale_terms="compressed_tensors")
+
+
+def test_the_state_holds_what_was_given_as_numbers():
+    first, x = trainable(swiglu_limit=0.7), torch.randn(T, H)
+    second = trainable(swiglu_limit=2, w2_input_scale=1.0)
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(second(x), first(x))
+    assert torch.equal(second.quantized()(x), first(x))
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*swiglu_limit"):
+        trainable().load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_reaches_only_the_parameters(dtype):
+    layer = trainable(w2_input_scale=torch.full((E,), 1e-3), w2_bias=torch.randn(E, H))
+    before = dict(layer.named_buffers())
+    torch.nn.Sequential(layer).to(dtype)
+    assert layer.w13.dtype == dtype and len(before) == 3
+    for name, tensor in layer.named_buffers():
+        assert tensor.dtype == before[name].dtype and torch.equal(tensor, before[name])
+
+
+def test_an_assignment_takes_effect_or_is_refused():
+    layer, other, x = trainable(), trainable(w2_input_scale=1.0), torch.randn(T, H)
+    assert not torch.equal(layer(x), other(x))
+    assert torch.equal(torch.func.functional_call(layer, other.state_dict(), x), other(x))
+    layer.w2_input_scale = 1.0
+    assert torch.equal(layer(x), other(x))
+    layer.w2 = torch.nn.Parameter(torch.zeros_like(layer.w2))
+    assert not layer(x).any()
+    for name in ("top_k", "numerics", "weight_numerics", "format", "w2_bias", "swiglu_limit"):
+        with pytest.raises(AttributeError, match=f"{name} cannot be set.*make a new one"):
+            setattr(layer, name, 1)
+    layer.w2_input_scale = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(moebit.UnsupportedError, match="w2_input_scale requires a gradient"):
+        layer(x)
+
+
+def test_the_backward_pass_has_the_routing_bias_of_the_forward_pass():
+    layer = trainable("bf16", routing_method="deepseek_v3", routing_bias=torch.zeros(E))
+    x = torch.randn(T, H)
+    expected = gradient_of(layer, x)
+    assert torch.equal(gradient_of(layer, x, lambda: layer.routing_bias[:2].add_(9)), expected)
+
+
+def test_autocast_and_compiling_change_no_gradient():
+    layer, x = trainable(), torch.randn(T, H)
+    expected = gradient_of(layer, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(gradient_of(layer, x), expected)
+        assert torch.equal(gradient_of(layer.quantized(), x), expected)
+    assert torch.equal(gradient_of(torch.compile(layer, backend="aot_eager"), x), expected)
+
+
 def test_the_example_learns():
     runpy.run_path(str(Path(__file__).parents[2] / "examples/train_layer.py"), run_name="__main__")
