@@ -18,6 +18,7 @@ from flashinfer_engine import (
 from support import assert_same_bits
 
 import moebit
+from moebit.flashinfer._switches import NVFP44Over6Config
 from moebit.flashinfer.cute_dsl.blockscaled_gemm import grouped_gemm_nt_masked
 from moebit.flashinfer.fused_moe._fp16 import staged_layer
 from moebit.testing import watch_flashinfer
@@ -159,13 +160,14 @@ def test_hoppers_block_fp8():
     call = call_of(case) | {"quant_scales": [up_first(case["w13_scale"]), case["w2_scale"]]}
     (y,) = fi.cutlass_fused_moe(**call, use_deepseek_fp8_block_scale=True)
     assert_same_bits(y, c_results(case, numerics="cutlass_hopper")["y"])
+    with fi.as_b200(), pytest.raises(NotImplementedError, match="implemented for Blackwell"):
+        fi.cutlass_fused_moe(**call, use_deepseek_fp8_block_scale=True)
 
 
 def test_hoppers_mxfp4():
     case, layouts = routed(format="mxfp4", act_format="bf16"), fi.fused_moe
-    weights = map(
-        layouts.interleave_moe_weights_for_sm90_mixed_gemm, (up_first(case["w13"]), case["w2"])
-    )
+    weights = (up_first(case["w13"]), case["w2"])
+    weights = [layouts.interleave_moe_weights_for_sm90_mixed_gemm(w) for w in weights]
     scales = (up_first(case["w13_scale"].view(torch.uint8)), case["w2_scale"].view(torch.uint8))
     scales = [layouts.interleave_moe_scales_for_sm90_mixed_gemm(s) for s in scales]
     routes = (case["x"], case["topk_ids"], case["topk_weights"])
@@ -173,6 +175,8 @@ def test_hoppers_mxfp4():
         *routes, *weights, torch.bfloat16, scales, use_w4_group_scaling=True
     )
     assert_same_bits(y, c_results(case, numerics="cutlass_hopper")["y"])
+    with fi.as_b200(), pytest.raises(RuntimeError, match=r"use_w4_group_scaling .* needs Hopper"):
+        fi.cutlass_fused_moe(*routes, *weights, torch.bfloat16, scales, use_w4_group_scaling=True)
 
 
 def test_hoppers_layout_puts_a_code_where_the_kernel_reads_it():
@@ -195,14 +199,37 @@ def test_what_a_b200_refuses_is_refused():
         fi.cutlass_fused_moe(**call | {"quant_scales": call["quant_scales"][:4]})
     with pytest.raises(RuntimeError, match="input_sf, which is 128x4"):
         fi.cutlass_fused_moe(**call_of(routed(), swizzled=False) | {"swizzled_input_sf": True})
-    for name in ("input", "token_selected_experts", "token_final_scales"):
-        with pytest.raises(RuntimeError, match=f"{name} must be contiguous"):
-            fi.cutlass_fused_moe(**call | {name: call[name].T.contiguous().T})
+    for name in ("input", "token_selected_experts", "token_final_scales", "fc2_expert_weights"):
+        with pytest.raises(ValueError, match=f"{name} must be contiguous"):
+            fi.cutlass_fused_moe(**call | {name: call[name].mT.contiguous().mT})
     for way in ("tp", "ep"):
         with pytest.raises(RuntimeError, match=rf"{way}_rank \(2\) must be from 0"):
             fi.cutlass_fused_moe(**call | {f"{way}_size": 2, f"{way}_rank": 2})
     with pytest.raises(RuntimeError, match="give both fc1_expert_biases"):
         fi.cutlass_fused_moe(**call | {"fc1_expert_biases": torch.zeros(4, 256).bfloat16()})
+
+
+def test_what_flashinfer_ignores_is_ignored_but_checked():
+    call, small = call_of(routed(format="bf16")), torch.full((4,), 0.1)
+    for kind, ignored in (
+        (KINDS.Geglu, {"swiglu_limit": small}),
+        (KINDS.Swiglu, {"situ_beta": small}),
+        (KINDS.Swiglu, {"use_mxfp8_act_scaling": True, "input_sf": torch.zeros(128, 8).byte()}),
+    ):
+        ys = (fi.cutlass_fused_moe(**call, activation_type=kind, **o)[0] for o in (ignored, {}))
+        assert_same_bits(*ys)
+    clamped = {"activation_type": KINDS.ClampedRelu2, "clamped_relu2_limit": small[:1]}
+    relu2 = call_of(routed(format="fp8_tensor", activation="relu2"))
+    for error, message, options in (
+        (RuntimeError, "situ_beta must have shape", {"situ_beta": small[:1]}),
+        (RuntimeError, "swiglu_beta must be contiguous", {"swiglu_beta": small[:1].expand(4)}),
+        (ValueError, "not swiglu_limit", relu2 | clamped | {"swiglu_limit": small}),
+        (NotImplementedError, "ClampedRelu2 needs BF16", relu2 | clamped),
+        (ValueError, "nvfp4_4over6 needs NVFP4", {"nvfp4_4over6": NVFP44Over6Config()}),
+        (ValueError, "no backend 'other'", {"backend": "other"}),
+    ):
+        with pytest.raises(error, match=message):
+            fi.cutlass_fused_moe(**call | options)
 
 
 NVFP4 = {"ab_dtype": "float4_e2m1fn", "sf_dtype": "float8_e4m3fn", "sf_vec_size": 16}
@@ -228,8 +255,34 @@ def test_the_masked_gemm_writes_only_the_rows_that_count(format, types):
         expected[group, :rows] = (sums * alpha[group])[:rows]
     assert_same_bits(out, expected)
     groups_last = out.permute(1, 2, 0).contiguous()
-    with pytest.raises(RuntimeError, match="out, with its last axis first, must be contiguous"):
+    with pytest.raises(ValueError, match="out, with its last axis first, must be contiguous"):
         grouped_gemm_nt_masked(lhs, rhs, groups_last, mask, **types, c_dtype="bfloat16")
+
+
+GATED, TO_FP4 = {"activation_type": KINDS.Swiglu}, {"c_dtype": "float4_e2m1fn"}
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "options"),
+    [
+        (RuntimeError, "masked_m must be from 0 to the 6", {"masked_m": torch.tensor([7]).int()}),
+        (ValueError, "swiglu_limit needs activation_type", {"swiglu_limit": 1.0}),
+        (ValueError, "alpha_up needs activation_type", {"alpha_up": torch.ones(1)}),
+        (ValueError, "out_global_scale and", {"out_global_scale": torch.ones(1)}),
+        (NotImplementedError, "is Swiglu", {"activation_type": KINDS.Geglu}),
+        (NotImplementedError, "no dst_signals", GATED | {"dst_signals": torch.zeros(1).int()}),
+        (ValueError, "alpha_dtype", GATED | {"alpha": torch.ones(1)}),
+        (ValueError, "alpha_up must have shape", GATED | {"alpha_up": torch.ones(2)}),
+        (ValueError, "multiple of 256", GATED | {"mma_tiler_mn": (128, 256)}),
+        (ValueError, "no nvfp4_4over6", TO_FP4 | {"nvfp4_4over6": NVFP44Over6Config()}),
+    ],
+)
+def test_what_the_masked_gemm_refuses(error, message, options):
+    mask, out = torch.tensor([6]).int(), random(1, 6, 128).permute(1, 2, 0)
+    operands = [fi.mxfp8_grouped_quantize(random(1, rows, 128), mask) for rows in (6, 128)]
+    options = MXFP8 | {"c_dtype": "bfloat16", "masked_m": mask} | options
+    with pytest.raises(error, match=message):
+        grouped_gemm_nt_masked(*operands, out, **options)
 
 
 def test_the_masked_gemm_fuses_the_activation_and_its_quantizer():
@@ -245,6 +298,7 @@ def test_the_masked_gemm_fuses_the_activation_and_its_quantizer():
     )
     gate, up = (a1 * scales for scales in case["w13_global_scale"].T)
     options = NVFP4 | {"alpha": gate, "alpha_up": up, "activation_type": 3, "swiglu_limit": 1.0}
+    options["alpha_dtype"] = "float32"
     out = torch.zeros(2, 3, 128).bfloat16()
     grouped_gemm_nt_masked(*operands, out.permute(1, 2, 0), mask, c_dtype="bfloat16", **options)
     expected = c_results(case, True, numerics="cutedsl recipe=flashinfer")["activation"]

@@ -105,6 +105,29 @@ def test_what_a_layer_cannot_take_is_refused():
         layer(ep.MoEEpTensors(random(2, 256), torch.zeros(2, 2).int(), torch.ones(2, 2)))
 
 
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        (NVFP4, {"situ_beta": 4.0}, "situ_beta does not go with"),
+        (NVFP4, {"swiglu_alpha": 1.5}, "together"),
+        (W4A16, {"activation": "situ"}, "needs situ_beta"),
+        (NVFP4, {"activation": "situ", "situ_beta": 4.0, "gate_up_clamp": 1.0}, "no clamp"),
+        (ep.Mxfp8CutedslMegaMoeConfig, {"apply_routing_weights_before_fc2": False}, "before fc2"),
+    ],
+)
+def test_settings_that_flashinfer_refuses(config, settings, message):
+    with pytest.raises(ValueError, match=message):
+        layers_of(routed(), config, 1, **settings)
+
+
+def test_only_nvfp4_weights_read_the_alphas():
+    case = routed(format="mxfp8")
+    (layer,) = layers_of(case, ep.Mxfp8CutedslMegaMoeConfig, 1)
+    batch = (case["x"], case["topk_ids"], case["topk_weights"])
+    y = layer(ep.MoEEpTensors(*batch, fc2_alpha=torch.zeros(3)))
+    assert_same_bits(y, layer(ep.MoEEpTensors(*batch)))
+
+
 def test_the_one_sided_exchange_sends_a_token_once_to_each_owner():
     params = ep.MoEEpCommParams(4, 2, 8, 64, dispatch_format=fi.fused_moe.QuantFormat.MXFP8)
     assert params.dispatch_bytes_per_token == 66

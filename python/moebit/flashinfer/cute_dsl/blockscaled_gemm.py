@@ -13,7 +13,7 @@ from .._checks import dense, expect, multiple, refuse, require
 from .._device import B200
 from .._experts import Experts
 from .._graph import replayable
-from .._numerics import numerics_of
+from .._numerics import numerics_of, nvfp4_recipe
 from .._switches import UNSET, NVFP44Over6Config
 from ..fused_moe.cute_dsl.moe_utils import swiglu_options
 from ..quantization import scaled_fp4_grouped_quantize
@@ -110,20 +110,44 @@ def grouped_gemm_nt_masked(
     if format is None or not (quantized or c_dtype in OUTPUTS):
         raise refuse(f"a masked GEMM of {ab_dtype} with {sf_dtype} scales to {c_dtype}")
     gated, traits = activation_type is not None, moebit.describe_format(format)
-    require(activation_type in (None, ActivationType.Swiglu), "only Swiglu is fused", ValueError)
+    swiglu = activation_type is None or ActivationType(activation_type) == ActivationType.Swiglu
+    require(swiglu, "the only activation_type that is fused is Swiglu", NotImplementedError)
+    fused = "a fused activation or an NVFP4 output"
+    if gated or quantized:
+        require(dst_signals is None, f"{fused} takes no dst_signals", NotImplementedError)
+        exact = alpha is None or alpha_dtype == "float32"
+        require(exact, f"{fused} needs alpha_dtype='float32'", ValueError)
+        multiple(f"with {fused}, the height of rhs", len(rhs[0]), mma_tiler_mn[1], ValueError)
     activation = swiglu_options(swiglu_alpha, swiglu_beta, swiglu_limit)
-    idle = alpha_up is None and a_per_token_scale is None and activation == swiglu_options()
-    require(gated or idle, "these options need activation_type", ValueError)
+    for name, value, default in (
+        ("swiglu_alpha", swiglu_alpha, DEFAULT_SWIGLU_ALPHA),
+        ("swiglu_beta", swiglu_beta, DEFAULT_SWIGLU_BETA),
+        ("swiglu_limit", swiglu_limit, DEFAULT_SWIGLU_LIMIT),
+    ):
+        require(gated or value == default, f"{name} needs activation_type", ValueError)
+    for name in present(alpha_up=alpha_up, a_per_token_scale=a_per_token_scale):
+        require(gated, f"{name} needs activation_type", ValueError)
+    if quantized:
+        message = "an NVFP4 output has no nvfp4_4over6, and no switch that turns fast math off"
+        require(not nvfp4_recipe(None, nvfp4_4over6), message, ValueError)
+    elif out_scale is not None or out_global_scale is not None or nvfp4_4over6 is not UNSET:
+        raise ValueError("out_scale, out_global_scale and nvfp4_4over6 need an NVFP4 c_dtype")
 
     (a, a_scale), (b, b_scale) = _operand("lhs", lhs, format), _operand("rhs", rhs, format)
     (groups, rows, depth), width = a.shape, b.shape[1] // (1 + gated)
     expect("rhs, with its last axis first,", b, b.dtype, [groups, b.shape[1], depth])
     expect("masked_m", masked_m, torch.int32, [groups])
+    # FlashInfer does not check it, and its kernel would work on rows outside the group.
+    inside = ((masked_m >= 0) & (masked_m <= rows)).all()
+    require(inside, f"masked_m must be from 0 to the {rows} rows of lhs")
+    expect("alpha_up", alpha_up, torch.float32, [groups], ValueError)
+    expect("a_per_token_scale", a_per_token_scale, torch.float32, [groups, rows], ValueError)
+    expect("out_global_scale", out_global_scale, torch.float32, [groups], ValueError)
     expect("dst_signals", dst_signals, (torch.int32, torch.uint32), [groups])
     multiple("the width of the output", width, 64 if gated or quantized else traits.block)
     dtype = torch.uint8 if quantized else OUTPUTS[c_dtype]
-    expect("out", out, dtype, [rows, width // (1 + quantized), groups])
-    dense("out, with its last axis first,", out.permute(2, 0, 1))
+    expect("out", out, dtype, [rows, width // (1 + quantized), groups], ValueError)
+    dense("out, with its last axis first,", out.permute(2, 0, 1), ValueError)
     alpha = b.new_ones(groups, dtype=torch.float32) if alpha is None else alpha.flatten()
     expect("alpha, flattened,", alpha, alpha.dtype, [groups])
     given = present(w13=b, w13_scale=b_scale, format=format, scale_terms="cutedsl")
@@ -153,8 +177,7 @@ def grouped_gemm_nt_masked(
     else:
         halves = made[stage].new_zeros(groups, rows, width, dtype=torch.bfloat16)
         halves[valid] = made[stage].bfloat16()
-        encode = out_global_scale.reshape(-1).expand(groups)
-        data, scales = scaled_fp4_grouped_quantize(halves, masked_m, encode, nvfp4_4over6)
+        data, scales = scaled_fp4_grouped_quantize(halves, masked_m, out_global_scale, nvfp4_4over6)
         out.copy_(data)
         shape = [groups, swizzled_size(rows, width // 16)]
         scales_in_memory("out_scale", out_scale, shape).copy_(scales_in_memory("", scales, shape))

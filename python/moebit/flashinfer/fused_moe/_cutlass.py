@@ -22,6 +22,11 @@ from ._sm90 import undo_interleave
 
 E4M3 = torch.float8_e4m3fn
 SWIGLU = ("swiglu_alpha", "swiglu_beta", "swiglu_limit")
+CONSTANTS = (*SWIGLU, "situ_beta", "situ_linear_beta")
+CONTIGUOUS = (
+    *("input", "token_selected_experts", "token_final_scales", "output"),
+    *(f"{stem}_expert_{kind}" for stem in ("fc1", "fc2") for kind in ("weights", "biases")),
+)
 # Each activation's name here, and the constants that it reads, with their defaults.
 ACTIVATIONS: dict[ActivationType, tuple[str, dict[str, float | None]]] = {
     ActivationType.Swiglu: ("silu", dict.fromkeys(SWIGLU)),
@@ -52,12 +57,23 @@ FORMATS = {
 }
 
 
+def _on_blackwell() -> bool:
+    """As PyTorch reports it, so also under as_b200(). Elsewhere Hopper's kernels are served too."""
+    return bool(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10)
+
+
 def _formats(call: Mapping[str, Any]) -> tuple[str, str]:
     """Of weights and tokens. FP4 weights for a B200 come as int64."""
     weights, tokens = call["fc1_expert_weights"].dtype, call["input"].dtype
+    if call["use_deepseek_fp8_block_scale"] and _on_blackwell():
+        raise NotImplementedError(
+            "FP8 block scaling not yet implemented for Blackwell: use_deepseek_fp8_block_scale "
+            "needs Hopper; call trtllm_fp8_block_scale_moe"
+        )
     if call["use_deepseek_fp8_block_scale"] and (weights, tokens) == (E4M3, torch.bfloat16):
         return BLOCK_FP8
     if call["use_w4_group_scaling"] and (weights, tokens) == (torch.uint8, torch.bfloat16):
+        require(not _on_blackwell(), "use_w4_group_scaling with BF16 tokens needs Hopper")
         return W4A16
     for name in ("use_deepseek_fp8_block_scale", "use_w4_group_scaling"):
         if call[name]:
@@ -83,8 +99,15 @@ def _activation(call: Mapping[str, Any], experts: int) -> dict[str, Any]:
     )
     expect("clamped_relu2_limit", limit, torch.float32, [1], ValueError)
     name, defaults = ACTIVATIONS[kind]
-    for key in defaults:
+    # FlashInfer checks every constant, and then ignores those of other activations.
+    for key in (key for key in CONSTANTS if call[key] is not None):
+        require(not clamped, f"ClampedRelu2 takes clamped_relu2_limit, not {key}", ValueError)
         expect(key, call[key], torch.float32, [experts])
+        dense(key, call[key])
+    if clamped:
+        fits = call["use_mxfp8_act_scaling"] or call["fc1_expert_weights"].dtype == torch.bfloat16
+        message = "ClampedRelu2 needs BF16 or MXFP8, and no fc1_expert_biases"
+        require(fits and call["fc1_expert_biases"] is None, message, NotImplementedError)
     constants = present(**defaults) | present(**{key: call[key] for key in defaults})
     if constants.keys() & SWIGLU[:2]:
         name = "swiglu_oai"
@@ -100,7 +123,7 @@ def _experts(call: Mapping[str, Any], format: str, act_format: str) -> dict[str,
     for key, name in (("w13", "fc1_expert_weights"), ("w2", "fc2_expert_weights")):
         expect(name, call[name], dtype)
         require(call[name].ndim == 3, f"{name} must have 3 axes")
-        given[key] = dense(name, call[name]).view(torch.uint8 if dtype == torch.int64 else dtype)
+        given[key] = call[name].view(torch.uint8 if dtype == torch.int64 else dtype)
     experts, hidden, width = given["w2"].shape
     inner = width * traits.packing
     multiple("hidden_size", hidden, tile)
@@ -165,22 +188,25 @@ def _tokens(call: Mapping[str, Any], given: dict[str, Any], numerics: Any) -> di
 def _translate(call: Mapping[str, Any]) -> Call[list[Tensor]]:
     for name in ("use_packed_weights", "use_wfp4afp8_humming", "min_latency_mode"):
         require(not call[name], f"{name} is not implemented for Blackwell", NotImplementedError)
-    if call["backend"] != "cutlass":
-        raise refuse(f"cutlass_fused_moe with backend={call['backend']!r}")
+    if call["backend"] == "cake":
+        raise refuse("cutlass_fused_moe with backend='cake'")
+    require(call["backend"] == "cutlass", f"there is no backend {call['backend']!r}", ValueError)
     require(call["cluster_size"] == 1, "cluster_size needs min_latency_mode")
     for way in ("tp", "ep"):
         rank, size = call[f"{way}_rank"], call[f"{way}_size"]
         require(
             0 <= rank < size, f"{way}_rank ({rank}) must be from 0 to {way}_size - 1 ({size - 1})"
         )
-    for name in ("input", "token_selected_experts", "token_final_scales", "output"):
+    for name in CONTIGUOUS:
         if call[name] is not None:
-            dense(name, call[name])
+            dense(name, call[name], ValueError)
     require(call["input"].ndim == 2, f"input must have 2 axes, not {call['input'].ndim}")
     format, act_format = _formats(call)
     given, dtype, output = _experts(call, format, act_format), call["output_dtype"], call["output"]
     if call["tp_rank"] != 0:
         given.pop("w2_bias", None)  # so that the ranks' sum has it once
+    pinned = call["nvfp4_4over6"] not in (None, UNSET)
+    require(format == "nvfp4" or not pinned, f"nvfp4_4over6 needs NVFP4, not {format}", ValueError)
     recipe = nvfp4_recipe(None, call["nvfp4_4over6"]) if format == "nvfp4" else {}
     numerics = numerics_of(
         "cutlass_hopper" if (format, act_format) in (W4A16, BLOCK_FP8) else "cutlass", **recipe

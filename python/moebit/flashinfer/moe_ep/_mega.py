@@ -17,6 +17,7 @@ from ._config import BootstrapConfig, FleetParams, MegaConfig, MoEEpTensors, MoE
 from ._weights import KERNELS, Kernel, Transformed, check_kind, transform
 
 SCALES = {"fc1_alpha": "w1_alpha", "fc2_alpha": "w2_alpha", "fc1_norm_const": "fc2_input_scale"}
+CONSTANTS = ("swiglu_alpha", "swiglu_beta", "situ_beta", "situ_linear_beta")
 
 
 def _activation(settings: dict[str, Any]) -> dict[str, Any]:
@@ -24,8 +25,14 @@ def _activation(settings: dict[str, Any]) -> dict[str, Any]:
     require(len(clamps) < 2, "gate_up_clamp and activation_clamp disagree", ValueError)
     kind = settings.get("activation", "swiglu")
     require(kind in ("swiglu", "situ"), f"there is no activation {kind!r}", ValueError)
-    names = ("situ_beta", "situ_linear_beta") if kind == "situ" else ("swiglu_alpha", "swiglu_beta")
-    constants = present(**{name: settings.get(name) for name in names})
+    constants = present(**{name: settings.get(name) for name in CONSTANTS})
+    for name in constants:
+        require(name.startswith(kind), f"{name} does not go with activation={kind!r}", ValueError)
+    if kind == "situ":
+        valid = "situ_beta" in constants and not clamps
+        require(valid, "activation='situ' needs situ_beta, and takes no clamp", ValueError)
+    else:
+        require(len(constants) != 1, "give swiglu_alpha and swiglu_beta together", ValueError)
     name = "situ" if kind == "situ" else "swiglu_oai" if constants else "silu"
     return present(activation=name, swiglu_limit=next(iter(clamps), None), **constants)
 
@@ -69,6 +76,10 @@ class MoEEpMegaLayer(torch.nn.Module):
         require(type(config) in KERNELS, f"{type(config).__name__} does not run on a B200")
         self._kernel, self._settings = KERNELS[type(config)], vars(config)
         check_kind(self._settings.get("kind", "mxfp8_e4m3"))
+        plain = _activation(self._settings)["activation"] == "silu"
+        if self._kernel.format == "mxfp8":
+            message = "MXFP8 takes no activation constants, and applies routing weights before fc2"
+            require(plain and config.apply_routing_weights_before_fc2, message, ValueError)
         multiple("num_experts", fleet_params.num_experts, bootstrap.world_size, ValueError)
         self._transformed: Transformed = backend.transformed_weights
         if self._transformed is None:
@@ -110,10 +121,11 @@ class MoEEpMegaLayer(torch.nn.Module):
         for name, (data, scale) in zip(("w13", "w2"), self._transformed, strict=True):
             codes = data.view(torch.uint8) if kernel.format != "mxfp8" else data
             given |= {name: codes.mT, f"{name}_scale": scale.view(torch.uint8)}
-        for theirs, name in SCALES.items():
+        # FlashInfer's other kernels do not look at them.
+        for theirs, name in SCALES.items() if kernel.format == "nvfp4" else ():
             scale = settings.get(theirs) if getattr(t, theirs) is None else getattr(t, theirs)
             expect(theirs, scale, torch.float32, [self._local], ValueError)
-            given |= present(**{name: scale}) if kernel.format == "nvfp4" else {}
+            given |= present(**{name: scale})
         if kernel.act_format == "bf16" and bool(
             given.pop("fc2_input_scale", torch.ones(1)).ne(1).any()
         ):
