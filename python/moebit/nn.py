@@ -167,7 +167,7 @@ class MoE(torch.nn.Module):
                 "graphs that captured this module cannot be replayed; capture them again",
                 stacklevel=4,
             )
-        vars(self).update(layer=layer, device=like.device)
+        self.__dict__.update(layer=layer, device=like.device)  # __setattr__ refuses these
         self._options, self._captures = options, Captures(like.device)
         self._tensors, self._number = tensors, next(_numbers)
         _layers[self._number] = self._differentiable = Differentiable(layer, options | tensors)
