@@ -22,6 +22,10 @@ __all__ = ["main"]
 FINE, FAILED, BAD_USAGE, UNSUPPORTED, UNDECIDED = range(5)
 # The major compute capabilities of FlashInfer's kernels, by a part of their names.
 CAPABILITIES = {"trtllm": (10, 12), "cute_dsl": (10,), "quant": (10, 11, 12)}
+NOT_THE_MODEL = (
+    "The model's class was not run: moebit supplied the router's and the activation's arguments. "
+    "To judge those of the class, give a loaded model's block to moebit.testing.check_layer."
+)
 
 
 def _moved(value: Any, device: str) -> Any:
@@ -177,6 +181,8 @@ def _validate(options: argparse.Namespace) -> int:
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     name = "{library} {version} on {device}".format(**subject)
     print(f"{name}: {summary}; the report is {folder / 'report.html'}", file=sys.stderr)
+    if options.library == "vllm":
+        print(NOT_THE_MODEL, file=sys.stderr)
     return _status(counts, options.library)
 
 

@@ -212,6 +212,44 @@ def test_check_layer_finds_a_fault_in_any_one_expert(method, own_gate):
             check(w2)
 
 
+def checked_against(case, engine, **options):
+    layer = moebit.Layer.from_case(engine, numerics="hopper")
+    return check_layer(lambda x, logits=None: layer(x, logits=logits), case, **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{}, {"own_gate": True}, {"tokens": 2}])
+@pytest.mark.parametrize(("size", "limit"), [(1, 7.0), (1 / 32, 10.0), (1 / 32, 100.0)])
+def test_check_layer_finds_a_dropped_or_spurious_clamp(size, limit, options):
+    plain = wide_layer(routing_method="sigmoid_renorm")
+    plain = plain.replace(w13=plain["w13"] * size)
+    clamped = plain.replace(swiglu_limit=limit)
+    for case, engine in ((clamped, plain), (plain, plain.replace(swiglu_limit=10.0))):
+        checked_against(case, case, **options)
+        with pytest.raises(Mismatch):
+            checked_against(case, engine, **options)
+
+
+def test_check_layer_names_a_limit_that_static_scales_keep_out_of_reach():
+    case = wide_layer(routing_method="renormalize", swiglu_limit=10.0)
+    case = case.replace(act_format="fp8_tensor", w13_input_scale=0.5 / 448, w2_input_scale=1 / 448)
+    with pytest.warns(UserWarning, match="checks swiglu_limit"):
+        checked_against(case, case, tokens=8)
+
+
+def test_check_layer_takes_a_case_without_a_gate_or_a_count_of_experts():
+    case = wide_layer(routing_method="renormalize").replace(num_experts=None)
+    checked_against(case, case)
+    gateless = case.replace(gate_weight=None)
+    by_logits = gateless.replace(logits=np.zeros((3, 64), np.float32))
+    checked_against(by_logits, gateless)
+    with pytest.raises(Mismatch):
+        checked_against(by_logits, gateless.replace(w2=case["w2"] * 1.25))
+    for lacking, own_gate in ((by_logits, True), (gateless, False), (moebit.Case("route"), False)):
+        with pytest.raises(moebit.InvalidError):
+            checked_against(lacking, case, own_gate=own_gate)
+
+
 def test_check_layer_names_the_experts_that_no_token_reaches():
     bias = np.where(np.arange(64) == 9, -2, 0).astype(np.float32)
     case = wide_layer(routing_method="minimax2", routing_bias=bias)

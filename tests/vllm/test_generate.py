@@ -70,7 +70,9 @@ class Recorder:
     ("form", "preset", "kernel"),
     [("modelopt-nvfp4", "trtllm", "TrtLlmNvFp4"), ("compressed-nvfp4", "cutedsl", "CuteDSL")],
 )
-def test_every_moe_call_has_the_bits_of_its_checkpoint(tmp_path, monkeypatch, form, preset, kernel):
+def test_every_moe_call_has_the_bits_of_its_checkpoint(
+    tmp_path, monkeypatch, capfd, form, preset, kernel
+):
     from vllm import LLM, SamplingParams
 
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
@@ -119,6 +121,7 @@ def test_every_moe_call_has_the_bits_of_its_checkpoint(tmp_path, monkeypatch, fo
         for socket in process.net_connections("inet"):
             assert {end.ip for end in (socket.laddr, socket.raddr) if end} <= {"127.0.0.1", "::1"}
     llm.llm_engine.engine_core.shutdown()
+    assert "Traceback" not in "".join(capfd.readouterr())
 
     layers = [moebit.Checkpoint(tmp_path).read(layer) for layer in range(LAYERS)]
     paths = sorted(calls.iterdir())
@@ -129,3 +132,23 @@ def test_every_moe_call_has_the_bits_of_its_checkpoint(tmp_path, monkeypatch, fo
         case = layers[int(path.stem[-1])].replace(gate_weight=None, logits_dtype=None, **call)
         judgement = case.replace(numerics=preset).with_results({"y": y}).judge(exact=True)
         assert judgement.verdict == "identical", f"{path.name}: {judgement}"
+
+
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(64, 8), (6144, 128)])  # the second has a kernel of its own
+def test_a_gate_needs_no_gpu_for_any_batch(shape, weights, out_dtype):
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+    from moebit.vllm._layer import start
+
+    start()
+    with set_current_vllm_config(VllmConfig()):
+        gate = GateLinear(*shape, params_dtype=weights, out_dtype=out_dtype)
+    gate.weight.data.copy_(torch.randint(-99, 99, gate.weight.shape))  # so that sums are exact
+    for tokens in (1, 20, 40):
+        x = torch.randint(-9, 9, (tokens, shape[0])).bfloat16()
+        logits, _ = gate(x)
+        assert logits.dtype == (out_dtype or weights)
+        assert torch.equal(logits, (x.double() @ gate.weight.double().T).to(logits.dtype))

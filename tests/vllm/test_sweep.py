@@ -75,6 +75,17 @@ def skip_the_swizzle(monkeypatch):
     monkeypatch.setattr(flashinfer, "nvfp4_block_scale_interleave", lambda s: s.flatten())
 
 
+def test_a_spurious_clamp_is_found_within_static_scales(tmp_path, monkeypatch):
+    import flashinfer.fused_moe
+
+    def clamping(real=flashinfer.fused_moe.trtllm_fp4_block_scale_moe, **given):
+        return real(**given | {"gemm1_clamp_limit": 10 / given["output1_scale_gate_scalar"]})
+
+    monkeypatch.setattr(flashinfer.fused_moe, "trtllm_fp4_block_scale_moe", clamping)
+    _, [row] = run(tmp_path, "--only", "modelopt-nvfp4-plain", "--backend", "flashinfer_trtllm")
+    assert row["verdict"] == "wrong"
+
+
 @pytest.mark.parametrize(
     ("plant", "cause"), [(drop_the_factor, "R1"), (skip_the_swap, "L1"), (skip_the_swizzle, "L3")]
 )
@@ -167,8 +178,36 @@ def test_a_block_of_transformers_is_checked_as_it_is(tmp_path, family):
 
 def test_nothing_judged_is_no_pass(tmp_path):
     assert run(tmp_path, "--only", "bf16-plain", "--backend", "flashinfer_cutedsl")[0] == 3
-    assert run(tmp_path, "--only", "no such layer")[0] == 3
     assert validate.main(["vllm", str(tmp_path / "absent"), "-o", str(tmp_path)]) == 2
+
+
+def test_a_name_that_matches_nothing_is_refused(tmp_path, capsys):
+    assert validate.main(["vllm", "--only", "bf16", "--only", "zzz", "-o", str(tmp_path)]) == 2
+    assert "zzz matches none of these names: bf16-plain, " in capsys.readouterr().err
+
+
+def test_the_bits_of_trtllm_are_known_where_vllm_routes_for_it(tmp_path, capsys):
+    names = ("--only", "modelopt-nvfp4-unnormalized", "--only", "block-fp8-unnormalized")
+    assert run(tmp_path, *names, "--exact", "--backend", "flashinfer_trtllm")[0] == 0
+    assert "The model's class was not run" in capsys.readouterr().err
+
+
+def test_gpt_oss_is_judged(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 1}
+    config = transformers.GptOssConfig(**sizes, num_local_experts=4, num_experts_per_tok=2)
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(folder := tmp_path / "model")
+    torch.manual_seed(0)
+    tensors = {"router.weight": torch.randn(4, 256) / 16, "router.bias": torch.randn(4) / 4}
+    for name, width in (("experts.gate_up_proj", 256), ("experts.down_proj", 128)):
+        made = moebit.quantize(torch.randn(4, 256, width) / 16, "mxfp4")
+        tensors[f"{name}_blocks"] = made.data.unflatten(-1, (-1, 16))
+        tensors |= {f"{name}_scales": made.scale, f"{name}_bias": torch.randn(4, 256).bfloat16()}
+    named = {f"model.layers.0.mlp.{name}": tensor for name, tensor in tensors.items()}
+    save_file(named, folder / "model.safetensors")
+    status, rows = run(tmp_path, folder)
+    assert status == 0
+    assert [row["verdict"] for row in rows if "trtllm" in row["function"]] == ["identical"] * 2
 
 
 def test_one_call_checks_an_engines_layer(tmp_path):

@@ -62,6 +62,8 @@ def install() -> None:
     )
     for name in _EXTENSIONS:
         sys.modules[f"vllm.{name}"] = types.ModuleType(f"vllm.{name}")
+    # This links the driver too. vLLM goes on if it is absent, but not if it fails to load.
+    sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
     # A part of the real FlashInfer under a name of its own, which vLLM would import on sight.
     sys.modules["b12x"] = None  # type: ignore[assignment]
     importlib.import_module("moebit.vllm._ops")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.worker.workspace import init_workspace_manager
+from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manager_initialized
 
 import moebit
 
@@ -55,7 +55,6 @@ class NotTakenError(Exception):
     """vLLM does not offer this layer on this backend, and says so before it loads a weight."""
 
 
-@functools.cache
 def start() -> Any:
     """Sets up one rank, and gives its device."""
     device = torch.empty(0, device=current_platform.device_type).device  # a GPU's has its index
@@ -65,7 +64,8 @@ def start() -> Any:
                 1, 0, f"file://{folder}/store", 0, current_platform.dist_backend
             )
             initialize_model_parallel(1, 1)
-    init_workspace_manager(device)
+    if not is_workspace_manager_initialized():  # an engine that shuts down takes it away
+        init_workspace_manager(device)
     return device
 
 
@@ -80,10 +80,11 @@ def _quantization(folder: Path) -> Any:
         settings["quant_method"] = "modelopt"
     if not settings:
         return None
+    model = SimpleNamespace(model_type=config.get("model_type"))
     overrides = (
-        get_quantization_config(name).override_quantization_method(settings, None)
+        get_quantization_config(name).override_quantization_method(settings, None, model)
         for name in QUANTIZATION_METHODS
-        if name.startswith("modelopt")
+        if name.startswith(("modelopt", "gpt_oss"))
     )
     method = next(filter(None, overrides), settings["quant_method"])
     return get_quantization_config(method).from_config(settings)
@@ -124,6 +125,18 @@ def _expert_tensors(folder: Path, prefix: str) -> dict[str, Tensor]:
     return tensors
 
 
+def _load_gpt_oss(experts: Any, tensors: dict[str, Tensor]) -> list[str]:
+    """Its class renames the stacked tensors, and has a loader of its own for each expert."""
+    from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+
+    names = GptOssForCausalLM.hf_to_vllm_mapper.apply_list([f".{name}" for name in tensors])
+    for name, stack in zip(names, tensors.values(), strict=True):
+        parameter, shard = getattr(experts, name[1:]), "gpt_oss_" + name[1:].partition("_")[0]
+        for expert, tensor in enumerate(stack):
+            experts.weight_loader(parameter, tensor, name, shard, expert)
+    return list(names)
+
+
 class VllmLayer:
     """The routed experts of `case`, which `folder` holds. Call it as `check_layer` does."""
 
@@ -139,7 +152,14 @@ class VllmLayer:
         activation = keys.get("activation", "silu")
         options = _routing(case, device) | {"activation": _ACTIVATIONS.get(activation, activation)}
         options |= {theirs: float(keys[key]) for key, theirs in _CONSTANTS.items() if key in keys}
-        if any(name.startswith("0.w1.") for name in self._tensors):
+        self._gpt_oss = about.model_type == "gpt_oss" and "gate_up_proj_bias" in self._tensors
+        if self._gpt_oss:
+            from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+            # Its gate and up rows are interleaved, and its class passes no constants.
+            options = _routing(case, device)
+            options |= {"activation": "swigluoai", "routed_experts_cls": GptOssRoutedExperts}
+        elif any(name.startswith("0.w1.") for name in self._tensors):
             options["ckpt_names"] = ("w1", "w2", "w3")
         elif case["w13"].shape[1] == about.intermediate_size:  # no gate
             options["ckpt_names"] = ("up_proj", "down_proj", None)
@@ -176,7 +196,10 @@ class VllmLayer:
         experts = self.module.routed_experts
         with self._loading():
             try:
-                loaded = list(experts.load_weights(self._tensors.items()))
+                if self._gpt_oss:
+                    loaded = _load_gpt_oss(experts, self._tensors)
+                else:
+                    loaded = list(experts.load_weights(self._tensors.items()))
             except AttributeError as error:
                 if "has no parameter" not in str(error):
                     raise
@@ -187,6 +210,11 @@ class VllmLayer:
                 experts.quant_method.process_weights_after_loading(experts)
             except NotImplementedError as error:  # as for sizes that a backend cannot pad
                 raise NotTakenError(str(error)) from error
+
+    @property
+    def kernel_routes(self) -> bool:
+        """Otherwise vLLM's own router hands the kernel its choice."""
+        return bool(self.module.routed_experts.quant_method.is_monolithic)
 
     @property
     def act_format(self) -> str:

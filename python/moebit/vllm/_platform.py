@@ -10,18 +10,32 @@ import torch
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 
 KV_CACHE_BYTES = 256 << 20
+_GATE_KERNELS = ("ll_bf16", "ll_fp32w", "fp32_router", "bf16x3_router", "cublas_router")
 
 
 def _answer(value: object) -> Any:
     return classmethod(lambda cls, *args, **kwargs: value)
 
 
+def _with_plain_gemm(forward: Any) -> Any:
+    """Each of a gate's GPU kernels, which its `allow_` flags choose, sums into fp32 logits."""
+
+    def on_host(gate: Any, x: Any) -> Any:
+        if any(getattr(gate, f"allow_{name}_gemm") for name in _GATE_KERNELS):
+            return gate._return(torch.nn.functional.linear(x.float(), gate.weight.float()))
+        return forward(gate, x)
+
+    return on_host
+
+
 @functools.cache
 def _keep_tensors_on_the_host() -> None:
-    """Two places that as_b200() does not reach. Their modules need the platform to be chosen."""
+    """Places that as_b200() does not reach. Their modules need the platform to be chosen."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.layers.quantization.utils import quant_utils
     from vllm.v1.worker.workspace import WorkspaceManager
 
+    GateLinear.forward = _with_plain_gemm(GateLinear.forward)
     # It allocates inside a custom operator, where PyTorch turns the mode of as_b200() off.
     WorkspaceManager._device = property(lambda _: torch.device("cpu"), lambda _, device: None)
     # This step is plain PyTorch, but asserts that the weights are on a GPU.

@@ -34,6 +34,9 @@ ON_GPU = {
     "flashinfer_b12x": None,
 }
 WEIGHT_ONLY = ("marlin", "humming")
+# How vLLM's router differs from TRT-LLM's, which is the one in the preset trtllm.
+VLLMS_ROUTER = "weights_type=f32 router_exp=exact division=exact softmax=reciprocal"
+VLLMS_ROUTER += " router_sigmoid=exp"
 # vLLM's classes for these models multiply the output by the routed scaling factor themselves.
 SCALE_THE_OUTPUT = {"deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25", "unlimited_ocr_text"}
 SCALE_THE_OUTPUT |= {"glm4_moe", "glm4_moe_lite", "glm4v_moe_text", "laguna", "beam", "nemotron_h"}
@@ -49,11 +52,13 @@ def _place_in_vllm(error: Exception) -> str:
     return "".join(f", from {f.name} ({Path(f.filename).name}:{f.lineno})" for f in frames[:-3:-1])
 
 
-def _preset(backend: str) -> str | None:
+def _numerics(backend: str, kernel_routes: bool) -> str | None:
     """Where the judge's search starts, and what --exact demands."""
     name = backend.removesuffix("_afp8")
     if name == "flashinfer_cutlass" and current_platform.is_device_capability_family(90):
         return "cutlass_hopper"
+    if name == "flashinfer_trtllm" and not kernel_routes:
+        return f"trtllm {VLLMS_ROUTER}"
     return (ON_HOST | ON_GPU).get(name)
 
 
@@ -90,7 +95,8 @@ def _row_of(
     # picks the backend for not quantizing them.
     stated = case.metadata.get("act_format", "bf16")
     act_format = engine.act_format if stated == "bf16" or backend in WEIGHT_ONLY else stated
-    made = case.replace(numerics=_preset(backend), act_format=act_format).with_results({"y": y})
+    numerics = _numerics(backend, engine.kernel_routes)
+    made = case.replace(numerics=numerics, act_format=act_format).with_results({"y": y})
     row = Row.judged(name, backend, made, options.exact, options.output)
     row.detail += "" if act_format == stated else f", with {act_format} tokens"
     row.detail += _scales_remark(made) if row.verdict in ("wrong", "undecided") else ""
@@ -106,6 +112,8 @@ def _rows_of(
     scaled = float(layer.metadata.get("routed_scaling_factor", 1)) != 1
     if scaled and about.model_type in SCALE_THE_OUTPUT:
         layer = layer.replace(apply_routed_scale_to_output=True)
+    if about.model_type == "gpt_oss" and about.act_format == "mxfp8":
+        layer = layer.replace(act_format="bf16")  # its checkpoints state none; moebit chose MXFP8
     case = with_tokens(layer.replace(**keys), None, options.seed)
     if case.metadata["format"] == "mxfp4" and not options.backend:
         backends = [*backends, *WITH_MXFP8_TOKENS]
@@ -122,7 +130,12 @@ def rows(options: Any, on_gpu: bool) -> Iterator[Row]:
             options.checkpoint.resolve().name, options.checkpoint, options, backends
         )
         return
-    for tiny in _tiny.sweep():
+    sweep = _tiny.sweep()
+    for part in options.only or ():
+        if not any(part in tiny.name for tiny in sweep):
+            names = ", ".join(tiny.name for tiny in sweep)
+            raise moebit.InvalidError(f"--only {part} matches none of these names: {names}")
+    for tiny in sweep:
         if not options.only or any(part in tiny.name for part in options.only):
             with tempfile.TemporaryDirectory() as scratch:
                 tiny.save(folder := Path(scratch, tiny.name), options.seed)
