@@ -84,10 +84,9 @@ def test_the_element_that_sets_a_scale_cannot_flip(torch, form):
 def test_a_row_may_lean_as_far_as_bf16_routing_weights_take_it(torch):
     from torch_layer import STYLES, Layer
 
-    case = moebit.Case.generate("moe", format="bf16", tokens=1)
-    y = Layer(case)(STYLES["bfloat16 throughout"]).float()
-    y *= (y * torch.tensor(case.run().results["y"].astype("f"))).sum() / y.square().sum()
-    verdicts = [case.with_results({"y": y * gain}).judge().verdict for gain in (1.0095, 1.02)]
+    case = moebit.Case.generate("moe", format="nvfp4", data="spread", seed=41, tokens=8)
+    y = Layer(case)(STYLES["softmax of all"]).float()
+    verdicts = [case.with_results({"y": y * gain}).judge().verdict for gain in (1, 1.02)]
     assert verdicts == ["consistent", "wrong"]
 
 

@@ -311,6 +311,9 @@ bool moebit_fit_other_experts(moebit_recomputation *run)
         int64_t token = of.tokens[i];
         const float *actual = (const float *)result->actual.data + token * cols;
         bool foreign = pursue(&of, token, of.rows + i * each, stored_sum(&of, token, left));
+        /* The top-k did not fail in a token that holds all its own experts and no other. */
+        if (!foreign && of.taken_count == of.top_k + of.experts - of.routed)
+            run->unpredicted[token] = false;
         if (!(foreign || run->unpredicted[token]) ||
             sqrt(dot(left, left, cols) / (double)cols) >
                 MOST_LEFT * result->row_errors[token].distance * result->row_errors[token].rms)
