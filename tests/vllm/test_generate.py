@@ -70,9 +70,7 @@ class Recorder:
     ("form", "preset", "kernel"),
     [("modelopt-nvfp4", "trtllm", "TrtLlmNvFp4"), ("compressed-nvfp4", "cutedsl", "CuteDSL")],
 )
-def test_every_moe_call_has_the_bits_of_its_checkpoint(
-    tmp_path, monkeypatch, capfd, form, preset, kernel
-):
+def test_every_moe_call_has_the_bits_of_its_checkpoint(tmp_path, monkeypatch, form, preset, kernel):
     from vllm import LLM, SamplingParams
 
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
@@ -120,8 +118,8 @@ def test_every_moe_call_has_the_bits_of_its_checkpoint(
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         for socket in process.net_connections("inet"):
             assert {end.ip for end in (socket.laddr, socket.raddr) if end} <= {"127.0.0.1", "::1"}
+    llm.collective_rpc("shutdown")  # raises what the engine's own shutdown would only print
     llm.llm_engine.engine_core.shutdown()
-    assert "Traceback" not in "".join(capfd.readouterr())
 
     layers = [moebit.Checkpoint(tmp_path).read(layer) for layer in range(LAYERS)]
     paths = sorted(calls.iterdir())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import tempfile
 import traceback
@@ -35,8 +36,8 @@ ON_GPU = {
 }
 WEIGHT_ONLY = ("marlin", "humming")
 # How vLLM's router differs from TRT-LLM's, which is the one in the preset trtllm.
-VLLMS_ROUTER = "weights_type=f32 router_exp=exact division=exact softmax=reciprocal"
-VLLMS_ROUTER += " router_sigmoid=exp"
+VLLMS_ROUTER = {"weights_type": "f32", "router_exp": "exact", "router_sigmoid": "exp"}
+VLLMS_ROUTER |= {"division": "exact", "softmax": "reciprocal"}
 # vLLM's classes for these models multiply the output by the routed scaling factor themselves.
 SCALE_THE_OUTPUT = {"deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25", "unlimited_ocr_text"}
 SCALE_THE_OUTPUT |= {"glm4_moe", "glm4_moe_lite", "glm4v_moe_text", "laguna", "beam", "nemotron_h"}
@@ -52,14 +53,20 @@ def _place_in_vllm(error: Exception) -> str:
     return "".join(f", from {f.name} ({Path(f.filename).name}:{f.lineno})" for f in frames[:-3:-1])
 
 
-def _numerics(backend: str, kernel_routes: bool) -> str | None:
+def _preset(backend: str) -> str | None:
     """Where the judge's search starts, and what --exact demands."""
     name = backend.removesuffix("_afp8")
     if name == "flashinfer_cutlass" and current_platform.is_device_capability_family(90):
         return "cutlass_hopper"
-    if name == "flashinfer_trtllm" and not kernel_routes:
-        return f"trtllm {VLLMS_ROUTER}"
     return (ON_HOST | ON_GPU).get(name)
+
+
+def _with_vllms_router(case: moebit.Case) -> moebit.Case:
+    for key, value in VLLMS_ROUTER.items():
+        with contextlib.suppress(moebit.InvalidError):  # this routing method does not read it
+            (changed := case.replace(**{key: value}))._check_inputs()
+            case = changed
+    return case
 
 
 def _scales_remark(case: moebit.Case) -> str:
@@ -95,8 +102,9 @@ def _row_of(
     # picks the backend for not quantizing them.
     stated = case.metadata.get("act_format", "bf16")
     act_format = engine.act_format if stated == "bf16" or backend in WEIGHT_ONLY else stated
-    numerics = _numerics(backend, engine.kernel_routes)
-    made = case.replace(numerics=numerics, act_format=act_format).with_results({"y": y})
+    made = case.replace(numerics=_preset(backend), act_format=act_format).with_results({"y": y})
+    if _preset(backend) == "trtllm" and not engine.kernel_routes:
+        made = _with_vllms_router(made)
     row = Row.judged(name, backend, made, options.exact, options.output)
     row.detail += "" if act_format == stated else f", with {act_format} tokens"
     row.detail += _scales_remark(made) if row.verdict in ("wrong", "undecided") else ""
