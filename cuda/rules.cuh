@@ -92,15 +92,9 @@ static __device__ __noinline__ float4 activate_four(int index,
 {
     with_known_index<0, rules>(index, [&](auto known) {
         constexpr int i = decltype(known)::value;
-        constexpr moebit_activation_rule rule = known_rules[i];
-        if constexpr (rule.kind == MOEBIT_ACTIVATION_GELU ||
-                      rule.kind == MOEBIT_ACTIVATION_GELU_NO_MUL)
-            gate = activate_in_turn(rule, constants, gate, up); /* erf is long */
-        else
-            gate = {activate_known<i>(constants, gate.x, up.x),
-                    activate_known<i>(constants, gate.y, up.y),
-                    activate_known<i>(constants, gate.z, up.z),
-                    activate_known<i>(constants, gate.w, up.w)};
+        gate = {
+            activate_known<i>(constants, gate.x, up.x), activate_known<i>(constants, gate.y, up.y),
+            activate_known<i>(constants, gate.z, up.z), activate_known<i>(constants, gate.w, up.w)};
     });
     return gate;
 }

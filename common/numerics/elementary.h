@@ -1,7 +1,7 @@
 /* exp, tanh, erf, softplus and rsqrt, correctly rounded to fp32.
  *
- * Each is evaluated in plain double arithmetic, which every processor rounds alike, to within a few
- * double ulps. That this always rounds to the right fp32 is not proved but tested, on every input.
+ * Each is evaluated in plain double arithmetic, which every processor rounds alike. That this
+ * always rounds to the right fp32 is not proved but tested, on every input.
  */
 #ifndef MOEBIT_NUMERICS_ELEMENTARY_H
 #define MOEBIT_NUMERICS_ELEMENTARY_H
@@ -56,26 +56,43 @@ MOEBIT_INLINE float moebit_tanh_exact(float x)
     return moebit_with_sign((float)(m / (m + 2)), moebit_sign_of(x));
 }
 
-/* erf x = 2 / sqrt(pi) * x * e^(-x^2) * sum (2 x^2)^n / (2n + 1)!!, whose terms are all positive.
- */
+/* For 0 <= x <= 4, erf x = x * (2 / sqrt(pi) + x^2 * q). The polynomial interpolates q at Chebyshev
+ * nodes in u. With one term fewer, one input would round the wrong way. */
+MOEBIT_INLINE float moebit_erf_in_range(double x)
+{
+    const double square = x * x, u = fma(square, 0.125, -1.0);
+    double q = -0x1.feae440f361e8p-28;
+    q = fma(q, u, 0x1.bb7a70854476dp-26);
+    q = fma(q, u, -0x1.5a716ad1f2192p-25);
+    q = fma(q, u, 0x1.0359b85deb337p-23);
+    q = fma(q, u, -0x1.fa62d542bc049p-22);
+    q = fma(q, u, 0x1.6f7fd88bccbf3p-20);
+    q = fma(q, u, -0x1.e5d68e2122a49p-19);
+    q = fma(q, u, 0x1.40bea9d897d65p-17);
+    q = fma(q, u, -0x1.983ccc0039645p-16);
+    q = fma(q, u, 0x1.ed48ff411dfa1p-15);
+    q = fma(q, u, -0x1.1beb84f91cd9fp-13);
+    q = fma(q, u, 0x1.375f16a878211p-12);
+    q = fma(q, u, -0x1.44a953b81cc0ep-11);
+    q = fma(q, u, 0x1.415f78fc39052p-10);
+    q = fma(q, u, -0x1.2db0a96a92ecdp-9);
+    q = fma(q, u, 0x1.0c659b7fe3a72p-8);
+    q = fma(q, u, -0x1.c4801d5380264p-8);
+    q = fma(q, u, 0x1.69aaa4e3f6c06p-7);
+    q = fma(q, u, -0x1.128f6b719650dp-6);
+    q = fma(q, u, 0x1.8d3567c26d1f9p-6);
+    q = fma(q, u, -0x1.13202a10662f4p-5);
+    q = fma(q, u, 0x1.6f7fe92e7fc7dp-5);
+    q = fma(q, u, -0x1.ddcb8e9ed94e5p-5);
+    q = fma(q, u, 0x1.3250b310f195bp-4);
+    q = fma(q, u, -0x1.8cb8e6478120cp-4);
+    return (float)(x * fma(square, q, 0x1.20dd750429b6dp+0));
+}
+
 MOEBIT_INLINE float moebit_erf(float x)
 {
-    if (isnan(x))
-        return moebit_nan();
-#ifdef __CUDA_ARCH__
-    /* CUDA's is within 2 ulps of a double and far quicker, so it decides all but near ties. */
-    const double quick = erf((double)x);
-    if ((float)(quick * (1 - 0x1p-44)) == (float)(quick * (1 + 0x1p-44)))
-        return (float)quick;
-#endif
-    const double magnitude = moebit_min(fabsf(x), 4);
-    const double square = magnitude * magnitude;
-    double series = 1;
-    for (int n = 12 + (int)(15 * magnitude); n > 0; n--)
-        series = 1 + series * (2 * square / (2 * n + 1));
-    const moebit_exponential e = moebit_exp_parts(-square);
-    const double value = 0x1.20dd750429b6dp+0 * magnitude * (e.scale * (series + series * e.rest));
-    return moebit_with_sign((float)value, moebit_sign_of(x));
+    const float y = moebit_erf_in_range(moebit_min(fabsf(x), 4));
+    return isnan(x) ? moebit_nan() : moebit_with_sign(y, moebit_sign_of(x));
 }
 
 /* ln(1 + e^x) = max(x, 0) + 2 atanh s, with s = t / (2 + t) <= 1 / 3 and t = e^-|x|. Unlike the

@@ -163,12 +163,14 @@ INLINE vfloat v_tanh_exact(vfloat x)
     return v_select(v_is_nan(x), v_all(moebit_nan()), v_with_sign_of((vfloat)vi_load(out), x));
 }
 
-/* Its series has a different length in each lane. */
 INLINE vfloat v_erf(vfloat x)
 {
+    const vfloat bounded = v_min(v_abs(x), v_all(4));
+    float in[LANES], out[LANES];
+    memcpy(in, &bounded, sizeof in);
     for (int i = 0; i < LANES; i++)
-        x[i] = moebit_erf(x[i]);
-    return x;
+        out[i] = moebit_erf_in_range(in[i]);
+    return v_select(v_is_nan(x), v_all(moebit_nan()), v_with_sign_of((vfloat)vi_load(out), x));
 }
 
 #endif

@@ -156,7 +156,7 @@ TEST(hardest_inputs_round_correctly)
         {MOEBIT_FUNCTION_TANH, {0x3ac37de2, 0x3eee0566, 0x40acb4d0}},
         {MOEBIT_FUNCTION_ERF,
          {0x00aa320c, 0x32aa320c, 0x3425c046, 0x358e9d2d, 0x36aea466, 0x3940ead6, 0x39c0057d,
-          0x3b25a39d}},
+          0x3b25a39d, 0x407ad445}},
         {MOEBIT_FUNCTION_RSQRT, {0x013a18e3, 0x3f3a18e3, 0x7f3a18e3}},
     };
     for (int f = 0; f < COUNT(hardest); f++) {
