@@ -165,8 +165,10 @@ TEST(every_fault_is_named_under_every_preset)
 {
     const char *const *presets = moebit_choices("preset");
     int runs = 0, missed = 0;
-    if (preset_spacing == 0)
+    if (preset_spacing == 0) {
         skip();
+        return; /* cmocka does not tell the analyzer that skip() ends the test */
+    }
     for (int i = 0; i < COUNT(mutations); i++)
         for (int preset = 1; presets[preset]; preset++) {
             const struct mutation *at = &mutations[i];
