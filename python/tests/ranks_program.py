@@ -3,6 +3,7 @@
 Usage: ranks_program.py mpi | ranks_program.py BACKEND STORE RANK RANKS [TRANSPORT]
 """
 
+import atexit
 import sys
 
 import pytest
@@ -22,6 +23,8 @@ def join(backend, store=None, rank=None, ranks=None, transport=None):
     import torch.distributed as dist
 
     dist.init_process_group(backend, f"file://{store}", world_size=int(ranks), rank=int(rank))
+    # A gloo thread that frees a tensor while Python shuts down aborts the process.
+    atexit.register(dist.destroy_process_group)
     context = transport and moebit.Context("cuda")
     return moebit.Comm.from_torch(transport=transport, context=context, timeout_seconds=60)
 
