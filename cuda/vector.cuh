@@ -49,13 +49,17 @@ __device__ inline uint4 pack_bf16(const vector &values)
             bf16_pair(v[6], v[7])};
 }
 
+__device__ inline uint32_t f16_pair(float low, float high)
+{
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 __device__ inline uint4 pack_f16(const vector &values)
 {
-    uint4 bits;
-#pragma unroll
-    for (int i = 0; i < vector_size; i++)
-        reinterpret_cast<__half *>(&bits)[i] = __float2half_rn(values.at[i]);
-    return bits;
+    const float *v = values.at;
+    return {f16_pair(v[0], v[1]), f16_pair(v[2], v[3]), f16_pair(v[4], v[5]), f16_pair(v[6], v[7])};
 }
 
 /* Of a view for which is_aligned_bf16() holds. */

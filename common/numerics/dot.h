@@ -119,15 +119,18 @@ typedef struct moebit_interval_scales {
 MOEBIT_INLINE float moebit_promote(moebit_scale_order order, moebit_interval_scales scales,
                                    float part, float sum)
 {
+    float first = 1, second = scales.a * scales.b;
     switch (order) {
     case MOEBIT_SCALE_ORDER_INPUT_FIRST:
-        return fmaf(part * scales.a, scales.b, sum);
+        first = scales.a, second = scales.b;
+        break;
     case MOEBIT_SCALE_ORDER_WEIGHT_FIRST:
-        return fmaf(part * scales.b, scales.a, sum);
+        first = scales.b, second = scales.a;
+        break;
     case MOEBIT_SCALE_ORDER_TOGETHER:
         break;
     }
-    return fmaf(scales.a * scales.b, part, sum);
+    return fmaf(part * first, second, sum);
 }
 
 /* For the end of a span. */

@@ -4,7 +4,7 @@
  * memory a window at a time. This file walks K and adds up the chains. `Chains` says how a warp
  * multiplies a piece of 32 columns:
  *
- * - `routes` in a tile, which is also how many sums a thread has; `unrolled` is that, or 1.
+ * - `routes` in a tile, which is also how many sums a thread has; it takes `unrolled` at a time.
  * - `route(i)` and `place(i)` of the thread's sum i, without the unit.
  * - `window`, and `put()`, which writes eight of a route's factors under `reading` there.
  * - `add()` for a piece, and `end(i, way_back)`, which returns a chain and restarts it. */
@@ -79,9 +79,11 @@ template <typename Chains> class tile
     /* Calls act(i) for the thread's sums, and perhaps for some beyond the tile's routes. */
     template <typename Act> __device__ __forceinline__ void each_sum(Act act) const
     {
-#pragma unroll(Chains::unrolled)
-        for (int i = 0; i < (Chains::unrolled > 1 ? n : routes); i++)
-            act(i);
+#pragma unroll 1
+        for (int first = 0; first < (Chains::unrolled == n ? n : routes); first += Chains::unrolled)
+#pragma unroll
+            for (int i = 0; i < Chains::unrolled; i++)
+                act(first + i);
     }
 
     __device__ __forceinline__ int64_t column(int i) const
@@ -166,10 +168,12 @@ template <typename Chains> class tile
                 add_piece(chains, window + (__ffs(static_cast<int>(pieces)) - 1) * piece_cols);
             if (!job.plan.promoted)
                 continue;
+            const float of_strips[] = {weights.interval_scale(window, 0),
+                                       weights.interval_scale(window, 1)};
             each_sum([&](int i) {
-                const moebit_interval_scales scales = {
-                    shared.token_scales[Chains::route(i)],
-                    weights.interval_scale(window, Chains::place(i))};
+                const moebit_interval_scales scales = {shared.token_scales[Chains::route(i)],
+                                                       Chains::place(i).strip == 0 ? of_strips[0]
+                                                                                   : of_strips[1]};
                 const float chain = end_chain(chains, i, window, min(window + window_cols, depth));
                 sums[i] = moebit_promote(job.plan.scale_order, scales, chain, sums[i]);
             });
@@ -250,7 +254,8 @@ __global__ void __launch_bounds__(group_rows, Chains::blocks)
     emulating_kernel(const __grid_constant__ moebit_gemm_job job, bool in_slabs, taken_paths *taken)
 {
     constexpr int n = Chains::routes;
-    __shared__ shared_tile<Chains> shared;
+    extern __shared__ __align__(16) uint8_t storage[];
+    auto &shared = *reinterpret_cast<shared_tile<Chains> *>(storage);
     const int64_t number = blockIdx.x / packed_shape(job.b).groups;
     const int64_t expert =
         last_expert_that(job, [&](int64_t e) { return first_tile<n>(job, e) <= number; });
@@ -275,13 +280,15 @@ template <typename Chains> void run(moebit_context *context, const moebit_gemm_j
     /* Sums in registers leave no room for a choice of layouts; other kernels are compiled once. */
     launch(context,
            in_slabs ? emulating_kernel<Chains, true>
-                    : emulating_kernel<Chains, Chains::unrolled == 1>,
-           {(job.routes / Chains::routes + job.b.experts) * packed_shape(job.b).groups, group_rows},
+                    : emulating_kernel<Chains, (Chains::unrolled < Chains::routes)>,
+           {(job.routes / Chains::routes + job.b.experts) * packed_shape(job.b).groups, group_rows,
+            sizeof(shared_tile<Chains>)},
            job, in_slabs, &state_of(context)->counters->taken);
 }
 
 /* tensor_cores.cu */
 void run_own(moebit_context *context, const moebit_gemm_job &job);
+void run_own_lowered(moebit_context *context, const moebit_gemm_job &job);
 void run_exact(moebit_context *context, const moebit_gemm_job &job);
 
 } // namespace moebit::emulated

@@ -9,17 +9,18 @@ namespace moebit::emulated
 struct alignas(16) factors {
     double values[piece_cols];
     uint32_t exponents[piece_cols / 2]; /* two to a word */
-    uint32_t signs;
+    uint32_t negative, nonzero;         /* a bit for each column */
 };
 
-/* Element k of a run that starts at an even column. Returns its bit of the signs. */
-static __device__ __forceinline__ uint32_t put_factor(double *values, uint32_t *exponents, int k,
-                                                      moebit_factor factor)
+/* The columns come in order. */
+static __device__ __forceinline__ void put_factor(factors &to, int k, moebit_factor factor)
 {
     const uint32_t exponent = factor.value == 0 ? zero_exponent : factor.exponent;
-    values[k] = factor.value;
-    exponents[k / 2] = k % 2 == 0 ? exponent : __byte_perm(exponents[k / 2], exponent, 0x5410);
-    return static_cast<uint32_t>(__double2hiint(factor.value)) >> 31 << k;
+    to.values[k] = factor.value;
+    to.exponents[k / 2] =
+        k % 2 == 0 ? exponent : __byte_perm(to.exponents[k / 2], exponent, 0x5410);
+    to.negative |= static_cast<uint32_t>(__double2hiint(factor.value)) >> 31 << k;
+    to.nonzero |= factor.value == 0 ? 0 : 1u << k;
 }
 
 /* Over the words first, first + stride, ... of the exponents. */
@@ -36,37 +37,31 @@ static __device__ __forceinline__ int largest_exponent(const factors &a, const f
     return max(static_cast<int>(pair) >> 16, int{static_cast<int16_t>(pair)});
 }
 
-/* One sum has every cut magnitude, and what the negative products add to it is counted apart. With
- * 25 bits of grid or fewer, 32 products have fewer than 2^32 units. */
+/* Adding a term downward to a sum whose last bit is the grid's cuts it, but leaves a negative one a
+ * unit too low unless it lies on the grid. Times `nudge` none does, and none passes a point of the
+ * grid. So a unit is added for each negative term, and a product takes one instruction. */
+constexpr double nudge = 1 + 0x1p-40;
+
+/* `a` has been nudged. */
 template <int words, int stride = 1>
 static __device__ __forceinline__ float step(const moebit_mma_model &model, const factors &a,
                                              const factors &b, int first, float c)
 {
     const auto column = [&](int i) { return 2 * (first + i / 2 * stride) + i % 2; };
     const step_grid grid(model, largest_exponent<words, stride>(a, b, first), c);
-    const uint32_t negative = a.signs ^ b.signs;
-    double all[2] = {grid.rounder, grid.rounder}; /* two, so that neither waits for itself */
-    uint32_t below[2] = {};
+    uint32_t columns = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * words; i++) {
-        const uint32_t before = __double2loint(all[i % 2]);
-        all[i % 2] = __fma_rz(fabs(a.values[column(i)]), fabs(b.values[column(i)]), all[i % 2]);
-        if (negative & 1u << column(i))
-            below[i % 2] += __double2loint(all[i % 2]) - before;
-    }
-    const int high = __double2hiint(grid.rounder);
-    const uint32_t of_negatives = below[0] + below[1];
-    const uint32_t of_positives =
-        static_cast<uint32_t>(__double2loint(all[0])) + __double2loint(all[1]) - of_negatives;
-    double sum = __hiloint2double(high, of_positives) - __hiloint2double(high, of_negatives);
-    if (__double2hiint(all[0]) != high || __double2hiint(all[1]) != high) { /* not finite */
-        const volatile double *again = a.values; /* or they would be kept in registers */
-        sum = 0;
+    for (int i = 0; i < 2 * words; i++)
+        columns |= 1u << column(i);
+    const int negatives =
+        __popc((a.negative ^ b.negative) & a.nonzero & b.nonzero & columns) + (c < 0);
+    const int middle = __double2hiint(grid.rounder) + (1 << 19); /* of its binade */
+    const double base = __hiloint2double(middle, 0);
+    double sums[2] = {__hiloint2double(middle, negatives), __fma_rd(c, nudge, base)};
 #pragma unroll
-        for (int i = 0; i < 2 * words; i++)
-            sum = fma(again[column(i)], b.values[column(i)], sum);
-    }
-    return cut_sum(model, sum + grid.cut(c));
+    for (int i = 0; i < 2 * words; i++) /* two sums, so that neither waits for itself */
+        sums[i % 2] = __fma_rd(a.values[column(i)], b.values[column(i)], sums[i % 2]);
+    return cut_sum(model, fma(base, -2.0, sums[0]) + sums[1]);
 }
 
 template <moebit_reading reading_, int products> struct model_chain {
@@ -136,7 +131,7 @@ static __device__ __forceinline__ void read_row(packing known, const piece &at, 
 template <typename Chain> struct row_chains {
     static constexpr moebit_reading reading = Chain::reading;
     static constexpr bool splits = reading != MOEBIT_READ_GROUPED;
-    static constexpr int routes = 32, unrolled = 1, blocks = 3;
+    static constexpr int routes = 32, unrolled = 4, blocks = 3;
 
     struct window {
         factors pieces[routes][window_pieces];
@@ -159,13 +154,18 @@ template <typename Chain> struct row_chains {
     {
         factors &to = tokens.pieces[route][k / piece_cols];
         k %= piece_cols;
-        uint32_t signs = 0, exponents[vector_size / 2];
+        factors own = {};
 #pragma unroll
-        for (int i = 0; i < vector_size; i++)
-            signs |= put_factor(to.values + k, exponents, i, given[i]);
-        *reinterpret_cast<uint4 *>(to.exponents + k / 2) = {exponents[0], exponents[1],
-                                                            exponents[2], exponents[3]};
-        reinterpret_cast<uint8_t *>(&to.signs)[k / vector_size] = static_cast<uint8_t>(signs);
+        for (int i = 0; i < vector_size; i++) {
+            put_factor(own, i, given[i]);
+            to.values[k + i] = own.values[i] * (reading == MOEBIT_READ_GROUPED ? 1 : nudge);
+        }
+        *reinterpret_cast<uint4 *>(to.exponents + k / 2) = {own.exponents[0], own.exponents[1],
+                                                            own.exponents[2], own.exponents[3]};
+        reinterpret_cast<uint8_t *>(&to.negative)[k / vector_size] =
+            static_cast<uint8_t>(own.negative);
+        reinterpret_cast<uint8_t *>(&to.nonzero)[k / vector_size] =
+            static_cast<uint8_t>(own.nonzero);
     }
 
     __device__ __forceinline__ void start(int i)
@@ -180,16 +180,21 @@ template <typename Chain> struct row_chains {
         with_packing(at.layout, [&](packing known) {
             float elements[piece_cols], scales[piece_cols / step_cols];
             read_row(known, at, place(0), elements, scales);
-            weights.signs = 0;
+            weights.negative = weights.nonzero = 0;
 #pragma unroll
             for (int k = 0; k < piece_cols; k++)
-                weights.signs |= put_factor(weights.values, weights.exponents, k,
-                                            moebit_make_factor(format_of(known), reading,
-                                                               elements[k], scales[k / step_cols]));
+                put_factor(weights, k,
+                           moebit_make_factor(format_of(known), reading, elements[k],
+                                              scales[k / step_cols]));
         });
+        float next = chains[0].sum; /* read ahead, since the chains are in local memory */
 #pragma unroll 1
-        for (int i = 0; i < at.routes; i++)
+        for (int i = 0; i < at.routes; i++) {
+            const float sum = next;
+            next = chains[(i + 1) % routes].sum;
+            chains[i].sum = sum;
             chains[i].add(plan, tokens.pieces[i][at.index()], weights, at.first);
+        }
     }
 
     template <typename WayBack> __device__ __forceinline__ float end(int i, WayBack)
@@ -239,6 +244,9 @@ gemm_kernel *emulation_of(const moebit_context *context, const moebit_gemm_job &
     if (is_own_16_bit_model(context, plan, MOEBIT_READ_AS_BF16) &&
         (plan.model.products == step_cols || packing_of(job.b) != packing::fp8))
         return run_own;
+    if (plan.reading == MOEBIT_READ_AS_FP16 && state_of(context)->uses_sm90 &&
+        packing_of(job.b) == packing::fp8)
+        return run_own_lowered;
     return is(MOEBIT_READ_AS_BF16, 8)    ? run_steps<MOEBIT_READ_AS_BF16, 8>
            : is(MOEBIT_READ_AS_BF16, 16) ? run_steps<MOEBIT_READ_AS_BF16, 16>
            : is(MOEBIT_READ_NATIVE, 16)  ? run_steps<MOEBIT_READ_NATIVE, 16>

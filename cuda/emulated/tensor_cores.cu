@@ -63,9 +63,10 @@ static __device__ __forceinline__ int token_column(const piece &at, int pair)
     return at.index() * piece_cols + lane_piece::column(at.layout, lane_index() % 4, pair);
 }
 
-struct own_chains : fragment_sums<32> {
-    static constexpr moebit_reading reading = MOEBIT_READ_AS_BF16;
-    static constexpr bool splits = true;
+/* A lowered step is two FP16 ones from zero. In the FP8 layout they take a lane's pairs in turn. */
+template <moebit_reading reading_> struct own_chains : fragment_sums<32> {
+    static constexpr moebit_reading reading = reading_;
+    static constexpr bool splits = true, lowered = reading == MOEBIT_READ_AS_FP16;
     static constexpr int blocks = 2;
 
     struct alignas(16) window {
@@ -81,7 +82,8 @@ struct own_chains : fragment_sums<32> {
 #pragma unroll
         for (int i = 0; i < vector_size; i++)
             values.at[i] = static_cast<float>(factors[i].value);
-        *reinterpret_cast<uint4 *>(&tokens.pairs[route][k / 2]) = pack_bf16(values);
+        *reinterpret_cast<uint4 *>(&tokens.pairs[route][k / 2]) =
+            lowered ? pack_f16(values) : pack_bf16(values);
     }
 
     __device__ __forceinline__ void start(int i)
@@ -92,11 +94,15 @@ struct own_chains : fragment_sums<32> {
     __device__ __forceinline__ void add(const moebit_dot_plan &, const window &tokens,
                                         const piece &at)
     {
+        const auto in_steps = [](int pair) { return lowered ? pair % 2 * 2 + pair / 2 : pair; };
+        piece known = at;
+        known.layout = lowered ? packing::fp8 : at.layout;
         fragment a[unit_strips][2];
-        each_pair(at, [&](int strip, int half, int pair, float first, float second, float scale) {
-            a[strip][pair / 2].registers[pair % 2 * 2 + half] =
-                bf16_pair(first * scale, second * scale);
-        });
+        each_pair(
+            known, [&](int strip, int half, int pair, float first, float second, float scale) {
+                a[strip][in_steps(pair) / 2].registers[in_steps(pair) % 2 * 2 + half] =
+                    lowered ? f16_pair(first, second) : bf16_pair(first * scale, second * scale);
+            });
 #pragma unroll
         for (int j = 0; j < routes / 8; j++) {
             if (j > 0 && 8 * j >= at.routes)
@@ -104,10 +110,17 @@ struct own_chains : fragment_sums<32> {
             uint32_t b[lane_piece::pairs];
 #pragma unroll
             for (int pair = 0; pair < lane_piece::pairs; pair++)
-                b[pair] = tokens.pairs[8 * j + lane_index() / 4][token_column(at, pair) / 2];
+                b[in_steps(pair)] =
+                    tokens.pairs[8 * j + lane_index() / 4][token_column(known, pair) / 2];
+            float step[8] = {};
 #pragma unroll
             for (int i = 0; i < 2 * unit_strips; i++)
-                mma(&sums[8 * j + i % 2 * 4], a[i % 2][i / 2], &b[i / 2 * 2]);
+                mma<lowered>((lowered ? step : &sums[8 * j]) + i % 2 * 4, a[i % 2][i / 2],
+                             &b[i / 2 * 2]);
+            if constexpr (lowered)
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    sums[8 * j + i] += step[i];
         }
     }
 
@@ -201,7 +214,12 @@ struct exact_chains : fragment_sums<16> {
 
 void run_own(moebit_context *context, const moebit_gemm_job &job)
 {
-    run<own_chains>(context, job, path::emulated_own);
+    run<own_chains<MOEBIT_READ_AS_BF16>>(context, job, path::emulated_own);
+}
+
+void run_own_lowered(moebit_context *context, const moebit_gemm_job &job)
+{
+    run<own_chains<MOEBIT_READ_AS_FP16>>(context, job, path::emulated_lowered);
 }
 
 void run_exact(moebit_context *context, const moebit_gemm_job &job)

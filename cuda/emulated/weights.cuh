@@ -126,8 +126,10 @@ class unit_weights
                 k & ((1 << width_bits) - 1)};
     }
 
-    __device__ __forceinline__ float interval_scale(int k, row_place place) const
+    /* A strip's rows share it. */
+    __device__ __forceinline__ float interval_scale(int k, int strip) const
     {
+        const row_place place = {0, strip, 0, 0};
         if (!in_slabs)
             return chunk_interval_scale(layout, chunk_of(k), place);
         return matrices.plain.format == MOEBIT_FORMAT_FP8_BLOCK
