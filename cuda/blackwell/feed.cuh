@@ -9,6 +9,15 @@
 namespace moebit::blackwell
 {
 
+/* As one instruction. The compiler would keep a 64-bit product for each row, and spill. */
+__device__ __forceinline__ const void *row_address(const uint8_t *base, unsigned row,
+                                                   unsigned stride)
+{
+    const void *address;
+    asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(base));
+    return address;
+}
+
 /* By one thread. Each slab is counted at its size in global memory, even if it is padded. */
 template <typename Chunk, typename Family, typename Instructions>
 __device__ __forceinline__ void stream_tile(Instructions &core, const native_job &job,

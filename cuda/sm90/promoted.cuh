@@ -30,6 +30,7 @@ struct strip_chunk {
         for (int step = 1; step < chunk_steps; step++)
             wgmma<n, true>(chain, steps[step], advanced(tokens, step * step_bytes));
         wgmma_commit();
+        __syncwarp(); /* or ptxas puts later loads, and the wait for them, between the steps */
     }
 };
 
