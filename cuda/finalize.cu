@@ -56,16 +56,25 @@ static __global__ void __launch_bounds__(sum_threads, 6)
     lane_slot own(job, token);
     if (job.sorted)
         own = in_order_of_arrival(job, token, own);
-    const auto add = [&](float sum, float value, float weight, bool live) {
-        return live ? moebit_finalize_add(&job, sum, {true, value, weight}, 1, true) : sum;
+    const auto add_up = [&](bool unfused, bool reads, int first, int end) {
+        moebit_finalize_job known = job;
+        known.unfused = unfused;
+        return add_slots(
+            job, own, index, reads, first, end,
+            [&](float sum, float value, float weight, bool live) {
+                const float next = moebit_finalize_add(&known, sum, {true, value, weight}, 1, true);
+                return live ? next : sum;
+            });
     };
     rehearse_then_run([&](bool real) {
         vector sum = {}, shared = {};
 #pragma unroll 1
         for (int routed = job.routed_slots == job.slots; routed < 2; routed++) {
             shared = sum;
-            sum = add_slots(job, own, index, real && inside, routed ? 0 : job.routed_slots,
-                            routed ? job.routed_slots : job.slots, add);
+            const int first = routed ? 0 : job.routed_slots,
+                      end = routed ? job.routed_slots : job.slots;
+            sum = job.unfused ? add_up(true, real && inside, first, end)
+                              : add_up(false, real && inside, first, end);
         }
         const int first = inside ? index * vector_size : 0;
         if (job.routed_scale != 1 || job.routed_slots < job.slots || moebit_has(job.shared) ||

@@ -27,23 +27,16 @@ __device__ inline float e2m1_magnitude(float y)
     return fmaf(binade, -0x1p22f, fmaf(binade, 0x1p22f, magnitude));
 }
 
-/* The code of a magnitude m is the least of 2 m, m + 2, m / 2 + 4 and 7, rounded to even, which
- * adding 2^23 does. */
+/* The GPU's products have no negative NaN. */
 template <typename Scale> __device__ inline uint32_t e2m1_codes(const vector &x, Scale scale)
 {
-    constexpr float rounder = 0x1p23f;
-    constexpr uint32_t rounder_bits = 0x4B000000u;
     uint32_t codes = 0;
 #pragma unroll
     for (int i = vector_size - 1; i >= 0; i--) {
         const float y = scale(x.at[i]);
-        const float m = fabsf(y);
-        const uint32_t least =
-            __vimin3_u32(moebit_bits(fmaf(m, 2, rounder)), moebit_bits(m + (rounder + 2)),
-                         moebit_bits(fmaf(m, 0.5f, rounder + 4)));
-        codes = __funnelshift_l(moebit_bits(y), codes, 1) * 8 + min(least, rounder_bits + 7);
+        codes = __funnelshift_l(moebit_bits(y), codes, 1) * 8 + moebit_e2m1_over_rounder(fabsf(y));
     }
-    return codes - rounder_bits * 0x11111111u;
+    return codes - MOEBIT_E2M1_ROUNDER_BITS * 0x11111111u;
 }
 
 /* Blackwell has an instruction for this, and an encoder of its own. */

@@ -90,16 +90,23 @@ struct run_bounds {
                min(a & 0xFFu, b & 0xFFu);
     }
 
-    /* The whole warp calls this, eight lanes to a chunk. */
+    /* Of E2M1 or E4M3 elements. The whole warp calls this, eight lanes to a chunk. */
     static __device__ uint32_t of_chunk(moebit_format format, const scaled_vector &values, int run)
     {
-        float squares = 0, lowest = moebit_inf();
+        constexpr float rounder = 0x1p14f,
+                        unit = 0x1p-9f; /* E4M3's least, and the rounder's last bit */
+        float squares = 0;
+        uint32_t bits = 0;
 #pragma unroll
         for (const float element : values.elements.at) {
-            const float value = element * values.scale;
-            squares = __fmaf_ru(value, value, squares);
-            lowest = fminf(lowest, lowest_bit(value));
+            squares = __fmaf_ru(element, element, squares);
+            bits |= moebit_bits(fabsf(element) + rounder);
         }
+        bits -= moebit_bits(rounder);
+        const float scale = fabsf(values.scale);
+        squares = __fmul_ru(__fmul_ru(squares, scale), scale);
+        float lowest =
+            bits == 0 ? moebit_inf() : static_cast<float>(bits & -bits) * unit * lowest_bit(scale);
         /* Subnormal elements and scales are aligned as the least normal ones are. */
         const float least_scale =
             moebit_pow2(moebit_least_scale_exponent(moebit_scales_type_of(format)));

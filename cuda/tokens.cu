@@ -263,42 +263,43 @@ static __global__ void __launch_bounds__(most_row_threads)
         wait_for_previous_kernel();
 }
 
-static __device__ __forceinline__ vector load_sums(const moebit_gate_up_job &job, int64_t route,
-                                                   int col)
+static __device__ __forceinline__ const float4 *sums_at(const moebit_gate_up_job &job,
+                                                        int64_t route, int col)
 {
-    const auto *from = reinterpret_cast<const float4 *>(
-        static_cast<const float *>(job.values.data) + route * job.values.stride + col);
+    return reinterpret_cast<const float4 *>(static_cast<const float *>(job.values.data) +
+                                            route * job.values.stride + col);
+}
+
+static __device__ __forceinline__ vector load_sums(const float4 *from)
+{
     const float4 low = __ldcs(from), high = __ldcs(from + 1);
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
 /* Of gate's columns or of up's. */
-static __device__ __forceinline__ void scale_sums(moebit_gate_up_job job, int64_t route, int expert,
-                                                  int col, bool up, vector &sums)
+static __device__ __forceinline__ void scale_sums(const moebit_gate_up_job &job, unsigned route,
+                                                  int expert, int col,
+                                                  const moebit_sum_scales &half, vector &sums)
 {
-    job.gate_cols = up ? INT64_MIN : INT64_MAX;
-    /* The job is narrowed to this route, so that its terms are found once. */
-    const float token_scale =
-        job.token_scale ? job.token_scale[static_cast<unsigned>(route) / job.routes_per_row] : 1.0f;
-    const float weight = job.weighted ? job.routes.weights[route] : 1.0f;
-    const moebit_expert_scales scales = job.routes.scales[expert];
+    const moebit_sum_factors factors = moebit_gate_up_factors(&job, route, half);
     const int64_t first = expert * job.cols + col;
-    job.token_scale = &token_scale;
-    job.routes = {nullptr, &weight, &scales};
-    job.weighted = true;
-    const auto scale = [&] {
+    const auto scale = [&](const moebit_gate_up_job &known) {
 #pragma unroll
         for (int i = 0; i < vector_size; i++)
-            sums.at[i] = moebit_gate_up_value(&job, 0, 0, first + i, sums.at[i]);
+            sums.at[i] = moebit_gate_up_term(&known, factors,
+                                             moebit_column_terms_at(known.channel_scale, known.bias,
+                                                                    first + i, half.bias_divisor),
+                                             sums.at[i]);
     };
-    if (job.bias || job.rounds_before_bias || job.saturates)
-        return scale();
-    job.bias = nullptr; /* so that the commonest cases are compiled without these */
-    job.rounds_before_bias = job.saturates = false;
-    if (job.channel_scale)
-        return scale();
-    job.channel_scale = nullptr;
-    scale();
+    moebit_gate_up_job known = {}; /* the commonest cases are compiled without the rest */
+    if (job.bias || job.channel_scale)
+        return scale(job);
+    if (!job.rounds_before_bias && !job.bf16)
+        return scale(known);
+    known.rounds_before_bias = job.rounds_before_bias;
+    known.bf16 = job.bf16;
+    known.saturates = job.saturates;
+    scale(known);
 }
 
 static __global__ void __launch_bounds__(most_row_threads)
@@ -307,27 +308,30 @@ static __global__ void __launch_bounds__(most_row_threads)
 {
     const row_vector at(job);
     let_next_kernel_start();
-    const int expert = between.activate.routes.experts[at.row];
+    const moebit_activate_job &activate = between.activate;
+    const int col = at.inside ? at.index * vector_size : 0;
+    const int up_col = col + static_cast<int>(activate.cols);
+    const bool gated = between.gate_up.cols > activate.cols;
+    prefetch_to_l2(sums_at(between.gate_up, at.row, col));
+    prefetch_to_l2(sums_at(between.gate_up, at.row, gated ? up_col : col));
+    const int expert = activate.routes.experts[at.row];
     if (expert < 0) {
         if (blockIdx.x == 0) /* the next kernel takes the end of this one for GEMM1's */
             wait_for_previous_kernel();
         return;
     }
     const moebit_global_scale global = static_scale(job.quantize, at.row);
-    const moebit_activate_job &activate = between.activate;
-    const int col = at.inside ? at.index * vector_size : 0;
-    const int up_col = col + static_cast<int>(activate.cols);
-    const bool gated = between.gate_up.cols > activate.cols;
+    const moebit_expert_scales &scales = activate.routes.scales[expert];
     rehearse_then_run([&](bool real) {
         vector h = {}, up = {};
         if (real)
-            h = load_sums(between.gate_up, at.row, col);
+            h = load_sums(sums_at(between.gate_up, at.row, col));
         if (real && gated)
-            up = load_sums(between.gate_up, at.row, up_col);
-        scale_sums(between.gate_up, at.row, expert, col, false, h);
+            up = load_sums(sums_at(between.gate_up, at.row, up_col));
+        scale_sums(between.gate_up, at.row, expert, col, scales.gate, h);
         if (gated)
-            scale_sums(between.gate_up, at.row, expert, up_col, true, up);
-        const moebit_activation_constants constants = activate.routes.scales[expert].activation;
+            scale_sums(between.gate_up, at.row, expert, up_col, scales.up, up);
+        const moebit_activation_constants constants = scales.activation;
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
             const float4 gate = {h.at[0], h.at[1], h.at[2], h.at[3]},

@@ -38,12 +38,10 @@ MOEBIT_INLINE moebit_exponential moebit_exp_parts(double x)
 
 MOEBIT_INLINE float moebit_exp(float x)
 {
-    if (isnan(x))
-        return moebit_nan();
-    if (fabsf(x) > 128)
-        return x > 0 ? moebit_inf() : 0.0f;
-    const moebit_exponential e = moebit_exp_parts(x);
-    return (float)(e.scale * (1 + e.rest));
+    /* At the limits the result is infinity or 0 already. Without a branch, several can overlap. */
+    const moebit_exponential e = moebit_exp_parts(fabsf(x) < 128 ? x : copysignf(128, x));
+    const float result = (float)(e.scale * (1 + e.rest));
+    return isnan(x) ? moebit_nan() : result;
 }
 
 /* tanh |x| = m / (m + 2) with m = e^(2|x|) - 1, which does not cancel near 0. */

@@ -63,7 +63,13 @@ MOEBIT_INLINE float moebit_bf16_decode(uint16_t code)
 
 MOEBIT_INLINE float moebit_round_bf16(float x)
 {
+#ifdef __CUDA_ARCH__
+    uint32_t pair; /* the instruction for two is the faster one, and needs no shift */
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+    return moebit_float(pair);
+#else
     return moebit_bf16_decode(moebit_bf16_encode(x));
+#endif
 }
 
 MOEBIT_INLINE uint16_t moebit_f16_encode(float x)
@@ -133,12 +139,29 @@ MOEBIT_INLINE float moebit_e5m2_decode(uint8_t code)
     return moebit_f16_decode((uint16_t)(code << 8));
 }
 
+#ifdef __CUDACC__
+#define MOEBIT_E2M1_ROUNDER_BITS 0x4B000000u /* of 2^23 */
+
+/* The code of a magnitude m, added to those bits. It is the least of 2 m, m + 2, m / 2 + 4 and 7,
+ * rounded to even, which adding 2^23 does. */
+__device__ inline uint32_t moebit_e2m1_over_rounder(float m)
+{
+    const float rounder = moebit_float(MOEBIT_E2M1_ROUNDER_BITS);
+    return min(__vimin3_u32(moebit_bits(fmaf(m, 2, rounder)), moebit_bits(m + (rounder + 2)),
+                            moebit_bits(fmaf(m, 0.5f, rounder + 4))),
+               MOEBIT_E2M1_ROUNDER_BITS + 7);
+}
+#endif
+
 /* E2M1 saturates and keeps the sign bit of a zero; a NaN of either sign becomes +6. */
 MOEBIT_INLINE uint8_t moebit_e2m1_encode(float x)
 {
-    if (isnan(x))
-        return 7;
-    return (uint8_t)(moebit_sign_of(x) << 3 | moebit_saturate(moebit_encode_magnitude(x, 1, 1), 7));
+#ifdef __CUDA_ARCH__
+    const uint32_t magnitude = moebit_e2m1_over_rounder(fabsf(x)) & 7;
+#else
+    const uint32_t magnitude = moebit_saturate(moebit_encode_magnitude(x, 1, 1), 7);
+#endif
+    return isnan(x) ? 7 : (uint8_t)(moebit_sign_of(x) << 3 | magnitude);
 }
 
 MOEBIT_INLINE float moebit_e2m1_decode(uint8_t code)
