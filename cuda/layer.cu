@@ -30,11 +30,15 @@ static bool has_plain_activation(const moebit_layer &layer)
            gate_up.scale_order == MOEBIT_SCALE_ORDER_TOGETHER;
 }
 
-/* Beside those of the prologue, the epilogue has the recipes of fp8_block that clamp. */
+/* Beside those of the prologue, the epilogue has the recipes of fp8_block that clamp. Blocks that
+ * span several warps' units need the layout of a gate. */
 static bool has_fused_requantizer(const moebit_context *context, const moebit_layer &layer)
 {
     const moebit_recipe recipe = layer.requantize.recipe;
     if (layer.gemm1.plan.promoted && blackwell::serves(context, layer.gemm1.b))
+        return false;
+    if (!layer.gemm1.b.gated && (blackwell::serves(context, layer.gemm1.b) ||
+                                 moebit_format_block(layer.requantize.out.format) > strip_rows))
         return false;
     if (layer.requantize.out.format == MOEBIT_FORMAT_FP8_BLOCK)
         return recipe == MOEBIT_RECIPE_VLLM || recipe == MOEBIT_RECIPE_VLLM_FUSED ||
@@ -106,6 +110,8 @@ static void run_together(moebit_context *context, const moebit_layer &layer, exp
     job.h = h.data;
     job.h_scales = static_cast<float *>(h.scales);
     job.phases[1] = describe_phase(layer.gemm2, h);
+    if (!layer.gemm1.b.gated)
+        note(context, path::ungated);
     if (moebit_scales_whole_rows(&layer.requantize)) {
         note(context, path::row_scales);
         job.activated = take<float>(context, size.routes * layer.requantize.width);

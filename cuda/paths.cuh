@@ -14,6 +14,7 @@
     X(wide_mxfp8, "wide MXFP8")                     \
     X(wide_bf16, "wide BF16")                       \
     X(row_scales, "row scales between the GEMMs")   \
+    X(ungated, "an activation without a gate")      \
     X(lone_token, "a lone token's tiles")           \
     X(emulated_own, "the own chain in pieces")      \
     X(emulated_exact, "exact sums in an interval")  \
@@ -40,6 +41,7 @@
     X(checked_groups, "the way back of an FP4 step")       \
     X(checked_long, "the way back of a long step")         \
     X(checked_steps, "the way back of an 8-bit step")      \
+    X(checked_below, "an 8-bit step below its sum")        \
     X(checked_exact, "the way back of an exact run")       \
     X(checked_unsettled, "the way back of an exact sum")
 

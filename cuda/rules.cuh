@@ -6,33 +6,33 @@
 #include "common/numerics/activation.h"
 #include "cuda/cuda.cuh"
 
-/* X(activation, form, sigmoid, tanh, bf16_gate). These are in the experts kernel too: the gated
+/* X(activation, form, sigmoid, tanh, bf16_gate). These are in the experts kernel too: the
  * activations under `hopper`, and SiLU and gpt-oss's in the kernels that serve on Hopper. */
-#define MOEBIT_FUSED_RULES(X)                        \
-    X(SILU, CUTEDSL, EX2_RCP, SIGMOID, false)        \
-    X(SWIGLU_OAI, CUTEDSL, EX2_RCP, SIGMOID, false)  \
-    X(SWIGLU_STEP, CUTEDSL, EX2_RCP, SIGMOID, false) \
-    X(GELU, CUTEDSL, EX2_RCP, SIGMOID, false)        \
-    X(GELU_TANH, CUTEDSL, EX2_RCP, SIGMOID, false)   \
-    X(SITU, CUTEDSL, EX2_RCP, SIGMOID, false)        \
-    X(SILU, PLAIN, EXPF, EXACT, false)               \
-    X(SILU, CUTLASS, EX2_RCP, SIGMOID, false)        \
-    X(SILU, VLLM, EXPF, EXACT, true)                 \
-    X(SILU, TRITON, EX2_DIV, EXACT, true)            \
-    X(SILU, TRITON, EX2_DIV, EXACT, false)           \
-    X(SWIGLU_OAI, VLLM_OAI, EXPF, EXACT, false)      \
-    X(SWIGLU_OAI, TRITON, EX2_DIV, EXACT, false)
-
-#define MOEBIT_OTHER_RULES(X)                             \
+#define MOEBIT_FUSED_RULES(X)                             \
+    X(SILU, CUTEDSL, EX2_RCP, SIGMOID, false)             \
+    X(SWIGLU_OAI, CUTEDSL, EX2_RCP, SIGMOID, false)       \
+    X(SWIGLU_STEP, CUTEDSL, EX2_RCP, SIGMOID, false)      \
+    X(GELU, CUTEDSL, EX2_RCP, SIGMOID, false)             \
+    X(GELU_TANH, CUTEDSL, EX2_RCP, SIGMOID, false)        \
+    X(SITU, CUTEDSL, EX2_RCP, SIGMOID, false)             \
     X(RELU2, CUTEDSL, EX2_RCP, SIGMOID, false)            \
     X(CLAMPED_RELU2, CUTEDSL, EX2_RCP, SIGMOID, false)    \
     X(IDENTITY, CUTEDSL, EX2_RCP, SIGMOID, false)         \
     X(SILU_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false)      \
     X(GELU_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false)      \
     X(GELU_TANH_NO_MUL, CUTEDSL, EX2_RCP, SIGMOID, false) \
-    X(SILU, PLAIN, EXACT, EXACT, false)                   \
-    X(SILU, SWAP_AB, EX2_RCP, SIGMOID, false)             \
-    X(SILU, TRTLLM, EX2_DIV, SIGMOID, false)              \
+    X(SILU, PLAIN, EXPF, EXACT, false)                    \
+    X(SILU, CUTLASS, EX2_RCP, SIGMOID, false)             \
+    X(SILU, VLLM, EXPF, EXACT, true)                      \
+    X(SILU, TRITON, EX2_DIV, EXACT, true)                 \
+    X(SILU, TRITON, EX2_DIV, EXACT, false)                \
+    X(SWIGLU_OAI, VLLM_OAI, EXPF, EXACT, false)           \
+    X(SWIGLU_OAI, TRITON, EX2_DIV, EXACT, false)
+
+#define MOEBIT_OTHER_RULES(X)                 \
+    X(SILU, PLAIN, EXACT, EXACT, false)       \
+    X(SILU, SWAP_AB, EX2_RCP, SIGMOID, false) \
+    X(SILU, TRTLLM, EX2_DIV, SIGMOID, false)  \
     X(SWIGLU_OAI, TRTLLM, EX2_DIV, SIGMOID, false)
 
 namespace moebit

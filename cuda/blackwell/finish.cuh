@@ -25,6 +25,8 @@ __device__ __forceinline__ void stage_codes(float *exchange, const batch<count> 
 }
 
 template <typename Conversion> struct native_requantizer {
+    static constexpr bool takes_ungated = false;
+
     template <moebit_format format, int count>
     static __device__ __forceinline__ void store_blocks(const experts_job &job, float encode,
                                                         float *exchange, const batch<count> &h)

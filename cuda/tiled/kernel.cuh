@@ -34,12 +34,21 @@ __device__ __forceinline__ void compute_tile(const experts_job &job, const tile 
                                              ring_position<Tiling::stages> &stage)
 {
     constexpr int most = Tiling::routes > MOEBIT_WARP ? Tiling::routes : n;
-    if (most == Tiling::routes || work.routes <= most) {
-        using Requantizer =
-            std::conditional_t<Tiling::Multiplier::checks, void, requantizer<Tiling::kind>>;
-        const unit_epilogue<Requantizer, most> epilogue(
+    using Requantizer =
+        std::conditional_t<Tiling::Multiplier::checks, void, requantizer<Tiling::kind>>;
+    const auto make_epilogue = [&] {
+        return unit_epilogue<Requantizer, most>(
             job, work,
             uniform(work.group * group_units + static_cast<int>(threadIdx.x) / MOEBIT_WARP));
+    };
+    if constexpr (Tiling::Multiplier::checks && most > MOEBIT_WARP) {
+        /* These have no register to spare for what an epilogue loads ahead. */
+        float sums[unit_strips][most / 2] = {};
+        if (work.routes > 0)
+            Tiling::Multiplier::template multiply<most>(job, work, pipe, stage, sums);
+        make_epilogue().finish(sums, pipe.exchange);
+    } else if (most == Tiling::routes || work.routes <= most) {
+        const auto epilogue = make_epilogue();
         float scaled[unit_strips][most / 2];
         multiply_tile<n, most>(job, work, pipe, stage, epilogue, scaled);
         epilogue.finish_scaled(scaled, pipe.exchange);
@@ -116,7 +125,9 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_multiproce
     constexpr int compute_registers =
         (512 / Tiling::blocks_per_multiprocessor - helper_registers) / Tiling::groups / 8 * 8;
     extern __shared__ __align__(swizzle_block_bytes) uint8_t shared[];
-    auto &pipe = *reinterpret_cast<pipeline<Tiling> *>(shared);
+    /* Or ptxas would find the address again in every loop, from a register that is slow to read. */
+    auto &pipe = *static_cast<pipeline<Tiling> *>(__cvta_shared_to_generic(
+        static_cast<unsigned>(uniform(static_cast<int>(shared_address(shared))))));
     pipe.init();
     const int helper = static_cast<int>(threadIdx.x) - Tiling::compute_threads;
     if (uniform(helper) < 0) {

@@ -182,6 +182,8 @@ static key_list layer_forms[] = {
     {{"activation", "silu"}, {"combine", "rounded"}},
     {{"activation", "gelu"}, {"logits_dtype", "bf16"}},
     {{"activation", "silu"}, {"logits_dtype", "f32"}},
+    {{"activation", "relu2"}},
+    {{"activation", "gelu_tanh_no_mul"}, {"num_shared_experts", "1"}},
     {{"activation", "relu2"}, {"per_token_scale", "1"}},
     {{"activation", "silu"}, {"per_token_scale", "1"}},
 };
