@@ -10,7 +10,7 @@ namespace moebit
 
 constexpr int piece_cols = 32;
 
-/* Of one row, from column `first` of a chunk in global memory. */
+/* Of one row, from column `first` of a chunk. */
 struct row_piece {
     const packing layout;
     uint4 words[MOEBIT_WARP + 4];
@@ -18,7 +18,7 @@ struct row_piece {
     float scales[piece_cols / step_cols];
 
     __device__ __forceinline__ row_piece(packing known, const uint8_t *chunk, row_place place,
-                                         int first)
+                                         int first, bool in_shared = false)
         : layout(known), scales{chunk_block_scale(known, chunk, place, first),
                                 chunk_block_scale(known, chunk, place, first + step_cols)}
     {
@@ -30,7 +30,7 @@ struct row_piece {
 #pragma unroll
         for (int i = 0; i < (layout == packing::bf16 ? 8 : 4); i++) {
             const int at = i / 4 * MOEBIT_WARP + i % 4;
-            uint4 bits = __ldg(from + at);
+            uint4 bits = in_shared ? from[at] : __ldg(from + at);
             if (has_nibbles(layout) && first != 0)
                 bits = {bits.z, bits.w, 0, 0};
             if (layout == packing::mxfp8)

@@ -199,29 +199,29 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
         return run_bounds(moebit_bits(pipe.token_scales[stage_index][scale_place(route)]));
     }
 
-    /* Before the products of columns `first` to `end` are added. `products(route, closely)` bounds
-     * them, for the lane's own row if `closely`. */
-    template <typename Products>
-    __device__ __forceinline__ void check(int first, int end, Products products)
+    /* Adds some products to the bounds, and returns a bit for each of the lane's routes that those
+     * leave in doubt. `products(route, closely)` bounds them; `closely`, for the lane's row. */
+    template <typename Products> __device__ __forceinline__ unsigned find_doubts(Products products)
     {
-        const auto find_doubts = [&] {
-            unsigned found = 0;
+        unsigned found = 0;
 #pragma unroll
-            for (int i = 0; i < batches; i++) {
-                const int route = i * MOEBIT_WARP + lane_index();
-                const bool safe =
-                    bounds[i].template add<exact>(products(min(route, n - 1), false), range);
-                found |= (!safe && route < routes ? 1u : 0u) << i;
-            }
-            return found;
-        };
-        unsigned doubts = find_doubts();
-        if (!__any_sync(all_lanes, doubts != 0))
-            return;
+        for (int i = 0; i < batches; i++) {
+            const int route = i * MOEBIT_WARP + lane_index();
+            const bool safe =
+                bounds[i].template add<exact>(products(min(route, n - 1), false), range);
+            found |= (!safe && route < routes ? 1u : 0u) << i;
+        }
+        return found;
+    }
+
+    /* Before the products of columns `first` to `end` are added. */
+    template <typename Products>
+    __device__ __forceinline__ void resolve(unsigned doubts, int first, int end, Products products)
+    {
         /* The 8-bit model keeps so few bits that bounds which only grow are soon too loose. */
         if constexpr (!exact && run_length < chunk_cols) {
             measure_reach();
-            doubts = find_doubts();
+            doubts = find_doubts(products);
         }
         for (unsigned lanes; (lanes = __ballot_sync(all_lanes, doubts != 0)) != 0;) {
             const int lane = __ffs(static_cast<int>(lanes)) - 1;
@@ -239,6 +239,16 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
             if (safe) {
                 job.counters->taken[path::checked_cleared] = true;
                 continue;
+            }
+            if constexpr (!exact && run_length < chunk_cols) {
+                const attempt quick =
+                    add_below_sum(pipe.own_weights(stage.index, warp), pipe.tokens[stage.index],
+                                  route, of_token(stage.index, route), own);
+                if (__all_sync(all_lanes, quick.holds)) {
+                    job.counters->taken[path::checked_below] = true;
+                    corrections[corrected++] = {quick.sum, route};
+                    continue;
+                }
             }
             const doubt at = {work.expert, unit, tile_route(job, work, route), first,
                               min(end, job.phases[0].depth)};
@@ -262,28 +272,45 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
         stage.advance();
     }
 
-    /* A strip's run is added while the next one multiplies, if there are registers for both. */
-    __device__ __forceinline__ void add_chunk(int chunk)
+    __device__ __forceinline__ auto products_of(int chunk, int stage_index) const
     {
-        constexpr int steps = run_length / step_cols, count = unit_strips * chunk_steps / steps;
-        constexpr int held = exact && n > 32 ? 1 : 2;
-        read_words(chunk, chunk);
-        const run_bounds weights = of_weights(chunk);
-        pipe.full[stage.index].wait(stage.parity);
-        const uint8_t *own = pipe.own_weights(stage.index, warp);
-        const lane_chunk<Tiling::kind> packed(job.phases[0], own);
-        check(chunk * chunk_cols, (chunk + 1) * chunk_cols, [&](int route, bool closely) {
+        return [=, weights = of_weights(chunk)](int route, bool closely) {
             run_bounds row = weights;
             if (closely)
-                row.lowest = fmaxf(row.lowest, own_lowest<layout>(own));
-            return product_bounds(of_token(stage.index, route), row);
-        });
+                row.lowest =
+                    fmaxf(row.lowest, own_lowest<layout>(pipe.own_weights(stage_index, warp)));
+            return product_bounds(of_token(stage_index, route), row);
+        };
+    }
+
+    struct read_chunk {
+        lane_chunk<Tiling::kind> packed;
+        unsigned doubts;
+    };
+
+    __device__ __forceinline__ read_chunk read(int chunk, ring_position<Tiling::stages> at)
+    {
+        read_words(chunk, chunk);
+        const auto products = products_of(chunk, at.index);
+        pipe.full[at.index].wait(at.parity);
+        return {{job.phases[0], pipe.own_weights(at.index, warp)}, find_doubts(products)};
+    }
+
+    /* A strip's run is added while the next one multiplies, if there are registers for both. The
+     * next chunk is read while the last one does. */
+    __device__ __forceinline__ void add_chunk(int chunk, read_chunk &own)
+    {
+        constexpr int steps = run_length / step_cols, count = unit_strips * chunk_steps / steps;
+        constexpr int held = n > (exact ? 32 : steps == chunk_steps ? 64 : 80) ? 1 : 2;
+        if (__any_sync(all_lanes, own.doubts != 0))
+            resolve(own.doubts, chunk * chunk_cols, (chunk + 1) * chunk_cols,
+                    products_of(chunk, stage.index));
         const uint32_t tokens = shared_address(pipe.tokens[stage.index]);
         strip_run<n> runs[held];
 #pragma unroll
         for (int i = 0; i < count; i++) {
             strip_fragments<steps> a;
-            a.decode(packed, i % 2, i / 2 * steps);
+            a.decode(own.packed, i % 2, i / 2 * steps);
             strip_run<n> &before = runs[(i + 1) % held];
             if (i > 0 && held == 1) {
                 before.template wait<0>();
@@ -295,6 +322,10 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
                 before.add_to(sums[(i + 1) % 2]);
             }
         }
+        ring_position<Tiling::stages> next = stage;
+        next.advance();
+        if (chunk + 1 < job.phases[0].chunks)
+            own = read(chunk + 1, next);
         runs[held - 1].template wait<0>();
         release_stage();
         runs[held - 1].add_to(sums[1]);
@@ -312,12 +343,13 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
         const run_bounds weights[] = {of_weights(chunk), of_weights(last)};
         pipe.full[stage.index].wait(stage.parity);
         pipe.full[later.index].wait(later.parity);
-        check(first, end, [&](int route, bool) {
+        const auto bound = [&](int route, bool) {
             product_bounds products(of_token(stage.index, route), weights[0]);
             if (last > chunk)
                 products.join({of_token(later.index, route), weights[1]});
             return products;
-        });
+        };
+        resolve(find_doubts(bound), first, end, bound);
         strip_run<n> runs[unit_strips] = {};
 #pragma unroll 1
         for (int k = first; k < end; k += piece_cols) {
@@ -384,16 +416,15 @@ template <typename Sum, int run_length, typename Tiling, int n> class checked_un
 
     template <int most> __device__ __forceinline__ void compute(float (&results)[unit_strips][most])
     {
-        const int depth = job.phases[0].depth;
+        if constexpr (run_length > chunk_cols) {
 #pragma unroll 1
-        for (int first = 0, end; first < depth; first = end) {
-            if constexpr (run_length > chunk_cols) {
+            for (int first = 0, end; first < job.phases[0].depth; first = end, correct())
                 add_long_step(first, end = fp4_step_end(job.gemm.plan, first));
-            } else {
-                add_chunk(static_cast<unsigned>(first) / chunk_cols);
-                end = first + chunk_cols;
-            }
-            correct();
+        } else {
+            read_chunk next = read(0, stage);
+#pragma unroll 1
+            for (int chunk = 0; chunk < job.phases[0].chunks; chunk++, correct())
+                add_chunk(chunk, next);
         }
         if constexpr (exact)
             if (may_be_unsettled)
@@ -427,7 +458,7 @@ template <decoding kind, typename Sum, int run_length>
 void run_checked_as(moebit_context *context, const experts_job &job, experts_launch size)
 {
     using Multiplier = checked_multiplier<Sum, run_length>;
-    constexpr int most_routes = is_exact<Sum> ? 64 : 80;
+    constexpr int most_routes = !is_exact<Sum> ? 80 : run_length < chunk_cols ? 48 : 64;
     const bool few = size.routes_per_expert <= 12;
     note(context, few ? path::checked_narrow : path::checked_wide);
     if (few)

@@ -216,6 +216,47 @@ __device__ __noinline__ Sum recompute(const experts_job &job, doubt at, Sum c)
     }
 }
 
+struct attempt {
+    float sum;
+    bool holds;
+};
+
+/* A chunk's two steps of the 8-bit instruction, from shared memory. The products of one block span
+ * fewer bits than a step keeps, so only c can push theirs out, and no exponent of theirs is needed.
+ * This holds unless they are large enough to push out bits of c. */
+static __device__ __noinline__ attempt add_below_sum(const uint8_t *chunk, const uint8_t *tokens,
+                                                     int route, run_bounds token, float c)
+{
+    constexpr packing layout = packing::mxfp4;
+    constexpr int grid_bits = 25;
+    __builtin_assume(__isShared(chunk) && __isShared(tokens));
+    bool holds = token.norm < token.lowest * 0x1p24f;
+#pragma unroll 1
+    for (int first = 0; first < chunk_cols; first += piece_cols) {
+        const row_piece weights(layout, chunk, own_place(), first, true);
+        const float scale = weights.scales[0];
+        holds &= scale >= 0x1p-60f && 4 * token.norm * scale < lowest_bit(c) * 0x1p26f;
+        const int own = moebit_align_exponent(scale, -126);
+        const int finest = 1 - moebit_align_exponent(token.lowest, -126);
+        const int shift = max(min(own + grid_bits - moebit_align_exponent(c, -126), finest), -126);
+        const float to_grid = moebit_pow2(shift);
+        int units = 0;
+#pragma unroll
+        for (int k = 0; k < piece_cols; k += vector_size) {
+            const vector a = unpack_bf16(reinterpret_cast<const uint4 *>(
+                tokens)[route * 8 + ((first + k) / vector_size ^ route % 8)]);
+#pragma unroll
+            for (int i = 0; i < vector_size; i++)
+                units += __float2int_rz(a.at[i] * weights.element(k + i) * to_grid);
+        }
+        const double sum =
+            fma(static_cast<double>(units), moebit_pow2_double(own - shift), double{c});
+        holds &= fabs(sum) < 0x1p127;
+        c = __double2float_rz(sum) + 0.0f;
+    }
+    return {c, holds};
+}
+
 /* The lowest bit that the scales of the lane's row allow in a chunk. */
 template <packing layout> __device__ __noinline__ float own_lowest(const uint8_t *chunk)
 {
