@@ -104,9 +104,13 @@ template <packing layout> struct piece_products {
             token = moebit_operand_element(&tokens, a_row, k);
             token_scale = moebit_operand_block_scale(&tokens, a_row, k);
         };
-        if (k < gemm.plan.depth && gemm.a.format == format_of(layout))
-            read(format_of(layout));
-        else if (k < gemm.plan.depth && layout == packing::mxfp4)
+        if (k >= gemm.plan.depth)
+            return;
+        if (layout == packing::nvfp4 || gemm.a.format == MOEBIT_FORMAT_NVFP4)
+            read(MOEBIT_FORMAT_NVFP4);
+        else if (gemm.a.format == MOEBIT_FORMAT_MXFP4)
+            read(MOEBIT_FORMAT_MXFP4);
+        else
             read(MOEBIT_FORMAT_MXFP8);
     }
 

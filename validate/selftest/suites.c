@@ -45,6 +45,7 @@ static const tuned_case checked_cases[] = {
     {PAIR(MXFP4, MXFP4), "exact", 20, {0}},
     {PAIR(MXFP4, MXFP4), "blackwell", 20, {0}},
     {PAIR(MXFP4, MXFP4), "blackwell", 20, {"instruction", "mxf8f6f4"}},
+    {PAIR(MXFP4, NVFP4), "exact", 20, {0}},
     {PAIR(MXFP4, MXFP8), "exact", 20, {0}},
     {PAIR(MXFP4, MXFP8), "trtllm", 20, {0}},
     {PAIR(MXFP4, MXFP8), "cutlass", 20, {0}},
@@ -63,6 +64,7 @@ static const tuned_case split_cases[] = {
     {PAIR(MXFP4, MXFP8), "humming_stream_k", 5, {"warp_split", "4x64"}},
     {PAIR(INT4, BF16), "marlin_stream_k", 3, {"warp_split", "4x32"}},
     {PAIR(INT4_G128_FP16, BF16), "humming", 10, {"warp_split", "4x64"}},
+    {PAIR(INT4_FP16, BF16), "humming_stream_k", 5, {0}},
     {PAIR(BF16, BF16), "humming_stream_k", 5, {0}},
     {PAIR(FP8_BLOCK, BF16), "marlin_stream_k", 3, {"warp_split", "4x32"}},
     {PAIR(FP8_BLOCK, FP8_BLOCK), "marlin_stream_k", 3, {0}},
@@ -104,6 +106,13 @@ static const tuned_case format_cases[] = {
     {PAIR(INT4_G128_FP16, BF16), "exact", 20, {0}},
 };
 
+/* Each pair that a layer takes, in turn. */
+static const tuned_case pair_cases[] = {
+    {PAIR(NONE, NONE), "exact", 5, {0}},
+    {PAIR(NONE, NONE), "hopper", 5, {0}},
+    {PAIR(NONE, NONE), "blackwell", 5, {0}},
+};
+
 #define CASES(array) true, array, (int)COUNT(array)
 
 static const moebit_selftest_group tuned_suites[] = {
@@ -111,11 +120,12 @@ static const moebit_selftest_group tuned_suites[] = {
     {"tuned-moe", &moebit_moe_operation, 120, CASES(plain_cases)},
     {"blackwell-dot", &moebit_dot_operation, 45, CASES(blackwell_cases)},
     {"blackwell-moe", &moebit_moe_operation, 90, CASES(blackwell_cases)},
-    {"checked-dot", &moebit_dot_operation, 55, CASES(checked_cases)},
-    {"checked-moe", &moebit_moe_operation, 55, CASES(checked_cases)},
-    {"split-moe", &moebit_moe_operation, 65, CASES(split_cases)},
+    {"checked-dot", &moebit_dot_operation, 60, CASES(checked_cases)},
+    {"checked-moe", &moebit_moe_operation, 60, CASES(checked_cases)},
+    {"split-moe", &moebit_moe_operation, 70, CASES(split_cases)},
     {"formats-dot", &moebit_dot_operation, 62, CASES(format_cases)},
     {"formats-moe", &moebit_moe_operation, 155, CASES(format_cases)},
+    {"pairs-moe", &moebit_moe_operation, 231, CASES(pair_cases)},
 };
 
 bool moebit_selftest_group_at(int index, moebit_selftest_group *suite)
@@ -202,12 +212,36 @@ static const char *format_name(moebit_format format, bool layer)
                                                     : "e4m3";
 }
 
+/* Takes one digit of `*number`, whose base is the count of the formats with that use. */
+static moebit_format next_format(int64_t *number, unsigned use)
+{
+    moebit_format formats[MOEBIT_FORMAT_COUNT] = {0};
+    int count = 0;
+    for (int format = 0; format < MOEBIT_FORMAT_COUNT; format++)
+        if (moebit_layer_use_of((moebit_format)format) & use)
+            formats[count++] = (moebit_format)format;
+    const moebit_format chosen = formats[*number % moebit_most(count, 1)];
+    *number /= moebit_most(count, 1);
+    return chosen;
+}
+
+static tuned_case case_at(const moebit_selftest_group *suite, int64_t number)
+{
+    tuned_case chosen = suite->cases[number % suite->case_count];
+    if (chosen.weights == MOEBIT_FORMAT_NONE) {
+        number /= suite->case_count;
+        chosen.weights = next_format(&number, MOEBIT_USE_WEIGHTS);
+        chosen.tokens = next_format(&number, MOEBIT_USE_TOKENS);
+    }
+    return chosen;
+}
+
 static moebit_status plan_tuned(const moebit_selftest_group *suite, moebit_random *random,
                                 int64_t number, moebit_round *round, moebit_error *error)
 {
     moebit_file *file = round->generator.file;
     bool layer = suite->operation == &moebit_moe_operation;
-    const tuned_case *pair = &suite->cases[number % suite->case_count];
+    const tuned_case chosen = case_at(suite, number), *pair = &chosen;
     const char *preset = pair->preset ? pair->preset : number % 3 == 2 ? "exact" : "hopper";
     round->generator.huge_outliers = moebit_random_one_in(random, 2);
     MOEBIT_PROPAGATE(set_keys(file, (key_list){{pair->key[0], pair->key[1]}}, error));
