@@ -87,10 +87,11 @@ MOEBIT_INLINE float moebit_erf_in_range(double x)
     return (float)(x * fma(square, q, 0x1.20dd750429b6dp+0));
 }
 
+/* A NaN goes through the polynomial. A branch around it would keep several from overlapping. */
 MOEBIT_INLINE float moebit_erf(float x)
 {
-    const float y = moebit_erf_in_range(moebit_min(fabsf(x), 4));
-    return isnan(x) ? moebit_nan() : moebit_with_sign(y, moebit_sign_of(x));
+    const float y = moebit_erf_in_range(fabsf(x) > 4 ? 4 : fabsf(x));
+    return moebit_canonical(moebit_with_sign(y, moebit_sign_of(x)));
 }
 
 /* ln(1 + e^x) = max(x, 0) + 2 atanh s, with s = t / (2 + t) <= 1 / 3 and t = e^-|x|. Unlike the
