@@ -21,6 +21,7 @@ typedef struct bench_features {
     moebit_routing_method method;
     moebit_dtype gate;   /* of its weights; none for given logits */
     moebit_dtype tokens; /* BF16 or F16, and likewise the output */
+    bool bias;           /* after both GEMMs */
     bool shared_expert;
     bool per_token_scale;
 } bench_features;

@@ -89,6 +89,15 @@ static moebit_tensor global_scale(moebit_format format, const float *value)
                                            : (moebit_tensor){0};
 }
 
+/* Zeros, which are the same on both sides and take as long as any others. */
+static moebit_tensor bias_for(bench_session *session, const bench_side *side, moebit_tensor weights)
+{
+    if (!session->options->features.bias)
+        return (moebit_tensor){0};
+    return bench_upload(session, side,
+                        bench_gaussian(session, weights.shape[0], weights.shape[1], 0, false));
+}
+
 static void prepare(bench_session *session, bench_side *side)
 {
     const bench_options *options = session->options;
@@ -118,6 +127,8 @@ static void prepare(bench_session *session, bench_side *side)
     args.w13_scale = part_used(options, w13->scale, halved);
     args.w2 = part_used(options, w2->data, false);
     args.w2_scale = part_used(options, w2->scale, false);
+    args.w13_bias = bias_for(session, side, args.w13);
+    args.w2_bias = bias_for(session, side, args.w2);
     args.w13_global_scale = global_scale(args.format, &session->w13.decode);
     args.w2_global_scale = global_scale(args.format, &session->w2.decode);
     if (!args.per_token_scale) {
@@ -224,12 +235,18 @@ static void weigh(bench_session *session, const bench_side *side, bench_yardstic
     const int32_t *counts = count_routes(session, side->tokens);
     if (!counts)
         return;
-    const int64_t all_bytes = bench_bytes(&session->w13.data) + bench_bytes(&session->w13.scale) +
-                              bench_bytes(&session->w2.data) + bench_bytes(&session->w2.scale);
+    const bench_features *features = &session->options->features;
+    const double w13_share = moebit_is_gated(features->activation) ? 1 : 0.5;
+    const double all_bytes =
+        w13_share * (double)(bench_bytes(&session->w13.data) + bench_bytes(&session->w13.scale)) +
+        (double)(bench_bytes(&session->w2.data) + bench_bytes(&session->w2.scale));
+    int32_t used = features->shared_expert;
     for (int32_t expert = 0; expert < shape->experts; expert++)
-        yardstick->bytes += counts[expert] > 0 ? (double)all_bytes / (shape->experts + 1) : 0;
-    yardstick->multiply_adds =
-        3.0 * (double)side->tokens * shape->top_k * shape->hidden * shape->intermediate;
+        used += counts[expert] > 0;
+    yardstick->bytes = all_bytes / (shape->experts + 1) * used;
+    yardstick->multiply_adds = (2 * w13_share + 1) * (double)side->tokens *
+                               (shape->top_k + features->shared_expert) * shape->hidden *
+                               shape->intermediate;
     bench_layer_baseline(session, counts, yardstick);
 }
 

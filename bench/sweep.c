@@ -22,7 +22,10 @@ typedef struct sweeper {
     bench_options options;
     bench_session *session; /* has the weights of options.shape.format */
     bool prepared;          /* for options.act_format and .features */
-    bool matched;
+    bool timed;             /* some row that was asked for */
+
+    char pattern[128]; /* one that is being looked for */
+    bool found;
 } sweeper;
 
 static bench_features *add_option(sweeper *run, const char *key, const char *value)
@@ -47,19 +50,26 @@ static void list_options(sweeper *run)
     for (int i = 0; (name = moebit_choices("activation")[i]); i++)
         if (i != (int)plain.activation)
             add_option(run, "/activation=", name)->activation = (moebit_activation)i;
+    add_option(run, "/bias", "")->bias = true;
     add_option(run, "/shared_expert", "")->shared_expert = true;
     add_option(run, "/per_token_scale", "")->per_token_scale = true;
 }
 
+/* Copies the first of the patterns, and returns the rest or NULL. */
+static const char *take_pattern(const char *patterns, char *pattern, size_t size)
+{
+    const size_t length = strcspn(patterns, ",");
+    snprintf(pattern, size, "%.*s", (int)length, patterns);
+    return patterns[length] == ',' ? patterns + length + 1 : NULL;
+}
+
 static bool matches(const char *patterns, const char *name)
 {
-    for (const char *at = patterns; *at; at += *at == ',') {
+    while (patterns) {
         char pattern[128];
-        const size_t length = strcspn(at, ",");
-        snprintf(pattern, sizeof pattern, "%.*s", (int)length, at);
+        patterns = take_pattern(patterns, pattern, sizeof pattern);
         if (fnmatch(pattern, name, FNM_PATHNAME) == 0)
             return true;
-        at += length;
     }
     return false;
 }
@@ -68,6 +78,7 @@ static bool matches(const char *patterns, const char *name)
 static bool same_weights(const bench_options *a, const bench_options *b)
 {
     return a->act_format == b->act_format && a->features.activation == b->features.activation &&
+           a->features.bias == b->features.bias &&
            a->features.shared_expert == b->features.shared_expert &&
            a->features.per_token_scale == b->features.per_token_scale;
 }
@@ -158,35 +169,75 @@ static bool is_wanted(const sweeper *run, const bench_layer *layer, bool has_opt
            matches("*/*/exact,*/*/hopper,*/*/blackwell", layer->name);
 }
 
-static moebit_status time_pair(sweeper *run, int format, int act_format)
+typedef moebit_status visitor(sweeper *run, bench_layer *layer, bool has_option);
+
+static moebit_status visit_pair(sweeper *run, int format, int act_format, visitor *visit)
 {
     for (int option = 0; option < run->listed; option++)
         for (int preset = 0; moebit_choices("preset")[preset]; preset++) {
             bench_layer layer =
                 layer_of(run->options, format, act_format, preset, &run->list[option]);
-            if (!is_wanted(run, &layer, option > 0))
-                continue;
-            run->matched = true;
-            if (strcmp(layer.name, run->sweep->layers[0].name) != 0)
-                MOEBIT_PROPAGATE(time_layer(run, &layer));
+            MOEBIT_PROPAGATE(visit(run, &layer, option > 0));
         }
+    return MOEBIT_OK;
+}
+
+static moebit_status visit_layers(sweeper *run, visitor *visit)
+{
+    for (int format = 0; format < MOEBIT_FORMAT_COUNT; format++)
+        for (int act_format = 0; act_format < MOEBIT_FORMAT_COUNT; act_format++)
+            if (moebit_layer_use_of((moebit_format)format) & MOEBIT_USE_WEIGHTS &&
+                moebit_layer_use_of((moebit_format)act_format) & MOEBIT_USE_TOKENS)
+                MOEBIT_PROPAGATE(visit_pair(run, format, act_format, visit));
+    return MOEBIT_OK;
+}
+
+static moebit_status look_for_pattern(sweeper *run, bench_layer *layer, bool has_option)
+{
+    (void)has_option;
+    run->found = run->found || matches(run->pattern, layer->name);
+    return MOEBIT_OK;
+}
+
+static moebit_status check_patterns(sweeper *run)
+{
+    for (const char *rest = run->sweep->patterns; rest;) {
+        rest = take_pattern(rest, run->pattern, sizeof run->pattern);
+        run->found = false;
+        MOEBIT_PROPAGATE(visit_layers(run, look_for_pattern));
+        if (!run->found)
+            return moebit_error_set(
+                run->error, MOEBIT_INVALID,
+                "no row matches \"%s\"; a row is WEIGHTS/TOKENS/PRESET, then perhaps "
+                "/gate=bf16, /gate=fp32, /x=fp16, /router=NAME, /activation=NAME, /bias, "
+                "/shared_expert or /per_token_scale",
+                run->pattern);
+    }
+    return MOEBIT_OK;
+}
+
+static moebit_status time_if_wanted(sweeper *run, bench_layer *layer, bool has_option)
+{
+    if (!is_wanted(run, layer, has_option))
+        return MOEBIT_OK;
+    const int before = run->sweep->layer_count;
+    const bool plain = strcmp(layer->name, run->sweep->layers[0].name) == 0;
+    if (!plain)
+        MOEBIT_PROPAGATE(time_layer(run, layer));
+    run->timed |= plain || run->sweep->layer_count > before;
     return MOEBIT_OK;
 }
 
 static moebit_status time_all(sweeper *run)
 {
+    MOEBIT_PROPAGATE(check_patterns(run));
     bench_layer plain = layer_of(run->options, MOEBIT_FORMAT_NVFP4, MOEBIT_FORMAT_NVFP4,
                                  (int)moebit_context_native_preset(run->context), run->list);
     MOEBIT_PROPAGATE(time_layer(run, &plain));
-    for (int format = 0; format < MOEBIT_FORMAT_COUNT; format++)
-        for (int act_format = 0; act_format < MOEBIT_FORMAT_COUNT; act_format++)
-            if (moebit_layer_use_of((moebit_format)format) & MOEBIT_USE_WEIGHTS &&
-                moebit_layer_use_of((moebit_format)act_format) & MOEBIT_USE_TOKENS)
-                MOEBIT_PROPAGATE(time_pair(run, format, act_format));
-    if (!run->matched)
+    MOEBIT_PROPAGATE(visit_layers(run, time_if_wanted));
+    if (!run->timed)
         return moebit_error_set(run->error, MOEBIT_INVALID,
-                                "no row matches \"%.200s\"; a row's name is like %s/gate=bf16",
-                                run->sweep->patterns, plain.name);
+                                "every row that was asked for is left out");
     return MOEBIT_OK;
 }
 

@@ -197,7 +197,8 @@ static cli_exit run(const cli_args *args)
 }
 
 static const cli_flag flags[] = {
-    {"shape", "NAME", "the layer's sizes (default qwen3-30b; deepseek-ep8 without a GEMM)"},
+    {"shape", "NAME",
+     "or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K (default qwen3-30b; deepseek-ep8 without a GEMM)"},
     {"tokens", "N,N,...", "a row for each count"},
     {"all", NULL, "time every format pair, preset and common option, and list the slowest first"},
     {"rows", "GLOB,...",

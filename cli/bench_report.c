@@ -116,9 +116,13 @@ moebit_status cli_report_sweep(const cli_args *args, const moebit_context *conte
         snprintf(cells + strlen(cells), 64, " |%5lld tokens, us x plain x floor",
                  (long long)sweep->tokens[j]);
     cli_print("%s", moebit_context_describe(context));
+    cli_print("x plain is over nvfp4/nvfp4/%s, and x floor over the time to read the weights",
+              moebit_choice_name("preset", (int)moebit_context_native_preset(context)));
     cli_print("%-52s%s", "weights/tokens/preset/option", cells);
+    int equal = 0;
     for (int i = 0; i < sweep->layer_count; i++) {
         const bench_layer *layer = &sweep->layers[i];
+        equal += !layer->differs;
         *cells = 0;
         for (int j = 0; j < sweep->counts; j++) {
             const bench_row *row = &layer->rows[j];
@@ -127,5 +131,9 @@ moebit_status cli_report_sweep(const cli_args *args, const moebit_context *conte
         }
         cli_print("%-52s%s%s", layer->name, cells, layer->differs ? "  BITS DIFFER" : "");
     }
+    const char *against = sweep->layers[0].rows[0].checked_against;
+    if (against)
+        cli_print("%d of %d rows equal %s on a sample of their tokens", equal, sweep->layer_count,
+                  against);
     return MOEBIT_OK;
 }

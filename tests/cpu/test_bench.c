@@ -61,6 +61,16 @@ TEST(the_floor_counts_the_experts_that_are_used)
     assert_int_equal(lround(row.multiply_adds), 2 * 3 * 256 * 128);
 }
 
+TEST(the_floor_counts_a_shared_expert_and_no_missing_gate)
+{
+    bench_options options = options_for(BENCH_MOE, MOEBIT_FORMAT_NVFP4);
+    options.baselines = options.brief = options.features.shared_expert = true;
+    options.features.activation = MOEBIT_ACTIVATION_RELU2;
+    const bench_row row = measure(&options, 1);
+    assert_int_equal(lround(row.floor_us * row.bytes_per_us), 3 * 2 * 256 * 128 * 9 / 16);
+    assert_int_equal(lround(row.multiply_adds), 3 * 2 * 256 * 128);
+}
+
 TEST(a_difference_is_reported)
 {
     const bench_options options = options_for(BENCH_DOT, MOEBIT_FORMAT_BF16);
@@ -102,14 +112,35 @@ TEST(a_sweep_runs_each_option_and_puts_the_worst_first)
     free(sweep.layers);
 }
 
+static void assert_sweep_fails(const bench_options *options, const char *patterns,
+                               const char *message, int timed)
+{
+    bench_sweep sweep = {.patterns = patterns, .tokens = (int64_t[]){1}, .counts = 1};
+    moebit_error error;
+    assert_int_equal(bench_run_sweep(context, options, &sweep, &error), MOEBIT_INVALID);
+    assert_non_null(strstr(error.message, message));
+    assert_int_equal(sweep.layer_count, timed);
+    free(sweep.layers);
+}
+
+TEST(a_sweep_fails_for_a_pattern_without_a_row_or_if_all_are_left_out)
+{
+    bench_options options = options_for(BENCH_MOE, MOEBIT_FORMAT_NVFP4);
+    assert_sweep_fails(&options, "nvfp4/nvfp4/hopper,mxfp4/typo/*", "\"mxfp4/typo/*\"", 0);
+    options.shape.hidden = 272;
+    assert_sweep_fails(&options, "fp8_block/fp8_block/hopper", "left out", 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_operation_is_checked_against_the_reference),
         cmocka_unit_test(the_floor_counts_the_experts_that_are_used),
+        cmocka_unit_test(the_floor_counts_a_shared_expert_and_no_missing_gate),
         cmocka_unit_test(a_difference_is_reported),
         cmocka_unit_test(a_shape_that_the_format_cannot_have_is_refused),
         cmocka_unit_test(a_sweep_runs_each_option_and_puts_the_worst_first),
+        cmocka_unit_test(a_sweep_fails_for_a_pattern_without_a_row_or_if_all_are_left_out),
     };
     return RUN_ON_CPU(tests);
 }

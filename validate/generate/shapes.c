@@ -40,7 +40,8 @@ moebit_status moebit_shape_parse(const char *name, moebit_shape *shape, moebit_e
     char names[128] = "";
     for (const moebit_shape *known = named_shapes; known->name; known++)
         moebit_list_append(names, sizeof names, known->name);
-    return moebit_error_set(error, MOEBIT_INVALID,
-                            "unknown shape \"%.60s\": use %s, or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K",
-                            name, names);
+    return moebit_error_set(
+        error, MOEBIT_INVALID,
+        "unknown shape \"%.60s\": use %s, or HIDDEN,INTERMEDIATE,EXPERTS,TOP_K, each at least 1",
+        name, names);
 }
