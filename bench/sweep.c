@@ -22,7 +22,6 @@ typedef struct sweeper {
     bench_options options;
     bench_session *session; /* has the weights of options.shape.format */
     bool prepared;          /* for options.act_format and .features */
-    bool timed;             /* some row that was asked for */
 
     char pattern[128]; /* one that is being looked for */
     bool found;
@@ -55,17 +54,17 @@ static void list_options(sweeper *run)
     add_option(run, "/per_token_scale", "")->per_token_scale = true;
 }
 
-/* Copies the first of the patterns, and returns the rest or NULL. */
+/* Copies the first of the patterns, and returns the rest. */
 static const char *take_pattern(const char *patterns, char *pattern, size_t size)
 {
     const size_t length = strcspn(patterns, ",");
     snprintf(pattern, size, "%.*s", (int)length, patterns);
-    return patterns[length] == ',' ? patterns + length + 1 : NULL;
+    return patterns + length + strspn(patterns + length, ",");
 }
 
 static bool matches(const char *patterns, const char *name)
 {
-    while (patterns) {
+    while (*patterns) {
         char pattern[128];
         patterns = take_pattern(patterns, pattern, sizeof pattern);
         if (fnmatch(pattern, name, FNM_PATHNAME) == 0)
@@ -195,15 +194,15 @@ static moebit_status visit_layers(sweeper *run, visitor *visit)
 static moebit_status look_for_pattern(sweeper *run, bench_layer *layer, bool has_option)
 {
     (void)has_option;
-    run->found = run->found || matches(run->pattern, layer->name);
+    run->found = run->found || fnmatch(run->pattern, layer->name, FNM_PATHNAME) == 0;
     return MOEBIT_OK;
 }
 
 static moebit_status check_patterns(sweeper *run)
 {
-    for (const char *rest = run->sweep->patterns; rest;) {
+    for (const char *rest = run->sweep->patterns; rest && *rest;) {
         rest = take_pattern(rest, run->pattern, sizeof run->pattern);
-        run->found = false;
+        run->found = *run->pattern == 0; /* before a leading comma */
         MOEBIT_PROPAGATE(visit_layers(run, look_for_pattern));
         if (!run->found)
             return moebit_error_set(
@@ -218,14 +217,8 @@ static moebit_status check_patterns(sweeper *run)
 
 static moebit_status time_if_wanted(sweeper *run, bench_layer *layer, bool has_option)
 {
-    if (!is_wanted(run, layer, has_option))
-        return MOEBIT_OK;
-    const int before = run->sweep->layer_count;
     const bool plain = strcmp(layer->name, run->sweep->layers[0].name) == 0;
-    if (!plain)
-        MOEBIT_PROPAGATE(time_layer(run, layer));
-    run->timed |= plain || run->sweep->layer_count > before;
-    return MOEBIT_OK;
+    return !plain && is_wanted(run, layer, has_option) ? time_layer(run, layer) : MOEBIT_OK;
 }
 
 static moebit_status time_all(sweeper *run)
@@ -235,7 +228,7 @@ static moebit_status time_all(sweeper *run)
                                  (int)moebit_context_native_preset(run->context), run->list);
     MOEBIT_PROPAGATE(time_layer(run, &plain));
     MOEBIT_PROPAGATE(visit_layers(run, time_if_wanted));
-    if (!run->timed)
+    if (run->sweep->layer_count == 1 && !is_wanted(run, &plain, false))
         return moebit_error_set(run->error, MOEBIT_INVALID,
                                 "every row that was asked for is left out");
     return MOEBIT_OK;

@@ -131,6 +131,17 @@ TEST(a_sweep_fails_for_a_pattern_without_a_row_or_if_all_are_left_out)
     assert_sweep_fails(&options, "fp8_block/fp8_block/hopper", "left out", 1);
 }
 
+TEST(spare_commas_between_patterns_change_nothing)
+{
+    const bench_options options = options_for(BENCH_MOE, MOEBIT_FORMAT_NVFP4);
+    bench_sweep sweep = {
+        .patterns = ",bf16/bf16/exact,,nvfp4/nvfp4/exact,", .tokens = (int64_t[]){1}, .counts = 1};
+    moebit_error error;
+    assert_int_equal(bench_run_sweep(context, &options, &sweep, &error), MOEBIT_OK);
+    assert_int_equal(sweep.layer_count, 2);
+    free(sweep.layers);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -141,6 +152,7 @@ int main(void)
         cmocka_unit_test(a_shape_that_the_format_cannot_have_is_refused),
         cmocka_unit_test(a_sweep_runs_each_option_and_puts_the_worst_first),
         cmocka_unit_test(a_sweep_fails_for_a_pattern_without_a_row_or_if_all_are_left_out),
+        cmocka_unit_test(spare_commas_between_patterns_change_nothing),
     };
     return RUN_ON_CPU(tests);
 }
