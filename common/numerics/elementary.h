@@ -38,7 +38,7 @@ MOEBIT_INLINE moebit_exponential moebit_exp_parts(double x)
 
 MOEBIT_INLINE float moebit_exp(float x)
 {
-    /* At the limits the result is infinity or 0 already. Without a branch, several can overlap. */
+    /* At the limits the result is infinity or 0 already. */
     const moebit_exponential e = moebit_exp_parts(fabsf(x) < 128 ? x : copysignf(128, x));
     const float result = (float)(e.scale * (1 + e.rest));
     return isnan(x) ? moebit_nan() : result;

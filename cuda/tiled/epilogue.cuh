@@ -11,8 +11,8 @@
 namespace moebit
 {
 
-/* Made before the multiplication, so that what it loads has arrived by the end. Sums are in the
- * instruction's order: sums[strip][4 j + 2 half + c] is for route 8 j + 2 (lane % 4) + c of n.
+/* Best made before the multiplication, so that what it loads has arrived by the end. Sums are in
+ * the instruction's order: sums[strip][4 j + 2 half + c] is for route 8 j + 2 (lane % 4) + c of n.
  * Without a Requantizer, a kernel runs one phase only. */
 template <typename Requantizer, int n> class unit_epilogue
 {

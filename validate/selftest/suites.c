@@ -106,7 +106,7 @@ static const tuned_case format_cases[] = {
     {PAIR(INT4_G128_FP16, BF16), "exact", 20, {0}},
 };
 
-/* Each pair that a layer takes, in turn. */
+/* Each pair that a layer takes, in turn. The suite needs three rounds for each. */
 static const tuned_case pair_cases[] = {
     {PAIR(NONE, NONE), "exact", 5, {0}},
     {PAIR(NONE, NONE), "hopper", 5, {0}},
